@@ -1,0 +1,1 @@
+"""From torch to bytes. Nothing here touches a device."""

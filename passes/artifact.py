@@ -1,0 +1,96 @@
+"""A compiled program and all that is known about it. Needs neither torch nor IREE."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import Target
+
+ENTRY_POINT = "main"
+
+# A CPU binary holds these bytes where the runtime must put the address of its thread team.
+TEAM_MARKER = b"stridewise.team1"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The tensors of a call, flattened, and how they nest (as torch's pytree specs in JSON).
+
+    A tree of None means positional tensors in, and one tensor or a tuple of them out.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    input_tree: str | None = None
+    output_tree: str | None = None
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One launch. `kind` is "copy" if it only moves, pads, fills or packs data."""
+
+    name: str
+    kind: Literal["copy", "compute"]
+    source: str | None = None
+    module: str | None = None
+    schedule: str | None = None
+    tuned: bool = False
+    flops: int | None = None
+    bytes: int | None = None
+    operands: tuple[TensorSpec, ...] = ()
+    resources: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The IR after a pass, with large constants left out."""
+
+    name: str
+    ir: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A kernel as it entered IREE's code generator, and as it left."""
+
+    ir: str | None = None
+    assembly: str | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """Choices that change the binary. `stock` leaves everything to IREE, for comparison."""
+
+    winograd: bool = True
+    stock: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything about a compiled program but its two large blobs."""
+
+    name: str
+    target: Target
+    options: Options
+    iree_version: str
+    flags: tuple[str, ...]
+    interface: Interface
+    dispatches: tuple[Dispatch, ...]
+    arena_bytes: int
+    # Private working memory for each CPU thread, apart from the arena.
+    scratch_bytes: int
+    # CPU kernels by the number under which they report their times.
+    symbols: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    listings: Mapping[str, Listing]
+    signature: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """`binary` is an IREE module, and `source` the torch-level bytecode that it was built from."""
+
+    manifest: Manifest
+    binary: bytes = field(repr=False)
+    source: bytes = field(repr=False)

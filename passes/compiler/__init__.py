@@ -1,0 +1,1 @@
+"""Drives iree-compile and caches what it makes."""

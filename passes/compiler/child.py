@@ -1,0 +1,68 @@
+"""iree-compile in a child process: it crashes on some ordinary inputs, and must not take us along."""
+
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
+
+from stridewise.errors import CompileError, InvalidValueError
+
+_TIMEOUT_VARIABLE = "STRIDEWISE_COMPILE_TIMEOUT"
+_DEFAULT_TIMEOUT_SECONDS = 900
+
+
+def iree_version() -> str:
+    return metadata.version("iree-base-compiler")
+
+
+def compiler_path() -> str:
+    return str(find_tool("iree-compile"))
+
+
+def run_compiler(source: bytes, flags: Sequence[str]) -> bytes:
+    """Compile `source` and return the output. A failure leaves a reproducer on disk."""
+    seconds = _timeout()
+    command = [compiler_path(), "-", *flags]
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, timeout=seconds)
+    except subprocess.TimeoutExpired as expired:
+        what = f"timed out after {seconds:g} s ({_TIMEOUT_VARIABLE} sets the limit)"
+        raise _failure(what, source, flags, expired.stderr or b"") from None
+    if done.returncode < 0:
+        what = f"crashed ({signal.strsignal(-done.returncode)})"
+        raise _failure(what, source, flags, done.stderr)
+    if done.returncode > 0:
+        raise _failure("failed", source, flags, done.stderr)
+    return done.stdout
+
+
+def _timeout() -> float:
+    setting = os.environ.get(_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT_SECONDS)
+    try:
+        return float(setting)
+    except ValueError:
+        raise InvalidValueError(f"{_TIMEOUT_VARIABLE} must be seconds, got {setting!r}") from None
+
+
+def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> CompileError:
+    lines = log.decode(errors="replace").splitlines()
+    reason = next((f": {line.strip()[:300]}" for line in lines if "error" in line.lower()), "")
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="stridewise-failure-"))
+        (folder / "input.mlirbc").write_bytes(source)
+        (folder / "stderr.txt").write_bytes(log)
+        kept = [flag for flag in flags if not flag.startswith("--iree-hal-dump")]
+        command = [compiler_path(), str(folder / "input.mlirbc"), *kept, "-o", str(folder / "out")]
+        (folder / "reproduce.sh").write_text(shlex.join(command) + "\n")
+    except OSError as error:
+        return CompileError(f"iree-compile {what}{reason}\nNo reproducer could be saved: {error}")
+    return CompileError(
+        f"iree-compile {what}{reason}\n"
+        f"The IR and the log are in {folder}. To reproduce: sh {folder / 'reproduce.sh'}"
+    )

@@ -1,0 +1,100 @@
+"""Reads a module in which IREE has translated each kernel but not yet serialized it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+
+from stridewise.errors import CompileError
+from stridewise.passes.artifact import ENTRY_POINT, Dispatch, Listing
+from stridewise.passes.export.locations import origin_of
+
+_LOCAL_MEMORY = "workgroup_local_memory"
+_ARENA_SIZE = "iree.abi.transients.size.constant"
+_TRANSFERS = {"stream.cmd.copy": "copy", "stream.cmd.fill": "fill"}
+_ARITHMETIC = re.compile(r"= (math\.|arith\.(add|sub|mul|div|max|min|neg|cmp)\w*f\b)|linalg_ext\.")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A kernel: its declaration, and the module that holds its code."""
+
+    declaration: ir.Operation
+    code: ir.Operation
+
+    @property
+    def name(self) -> str:
+        return str(self.declaration.attributes["sym_name"].value)
+
+    @property
+    def local_memory_bytes(self) -> int:
+        attributes = self.declaration.attributes
+        return int(attributes[_LOCAL_MEMORY].value) if _LOCAL_MEMORY in attributes else 0
+
+    def clear_local_memory(self) -> None:
+        if self.local_memory_bytes:
+            del self.declaration.attributes[_LOCAL_MEMORY]
+
+
+def _children(op: ir.Operation, name: str | None = None) -> Iterator[ir.Operation]:
+    for region in op.regions:
+        for block in region:
+            yield from (c.operation for c in block if name in (None, c.operation.name))
+
+
+def _descendants(op: ir.Operation) -> Iterator[ir.Operation]:
+    for child in _children(op):
+        yield child
+        yield from _descendants(child)
+
+
+def variants_of(module: ir.Module) -> list[ir.Operation]:
+    executables = _children(module.operation, "hal.executable")
+    return [variant for op in executables for variant in _children(op, "hal.executable.variant")]
+
+
+def exports_of(module: ir.Module) -> list[Export]:
+    return [
+        Export(declaration, next(_children(variant, "builtin.module")))
+        for variant in variants_of(module)
+        for declaration in _children(variant, "hal.executable.export")
+    ]
+
+
+def _entry(module: ir.Module) -> ir.Operation:
+    return ir.SymbolTable(module.operation)[ENTRY_POINT].operation
+
+
+def arena_bytes_of(module: ir.Module) -> int:
+    attributes = _entry(module).attributes
+    reflection = attributes["iree.reflection"] if "iree.reflection" in attributes else ()
+    if _ARENA_SIZE in reflection:
+        return int(reflection[_ARENA_SIZE].value)  # type: ignore[call-overload]
+    if "iree.abi.transients.size" in reflection:
+        # IREE does not check the arena's length, and a short one corrupts the heap.
+        raise CompileError("the size of the intermediates depends on the data")
+    return 0
+
+
+def dispatches_of(
+    module: ir.Module, generated: Mapping[str, Dispatch], listings: Mapping[str, Listing]
+) -> tuple[Dispatch, ...]:
+    """The launches of one call, in order. Work hoisted to load time is not among them."""
+    dispatches = []
+    for op in _descendants(_entry(module)):
+        if op.name == "stream.cmd.dispatch":
+            name = op.attributes["entry_points"][0].value[-1]
+            dispatch = generated.get(name) or _stock_dispatch(name, listings.get(name, Listing()))
+        elif op.name in _TRANSFERS:
+            dispatch = Dispatch(_TRANSFERS[op.name], "copy")
+        else:
+            continue
+        path, source = origin_of(op.location)
+        dispatches.append(replace(dispatch, module=path, source=source))
+    return tuple(dispatches)
+
+
+def _stock_dispatch(name: str, listing: Listing) -> Dispatch:
+    computes = listing.ir is None or _ARITHMETIC.search(listing.ir)
+    return Dispatch(name, "compute" if computes else "copy")

@@ -1,0 +1,116 @@
+"""Signatures and modules to programs."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.compiler.extras.fx_importer import FxImporter
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
+from stridewise.passes.artifact import Interface
+from stridewise.passes.export.locations import label_nodes
+from stridewise.passes.export.program import Program, to_bytecode
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.tensors import empty, spec_of
+from stridewise.passes.transforms import torch_ir
+
+
+def export_signature(signature: Signature) -> Program:
+    # Meta tensors, so that a problem too large for this machine still compiles.
+    args = tuple(empty(spec, "meta") for spec in signature.arguments)
+    exported = _trace(signature.module(), args, {})
+    interface = Interface(signature.arguments, signature.results)
+    return Program(signature.name, interface, _import(exported, interface), signature.to_json())
+
+
+def export_module(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Program:
+    """Freeze the module's weights, and read layouts from the strides of the examples."""
+    if not isinstance(args, tuple | list):
+        raise InvalidValueError(
+            f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
+        )
+    exported = _trace(module, tuple(args), dict(kwargs))
+    with warnings.catch_warnings():
+        # torch warns about its own use of a deprecated pytree class.
+        warnings.simplefilter("ignore", FutureWarning)
+        exported = exported.run_decompositions(_decompositions())
+    interface = _interface_of(exported)
+    return Program(type(module).__name__, interface, _import(exported, interface))
+
+
+def _decompositions() -> dict[Any, Any]:
+    aten = torch.ops.aten
+    # The first does not legalize in IREE, and unbatched convolutions decompose into it.
+    return {aten.squeeze.dims: _squeeze_as_view}
+
+
+def _squeeze_as_view(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    dropped = {dim % tensor.dim() for dim in dims}
+    return tensor.view([n for axis, n in enumerate(tensor.shape) if n != 1 or axis not in dropped])
+
+
+def _trace(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(module, args, kwargs)
+    except Exception as error:  # Tracing runs the user's code, which may raise anything.
+        raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+
+
+def _interface_of(exported: torch.export.ExportedProgram) -> Interface:
+    values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+
+    def spec(name: Any, label: str) -> TensorSpec:
+        value = values.get(name)
+        if not isinstance(value, torch.Tensor):
+            raise UnsupportedError(f"arguments and results must be tensors, but one is {name!r}")
+        return spec_of(label, value)
+
+    names = exported.graph_signature
+    if len(names.user_outputs) != len(names.output_specs):
+        raise UnsupportedError(
+            "the module changes a buffer or an argument in place: if it has batch norm, call .eval()"
+        )
+    return Interface(
+        tuple(spec(name, str(name)) for name in names.user_inputs),
+        tuple(spec(name, f"output{index}") for index, name in enumerate(names.user_outputs)),
+        pytree.treespec_dumps(exported.call_spec.in_spec),
+        pytree.treespec_dumps(exported.call_spec.out_spec),
+    )
+
+
+def _import(exported: torch.export.ExportedProgram, interface: Interface) -> bytes:
+    label_nodes(exported.graph)
+    importer = FxImporter(context=ir.Context())
+    try:
+        function = importer.import_frozen_program(exported)
+    except (NotImplementedError, TypeError, KeyError, ValueError) as error:
+        raise CompileError(f"IREE cannot import the graph: {error}") from error
+    with importer.module.context, function.location:
+        _cross_in_memory_order(function, interface)
+    return to_bytecode(importer.module)
+
+
+def _cross_in_memory_order(function: ir.Operation, interface: Interface) -> None:
+    """IREE's buffers are dense and row-major, so layouts become permutes at the boundary."""
+    body = torch_ir.body_of(function)
+    with ir.InsertionPoint.at_block_begin(body):
+        for argument, spec in zip(body.arguments, interface.inputs, strict=True):
+            uses = [(use.owner, use.operand_number) for use in argument.uses]
+            argument.set_type(torch_ir.with_shape(argument, spec.memory_shape))
+            logical = torch_ir.permute(argument, spec.permutation.inverse())
+            for user, position in uses:
+                user.operands[position] = logical
+    terminator = torch_ir.terminator_of(function)
+    with ir.InsertionPoint(terminator):
+        for position, spec in enumerate(interface.outputs):
+            result = terminator.operands[position]
+            terminator.operands[position] = torch_ir.permute(result, spec.permutation)
+    torch_ir.update_function_type(function)

@@ -1,0 +1,34 @@
+"""Carries each op's module path and source line through the compiler, in its location."""
+
+import re
+from pathlib import Path
+
+import torch
+from iree.compiler import ir
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LOCATION = re.compile(r'"([^"@]*)@([^"]+)":(\d+)')
+_TORCH = str(Path(torch.__file__).parent)
+_PACKAGE = str(Path(__file__).parents[2])
+
+
+def label_nodes(graph: torch.fx.Graph) -> None:
+    """Cut each stack trace to the user's innermost frame, named `module path@file`.
+
+    The importer makes its locations from these traces and has no hook for anything else.
+    """
+    for node in graph.nodes:
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+        if frames and "@" not in frames[-1][0]:
+            file, line = frames[-1]
+            if file.startswith(_PACKAGE):
+                file = "stridewise" + file.removeprefix(_PACKAGE)
+            modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+            node.meta["stack_trace"] = f'File "{"".join(modules[-1:])}@{file}", line {line},'
+
+
+def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
+    """The module path and the `file:line` that `label_nodes` recorded, where it did."""
+    found = _LOCATION.search(str(location))
+    return (found[1] or None, f"{found[2]}:{found[3]}") if found else (None, None)

@@ -1,0 +1,1 @@
+"""Kernel generators and the builder that they share."""

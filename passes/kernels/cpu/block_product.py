@@ -1,0 +1,187 @@
+"""Multiplies one block of each operand into one block of the result, tile by tile."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from stridewise.passes.kernels.builder import Value
+from stridewise.passes.kernels.cpu.microkernel import Point, accumulate, tile_points
+from stridewise.passes.kernels.cpu.nest import Tensor, tap_axis
+from stridewise.passes.kernels.cpu.plan import Plan
+from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cpu.view import CpuBuilder, Epilogue, View
+from stridewise.passes.kernels.cpu.winograd import tile_extents
+from stridewise.passes.kernels.index import Condition, Index, bounds
+from stridewise.passes.kernels.problem import Phase
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a block's sums go. They add to what is there if `continues`."""
+
+    view: View
+    continues: Condition
+    finishes: Condition
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class _PhaseAt:
+    """One of several phases with the same number of taps, chosen at run time."""
+
+    like: Phase
+    first: Index
+    tap: Index
+    feature: Index
+
+
+def multiply_block(
+    b: CpuBuilder,
+    plan: Plan,
+    schedule: CpuSchedule,
+    operands: Sequence[View],
+    destination: Destination,
+    block_extents: Mapping[str, Index],
+) -> None:
+    nest, lane = plan.nest, schedule.lane
+    for phases in _each_phase(b, plan):
+        views = [_by_loop_axes(view, t, phases) for view, t in zip(operands, nest.operands)]
+        result = _by_loop_axes(destination.view, nest.result, phases)
+        extras = [_by_loop_axes(view, nest.result, phases) for view in destination.epilogue.extras]
+        epilogue = Epilogue(destination.epilogue.steps, extras)
+        outputs, reduction = _loop_extents(plan, schedule, block_extents, phases, result)
+        unroll = _unroll_factors(plan, schedule, reduction)
+        for corner, tile in _each_tile(b, plan, schedule, list(outputs.items())):
+            points = tile_points(tile, lane, b.lanes)
+            sums = accumulate(b, [view.at(corner) for view in views], points, lane, reduction, unroll)
+            here = replace(destination, view=result.at(corner), epilogue=epilogue.at(corner))
+            _store(b, sums, lane, here)
+
+
+def _store(b: CpuBuilder, sums: dict[Point, Value], lane: str, to: Destination) -> None:
+    # Starting each block from zero, and adding afterwards, keeps long sums accurate.
+    if to.continues is not False:
+        with b.when(to.continues, sums):
+            for point, value in sums.items():
+                sums[point] = b.add(value, to.view.at(point.position).load(b, lane, point.count))
+    if to.epilogue.steps:
+        with b.when(to.finishes, sums):
+            for point, value in sums.items():
+                sums[point] = to.epilogue.at(point.position).apply(b, value, lane, point.count)
+    for point, value in sums.items():
+        to.view.at(point.position).store(b, value, lane, point.count)
+
+
+def _each_phase(b: CpuBuilder, plan: Plan) -> Iterator[dict[str, _PhaseAt]]:
+    """Phases share their code when they have as many taps, however large the stride."""
+    axes = [axis for axis in plan.nest.phases if axis not in plan.nest.transformed]
+    families = []
+    for axis in axes:
+        by_taps = defaultdict(list)
+        for phase in plan.nest.phases[axis]:
+            by_taps[phase.taps].append(phase)
+        families.append(by_taps.values())
+    for family in itertools.product(*families):
+        members = dict(zip(axes, family))
+        for at in b.loops({axis: len(phases) for axis, phases in members.items()}):
+            yield {
+                axis: _PhaseAt(
+                    phases[0],
+                    first=b.lookup([phase.first for phase in phases], at[axis]),
+                    tap=b.lookup([phase.tap for phase in phases], at[axis]),
+                    feature=b.lookup([phase.feature for phase in phases], at[axis]),
+                )
+                for axis, phases in members.items()
+            }
+
+
+def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, _PhaseAt]) -> View:
+    """From strides along a tensor's own axes to strides along the loops. This is the window."""
+    strides, offset = dict(view.strides), view.offset
+    for axis, phase in phases.items():
+        tap = tap_axis(axis)
+        if tensor.kind == "filter":
+            offset += phase.tap * strides[tap]
+            strides[tap] *= phase.like.tap_step
+            continue
+        access, stride = tensor.axes[axis], view.stride(axis)
+        strides[axis] = stride * access.step
+        if tensor.kind == "plain":
+            offset += phase.first * stride
+        else:
+            offset += (phase.feature - access.low) * stride
+            strides[tap] = stride * phase.like.spacing
+    return replace(view, strides=strides, offset=offset)
+
+
+def _loop_extents(
+    plan: Plan,
+    schedule: CpuSchedule,
+    block: Mapping[str, Index],
+    phases: Mapping[str, _PhaseAt],
+    result: View,
+) -> tuple[dict[str, Index], dict[str, Index]]:
+    """The loops over the result and those of the reduction, each outermost first."""
+    taps: dict[str, Index] = {tap_axis(axis): phase.like.taps for axis, phase in phases.items()}
+    batch: dict[str, Index] = {"g": block["g"]}
+    positions = {"n": block["n"]} | {axis: block[axis] for axis in phases}
+    if plan.nest.winograd:
+        batch["t"] = plan.points
+        del positions["n"]
+        positions["u"] = math.prod(tile_extents(plan, block).values(), start=1)  # type: ignore[arg-type]
+    window = taps | {"c": block["c"]}
+    outputs, reduction = (window, positions) if plan.nest.computes_filter else (positions, window)
+    outputs = batch | outputs | {"k": block["k"]}
+
+    def depth(axis: str) -> tuple[int, int]:
+        if axis == schedule.lane:
+            return (1 if schedule.lanes_outer else 3), 0
+        return (0 if axis in batch else 2), -abs(result.stride(axis))
+
+    return {axis: outputs[axis] for axis in sorted(outputs, key=depth)}, reduction
+
+
+def _unroll_factors(
+    plan: Plan, schedule: CpuSchedule, reduction: Mapping[str, Index]
+) -> dict[str, int]:
+    """Taps unroll fully; other axes as far as every block's extent divides."""
+    return {
+        axis: math.gcd(factor, plan.block[axis], plan.nest.extents[axis])
+        if axis in plan.block
+        else bounds(reduction[axis])[1]
+        for axis, factor in schedule.unroll.items()
+    }
+
+
+def _each_tile(
+    b: CpuBuilder, plan: Plan, schedule: CpuSchedule, loops: Sequence[tuple[str, Index]]
+) -> Iterator[tuple[dict[str, Index], dict[str, int]]]:
+    """The corner and the size of each register tile. Every size of tail gets code of its own."""
+    if not loops:
+        yield {}, {}
+        return
+    (axis, extent), *inner = loops
+    for start, size in _pieces(b, plan, axis, extent, schedule.tile.get(axis, 1)):
+        for corner, tile in _each_tile(b, plan, schedule, inner):
+            yield {axis: start, **corner}, {axis: size, **tile}
+
+
+def _pieces(
+    b: CpuBuilder, plan: Plan, axis: str, extent: Index, step: int
+) -> Iterator[tuple[Index, int]]:
+    if isinstance(extent, int):
+        tails = {extent % step}
+    elif axis == "u":
+        outermost = next(name for name, count in plan.tile_counts.items() if count > 1)
+        last = plan.nest.extents[outermost] % plan.block[outermost]
+        most = math.prod(plan.tile_counts.values())
+        tails = {most % step, most // plan.block[outermost] * last % step}
+    else:
+        tails = {plan.block[axis] % step, plan.nest.extents[axis] % plan.block[axis] % step}
+    for piece in b.loop(extent // step):
+        yield piece * step, step
+    for tail in sorted(tails - {0}):
+        with b.when(b.within(extent % step - tail, 1)):
+            yield extent // step * step, tail

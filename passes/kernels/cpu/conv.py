@@ -1,0 +1,108 @@
+"""The CPU convolution kernel, for every direction, layout and rank."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from stridewise.passes.kernels.builder import Buffer
+from stridewise.passes.kernels.cpu.block_product import Destination, multiply_block
+from stridewise.passes.kernels.cpu.nest import Tensor
+from stridewise.passes.kernels.cpu.plan import Plan
+from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cpu.staging import SLACK, Block, Stager, in_place
+from stridewise.passes.kernels.cpu.view import NO_EPILOGUE, CpuBuilder, Epilogue, View
+from stridewise.passes.kernels.index import Index, ceil_div, unflatten
+
+SUMMED_BY_A_WORKGROUP = 8192
+
+
+def emit_conv(
+    b: CpuBuilder, *buffers: Buffer, plan: Plan, schedule: CpuSchedule, steps: Sequence[str]
+) -> None:
+    """Each workgroup takes a stretch of the result's blocks, and sums each over its chunks.
+
+    `buffers` holds the two operands, the epilogue's tensors, and the result once for each split.
+    """
+    nest = plan.nest
+    *inputs, output = buffers
+    placed = dict(zip((*nest.operands, nest.result), schedule.placements))
+    staged = [tensor for tensor, placement in placed.items() if placement == "staged"]
+    stager = Stager(b, plan, staged, staged)
+    epilogue = Epilogue(steps, [View(extra, 0, at) for extra, at in zip(inputs[2:], nest.extras)])
+    result_elements = math.prod(access.size for access in nest.result.axes.values())
+
+    counts = {"split": schedule.splits} | plan.counts_of(nest.result)
+    first, beyond = _share(b.workgroup_id(schedule.workgroups), schedule.workgroups, counts)
+    for item in b.loop(first, beyond):
+        numbers = _numbered(item, counts)
+        home = Block.at(b, plan, numbers)
+        target = in_place(nest.result, output, home).shifted(numbers["split"] * result_elements)
+        finish = epilogue.at(home.corner(nest.result))
+        first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
+        for chunk in b.loop(first_chunk, beyond_chunk):
+            block = Block.at(b, plan, numbers | _numbered(chunk, plan.chunk_counts))
+            operands = []
+            for tensor, buffer in zip(nest.operands, inputs):
+                if placed[tensor] == "direct":
+                    operands.append(in_place(tensor, buffer, block))
+                elif placed[tensor] == "packed":
+                    operands.append(_packed_view(plan, tensor, buffer, block))
+                else:
+                    operands.append(stager.place_of(tensor))
+                    changed = b.any(b.less(item, first + 1), b.less(item % plan.reuse(tensor), 1))
+                    with b.when(changed):
+                        stager.read(tensor, buffer, block, operands[-1])
+            continues, finishes = b.less(first_chunk, chunk), b.less(beyond_chunk - 2, chunk)
+            if nest.result in staged:
+                to = Destination(stager.place_of(nest.result), continues, False, NO_EPILOGUE)
+            else:
+                to = Destination(target, continues, finishes, finish)
+            multiply_block(b, plan, schedule, operands, to, block.extents)
+        if nest.result in staged:
+            stager.write(nest.result, target, home, finish)
+
+
+def packed_blocks(plan: Plan, tensor: Tensor) -> int:
+    return math.prod(plan.counts_of(tensor).values())
+
+
+def packed_elements(plan: Plan, tensor: Tensor) -> int:
+    return packed_blocks(plan, tensor) * plan.layout(tensor).elements + SLACK
+
+
+def emit_pack(b: CpuBuilder, source: Buffer, target: Buffer, plan: Plan, tensor: Tensor) -> None:
+    """Each workgroup stages one block of `tensor`, to memory that outlives it."""
+    number = b.workgroup_id(packed_blocks(plan, tensor))
+    block = Block.at(b, plan, _numbered(number, plan.counts_of(tensor)))
+    Stager(b, plan, [], [tensor]).read(tensor, source, block, _packed_view(plan, tensor, target, block))
+
+
+def emit_sum(
+    b: CpuBuilder, parts: Buffer, total: Buffer, splits: int, elements: int
+) -> None:
+    """Adds up the results of a split reduction."""
+    stretch = SUMMED_BY_A_WORKGROUP
+    first = b.workgroup_id(ceil_div(elements, stretch)) * stretch
+    for start, count in b.pieces(b.min(stretch, elements - first), b.lanes):
+        sums = {0: b.constant(0, b.lanes)}
+        with b.carrying(0, splits, sums) as split:
+            part = b.load(parts, split * elements + first + start, b.lanes, count)
+            sums[0] = b.add(sums[0], part)
+        b.store(sums[0], total, first + start, count)
+
+
+def _share(taker: Index, takers: int, counts: Mapping[str, int]) -> tuple[Index, Index]:
+    """A contiguous and nearly equal part of the items that `counts` spans."""
+    items = math.prod(counts.values())
+    return taker * items // takers, (taker + 1) * items // takers
+
+
+def _numbered(item: Index, counts: Mapping[str, int]) -> dict[str, Index]:
+    return dict(zip(counts, unflatten(item, list(counts.values()))))
+
+
+def _packed_view(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    number: Index = 0
+    for axis, count in plan.counts_of(tensor).items():
+        number = number * count + block.numbers[axis]
+    layout = plan.layout(tensor)
+    return View(buffer, number * layout.elements, layout.strides, padded=True)

@@ -1,0 +1,105 @@
+"""One register tile of any contraction: sums[point] += first[point, step] * second[point, step]."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stridewise.passes.kernels.builder import Value
+from stridewise.passes.kernels.cpu.view import CpuBuilder, View
+from stridewise.passes.kernels.index import Index
+
+# Unrolling the innermost loop up to about this many FMAs hides its own instructions.
+_FMAS_PER_ITERATION = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """One vector of the tile: where it starts, and how many of its lanes count."""
+
+    position: Mapping[str, int]
+    count: int
+
+
+def tile_points(tile: Mapping[str, int], lane: str, lanes: int) -> list[Point]:
+    steps = (range(0, size, lanes if axis == lane else 1) for axis, size in tile.items())
+    positions = (dict(zip(tile, values)) for values in itertools.product(*steps))
+    return [Point(at, min(lanes, tile[lane] - at[lane])) for at in positions]
+
+
+def accumulate(
+    b: CpuBuilder,
+    operands: Sequence[View],
+    points: Sequence[Point],
+    lane: str,
+    reduction: Mapping[str, Index],
+    unroll: Mapping[str, int],
+) -> dict[Point, Value]:
+    """Sum over `reduction`, whose first axis is outermost. Each `unroll` divides its extent."""
+    sums = {point: b.constant(0, b.lanes) for point in points}
+    if 0 in reduction.values():
+        return sums
+    loops, unroll = _plan_loops(operands, reduction, unroll, len(points))
+    steps = [dict(zip(unroll, at)) for at in itertools.product(*map(range, unroll.values()))]
+    with b.reduce(loops, sums) as at:
+        start = {axis: index * unroll.get(axis, 1) for axis, index in at.items()}
+        _multiply(b, [view.at(start) for view in operands], lane, steps, sums)
+    return sums
+
+
+def _plan_loops(
+    operands: Sequence[View], reduction: Mapping[str, Index], unroll: Mapping[str, int], fmas: int
+) -> tuple[dict[str, Index], dict[str, int]]:
+    """Loops that follow each other in memory become one, and a light innermost one is unrolled."""
+    unroll = {axis: factor for axis, factor in unroll.items() if factor > 1}
+    loops: dict[str, Index] = {}
+    for axis, extent in reduction.items():
+        trips = extent // unroll.get(axis, 1)
+        if trips == 1:
+            continue
+        outer = next(reversed(loops), None)
+        if (
+            outer
+            and isinstance(extent, int)
+            and outer not in unroll
+            and all(view.stride(outer) == view.stride(axis) * extent for view in operands)
+        ):
+            trips = loops.pop(outer) * int(trips)  # type: ignore[arg-type]
+        loops[axis] = trips
+    if loops and not unroll:
+        axis, trips = next(reversed(loops.items()))
+        if axis in ("c", "u") and isinstance(trips, int):
+            most = max(1, _FMAS_PER_ITERATION // fmas)
+            factor = max(n for n in range(1, max(most, 3) + 1) if trips % n == 0 and (n <= most or n == trips))
+            loops[axis], unroll = trips // factor, {axis: factor}
+    return loops, unroll
+
+
+def _multiply(
+    b: CpuBuilder,
+    operands: Sequence[View],
+    lane: str,
+    steps: Sequence[Mapping[str, int]],
+    sums: dict[Point, Value],
+) -> None:
+    """Each distinct vector is loaded once. The operand that has fewer stays in registers."""
+
+    def address(view: View, step: Mapping[str, int], point: Point) -> tuple[int, int]:
+        offset = sum(view.stride(axis) * at for axis, at in (*step.items(), *point.position.items()))
+        return offset, point.count if view.stride(lane) and not view.padded else b.lanes
+
+    def load(view: View, at: tuple[int, int]) -> Value:
+        return view.shifted(at[0]).load(b, lane, at[1])
+
+    products = list(itertools.product(steps, sums))
+    held, streamed = sorted(operands, key=lambda v: len({address(v, *each) for each in products}))
+    uses = defaultdict(list)
+    for step, point in products:
+        uses[address(streamed, step, point)].append((address(held, step, point), point))
+    registers: dict[tuple[int, int], Value] = {}
+    for at, partners in uses.items():
+        value = load(streamed, at)
+        for partner, point in partners:
+            if partner not in registers:
+                registers[partner] = load(held, partner)
+            sums[point] = b.fma(value, registers[partner], sums[point])

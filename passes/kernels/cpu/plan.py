@@ -1,0 +1,131 @@
+"""The sizes and scratch layouts that follow from a nest and its blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from stridewise.passes.kernels.cpu.nest import WINOGRAD_TAPS, Nest, Tensor, tap_axis
+from stridewise.passes.kernels.index import ceil_div, round_up
+
+# Rows that lie a multiple of this many floats apart fall into few sets of the L1 cache.
+_ALIASING_STRIDE = 128
+_CACHE_LINE = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block in scratch memory. `sizes` has the outermost axis first."""
+
+    sizes: Mapping[str, int]
+    strides: Mapping[str, int]
+    elements: int
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, int], row_multiple: int) -> Layout:
+        strides: dict[str, int] = {}
+        stride = 1
+        for axis, size in reversed(list(sizes.items())):
+            if size > 1 and stride % _ALIASING_STRIDE == 0:
+                stride += _CACHE_LINE
+            strides[axis] = stride
+            stride *= round_up(size, row_multiple) if len(strides) == 1 else size
+        return cls(sizes, strides, round_up(stride, _CACHE_LINE))
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Under Winograd a block has two more axes: t, the point of the transform, and u, the tile.
+
+    u counts through the batch and the transformed axes.
+    """
+
+    nest: Nest
+    lane: str
+    lanes: int
+    block: Mapping[str, int]
+
+    def size(self, axis: str) -> int:
+        return self.block.get(axis) or self.nest.extents[axis]
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Blocks along each axis, in the order in which they are visited."""
+        return {axis: ceil_div(self.nest.extents[axis], size) for axis, size in self.block.items()}
+
+    def counts_of(self, tensor: Tensor) -> dict[str, int]:
+        return {axis: count for axis, count in self.counts.items() if axis in tensor.axes}
+
+    @cached_property
+    def chunk_counts(self) -> dict[str, int]:
+        """Blocks along the axes that are summed over."""
+        return {a: count for a, count in self.counts.items() if a not in self.nest.result.axes}
+
+    @cached_property
+    def chunks(self) -> int:
+        return math.prod(self.chunk_counts.values())
+
+    @cached_property
+    def result_blocks(self) -> int:
+        return math.prod(self.counts_of(self.nest.result).values())
+
+    def reuse(self, operand: Tensor) -> int:
+        """How many result blocks in a row read the same block of `operand`."""
+        reuse = 1
+        for axis, count in reversed(self.counts_of(self.nest.result).items()):
+            if self.chunks > 1 or (count > 1 and axis in operand.axes):
+                break
+            reuse *= count
+        return reuse
+
+    def spans(self, tensor: Tensor) -> dict[str, int]:
+        """The elements that a block touches along each axis, in the tensor's memory order."""
+        return {axis: tensor.axes[axis].span(self.size(axis)) for axis in tensor.memory_order}
+
+    def vector_axis(self, tensor: Tensor) -> str | None:
+        """The axis that must be innermost in scratch; none if the tensor is only broadcast."""
+        if self.nest.winograd and tensor.kind != "filter":
+            return "c" if tensor.kind == "windowed" else "k"
+        return self.lane if self.lane in tensor.axes else None
+
+    def staged_layout(self, tensor: Tensor) -> Layout:
+        spans, inner = self.spans(tensor), self.vector_axis(tensor)
+        order = list(spans)
+        if inner and tensor.kind == "filter":
+            order = ["g", *map(tap_axis, self.nest.phases), "c", "k"]
+        order.sort(key=lambda axis: axis == inner)
+        return Layout.of({axis: spans[axis] for axis in order}, self.lanes if inner else 1)
+
+    @cached_property
+    def tile_counts(self) -> dict[str, int]:
+        """What u counts through. `q<axis>` tells apart the interleaved tiles of a dilated axis."""
+        counts = {"n": self.block["n"]}
+        for axis in self.nest.transformed:
+            counts |= {axis: self.block[axis], f"q{axis}": self.nest.phases[axis][0].spacing}
+        return counts
+
+    @cached_property
+    def points(self) -> int:
+        return int((self.nest.winograd + WINOGRAD_TAPS - 1) ** len(self.nest.transformed))
+
+    def transformed_layout(self, tensor: Tensor) -> Layout:
+        spans, inner = self.spans(tensor), self.vector_axis(tensor)
+        gone = ("n", *self.nest.transformed, *map(tap_axis, self.nest.transformed))
+        sizes = {"t": self.points} | {axis: n for axis, n in spans.items() if axis not in gone}
+        if tensor.kind != "filter":
+            sizes["u"] = math.prod(self.tile_counts.values())
+        order = sorted(sizes, key=lambda axis: (axis == inner, axis in ("u", "c", "k")))
+        return Layout.of({axis: sizes[axis] for axis in order}, self.lanes)
+
+    def layout(self, tensor: Tensor) -> Layout:
+        """The form in which the register tiles see a tensor that is not used in place."""
+        return self.transformed_layout(tensor) if self.nest.winograd else self.staged_layout(tensor)
+
+    def allows_direct(self, tensor: Tensor) -> bool:
+        nest = self.nest
+        inside = all(access.stays_inside(nest.extents[a]) for a, access in tensor.axes.items())
+        # Partial sums must stay in f32.
+        rounds = tensor is nest.result and nest.dtype != "float32" and self.chunks > 1
+        return inside and not rounds and not nest.winograd

@@ -1,0 +1,43 @@
+"""The choices that turn a convolution into one particular CPU kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# direct: used where it lies. staged: each block is copied to the thread's scratch, padded,
+# reordered and widened to f32. packed: all blocks are staged beforehand, by a kernel of their own.
+Placement = Literal["direct", "staged", "packed"]
+
+
+@dataclass(frozen=True)
+class CpuSchedule:
+    """Sizes go by the axis names of `Nest`. Axes that are left out have size 1."""
+
+    # Winograd's output tile, or 0 for a direct convolution.
+    winograd: int
+    # The result axis that vectors run along.
+    lane: str
+    # The part of the result that is accumulated in registers.
+    tile: Mapping[str, int]
+    # Reduction steps that are emitted together, so that they share their loads.
+    unroll: Mapping[str, int]
+    # The part of the problem that is held in the L2 cache. Blocks are visited in this order.
+    block: Mapping[str, int]
+    # For the two operands, then the result.
+    placements: tuple[Placement, ...]
+    # Whether a block's lane axis is walked outside its other axes, or inside.
+    lanes_outer: bool
+    # Parts of the reduction that are computed apart and added afterwards.
+    splits: int
+    workgroups: int
+
+    def __str__(self) -> str:
+        def sizes(values: Mapping[str, int]) -> str:
+            return ",".join(f"{axis}={size}" for axis, size in values.items() if size > 1) or "1"
+
+        return (
+            f"{f'winograd{self.winograd}' if self.winograd else 'direct'} "
+            f"lanes({self.lane}{',outer' if self.lanes_outer else ''}) tile({sizes(self.tile)}) "
+            f"unroll({sizes(self.unroll)}) block({sizes(self.block)}) {'/'.join(self.placements)} "
+            f"splits({self.splits}) workgroups({self.workgroups})"
+        )

@@ -1,0 +1,217 @@
+"""Index arithmetic that stays in Python for as long as it can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A value known only at run time, and the range that it stays in."""
+
+    value: ir.Value
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """A sum of scaled variables and a constant.
+
+    The constant is added last, so that it folds into the addressing mode of a load.
+    """
+
+    math: IndexMath
+    terms: tuple[tuple[Variable, int], ...]
+    constant: int
+
+    def __add__(self, other: Index) -> Index:
+        if isinstance(other, int):
+            return Affine(self.math, self.terms, self.constant + other)
+        scales = dict(self.terms)
+        for variable, scale in other.terms:
+            scales[variable] = scales.get(variable, 0) + scale
+        terms = tuple(term for term in scales.items() if term[1])
+        constant = self.constant + other.constant
+        return Affine(self.math, terms, constant) if terms else constant
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Index:
+        terms = tuple((variable, scale * factor) for variable, scale in self.terms)
+        return Affine(self.math, terms, self.constant * factor) if factor else 0
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> Index:
+        """For values that are not negative, as is `%`."""
+        low, high = bounds(self)
+        if all(scale % divisor == 0 for _, scale in self.terms):
+            terms = tuple((variable, scale // divisor) for variable, scale in self.terms)
+            return Affine(self.math, terms, self.constant // divisor)
+        return self.math.apply(arith.divui, self, divisor, max(low, 0) // divisor, high // divisor)
+
+    def __mod__(self, divisor: int) -> Index:
+        low, high = bounds(self)
+        if all(scale % divisor == 0 for _, scale in self.terms):
+            return self.constant % divisor
+        if low >= 0 and high < divisor:
+            return self
+        return self.math.apply(arith.remui, self, divisor, 0, divisor - 1)
+
+
+Index: TypeAlias = int | Affine
+# A bool where the ranges of the operands already decide it.
+Condition: TypeAlias = bool | ir.Value
+
+
+def bounds(index: Index) -> tuple[int, int]:
+    if isinstance(index, int):
+        return index, index
+    ends = [sorted((v.low * scale, v.high * scale)) for v, scale in index.terms]
+    return index.constant + sum(e[0] for e in ends), index.constant + sum(e[1] for e in ends)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def unflatten(index: Index, sizes: Sequence[int]) -> list[Index]:
+    """Row-major coordinates of a flat index."""
+    coordinates: list[Index] = []
+    for size in reversed(sizes[1:]):
+        coordinates.append(index % size)
+        index //= size
+    return [index, *reversed(coordinates)][: len(sizes)]
+
+
+class IndexMath:
+    """Emits index operations, each once in the innermost region that needs it."""
+
+    def __init__(self) -> None:
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self.index_type = ir.IndexType.get()
+
+    @contextmanager
+    def inside(self, block: ir.Block) -> Iterator[None]:
+        self._scopes.append({})
+        with ir.InsertionPoint(block):
+            yield
+        self._scopes.pop()
+
+    def once(self, key: Hashable, emit: Callable[[], Any]) -> Any:
+        for scope in self._scopes:
+            if key in scope:
+                return scope[key]
+        return self._scopes[-1].setdefault(key, emit())
+
+    def variable(self, value: ir.Value, low: int, high: int) -> Index:
+        return low if low == high else Affine(self, ((Variable(value, low, high), 1),), 0)
+
+    def value(self, index: Index) -> ir.Value:
+        if isinstance(index, int):
+            return self.once(("index", index), lambda: arith.constant(self.index_type, index))
+        return self.once(_key(index), lambda: self._materialize(index))
+
+    def _materialize(self, index: Affine) -> ir.Value:
+        *outer, (variable, scale) = index.terms
+        if index.constant:
+            return arith.addi(self.value(index - index.constant), self.value(index.constant))
+        last = variable.value if scale == 1 else arith.muli(variable.value, self.value(scale))
+        return arith.addi(self.value(Affine(self, tuple(outer), 0)), last) if outer else last
+
+    def apply(self, op: Callable[..., ir.Value], a: Index, b: Index, low: int, high: int) -> Index:
+        """`op(a, b)`, which the caller knows to lie between `low` and `high`."""
+        if low == high:
+            return low
+        result: Index = self.once(
+            (op, _key(a), _key(b)),
+            lambda: self.variable(op(self.value(a), self.value(b)), low, high),
+        )
+        return result
+
+    def min(self, a: Index, b: Index) -> Index:
+        return self._extreme(arith.minsi, min, a, b)
+
+    def max(self, a: Index, b: Index) -> Index:
+        return self._extreme(arith.maxsi, max, a, b)
+
+    def _extreme(self, op: Any, pick: Callable[[int, int], int], a: Index, b: Index) -> Index:
+        low, high = bounds(a - b)
+        if low >= 0 or high <= 0:
+            return a if pick(low + high, 0) == low + high else b
+        return self.apply(op, a, b, *map(pick, bounds(a), bounds(b)))
+
+    def clamp(self, index: Index, low: Index, high: Index) -> Index:
+        return self.min(self.max(index, low), high)
+
+    def less(self, a: Index, b: Index) -> Condition:
+        low, high = bounds(a - b)
+        if high < 0 or low >= 0:
+            return high < 0
+        return arith.cmpi(arith.CmpIPredicate.slt, self.value(a), self.value(b))
+
+    def within(self, index: Index, size: Index) -> Condition:
+        """Whether 0 <= index < size."""
+        if bounds(index)[0] >= 0:
+            return self.less(index, size)
+        if bounds(index)[1] < 0:
+            return False
+        return arith.cmpi(arith.CmpIPredicate.ult, self.value(index), self.value(size))
+
+    def all(self, *conditions: Condition) -> Condition:
+        return _combine(arith.andi, True, conditions)
+
+    def any(self, *conditions: Condition) -> Condition:
+        return _combine(arith.ori, False, conditions)
+
+    def choose(self, condition: Condition, a: Index, b: Index) -> Index:
+        if isinstance(condition, bool):
+            return a if condition else b
+        chosen = arith.select(condition, self.value(a), self.value(b))
+        ends = (*bounds(a), *bounds(b))
+        return self.variable(chosen, min(ends), max(ends))
+
+    def lookup(self, table: Sequence[int], position: Index) -> Index:
+        """`table[position]`, as arithmetic."""
+        if isinstance(position, int):
+            return table[position]
+        step = table[1] - table[0]
+        entry = table[0] + position * step
+        for at in range(2, len(table)):
+            if jump := table[at] - table[at - 1] - step:
+                entry += self.choose(self.less(position, at), 0, jump)
+        return entry
+
+
+def _key(index: Index) -> Hashable:
+    return index if isinstance(index, int) else (index.terms, index.constant)
+
+
+def _combine(op: Any, neutral: bool, conditions: Sequence[Condition]) -> Condition:
+    result: Condition = neutral
+    for condition in conditions:
+        if not isinstance(condition, bool):
+            result = condition if isinstance(result, bool) else op(result, condition)
+        elif condition != neutral:
+            return condition
+    return result

@@ -1,0 +1,104 @@
+"""Generated kernels as executables in a module, and their launches."""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, flow
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.kernels.builder import STORAGE_TYPES, Buffer, Value
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import Target
+
+_ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class KernelDefinition:
+    """A kernel that reads all of `dispatch.operands` but the last, which it writes.
+
+    Definitions with equal `identity` emit the same code.
+    """
+
+    identity: Hashable
+    dispatch: Dispatch
+    workgroups: tuple[int, ...]
+    translation: str
+    emit: Callable[[list[Buffer]], None]
+
+
+def flat_spec(name: str, elements: int, dtype: str = "float32") -> TensorSpec:
+    return TensorSpec(name, (elements,), dtype, (0,))
+
+
+def tensor_type(spec: TensorSpec) -> ir.Type:
+    return ir.RankedTensorType.get(spec.memory_shape, ir.Type.parse(_ELEMENT_TYPES[spec.dtype]))
+
+
+class KernelLibrary:
+    """Adds each distinct kernel to `module` once, and describes it in `described`."""
+
+    def __init__(self, module: ir.Operation, target: Target, described: dict[str, Dispatch]):
+        self.target = target
+        self._body = module.regions[0].blocks[0]
+        self._described = described
+
+    def launch(self, kernel: KernelDefinition, operands: Sequence[Value]) -> Value:
+        digest = hashlib.sha256(repr(kernel.identity).encode()).hexdigest()[:8]
+        name = f"{kernel.dispatch.name}_{digest}"
+        if name not in self._described:
+            self._described[name] = replace(kernel.dispatch, name=name)
+            with ir.InsertionPoint.at_block_begin(self._body), ir.Location.unknown():
+                _define(name, kernel)
+        entry = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
+        result = tensor_type(kernel.dispatch.operands[-1])
+        untied = ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), -1)])
+        return flow.DispatchOp([result], [], entry, operands, [], [], tied_operands=untied).result
+
+
+def _define(name: str, kernel: KernelDefinition) -> None:
+    index, symbol = ir.IndexType.get(), ir.StringAttr.get(name)
+    attributes = {"sym_name": symbol, "sym_visibility": ir.StringAttr.get("private")}
+    with ir.InsertionPoint(_region("stream.executable", attributes)):
+        export = {"sym_name": symbol, "function_ref": ir.FlatSymbolRefAttr.get(name)}
+        with ir.InsertionPoint(_region("stream.executable.export", export)):
+            counts = [arith.constant(index, count) for count in (*kernel.workgroups, 1, 1)[:3]]
+            ir.Operation.create("stream.return", [], counts)
+        with ir.InsertionPoint(_region("builtin.module", {})):
+            _define_function(symbol, kernel)
+        ir.Operation.create("stream.executable.end")
+
+
+def _define_function(symbol: ir.Attribute, kernel: KernelDefinition) -> None:
+    specs = kernel.dispatch.operands
+    bindings = [ir.Type.parse("!stream.binding")] * len(specs)
+    attributes = {
+        "sym_name": symbol,
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(bindings, [])),
+        "translation_info": ir.Attribute.parse(
+            f"#iree_codegen.translation_info<{kernel.translation}>"
+        ),
+    }
+    if kernel.dispatch.schedule:
+        attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
+    body = _region("func.func", attributes, bindings)
+    with ir.InsertionPoint(body):
+        kernel.emit([_subspan(binding, spec) for binding, spec in zip(body.arguments, specs)])
+        ir.Operation.create("func.return")
+
+
+def _subspan(binding: Value, spec: TensorSpec) -> Buffer:
+    kind = ir.Type.parse(f"memref<{math.prod(spec.shape)}x{STORAGE_TYPES[spec.dtype]}>")
+    start = arith.constant(ir.IndexType.get(), 0)
+    subspan = ir.Operation.create("stream.binding.subspan", [kind], [binding, start])
+    return Buffer(subspan.result, spec.dtype)
+
+
+def _region(
+    name: str, attributes: dict[str, ir.Attribute], arguments: Sequence[ir.Type] = ()
+) -> ir.Block:
+    op = ir.Operation.create(name, attributes=attributes, regions=1)
+    return op.regions[0].blocks.append(*arguments)

@@ -1,0 +1,1 @@
+"""Problems described by shape and memory order."""

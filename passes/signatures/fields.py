@@ -1,0 +1,79 @@
+"""Checks that turn a signature's loose arguments into its fields."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stridewise.errors import InvalidValueError
+
+FLOAT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+Padding = tuple[int | tuple[int, int], ...]
+
+
+def integer(field: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidValueError(f"{field} must be an integer, got {value!r}") from None
+    if number < least:
+        raise InvalidValueError(f"{field} must be at least {least}, got {number}")
+    return number
+
+
+def shape(field: str, value: Any, may_be_empty: bool = False) -> tuple[int, ...]:
+    """Sizes of at least 1, except that the first may be 0 if `may_be_empty`."""
+    if not isinstance(value, Sequence):
+        raise InvalidValueError(f"{field} must be a sequence of sizes, got {value!r}")
+    return tuple(
+        integer(f"{field}[{axis}]", size, 0 if may_be_empty and axis == 0 else 1)
+        for axis, size in enumerate(value)
+    )
+
+
+def per_axis(field: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    return tuple(integer(field, item, least) for item in _spread(field, value, rank))
+
+
+def padding(value: Any, rank: int) -> Padding:
+    """One entry an axis: an int where both sides agree, else (before, after)."""
+    entries: list[int | tuple[int, int]] = []
+    for entry in _spread("padding", value, rank):
+        if isinstance(entry, Sequence) and len(entry) == 2:
+            before, after = (integer("padding", side, 0) for side in entry)
+            entries.append(before if before == after else (before, after))
+        else:
+            entries.append(integer("padding", entry, 0))
+    return tuple(entries)
+
+
+def float_dtype(value: torch.dtype | str) -> torch.dtype:
+    for name, short in FLOAT_TYPES.items():
+        dtype: torch.dtype = getattr(torch, name)
+        if value in (dtype, name, short):
+            return dtype
+    raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {value}")
+
+
+def flag(field: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise InvalidValueError(f"{field} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(field: str, value: str, options: Sequence[str]) -> str:
+    if value not in options:
+        raise InvalidValueError(f"{field} must be one of {', '.join(options)}; got {value!r}")
+    return value
+
+
+def _spread(field: str, value: Any, rank: int) -> Sequence[Any]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return [value] * rank
+    if len(value) != rank:
+        raise InvalidValueError(
+            f"{field} needs one value for each of the {rank} spatial axes, got {tuple(value)}"
+        )
+    return value

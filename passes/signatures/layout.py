@@ -1,0 +1,40 @@
+"""Layout strings, and the permutations that they name."""
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.permutation import Permutation
+
+LOGICAL_ORDER = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
+
+_FILTER_AXES = str.maketrans("ZYXTRS", "DHWDHW")
+
+
+def layout_name(order: Permutation) -> str:
+    """The upper-case name of a layout, such as NHWC; axis numbers where it has no letters."""
+    letters = LOGICAL_ORDER.get(len(order)) or [str(axis) for axis in range(len(order))]
+    return "".join(order(letters))
+
+
+def parse_layout(layout: str | Permutation, rank: int, field: str) -> Permutation:
+    """The permutation for an order of NCW, NCHW or NCDHW."""
+    return _parse(layout, layout.upper() if isinstance(layout, str) else "", rank, field)
+
+
+def parse_weight_layout(layout: str | Permutation, rank: int, transposed: bool) -> Permutation:
+    """As `parse_layout`, and also for the spellings OIHW, KYXC and KRSC."""
+    letters = layout.upper().translate(_FILTER_AXES) if isinstance(layout, str) else ""
+    if "O" in letters or "K" in letters:
+        output, other = "CN" if transposed else "NC"
+        letters = letters.translate(str.maketrans("OKICN", output * 2 + other * 2 + "?"))
+    return _parse(layout, letters, rank, "weight_layout")
+
+
+def _parse(layout: str | Permutation, letters: str, rank: int, field: str) -> Permutation:
+    logical = LOGICAL_ORDER[rank]
+    if isinstance(layout, Permutation) and len(layout) == rank:
+        return layout
+    if sorted(letters) != sorted(logical):
+        raise InvalidValueError(
+            f"{field} {layout!r} is not a layout of a {rank - 2}-D convolution: "
+            f"use an order of {logical}, such as {layout_name(Permutation.channels_last(rank))}"
+        )
+    return Permutation.between(logical, letters)

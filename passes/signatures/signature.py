@@ -1,0 +1,59 @@
+"""What every signature offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.tensors import empty, require_memory
+
+
+class Signature(ABC):
+    """One op with fixed shapes and layouts: a small module with sample arguments."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A short description for people. It is not a key: two signatures may share one."""
+
+    @property
+    @abstractmethod
+    def arguments(self) -> tuple[TensorSpec, ...]: ...
+
+    @property
+    @abstractmethod
+    def results(self) -> tuple[TensorSpec, ...]: ...
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """Operations in the textbook algorithm, whichever one computes it."""
+
+    @abstractmethod
+    def module(self) -> torch.nn.Module:
+        """The op in torch, taking `arguments` in logical order."""
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]:
+        """The fields, with the kind of op under "op"."""
+
+    def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
+        """torch's own kernel bound to these arguments, with all set-up done beforehand."""
+        forward = self.module().forward
+        return lambda: forward(*args)
+
+    def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The results in float64."""
+        results = self.module()(*(arg.double() for arg in args))
+        return results if isinstance(results, tuple) else (results,)
+
+    def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
+        """Normal random arguments. Layouts change their strides, never their values."""
+        require_memory(sum(spec.nbytes for spec in self.arguments), "the arguments")
+        generator = torch.Generator().manual_seed(seed)
+        return tuple(
+            empty(spec).copy_(torch.randn(spec.shape, generator=generator, dtype=torch.float32))
+            for spec in self.arguments
+        )

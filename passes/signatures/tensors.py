@@ -1,0 +1,53 @@
+"""torch tensors that match a spec."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from stridewise.errors import TooLargeError, UnsupportedError
+from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
+    dtype = dtype_name(tensor.dtype)
+    if dtype not in ELEMENT_BYTES:
+        raise UnsupportedError(f"{name!r} has dtype {dtype}, which stridewise does not support")
+    return TensorSpec(name, tuple(tensor.shape), dtype, Permutation.of(tensor).axes)
+
+
+def empty(spec: TensorSpec, device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.empty_strided(
+        spec.shape, spec.strides, dtype=torch_dtype(spec.dtype), device=device
+    )
+
+
+def host_memory_bytes() -> int:
+    """Physical memory, or the container's limit where that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(physical, int(_CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):
+        return physical
+
+
+def require_memory(nbytes: int, purpose: str) -> None:
+    """Refuse up front what the system would answer by killing the process."""
+    available = host_memory_bytes()
+    if nbytes > available:
+        raise TooLargeError(
+            f"{purpose} would take {nbytes / 2**30:,.1f} GiB, "
+            f"but this machine has {available / 2**30:,.1f} GiB of memory"
+        )

@@ -1,0 +1,46 @@
+"""What a binary is compiled for. Generators read these facts and never look at the host."""
+
+import platform
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """An LLVM processor, with the caches and cores that schedules plan for."""
+
+    cpu: str
+    architecture: str
+    features: tuple[str, ...]
+    l2_bytes: int
+    cores: int
+
+    @property
+    def name(self) -> str:
+        return f"cpu:{self.cpu}"
+
+    @property
+    def backend(self) -> str:
+        return "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """f32 elements in a vector register."""
+        if "avx512f" in self.features:
+            return 16
+        return 8 if "avx" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.architecture == "aarch64"
+
+
+Target = CpuTarget
+
+
+def host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)

@@ -1,0 +1,1 @@
+"""MLIR passes, one to a file."""

@@ -1,0 +1,81 @@
+"""Results and intermediates move into storage that the caller owns."""
+
+from iree.compiler import ir
+from iree.compiler.dialects import hal
+
+from stridewise.errors import CompileError
+from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.passes.transforms import torch_ir
+from stridewise.passes.transforms.base import Compilation, Pass
+
+_GRAPH = "graph"
+
+
+class ExternalizeBuffers(Pass):
+    """Wraps the graph in an entry point that takes inputs, results and the arena as buffers.
+
+    IREE's torch pipeline ignores `iree.abi.output`, so the wrapper is written out here. Tensors
+    with no elements get no buffer, because drivers refuse empty ones.
+    """
+
+    name = "externalize-buffers"
+
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        graph = _entry_function(module)
+        graph.attributes["sym_name"] = ir.StringAttr.get(_GRAPH)
+        graph.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        arguments = list(torch_ir.body_of(graph).arguments)
+        results = list(torch_ir.terminator_of(graph).operands)
+        filled = [value for value in (*arguments, *results) if _has_elements(value)]
+        with ir.InsertionPoint(torch_ir.body_of(module)), graph.location:
+            entry = _declare_entry(len(filled) + 1, sum(map(_has_elements, results)))
+        *storage, arena = entry.arguments
+        with ir.InsertionPoint(entry), graph.location:
+            inputs = [_load(value, storage) for value in arguments]
+            callee = {"callee": ir.FlatSymbolRefAttr.get(_GRAPH)}
+            call = ir.Operation.create("func.call", [r.type for r in results], inputs, callee)
+            outputs = filter(_has_elements, call.results)
+            stored = [_store(value, buffer, arena) for value, buffer in zip(outputs, storage)]
+            ir.Operation.create("util.return", [], stored)
+
+
+def _entry_function(module: ir.Operation) -> ir.Operation:
+    for function in torch_ir.functions(module):
+        if function.attributes["sym_name"].value == ENTRY_POINT:
+            return function
+    raise CompileError(f"externalize-buffers needs a func.func named @{ENTRY_POINT}")
+
+
+def _has_elements(value: ir.Value) -> bool:
+    if not torch_ir.is_tensor(value):
+        raise CompileError(f"arguments and results must be tensors of known shape: {value.type}")
+    return 0 not in torch_ir.shape_of(value)
+
+
+def _declare_entry(buffers: int, results: int) -> ir.Block:
+    buffer = ir.Type.parse("!hal.buffer")
+    signature = ir.FunctionType.get([buffer] * buffers, [buffer] * results)
+    attributes = {
+        "sym_name": ir.StringAttr.get(ENTRY_POINT),
+        "function_type": ir.TypeAttr.get(signature),
+        "iree.abi.stub": ir.UnitAttr.get(),
+    }
+    function = ir.Operation.create("util.func", attributes=attributes, regions=1)
+    return function.regions[0].blocks.append(*signature.inputs)
+
+
+def _load(like: ir.Value, storage: list[ir.Value]) -> ir.Value:
+    """A tensor over the next buffer, which leaves `storage`."""
+    kind = torch_ir.builtin_type(torch_ir.shape_of(like), torch_ir.dtype_of(like))
+    if _has_elements(like):
+        tensor = hal.TensorImportOp(kind, storage.pop(0), ir.TypeAttr.get(kind), []).result
+    else:
+        tensor = ir.Operation.create("tensor.empty", [kind]).result
+    return torch_ir.from_builtin(tensor, like.type)
+
+
+def _store(value: ir.Value, buffer: ir.Value, arena: ir.Value) -> ir.Value:
+    tensor = torch_ir.to_builtin(value)
+    tensor = hal.TensorAliasOp(tensor, [], buffer).result
+    tensor = hal.TensorTransientsOp(tensor, [], arena).result
+    return hal.TensorExportOp(buffer.type, tensor, ir.TypeAttr.get(tensor.type), []).result

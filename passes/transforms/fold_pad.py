@@ -1,0 +1,63 @@
+"""Zero pads in front of a convolution, and crops behind a transposed one, join the op."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from iree.compiler import ir
+
+from stridewise.passes.transforms import torch_ir
+from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.conv_op import CONV, ConvOp
+
+
+class FoldPad(Pass):
+    """Both only move the image's edge, which the op's `padding` and shapes already describe."""
+
+    name = "fold-pad"
+
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        for op in torch_ir.find(module, CONV):
+            fold = _fold_crop if op.attributes["computes"].value == "image" else _fold_pad
+            with suppress(torch_ir.NotConstantError):
+                while folded := fold(op):
+                    op = folded
+        torch_ir.erase_dead_ops(module)
+
+
+def _fold_pad(op: ir.Operation) -> ir.Operation | None:
+    conv = ConvOp.read(op)
+    pad = torch_ir.producer(conv.operands[0], "aten.constant_pad_nd")
+    if pad is None or torch_ir.constant_of(pad.operands[2]) != 0:
+        return None
+    amounts = torch_ir.constant_of(pad.operands[1])
+    amounts += [0] * (2 * len(conv.shape) - len(amounts))
+    # torch lists the sides from the last axis backwards.
+    sides = conv.layouts[0].inverse()(list(zip(amounts[::2], amounts[1::2]))[::-1])
+    if min(amounts) < 0 or any(sides[0] + sides[1]):
+        return None
+    padding = tuple(pad + before for pad, (before, _) in zip(conv.padding, sides[2:]))
+    with torch_ir.before(op):
+        operands = (pad.operands[0], *conv.operands[1:])
+        folded = replace(conv, operands=operands, padding=padding).emit()
+    torch_ir.replace(op, folded)
+    return folded.owner.operation
+
+
+def _fold_crop(op: ir.Operation) -> ir.Operation | None:
+    conv = ConvOp.read(op)
+    crop = torch_ir.only_user(op.result, "aten.slice.Tensor")
+    if crop is None or set(conv.epilogue) - {"bias"}:
+        return None
+    position, *bounds = map(torch_ir.constant_of, crop.operands[1:])
+    axis = conv.layouts[-1][position]
+    kept = range(conv.shape[axis])[slice(*bounds)]
+    if axis < 2 or kept.step != 1 or not kept:
+        return None
+    shape, padding = list(conv.shape), list(conv.padding)
+    shape[axis] = len(kept)
+    padding[axis - 2] += kept.start
+    with torch_ir.before(op):
+        folded = replace(conv, shape=tuple(shape), padding=tuple(padding)).emit()
+    torch_ir.replace(crop, folded)
+    op.erase()
+    return folded.owner.operation

@@ -1,0 +1,187 @@
+"""Reading and writing the torch dialect, which has no Python bindings."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.passes.signatures.permutation import Permutation
+
+ELEMENT_TYPES = {
+    "bool": "i1",
+    "uint8": "ui8",
+    "int8": "si8",
+    "int16": "si16",
+    "int32": "si32",
+    "int64": "si64",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+}
+_DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
+_STATIC_TENSOR = re.compile(r"!torch\.vtensor<\[([\d,]*)\],(\w+)>")
+
+
+def is_tensor(value: ir.Value) -> bool:
+    """Whether this is a tensor of a known shape and of a type that we handle."""
+    found = _STATIC_TENSOR.fullmatch(str(value.type))
+    return found is not None and found[2] in _DTYPES
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    return tuple(int(size) for size in _parts(value)[1].split(",") if size)
+
+
+def dtype_of(value: ir.Value) -> str:
+    return _DTYPES[_parts(value)[2]]
+
+
+def _parts(value: ir.Value) -> re.Match[str]:
+    found = _STATIC_TENSOR.fullmatch(str(value.type))
+    assert found, value.type
+    return found
+
+
+def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
+    return ir.Type.parse(f"!torch.vtensor<[{','.join(map(str, shape))}],{ELEMENT_TYPES[dtype]}>")
+
+
+def with_shape(value: ir.Value, shape: Sequence[int]) -> ir.Type:
+    return tensor_type(shape, dtype_of(value))
+
+
+def builtin_type(shape: Sequence[int], dtype: str) -> ir.Type:
+    element = ELEMENT_TYPES[dtype].removeprefix("s").removeprefix("u")
+    return ir.RankedTensorType.get(list(shape), ir.Type.parse(element))
+
+
+def functions(module: ir.Operation) -> list[ir.Operation]:
+    return [op.operation for op in body_of(module) if op.operation.name == "func.func"]
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def terminator_of(function: ir.Operation) -> ir.Operation:
+    operations = body_of(function).operations
+    return operations[len(operations) - 1].operation
+
+
+def update_function_type(function: ir.Operation) -> None:
+    arguments = [argument.type for argument in body_of(function).arguments]
+    results = [result.type for result in terminator_of(function).operands]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(arguments, results))
+
+
+def find(module: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The ops with one of these names, in program order."""
+    return [op for op in _operations(module) if name_of(op) in names]
+
+
+def _operations(module: ir.Operation) -> list[ir.Operation]:
+    return [op.operation for function in functions(module) for op in body_of(function)]
+
+
+def name_of(op: ir.Operation) -> str:
+    """A short name: `aten.relu`, or the name inside a `torch.operator`."""
+    name = op.attributes["name"].value if op.name == "torch.operator" else op.name
+    return str(name).removeprefix("torch.")
+
+
+def producer(value: ir.Value, *names: str) -> ir.Operation | None:
+    """The op that makes this value, if it has one of these names."""
+    if isinstance(value.owner, ir.Block):
+        return None
+    op = value.owner.operation
+    return op if name_of(op) in names else None
+
+
+def only_user(value: ir.Value, *names: str) -> ir.Operation | None:
+    """The op that alone uses this value, if it has one of these names."""
+    users = [use.owner.operation for use in value.uses]
+    return users[0] if len(users) == 1 and name_of(users[0]) in names else None
+
+
+class NotConstantError(Exception):
+    """An operand is known only at run time, so a rewrite that needs it does not apply."""
+
+
+def constant_of(value: ir.Value) -> Any:
+    """The Python value of a constant scalar, string, None or list."""
+    if op := producer(value, "prim.ListConstruct"):
+        return [constant_of(item) for item in op.operands]
+    if op := producer(value, "constant.int", "constant.float", "constant.bool", "constant.str"):
+        return op.attributes["value"].value
+    if producer(value, "constant.none"):
+        return None
+    raise NotConstantError
+
+
+def is_none(value: ir.Value) -> bool:
+    return str(value.type) == "!torch.none"
+
+
+def constant(value: Any) -> ir.Value:
+    """Emit a scalar, a string, None or a list of integers."""
+    if isinstance(value, list | tuple):
+        return emit("prim.ListConstruct", ir.Type.parse("!torch.list<int>"), *value)
+    if value is None:
+        return emit("constant.none", ir.Type.parse("!torch.none"))
+    kind = type(value).__name__
+    attribute = {
+        "bool": ir.BoolAttr.get,
+        "int": lambda number: ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number),
+        "float": ir.FloatAttr.get_f64,
+        "str": ir.StringAttr.get,
+    }[kind](value)
+    return emit(f"constant.{kind}", ir.Type.parse(f"!torch.{kind}"), value=attribute)
+
+
+def emit(name: str, result: ir.Type, /, *operands: Any, **attributes: ir.Attribute) -> ir.Value:
+    """Emit a torch op with one result. Python operands become constants."""
+    values = [item if isinstance(item, ir.Value) else constant(item) for item in operands]
+    return ir.Operation.create(f"torch.{name}", [result], values, attributes).result
+
+
+def permute(value: ir.Value, order: Permutation) -> ir.Value:
+    if order == Permutation.identity(len(order)):
+        return value
+    return emit("aten.permute", with_shape(value, order(shape_of(value))), value, order.axes)
+
+
+def order_of(permute_op: ir.Operation) -> Permutation:
+    axes = constant_of(permute_op.operands[1])
+    return Permutation(axis % len(axes) for axis in axes)
+
+
+def to_builtin(value: ir.Value) -> ir.Value:
+    result = builtin_type(shape_of(value), dtype_of(value))
+    return ir.Operation.create("torch_c.to_builtin_tensor", [result], [value]).result
+
+
+def from_builtin(value: ir.Value, result: ir.Type) -> ir.Value:
+    return ir.Operation.create("torch_c.from_builtin_tensor", [result], [value]).result
+
+
+@contextmanager
+def before(op: ir.Operation, location: ir.Location | None = None) -> Iterator[None]:
+    """New ops go in front of `op`, and inherit its source line."""
+    with ir.InsertionPoint(op), location or op.location:
+        yield
+
+
+def replace(op: ir.Operation, value: ir.Value) -> None:
+    op.result.replace_all_uses_with(value)
+    op.erase()
+
+
+def erase_dead_ops(module: ir.Operation) -> None:
+    """Exported graphs are functional, so a torch op whose results go unused does nothing."""
+    for op in reversed(_operations(module)):
+        unused = len(op.results) > 0 and not any(any(result.uses) for result in op.results)
+        if unused and op.name.startswith("torch"):
+            op.erase()

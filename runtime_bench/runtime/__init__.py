@@ -1,0 +1,1 @@
+"""Devices, tensor exchange and the callable kernel."""

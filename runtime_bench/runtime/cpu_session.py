@@ -1,0 +1,84 @@
+"""A binary on this machine's processor, working in torch's own memory."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from stridewise.errors import DeviceError
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.signatures.tensors import empty, require_memory
+from stridewise.passes.targets import CpuTarget, host_architecture
+from stridewise.runtime_bench.runtime import devices
+from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.team import Team, has_openmp
+
+# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
+_ANY_ACCESS = int(rt.MemoryAccess.ALL)
+
+
+class CpuSession(Session):
+    def __init__(self, artifact: Artifact, target: CpuTarget, uri: str) -> None:
+        manifest = artifact.manifest
+        _check_processor(target)
+        require_memory(manifest.arena_bytes, "the intermediates")
+        if uri == "cpu" and (manifest.options.stock or not has_openmp()):
+            uri = "local-task"
+        super().__init__(manifest, uri)
+        mode = {"cpu": "openmp", "local-sync": "serial", "local-task": "iree"}
+        self._team = Team(mode[devices.driver_of(uri)], manifest.scratch_bytes)
+        # Loading already runs kernels: those that pack frozen weights.
+        self._team.prepare()
+        self._load(self._team.link(artifact.binary))
+        arena = torch.empty(max(manifest.arena_bytes, 1), dtype=torch.uint8, device="cpu")
+        self._arena = self._share(arena)
+
+    @property
+    def device_name(self) -> str:
+        return devices.cpu_name()
+
+    def _share(self, tensor: torch.Tensor) -> Any:
+        flat = to_dlpack(tensor.as_strided((tensor.numel(),), (1,)))
+        return self._device.from_dlpack_capsule(flat, memory_access=_ANY_ACCESS).get_buffer()
+
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        self._team.prepare()
+        self._invoke([self._share(tensor) for tensor in (*inputs, *outputs) if tensor.numel()])
+
+    def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
+        outputs = [empty(spec) for spec in self.manifest.interface.outputs]
+        self.run(inputs, outputs)
+        with self._team.tracing() as launches:
+            for _ in range(calls):
+                self.run(inputs, outputs)
+        named = [(self.manifest.symbols[number], time) for number, time in launches]
+        return times_by_dispatch([d.name for d in self.manifest.dispatches], named)
+
+
+def times_by_dispatch(
+    dispatches: Sequence[str], launches: Sequence[tuple[str, float]]
+) -> list[list[float]]:
+    """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
+    times: list[list[float]] = [[] for _ in dispatches]
+    turns: defaultdict[str, deque[list[float]]] = defaultdict(deque)
+    for name, samples in zip(dispatches, times):
+        turns[name].append(samples)
+    for name, microseconds in launches:
+        if waiting := turns[name]:
+            waiting[0].append(microseconds)
+            waiting.rotate(-1)
+    return times
+
+
+def _check_processor(target: CpuTarget) -> None:
+    machine = host_architecture()
+    if target.architecture != machine:
+        raise DeviceError(f"this was compiled for {target.architecture}, and cannot run on {machine}")
+    if missing := sorted(devices.absent_cpu_features() & set(target.features)):
+        raise DeviceError(
+            f"this was compiled for {target.name}, but this processor lacks {', '.join(missing)}. "
+            "Compile it for target cpu on this machine."
+        )

@@ -1,0 +1,133 @@
+"""IREE's drivers and devices, opened once in a process."""
+
+import functools
+import platform
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+from iree import _runtime_libs
+
+from stridewise.errors import DeviceError, InvalidValueError
+
+# The backend whose binaries each driver runs.
+BACKENDS = {
+    "cpu": "cpu",
+    "local-sync": "cpu",
+    "local-task": "cpu",
+    "vulkan": "vulkan",
+    "cuda": "cuda",
+    "hip": "rocm",
+    "metal": "metal",
+}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A line of `stridewise devices`: a device's name, or why its driver has none."""
+
+    uri: str
+    name: str | None
+    problem: str | None = None
+
+
+def driver_of(device: str) -> str:
+    driver = device.partition("://")[0]
+    if driver not in BACKENDS:
+        raise InvalidValueError(
+            f"unknown device {device!r}: use one of {', '.join(BACKENDS)}, or a URI from "
+            "`stridewise devices`"
+        )
+    return driver
+
+
+def first_line(error: Exception) -> str:
+    """IREE's message without its source file and call stack."""
+    return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).splitlines()[0])
+
+
+class _Registry:
+    """Holds every IREE object that sessions share, so that exit can release them in order."""
+
+    def __init__(self) -> None:
+        self.instance: Any = None
+        self.drivers: dict[str, Any] = {}
+        self.devices: dict[str, Any] = {}
+
+    def clear(self) -> None:
+        self.devices.clear()
+        self.drivers.clear()
+        self.instance = None
+
+
+registry = _Registry()
+
+
+def vm_instance() -> Any:
+    registry.instance = registry.instance or rt.VmInstance()
+    return registry.instance
+
+
+def open_driver(name: str) -> Any:
+    if name not in registry.drivers:
+        if name not in rt.query_available_drivers():
+            raise DeviceError(f"this build of the IREE runtime has no {name} driver")
+        try:
+            registry.drivers[name] = _runtime_libs._runtime.create_hal_driver(name)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"the {name} driver is unavailable: {first_line(error)}") from None
+    return registry.drivers[name]
+
+
+def open_device(uri: str) -> Any:
+    if uri == "cpu":
+        uri = "local-sync"  # Its one thread starts the team.
+    if uri not in registry.devices:
+        driver = open_driver(driver_of(uri))
+        try:
+            has_path = bool(uri.partition("://")[2])
+            device = driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise DeviceError(f"cannot open device {uri}: {first_line(error)}") from None
+        registry.devices[uri] = device
+    return registry.devices[uri]
+
+
+def list_devices() -> list[DeviceInfo]:
+    found = []
+    for driver, backend in BACKENDS.items():
+        if backend == "cpu":
+            found.append(DeviceInfo(driver, cpu_name()))
+            continue
+        try:
+            devices = open_driver(driver).query_available_devices()
+        except (DeviceError, RuntimeError) as error:
+            found.append(DeviceInfo(driver, None, first_line(error)))
+            continue
+        found += [DeviceInfo(f"{driver}://{d['path']}", d["name"]) for d in devices]
+        found += [] if devices else [DeviceInfo(driver, None, "the driver found no device")]
+    return found
+
+
+@functools.cache
+def cpu_name() -> str:
+    try:
+        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def runtime_tool(name: str) -> str:
+    """The binary itself; its console script costs a Python start."""
+    return str(Path(_runtime_libs.__file__).parent / name)
+
+
+@functools.cache
+def absent_cpu_features() -> frozenset[str]:
+    """Features, by LLVM's names, that IREE knows of and that this processor lacks."""
+    table = subprocess.run([runtime_tool("iree-cpuinfo")], capture_output=True, text=True).stdout
+    return frozenset(re.findall(r"^(\S+)\s+0$", table, re.MULTILINE))

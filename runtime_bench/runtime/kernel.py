@@ -1,0 +1,140 @@
+"""A compiled program that is called like a function."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.files import check_writable
+from stridewise.passes.archive import write_archive
+from stridewise.passes.artifact import Artifact, Dispatch
+from stridewise.passes.signatures.tensors import require_memory
+from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
+from stridewise.runtime_bench.runtime.opening import check_device, open_session
+from stridewise.runtime_bench.runtime.session import Session
+
+_opening = threading.Lock()
+
+
+class Kernel:
+    """Takes and returns torch tensors in logical order. Threads may share one; calls take turns.
+
+    Results carry no autograd history.
+    """
+
+    def __init__(self, artifact: Artifact, device: str | None = None) -> None:
+        self.artifact = artifact
+        self._device = check_device(artifact.manifest.target, device)
+        self._session: Session | None = None
+        interface = artifact.manifest.interface
+        self._inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
+        self._outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
+        self._input_tree, self._output_tree = (
+            pytree.treespec_loads(tree) if tree else None
+            for tree in (interface.input_tree, interface.output_tree)
+        )
+
+    @property
+    def name(self) -> str:
+        return self.artifact.manifest.name
+
+    @property
+    def target(self) -> str:
+        return self.artifact.manifest.target.name
+
+    @property
+    def dispatches(self) -> list[Dispatch]:
+        """The launches of one call, in order."""
+        return list(self.artifact.manifest.dispatches)
+
+    @property
+    def session(self) -> Session:
+        """The loaded binary. Loading waits until now, so that one for an absent device can be saved."""
+        if self._session is None:
+            require_memory(sum(output.nbytes for output in self._outputs), "the results")
+            with _opening:
+                self._session = self._session or open_session(self.artifact, self._device)
+        return self._session
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a bundle, which `stridewise.load` runs without the compiler."""
+        check_writable(Path(path))
+        write_archive(Path(path), [self.artifact])
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        given = self._flatten(args, kwargs)
+        session = self.session
+        device = session.torch_device
+        inputs = [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
+        wanted = None if out is None else self._destinations(out)
+        outputs: list[torch.Tensor] = []
+        for position, parameter in enumerate(self._outputs):
+            if (
+                wanted
+                and parameter.fits(wanted[position], device)
+                and not any(overlap(wanted[position], other) for other in (*inputs, *outputs))
+            ):
+                outputs.append(wanted[position])
+            else:
+                outputs.append(parameter.empty(device))
+        with session.lock:
+            if session.closed:
+                raise DeviceError("the runtime has shut down, because the interpreter is exiting")
+            session.run(inputs, outputs)
+        if wanted:
+            _deliver(outputs, wanted)
+            return out
+        if given and given[0].device != device:
+            outputs = [output.to(given[0].device) for output in outputs]
+        if self._output_tree:
+            return pytree.tree_unflatten(outputs, self._output_tree)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
+        given, device = self._flatten(tuple(args), kwargs), self.session.torch_device
+        return [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        values: Sequence[Any] = args
+        matches = not kwargs and len(args) == len(self._inputs)
+        if self._input_tree:
+            names = self._input_tree.child(1).context
+            ordered = {name: kwargs[name] for name in names if name in kwargs} | kwargs
+            values, tree = pytree.tree_flatten((args, ordered))
+            matches = tree == self._input_tree
+        if not matches:
+            expected = ", ".join(parameter.spec.name for parameter in self._inputs)
+            keywords = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
+            raise InvalidValueError(
+                f"{self.name} takes the tensors ({expected}), passed as when it was compiled; "
+                f"got {len(args)} positional{keywords}"
+            )
+        return [parameter.check(value) for parameter, value in zip(self._inputs, values)]
+
+    def _destinations(self, out: Any) -> list[torch.Tensor]:
+        values = [out] if isinstance(out, torch.Tensor) else pytree.tree_leaves(out)
+        if len(values) != len(self._outputs):
+            raise InvalidValueError(f"out must hold {len(self._outputs)} tensors, got {len(values)}")
+        tensors = [parameter.check(value) for parameter, value in zip(self._outputs, values)]
+        for parameter, tensor in zip(self._outputs, tensors):
+            if tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
+                raise InvalidValueError(f"{parameter.label} is expanded, so it cannot hold a result")
+        return tensors
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.target}>"
+
+
+def _deliver(outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> None:
+    for output, destination in zip(outputs, wanted):
+        if output is destination:
+            # Lets autograd notice if it had saved this tensor for a backward pass.
+            torch.autograd.graph.increment_version(destination)
+        else:
+            destination.detach().copy_(output)

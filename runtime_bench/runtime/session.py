@@ -1,0 +1,102 @@
+"""A binary loaded on a device."""
+
+import atexit
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import iree.runtime as rt
+import torch
+
+from stridewise.errors import DeviceError, FileFormatError
+from stridewise.passes.artifact import ENTRY_POINT, Manifest
+from stridewise.runtime_bench.runtime import devices
+
+_EXIT_WAIT_SECONDS = 10
+
+_open_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+
+
+class Session(ABC):
+    """Runs one call at a time, on tensors that already have the binary's layouts."""
+
+    # Where the tensors that `run` takes must be.
+    torch_device = torch.device("cpu")
+
+    def __init__(self, manifest: Manifest, uri: str) -> None:
+        _check_release(manifest)
+        self.manifest, self.uri = manifest, uri
+        self.lock = threading.RLock()
+        self._context: Any = None
+        self._function: Any = None
+        self._arena: Any = None
+        self._device = devices.open_device(uri)
+        _open_sessions.add(self)
+
+    @property
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    @abstractmethod
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Compute `outputs`, and return when they are ready."""
+
+    @abstractmethod
+    def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
+        """Microseconds for each dispatch over some calls; none where it cannot be timed."""
+
+    def _load(self, binary: bytes) -> None:
+        instance = devices.vm_instance()
+        try:
+            module = rt.VmModule.copy_buffer(instance, binary)
+            modules = [rt.create_hal_module(instance, self._device), module]
+            self._context = rt.VmContext(instance, modules)
+            self._function = module.lookup_function(ENTRY_POINT)
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = devices.first_line(error)
+            raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
+
+    def _invoke(self, buffers: Sequence[Any]) -> None:
+        arguments = rt.VmVariantList(len(buffers) + 1)
+        for buffer in buffers:
+            arguments.push_ref(buffer)
+        arguments.push_ref(self._arena)
+        try:
+            self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = devices.first_line(error)
+            raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
+
+    @property
+    def closed(self) -> bool:
+        return self._context is None
+
+    def close(self) -> None:
+        """Buffers go first: one that outlives its device crashes the process."""
+        self._arena = self._function = self._context = None
+        self._device = None
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _check_release(manifest: Manifest) -> None:
+    installed = metadata.version("iree-base-runtime")
+    if manifest.iree_version.split(".")[:2] != installed.split(".")[:2]:
+        raise FileFormatError(
+            f"{manifest.name} was compiled with IREE {manifest.iree_version}, and the runtime here "
+            f"is {installed}. Rebuild it: stridewise compile OLD.swb --output NEW.swb"
+        )
+
+
+@atexit.register
+def _close_everything() -> None:
+    """nanobind reports every object that is alive when the interpreter ends."""
+    for session in list(_open_sessions):
+        # The lock is kept, so that a daemon thread waits instead of calling into freed memory.
+        if session.lock.acquire(timeout=_EXIT_WAIT_SECONDS):
+            session.close()
+    devices.registry.clear()

@@ -1,0 +1,67 @@
+"""Layout-aware convolution kernels for torch, generated as MLIR passes on IREE."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from stridewise.errors import (
+    CompileError,
+    DeviceError,
+    FileFormatError,
+    InvalidValueError,
+    StridewiseError,
+    TooLargeError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from stridewise.api import compile, export, load, profile
+    from stridewise.passes.export.program import Program
+    from stridewise.passes.signatures.conv import ConvSignature
+    from stridewise.passes.signatures.permutation import Permutation
+    from stridewise.runtime_bench.profiles.profile import Profile
+    from stridewise.runtime_bench.runtime.kernel import Kernel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "ConvSignature",
+    "DeviceError",
+    "FileFormatError",
+    "InvalidValueError",
+    "Kernel",
+    "Permutation",
+    "Profile",
+    "Program",
+    "StridewiseError",
+    "TooLargeError",
+    "UnsupportedError",
+    "compile",
+    "export",
+    "load",
+    "profile",
+]
+
+# torch takes seconds to import, and reading a profile must work without it.
+_HOME_OF = {
+    "ConvSignature": "passes.signatures.conv",
+    "Kernel": "runtime_bench.runtime.kernel",
+    "Permutation": "passes.signatures.permutation",
+    "Profile": "runtime_bench.profiles.profile",
+    "Program": "passes.export.program",
+    "compile": "api",
+    "export": "api",
+    "load": "api",
+    "profile": "api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'stridewise' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"stridewise.{_HOME_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,29 @@
+"""Every error that stridewise raises on purpose."""
+
+
+class StridewiseError(Exception):
+    """The base of all our errors. Its message is meant for the user as it stands."""
+
+
+class InvalidValueError(StridewiseError, ValueError):
+    """An argument, a tensor or a line of input that cannot be right."""
+
+
+class UnsupportedError(StridewiseError):
+    """A valid request that this target or this release cannot serve."""
+
+
+class CompileError(StridewiseError):
+    """Export, a pass or iree-compile failed."""
+
+
+class DeviceError(StridewiseError):
+    """A device is missing, does not match the binary, or failed during a call."""
+
+
+class TooLargeError(StridewiseError, ValueError):
+    """The tensors do not fit in memory."""
+
+
+class FileFormatError(StridewiseError, ValueError):
+    """A profile or a bundle is damaged, or is of a format that this release does not read."""

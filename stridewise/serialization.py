@@ -1,0 +1,52 @@
+"""Frozen dataclasses to JSON and back, with types checked on the way in."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def to_json(value: Any) -> Any:
+    """Plain lists and dicts for a tree of dataclasses, tuples and mappings."""
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_json(item) for item in value]
+    return value
+
+
+def from_json(kind: type[T], data: object) -> T:
+    """Rebuild a `kind`, or raise TypeError. Fields that a file lacks take their defaults."""
+    return typing.cast(T, _convert(kind, data))
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _convert(kind: Any, data: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any or (origin is typing.Literal and data in arguments):
+        return data
+    if origin in (types.UnionType, typing.Union):
+        for option in arguments:
+            try:
+                return _convert(option, data)
+            except TypeError:
+                continue
+    elif origin is tuple and isinstance(data, list):
+        return tuple(_convert(arguments[0], item) for item in data)
+    elif origin is Mapping and isinstance(data, dict):
+        return {key: _convert(arguments[1], item) for key, item in data.items()}
+    elif origin is None and isinstance(data, dict) and dataclasses.is_dataclass(kind):
+        fields = _field_types(kind)  # type: ignore[arg-type]
+        values = {name: _convert(fields[name], data[name]) for name in fields if name in data}
+        return kind(**values)  # type: ignore[operator]
+    elif origin is None and isinstance(data, int | float if kind is float else kind):
+        return data
+    raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {type(data).__name__}")
