@@ -1,0 +1,117 @@
+"""What a run found. Needs neither torch nor IREE. What was not measured is None."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from stridewise.passes.artifact import Dispatch, Listing, Stage
+
+Status = Literal["ok", "wrong", "failed", "skipped"]
+
+# Ways of calling a case. DIRECT is ours, and EAGER is torch's own kernel on the same tensors.
+DIRECT = "direct"
+EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds for each call, without warm-up. The ways of calling a case alternate by round."""
+
+    rounds: tuple[tuple[float, ...], ...]
+
+    @cached_property
+    def samples(self) -> list[float]:
+        return [sample for samples in self.rounds for sample in samples]
+
+    @cached_property
+    def median_us(self) -> float:
+        return statistics.median(self.samples)
+
+    def percentile_us(self, percent: float) -> float:
+        ordered = sorted(self.samples)
+        return ordered[round(percent / 100 * (len(ordered) - 1))]
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a fraction of the median."""
+        return (self.percentile_us(75) - self.percentile_us(25)) / (self.median_us or 1)
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """One launch of a call. Layers that share a kernel each have their own."""
+
+    dispatch: Dispatch
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """`key` is equal for the same problem in any run. `name` is for people, and may repeat."""
+
+    key: str
+    name: str
+    op: str
+    status: Status
+    # Why the status is not "ok".
+    reason: str | None = None
+    # How often the workload holds this case.
+    count: int = 1
+    # The words after `stridewise run` that run this case alone, where there are any.
+    command: tuple[str, ...] | None = None
+    signature: Mapping[str, Any] | None = None
+    # Relative L2 error against float64.
+    error: float | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    # By way of calling: direct, eager, and perhaps stock, compile or inductor.
+    timings: Mapping[str, Timing] = field(default_factory=dict)
+    # Moving the arguments to a GPU and the results back, which `timings` leaves out.
+    transfer_us: float | None = None
+    kernels: tuple[KernelResult, ...] = ()
+    compile_seconds: float | None = None
+    # The memory plan: the arena, and what its tensors would take if none shared space.
+    arena_bytes: int | None = None
+    intermediate_bytes: int | None = None
+    # Set where it differs from the environment's, as on a cluster.
+    device: str | None = None
+
+    @property
+    def median_us(self) -> float | None:
+        """A wrong result has no time worth ranking."""
+        timing = self.timings.get(DIRECT)
+        return timing.median_us if timing and self.status == "ok" else None
+
+    @property
+    def gflops(self) -> float | None:
+        return self.flops / self.median_us / 1e3 if self.flops and self.median_us else None
+
+    def speed_against(self, way: str = EAGER) -> float | None:
+        """Above 1 means that we are faster."""
+        other = self.timings.get(way)
+        return other.median_us / self.median_us if other and self.median_us else None
+
+
+@dataclass(frozen=True)
+class CaseCode:
+    """The bulky text behind a case: the IR after each pass, and each kernel by name."""
+
+    stages: tuple[Stage, ...] = ()
+    listings: Mapping[str, Listing] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: str
+    target: str
+    threads: int
+    # Of stridewise, IREE, torch and Python.
+    versions: Mapping[str, str]
+    flags: tuple[str, ...]
+    timing_method: str
+    # In ISO 8601.
+    started: str
+    # The options of `stridewise run` that every case shares, such as ("--target", "vulkan").
+    options: tuple[str, ...] = ()

@@ -1,0 +1,6 @@
+"""`python -m stridewise`."""
+
+from stridewise.cli.app import main
+
+if __name__ == "__main__":
+    main()
