@@ -1,4 +1,7 @@
-"""What a run found. Needs neither torch nor IREE. What was not measured is None."""
+"""What a run found. Needs neither torch nor IREE. What was not measured is None.
+
+Profiles store these classes by field name: add fields with defaults, and never rename one.
+"""
 
 import statistics
 from collections.abc import Mapping
@@ -17,9 +20,13 @@ EAGER = "eager"
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds for each call, without warm-up. The ways of calling a case alternate by round."""
+    """Microseconds for each call, without warm-up. Ways of calling a case alternate by round."""
 
     rounds: tuple[tuple[float, ...], ...]
+
+    def __bool__(self) -> bool:
+        """A timing with no samples is as good as none."""
+        return any(self.rounds)
 
     @cached_property
     def samples(self) -> list[float]:
@@ -45,6 +52,10 @@ class KernelResult:
 
     dispatch: Dispatch
     timing: Timing | None = None
+
+    @property
+    def median_us(self) -> float | None:
+        return self.timing.median_us if self.timing else None
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,28 @@ class CaseResult:
     @property
     def gflops(self) -> float | None:
         return self.flops / self.median_us / 1e3 if self.flops and self.median_us else None
+
+    @property
+    def gbps(self) -> float | None:
+        return self.bytes / self.median_us / 1e3 if self.bytes and self.median_us else None
+
+    @cached_property
+    def kernels_us(self) -> float | None:
+        """The sum of the kernels' medians."""
+        return sum(kernel.median_us or 0 for kernel in self.kernels) or None
+
+    def share_of(self, kernel: KernelResult) -> float | None:
+        """The kernel's fraction of the time spent in this case's kernels."""
+        if kernel.median_us is None or not self.kernels_us:
+            return None
+        return kernel.median_us / self.kernels_us
+
+    @property
+    def copy_share(self) -> float | None:
+        """The fraction of the kernels' time that goes to moving data."""
+        copies = [self.share_of(k) for k in self.kernels if k.dispatch.kind == "copy"]
+        measured = [share for share in copies if share is not None]
+        return sum(measured, 0.0) if self.kernels_us and (measured or not copies) else None
 
     def speed_against(self, way: str = EAGER) -> float | None:
         """Above 1 means that we are faster."""

@@ -1,0 +1,48 @@
+"""Numbers as people read them. What was not measured is a dash."""
+
+import math
+
+UNMEASURED = "-"
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or all the digits before the point."""
+    if value is None:
+        return UNMEASURED
+    size = abs(value)
+    return f"{value:.{0 if size >= 99.95 else 1 if size >= 9.995 else 2}f}"
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return UNMEASURED
+    if microseconds >= 999_500:
+        return f"{figure(microseconds / 1e6)} s"
+    if microseconds >= 999.5:
+        return f"{figure(microseconds / 1e3)} ms"
+    return f"{figure(microseconds)} us"
+
+
+def percent(fraction: float | None) -> str:
+    return UNMEASURED if fraction is None else f"{fraction:.0%}"
+
+
+def change(ratio: float | None) -> str:
+    """A ratio of new to old, as a signed percentage."""
+    return UNMEASURED if ratio is None else f"{ratio - 1:+.1%}"
+
+
+def speed(ratio: float | None) -> str:
+    if ratio is None:
+        return UNMEASURED
+    return f"{ratio:.3f}x" if ratio < 0.1 else f"{figure(ratio)}x"
+
+
+def relative_error(error: float | None) -> str:
+    if error is None:
+        return UNMEASURED
+    return f"{error:.1e}" if error and math.isfinite(error) else f"{error:g}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
