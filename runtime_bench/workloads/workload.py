@@ -1,8 +1,13 @@
 """What a workload holds, whatever it was read from."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal
 
 from stridewise.passes.signatures.signature import Signature
+
+# "other" is a line with no command: a comment, a header, a blank or other log output.
+LineKind = Literal["case", "duplicate", "skipped", "error", "other"]
 
 
 @dataclass
@@ -34,3 +39,5 @@ class Workload:
     skipped: list[Skipped] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # How many lines of each kind there were. A line and its continuations count once.
+    lines: Counter[LineKind] = field(default_factory=Counter)
