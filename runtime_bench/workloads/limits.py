@@ -7,6 +7,7 @@ from stridewise.passes.signatures.signature import Signature
 
 MAX_FILE_BYTES = 4 * 2**30
 MAX_LINE_LENGTH = 2**16
+MAX_LINES_ABOVE_HEADER = 200
 MAX_CASES = 1_000_000
 MAX_ERRORS = 1_000_000
 MAX_TENSOR_ELEMENTS = 2**40

@@ -24,18 +24,21 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed; pipe it through zcat and give - as the workload",
 }
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_LINE_END = re.compile(r"\r*\n|\r")
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
 # What word processors and web pages put in, and the marks inside files that were joined.
 _TYPOGRAPHY = str.maketrans(
     "\u00a0\u202f\u2018\u2019\u201c\u201d\u2212", "  ''\"\"-", "\ufeff\u200b"
 )
-codecs.register_error(
-    "stridewise-cp1252",
-    lambda error: (
-        error.object[error.start : error.end].decode("cp1252", "replace"),  # type: ignore[attr-defined]
-        error.end,  # type: ignore[attr-defined]
-    ),
-)
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that are not UTF-8 most likely come from a spreadsheet on Windows."""
+    if not isinstance(error, UnicodeDecodeError):
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("stridewise-cp1252", _as_windows_text)
 
 
 def numbered_lines(stream: BinaryIO, source: str) -> Iterator[Line]:

@@ -30,7 +30,11 @@ _KNOWN_BASE = re.compile(_BASE)
 _FLAG = r"--?[^\s\d-]"
 _DRIVER = re.compile(r"miopendriver(?:\.exe)?[\"']?\s+", re.IGNORECASE)
 _AFTER_DRIVER = re.compile(rf"[\"']?(?:{_BASE}[\"']?\s*$|(?:\w+[\"']?\s+)?[\"']?{_FLAG})", re.I)
-_BARE = re.compile(rf"(?<![^\s\"']){_BASE}[\"']?\s+[\"']?{_FLAG}|^{_BASE}$", re.IGNORECASE)
+# Without the driver's name, `cat -n` and `sum -r` are more likely the shell's.
+_BARE = re.compile(
+    rf"(?<![^\s\"'])(?!cat |sum )(?:{_BASE}[\"']?\s+[\"']?{_FLAG}|^conv(?:b?fp16)?$)", re.I
+)
+_MODE_FLAG = re.compile(r"(?:-m|--mode)[\s\"']+$", re.IGNORECASE)
 _LEADING_FLAG = re.compile(r"[\"']?(?:-([^\s-])|--(\w+))\s+\S")
 _SHAPE_FLAG = re.compile(r"(?<!\S)(?:-[ncHWkyx]|--(?:in|out|fil)_(?:[hw]|channels))\s+\d")
 _LOGGED_CALL = re.compile(r"logcmd\w*|miopen\w*convolution\w*")
@@ -82,7 +86,7 @@ def _read_command(line: str) -> Outcome | None:
         return Unimplemented(aten[1])
     elif "-" not in line and len(line) > 30:
         return None
-    elif bare := _BARE.search(line):
+    elif (bare := _BARE.search(line)) and not _MODE_FLAG.search(line, 0, bare.start()):
         before, command = line[: bare.start()], line[bare.start() :]
     elif _starts_with_conv_flag(line):
         before, command = "", line

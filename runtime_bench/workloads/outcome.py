@@ -6,7 +6,7 @@ from typing import NamedTuple, ParamSpec, cast
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.passes.signatures.signature import Signature
-from stridewise.runtime_bench.workloads.limits import check_tensor_sizes
+from stridewise.runtime_bench.workloads.limits import MAX_LINE_LENGTH, check_tensor_sizes
 
 P = ParamSpec("P")
 
@@ -29,6 +29,8 @@ class Broken(NamedTuple):
 
 
 Outcome = Found | Unimplemented | Broken
+
+LINE_TOO_LONG = Broken(f"the line is longer than the limit of {MAX_LINE_LENGTH:,} characters")
 
 
 class SkipOp(UnsupportedError):

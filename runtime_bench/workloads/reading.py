@@ -1,12 +1,14 @@
 """From the WORKLOAD words of the command line to a workload."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.workloads import limits, miopen
+from stridewise.runtime_bench.workloads import limits, miopen, onednn_verbose, table
+from stridewise.runtime_bench.workloads.benchdnn import BenchdnnReader
 from stridewise.runtime_bench.workloads.collector import Collector
 from stridewise.runtime_bench.workloads.lines import (
     Line,
@@ -14,7 +16,7 @@ from stridewise.runtime_bench.workloads.lines import (
     join_continuations,
     numbered_lines,
 )
-from stridewise.runtime_bench.workloads.outcome import Broken, Outcome, quoted
+from stridewise.runtime_bench.workloads.outcome import LINE_TOO_LONG, Broken, Found, Outcome, quoted
 from stridewise.runtime_bench.workloads.workload import Workload
 
 
@@ -51,7 +53,15 @@ def read_workload(words: Sequence[str]) -> Workload:
 def read_stream(stream: BinaryIO, source: str) -> Workload:
     """Reads the bytes of a workload file. `source` names it in origins and messages."""
     collector = Collector(source)
-    _read_commands(numbered_lines(stream, source), collector)
+    lines = numbered_lines(stream, source)
+    opening = list(itertools.islice(lines, limits.MAX_LINES_ABOVE_HEADER))
+    header = _find_header(opening)
+    if header is None:
+        _read_commands(itertools.chain(opening, lines), collector)
+    else:
+        for number, _ in opening[:header]:
+            collector.add(number, ())
+        table.read_table(itertools.chain(opening[header:], lines), collector)
     return collector.workload
 
 
@@ -93,11 +103,34 @@ def _read_command(words: Sequence[str]) -> Workload:
 
 
 def _read_commands(lines: Iterable[Line], collector: Collector) -> None:
+    benchdnn = BenchdnnReader()
     for number, text in join_continuations(lines):
-        line = text.strip()
-        outcomes: Sequence[Outcome] = ()
-        if len(text) > limits.MAX_LINE_LENGTH:
-            outcomes = [Broken(f"longer than the limit of {limits.MAX_LINE_LENGTH:,} characters")]
-        elif line and not line.startswith(("#", "//")):
-            outcomes = miopen.read_line(line)
-        collector.add(number, outcomes)
+        collector.add(number, _line_outcomes(text, benchdnn))
+
+
+def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Sequence[Outcome]:
+    if len(text) > limits.MAX_LINE_LENGTH:
+        return [LINE_TOO_LONG]
+    line = text.strip()
+    if not line or line.startswith(("#", "//")):
+        return ()
+    if (logged := onednn_verbose.read_line(line)) is not None:
+        return logged
+    return benchdnn.read_line(line) or miopen.read_line(line)
+
+
+def _find_header(opening: Sequence[Line]) -> int | None:
+    """The position of a table's header among a file's first lines, if it is a table."""
+
+    def holds_command(text: str) -> bool:
+        return any(isinstance(o, Found) for o in _line_outcomes(text, BenchdnnReader()))
+
+    for position, (_, text) in enumerate(opening):
+        if table.is_header(text):
+            # A comment in a list of commands can look like a header.
+            commented = text.lstrip().startswith("#")
+            if not commented or not any(holds_command(later) for _, later in opening[position:]):
+                return position
+        elif holds_command(text):
+            break
+    return None

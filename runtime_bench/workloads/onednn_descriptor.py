@@ -1,0 +1,141 @@
+"""oneDNN's problem descriptors, such as `g2mb4ic64ih56oc64oh56kh3ph1n"name*3"`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.conv import ConvSignature, check_groups
+from stridewise.runtime_bench.workloads.limits import bounded_integer
+from stridewise.runtime_bench.workloads.onednn_tags import activation_layout, weight_layout
+from stridewise.runtime_bench.workloads.outcome import Found, SkipOp, quoted
+
+ENTRY = r"(?:g|mb|[io]c|[iokspd][dhw])[0-9]+_*"
+
+_ENTRY = re.compile(r"(g|mb|[io]c|[iokspd][dhw])([0-9]+)_*", re.IGNORECASE)
+_REPEATS = re.compile(r"(.*)\*([0-9]+)")
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What oneDNN states beside a descriptor. `tags` are those of src, weights and dst."""
+
+    transposed: bool = False
+    direction: str = "forward"
+    bias: bool = False
+    dtypes: frozenset[str] = frozenset({"f32"})
+    tags: tuple[str, str, str] = ("any", "any", "any")
+    batch: int | None = None
+    has_attributes: bool = False
+
+
+class _Axis(NamedTuple):
+    size: int
+    window: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+    output_padding: int
+
+
+def parse_descriptor(descriptor: str, context: Context) -> Found:
+    values, name = _entries(descriptor)
+    if len(context.dtypes) > 1 or not context.dtypes <= _DTYPES.keys():
+        types = " with ".join(sorted(context.dtypes))
+        raise SkipOp("conv", f"{types} is not implemented; only all f32, f16 or bf16")
+    for key in ("ic", "oc"):
+        if key not in values:
+            raise InvalidValueError(f"the descriptor {quoted(descriptor)} has no {key}")
+    for key, value in values.items():
+        if value == 0 and key in ("g", "ic", "oc"):
+            raise InvalidValueError(f"{key} must be at least 1, got 0")
+    groups, channels, filters = values.get("g", 1), values["ic"], values["oc"]
+    check_groups(groups, channels, filters)
+    axes = [_axis(values, letter, context.transposed) for letter in _axis_letters(values)]
+    weights = (channels, filters // groups) if context.transposed else (filters, channels // groups)
+    warnings: list[str] = []
+    if context.has_attributes:
+        warnings.append("post-ops, scales and zero points are left out of the cases")
+    src, wei, dst = context.tags
+    signature = ConvSignature(
+        (context.batch or values.get("mb", 2), channels, *(axis.size for axis in axes)),
+        (*weights, *(axis.window for axis in axes)),
+        stride=[axis.stride for axis in axes],
+        padding=[axis.padding for axis in axes],
+        dilation=[axis.dilation for axis in axes],
+        groups=groups,
+        bias=context.bias,
+        transposed=context.transposed,
+        output_padding=[axis.output_padding for axis in axes],
+        dtype=_DTYPES[min(context.dtypes)],
+        input_layout=activation_layout(src, len(axes), warnings),
+        weight_layout=weight_layout(
+            wei, len(axes), context.transposed, weights[0] // groups, warnings
+        ),
+        output_layout=activation_layout(dst, len(axes), warnings),
+        direction=context.direction,
+    )
+    repeats = 1
+    if repeated := _REPEATS.fullmatch(name):
+        name, repeats = repeated[1], bounded_integer("the count", repeated[2])
+        if repeats < 1:
+            raise InvalidValueError("the count after * must be at least 1")
+    return Found((signature,), repeats, name or None, tuple(warnings))
+
+
+def _entries(descriptor: str) -> tuple[dict[str, int], str]:
+    values, position = {}, 0
+    while entry := _ENTRY.match(descriptor, position):
+        values[entry[1].lower()] = bounded_integer(entry[1], entry[2])
+        position = entry.end()
+    rest = descriptor[position:]
+    if rest and rest[0] not in "nN":
+        raise InvalidValueError(
+            f"cannot read the descriptor {quoted(descriptor)} from {quoted(rest)} on"
+        )
+    return values, rest[1:].replace('"', "").strip("\\'")
+
+
+def _axis_letters(values: Mapping[str, int]) -> str:
+    """For each spatial axis, the letter whose entries describe it."""
+
+    def is_given(letter: str) -> bool:
+        sized = any(values.get(key + letter) for key in "iokpd")
+        return sized or values.get("s" + letter, 1) != 1
+
+    given = "".join(filter(is_given, "dhw"))
+    if given in ("dh", "dw"):
+        raise InvalidValueError("a 3-D descriptor must give depth alone, or all three axes")
+    if not given:
+        raise InvalidValueError("the descriptor has no spatial size, such as ih and kh")
+    return {"d": "ddd", "h": "hh"}.get(given, given)
+
+
+def _axis(values: Mapping[str, int], letter: str, transposed: bool) -> _Axis:
+    size, out, window = (values.get(key + letter, 0) for key in "iok")
+    stride, dilation = values.get("s" + letter, 1), values.get("d" + letter, 0) + 1
+    if not (size and window and stride):
+        raise InvalidValueError(f"i{letter}, k{letter} and s{letter} must each be at least 1")
+    span = (window - 1) * dilation + 1
+    if not out:
+        before = values.get("p" + letter, 0)
+        return _Axis(size, window, stride, dilation, (before, before), 0)
+    narrow, wide = (size, out) if transposed else (out, size)
+    total = (narrow - 1) * stride + span - wide
+    # benchdnn's division rounds towards zero.
+    before = values.get("p" + letter, int(total / 2))
+    after, extra = total - before, 0
+    if transposed:
+        room = max(stride, dilation)
+        # torch pads both sides alike and adds output padding, so prefer that reading.
+        extra = before - after if 0 <= before - after < room else max(-after, 0)
+        fits, after = extra < room, after + extra
+    else:
+        # Any padding from `after` up to a stride more gives the same output.
+        fits = after > -stride
+        after = before if 0 <= before - after < stride else max(after, 0)
+    if before < 0 or not fits:
+        raise SkipOp("conv", "an output size that implies negative padding is not implemented")
+    return _Axis(size, window, stride, dilation, (before, after), extra)

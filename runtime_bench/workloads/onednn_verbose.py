@@ -1,0 +1,64 @@
+"""The lines of an ONEDNN_VERBOSE log."""
+
+import re
+from collections.abc import Sequence
+
+from stridewise.errors import InvalidValueError
+from stridewise.runtime_bench.workloads.onednn_descriptor import Context, parse_descriptor
+from stridewise.runtime_bench.workloads.outcome import (
+    Broken,
+    Outcome,
+    Unimplemented,
+    parser,
+    quoted,
+)
+
+_MARKER = re.compile(r"(?:onednn|dnnl)_verbose,", re.IGNORECASE)
+# The version, the timestamp and the component each appear only in some logs.
+_EXECUTION = re.compile(r"(?:v\d+,)?(?:[\d.]+,)?(?:primitive,)?exec(?::\w+)?,", re.IGNORECASE)
+# `src:f32:a:blocked:acdb::f0`, or `src_f32::blocked:acdb:f0` in older logs.
+_TENSOR = re.compile(r"(?<!\S)(?:diff_)?(src|wei|bia|dst)[:_](\w+):\w*:\w*:(\w*)")
+_ATTRIBUTES = re.compile(r"post.ops|scale|zero.points")
+_DIRECTIONS = {
+    "forward_training": "forward",
+    "forward_inference": "forward",
+    "backward_data": "input_grad",
+    "backward_weights": "weight_grad",
+}
+
+
+def read_line(line: str) -> Sequence[Outcome] | None:
+    """None if oneDNN did not write the line; empty if it did, but not for running a primitive."""
+    marker = _MARKER.search(line) if "_verbose," in line.lower() else None
+    if not marker:
+        return None
+    execution = _EXECUTION.match(line, marker.end())
+    if not execution:
+        return ()
+    # After the engine: primitive, kernel, direction, tensors, attributes, algorithm, problem, time.
+    fields = line[execution.end() :].lower().split(",")[1:]
+    if len(fields) > 1 and fields[0] not in ("convolution", "deconvolution"):
+        return [Unimplemented(fields[0])]
+    if len(fields) < 8:
+        return [Broken("the oneDNN line is cut off: it should end in a descriptor and a time")]
+    return [_parse(fields[0], fields[2], fields[3], fields[4], fields[6])]
+
+
+@parser
+def _parse(primitive: str, kind: str, tensors: str, attributes: str, descriptor: str) -> Outcome:
+    if kind not in _DIRECTIONS:
+        raise InvalidValueError(f"unknown direction {quoted(kind)}")
+    dtypes, tags = {}, {}
+    for name, dtype, tag in reversed(_TENSOR.findall(tensors)):
+        dtypes[name], tags[name] = dtype, tag
+    if not tags.keys() >= {"src", "wei", "dst"}:
+        raise InvalidValueError(f"expected src, wei and dst in {quoted(tensors)}")
+    context = Context(
+        transposed=primitive == "deconvolution",
+        direction=_DIRECTIONS[kind],
+        bias=dtypes.pop("bia", "undef") != "undef",
+        dtypes=frozenset(dtypes.values()),
+        tags=(tags["src"], tags["wei"], tags["dst"]),
+        has_attributes=bool(_ATTRIBUTES.search(attributes)),
+    )
+    return parse_descriptor(descriptor.strip(), context)

@@ -1,0 +1,189 @@
+"""Shape tables: CSV, TSV and the like, with columns found by header."""
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.workloads import limits, table_conv
+from stridewise.runtime_bench.workloads.collector import Collector
+from stridewise.runtime_bench.workloads.lines import Line
+from stridewise.runtime_bench.workloads.outcome import (
+    LINE_TOO_LONG,
+    Broken,
+    Found,
+    Outcome,
+    SkipOp,
+    Unimplemented,
+    parser,
+    quoted,
+)
+from stridewise.runtime_bench.workloads.table_row import Row, folded
+
+# By the folded `op` cell. Rows of any other op are skipped.
+PARSERS: dict[str, Callable[[str, Row], tuple[Signature, ...]]] = {
+    **dict.fromkeys(table_conv.OPS, table_conv.parse_conv),
+}
+
+_COLUMNS = {
+    "op": (),
+    "count": (),
+    "name": ("layer name", "layer"),
+    **table_conv.COLUMNS,
+    **dict.fromkeys(("tables", "ads", "length", "broadcast"), ()),
+}
+_COLUMN_OF = {folded(name): key for key, others in _COLUMNS.items() for name in (key, *others)}
+_DELIMITERS = ",;\t| "
+_EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
+_MAX_LINES_IN_CELL = 20
+
+
+@dataclass(frozen=True, eq=False)
+class _Header:
+    delimiter: str
+    titles: Sequence[str]
+    # None where the title is not one of ours.
+    columns: Sequence[str | None]
+
+
+def is_header(line: str) -> bool:
+    return _header(line) is not None
+
+
+def read_table(lines: Iterator[Line], collector: Collector) -> None:
+    """The first line is the header. A later header, as in joined files, starts a new table."""
+    header = None
+    ahead: deque[Line] = deque()
+    while line := (ahead.popleft() if ahead else next(lines, None)):
+        number, text = line
+        if len(text) > limits.MAX_LINE_LENGTH:
+            collector.add(number, [LINE_TOO_LONG])
+            continue
+        cells = _split(text, header.delimiter) if header else None
+        if not (cells and any(map(str.isdigit, cells))) and (later := _header(text)):
+            header = later
+            _check_header(header, number, collector)
+            collector.add(number, ())
+            continue
+        if header is None or text.lstrip().startswith("#"):
+            collector.add(number, ())
+            continue
+        if cells is None:
+            ahead.extend(itertools.islice(lines, _MAX_LINES_IN_CELL - len(ahead)))
+            cells = _split_over_lines(text, ahead, header.delimiter)
+        if cells is None:
+            collector.add(number, [Broken("a quote is not closed")])
+        else:
+            collector.add(number, [_parse_row(header, cells)] if _is_data(cells) else ())
+
+
+def _header(line: str) -> _Header | None:
+    if len(line) > limits.MAX_LINE_LENGTH:
+        return None
+    for delimiter in filter(line.__contains__, _DELIMITERS):
+        titles = _split(line, delimiter) or ()
+        columns = [_COLUMN_OF.get(folded(title)) for title in titles]
+        known = set(columns) - {None}
+        # Prose has spaces too, so a header that they separate must be nearly all ours.
+        if delimiter == " " and len(known) < max(len(titles) - 2, 4):
+            continue
+        if len(known) >= (2 if "op" in known else 3):
+            return _Header(delimiter, titles, columns)
+    return None
+
+
+def _check_header(header: _Header, number: int, collector: Collector) -> None:
+    place = f"{collector.source}:{number}"
+    seen: dict[str, str] = {}
+    for title, column in zip(header.titles, header.columns):
+        if column in seen:
+            raise InvalidValueError(
+                f"{place}: the columns {quoted(seen[column])} and {quoted(title)} both mean "
+                f"{column}; rename or remove one"
+            )
+        if column:
+            seen[column] = title
+    unknown = ", ".join(
+        quoted(title)
+        for title, column in zip(header.titles, header.columns)
+        if title and not column
+    )
+    missing = [names[0] for names in table_conv.REQUIRED if not seen.keys() & names]
+    if missing and "op" not in seen:
+        hint = f"; columns not recognised: {unknown}" if unknown else ""
+        raise InvalidValueError(f"{place}: the table has no column for {', '.join(missing)}{hint}")
+    if unknown:
+        collector.warn(number, f"unknown columns are ignored: {unknown}")
+
+
+def _split(line: str, delimiter: str) -> tuple[str, ...] | None:
+    """None if a quoted cell is still open at the end."""
+    if delimiter == " ":
+        line = line.strip().replace("\t", " ")
+    if '"' not in line:
+        cells = line.split() if delimiter == " " else line.split(delimiter)
+    else:
+        # The reader takes the second line only to finish an open cell.
+        reader = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            return None
+        if reader.line_num > 1:
+            return None
+    return tuple(map(str.strip, cells))
+
+
+def _split_over_lines(start: str, ahead: deque[Line], delimiter: str) -> tuple[str, ...] | None:
+    """Finishes a row that has a line break in a cell, taking the lines that it needs."""
+    for taken, (_, text) in enumerate(ahead, 1):
+        start += " " + text
+        if '"' in text:
+            # With an even number, the line has quoted cells of its own and does not close ours.
+            if text.count('"') % 2 == 0 or not (cells := _split(start, delimiter)):
+                return None
+            for _ in range(taken):
+                ahead.popleft()
+            return cells
+    return None
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    """False for a blank row, a rule, a total, and a note or a subtitle alone on its row."""
+    filled = [cell for cell in cells if cell.strip("-:=")]
+    if not filled or filled[0].lower().rstrip(":") in ("total", "totals", "sum"):
+        return False
+    return len(filled) > 1 or sum(filled[0].count(mark) for mark in ",;\t|") >= 3
+
+
+@parser
+def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
+    width = len(header.columns)
+    if any(cells[width:]):
+        raise InvalidValueError(
+            f"the row has {len(cells)} cells but the header has {width}; "
+            f"put quotes around a cell that contains {header.delimiter!r}"
+        )
+    if len(cells) == 1:
+        raise InvalidValueError(
+            f"the row is not separated by {header.delimiter!r} as the header is"
+        )
+    filled = {
+        column: cell.strip("'")
+        for column, cell in zip(header.columns, cells)
+        if column and cell.lower() not in _EMPTY
+    }
+    row = Row(filled, header.delimiter)
+    op, repeats = folded(filled.get("op", "conv")), row.integer("count", 1)
+    if op not in PARSERS:
+        return Unimplemented(filled["op"].lower(), repeats=repeats)
+    try:
+        signatures = PARSERS[op](op, row)
+    except SkipOp as skip:
+        return skip.outcome._replace(repeats=repeats)
+    short = any(header.columns[len(cells) :])
+    warnings = ("a row has fewer cells than the header; the rest take their defaults",) * short
+    return Found(signatures, repeats, filled.get("name"), warnings)

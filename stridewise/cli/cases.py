@@ -1,0 +1,67 @@
+"""`stridewise cases`: what a workload holds."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stridewise.cli.common import FAILURE, USAGE, WorkloadWords, complain
+from stridewise.text import printable
+
+if TYPE_CHECKING:
+    from stridewise.runtime_bench.workloads.workload import Workload
+
+
+def cases(
+    words: WorkloadWords,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")] = False,
+) -> None:
+    """List the distinct cases of a workload, with their counts. Compiles nothing."""
+    from stridewise.runtime_bench.workloads.reading import read_workload
+
+    workload = read_workload(words)
+    if as_json:
+        for case in workload.cases:
+            print(json.dumps(case.signature.to_json() | {"count": case.count}))
+    elif workload.cases:
+        _print_table(workload)
+    for message in (*_notices(workload), _summary(workload)):
+        complain(printable(message))
+    if not workload.cases:
+        raise typer.Exit(USAGE)
+    if workload.errors:
+        raise typer.Exit(FAILURE)
+
+
+def _print_table(workload: "Workload") -> None:
+    """Plain text: Rich would take minutes to lay out a large sweep."""
+    rows = [("count", "GFLOP", "case", "from")]
+    for case in workload.cases:
+        source = f"{case.origin} {case.label}" if case.label else case.origin
+        gflop = f"{case.signature.flops / 1e9:.3f}"
+        rows.append((str(case.count), gflop, case.signature.name, printable(source)))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for count, gflop, name, source in rows:
+        print(f"{count:>{widths[0]}}  {gflop:>{widths[1]}}  {name:<{widths[2]}}  {source}")
+
+
+def _notices(workload: "Workload") -> list[str]:
+    skips = [f"{s.origin}: skipped {s.count} x {s.op}: {s.reason}" for s in workload.skipped]
+    return [*workload.warnings, *skips, *workload.errors]
+
+
+def _summary(workload: "Workload") -> str:
+    lines = workload.lines
+    tally = (
+        f"Lines: {lines['case']:,} new, {lines['duplicate']:,} duplicate, "
+        f"{lines['skipped']:,} skipped, {lines['error']:,} unreadable, "
+        f"{lines['other']:,} with no command."
+    )
+    if workload.cases:
+        return f"Distinct cases: {len(workload.cases):,}. {tally}"
+    if workload.skipped or workload.errors:
+        return f"No usable cases. {tally}"
+    return (
+        "No usable cases: found no MIOpenDriver command, oneDNN descriptor or log line, "
+        "and no table header with in_channels, out_channels, height and filter_height."
+    )
