@@ -96,6 +96,10 @@ class CaseResult:
         return timing.median_us if timing and self.status == "ok" else None
 
     @property
+    def spread(self) -> float | None:
+        return None if self.median_us is None else self.timings[DIRECT].spread
+
+    @property
     def gflops(self) -> float | None:
         return self.flops / self.median_us / 1e3 if self.flops and self.median_us else None
 

@@ -62,7 +62,7 @@ def _title(way: str) -> str:
 def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator[Row]:
     cells = (
         units.duration(case.median_us),
-        units.percent(None if case.median_us is None else case.timings[DIRECT].spread),
+        units.percent(case.spread),
         units.figure(case.gflops),
         units.relative_error(case.error),
         *(units.speed(case.speed_against(way)) for way in ways),

@@ -1,0 +1,222 @@
+"""Two profiles side by side: cases and kernels matched, and a verdict on each case."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.runtime_bench.profiles import drift
+from stridewise.runtime_bench.profiles.drift import Change
+from stridewise.runtime_bench.profiles.profile import Profile
+from stridewise.runtime_bench.profiles.results import (
+    DIRECT,
+    EAGER,
+    CaseResult,
+    Environment,
+    KernelResult,
+)
+
+Verdict = Literal["broken", "slower", "unclear", "same", "faster", "fixed", "untimed"]
+
+# A change this large that is still within its margin is "unclear" rather than "same".
+NOTABLE_RATIO = 1.1
+
+# Our digest changes with the schedule, and IREE renumbers its own kernels when one is added.
+_UNSTABLE_PARTS = re.compile(r"_[0-9a-f]{8}$|(?<=dispatch)_\d+")
+
+
+@dataclass(frozen=True)
+class KernelPair:
+    """One side is None for a kernel that only one run has."""
+
+    before: KernelResult | None
+    after: KernelResult | None
+
+    @property
+    def name(self) -> str:
+        return next(kernel.dispatch.name for kernel in (self.after, self.before) if kernel)
+
+    @property
+    def before_us(self) -> float | None:
+        return self.before.median_us if self.before else None
+
+    @property
+    def after_us(self) -> float | None:
+        return self.after.median_us if self.after else None
+
+    @property
+    def measured(self) -> float | None:
+        """New over old, drift included: no reference is timed beside a single kernel."""
+        return self.after_us / self.before_us if self.before_us and self.after_us else None
+
+    @property
+    def added_us(self) -> float:
+        return (self.after_us or 0) - (self.before_us or 0)
+
+
+@dataclass(frozen=True)
+class CasePair:
+    """`change` is None unless both runs verified and timed the case."""
+
+    before: CaseResult
+    after: CaseResult
+    change: Change | None
+
+    @property
+    def verdict(self) -> Verdict:
+        statuses = (self.before.status, self.after.status)
+        if statuses in (("ok", "wrong"), ("ok", "failed")):
+            return "broken"
+        if statuses in (("wrong", "ok"), ("failed", "ok")):
+            return "fixed"
+        if self.change is None:
+            return "untimed"
+        if self.change.low > 1:
+            return "slower"
+        if self.change.high < 1:
+            return "faster"
+        notable = not 1 / NOTABLE_RATIO < self.change.ratio < NOTABLE_RATIO
+        return "unclear" if notable or self.change.caveat else "same"
+
+    def fails_above(self, percent: float) -> bool:
+        """Whether the case broke, or slowed by more than `percent` even on the kindest reading."""
+        if self.change is None:
+            return self.verdict == "broken"
+        return self.change.low > 1 + percent / 100
+
+    def may_be_above(self, percent: float) -> bool:
+        """Whether the estimate passes `percent`, but by less than its margin."""
+        return self.change is not None and self.change.low <= 1 + percent / 100 < self.change.ratio
+
+    @cached_property
+    def kernels(self) -> list[KernelPair]:
+        return match_kernels(self.before.kernels, self.after.kernels)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`pairs` has the broken cases first, then the rest from most slowed to most sped up."""
+
+    pairs: tuple[CasePair, ...]
+    only_before: tuple[CaseResult, ...]
+    only_after: tuple[CaseResult, ...]
+    warnings: tuple[str, ...]
+
+    def failures(self, percent: float) -> list[CasePair]:
+        return [pair for pair in self.pairs if pair.fails_above(percent)]
+
+
+def compare(before: Profile, after: Profile, *, steady: bool = False) -> Comparison:
+    """`steady` trusts that the machine kept its speed, and compares the medians as they are."""
+    old = {case.key: case for case in before.cases}
+    new = {case.key: case for case in after.cases}
+    pairs = [
+        compare_case(old[key], case, before.environment, after.environment, steady=steady)
+        for key, case in new.items()
+        if key in old
+    ]
+    return Comparison(
+        pairs=tuple(sorted(pairs, key=_badness, reverse=True)),
+        only_before=tuple(case for key, case in old.items() if key not in new),
+        only_after=tuple(case for key, case in new.items() if key not in old),
+        warnings=tuple(differences(before.environment, after.environment)),
+    )
+
+
+def compare_case(
+    before: CaseResult,
+    after: CaseResult,
+    before_environment: Environment,
+    after_environment: Environment,
+    *,
+    steady: bool = False,
+) -> CasePair:
+    if not all(case.status == "ok" and _has_timing(case, DIRECT) for case in (before, after)):
+        return CasePair(before, after, None)
+    old, new = before.timings[DIRECT], after.timings[DIRECT]
+    if steady:
+        change = drift.change_on_steady_machine(old, new)
+    elif why := _why_no_reference(before, after, before_environment, after_environment):
+        change = drift.change_without_reference(old, new, why)
+    else:
+        change = drift.change_against_reference(
+            old, before.timings[EAGER], new, after.timings[EAGER]
+        )
+    return CasePair(before, after, change)
+
+
+def differences(before: Environment, after: Environment) -> Iterator[str]:
+    """A sentence for each way in which the runs were not alike."""
+    facts = [
+        ("device", before.device, after.device),
+        ("target", before.target, after.target),
+        ("number of threads", str(before.threads), str(after.threads)),
+        *(
+            (f"{package} version", before.versions.get(package), after.versions.get(package))
+            for package in {**before.versions, **after.versions}
+        ),
+        ("list of compiler flags", " ".join(before.flags), " ".join(after.flags)),
+        ("list of options", " ".join(before.options), " ".join(after.options)),
+        ("timing method", before.timing_method, after.timing_method),
+    ]
+    for fact, old, new in facts:
+        if old != new:
+            yield f"the {fact} differs: {old or 'none'} before, {new or 'none'} after"
+
+
+def match_kernels(
+    before: Sequence[KernelResult], after: Sequence[KernelResult]
+) -> list[KernelPair]:
+    """Pair by ever looser likeness, in launch order. Those that added most time come first."""
+    likenesses: list[Callable[[Dispatch], Hashable]] = [
+        lambda dispatch: (dispatch.name, dispatch.module),
+        lambda dispatch: (_stem(dispatch), dispatch.module),
+        lambda dispatch: dispatch.name,
+        _stem,
+    ]
+    pairs = []
+    old, new = dict(enumerate(before)), dict(enumerate(after))
+    for likeness in likenesses:
+        waiting: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        for index, kernel in old.items():
+            waiting[likeness(kernel.dispatch)].append(index)
+        for index, kernel in list(new.items()):
+            if alike := waiting[likeness(kernel.dispatch)]:
+                pairs.append(KernelPair(old.pop(alike.popleft()), new.pop(index)))
+    pairs += [KernelPair(kernel, None) for kernel in old.values()]
+    pairs += [KernelPair(None, kernel) for kernel in new.values()]
+    return sorted(pairs, key=lambda pair: pair.added_us, reverse=True)
+
+
+def _stem(dispatch: Dispatch) -> str:
+    return _UNSTABLE_PARTS.sub("", dispatch.name)
+
+
+def _has_timing(case: CaseResult, way: str) -> bool:
+    return way in case.timings and drift.is_usable(case.timings[way])
+
+
+def _why_no_reference(
+    before: CaseResult, after: CaseResult, old: Environment, new: Environment
+) -> str | None:
+    if (before.device or old.device) != (after.device or new.device):
+        return "the devices differ"
+    if not (_has_timing(before, EAGER) and _has_timing(after, EAGER)):
+        return "torch was not timed in both runs"
+    if not (old.target.startswith("cpu") and new.target.startswith("cpu")):
+        return "torch ran on the CPU, and the case did not"
+    if old.versions.get("torch") != new.versions.get("torch"):
+        return "the torch versions differ"
+    if old.threads != new.threads:
+        return "the numbers of threads differ"
+    return None
+
+
+def _badness(pair: CasePair) -> float:
+    if pair.change:
+        return pair.change.ratio
+    return {"broken": math.inf, "fixed": 0}.get(pair.verdict, -1)

@@ -1,0 +1,105 @@
+"""A comparison as a table for the terminal."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from rich.text import Text
+
+from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.comparison import CasePair, Comparison, Verdict
+from stridewise.runtime_bench.profiles.grid import (
+    Row,
+    grid_lines,
+    output_width,
+    paragraph,
+    print_lines,
+)
+from stridewise.runtime_bench.profiles.results import CaseResult
+from stridewise.runtime_bench.profiles.table import FEW_CASES
+
+_HEADER = Row(
+    "case", ("before", "after", "measured", "drift", "change", "margin"), "verdict", style="bold"
+)
+_STYLE_OF_VERDICT = {
+    "broken": "red",
+    "slower": "red",
+    "unclear": "yellow",
+    "faster": "green",
+    "fixed": "green",
+}
+
+
+def print_comparison(comparison: Comparison, *, kernels: bool | None = None) -> None:
+    """`kernels=None` shows them for every case of a small comparison, else for the slower ones."""
+    print_lines(comparison_lines(comparison, kernels=kernels, width=output_width()))
+
+
+def comparison_lines(
+    comparison: Comparison, *, kernels: bool | None = None, width: int | None = None
+) -> Iterator[Text]:
+    pairs = comparison.pairs
+    rows = []
+    for pair in pairs:
+        rows.append(_case_row(pair))
+        unasked = len(pairs) <= FEW_CASES or pair.verdict == "slower"
+        if pair.change and (unasked if kernels is None else kernels):
+            rows.extend(_kernel_rows(pair))
+    if rows:
+        yield from grid_lines(_HEADER, rows, width)
+        yield Text()
+    yield from _unmatched("only before", comparison.only_before, width)
+    yield from _unmatched("only after", comparison.only_after, width)
+    for sentence in _summary(pairs):
+        yield from paragraph(sentence, width)
+
+
+def _case_row(pair: CasePair) -> Row:
+    times = [
+        units.duration(case.median_us) if case.status == "ok" else case.status
+        for case in (pair.before, pair.after)
+    ]
+    figures = [units.UNMEASURED] * 4
+    if change := pair.change:
+        figures = [units.change(ratio) for ratio in (change.measured, change.drift, change.ratio)]
+        figures.append(units.percent(change.high / change.ratio - 1))
+    notes = [pair.after.reason] if pair.after.reason else []
+    style = _STYLE_OF_VERDICT.get(pair.verdict, "")
+    return Row(pair.after.name, (*times, *figures), pair.verdict, notes, style)
+
+
+def _kernel_rows(pair: CasePair) -> Iterator[Row]:
+    for kernel in pair.kernels:
+        times = (units.duration(kernel.before_us), units.duration(kernel.after_us))
+        if not (kernel.before and kernel.after):
+            remark = "added" if kernel.after else "removed"
+        elif kernel.before.dispatch.schedule != kernel.after.dispatch.schedule:
+            remark = "new schedule"
+        else:
+            remark = ""
+        yield Row(f"  {kernel.name}", (*times, units.change(kernel.measured)), remark, style="dim")
+
+
+def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:
+    if cases:
+        rows = [Row(case.name, [units.duration(case.median_us)], case.status) for case in cases]
+        yield from grid_lines(Row(title, ["median"], "status", style="bold"), rows, width)
+        yield Text()
+
+
+def _summary(pairs: Sequence[CasePair]) -> Iterator[str]:
+    if not pairs:
+        return
+    verdicts = Counter(pair.verdict for pair in pairs)
+    counts = ", ".join(f"{verdicts[v]:,} {v}" for v in get_args(Verdict) if verdicts[v])
+    yield f"{units.counted(len(pairs), 'case')} in both runs: {counts}."
+    changes = [pair.change for pair in pairs if pair.change]
+    if len(changes) > 1:
+        mean = units.change(statistics.geometric_mean(change.ratio for change in changes))
+        yield f"Change in time: {mean} (geometric mean of {len(changes):,} cases)."
+    if any(change.drift for change in changes):
+        yield "Drift is how torch's own time moved. The change leaves it out."
+    for caveat, number in Counter(change.caveat for change in changes if change.caveat).items():
+        cases = units.counted(number, "case")
+        yield f"Drift cannot be told from a real change in {cases}: {caveat}."

@@ -1,0 +1,109 @@
+"""How much a case's time changed between two runs, apart from the machine's own drift.
+
+The sums are in logarithms, where twice as slow and twice as fast are the same distance.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise.runtime_bench.profiles.results import Timing
+
+# Two processes differ by this much in ways that no sample shows, such as where memory lands.
+BETWEEN_PROCESSES = math.log(1.05)
+# Our kernel and torch's do not suffer alike from a busy machine, so a correction is in doubt.
+DOUBT_IN_A_CORRECTION = 0.5
+# What a machine may have drifted when there is no reference to tell.
+UNSEEN_DRIFT = math.log(1.3)
+# Beyond this much disagreement between rounds, the result comes with a caveat.
+TOO_NOISY = math.log(1.15)
+# No amount of noise excuses a doubling.
+WIDEST_MARGIN = math.log(1.5)
+FEWEST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Change:
+    """Ratios of the new time to the old: above 1 is slower."""
+
+    # Of the two medians.
+    measured: float
+    # The best estimate of what the code did, and the range in which the truth should lie.
+    ratio: float
+    low: float
+    high: float
+    # The machine's part, so that measured = ratio * drift. None where it was not taken out.
+    drift: float | None = None
+    # Why drift and a real change cannot be told apart.
+    caveat: str | None = None
+
+
+def change_against_reference(
+    before: Timing, before_reference: Timing, after: Timing, after_reference: Timing
+) -> Change:
+    old, old_noise = _relative_level(before, before_reference)
+    new, new_noise = _relative_level(after, after_reference)
+    measured, ratio = after.median_us / before.median_us, math.exp(new - old)
+    drift, noise = measured / ratio, math.hypot(old_noise, new_noise)
+    margin = BETWEEN_PROCESSES + noise + DOUBT_IN_A_CORRECTION * abs(math.log(drift))
+    caveat = _noise_caveat(noise, before, after)
+    return Change(measured, ratio, *_bounds(ratio, margin), drift, caveat)
+
+
+def change_without_reference(before: Timing, after: Timing, why: str) -> Change:
+    measured = after.median_us / before.median_us
+    margin = UNSEEN_DRIFT + _noise_between(before, after)
+    return Change(measured, measured, *_bounds(measured, margin), caveat=why)
+
+
+def change_on_steady_machine(before: Timing, after: Timing) -> Change:
+    measured, noise = after.median_us / before.median_us, _noise_between(before, after)
+    caveat = _noise_caveat(noise, before, after)
+    return Change(measured, measured, *_bounds(measured, noise), caveat=caveat)
+
+
+def is_usable(timing: Timing) -> bool:
+    """A clock too coarse for the call gives zeros, which have no ratio."""
+    medians = [statistics.median(samples) for samples in timing.rounds if samples]
+    return bool(medians) and all(0 < median < math.inf for median in (*medians, timing.median_us))
+
+
+def _bounds(ratio: float, margin: float) -> tuple[float, float]:
+    factor = math.exp(min(margin, WIDEST_MARGIN))
+    return ratio / factor, ratio * factor
+
+
+def _noise_caveat(noise: float, *timings: Timing) -> str | None:
+    if any(len(timing.rounds) < FEWEST_ROUNDS for timing in timings):
+        return "there are too few rounds"
+    return "the rounds are too noisy" if noise > TOO_NOISY else None
+
+
+def _round_levels(timing: Timing) -> list[float]:
+    return [math.log(statistics.median(samples)) for samples in timing.rounds if samples]
+
+
+def _relative_level(ours: Timing, reference: Timing) -> tuple[float, float]:
+    """Our time over the reference's, and its noise. Drift cancels within each round."""
+    # A slow way of calling drops out of the later rounds, so only the first ones may pair up.
+    levels = [a - b for a, b in zip(_round_levels(ours), _round_levels(reference))]
+    if len(levels) < FEWEST_ROUNDS:
+        return math.log(ours.median_us / reference.median_us), _noise_between(ours, reference)
+    return statistics.median(levels), _noise_of_median(levels)
+
+
+def _noise_between(*timings: Timing) -> float:
+    return math.hypot(*map(_noise, timings))
+
+
+def _noise(timing: Timing) -> float:
+    levels = _round_levels(timing)
+    return _noise_of_median(levels) if len(levels) >= FEWEST_ROUNDS else math.log1p(timing.spread)
+
+
+def _noise_of_median(levels: Sequence[float]) -> float:
+    """Half of the median's 95% interval, by ranks: timings are far from normally distributed."""
+    ordered = sorted(levels)
+    outside = max(round(len(ordered) / 2 - math.sqrt(len(ordered))) - 1, 0)
+    return (ordered[-1 - outside] - ordered[outside]) / 2
