@@ -17,6 +17,7 @@ from stridewise.runtime_bench.workloads.outcome import (
 )
 
 _DESCRIPTOR = re.compile(rf"(?<![^\s\"'])(?:{ENTRY}){{2}}", re.IGNORECASE)
+_CHANNELS = re.compile(r"c[0-9]")
 _WORD = re.compile(r'(?:"[^"]*"|[^\s"])+')
 _OTHER_DRIVERS = ("pool", "ip", "bnorm", "gnorm", "lnorm", "lrn", "matmul", "resampling", "rnn")
 _DEFAULTS = {
@@ -56,7 +57,7 @@ class BenchdnnReader:
     def read_line(self, line: str) -> list[Outcome]:
         """The problems of a stripped line that is not a comment."""
         in_batch_file = line.startswith("--") and _OPTION.search(line)
-        if not in_batch_file and not _DESCRIPTOR.search(line):
+        if not in_batch_file and not _has_descriptor(line):
             return []
         # A whole command, as in a script or after `__REPRO:`, starts from the defaults.
         options = self._options if in_batch_file or _DESCRIPTOR.match(line.lstrip("\"'")) else {}
@@ -73,6 +74,12 @@ class BenchdnnReader:
             elif _OPTION.match(word):
                 _set_option(word[2:].lower(), options)
         return outcomes
+
+
+def _has_descriptor(line: str) -> bool:
+    # The full search is too slow for every line of a long log.
+    find = _DESCRIPTOR.search if _CHANNELS.search(line.lower()) else _DESCRIPTOR.match
+    return find(line) is not None
 
 
 def _set_option(option: str, options: dict[str, str]) -> None:

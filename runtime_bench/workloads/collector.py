@@ -8,8 +8,9 @@ from stridewise.runtime_bench.workloads import limits
 from stridewise.runtime_bench.workloads.outcome import Found, Outcome, Unimplemented
 from stridewise.runtime_bench.workloads.workload import Case, LineKind, Skipped, Workload
 
-# A line with several commands counts as the last of these that applies.
-_PRECEDENCE: tuple[LineKind, ...] = ("other", "skipped", "duplicate", "case", "error")
+# A line with several commands counts as the highest of these that applies.
+_PRECEDENCE = {"other": 0, "skipped": 1, "duplicate": 2, "case": 3, "error": 4}
+_MAX_REMEMBERED = 2**15
 
 
 class Collector:
@@ -19,11 +20,17 @@ class Collector:
         self._cases: dict[Signature, Case] = {}
         self._skipped: dict[tuple[str, str], Skipped] = {}
         self._warned: set[str] = set()
+        # Parsers return the same object for a repeated line, and its id is far cheaper to look up
+        # than its signatures. Holding the object keeps the id from being reused.
+        self._repeated: dict[int, tuple[Found, list[Case]]] = {}
 
     def add(self, line: int | None, outcomes: Sequence[Outcome]) -> None:
         """Accounts for one line, which holds no command if `outcomes` is empty."""
-        kinds = [self._add(line, outcome) for outcome in outcomes]
-        self.workload.lines[max(kinds, key=_PRECEDENCE.index) if kinds else "other"] += 1
+        kind: LineKind = "other"
+        for outcome in outcomes:
+            added = self._add(line, outcome)
+            kind = added if _PRECEDENCE[added] > _PRECEDENCE[kind] else kind
+        self.workload.lines[kind] += 1
 
     def warn(self, line: int | None, message: str) -> None:
         """Keeps each message once, with the first line that it applies to."""
@@ -53,6 +60,10 @@ class Collector:
         return "error"
 
     def _add_cases(self, line: int | None, found: Found) -> LineKind:
+        if known := self._repeated.get(id(found)):
+            for repeated in known[1]:
+                repeated.count += found.repeats
+            return "duplicate"
         kind: LineKind = "duplicate"
         for signature in found.signatures:
             if case := self._cases.get(signature):
@@ -69,4 +80,6 @@ class Collector:
             kind = "case"
         for warning in found.warnings:
             self.warn(line, warning)
+        if kind == "duplicate" and len(self._repeated) < _MAX_REMEMBERED:
+            self._repeated[id(found)] = (found, [self._cases[s] for s in found.signatures])
         return kind

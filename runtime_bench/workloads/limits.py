@@ -3,6 +3,7 @@
 import math
 
 from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.signature import Signature
 
 MAX_FILE_BYTES = 4 * 2**30
@@ -21,9 +22,14 @@ def bounded_integer(field: str, digits: str) -> int:
 
 
 def check_tensor_sizes(signature: Signature) -> None:
-    for spec in (*signature.arguments, *signature.results):
-        if math.prod(spec.shape) > MAX_TENSOR_ELEMENTS:
+    if isinstance(signature, ConvSignature):
+        # Building the specs would take a quarter of the time of reading a large table.
+        shapes = [signature.input_shape, signature.weight_shape, signature.output_shape]
+    else:
+        shapes = [spec.shape for spec in (*signature.arguments, *signature.results)]
+    for shape in shapes:
+        if math.prod(shape) > MAX_TENSOR_ELEMENTS:
             raise InvalidValueError(
-                f"tensor {spec.name} of shape {spec.shape} is too large: "
+                f"a tensor of shape {shape} is too large: "
                 f"the limit is {MAX_TENSOR_ELEMENTS:,} elements"
             )

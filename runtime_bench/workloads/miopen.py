@@ -34,10 +34,10 @@ _AFTER_DRIVER = re.compile(rf"[\"']?(?:{_BASE}[\"']?\s*$|(?:\w+[\"']?\s+)?[\"']?
 _BARE = re.compile(
     rf"(?<![^\s\"'])(?!cat |sum )(?:{_BASE}[\"']?\s+[\"']?{_FLAG}|^conv(?:b?fp16)?$)", re.I
 )
-_MODE_FLAG = re.compile(r"(?:-m|--mode)[\s\"']+$", re.IGNORECASE)
+_ANY_FLAG = re.compile(r"-(?<![^\s\"']-)")
 _LEADING_FLAG = re.compile(r"[\"']?(?:-([^\s-])|--(\w+))\s+\S")
 _SHAPE_FLAG = re.compile(r"(?<!\S)(?:-[ncHWkyx]|--(?:in|out|fil)_(?:[hw]|channels))\s+\d")
-_LOGGED_CALL = re.compile(r"logcmd\w*|miopen\w*convolution\w*")
+_LOGGED_CALL = re.compile(r"logcmd\w*|miopen(?:find)?convolution\w*")
 _ATEN_OP = re.compile(r"[\"']?(aten::\w+)\s+[\"']*\[")
 _WORD = re.compile(r"""[^\s"';]+|"[^"]*"(?![^\s;])|'[^']*'(?![^\s;])|;""")
 _SHELL_TAIL = re.compile(r"#|\||\d?>|&|<|;")
@@ -80,13 +80,16 @@ def split_words(command: str) -> list[str]:
 
 
 def _read_command(line: str) -> Outcome | None:
-    if (driver := _DRIVER.search(line)) and _AFTER_DRIVER.match(line, driver.end()):
+    # Searches that ignore case are slow, so plain ones say where, or whether, to look.
+    start = line.lower().find("miopendriver")
+    driver = _DRIVER.search(line, start if line.isascii() else 0) if start >= 0 else None
+    if driver and _AFTER_DRIVER.match(line, driver.end()):
         before, command = line[: driver.start()], line[driver.end() :]
     elif aten := _ATEN_OP.match(line):
         return Unimplemented(aten[1])
-    elif "-" not in line and len(line) > 30:
+    elif not _ANY_FLAG.search(line) and line.lower() not in PARSERS:
         return None
-    elif (bare := _BARE.search(line)) and not _MODE_FLAG.search(line, 0, bare.start()):
+    elif (bare := _BARE.search(line)) and not _is_mode_value(line, bare.start()):
         before, command = line[: bare.start()], line[bare.start() :]
     elif _starts_with_conv_flag(line):
         before, command = "", line
@@ -100,6 +103,11 @@ def _read_command(line: str) -> Outcome | None:
     if "[SKIP]" in before.upper():
         return Unimplemented(command.split()[0].lower(), "the line is marked [SKIP]")
     return _parse_text(command, _logged_call(before))
+
+
+def _is_mode_value(line: str, position: int) -> bool:
+    """Whether the `conv` at this position is that of `-m conv`."""
+    return line[:position].rstrip(" \t\"'").lower().endswith(("-m", "--mode"))
 
 
 def _starts_with_conv_flag(line: str) -> bool:

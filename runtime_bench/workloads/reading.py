@@ -123,6 +123,9 @@ def _find_header(opening: Sequence[Line]) -> int | None:
     """The position of a table's header among a file's first lines, if it is a table."""
 
     def holds_command(text: str) -> bool:
+        # "Conv" alone is a whole command, but above a header it is a title.
+        if text.strip().isalpha():
+            return False
         return any(isinstance(o, Found) for o in _line_outcomes(text, BenchdnnReader()))
 
     for position, (_, text) in enumerate(opening):

@@ -37,7 +37,7 @@ _COLUMNS = {
 }
 _COLUMN_OF = {folded(name): key for key, others in _COLUMNS.items() for name in (key, *others)}
 _DELIMITERS = ",;\t| "
-_EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
+_PLACEHOLDERS = ("-", "na", "n/a", "#n/a", "nan", "null", "none")
 _MAX_LINES_IN_CELL = 20
 
 
@@ -77,7 +77,7 @@ def read_table(lines: Iterator[Line], collector: Collector) -> None:
         if cells is None:
             collector.add(number, [Broken("a quote is not closed")])
         else:
-            collector.add(number, [_parse_row(header, cells)] if _is_data(cells) else ())
+            collector.add(number, _row_outcomes(header, cells))
 
 
 def _header(line: str) -> _Header | None:
@@ -151,12 +151,15 @@ def _split_over_lines(start: str, ahead: deque[Line], delimiter: str) -> tuple[s
     return None
 
 
-def _is_data(cells: Sequence[str]) -> bool:
-    """False for a blank row, a rule, a total, and a note or a subtitle alone on its row."""
+def _row_outcomes(header: _Header, cells: tuple[str, ...]) -> Sequence[Outcome]:
+    """Empty for a blank row, a rule, a total, and a note or a subtitle alone on its row."""
     filled = [cell for cell in cells if cell.strip("-:=")]
-    if not filled or filled[0].lower().rstrip(":") in ("total", "totals", "sum"):
-        return False
-    return len(filled) > 1 or sum(filled[0].count(mark) for mark in ",;\t|") >= 3
+    # One cell with many separators is more likely a row that uses the wrong one.
+    if not filled or (len(filled) == 1 and sum(map(filled[0].count, ",;\t|")) < 3):
+        return ()
+    outcome = _parse_row(header, cells)
+    is_total = isinstance(outcome, Broken) and folded(filled[0]) in ("total", "totals", "sum")
+    return () if is_total else [outcome]
 
 
 @parser
@@ -174,7 +177,7 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
     filled = {
         column: cell.strip("'")
         for column, cell in zip(header.columns, cells)
-        if column and cell.lower() not in _EMPTY
+        if column and cell and cell.lower() not in _PLACEHOLDERS
     }
     row = Row(filled, header.delimiter)
     op, repeats = folded(filled.get("op", "conv")), row.integer("count", 1)
@@ -184,6 +187,11 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
         signatures = PARSERS[op](op, row)
     except SkipOp as skip:
         return skip.outcome._replace(repeats=repeats)
-    short = any(header.columns[len(cells) :])
-    warnings = ("a row has fewer cells than the header; the rest take their defaults",) * short
-    return Found(signatures, repeats, filled.get("name"), warnings)
+    warnings = [
+        f"{column} is {quoted(cell)}, so it takes its default"
+        for column, cell in zip(header.columns, cells)
+        if cell and column in table_conv.COLUMNS and column not in filled
+    ]
+    if any(header.columns[len(cells) :]):
+        warnings.append("a row has fewer cells than the header; the rest take their defaults")
+    return Found(signatures, repeats, filled.get("name"), tuple(warnings))

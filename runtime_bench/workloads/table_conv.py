@@ -61,7 +61,7 @@ _DIRECTIONS: dict[str, tuple[str, ...]] = {
 
 def parse_conv(op: str, row: Row) -> tuple[ConvSignature, ...]:
     dtype = _dtype(row)
-    axes = _AXES if "depth" in row.cells else _AXES[1:]
+    axes: Sequence[str] = _AXES if "depth" in row.cells else _AXES[1:]
     if "depth" not in axes and (op.endswith("3d") or row.integer("filter_depth", 1, least=0) > 1):
         raise InvalidValueError("a 3-D convolution needs a depth")
     if op.endswith("1d"):
