@@ -18,8 +18,8 @@ DOUBT_IN_A_CORRECTION = 0.5
 UNSEEN_DRIFT = math.log(1.3)
 # Beyond this much disagreement between rounds, the result comes with a caveat.
 TOO_NOISY = math.log(1.15)
-# No amount of noise excuses a doubling.
-WIDEST_MARGIN = math.log(1.5)
+# No noise excuses a doubling: under a limit of 15%, one that reads as low as 1.56x still fails.
+WIDEST_MARGIN = math.log(1.35)
 FEWEST_ROUNDS = 3
 
 

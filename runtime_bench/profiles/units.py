@@ -29,7 +29,7 @@ def percent(fraction: float | None) -> str:
 
 def change(ratio: float | None) -> str:
     """A ratio of new to old, as a signed percentage."""
-    return UNMEASURED if ratio is None else f"{ratio - 1:+.1%}"
+    return UNMEASURED if ratio is None else f"{ratio - 1:+z.1%}"
 
 
 def speed(ratio: float | None) -> str:
