@@ -21,6 +21,8 @@ TOO_NOISY = math.log(1.15)
 # No noise excuses a doubling: under a limit of 15%, one that reads as low as 1.56x still fails.
 WIDEST_MARGIN = math.log(1.35)
 FEWEST_ROUNDS = 3
+# Beyond this, threads were waiting for cores, and times show the scheduler rather than the code.
+WILDEST_DRIFT = math.log(2.5)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def change_against_reference(
     drift, noise = measured / ratio, math.hypot(old_noise, new_noise)
     margin = BETWEEN_PROCESSES + noise + DOUBT_IN_A_CORRECTION * abs(math.log(drift))
     caveat = _noise_caveat(noise, before, after)
+    if abs(math.log(drift)) > WILDEST_DRIFT:
+        caveat = "the machine was far busier in one run"
     return Change(measured, ratio, *_bounds(ratio, margin), drift, caveat)
 
 

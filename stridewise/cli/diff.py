@@ -68,7 +68,9 @@ def _gate(comparison: "Comparison", percent: float) -> None:
     for pair in comparison.pairs:
         name = printable(pair.after.name)
         if pair.change and pair.fails_above(percent):
-            complain(f"{name}: {pair.change.ratio - 1:.0%} slower, above the limit of {percent:g}%")
+            excess = f"{pair.change.ratio - 1:.0%} slower, above the limit of {percent:g}%"
+            doubt = f" (but {pair.change.caveat})" if pair.change.caveat else ""
+            complain(f"{name}: {excess}{doubt}")
         elif pair.fails_above(percent):
             complain(f"{name}: was ok, now {pair.after.status}")
         elif pair.may_be_above(percent):

@@ -51,6 +51,12 @@ def test_says_what_it_cannot_tell(against_baseline):
     assert run_light(*words, "--fail-above", 15, "--steady").returncode == 1
 
 
+def test_a_failure_on_an_overloaded_machine_says_so(against_baseline):
+    result = run_light(*against_baseline(case("a", 2000, 1000)), "--fail-above", 15)
+    assert result.returncode == 1
+    assert "(but the machine was far busier in one run)" in result.stderr
+
+
 def test_names_stay_text(against_baseline):
     hostile = replace(ENVIRONMENT, device=HOSTILE_NAME)
     words = against_baseline(case("a", 300, name=HOSTILE_NAME), environment=hostile)
