@@ -33,12 +33,11 @@ def cpu_target(name: str | None) -> CpuTarget:
 
 
 def cpu_flags(target: CpuTarget) -> list[str]:
-    flags = _naming(target.cpu, target.architecture)
-    features = [f"+{name}" for name in target.features]
-    # A virtual machine may hide features that its processor's name implies.
-    implied = _describe(target.cpu, target.architecture)
-    features += [f"-{name}" for name in (implied[2] if implied else ()) if name not in target.features]
-    return [*flags, f"--iree-llvmcpu-target-cpu-features={','.join(features)}"]
+    features = ",".join(f"+{name}" for name in target.features)
+    return [
+        *_naming(target.cpu, target.architecture),
+        f"--iree-llvmcpu-target-cpu-features={features}",
+    ]
 
 
 def _naming(cpu: str, architecture: str) -> list[str]:

@@ -10,13 +10,19 @@ from stridewise.passes.compiler.executables import arena_bytes_of, dispatches_of
 from stridewise.passes.compiler.listings import read_assembly, read_sources
 from stridewise.passes.compiler.targets import compiler_flags
 from stridewise.passes.compiler.team import join_team
+from stridewise.passes.export.exporter import export_signature
 from stridewise.passes.export.program import Program, parse_module, to_bytecode
+from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import CpuTarget, Target
 from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.pipeline import PIPELINE, STOCK_PIPELINE, run_passes
 
 # We read and amend the module at this point, between code generation and serialization.
 _HALFWAY = "executable-targets"
+
+
+def compile_signature(signature: Signature, target: Target, options: Options) -> Artifact:
+    return compile_program(export_signature(signature), target, options)
 
 
 def compile_program(program: Program, target: Target, options: Options) -> Artifact:

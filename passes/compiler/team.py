@@ -8,12 +8,14 @@ spin after each op. On torch's team the caller takes part, and nobody competes.
 from importlib import resources
 
 from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
 
 from stridewise.passes.artifact import TEAM_MARKER
 from stridewise.passes.compiler.executables import Export, exports_of
 
 WORKGROUP_SUFFIX = "_workgroup"
 
+_LINKING = "builtin.module(iree-llvmcpu-link-executables{target=llvm-cpu})"
 _ENTRY = """
 llvm.func @"{name}"(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
   %kernel = llvm.mlir.addressof @"{kernel}" : !llvm.ptr
@@ -29,6 +31,8 @@ _LAUNCH = "llvm.func @stridewise_launch(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.p
 
 def join_team(module: ir.Module) -> tuple[tuple[str, ...], int]:
     """Put a launcher in front of each kernel. Returns their names, and the scratch they need."""
+    # Linking first leaves one executable, and so one copy of the launcher.
+    PassManager.parse(_LINKING, module.context).run(module.operation)
     exports = exports_of(module)
     launcher = resources.files(__package__).joinpath("team.mlir").read_text()
     with module.context, ir.Location.unknown():
@@ -51,6 +55,8 @@ def _wrap(export: Export, number: int) -> None:
     renamed = export.name + WORKGROUP_SUFFIX
     kernel.attributes["sym_name"] = ir.StringAttr.get(renamed)
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-    entry = ir.Module.parse(_ENTRY.format(name=export.name, kernel=renamed, number=number) + _LAUNCH)
+    entry = ir.Module.parse(
+        _ENTRY.format(name=export.name, kernel=renamed, number=number) + _LAUNCH
+    )
     with ir.InsertionPoint(kernel):
         entry.body.operations[0].operation.clone()

@@ -139,7 +139,9 @@ class Builder(IndexMath):
             raw = vector.load(stored, *where)
         else:
             zero = 0 if buffer.dtype == "bfloat16" else 0.0
-            raw = vector.maskedload(stored, *where, self._mask(count, lanes), self._splat(stored, zero))
+            raw = vector.maskedload(
+                stored, *where, self._mask(count, lanes), self._splat(stored, zero)
+            )
         return self._widen(raw, buffer.dtype)
 
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
@@ -155,7 +157,9 @@ class Builder(IndexMath):
 
     def _mask(self, count: Index, lanes: int) -> Value:
         kind = self._shaped(ir.IntegerType.get_signless(1), lanes)
-        return self.once(("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)]))
+        return self.once(
+            ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
+        )
 
     def _widen(self, raw: Value, dtype: str) -> Value:
         floats = self._shaped(self.f32, lanes_of(raw))
@@ -163,7 +167,9 @@ class Builder(IndexMath):
             return arith.extf(floats, raw)
         if dtype == "bfloat16":
             words = self._shaped(ir.IntegerType.get_signless(32), lanes_of(raw))
-            return arith.bitcast(floats, arith.shli(arith.extui(words, raw), self._splat(words, 16)))
+            return arith.bitcast(
+                floats, arith.shli(arith.extui(words, raw), self._splat(words, 16))
+            )
         return raw
 
     def _narrow(self, value: Value, dtype: str) -> Value:
@@ -179,7 +185,9 @@ class Builder(IndexMath):
         words = self._shaped(ir.IntegerType.get_signless(32), lanes_of(value))
         bits, sixteen = arith.bitcast(words, value), self._splat(words, 16)
         odd = arith.andi(arith.shrui(bits, sixteen), self._splat(words, 1))
-        rounded = arith.shrui(arith.addi(arith.addi(bits, self._splat(words, 0x7FFF)), odd), sixteen)
+        rounded = arith.shrui(
+            arith.addi(arith.addi(bits, self._splat(words, 0x7FFF)), odd), sixteen
+        )
         is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
         return arith.select(is_nan, self._splat(words, 0x7FC0), rounded)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from stridewise.passes.kernels.builder import Builder, Value
 
 
-def apply_epilogue(b: Builder, steps: Sequence[str], value: Value, extras: Iterator[Value]) -> Value:
+def apply_epilogue(
+    b: Builder, steps: Sequence[str], value: Value, extras: Iterator[Value]
+) -> Value:
     """`extras` gives the matching elements of each tensor that a step reads, in order."""
     for step in steps:
         assert step == "bias", step

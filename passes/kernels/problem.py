@@ -73,6 +73,8 @@ class ConvProblem:
     groups: int
     epilogue: tuple[str, ...] = ()
     extras: tuple[TensorSpec, ...] = ()
+    # A constant filter is packed once, when the program loads.
+    frozen_filter: bool = False
 
     def tensor(self, role: Role) -> TensorSpec:
         return {"image": self.image, "filter": self.filter, "features": self.features}[role]

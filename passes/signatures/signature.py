@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.signatures.tensors import empty, require_memory
+from stridewise.passes.signatures.tensors import random_tensors
 
 
 class Signature(ABC):
     """One op with fixed shapes and layouts: a small module with sample arguments."""
+
+    # A long chain of ops may be further from float64 than its dtype alone would allow.
+    least_tolerance: ClassVar[float] = 0
 
     @property
     @abstractmethod
@@ -51,9 +54,4 @@ class Signature(ABC):
 
     def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
         """Normal random arguments. Layouts change their strides, never their values."""
-        require_memory(sum(spec.nbytes for spec in self.arguments), "the arguments")
-        generator = torch.Generator().manual_seed(seed)
-        return tuple(
-            empty(spec).copy_(torch.randn(spec.shape, generator=generator, dtype=torch.float32))
-            for spec in self.arguments
-        )
+        return random_tensors(self.arguments, seed)

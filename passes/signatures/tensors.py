@@ -1,6 +1,7 @@
 """torch tensors that match a spec."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -32,6 +33,16 @@ def empty(spec: TensorSpec, device: torch.device | str = "cpu") -> torch.Tensor:
     return torch.empty_strided(
         spec.shape, spec.strides, dtype=torch_dtype(spec.dtype), device=device
     )
+
+
+def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor, ...]:
+    """Normal floats. Integers may be indices, so they are the one that is always valid: zero."""
+    require_memory(sum(spec.nbytes for spec in specs), "the arguments")
+    generator = torch.Generator().manual_seed(seed)
+    tensors = tuple(empty(spec).zero_() for spec in specs)
+    for tensor in filter(torch.is_floating_point, tensors):
+        tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32))
+    return tensors
 
 
 def host_memory_bytes() -> int:

@@ -98,4 +98,6 @@ def _backward(op: ir.Operation) -> None:
         dw.replace_all_uses_with(geometry.emit("filter", dw, known))
     if any(db.uses) and _is_given(db):
         axes = [axis for axis in range(len(torch_ir.shape_of(dy))) if axis != 1]
-        db.replace_all_uses_with(torch_ir.emit("aten.sum.dim_IntList", db.type, dy, axes, False, None))
+        db.replace_all_uses_with(
+            torch_ir.emit("aten.sum.dim_IntList", db.type, dy, axes, False, None)
+        )

@@ -33,4 +33,6 @@ def _absorb_permutes(op: ir.Operation) -> None:
     while permute := torch_ir.only_user(last.result, _PERMUTE):
         last, layouts[-1] = permute, torch_ir.order_of(permute) * layouts[-1]
     with torch_ir.before(op):
-        torch_ir.replace(last, replace(conv, operands=tuple(operands), layouts=tuple(layouts)).emit())
+        torch_ir.replace(
+            last, replace(conv, operands=tuple(operands), layouts=tuple(layouts)).emit()
+        )

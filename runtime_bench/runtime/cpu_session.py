@@ -23,7 +23,7 @@ _ANY_ACCESS = int(rt.MemoryAccess.ALL)
 class CpuSession(Session):
     def __init__(self, artifact: Artifact, target: CpuTarget, uri: str) -> None:
         manifest = artifact.manifest
-        _check_processor(target)
+        check_processor(target)
         require_memory(manifest.arena_bytes, "the intermediates")
         if uri == "cpu" and (manifest.options.stock or not has_openmp()):
             uri = "local-task"
@@ -73,10 +73,12 @@ def times_by_dispatch(
     return times
 
 
-def _check_processor(target: CpuTarget) -> None:
+def check_processor(target: CpuTarget) -> None:
     machine = host_architecture()
     if target.architecture != machine:
-        raise DeviceError(f"this was compiled for {target.architecture}, and cannot run on {machine}")
+        raise DeviceError(
+            f"this was compiled for {target.architecture}, and cannot run on {machine}"
+        )
     if missing := sorted(devices.absent_cpu_features() & set(target.features)):
         raise DeviceError(
             f"this was compiled for {target.name}, but this processor lacks {', '.join(missing)}. "

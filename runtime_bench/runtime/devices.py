@@ -89,7 +89,9 @@ def open_device(uri: str) -> Any:
         driver = open_driver(driver_of(uri))
         try:
             has_path = bool(uri.partition("://")[2])
-            device = driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
+            device = (
+                driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
+            )
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(f"cannot open device {uri}: {first_line(error)}") from None
         registry.devices[uri] = device

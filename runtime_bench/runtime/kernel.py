@@ -68,10 +68,21 @@ class Kernel:
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         given = self._flatten(args, kwargs)
+        if out is not None:
+            self.run(given, self._destinations(out))
+            return out
+        outputs = self.run(given)
+        if self._output_tree:
+            return pytree.tree_unflatten(outputs, self._output_tree)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, given: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        """A call on flat lists of tensors, whose shapes and dtypes are known to be right."""
         session = self.session
         device = session.torch_device
         inputs = [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
-        wanted = None if out is None else self._destinations(out)
         outputs: list[torch.Tensor] = []
         for position, parameter in enumerate(self._outputs):
             if (
@@ -88,12 +99,10 @@ class Kernel:
             session.run(inputs, outputs)
         if wanted:
             _deliver(outputs, wanted)
-            return out
+            return list(wanted)
         if given and given[0].device != device:
-            outputs = [output.to(given[0].device) for output in outputs]
-        if self._output_tree:
-            return pytree.tree_unflatten(outputs, self._output_tree)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            return [output.to(given[0].device) for output in outputs]
+        return outputs
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
@@ -120,11 +129,17 @@ class Kernel:
     def _destinations(self, out: Any) -> list[torch.Tensor]:
         values = [out] if isinstance(out, torch.Tensor) else pytree.tree_leaves(out)
         if len(values) != len(self._outputs):
-            raise InvalidValueError(f"out must hold {len(self._outputs)} tensors, got {len(values)}")
+            raise InvalidValueError(
+                f"out must hold {len(self._outputs)} tensors, got {len(values)}"
+            )
         tensors = [parameter.check(value) for parameter, value in zip(self._outputs, values)]
         for parameter, tensor in zip(self._outputs, tensors):
-            if tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
-                raise InvalidValueError(f"{parameter.label} is expanded, so it cannot hold a result")
+            if tensor.numel() and any(
+                n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())
+            ):
+                raise InvalidValueError(
+                    f"{parameter.label} is expanded, so it cannot hold a result"
+                )
         return tensors
 
     def __repr__(self) -> str:

@@ -1,6 +1,8 @@
 """Arguments and messages that commands share."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
 import typer
@@ -22,9 +24,42 @@ WorkloadWords = Annotated[
         show_default=False,
     ),
 ]
-TargetName = Annotated[str, typer.Option(help="cpu, or cpu:<llvm cpu name>.")]
+TargetName = Annotated[str | None, typer.Option(help="cpu (the default) or cpu:<llvm cpu name>.")]
 Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels as well as direct ones.")]
 
 
 def complain(message: str) -> None:
     print(*map(printable, message.splitlines()), sep="\n", file=sys.stderr)
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call as each step starts. Off a terminal it prints a line for each."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
+    step = TextColumn("{task.description}", markup=False)
+    # A thread that redraws the bar would disturb the timings.
+    bar = Progress(
+        *columns,
+        step,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task, started = bar.add_task("", total=total), 0
+
+    def announce(name: str) -> None:
+        nonlocal started
+        bar.update(task, completed=started, description=printable(name), refresh=True)
+        started += 1
+        if bar.disable and total > 1:
+            complain(f"[{started}/{total}] {name}")
+
+    with ExitStack() as stack:
+        if not bar.disable:
+            stack.enter_context(bar)
+        yield announce

@@ -55,7 +55,9 @@ def multiply_block(
         unroll = _unroll_factors(plan, schedule, reduction)
         for corner, tile in _each_tile(b, plan, schedule, list(outputs.items())):
             points = tile_points(tile, lane, b.lanes)
-            sums = accumulate(b, [view.at(corner) for view in views], points, lane, reduction, unroll)
+            sums = accumulate(
+                b, [view.at(corner) for view in views], points, lane, reduction, unroll
+            )
             here = replace(destination, view=result.at(corner), epilogue=epilogue.at(corner))
             _store(b, sums, lane, here)
 
@@ -128,7 +130,7 @@ def _loop_extents(
     batch: dict[str, Index] = {"g": block["g"]}
     positions = {"n": block["n"]} | {axis: block[axis] for axis in phases}
     if plan.nest.winograd:
-        batch["t"] = plan.points
+        batch["t"] = plan.nest.points
         del positions["n"]
         positions["u"] = math.prod(tile_extents(plan, block).values(), start=1)  # type: ignore[arg-type]
     window = taps | {"c": block["c"]}

@@ -73,12 +73,12 @@ def emit_pack(b: CpuBuilder, source: Buffer, target: Buffer, plan: Plan, tensor:
     """Each workgroup stages one block of `tensor`, to memory that outlives it."""
     number = b.workgroup_id(packed_blocks(plan, tensor))
     block = Block.at(b, plan, _numbered(number, plan.counts_of(tensor)))
-    Stager(b, plan, [], [tensor]).read(tensor, source, block, _packed_view(plan, tensor, target, block))
+    Stager(b, plan, [], [tensor]).read(
+        tensor, source, block, _packed_view(plan, tensor, target, block)
+    )
 
 
-def emit_sum(
-    b: CpuBuilder, parts: Buffer, total: Buffer, splits: int, elements: int
-) -> None:
+def emit_sum(b: CpuBuilder, parts: Buffer, total: Buffer, splits: int, elements: int) -> None:
     """Adds up the results of a split reduction."""
     stretch = SUMMED_BY_A_WORKGROUP
     first = b.workgroup_id(ceil_div(elements, stretch)) * stretch

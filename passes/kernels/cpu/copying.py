@@ -91,14 +91,18 @@ def _copy_transposing(
                     with b.when(b.less(number, width)):
                         extras = [along.seek(e.at(where), column + number) for e in epilogue.extras]
                         value = Epilogue(epilogue.steps, extras).apply(b, value, writes, height)
-                        along.seek(target.at(where), column + number).store(b, value, writes, height)
+                        along.seek(target.at(where), column + number).store(
+                            b, value, writes, height
+                        )
 
 
 def transpose(b: CpuBuilder, rows: Sequence[Value]) -> list[Value]:
     """Uses only the shuffles that x86 and NEON do in one instruction."""
     lanes = len(rows)
 
-    def stage(values: Sequence[Value], distance: int, picks: Sequence[Sequence[int]]) -> list[Value]:
+    def stage(
+        values: Sequence[Value], distance: int, picks: Sequence[Sequence[int]]
+    ) -> list[Value]:
         mixed = list(values)
         for low in range(lanes):
             if not low & distance:
@@ -157,7 +161,9 @@ def _other_axes(
     b: CpuBuilder, extents: Mapping[str, Index], runs: Sequence[Run], leader: View
 ) -> Iterator[dict[str, Index]]:
     others = [axis for axis in extents if not any(axis in run.axes for run in runs)]
-    return b.loops({axis: extents[axis] for axis in sorted(others, key=leader.stride, reverse=True)})
+    return b.loops(
+        {axis: extents[axis] for axis in sorted(others, key=leader.stride, reverse=True)}
+    )
 
 
 def _vectors(b: CpuBuilder, length: Index) -> Iterator[tuple[Index, Index]]:

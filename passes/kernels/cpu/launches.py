@@ -30,7 +30,9 @@ def launch_cpu_conv(
         # The nest takes its windowed operand first, and here that is the features.
         values[:2], specs[:2] = values[1::-1], specs[1::-1]
 
-    def launch(dispatch: Dispatch, workgroups: int, emit: Callable[..., None], *inputs: Value) -> Value:
+    def launch(
+        dispatch: Dispatch, workgroups: int, emit: Callable[..., None], *inputs: Value
+    ) -> Value:
         def body(buffers: list[Buffer]) -> None:
             emit(CpuBuilder(target), *buffers)
 
@@ -46,7 +48,9 @@ def launch_cpu_conv(
             moved = sum(spec.nbytes for spec in pair)
             packing = Dispatch(f"pack_{source.name}", "copy", bytes=moved, operands=pair)
             emit = partial(conv.emit_pack, plan=plan, tensor=tensor)
-            values[position] = launch(packing, conv.packed_blocks(plan, tensor), emit, values[position])
+            values[position] = launch(
+                packing, conv.packed_blocks(plan, tensor), emit, values[position]
+            )
 
     elements, splits = problem.result.elements, schedule.splits
     written = flat_spec("partial sums", splits * elements) if splits > 1 else problem.result

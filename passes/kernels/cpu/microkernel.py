@@ -70,7 +70,11 @@ def _plan_loops(
         axis, trips = next(reversed(loops.items()))
         if axis in ("c", "u") and isinstance(trips, int):
             most = max(1, _FMAS_PER_ITERATION // fmas)
-            factor = max(n for n in range(1, max(most, 3) + 1) if trips % n == 0 and (n <= most or n == trips))
+            factor = max(
+                n
+                for n in range(1, max(most, 3) + 1)
+                if trips % n == 0 and (n <= most or n == trips)
+            )
             loops[axis], unroll = trips // factor, {axis: factor}
     return loops, unroll
 
@@ -85,7 +89,9 @@ def _multiply(
     """Each distinct vector is loaded once. The operand that has fewer stays in registers."""
 
     def address(view: View, step: Mapping[str, int], point: Point) -> tuple[int, int]:
-        offset = sum(view.stride(axis) * at for axis, at in (*step.items(), *point.position.items()))
+        offset = sum(
+            view.stride(axis) * at for axis, at in (*step.items(), *point.position.items())
+        )
         return offset, point.count if view.stride(lane) and not view.padded else b.lanes
 
     def load(view: View, at: tuple[int, int]) -> Value:

@@ -49,7 +49,9 @@ class Tensor:
 
     @cached_property
     def memory_order(self) -> list[str]:
-        return sorted(self.axes, key=lambda axis: (self.axes[axis].size > 1, -self.axes[axis].stride))
+        return sorted(
+            self.axes, key=lambda axis: (self.axes[axis].size > 1, -self.axes[axis].stride)
+        )
 
     @cached_property
     def strides(self) -> dict[str, int]:
@@ -80,6 +82,11 @@ class Nest:
         return self.filter if self.computes_filter else self.plain
 
     @cached_property
+    def points(self) -> int:
+        """The size of a tile in Winograd's form."""
+        return int((self.winograd + WINOGRAD_TAPS - 1) ** len(self.transformed))
+
+    @cached_property
     def blocked_axes(self) -> list[str]:
         """Taps are never split between blocks."""
         return ["n", "g", "k", "c", *self.phases]
@@ -100,7 +107,11 @@ class Nest:
         """A dilated axis holds `spacing` interleaved tiles at each position."""
         if not outputs:
             return self
-        extents, windowed, plain = dict(self.extents), dict(self.windowed.axes), dict(self.plain.axes)
+        extents, windowed, plain = (
+            dict(self.extents),
+            dict(self.windowed.axes),
+            dict(self.plain.axes),
+        )
         for axis in self.winograd_axes:
             step = outputs * self.phases[axis][0].spacing
             extents[axis] = ceil_div(extents[axis], step)
@@ -129,9 +140,17 @@ def nest_of(problem: ConvProblem) -> Nest:
 
     def strides(spec: TensorSpec, channel: str) -> dict[str, int]:
         batch, step, *spatial = spec.strides if len(spec.shape) > 1 else (0, 1, *[0] * len(windows))
-        return {"n": batch, "g": step * extents[channel], channel: step, **dict(zip(windows, spatial))}
+        return {
+            "n": batch,
+            "g": step * extents[channel],
+            channel: step,
+            **dict(zip(windows, spatial)),
+        }
 
-    image, features = strides(problem.image, image_channel), strides(problem.features, feature_channel)
+    image, features = (
+        strides(problem.image, image_channel),
+        strides(problem.features, feature_channel),
+    )
     extras = tuple(strides(spec, "k") for spec in problem.extras)
     outer, inner, *taps = problem.filter.strides
     filter = {
@@ -195,7 +214,12 @@ def _merge_pointwise_axes(
         return Window(size, 1, size, 1, 1, 0)
 
     for axis, window in list(windows.items()):
-        if len(windows) > 1 and (window.image, window.taps, window.features, window.pad) == (1, 1, 1, 0):
+        if len(windows) > 1 and (window.image, window.taps, window.features, window.pad) == (
+            1,
+            1,
+            1,
+            0,
+        ):
             del windows[axis]
     flat = [a for a, w in windows.items() if replace(w, dilation=1) == pointwise(w.image)]
     if not flat:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.passes.kernels.cpu.nest import WINOGRAD_TAPS, Nest, Tensor, tap_axis
+from stridewise.passes.kernels.cpu.nest import Nest, Tensor, tap_axis
 from stridewise.passes.kernels.index import ceil_div, round_up
 
 # Rows that lie a multiple of this many floats apart fall into few sets of the L1 cache.
@@ -106,14 +106,10 @@ class Plan:
             counts |= {axis: self.block[axis], f"q{axis}": self.nest.phases[axis][0].spacing}
         return counts
 
-    @cached_property
-    def points(self) -> int:
-        return int((self.nest.winograd + WINOGRAD_TAPS - 1) ** len(self.nest.transformed))
-
     def transformed_layout(self, tensor: Tensor) -> Layout:
         spans, inner = self.spans(tensor), self.vector_axis(tensor)
         gone = ("n", *self.nest.transformed, *map(tap_axis, self.nest.transformed))
-        sizes = {"t": self.points} | {axis: n for axis, n in spans.items() if axis not in gone}
+        sizes = {"t": self.nest.points} | {axis: n for axis, n in spans.items() if axis not in gone}
         if tensor.kind != "filter":
             sizes["u"] = math.prod(self.tile_counts.values())
         order = sorted(sizes, key=lambda axis: (axis == inner, axis in ("u", "c", "k")))

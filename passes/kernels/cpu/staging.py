@@ -59,7 +59,9 @@ class Stager:
 
     def read(self, tensor: Tensor, source: Buffer, block: Block, target: View) -> None:
         b, plan = self._b, self._plan
-        staged = self._view(self._transit, plan.staged_layout(tensor)) if plan.nest.winograd else target
+        staged = (
+            self._view(self._transit, plan.staged_layout(tensor)) if plan.nest.winograd else target
+        )
         wanted = self._spans(tensor, block)
         corner, inside = block.corner(tensor), {}
         for axis in plan.staged_layout(tensor).sizes:
@@ -92,7 +94,9 @@ class Stager:
             positions |= tile_extents(self._plan, block.extents)
         return {a: (positions[a] - 1) * at.step + at.span(1) for a, at in tensor.axes.items()}
 
-    def _inside_end(self, tensor: Tensor, axis: str, corner: Index, first: Index, span: Index) -> Index:
+    def _inside_end(
+        self, tensor: Tensor, axis: str, corner: Index, first: Index, span: Index
+    ) -> Index:
         access, plan = tensor.axes[axis], self._plan
         positions = plan.nest.extents[axis]
         if plan.nest.winograd and axis in plan.tile_counts:

@@ -42,7 +42,9 @@ def _polynomial(roots: Sequence[Fraction]) -> list[Fraction]:
     """Coefficients from the constant term up."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [low - root * high for low, high in zip([Fraction(0), *terms], [*terms, Fraction(0)])]
+        terms = [
+            low - root * high for low, high in zip([Fraction(0), *terms], [*terms, Fraction(0)])
+        ]
     return terms
 
 

@@ -1,0 +1,221 @@
+"""Estimates the cycles of a tiling under given blocks, and settles what follows from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from stridewise.passes.kernels.cpu.nest import Tensor
+from stridewise.passes.kernels.cpu.plan import Plan
+from stridewise.passes.kernels.cpu.schedule import CpuSchedule, Placement
+from stridewise.passes.kernels.cpu.tiles import Tiling, loop_extents
+from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.signatures.spec import ELEMENT_BYTES
+
+_LINE_BYTES = 64
+_L1_BYTES = 24 * 1024
+_USABLE_L2 = 0.7
+# Cycles for a byte from beyond L2, and from L2.
+_FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
+# The share of a far read that the multiplies do not hide, when they do the reading.
+_EXPOSED = 0.6
+# Cycles for a vector.
+_COPY, _MASKED_STORE = 1.5, 8.0
+_TRANSFORM = {"windowed": 3.0, "plain": 2.2, "filter": 1.8}
+# Cycles for a row of a copy, a block, and a launch on the team.
+_ROW, _BLOCK, _LAUNCH = 5, 150, 6000
+# Memory beyond the operands, as a multiple of them, for problems that are large enough to care.
+_SCRATCH_LIMIT, _SMALL_SCRATCH_BYTES = 3.5, 2**18
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cycles: float
+    schedule: CpuSchedule
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """One way of placing a tensor."""
+
+    placement: Placement
+    cycles: float
+    cache_bytes: int
+    arena_bytes: int = 0
+
+
+def estimate(tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> Estimate:
+    return _Model(tiling, block, frozen_filter).estimate()
+
+
+class _Model:
+    def __init__(self, tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> None:
+        self.tiling, self.nest, self.target = tiling, tiling.nest, tiling.target
+        self.plan = Plan(self.nest, tiling.lane, self.target.lanes, block)
+        self.frozen = self.nest.filter if frozen_filter else None
+        self.itemsize = ELEMENT_BYTES[self.nest.dtype]
+        self.multiplying = tiling.cycles(block)
+        self.threads = self.target.cores if self.multiplying > 2 * _LAUNCH else 1
+        blocks, self.splits = self.plan.result_blocks, 1
+        if self.nest.computes_filter and blocks < 4 * self.threads:
+            self.splits = min(self.plan.chunks, self.threads // math.gcd(blocks, self.threads))
+        self.items = blocks * self.splits
+        shared = max(self.plan.reuse(operand) for operand in self.nest.operands)
+        # Several workgroups for a thread even out noise, but each stages a shared block anew.
+        rounds = max(1, min(8, self.items // shared // self.threads))
+        self.workgroups = min(self.items, rounds * self.threads) if self.threads > 1 else 1
+
+    def estimate(self) -> Estimate:
+        nest, plan = self.nest, self.plan
+        tensors = (*nest.operands, nest.result)
+        costs = [min(self._placements(t), key=lambda cost: cost.cycles) for t in tensors]
+        streaming, lanes_outer = min((self._streaming(outer), outer) for outer in (True, False))
+        cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
+        cycles += _BLOCK * plan.result_blocks * plan.chunks
+        cached = sum(cost.cache_bytes for cost in costs)
+        cycles *= 1 + 0.35 * max(0, cached / (_USABLE_L2 * self.target.l2_bytes) - 1)
+        extra = sum(cost.arena_bytes for cost in costs)
+        if self.splits > 1:
+            extra += (parts := self.splits * 4 * self._elements(nest.result))
+            cycles += 2 * _FAR_BYTE * parts + _LAUNCH * self.threads
+        extra += self.threads * sum(c.cache_bytes for c in costs if c.placement == "staged")
+        allowed = _SCRATCH_LIMIT * self.itemsize * sum(map(self._elements, tensors))
+        cycles *= max(1, extra / max(allowed, _SMALL_SCRATCH_BYTES)) ** 2
+        schedule = CpuSchedule(
+            winograd=nest.winograd,
+            lane=self.tiling.lane,
+            tile=self.tiling.tile,
+            unroll=self.tiling.unroll,
+            block=plan.block,
+            placements=tuple(cost.placement for cost in costs),
+            lanes_outer=lanes_outer,
+            splits=self.splits,
+            workgroups=self.workgroups,
+        )
+        return Estimate(cycles * self._busiest_share(), schedule)
+
+    def _busiest_share(self) -> float:
+        """The part of the work that falls to the thread with the most."""
+        plan, extents = self.plan, self.nest.extents
+        whole = math.prod(plan.size(a) / extents[a] for a in plan.counts_of(self.nest.result))
+        item = whole * ceil_div(plan.chunks, self.splits) / plan.chunks
+        even = 1 / self.threads
+        return min(ceil_div(self.items, self.threads) * item, even + item * (1 - even))
+
+    def _elements(self, tensor: Tensor) -> int:
+        return math.prod(access.size for access in tensor.axes.values())
+
+    def _placements(self, tensor: Tensor) -> Iterator[_Cost]:
+        plan, nest = self.plan, self.nest
+        spans = plan.spans(tensor)
+        touched = math.prod(spans.values()) * self.itemsize
+        # Blocks at the edges are smaller, so count in whole ones.
+        distinct = math.prod(nest.extents[a] / plan.size(a) for a in plan.counts_of(tensor))
+        visits = distinct * self._repeats(tensor)
+        run = self._run_bytes(tensor, spans)
+        fetch = _FAR_BYTE * touched * (1 + 1.5 * _LINE_BYTES / run)
+        fetches = distinct if self._stays_cached(touched * distinct) else visits
+        held = 4 * plan.layout(tensor).elements
+        moving = self._moving(tensor, spans, run)
+        transit = 4 * plan.staged_layout(tensor).elements // 2 if nest.winograd else 0
+        yield _Cost("staged", moving * visits + fetch * fetches, held + touched // 2 + transit)
+        if plan.allows_direct(tensor) and (awkward := self._in_place(tensor)) is not None:
+            lines = touched * round_up(run, _LINE_BYTES) // run
+            yield _Cost("direct", awkward + _EXPOSED * fetch * fetches, lines)
+        if tensor is not nest.result:
+            packed = held * distinct
+            reads = distinct if self._stays_cached(packed) else visits
+            cycles = _EXPOSED * _FAR_BYTE * held * reads
+            if tensor is self.frozen:
+                yield _Cost("packed", cycles, held)
+            else:
+                cycles += (moving + fetch + _FAR_BYTE * held) * distinct + _LAUNCH * self.threads
+                yield _Cost("packed", cycles, held, int(packed))
+
+    def _stays_cached(self, nbytes: float) -> bool:
+        return nbytes < self.target.l2_bytes / 3
+
+    def _repeats(self, tensor: Tensor) -> float:
+        """How often each block of `tensor` is brought in."""
+        if tensor is self.nest.result:
+            return self.splits
+        plan = self.plan
+        passes = math.prod(n for axis, n in plan.counts.items() if axis not in tensor.axes)
+        reuse = plan.reuse(tensor)
+        if reuse == 1:
+            return passes
+        starts = (self.items * group // self.workgroups for group in range(self.workgroups))
+        restarts = sum(1 for start in starts if start % reuse)
+        return passes / reuse + restarts / math.prod(plan.counts_of(tensor).values())
+
+    def _run_bytes(self, tensor: Tensor, spans: Mapping[str, int]) -> int:
+        """The longest stretch of a block that is contiguous in the tensor's own memory."""
+        run = 1
+        for axis in reversed(tensor.memory_order):
+            access = tensor.axes[axis]
+            if access.size > 1 and access.stride == run:
+                run *= min(spans[axis], access.size)
+        return run * self.itemsize
+
+    def _moving(self, tensor: Tensor, spans: Mapping[str, int], run_bytes: int) -> float:
+        """Cycles to stage one block whose bytes are at hand."""
+        plan, lanes = self.plan, self.target.lanes
+        elements = math.prod(spans.values())
+        own = next((a for a in reversed(tensor.memory_order) if spans[a] > 1), "k")
+        inner = plan.vector_axis(tensor) or own
+        row = spans[inner]
+        vectors = elements / row * ceil_div(row, lanes)
+        if inner != own and row > 1:
+            run = run_bytes // self.itemsize
+            cycles = vectors * (_COPY + 0.75 * math.log2(lanes)) * round_up(run, lanes) / run
+        elif tensor.axes[inner].stride > 1:
+            cycles = vectors * lanes
+        else:
+            cycles = vectors * _COPY + _ROW * elements / row
+        if row % lanes:
+            cycles += _MASKED_STORE * elements / row
+        if self.nest.winograd:
+            weight = _TRANSFORM[tensor.kind] * (self.nest.winograd + 2) / 6
+            cycles += weight * plan.layout(tensor).elements / lanes
+        return cycles
+
+    def _in_place(self, tensor: Tensor) -> float | None:
+        """Cycles lost by using the tensor where it lies; none if vectors cannot reach it."""
+        nest, tiling, lanes = self.nest, self.tiling, self.target.lanes
+        lane = tensor.axes.get(tiling.lane)
+        if lane and lane.size > 1 and lane.stride * lane.step != 1:
+            return None
+        ragged = bool(lane and nest.extents[tiling.lane] % lanes)
+        if tensor is nest.result:
+            rows = self._elements(tensor) / nest.extents[tiling.lane] * self.plan.chunks
+            return _MASKED_STORE * rows * ragged
+        share = 0.1 * ragged + (0 if nest.dtype == "float32" else 0.15 if lane else 0.8)
+        _, reduction = loop_extents(nest)
+        walked = next(
+            (a for a, n in reversed(reduction.items()) if n > 1 and a in tensor.axes), None
+        )
+        step_bytes = tensor.axes[walked].stride * self.itemsize if walked else 0
+        # Long steps outrun the prefetcher and the TLB, and round ones crowd a few cache sets.
+        share += 0.25 * (step_bytes >= 2048) + 0.15 * (step_bytes >= 512 and step_bytes % 512 == 0)
+        share += 0.04 * (step_bytes > _LINE_BYTES)
+        for axis, size in tiling.tile.items():
+            if axis != tiling.lane and axis in tensor.axes:
+                apart = tensor.axes[axis].stride * tensor.axes[axis].step * self.itemsize
+                share += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
+        return share * self.multiplying
+
+    def _streaming(self, lanes_outer: bool) -> float:
+        """Cycles lost to operands that come from L2 for every tile, as they do not stay in L1."""
+        tiling, plan, lanes = self.tiling, self.plan, self.target.lanes
+        _, reduction = loop_extents(self.nest)
+        sizes = {**plan.block, "u": math.prod(plan.tile_counts.values())}
+        depth = math.prod(min(n, sizes.get(axis, n)) for axis, n in reduction.items())
+        streamed = 0.0
+        for operand in self.nest.operands:
+            has_lanes = tiling.lane in operand.axes
+            nbytes = tiling.loads(operand, tiling.tile) * 4 * (lanes if has_lanes else 1)
+            if has_lanes != lanes_outer or nbytes * depth / tiling.steps_at_once > _L1_BYTES:
+                streamed += nbytes
+        fmas = tiling.vectors(tiling.tile) * tiling.steps_at_once
+        return _NEAR_BYTE * streamed / (fmas / 2) * self.multiplying

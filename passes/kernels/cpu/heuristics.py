@@ -1,0 +1,112 @@
+"""Chooses a CPU schedule from a problem's shape and a target's registers, caches and cores."""
+
+import functools
+from collections.abc import Iterator
+
+from stridewise.passes.kernels.cpu.costs import Estimate, estimate
+from stridewise.passes.kernels.cpu.nest import Nest, nest_of
+from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings
+from stridewise.passes.kernels.cpu.winograd import OUTPUT_TILES
+from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.targets import CpuTarget
+
+_TILINGS_FOR_EACH_LANE = 2
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_cpu_schedule(problem: ConvProblem, target: CpuTarget, winograd: bool) -> CpuSchedule:
+    best: Estimate | None = None
+    for least, tiling in promising_tilings(problem, target, winograd):
+        if best and least / target.cores > best.cycles:
+            break
+        for found in blockings(tiling, problem.frozen_filter):
+            best = found if not best or found.cycles < best.cycles else best
+    assert best
+    return best.schedule
+
+
+def promising_tilings(
+    problem: ConvProblem, target: CpuTarget, winograd: bool, each: int = _TILINGS_FOR_EACH_LANE
+) -> list[tuple[float, Tiling]]:
+    """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
+    direct = nest_of(problem)
+    found = []
+    for outputs in (0, *(OUTPUT_TILES if winograd and direct.winograd_axes else ())):
+        nest = direct.with_winograd(outputs)
+        for lane in lane_axes(nest):
+            distinct = {
+                (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)
+            }
+            plainest = Tiling(nest, target, lane, {lane: target.lanes}, {})
+            costed = [(_cycles_alone(tiling), tiling) for tiling in (*distinct.values(), plainest)]
+            found += sorted(costed, key=lambda pair: pair[0])[:each]
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def _cycles_alone(tiling: Tiling) -> float:
+    # Each tiled axis adds tails to the code, and takes freedom from the blocks.
+    return tiling.cycles({}) * (1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll))
+
+
+def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
+    """A locally best blocking for each order of visiting, and for each axis to cut first."""
+    nest = tiling.nest
+    ladders = {axis: block_sizes(tiling, axis) for axis in nest.blocked_axes}
+    for order in _visiting_orders(nest):
+        whole = {axis: ladders[axis][-1] for axis in order}
+        rows = {axis: ladders[axis][0] for axis in nest.windowed.memory_order if axis in "ndh"}
+        channels = {axis: ladders[axis][0] for axis in "gk"}
+        start = whole | (channels if order[0] in "gk" else rows)
+        yield _descend(tiling, start, ladders, frozen_filter)
+
+
+def block_sizes(tiling: Tiling, axis: str) -> list[int]:
+    """Multiples of the tile, from the smallest up, that cut the axis into nearly equal blocks."""
+    nest = tiling.nest
+    extent = nest.extents[axis]
+    unit = tiling.tile.get(axis, 1) * tiling.unroll.get(axis, 1)
+    if (axis in "ck" and axis not in tiling.tile) or (nest.winograd and axis in "ck"):
+        # These are the lanes of a copy or a transform.
+        unit = max(unit, tiling.target.lanes) if axis == tiling.lane else tiling.target.lanes
+    counts = {*range(1, 9), *(n << shift for n in (5, 6, 7, 8) for shift in range(24))}
+    return sorted({min(extent, round_up(ceil_div(extent, count), unit)) for count in counts})
+
+
+def _visiting_orders(nest: Nest) -> list[list[str]]:
+    """With k innermost the windowed operand's block is used again, and otherwise the other's."""
+    positions = [axis for axis in nest.windowed.memory_order if axis in ("n", *nest.phases)]
+    if nest.computes_filter:
+        return [["g", "k", "c", *positions], [*positions, "g", "c", "k"]]
+    return [[*positions, "g", "k", "c"], ["g", "k", *positions, "c"]]
+
+
+def _descend(
+    tiling: Tiling, block: dict[str, int], ladders: dict[str, list[int]], frozen_filter: bool
+) -> Estimate:
+    """Take the best change to one axis, or to two in opposite directions, until none helps."""
+    seen: dict[tuple[int, ...], Estimate] = {}
+
+    def rate(candidate: dict[str, int]) -> Estimate:
+        key = tuple(candidate.values())
+        if key not in seen:
+            seen[key] = estimate(tiling, candidate, frozen_filter)
+        return seen[key]
+
+    def moved(axis: str, factor: float) -> dict[str, int]:
+        wanted = block[axis] * factor
+        others = [n for n in ladders[axis] if (n - block[axis]) * (factor - 1) > 0]
+        return {axis: min(others, key=lambda n: max(n / wanted, wanted / n), default=block[axis])}
+
+    free = [axis for axis in block if len(ladders[axis]) > 1]
+    while True:
+        factors = (0.125, 0.5, 0.99, 1.01, 2, 8)
+        moves = [moved(axis, factor) for axis in free for factor in factors]
+        best = min((rate(block | move) for move in [{}, *moves]), key=lambda e: e.cycles)
+        if best.cycles > 0.998 * rate(block).cycles:
+            trades = [moved(up, 2) | moved(down, 0.5) for up in free for down in free if up != down]
+            best = min((rate(block | move) for move in [{}, *trades]), key=lambda e: e.cycles)
+        if best.cycles > 0.998 * rate(block).cycles:
+            return best
+        block = dict(best.schedule.block)

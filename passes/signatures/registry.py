@@ -1,0 +1,21 @@
+"""Rebuilds signatures from the JSON that bundles and profiles hold."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.errors import FileFormatError
+from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.signature import Signature
+
+_KINDS: dict[str, Any] = {"conv": ConvSignature}
+
+
+def signature_from_json(described: Mapping[str, Any]) -> Signature:
+    try:
+        kind = _KINDS[described["op"]]
+        names = {field.name for field in dataclasses.fields(kind)}
+        signature: Signature = kind(**{name: described[name] for name in names & set(described)})
+    except (KeyError, TypeError) as error:
+        raise FileFormatError(f"this release cannot read a stored signature: {error}") from None
+    return signature

@@ -1,0 +1,112 @@
+"""Verifies one compiled kernel, times it beside its peers, and times each of its launches."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stridewise.passes.artifact import Manifest
+from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.tensors import empty, random_tensors, require_memory
+from stridewise.runtime_bench.measure.environment import describe_environment
+from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
+from stridewise.runtime_bench.measure.verification import Verdict, poisoned, verify
+from stridewise.runtime_bench.profiles.profile import Profile
+from stridewise.runtime_bench.profiles.results import (
+    DIRECT,
+    EAGER,
+    CaseCode,
+    CaseResult,
+    KernelResult,
+    Timing,
+)
+from stridewise.runtime_bench.runtime.kernel import Kernel
+
+_TRACED_CALLS = range(3, 41)
+# Bytes for each element while verifying: the float64 reference and what is derived from it.
+_VERIFYING_BYTES = 32
+
+
+def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
+    """A case before anything is known about it."""
+    identity = json.dumps(signature or name, sort_keys=True)
+    key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return CaseResult(
+        key, name, signature["op"] if signature else "model", "ok", signature=signature
+    )
+
+
+def require_room_to_verify(signature: Signature) -> None:
+    tensors = (*signature.arguments, *signature.results)
+    references = _VERIFYING_BYTES * sum(spec.elements for spec in signature.results)
+    needed = 2 * sum(spec.nbytes for spec in tensors) + references
+    require_memory(needed, "the tensors and their float64 reference")
+
+
+def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) -> Verdict:
+    outputs = [poisoned(empty(spec)) for spec in kernel.artifact.manifest.interface.outputs]
+    kernel.run(inputs, outputs)
+    references = signature.reference(*(tensor.cpu() for tensor in inputs))
+    return verify(outputs, references, signature.least_tolerance)
+
+
+def measure(
+    kernel: Kernel,
+    signature: Signature | None,
+    inputs: Sequence[torch.Tensor],
+    effort: Effort,
+    peers: Mapping[str, Call],
+) -> CaseResult:
+    """Without a signature there is nothing to verify against, and the error stays unmeasured."""
+    manifest, session = kernel.artifact.manifest, kernel.session
+    verdict = check(kernel, signature, inputs) if signature else Verdict(None)
+    case = replace(
+        describe_case(manifest.name, manifest.signature),
+        error=verdict.error,
+        flops=signature.flops if signature else _known_flops(manifest),
+        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
+        kernels=tuple(map(KernelResult, manifest.dispatches)),
+        arena_bytes=manifest.arena_bytes,
+    )
+    if verdict.fault:
+        return replace(case, status="wrong", reason=verdict.fault)
+    calls = {DIRECT: lambda: kernel.run(inputs), **peers}
+    shares_threads = session.uri == "cpu" and set(peers) <= {EAGER}
+    with torch.no_grad():
+        timings = time_in_rounds(calls, effort, pause=not shares_threads)
+    wanted = int(effort.seconds / 3 * 1e6 / timings[DIRECT].median_us)
+    with session.lock:
+        times = session.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
+    kernels = tuple(
+        KernelResult(dispatch, Timing((tuple(samples),)) if samples else None)
+        for dispatch, samples in zip(manifest.dispatches, times)
+    )
+    return replace(case, timings=timings, kernels=kernels)
+
+
+def _known_flops(manifest: Manifest) -> int | None:
+    return sum(dispatch.flops or 0 for dispatch in manifest.dispatches) or None
+
+
+def code_of(manifest: Manifest) -> CaseCode:
+    return CaseCode(manifest.stages, manifest.listings)
+
+
+def profile_kernel(
+    kernel: Kernel, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> Profile:
+    manifest, effort = kernel.artifact.manifest, Effort()
+    signature = signature_from_json(manifest.signature) if manifest.signature else None
+    if args is None and kwargs is None:
+        inputs = list(random_tensors(manifest.interface.inputs, seed=0))
+    else:
+        inputs = kernel.conformed(args or (), dict(kwargs or {}))
+    peers = {EAGER: signature.baseline(*inputs)} if signature else {}
+    case = measure(kernel, signature, inputs, effort, peers)
+    device = kernel.session.device_name
+    environment = describe_environment(device, kernel.target, manifest.flags, effort)
+    return Profile(environment, [case], {case.key: code_of(manifest)})

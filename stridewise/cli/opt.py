@@ -1,0 +1,41 @@
+"""`stridewise opt`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stridewise.cli.common import TargetName, Winograd
+from stridewise.cli.export import CASE_SEPARATOR
+from stridewise.errors import InvalidValueError
+
+
+def opt(
+    file: Annotated[str, typer.Argument(help="Torch-dialect MLIR, or - for standard input.")],
+    passes: Annotated[
+        str | None, typer.Option(help="Names of passes, with commas. By default, all of them.")
+    ] = None,
+    target: TargetName = None,
+    winograd: Winograd = True,
+) -> None:
+    """Run passes on MLIR and print the result."""
+    try:
+        source = sys.stdin.read() if file == "-" else Path(file).read_text()
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not text"
+        raise InvalidValueError(f"cannot read {file}: {reason}") from None
+
+    from stridewise.passes.artifact import Options
+    from stridewise.passes.compiler.targets import resolve_target
+    from stridewise.passes.export.program import parse_module
+    from stridewise.passes.transforms.base import Compilation
+    from stridewise.passes.transforms.pipeline import PIPELINE, passes_named, run_passes
+
+    steps = PIPELINE if passes is None else passes_named(re.findall(r"[^,\s]+", passes))
+    resolved = resolve_target(target or "cpu")
+    for number, part in enumerate(re.split(f"(?m)^{CASE_SEPARATOR}$", source)):
+        module = parse_module(part, file)
+        run_passes(module, steps, Compilation(resolved, Options(winograd=winograd)))
+        print(f"{CASE_SEPARATOR}\n{module}" if number else module)

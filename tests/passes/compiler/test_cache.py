@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+import pytest
+from support.checks import assert_matches_float64
+
+import stridewise as sw
+from stridewise.passes.compiler import driver
+
+SIGNATURE = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    return tmp_path / "binaries"
+
+
+def test_a_second_compile_builds_nothing(cache, monkeypatch):
+    sw.compile(SIGNATURE)
+    monkeypatch.setattr(driver, "build", lambda *_: pytest.fail("compiled again"))
+    assert_matches_float64(SIGNATURE)
+
+
+def test_problems_that_look_alike_get_their_own_entries(cache):
+    transposed = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1, transposed=True)
+    assert_matches_float64(SIGNATURE)
+    assert_matches_float64(transposed)
+    sw.compile(SIGNATURE, target="cpu:x86-64-v2")
+    assert len(list(cache.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:99] + bytes(50) + b[149:]]
+)
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    sw.compile(SIGNATURE)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert_matches_float64(SIGNATURE)
+    assert sw.load(entry).name == SIGNATURE.name
+
+
+def test_four_processes_fill_one_cache(cache):
+    code = "import stridewise as sw; sw.compile(sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3)))"
+    children = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(4)]
+    assert [child.wait() for child in children] == [0] * 4
+    (entry,) = cache.iterdir()
+    assert_matches_float64(sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3)), sw.load(entry))
+
+
+def test_an_unwritable_cache_only_warns(cache):
+    cache.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="cannot write to the cache"):
+        assert_matches_float64(SIGNATURE)

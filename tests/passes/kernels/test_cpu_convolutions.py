@@ -1,0 +1,64 @@
+import re
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.checks import assert_matches_float64, compile_with
+from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
+
+import stridewise as sw
+from stridewise.passes.compiler.targets import resolve_target
+
+randoms = st.randoms(use_true_random=True)
+
+
+@settings(max_examples=30)
+@given(randoms)
+def test_any_signature_matches_float64(random):
+    assert_matches_float64(draw_signature(random))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("winograd", "lane"), [(0, 0), (0, 1), (0, 2), (2, 1), (4, 0)])
+def test_every_algorithm_and_lane_axis_matches_float64(direction, winograd, lane):
+    random, target = Random(f"{direction} {winograd} {lane}"), resolve_target("cpu")
+    shape = {"taps": 3, "stride": 1} if winograd else {}
+    for _ in range(2):
+        signature = draw_signature(random, direction=direction, **shape)
+        kernel = compile_with(
+            signature, target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
+        )
+        assert_matches_float64(signature, kernel)
+        algorithm = f"winograd{winograd}" if winograd else "direct"
+        assert any((d.schedule or "").startswith(algorithm) for d in kernel.dispatches)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "fma"),
+    [
+        ("x86-64-v3", r"vfmadd\w+ps\s.*%ymm"),
+        ("skylake-avx512", r"vfmadd\w+ps\s.*%zmm"),
+        ("neoverse-n1", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_kernels_use_vector_fmas_of_the_targets_width(cpu, fma):
+    signature = sw.ConvSignature((1, 64, 14, 14), (64, 64, 3, 3), stride=2, layout="NHWC")
+    kernel = sw.compile(signature, target=f"cpu:{cpu}")
+    listing = kernel.artifact.manifest.listings[kernel.dispatches[-1].name]
+    assert len(re.findall(fma, listing.assembly)) >= 12
+
+
+def test_direct_kernels_confine_a_nan_to_the_outputs_that_read_it():
+    signature = sw.ConvSignature((1, 64, 16, 16), (64, 64, 3, 3), padding=1, layout="NHWC")
+    x, w = signature.sample_args()
+    x[0, 3, 5, 6] = torch.nan
+    y = sw.compile(signature, winograd=False)(x, w)
+    assert torch.equal(y.isnan(), signature.reference(x, w)[0].isnan())
+
+
+def test_half_types_accumulate_in_f32():
+    signature = sw.ConvSignature((1, 4096, 1, 1), (8, 4096, 1, 1), dtype=torch.bfloat16)
+    x, w = (torch.ones_like(arg) for arg in signature.sample_args())
+    assert sw.compile(signature)(x, w).unique().tolist() == [4096]

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+import stridewise as sw
+from stridewise.passes.compiler.driver import build
+from stridewise.passes.transforms.base import Compilation
+from stridewise.runtime_bench.measure.profiling import check
+
+
+def assert_matches_float64(signature, kernel=None, **settings):
+    kernel = kernel or sw.compile(signature, **settings)
+    verdict = check(kernel, signature, signature.sample_args())
+    assert verdict.fault is None, (signature, [d.schedule for d in kernel.dispatches])
+    return kernel
+
+
+def compile_with(signature, target, schedule_for):
+    """Compile with `schedule_for(problem)` in place of the heuristics."""
+    compilation = Compilation(target, scheduler=lambda problem, *_: schedule_for(problem))
+    return sw.Kernel(build(sw.export(signature), compilation))
+
+
+def run_python(code, **options):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def run_cli(*words, **options):
+    command = [sys.executable, "-m", "stridewise", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
