@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,28 @@ class CpuTarget:
         return "fma" in self.features or self.architecture == "aarch64"
 
 
-Target = CpuTarget
+@dataclass(frozen=True)
+class GpuTarget:
+    """A GPU's architecture, with the limits that schedules keep to."""
+
+    backend: Literal["cuda", "rocm", "vulkan", "metal"]
+    arch: str
+    subgroup_size: int
+    # The most that one workgroup may have.
+    shared_memory_bytes: int
+    workgroup_threads: int
+    # Multiprocessors or compute units: how many workgroups it takes to fill the card.
+    processors: int
+    # The half types that kernels can load and store, and those that IREE has matrix units for.
+    half_types: tuple[str, ...]
+    matrix_types: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}:{self.arch}"
+
+
+Target = CpuTarget | GpuTarget
 
 
 def host_architecture() -> str:

@@ -1,4 +1,4 @@
-"""iree-compile in a child process: it crashes on some ordinary inputs, and must not take us along."""
+"""iree-compile in a child process: its crashes must not take us along."""
 
 import os
 import shlex

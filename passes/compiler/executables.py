@@ -67,10 +67,9 @@ def _entry(module: ir.Module) -> ir.Operation:
 
 
 def arena_bytes_of(module: ir.Module) -> int:
-    attributes = _entry(module).attributes
-    reflection = attributes["iree.reflection"] if "iree.reflection" in attributes else ()
+    reflection = _entry(module).attributes.get("iree.reflection", ())
     if _ARENA_SIZE in reflection:
-        return int(reflection[_ARENA_SIZE].value)  # type: ignore[call-overload]
+        return int(reflection[_ARENA_SIZE].value)
     if "iree.abi.transients.size" in reflection:
         # IREE does not check the arena's length, and a short one corrupts the heap.
         raise CompileError("the size of the intermediates depends on the data")

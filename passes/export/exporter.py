@@ -76,7 +76,7 @@ def _interface_of(exported: torch.export.ExportedProgram) -> Interface:
     names = exported.graph_signature
     if len(names.user_outputs) != len(names.output_specs):
         raise UnsupportedError(
-            "the module changes a buffer or an argument in place: if it has batch norm, call .eval()"
+            "the module changes a buffer or an argument in place: with batch norm, call .eval()"
         )
     return Interface(
         tuple(spec(name, str(name)) for name in names.user_inputs),

@@ -69,7 +69,7 @@ class ConvModule(torch.nn.Module):
         pad_output, crop_output = wide if signature.transposed else narrow
         if signature.direction == "forward":
             x, w, *bias = args
-            y = torch.ops.aten.convolution(pad_input(x), w, *(bias or [None]), *self.settings)
+            y = torch.ops.aten.convolution(pad_input(x), w, next(iter(bias), None), *self.settings)
             return crop_output(y)
         dy = pad_output(args[0])
         if signature.direction == "weight_grad":

@@ -40,7 +40,8 @@ class Parameter:
         if tensor.shape != self.spec.memory_shape:
             return ""
         order = self.spec.permutation.inverse().axes
-        return f"\nShapes are in torch's order whatever the layout: try {self.spec.name}.permute{order}."
+        fix = f"{self.spec.name}.permute{order}"
+        return f"\nShapes are in torch's order whatever the layout: try {fix}."
 
     def fits(self, tensor: torch.Tensor, device: torch.device) -> bool:
         """Whether the kernel can use this tensor's memory as it is."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import iree.runtime as rt
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
@@ -41,7 +40,7 @@ class CpuSession(Session):
         return devices.cpu_name()
 
     def _share(self, tensor: torch.Tensor) -> Any:
-        flat = to_dlpack(tensor.as_strided((tensor.numel(),), (1,)))
+        flat = torch._C._to_dlpack(tensor.as_strided((tensor.numel(),), (1,)))
         return self._device.from_dlpack_capsule(flat, memory_access=_ANY_ACCESS).get_buffer()
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:

@@ -54,7 +54,7 @@ class Kernel:
 
     @property
     def session(self) -> Session:
-        """The loaded binary. Loading waits until now, so that one for an absent device can be saved."""
+        """The binary, loaded only now, so that one for an absent device can be saved."""
         if self._session is None:
             require_memory(sum(output.nbytes for output in self._outputs), "the results")
             with _opening:

@@ -132,7 +132,7 @@ def _loop_extents(
     if plan.nest.winograd:
         batch["t"] = plan.nest.points
         del positions["n"]
-        positions["u"] = math.prod(tile_extents(plan, block).values(), start=1)  # type: ignore[arg-type]
+        positions["u"] = math.prod(tile_extents(plan, block).values(), start=1)
     window = taps | {"c": block["c"]}
     outputs, reduction = (window, positions) if plan.nest.computes_filter else (positions, window)
     outputs = batch | outputs | {"k": block["k"]}

@@ -61,10 +61,11 @@ def _plan_loops(
         if (
             outer
             and isinstance(extent, int)
+            and isinstance(trips, int)
             and outer not in unroll
             and all(view.stride(outer) == view.stride(axis) * extent for view in operands)
         ):
-            trips = loops.pop(outer) * int(trips)  # type: ignore[arg-type]
+            trips = loops.pop(outer) * trips
         loops[axis] = trips
     if loops and not unroll:
         axis, trips = next(reversed(loops.items()))

@@ -63,7 +63,8 @@ class Stager:
             self._view(self._transit, plan.staged_layout(tensor)) if plan.nest.winograd else target
         )
         wanted = self._spans(tensor, block)
-        corner, inside = block.corner(tensor), {}
+        corner = block.corner(tensor)
+        inside: dict[str, Index] = {}
         for axis in plan.staged_layout(tensor).sizes:
             first = b.clamp(-corner[axis], 0, wanted[axis])
             beyond = self._inside_end(tensor, axis, corner[axis], first, wanted[axis])

@@ -145,8 +145,8 @@ def _apply(b: CpuBuilder, matrix: Matrix, values: Sequence[Value]) -> list[Value
         weights = [(x - y) / 2 for x, y in zip(*rows[upper : upper + 2])]
         scale = next(weight for weight in reversed(weights) if weight)
         odd = _combine(b, [weight / scale for weight in weights], values)
-        for row, sign in ((upper, 1), (upper + 1, -1)):
-            results[row] = _combine(b, [Fraction(1), sign * scale], [even, odd])
+        for number, sign in ((upper, 1), (upper + 1, -1)):
+            results[number] = _combine(b, [Fraction(1), sign * scale], [even, odd])
     return [results[i] if i in results else _combine(b, row, values) for i, row in enumerate(rows)]
 
 
