@@ -54,6 +54,12 @@ class GpuTarget:
     # The half types that kernels can load and store, and those that IREE has matrix units for.
     half_types: tuple[str, ...]
     matrix_types: tuple[str, ...]
+    # Vulkan's optional features that kernels may use: see VULKAN_FEATURES.
+    features: tuple[str, ...] = ()
+    # The most workgroups along each axis of a launch.
+    workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
+    # The most that one binding may span, where the device has such a limit.
+    buffer_bytes: int | None = None
 
     @property
     def name(self) -> str:
@@ -61,6 +67,18 @@ class GpuTarget:
 
 
 Target = CpuTarget | GpuTarget
+
+# "subgroups" promises shuffles and arithmetic across exactly `subgroup_size` threads.
+VULKAN_FEATURES = (
+    "fp64",
+    "fp16",
+    "int64",
+    "int16",
+    "int8",
+    "storage16",
+    "storage8",
+    "subgroups",
+)
 
 
 def host_architecture() -> str:

@@ -14,6 +14,7 @@ from stridewise.passes.archive import case_names, read_artifact
 from stridewise.passes.artifact import Options
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.opening import present_gpu
 
 if TYPE_CHECKING:
     from stridewise.passes.export.program import Program
@@ -62,7 +63,7 @@ def compile(
     from stridewise.passes.compiler.driver import compile_program
     from stridewise.passes.compiler.targets import resolve_target
 
-    resolved = resolve_target(target)
+    resolved = resolve_target(target, present_gpu(target, device))
     program = export(source, args, kwargs)
     return Kernel(compile_program(program, resolved, Options(winograd=winograd)), device)
 

@@ -16,3 +16,18 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["STRIDEWISE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vulkan") and not _present("vulkan"):
+        if os.environ.get("STRIDEWISE_REQUIRE_VULKAN"):
+            pytest.fail("STRIDEWISE_REQUIRE_VULKAN is set, and there is no Vulkan device")
+        pytest.skip("no Vulkan device")
+    if item.get_closest_marker("gpu") and not _present("auto"):
+        pytest.skip("no GPU")
+
+
+def _present(target):
+    from stridewise.runtime_bench.runtime.opening import present_gpu
+
+    return present_gpu(target, None)

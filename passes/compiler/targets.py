@@ -2,7 +2,9 @@
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.compiler.cpu_targets import cpu_flags, cpu_target
-from stridewise.passes.targets import Target
+from stridewise.passes.compiler.gpu_flags import gpu_flags
+from stridewise.passes.gpu_targets import named_gpu_target
+from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 
 _COMMON_FLAGS = (
     "--iree-input-type=torch",
@@ -16,12 +18,23 @@ _COMMON_FLAGS = (
 )
 
 
-def resolve_target(name: str) -> Target:
+def resolve_target(name: str, present: GpuTarget | None = None) -> Target:
+    """`present` describes the GPU of this machine that `name` may mean, if there is one."""
     backend, _, architecture = name.lower().partition(":")
     if backend == "cpu":
         return cpu_target(architecture or None)
-    raise InvalidValueError(f"unknown target {name!r}: use cpu or cpu:<llvm cpu name>")
+    if backend == "auto" and not architecture:
+        return present or cpu_target(None)
+    if present and present.backend == backend and architecture in ("", present.arch):
+        return present
+    if backend in ("cuda", "rocm", "vulkan", "metal"):
+        return named_gpu_target(backend, architecture or None)
+    raise InvalidValueError(
+        f"unknown target {name!r}: use cpu, cpu:<llvm cpu name>, cuda[:sm_NN], rocm:<gfx>, "
+        "vulkan[:arch], metal or auto"
+    )
 
 
 def compiler_flags(target: Target) -> list[str]:
-    return [*_COMMON_FLAGS, *cpu_flags(target)]
+    own = cpu_flags(target) if isinstance(target, CpuTarget) else gpu_flags(target)
+    return [*_COMMON_FLAGS, *own]

@@ -48,7 +48,10 @@ def require_room_to_verify(signature: Signature) -> None:
 
 
 def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) -> Verdict:
-    outputs = [poisoned(empty(spec)) for spec in kernel.artifact.manifest.interface.outputs]
+    session = kernel.session
+    specs = session.manifest.interface.outputs
+    outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
+    session.poison()
     kernel.run(inputs, outputs)
     references = signature.reference(*(tensor.cpu() for tensor in inputs))
     return verify(outputs, references, signature.least_tolerance)

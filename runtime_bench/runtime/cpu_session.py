@@ -1,6 +1,5 @@
 """A binary on this machine's processor, working in torch's own memory."""
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty, require_memory
 from stridewise.passes.targets import CpuTarget, host_architecture
 from stridewise.runtime_bench.runtime import devices
-from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
 from stridewise.runtime_bench.runtime.team import Team, has_openmp
 
 # The default leaves out DISCARD, which a fill or a copy into the buffer needs.
@@ -55,21 +54,6 @@ class CpuSession(Session):
                 self.run(inputs, outputs)
         named = [(self.manifest.symbols[number], time) for number, time in launches]
         return times_by_dispatch([d.name for d in self.manifest.dispatches], named)
-
-
-def times_by_dispatch(
-    dispatches: Sequence[str], launches: Sequence[tuple[str, float]]
-) -> list[list[float]]:
-    """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
-    times: list[list[float]] = [[] for _ in dispatches]
-    turns: defaultdict[str, deque[list[float]]] = defaultdict(deque)
-    for name, samples in zip(dispatches, times):
-        turns[name].append(samples)
-    for name, microseconds in launches:
-        if waiting := turns[name]:
-            waiting[0].append(microseconds)
-            waiting.rotate(-1)
-    return times
 
 
 def check_processor(target: CpuTarget) -> None:

@@ -1,11 +1,43 @@
-"""Picks the kind of session for a device."""
+"""Finds the device for a target, and picks the kind of session for it."""
+
+from contextlib import suppress
 
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
-from stridewise.passes.targets import Target
+from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.runtime_bench.runtime.cpu_session import CpuSession, check_processor
 from stridewise.runtime_bench.runtime.devices import BACKENDS, cpu_name, driver_of
+from stridewise.runtime_bench.runtime.gpu import Gpu, check_gpu
 from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.torch_devices import torch_gpu
+from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
+from stridewise.runtime_bench.runtime.vulkan_devices import vulkan_gpu
+from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
+
+_BEST_FIRST = ("cuda", "hip", "vulkan")
+
+
+def find_gpu(device: str) -> Gpu:
+    driver = driver_of(device)
+    if driver == "metal":
+        raise DeviceError("stridewise compiles for Metal, but cannot run on it")
+    return vulkan_gpu(device) if driver == "vulkan" else torch_gpu(device)
+
+
+def present_gpu(target: str, device: str | None) -> GpuTarget | None:
+    """The GPU here that a target's name may mean. For `auto`, a software driver is none."""
+    backend = target.lower().partition(":")[0]
+    for candidate in [device] if device else _BEST_FIRST:
+        runs = BACKENDS[driver_of(candidate)]
+        if runs == "cpu" or backend not in (runs, "auto"):
+            continue
+        if device and backend == "auto":
+            return find_gpu(device).target
+        with suppress(DeviceError):
+            gpu = find_gpu(candidate)
+            if backend != "auto" or not gpu.software:
+                return gpu.target
+    return None
 
 
 def check_device(target: Target, device: str | None) -> str:
@@ -20,10 +52,25 @@ def check_device(target: Target, device: str | None) -> str:
 
 def device_name(target: Target, device: str | None) -> str:
     """Raises if the device is absent or cannot run the target."""
-    check_device(target, device)
+    device = check_device(target, device)
+    if isinstance(target, GpuTarget):
+        return _gpu_for(target, device).name
     check_processor(target)
     return cpu_name()
 
 
 def open_session(artifact: Artifact, device: str) -> Session:
-    return CpuSession(artifact, artifact.manifest.target, device)
+    target = artifact.manifest.target
+    if isinstance(target, CpuTarget):
+        return CpuSession(artifact, target, device)
+    kind = VulkanSession if target.backend == "vulkan" else TorchGpuSession
+    return kind(artifact, _gpu_for(target, device))
+
+
+def _gpu_for(target: GpuTarget, device: str) -> Gpu:
+    try:
+        gpu = find_gpu(device)
+    except DeviceError as error:
+        raise DeviceError(f"cannot run a binary for {target.name}: {error}") from None
+    check_gpu(target, gpu)
+    return gpu

@@ -4,6 +4,7 @@ import atexit
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -48,6 +49,9 @@ class Session(ABC):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         """Microseconds for each dispatch over some calls; none where it cannot be timed."""
 
+    def poison(self) -> None:  # noqa: B027
+        """Fill any storage of the session's own that results pass through with NaN."""
+
     def _load(self, binary: bytes) -> None:
         instance = devices.vm_instance()
         try:
@@ -81,6 +85,21 @@ class Session(ABC):
 
     def __del__(self) -> None:
         self.close()
+
+
+def times_by_dispatch(
+    dispatches: Sequence[str], launches: Sequence[tuple[str, float]]
+) -> list[list[float]]:
+    """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
+    times: list[list[float]] = [[] for _ in dispatches]
+    turns: defaultdict[str, deque[list[float]]] = defaultdict(deque)
+    for name, samples in zip(dispatches, times):
+        turns[name].append(samples)
+    for name, microseconds in launches:
+        if waiting := turns[name]:
+            waiting[0].append(microseconds)
+            waiting.rotate(-1)
+    return times
 
 
 def _check_release(manifest: Manifest) -> None:

@@ -1,0 +1,107 @@
+"""The GPUs that can be named, for compiling where they are absent."""
+
+from stridewise.errors import InvalidValueError, UnsupportedError
+from stridewise.passes.targets import GpuTarget
+
+_HALVES = ("float16", "bfloat16")
+_KIB = 1024
+_LARGEST_COUNT = 2**31 - 1
+
+# KiB of shared memory that a block may opt in to, and the multiprocessors of a typical card.
+_CUDA = {
+    "sm_75": (64, 40),
+    "sm_80": (163, 108),
+    "sm_86": (99, 82),
+    "sm_87": (163, 16),
+    "sm_89": (99, 128),
+    "sm_90": (227, 132),
+    "sm_100": (227, 148),
+    "sm_103": (227, 148),
+    "sm_110": (227, 20),
+    "sm_120": (99, 170),
+    "sm_121": (99, 48),
+}
+# IREE has no target for the others. Their drivers translate sm_80 PTX when it is loaded.
+_NATIVE_PTX = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_120", "sm_121")
+
+# Wavefront size and compute units.
+_ROCM = {"gfx90a": (64, 104), "gfx942": (64, 304), "gfx1100": (32, 96)}
+
+_SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
+_DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
+# Subgroup size, KiB of shared memory, threads, processors and features. Only where the subgroup
+# size cannot vary are subgroups used: a sum over a subgroup of another size is silently wrong.
+_VULKAN = {
+    "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
+    "turing": (32, 48, 1024, 40, (*_DESKTOP, "subgroups")),
+    "ampere": (32, 48, 1024, 82, (*_DESKTOP, "subgroups")),
+    "ada": (32, 48, 1024, 128, (*_DESKTOP, "subgroups")),
+    "rdna2": (64, 32, 1024, 72, _DESKTOP),
+    "rdna3": (64, 32, 1024, 96, _DESKTOP),
+    "valhall4": (16, 32, 512, 10, _SMALL_TYPES),
+    "adreno": (64, 32, 1024, 4, ("fp16", "int16", "storage16")),
+}
+
+_METAL = GpuTarget("metal", "apple", 32, 32 * _KIB, 1024, 16, _HALVES, ())
+
+
+def named_gpu_target(backend: str, arch: str | None) -> GpuTarget:
+    """With no `arch`, the one whose binaries run on the most cards."""
+    if backend == "cuda":
+        return _cuda(arch or "sm_80")
+    if backend == "rocm":
+        return _rocm(arch)
+    if backend == "vulkan":
+        return _vulkan(arch or "generic")
+    if arch not in (None, _METAL.arch):
+        raise InvalidValueError(f"metal takes no architecture, got {arch!r}")
+    return _METAL
+
+
+def ptx_architecture(arch: str) -> str:
+    return arch if arch in _NATIVE_PTX else "sm_80"
+
+
+def vulkan_half_types(features: tuple[str, ...]) -> tuple[str, ...]:
+    """bfloat16 is stored as 16-bit integers."""
+    needs = {"float16": "fp16", "bfloat16": "int16"}
+    return tuple(half for half in _HALVES if {"storage16", needs[half]} <= set(features))
+
+
+def _cuda(arch: str) -> GpuTarget:
+    if arch not in _CUDA:
+        number = arch.removeprefix("sm_")
+        if number.isdecimal() and int(number) < 75:
+            raise UnsupportedError(f"cuda:{arch} is too old: stridewise needs sm_75 or later")
+        raise InvalidValueError(f"unknown CUDA architecture {arch!r}: use {', '.join(_CUDA)}")
+    kib, processors = _CUDA[arch]
+    # IREE emits an mma.sync shape that Turing lacks, and aborts.
+    matrix_types = () if arch == "sm_75" else _HALVES
+    counts = (_LARGEST_COUNT, 65535, 65535)
+    return GpuTarget(
+        "cuda", arch, 32, kib * _KIB, 1024, processors, _HALVES, matrix_types, (), counts
+    )
+
+
+def _rocm(arch: str | None) -> GpuTarget:
+    if arch not in _ROCM:
+        problem = f"unknown ROCm architecture {arch!r}" if arch else "there is no AMD GPU to ask"
+        raise InvalidValueError(f"{problem}: use {', '.join(f'rocm:{name}' for name in _ROCM)}")
+    wavefront, processors = _ROCM[arch]
+    counts = (_LARGEST_COUNT, 65535, 65535)
+    return GpuTarget(
+        "rocm", arch, wavefront, 64 * _KIB, 1024, processors, _HALVES, _HALVES, (), counts
+    )
+
+
+def _vulkan(arch: str) -> GpuTarget:
+    if arch not in _VULKAN:
+        raise InvalidValueError(
+            f"unknown Vulkan architecture {arch!r}: use {', '.join(_VULKAN)}, or plain vulkan "
+            "for the device that is present"
+        )
+    subgroup, kib, threads, processors, features = _VULKAN[arch]
+    halves = vulkan_half_types(features)
+    return GpuTarget(
+        "vulkan", arch, subgroup, kib * _KIB, threads, processors, halves, (), features
+    )

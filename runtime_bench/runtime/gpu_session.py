@@ -1,0 +1,78 @@
+"""What sessions on a GPU have in common."""
+
+import itertools
+import re
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stridewise.errors import DeviceError
+from stridewise.passes.artifact import Manifest
+from stridewise.runtime_bench.runtime.gpu import Gpu
+from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
+
+Call = Callable[[], object]
+
+_MOST_COPIES = 64
+
+
+class GpuSession(Session):
+    def __init__(self, manifest: Manifest, gpu: Gpu) -> None:
+        _check_resources(manifest, gpu)
+        self.gpu, self.torch_device = gpu, gpu.torch_device
+        super().__init__(manifest, gpu.uri)
+
+    @property
+    def device_name(self) -> str:
+        return self.gpu.name
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
+        """A call on a copy of `inputs` that stays on the device. It waits for completion."""
+
+    @abstractmethod
+    def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
+        """A call that only moves arguments from the host, and results back."""
+
+    def rotating(self, bind: Callable[[], Call]) -> Call:
+        """Takes turns among enough bound calls that none finds its inputs in the L2 cache."""
+        nbytes = sum(spec.nbytes for spec in self.manifest.interface.inputs)
+        wanted = 1 + -(-self.gpu.cache_bytes // max(nbytes, 1))
+        calls = [bind() for _ in range(min(wanted, _MOST_COPIES))]
+        for call in calls:
+            call()
+        turns = itertools.cycle(calls)
+        return lambda: next(turns)()
+
+    def _deal(self, launches: Sequence[tuple[str, float]], calls: int) -> list[list[float]]:
+        """Times by dispatch for the last `calls` calls, without those of loading or warming up."""
+        names = [_symbol(dispatch.name) for dispatch in self.manifest.dispatches]
+        wanted = Counter(names * calls)
+        latest = []
+        for name, microseconds in reversed(launches):
+            if wanted[symbol := _symbol(name)] > 0:
+                wanted[symbol] -= 1
+                latest.append((symbol, microseconds))
+        return times_by_dispatch(names, latest[::-1])
+
+
+def _symbol(name: str) -> str:
+    """PTX has "_" for every character that it does not allow, and HIP adds a suffix."""
+    return re.sub(r"\W", "_", name.removesuffix(".kd"))
+
+
+def _check_resources(manifest: Manifest, gpu: Gpu) -> None:
+    """Vulkan does not check these, and exceeding them is undefined."""
+    limits = {
+        "shared_memory_bytes": (gpu.target.shared_memory_bytes, "bytes of shared memory"),
+        "workgroup_size": (gpu.target.workgroup_threads, "threads in a workgroup"),
+    }
+    for dispatch, (key, (limit, unit)) in itertools.product(manifest.dispatches, limits.items()):
+        if (needed := dispatch.resources.get(key, 0)) > limit:
+            raise DeviceError(
+                f"{dispatch.name} was compiled for {manifest.target.name} and needs {needed} "
+                f"{unit}, but {gpu.name} has {limit}. Compile it for target {gpu.target.backend} "
+                "on this machine."
+            )

@@ -1,0 +1,137 @@
+"""A binary on a Vulkan device. torch has no tensors there, so every call copies in and out."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from stridewise.errors import DeviceError, TooLargeError
+from stridewise.passes.artifact import Artifact, Manifest
+from stridewise.runtime_bench.runtime import devices
+from stridewise.runtime_bench.runtime.gpu import Gpu
+from stridewise.runtime_bench.runtime.gpu_session import Call, GpuSession
+from stridewise.runtime_bench.runtime.vulkan_trace import trace_launches
+
+# IREE maps only whole pages.
+_PAGE_BYTES = 4096
+# All ones is a NaN in every floating-point type.
+_NAN_BYTE = 0xFF
+
+_ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_ON_HOST = (
+    int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE),
+    int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING),
+)
+
+
+class _Buffers(list[Any]):
+    """A list that can be referred to weakly, so that closing reaches those that calls hold."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+
+class VulkanSession(GpuSession):
+    def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
+        manifest = artifact.manifest
+        self._held: weakref.WeakSet[_Buffers] = weakref.WeakSet()
+        _check_sizes(manifest, gpu)
+        super().__init__(manifest, gpu)
+        self._binary = artifact.binary
+        self._load(artifact.binary)
+        self._arena = self._allocate(_ON_DEVICE, [manifest.arena_bytes])[0]
+        inputs, outputs = manifest.interface.inputs, manifest.interface.outputs
+        self._sizes = [spec.nbytes for spec in (*inputs, *outputs) if spec.nbytes]
+        self._first_output = sum(spec.nbytes > 0 for spec in inputs)
+        self._buffers = self._allocate(_ON_DEVICE, self._sizes)
+        self._staging = self._allocate(_ON_HOST, self._sizes)
+        self._mappings = self._hold([buffer.map() for buffer in self._staging])
+        self._addresses = [m.asarray((1,), np.dtype("uint8")).ctypes.data for m in self._mappings]
+
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        self._upload(inputs, self._buffers)
+        self._invoke(self._buffers)
+        self._download(outputs)
+
+    def poison(self) -> None:
+        with self.lock:
+            for slot in range(self._first_output, len(self._sizes)):
+                ctypes.memset(self._addresses[slot], _NAN_BYTE, self._sizes[slot])
+                self._copy(self._staging[slot], self._buffers[slot])
+
+    def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
+        buffers = self._allocate(_ON_DEVICE, self._sizes[: self._first_output])
+        buffers += self._buffers[self._first_output :]
+        self._upload(inputs, buffers)
+        return lambda: self._invoke(buffers)
+
+    def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
+        outputs = [torch.empty(n, dtype=torch.uint8) for n in self._sizes[self._first_output :]]
+
+        def call() -> None:
+            self._upload(inputs, self._buffers)
+            self._download(outputs)
+
+        return call
+
+    def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
+        contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
+        sizes = [*self._sizes[self._first_output :], self.manifest.arena_bytes]
+        launches = trace_launches(self._binary, self.uri, contents, sizes, calls)
+        return self._deal(launches, calls)
+
+    def close(self) -> None:
+        for held in list(self._held):
+            held.clear()
+        super().close()
+
+    def _hold(self, objects: Sequence[Any]) -> _Buffers:
+        held = _Buffers(objects)
+        self._held.add(held)
+        return held
+
+    def _allocate(self, kind: tuple[int, int], sizes: Sequence[int]) -> _Buffers:
+        pages = [max(-(-size // _PAGE_BYTES), 1) for size in sizes]
+        try:
+            allocator = self._device.allocator
+            return self._hold([allocator.allocate_buffer(*kind, n * _PAGE_BYTES) for n in pages])
+        except (RuntimeError, ValueError, MemoryError) as error:
+            raise TooLargeError(
+                f"cannot allocate {sum(sizes):,} bytes on {self.gpu.name}: "
+                f"{devices.first_line(error)}"
+            ) from None
+
+    def _upload(self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any]) -> None:
+        for slot, tensor in enumerate(filter(torch.numel, inputs)):
+            ctypes.memmove(self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
+            self._copy(self._staging[slot], buffers[slot])
+
+    def _download(self, outputs: Sequence[torch.Tensor]) -> None:
+        for slot, tensor in enumerate(filter(torch.numel, outputs), self._first_output):
+            self._copy(self._buffers[slot], self._staging[slot])
+            ctypes.memmove(tensor.data_ptr(), self._addresses[slot], self._sizes[slot])
+
+    def _copy(self, source: Any, destination: Any) -> None:
+        try:
+            done = self._device.create_semaphore(0)
+            self._device.queue_copy(source, destination, [], [(done, 1)])
+            done.wait(1)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"a copy failed on {self.uri}: {devices.first_line(error)}") from None
+
+
+def _check_sizes(manifest: Manifest, gpu: Gpu) -> None:
+    """Past the limit a kernel would read zeros and drop its writes, without an error."""
+    limit = gpu.target.buffer_bytes
+    tensors = (*manifest.interface.inputs, *manifest.interface.outputs)
+    sizes = [(repr(spec.name), spec.nbytes) for spec in tensors]
+    for what, nbytes in (*sizes, ("the intermediates", manifest.arena_bytes)):
+        if limit and nbytes > limit:
+            raise TooLargeError(
+                f"{what} would take {nbytes / 2**20:,.1f} MiB, but a buffer on {gpu.name} holds "
+                f"at most {limit / 2**20:,.0f} MiB: use a smaller batch"
+            )
