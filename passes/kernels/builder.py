@@ -24,10 +24,11 @@ STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16"}
 
 @dataclass(frozen=True)
 class Buffer:
-    """Flat memory, indexed by element."""
+    """Flat memory, indexed by element. A GPU kernel may see it as vectors of `width` elements."""
 
     memref: Value
     dtype: str
+    width: int = 1
 
 
 class Builder(IndexMath):
@@ -41,9 +42,10 @@ class Builder(IndexMath):
         self.f32 = ir.F32Type.get()
 
     def workgroup_id(self, count: int, dimension: int = 0) -> Index:
-        attributes = {"dimension": ir.IntegerAttr.get(self.index_type, dimension)}
-        op = ir.Operation.create("stream.dispatch.workgroup.id", [self.index_type], [], attributes)
-        return self.variable(op.result, 0, count - 1)
+        index = ir.IndexType.get()
+        attributes = {"dimension": ir.IntegerAttr.get(index, dimension)}
+        op = ir.Operation.create("stream.dispatch.workgroup.id", [index], [], attributes)
+        return self.from_index(op.result, count)
 
     def allocate(self, elements: int, space: str) -> Buffer:
         kind = ir.Type.parse(f"memref<{elements}xf32, {space}>")
@@ -51,10 +53,12 @@ class Builder(IndexMath):
 
     # Control flow
 
-    def loop(self, start: Index, stop: Index | None = None) -> Iterator[Index]:
+    def loop(
+        self, start: Index, stop: Index | None = None, carried: dict[Any, Value] | None = None
+    ) -> Iterator[Index]:
         start, stop = (0, start) if stop is None else (start, stop)
         if bounds(stop - start)[1] > 0:
-            with self.carrying(start, stop, {}) as index:
+            with self.carrying(start, stop, carried or {}) as index:
                 yield index
 
     def loops(self, extents: Mapping[K, Index]) -> Iterator[dict[K, Index]]:
@@ -132,7 +136,7 @@ class Builder(IndexMath):
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
         """`lanes` neighbours. With `count`, only that many are read, and the rest are zero."""
         stored = self._shaped(ir.Type.parse(STORAGE_TYPES[buffer.dtype]), lanes)
-        where = (buffer.memref, [self.value(at)])
+        where = (buffer.memref, [self.address(at)])
         if lanes == 1:
             raw = memref.load(*where)
         elif count is None or count == lanes:
@@ -147,7 +151,7 @@ class Builder(IndexMath):
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
         """With `count`, only that many lanes are written."""
         lanes, raw = lanes_of(value), self._narrow(value, buffer.dtype)
-        where = (buffer.memref, [self.value(at)])
+        where = (buffer.memref, [self.address(at)])
         if lanes == 1:
             memref.store(raw, *where)
         elif count is None or count == lanes:

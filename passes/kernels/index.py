@@ -127,6 +127,23 @@ class IndexMath:
     def variable(self, value: ir.Value, low: int, high: int) -> Index:
         return low if low == high else Affine(self, ((Variable(value, low, high), 1),), 0)
 
+    def from_index(self, value: ir.Value, count: int) -> Index:
+        """A value of MLIR's index type, which may be wider than ours, below `count`."""
+        narrow = value.type != self.index_type
+        return self.variable(
+            arith.index_castui(self.index_type, value) if narrow else value, 0, count - 1
+        )
+
+    def address(self, index: Index) -> ir.Value:
+        """In MLIR's index type. The constant is added after widening, so that it still folds."""
+        wide = ir.IndexType.get()
+        if self.index_type == wide:
+            return self.value(index)
+        constant = index if isinstance(index, int) else index.constant
+        rest = index - constant
+        base = self.once(("wide", _key(rest)), lambda: arith.index_cast(wide, self.value(rest)))
+        return arith.addi(base, arith.constant(wide, constant)) if constant else base
+
     def value(self, index: Index) -> ir.Value:
         if isinstance(index, int):
             return self.once(("index", index), lambda: arith.constant(self.index_type, index))
@@ -168,7 +185,7 @@ class IndexMath:
         low, high = bounds(a - b)
         if high < 0 or low >= 0:
             return high < 0
-        return arith.cmpi(arith.CmpIPredicate.slt, self.value(a), self.value(b))
+        return self._compare(arith.CmpIPredicate.slt, a, b)
 
     def within(self, index: Index, size: Index) -> Condition:
         """Whether 0 <= index < size."""
@@ -176,7 +193,11 @@ class IndexMath:
             return self.less(index, size)
         if bounds(index)[1] < 0:
             return False
-        return arith.cmpi(arith.CmpIPredicate.ult, self.value(index), self.value(size))
+        return self._compare(arith.CmpIPredicate.ult, index, size)
+
+    def _compare(self, predicate: Any, a: Index, b: Index) -> ir.Value:
+        key = (predicate.name, _key(a), _key(b))
+        return self.once(key, lambda: arith.cmpi(predicate, self.value(a), self.value(b)))
 
     def all(self, *conditions: Condition) -> Condition:
         return _combine(arith.andi, True, conditions)

@@ -1,7 +1,6 @@
 """Generated kernels as executables in a module, and their launches."""
 
 import hashlib
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from iree.compiler.dialects import arith, flow
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.kernels.builder import STORAGE_TYPES, Buffer, Value
+from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import Target
 
@@ -28,6 +28,8 @@ class KernelDefinition:
     workgroups: tuple[int, ...]
     translation: str
     emit: Callable[[list[Buffer]], None]
+    # For each operand, the elements in one access. By default, one.
+    widths: Sequence[int] = ()
 
 
 def flat_spec(name: str, elements: int, dtype: str = "float32") -> TensorSpec:
@@ -86,15 +88,18 @@ def _define_function(symbol: ir.Attribute, kernel: KernelDefinition) -> None:
         attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
     body = _region("func.func", attributes, bindings)
     with ir.InsertionPoint(body):
-        kernel.emit([_subspan(binding, spec) for binding, spec in zip(body.arguments, specs)])
+        kernel.emit(list(map(_subspan, body.arguments, specs, kernel.widths or [1] * len(specs))))
         ir.Operation.create("func.return")
 
 
-def _subspan(binding: Value, spec: TensorSpec) -> Buffer:
-    kind = ir.Type.parse(f"memref<{math.prod(spec.shape)}x{STORAGE_TYPES[spec.dtype]}>")
+def _subspan(binding: Value, spec: TensorSpec, width: int) -> Buffer:
+    element = STORAGE_TYPES[spec.dtype]
+    # SPIR-V cannot load a vector from an array of scalars.
+    access = f"vector<{width}x{element}>" if width > 1 else element
+    kind = ir.Type.parse(f"memref<{ceil_div(spec.elements, width)}x{access}>")
     start = arith.constant(ir.IndexType.get(), 0)
     subspan = ir.Operation.create("stream.binding.subspan", [kind], [binding, start])
-    return Buffer(subspan.result, spec.dtype)
+    return Buffer(subspan.result, spec.dtype, width)
 
 
 def _region(

@@ -4,10 +4,10 @@ import math
 
 import stridewise as sw
 from stridewise.passes.kernels.cpu.heuristics import block_sizes
-from stridewise.passes.kernels.cpu.nest import nest_of
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.tiles import lane_axes, tilings
+from stridewise.passes.kernels.nest import nest_of
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 

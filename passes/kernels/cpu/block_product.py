@@ -1,20 +1,18 @@
 """Multiplies one block of each operand into one block of the result, tile by tile."""
 
-import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.microkernel import Point, accumulate, tile_points
-from stridewise.passes.kernels.cpu.nest import Tensor, tap_axis
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.view import CpuBuilder, Epilogue, View
 from stridewise.passes.kernels.cpu.winograd import tile_extents
 from stridewise.passes.kernels.index import Condition, Index, bounds
-from stridewise.passes.kernels.problem import Phase
+from stridewise.passes.kernels.nest import Tensor, tap_axis
+from stridewise.passes.kernels.phases import PhaseAt, phase_families
 
 
 @dataclass(frozen=True)
@@ -25,16 +23,6 @@ class Destination:
     continues: Condition
     finishes: Condition
     epilogue: Epilogue
-
-
-@dataclass(frozen=True)
-class _PhaseAt:
-    """One of several phases with the same number of taps, chosen at run time."""
-
-    like: Phase
-    first: Index
-    tap: Index
-    feature: Index
 
 
 def multiply_block(
@@ -76,37 +64,23 @@ def _store(b: CpuBuilder, sums: dict[Point, Value], lane: str, to: Destination) 
         to.view.at(point.position).store(b, value, lane, point.count)
 
 
-def _each_phase(b: CpuBuilder, plan: Plan) -> Iterator[dict[str, _PhaseAt]]:
-    """Phases share their code when they have as many taps, however large the stride."""
-    axes = [axis for axis in plan.nest.phases if axis not in plan.nest.transformed]
-    families = []
-    for axis in axes:
-        by_taps = defaultdict(list)
-        for phase in plan.nest.phases[axis]:
-            by_taps[phase.taps].append(phase)
-        families.append(by_taps.values())
-    for family in itertools.product(*families):
-        members = dict(zip(axes, family))
-        for at in b.loops({axis: len(phases) for axis, phases in members.items()}):
-            yield {
-                axis: _PhaseAt(
-                    phases[0],
-                    first=b.lookup([phase.first for phase in phases], at[axis]),
-                    tap=b.lookup([phase.tap for phase in phases], at[axis]),
-                    feature=b.lookup([phase.feature for phase in phases], at[axis]),
-                )
-                for axis, phases in members.items()
-            }
+def _each_phase(b: CpuBuilder, plan: Plan) -> Iterator[dict[str, PhaseAt]]:
+    nest = plan.nest
+    for family in phase_families(
+        {a: p for a, p in nest.phases.items() if a not in nest.transformed}
+    ):
+        for at in b.loops({axis: len(phases) for axis, phases in family.items()}):
+            yield {axis: PhaseAt.of(b, phases, at[axis]) for axis, phases in family.items()}
 
 
-def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, _PhaseAt]) -> View:
+def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, PhaseAt]) -> View:
     """From strides along a tensor's own axes to strides along the loops. This is the window."""
     strides, offset = dict(view.strides), view.offset
     for axis, phase in phases.items():
         tap = tap_axis(axis)
         if tensor.kind == "filter":
             offset += phase.tap * strides[tap]
-            strides[tap] *= phase.like.tap_step
+            strides[tap] *= phase.tap_step
             continue
         access, stride = tensor.axes[axis], view.stride(axis)
         strides[axis] = stride * access.step
@@ -114,7 +88,7 @@ def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, _PhaseAt]) ->
             offset += phase.first * stride
         else:
             offset += (phase.feature - access.low) * stride
-            strides[tap] = stride * phase.like.spacing
+            strides[tap] = stride * phase.spacing
     return replace(view, strides=strides, offset=offset)
 
 
@@ -122,11 +96,11 @@ def _loop_extents(
     plan: Plan,
     schedule: CpuSchedule,
     block: Mapping[str, Index],
-    phases: Mapping[str, _PhaseAt],
+    phases: Mapping[str, PhaseAt],
     result: View,
 ) -> tuple[dict[str, Index], dict[str, Index]]:
     """The loops over the result and those of the reduction, each outermost first."""
-    taps: dict[str, Index] = {tap_axis(axis): phase.like.taps for axis, phase in phases.items()}
+    taps: dict[str, Index] = {tap_axis(axis): phase.taps for axis, phase in phases.items()}
     batch: dict[str, Index] = {"g": block["g"]}
     positions = {"n": block["n"]} | {axis: block[axis] for axis in phases}
     if plan.nest.winograd:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cpu.block_product import Destination, multiply_block
-from stridewise.passes.kernels.cpu.nest import Tensor
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.staging import SLACK, Block, Stager, in_place
 from stridewise.passes.kernels.cpu.view import NO_EPILOGUE, CpuBuilder, Epilogue, View
 from stridewise.passes.kernels.index import Index, ceil_div, unflatten
+from stridewise.passes.kernels.nest import Tensor
 
 SUMMED_BY_A_WORKGROUP = 8192
 
@@ -28,14 +28,15 @@ def emit_conv(
     staged = [tensor for tensor, placement in placed.items() if placement == "staged"]
     stager = Stager(b, plan, staged, staged)
     epilogue = Epilogue(steps, [View(extra, 0, at) for extra, at in zip(inputs[2:], nest.extras)])
-    result_elements = math.prod(access.size for access in nest.result.axes.values())
 
     counts = {"split": schedule.splits} | plan.counts_of(nest.result)
     first, beyond = _share(b.workgroup_id(schedule.workgroups), schedule.workgroups, counts)
     for item in b.loop(first, beyond):
         numbers = _numbered(item, counts)
         home = Block.at(b, plan, numbers)
-        target = in_place(nest.result, output, home).shifted(numbers["split"] * result_elements)
+        target = in_place(nest.result, output, home).shifted(
+            numbers["split"] * nest.result.elements
+        )
         finish = epilogue.at(home.corner(nest.result))
         first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
         for chunk in b.loop(first_chunk, beyond_chunk):

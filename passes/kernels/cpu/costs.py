@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from stridewise.passes.kernels.cpu.nest import Tensor
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule, Placement
 from stridewise.passes.kernels.cpu.tiles import Tiling, loop_extents
 from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.kernels.nest import Tensor
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 
 _LINE_BYTES = 64

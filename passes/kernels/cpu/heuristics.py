@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator
 
 from stridewise.passes.kernels.cpu.costs import Estimate, estimate
-from stridewise.passes.kernels.cpu.nest import Nest, nest_of
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings
 from stridewise.passes.kernels.cpu.winograd import OUTPUT_TILES
 from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.kernels.nest import Nest, nest_of
 from stridewise.passes.kernels.problem import ConvProblem
 from stridewise.passes.targets import CpuTarget
 

@@ -6,12 +6,13 @@ from functools import partial
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.kernels.builder import Buffer, Value
 from stridewise.passes.kernels.cpu import conv
-from stridewise.passes.kernels.cpu.nest import nest_of
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.view import TRANSLATION, CpuBuilder
 from stridewise.passes.kernels.index import ceil_div
+from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order, sum_dispatch
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, flat_spec
+from stridewise.passes.kernels.nest import nest_of
 from stridewise.passes.kernels.problem import ConvProblem
 from stridewise.passes.targets import CpuTarget
 
@@ -25,10 +26,7 @@ def launch_cpu_conv(
 ) -> Value:
     nest = nest_of(problem).with_winograd(schedule.winograd)
     plan = Plan(nest, schedule.lane, target.lanes, schedule.block)
-    values, specs = list(operands), list(problem.operands)
-    if problem.computes == "image":
-        # The nest takes its windowed operand first, and here that is the features.
-        values[:2], specs[:2] = values[1::-1], specs[1::-1]
+    values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
 
     def launch(
         dispatch: Dispatch, workgroups: int, emit: Callable[..., None], *inputs: Value
@@ -53,20 +51,11 @@ def launch_cpu_conv(
             )
 
     elements, splits = problem.result.elements, schedule.splits
-    written = flat_spec("partial sums", splits * elements) if splits > 1 else problem.result
-    main = Dispatch(
-        problem.label,
-        "compute",
-        schedule=str(schedule),
-        flops=problem.flops,
-        bytes=problem.nbytes,
-        operands=(*specs, written),
-    )
+    main = conv_dispatch(problem, schedule, specs)
     emit = partial(conv.emit_conv, plan=plan, schedule=schedule, steps=problem.epilogue)
     result = launch(main, schedule.workgroups, emit, *values)
     if splits == 1:
         return result
-    moved = written.nbytes + problem.result.nbytes
-    summing = Dispatch("sum_splits", "compute", bytes=moved, operands=(written, problem.result))
+    summing = sum_dispatch(problem, splits)
     emit = partial(conv.emit_sum, splits=splits, elements=elements)
     return launch(summing, ceil_div(elements, conv.SUMMED_BY_A_WORKGROUP), emit, result)

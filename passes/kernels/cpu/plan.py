@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.passes.kernels.cpu.nest import Nest, Tensor, tap_axis
 from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
 
 # Rows that lie a multiple of this many floats apart fall into few sets of the L1 cache.
 _ALIASING_STRIDE = 128

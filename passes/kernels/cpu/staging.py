@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cpu.copying import copy, fill_zeros
-from stridewise.passes.kernels.cpu.nest import Tensor
 from stridewise.passes.kernels.cpu.plan import Layout, Plan
 from stridewise.passes.kernels.cpu.view import CpuBuilder, Epilogue, View
 from stridewise.passes.kernels.cpu.winograd import tile_extents, transform
 from stridewise.passes.kernels.index import Index, bounds
+from stridewise.passes.kernels.nest import Tensor
 
 # Floats behind our own buffers, for vectors that are read past the end of the last row.
 SLACK = 64

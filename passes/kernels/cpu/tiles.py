@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from stridewise.passes.kernels.cpu.nest import Nest, Tensor, tap_axis
 from stridewise.passes.kernels.index import ceil_div
+from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
 from stridewise.passes.targets import CpuTarget
 
 # What recent x86 and Arm cores have in common, per cycle.

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from stridewise.passes.kernels.builder import Value
-from stridewise.passes.kernels.cpu.nest import WINOGRAD_TAPS, Tensor, tap_axis
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.view import CpuBuilder, View
 from stridewise.passes.kernels.index import Index
+from stridewise.passes.kernels.nest import WINOGRAD_TAPS, Tensor, tap_axis
 
 Matrix = Sequence[Sequence[Fraction]]
 

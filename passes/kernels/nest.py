@@ -53,6 +53,15 @@ class Tensor:
             self.axes, key=lambda axis: (self.axes[axis].size > 1, -self.axes[axis].stride)
         )
 
+    @property
+    def innermost(self) -> str:
+        return self.memory_order[-1]
+
+    @cached_property
+    def elements(self) -> int:
+        """From the first that is touched to the last."""
+        return 1 + sum((access.size - 1) * access.stride for access in self.axes.values())
+
     @cached_property
     def strides(self) -> dict[str, int]:
         return {axis: access.stride for axis, access in self.axes.items()}

@@ -1,0 +1,1 @@
+"""Kernels for CUDA, ROCm, Vulkan and Metal, from one source."""

@@ -1,0 +1,144 @@
+"""Where each tensor's elements lie for given loop positions, and which of them exist."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from stridewise.passes.kernels.builder import Buffer, Value
+from stridewise.passes.kernels.epilogue import apply_epilogue
+from stridewise.passes.kernels.gpu.builder import GpuBuilder
+from stridewise.passes.kernels.index import Condition, Index, bounds, unflatten
+from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
+from stridewise.passes.kernels.phases import PhaseAt, phase_families
+from stridewise.passes.kernels.problem import Phase
+
+# Elements in the widest access that all four targets have.
+VECTOR = 4
+
+Position = Mapping[str, Index]
+Phases = Mapping[str, Phase | PhaseAt]
+
+
+@dataclass(frozen=True)
+class Linear:
+    constant: Index
+    scales: Mapping[str, int]
+
+    def at(self, position: Position) -> Index:
+        return self.constant + sum(position[axis] * n for axis, n in self.scales.items())
+
+
+@dataclass(frozen=True)
+class Addressing:
+    """An element exists if each guard's coordinate lies between 0 and its size."""
+
+    offset: Linear
+    guards: Sequence[tuple[Linear, int]]
+
+    def exists(self, b: GpuBuilder, position: Position) -> Condition:
+        return b.all(*(b.within(where.at(position), size) for where, size in self.guards))
+
+    def is_vector(self, axes: Sequence[str], extents: Mapping[str, int]) -> bool:
+        """Whether aligned neighbours along `axes`, flattened, are aligned neighbours in memory."""
+        guarded = {axis for where, _ in self.guards for axis in where.scales}
+        scales = {axis: n for axis, n in self.offset.scales.items() if extents[axis] > 1}
+        run = 1
+        for axis in reversed([axis for axis in axes if extents[axis] > 1]):
+            if run % VECTOR == 0 or scales.get(axis) != run or axis in guarded:
+                break
+            run *= extents[axis]
+            del scales[axis]
+        return not any(n % VECTOR for n in (run, *scales.values(), *bounds(self.offset.constant)))
+
+
+def loop_extents(nest: Nest, phases: Phases) -> dict[str, int]:
+    return {**nest.extents, **{tap_axis(axis): phase.taps for axis, phase in phases.items()}}
+
+
+def addressing(
+    nest: Nest, tensor: Tensor, phases: Phases, strides: Mapping[str, int] | None = None
+) -> Addressing:
+    """`strides` are those of another tensor of this shape, such as one that the epilogue reads."""
+    coordinates = {axis: Linear(0, {axis: 1}) for axis in tensor.axes}
+    for axis, phase in phases.items():
+        tap = tap_axis(axis)
+        if tensor.kind == "filter":
+            coordinates[tap] = Linear(phase.tap, {tap: phase.tap_step})
+        elif tensor.kind == "plain":
+            coordinates[axis] = Linear(phase.first, {axis: tensor.axes[axis].step})
+        else:
+            steps = {axis: tensor.axes[axis].step, tap: phase.spacing}
+            coordinates[axis] = Linear(phase.feature, steps)
+    strides = strides or tensor.strides
+    offset = Linear(
+        sum(where.constant * strides[axis] for axis, where in coordinates.items()),
+        {a: n * strides[axis] for axis, at in coordinates.items() for a, n in at.scales.items()},
+    )
+    guards = [
+        (coordinates[axis], access.size)
+        for axis, access in tensor.axes.items()
+        if not access.stays_inside(nest.extents[axis])
+    ]
+    return Addressing(offset, guards)
+
+
+def vector_width(nest: Nest, tensor: Tensor, axes: Sequence[str]) -> int:
+    """How many elements one access along `axes` can take, in every phase."""
+    for chosen in itertools.product(*nest.phases.values()):
+        phases = dict(zip(nest.phases, chosen))
+        if not addressing(nest, tensor, phases).is_vector(axes, loop_extents(nest, phases)):
+            return 1
+    return VECTOR
+
+
+def phase_count(nest: Nest) -> int:
+    return math.prod(map(len, nest.phases.values()))
+
+
+def select_phase(b: GpuBuilder, nest: Nest, number: Index) -> Iterator[dict[str, PhaseAt]]:
+    """Emits the caller's code once for each family of phases. `number` picks one phase."""
+    first = 0
+    for family in phase_families(nest.phases):
+        sizes = [len(phases) for phases in family.values()]
+        with b.when(b.within(number - first, math.prod(sizes))):
+            members = unflatten(b.clamp(number - first, 0, math.prod(sizes) - 1), sizes)
+            yield {axis: PhaseAt.of(b, family[axis], at) for axis, at in zip(family, members)}
+        first += math.prod(sizes)
+
+
+def spread(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
+    """Positions along the axes of `extents`, the last one fastest."""
+    return dict(zip(extents, unflatten(index, list(extents.values()))))
+
+
+@dataclass(frozen=True)
+class Output:
+    """Stores results through the epilogue, whose tensors are `extras`."""
+
+    nest: Nest
+    buffer: Buffer
+    steps: Sequence[str]
+    extras: Sequence[Buffer]
+
+    def store(
+        self,
+        b: GpuBuilder,
+        phases: Phases,
+        split: Index,
+        run: Sequence[tuple[Position, Value]],
+        valid: Condition,
+    ) -> None:
+        """`run` has the `buffer.width` neighbours of one access."""
+        nest, first = self.nest, run[0][0]
+        result = addressing(nest, nest.result, phases)
+        extras = [addressing(nest, nest.result, phases, strides) for strides in nest.extras]
+        with b.when(b.all(valid, result.exists(b, first))):
+            values = []
+            for position, value in run:
+                pairs = zip(self.extras, extras)
+                operands = (b.read(buffer, at.offset.at(position))[0] for buffer, at in pairs)
+                values.append(apply_epilogue(b, self.steps, value, operands))
+            b.write(values, self.buffer, result.offset.at(first) + split * nest.result.elements)

@@ -1,0 +1,64 @@
+"""The choices that turn a convolution into one particular GPU kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    """An implicit GEMM through workgroup memory. Its columns are k; see `Nest` for the axes."""
+
+    # The part of the result that a workgroup computes, and the part that each thread does.
+    rows: int
+    columns: int
+    thread_rows: int
+    thread_columns: int
+    # Steps of the reduction that pass through workgroup memory together.
+    depth: int
+    # Parts of the reduction that are computed apart and added afterwards.
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+
+    def __str__(self) -> str:
+        return (
+            f"gemm block({self.rows}x{self.columns}x{self.depth}) "
+            f"tile({self.thread_rows}x{self.thread_columns}) splits({self.splits})"
+        )
+
+
+@dataclass(frozen=True)
+class DirectSchedule:
+    """Threads read global memory themselves, for problems with too few channels to share."""
+
+    threads: int
+    # The part of the result that a thread holds, and reduction steps that share their loads.
+    tile: Mapping[str, int]
+    unroll: Mapping[str, int]
+    # Threads of a workgroup that take turns through one tile's reduction.
+    sharers: int = 1
+    splits: int = 1
+
+    def __str__(self) -> str:
+        def sizes(values: Mapping[str, int]) -> str:
+            return ",".join(f"{axis}={size}" for axis, size in values.items() if size > 1) or "1"
+
+        return (
+            f"direct threads({self.threads}) tile({sizes(self.tile)}) unroll({sizes(self.unroll)}) "
+            f"sharers({self.sharers}) splits({self.splits})"
+        )
+
+
+@dataclass(frozen=True)
+class MatrixSchedule:
+    """Structured ops that IREE's own pipelines put on the matrix units."""
+
+    splits: int = 1
+
+    def __str__(self) -> str:
+        return f"matrix units splits({self.splits})"
+
+
+GpuSchedule = GemmSchedule | DirectSchedule | MatrixSchedule

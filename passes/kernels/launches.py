@@ -1,0 +1,47 @@
+"""Describes the launches of a convolution, alike for every target."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.kernels.library import flat_spec
+from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.signatures.spec import TensorSpec
+
+T = TypeVar("T")
+
+
+class Splitting(Protocol):
+    @property
+    def splits(self) -> int: ...
+
+
+def in_nest_order(problem: ConvProblem, operands: Sequence[T]) -> list[T]:
+    """A nest takes its windowed operand first, and for an input gradient that is the features."""
+    first, second, *extras = operands
+    return [second, first, *extras] if problem.computes == "image" else list(operands)
+
+
+def conv_dispatch(
+    problem: ConvProblem, schedule: Splitting, operands: Sequence[TensorSpec]
+) -> Dispatch:
+    written = _partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
+    return Dispatch(
+        problem.label,
+        "compute",
+        schedule=str(schedule),
+        flops=problem.flops,
+        bytes=problem.nbytes,
+        operands=(*operands, written),
+    )
+
+
+def sum_dispatch(problem: ConvProblem, splits: int) -> Dispatch:
+    operands = (_partial_sums(problem, splits), problem.result)
+    return Dispatch(
+        "sum_splits", "compute", bytes=sum(t.nbytes for t in operands), operands=operands
+    )
+
+
+def _partial_sums(problem: ConvProblem, splits: int) -> TensorSpec:
+    return flat_spec("partial sums", splits * problem.result.elements)
