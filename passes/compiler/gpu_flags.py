@@ -7,8 +7,12 @@ sm_86 more shared memory than it has, and assume a subgroup size that the device
 from stridewise.passes.gpu_targets import ptx_architecture
 from stridewise.passes.targets import GpuTarget
 
-# Otherwise strided convolutions fail with "padding must be non-negative".
-_MATRIX_FLAGS = ("--iree-codegen-llvmgpu-igemm-pad-convolution=false",)
+_MATRIX_FLAGS = (
+    # Otherwise strided convolutions fail with "padding must be non-negative".
+    "--iree-codegen-llvmgpu-igemm-pad-convolution=false",
+    # Otherwise the pad in a matrix kernel becomes a copy of the whole tensor to shared memory.
+    "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
+)
 
 _MMA_SYNC = {
     "float16": "<NV_MMA_SYNC_F32_16x8x16_F16>",

@@ -13,7 +13,26 @@ from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import Target
 
+_COUNT_BY_IREE = "iree_tensor_ext.dispatch.workgroup_count_from_slice"
 _ELEMENT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Loops:
+    """A kernel that is written out in full, on flat buffers."""
+
+    workgroups: tuple[int, ...]
+    translation: str
+    emit: Callable[[list[Buffer]], None]
+    # For each operand, the elements in one access. By default, one.
+    widths: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Structured:
+    """A kernel of tensor ops on its bindings, which IREE tiles and distributes."""
+
+    emit: Callable[[list[Value]], None]
 
 
 @dataclass(frozen=True)
@@ -25,11 +44,7 @@ class KernelDefinition:
 
     identity: Hashable
     dispatch: Dispatch
-    workgroups: tuple[int, ...]
-    translation: str
-    emit: Callable[[list[Buffer]], None]
-    # For each operand, the elements in one access. By default, one.
-    widths: Sequence[int] = ()
+    body: Loops | Structured
 
 
 def flat_spec(name: str, elements: int, dtype: str = "float32") -> TensorSpec:
@@ -67,7 +82,11 @@ def _define(name: str, kernel: KernelDefinition) -> None:
     with ir.InsertionPoint(_region("stream.executable", attributes)):
         export = {"sym_name": symbol, "function_ref": ir.FlatSymbolRefAttr.get(name)}
         with ir.InsertionPoint(_region("stream.executable.export", export)):
-            counts = [arith.constant(index, count) for count in (*kernel.workgroups, 1, 1)[:3]]
+            if isinstance(kernel.body, Loops):
+                sizes = (*kernel.body.workgroups, 1, 1)[:3]
+                counts = [arith.constant(index, count) for count in sizes]
+            else:
+                counts = list(ir.Operation.create(_COUNT_BY_IREE, [index] * 3).results)
             ir.Operation.create("stream.return", [], counts)
         with ir.InsertionPoint(_region("builtin.module", {})):
             _define_function(symbol, kernel)
@@ -80,15 +99,19 @@ def _define_function(symbol: ir.Attribute, kernel: KernelDefinition) -> None:
     attributes = {
         "sym_name": symbol,
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(bindings, [])),
-        "translation_info": ir.Attribute.parse(
-            f"#iree_codegen.translation_info<{kernel.translation}>"
-        ),
     }
+    if isinstance(kernel.body, Loops):
+        translation = f"#iree_codegen.translation_info<{kernel.body.translation}>"
+        attributes["translation_info"] = ir.Attribute.parse(translation)
     if kernel.dispatch.schedule:
         attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
-    body = _region("func.func", attributes, bindings)
-    with ir.InsertionPoint(body):
-        kernel.emit(list(map(_subspan, body.arguments, specs, kernel.widths or [1] * len(specs))))
+    block = _region("func.func", attributes, bindings)
+    with ir.InsertionPoint(block):
+        if isinstance(kernel.body, Loops):
+            widths = kernel.body.widths or [1] * len(specs)
+            kernel.body.emit(list(map(_subspan, block.arguments, specs, widths)))
+        else:
+            kernel.body.emit(list(block.arguments))
         ir.Operation.create("func.return")
 
 

@@ -9,7 +9,7 @@ from stridewise.passes.kernels.cpu.heuristics import choose_cpu_schedule
 from stridewise.passes.kernels.cpu.launches import launch_cpu_conv
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.gpu.heuristics import choose_gpu_schedule
-from stridewise.passes.kernels.gpu.launches import launch_portable_conv
+from stridewise.passes.kernels.gpu.launches import launch_gpu_conv
 from stridewise.passes.kernels.gpu.schedule import GpuSchedule
 from stridewise.passes.kernels.library import KernelLibrary
 from stridewise.passes.kernels.problem import ConvProblem
@@ -32,6 +32,6 @@ def lower_conv(
     target = library.target
     if isinstance(target, GpuTarget):
         assert not isinstance(schedule, CpuSchedule)
-        return launch_portable_conv(library, target, problem, schedule, operands)
+        return launch_gpu_conv(library, target, problem, schedule, operands)
     assert isinstance(schedule, CpuSchedule)
     return launch_cpu_conv(library, target, problem, schedule, operands)

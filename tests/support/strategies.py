@@ -1,12 +1,14 @@
 """Draws signatures and schedules from a `random.Random`, which hypothesis can supply."""
 
 import math
+from dataclasses import replace
 
 import stridewise as sw
 from stridewise.passes.kernels.cpu.heuristics import block_sizes
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.tiles import lane_axes, tilings
+from stridewise.passes.kernels.gpu.heuristics import direct_schedule, gemm_schedules
 from stridewise.passes.kernels.nest import nest_of
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
@@ -21,8 +23,8 @@ def draw_layout(random, rank):
 def draw_signature(random, dtypes=("float32", "float32", "float16", "bfloat16"), **fixed):
     """Sizes are mostly odd, so that every axis has a tail."""
     rank = random.choice([1, 2, 2, 2, 3])
-    groups, per_group = random.choice(
-        [(1, (1, 3, 8, 19, 35)), (1, (5, 16, 21)), (2, (3, 9)), (11, (1,)), (19, (1, 2))]
+    groups, per_group = fixed.get("channels") or random.choice(
+        [(1, (1, 3, 8, 19, 35)), (1, (5, 16, 24)), (2, (3, 9)), (12, (1,)), (19, (1, 2))]
     )
     channels, features = random.choice(per_group), random.choice(per_group)
 
@@ -86,3 +88,13 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
         splits=splits,
         workgroups=min(items, random.choice([1, 3, 7])),
     )
+
+
+def draw_gpu_schedule(random, problem, target, generator):
+    """Either portable generator, whether or not it suits the problem."""
+    nest = nest_of(problem)
+    if generator == "gemm":
+        schedule = random.choice(list(gemm_schedules(nest, target)))
+    else:
+        schedule = direct_schedule(nest, target)
+    return replace(schedule, splits=random.choice([1, 3]) if nest.computes_filter else 1)

@@ -11,7 +11,7 @@ from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.view import TRANSLATION, CpuBuilder
 from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order, sum_dispatch
-from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, flat_spec
+from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Loops, flat_spec
 from stridewise.passes.kernels.nest import nest_of
 from stridewise.passes.kernels.problem import ConvProblem
 from stridewise.passes.targets import CpuTarget
@@ -35,7 +35,7 @@ def launch_cpu_conv(
             emit(CpuBuilder(target), *buffers)
 
         identity = (problem, schedule, dispatch.name)
-        kernel = KernelDefinition(identity, dispatch, (workgroups,), TRANSLATION, body)
+        kernel = KernelDefinition(identity, dispatch, Loops((workgroups,), TRANSLATION, body))
         return library.launch(kernel, inputs)
 
     for position, tensor in enumerate(nest.operands):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import memref
+from iree.compiler.dialects import gpu, memref
 
 from stridewise.passes.kernels.builder import Buffer, Builder, Value
 from stridewise.passes.kernels.index import Condition, Index, ceil_div
@@ -31,9 +31,7 @@ class GpuBuilder(Builder):
         if largest_buffer < 2**30:
             # GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
             self.index_type = ir.IntegerType.get_signless(32)
-        dimension = {"dimension": ir.Attribute.parse("#gpu<dim x>")}
-        thread = ir.Operation.create("gpu.thread_id", [ir.IndexType.get()], [], dimension)
-        self.thread = self.from_index(thread.result, threads)
+        self.thread = self.from_index(gpu.thread_id(gpu.Dimension.x), threads)
         width, height = grid(workgroups)
         self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
 

@@ -7,7 +7,13 @@ from dataclasses import replace
 from stridewise.passes.kernels.gpu.addressing import VECTOR, vector_width
 from stridewise.passes.kernels.gpu.direct import Direct
 from stridewise.passes.kernels.gpu.gemm import Gemm
-from stridewise.passes.kernels.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
+from stridewise.passes.kernels.gpu.matrix import MatrixConv, matrix_splits
+from stridewise.passes.kernels.gpu.schedule import (
+    DirectSchedule,
+    GemmSchedule,
+    GpuSchedule,
+    MatrixSchedule,
+)
 from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.nest import Nest, nest_of, tap_axis
 from stridewise.passes.kernels.problem import ConvProblem
@@ -33,6 +39,22 @@ _COMPUTING_THREADS, _STREAMING_THREADS = 256, 1024
 _LONGEST_SUM = 2**14
 _SHORTEST_SPLIT = 64
 _MOST_SUMS = 36
+_MATRIX_SIDE = 16
+
+
+def choose_gpu_schedule(problem: ConvProblem, target: GpuTarget) -> GpuSchedule:
+    return matrix_schedule(problem, target) or choose_portable_schedule(problem, target)
+
+
+def matrix_schedule(problem: ConvProblem, target: GpuTarget) -> MatrixSchedule | None:
+    """None where the matrix units would mostly multiply padding, or IREE cannot use them."""
+    conv = MatrixConv(problem, matrix_splits(problem, target.processors))
+    channels = (problem.image_channels, problem.feature_channels)
+    positions = problem.batch * math.prod(window.features for window in problem.windows)
+    roomy = min(channels) > 1 and min(max(channels), positions) >= _MATRIX_SIDE
+    if problem.dtype in target.matrix_types and roomy and conv.is_expressible():
+        return MatrixSchedule(conv.splits)
+    return None
 
 
 def choose_portable_schedule(
@@ -96,7 +118,7 @@ def direct_schedule(nest: Nest, target: GpuTarget) -> DirectSchedule:
             taps[tap_axis(axis)] = extents[tap_axis(axis)]
     if not nest.computes_filter:
         if nest.windowed.innermost == "c" and extents["c"] % VECTOR == 0:
-            taps = {"c": VECTOR} | {axis: n for axis, n in list(taps.items())[:1]}
+            taps = {"c": VECTOR} | dict(list(taps.items())[:1])
         return DirectSchedule(threads, tile | slide, taps)
     schedule = DirectSchedule(threads, tile | taps, slide, sharers=threads)
     while Direct(nest, schedule).shared_bytes > target.shared_memory_bytes:
@@ -115,7 +137,3 @@ def direct_schedule(nest: Nest, target: GpuTarget) -> DirectSchedule:
 
 def _power_of_two(most: int) -> int:
     return 1 << (most.bit_length() - 1)
-
-
-def choose_gpu_schedule(problem: ConvProblem, target: GpuTarget) -> GpuSchedule:
-    return choose_portable_schedule(problem, target)
