@@ -1,48 +1,121 @@
-"""Artifacts in a zip file: the format of bundles and of cache entries."""
+"""Artifacts in a zip file: the format of bundles and of cache entries.
+
+The index and each case's source must stay readable by every later release, because they are all
+that rebuilding needs. Add fields with defaults, and never rename one.
+"""
 
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stridewise.errors import FileFormatError, InvalidValueError
 from stridewise.files import replacing
-from stridewise.passes.artifact import Artifact, Manifest
+from stridewise.passes.artifact import Artifact, Interface, Manifest
 from stridewise.serialization import from_json, to_json
 
 FORMAT = "stridewise-bundle"
 FORMAT_VERSION = 1
+SUFFIX = ".swb"
 
-_INDEX = "index.json"
+_INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
 # Weights do not compress, and inflating them would dominate a load.
-_LARGEST_DEFLATED = 2**20
+_LARGEST_DEFLATED = 4 * 2**20
 
 
-def write_archive(path: Path, artifacts: Sequence[Artifact]) -> None:
+@dataclass(frozen=True)
+class Entry:
+    """A case as the index lists it. No two have the same name."""
+
+    name: str
+    target: str
+    iree_version: str
+    interface: Interface
+    signature: Mapping[str, Any] | None = None
+    # How often the workload held it, and what the workload called it.
+    count: int = 1
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    """A case to be written."""
+
+    artifact: Artifact
+    count: int = 1
+    label: str | None = None
+
+
+def write_archive(path: Path, cases: Sequence[Artifact | Member]) -> list[Entry]:
     """Write atomically: `path` holds either what it held before or the whole archive."""
-    names = [artifact.manifest.name for artifact in artifacts]
+    members = [case if isinstance(case, Member) else Member(case) for case in cases]
+    names = unique_names([member.artifact.manifest.name for member in members])
+    entries = [_entry(name, member) for name, member in zip(names, members)]
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
-        index = {"format": FORMAT, "version": FORMAT_VERSION, "cases": names}
-        archive.writestr(_INDEX, json.dumps(index, indent=1))
-        for number, artifact in enumerate(artifacts):
-            archive.writestr(f"{number}/manifest.json", json.dumps(to_json(artifact.manifest)))
-            for name, blob in ("module.vmfb", artifact.binary), ("source.mlirbc", artifact.source):
+        index = {"format": FORMAT, "version": FORMAT_VERSION, "cases": to_json(entries)}
+        archive.writestr(_INDEX, json.dumps(index))
+        for number, (name, member) in enumerate(zip(names, members)):
+            artifact = member.artifact
+            manifest = replace(artifact.manifest, name=name)
+            archive.writestr(f"{number}/{_MANIFEST}", json.dumps(to_json(manifest)))
+            for part, blob in (_BINARY, artifact.binary), (_SOURCE, artifact.source):
                 method = zipfile.ZIP_STORED if len(blob) > _LARGEST_DEFLATED else None
-                archive.writestr(f"{number}/{name}", blob, method)
+                archive.writestr(f"{number}/{part}", blob, method)
+    return entries
 
 
-def case_names(path: Path) -> list[str]:
+def unique_names(names: Sequence[str]) -> list[str]:
+    """A name that repeats gets " #2", " #3" and so on."""
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, number = name, 1
+        while candidate in taken:
+            number += 1
+            candidate = f"{name} #{number}"
+        taken[candidate] = None
+    return list(taken)
+
+
+def _entry(name: str, member: Member) -> Entry:
+    manifest = member.artifact.manifest
+    built = (manifest.target.name, manifest.iree_version, manifest.interface, manifest.signature)
+    return Entry(name, *built, member.count, member.label)
+
+
+def is_bundle(path: Path) -> bool:
+    """By its name, so that a damaged bundle is reported as one, or else by its contents."""
+    if path.suffix.lower() == SUFFIX:
+        return True
+    try:
+        if not path.is_file():
+            return False
+        with zipfile.ZipFile(path) as archive:
+            return _INDEX in archive.namelist()
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
+def read_index(path: Path) -> list[Entry]:
     with _opened(path) as (_, index):
-        return list(from_json(tuple[str, ...], index["cases"]))
+        entries = list(from_json(tuple[Entry, ...], index["cases"]))
+        if not entries or any(entry.count < 1 for entry in entries):
+            raise ValueError("its list of cases is not valid")
+        return entries
+
+
+def read_source(path: Path, number: int) -> bytes:
+    with _opened(path) as (archive, _):
+        return archive.read(f"{number}/{_SOURCE}")
 
 
 def read_artifact(path: Path, number: int) -> Artifact:
     with _opened(path) as (archive, _):
-        manifest = from_json(Manifest, json.loads(archive.read(f"{number}/manifest.json")))
-        blobs = (archive.read(f"{number}/{name}") for name in ("module.vmfb", "source.mlirbc"))
+        manifest = from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
+        blobs = (archive.read(f"{number}/{part}") for part in (_BINARY, _SOURCE))
         return Artifact(manifest, *blobs)
 
 
@@ -58,10 +131,10 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
             index = json.loads(archive.read(_INDEX))
             if index["format"] != FORMAT:
                 raise FileFormatError(f"{path} is not a stridewise bundle")
-            if index["version"] != FORMAT_VERSION:
+            if index["version"] > FORMAT_VERSION:
                 raise FileFormatError(
                     f"{path} is a bundle of format {index['version']}, and this release reads "
-                    f"format {FORMAT_VERSION}: upgrade stridewise"
+                    f"up to format {FORMAT_VERSION}: upgrade stridewise"
                 )
             yield archive, index
     except FileFormatError:

@@ -1,5 +1,6 @@
 """A compiled program and all that is known about it. Needs neither torch nor IREE."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,18 @@ ENTRY_POINT = "main"
 
 # A CPU binary holds these bytes where the runtime must put the address of its thread team.
 TEAM_MARKER = b"stridewise.team1"
+
+# The keys of a GPU dispatch's resources. Registers and spills are for one thread.
+REGISTERS = "registers"
+SPILL_BYTES = "spill_bytes"
+SHARED_MEMORY_BYTES = "shared_memory_bytes"
+WORKGROUP_SIZE = "workgroup_size"
+MATRIX_INSTRUCTIONS = "matrix_instructions"
+
+
+def plain_symbol(name: str) -> str:
+    """A kernel's name as PTX and Metal spell it."""
+    return re.sub(r"\W", "_", name)
 
 
 @dataclass(frozen=True)

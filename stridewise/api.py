@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from stridewise.errors import InvalidValueError, UnsupportedError
-from stridewise.passes.archive import case_names, read_artifact
+from stridewise.errors import InvalidValueError
+from stridewise.passes.archive import read_artifact, read_index
 from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.opening import present_gpu
+from stridewise.runtime_bench.runtime.opening import check_if_present, default_target, present_gpu
+from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
     from stridewise.passes.export.program import Program
@@ -27,7 +29,7 @@ def export(
     source: Source, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
 ) -> Program:
     """Trace a signature, or a module on example arguments whose strides give the layouts."""
-    _require_compiler()
+    require_compiler()
     from stridewise.passes.export.exporter import export_module, export_signature
     from stridewise.passes.export.program import Program
 
@@ -51,18 +53,20 @@ def compile(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    target: str = "cpu",
+    target: str | None = None,
     device: str | None = None,
     winograd: bool = True,
 ) -> Kernel:
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
+    The default target is the one that `device` runs, or else the CPU.
     `winograd=False` keeps to direct kernels, in which a NaN reaches only the outputs that read it.
     """
-    _require_compiler()
+    require_compiler()
     from stridewise.passes.compiler.driver import compile_program
     from stridewise.passes.compiler.targets import resolve_target
 
+    target = target or default_target(device)
     resolved = resolve_target(target, present_gpu(target, device))
     program = export(source, args, kwargs)
     return Kernel(compile_program(program, resolved, Options(winograd=winograd)), device)
@@ -72,7 +76,8 @@ def load(
     path: str | os.PathLike[str], *, device: str | None = None, case: str | None = None
 ) -> Kernel:
     """Open a bundle. `case` names the one to take, if it has several."""
-    names = case_names(Path(path))
+    entries = read_index(Path(path))
+    names = [entry.name for entry in entries]
     if case is None and len(names) == 1:
         case = names[0]
     if case not in names:
@@ -80,7 +85,11 @@ def load(
         raise InvalidValueError(
             f"{path} {problem}: pass case= one of {', '.join(map(repr, names))}"
         )
-    return Kernel(read_artifact(Path(path), names.index(case)), device)
+    number = names.index(case)
+    check_release(str(path), entries[number].iree_version)
+    artifact = read_artifact(Path(path), number)
+    check_if_present(artifact.manifest.target, device)
+    return Kernel(artifact, device)
 
 
 def profile(
@@ -97,12 +106,3 @@ def profile(
             f"profile takes what compile or load returns, got {type(kernel).__name__}"
         )
     return profile_kernel(kernel, args, kwargs)
-
-
-def _require_compiler() -> None:
-    try:
-        import iree.compiler  # noqa: F401
-    except ImportError:
-        raise UnsupportedError(
-            "compiling needs the package iree-base-compiler; without it, only bundles run"
-        ) from None

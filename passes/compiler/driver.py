@@ -1,13 +1,20 @@
 """A program and a target to an artifact."""
 
+import io
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+
+from iree.compiler import ir
 
 from stridewise.passes.artifact import Artifact, Listing, Manifest, Options
 from stridewise.passes.compiler.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version, run_compiler
-from stridewise.passes.compiler.executables import arena_bytes_of, dispatches_of
-from stridewise.passes.compiler.listings import read_assembly, read_sources
+from stridewise.passes.compiler.executables import arena_bytes_of, dispatches_of, exports_of
+from stridewise.passes.compiler.gpu_code import read_gpu_code
+from stridewise.passes.compiler.listings import read_assembly, read_sources, write_dump
+from stridewise.passes.compiler.ptxas import ptxas_path
+from stridewise.passes.compiler.refusals import check_supported
 from stridewise.passes.compiler.targets import compiler_flags
 from stridewise.passes.compiler.team import join_team
 from stridewise.passes.export.exporter import export_signature
@@ -19,6 +26,9 @@ from stridewise.passes.transforms.pipeline import PIPELINE, STOCK_PIPELINE, run_
 
 # We read and amend the module at this point, between code generation and serialization.
 _HALFWAY = "executable-targets"
+# The last version that stores an op's properties by name. Later ones store them by position, which
+# a release that gives the op another property misreads. Text would double the size of the weights.
+_LASTING_BYTECODE = 4
 
 
 def compile_signature(signature: Signature, target: Target, options: Options) -> Artifact:
@@ -28,34 +38,51 @@ def compile_signature(signature: Signature, target: Target, options: Options) ->
 def compile_program(program: Program, target: Target, options: Options) -> Artifact:
     """Compile, or fetch from the cache."""
     described = (program.name, program.interface, program.signature)
-    settings = (target, options, compiler_flags(target), iree_version())
+    assembler = ptxas_path() if target.backend == "cuda" else None
+    settings = (target, options, compiler_flags(target), iree_version(), assembler)
     key = cache_key(program.bytecode, *described, *settings)
     return cached(key, lambda: build(program, Compilation(target, options)))
 
 
-def build(program: Program, compilation: Compilation) -> Artifact:
-    """Compile afresh."""
+def build(program: Program, compilation: Compilation, dump: Path | None = None) -> Artifact:
+    """Compile afresh. The folder `dump` gets the IR after each pass, and the kernels' code."""
     target, options = compilation.target, compilation.options
+    check_supported(program.interface, target)
     flags = compiler_flags(target)
-    module = parse_module(program.bytecode)
+    module = parse_module(program.bytecode, program.name)
+    source = _lasting_bytecode(module)
     stages = run_passes(module, STOCK_PIPELINE if options.stock else PIPELINE, compilation)
-    with tempfile.TemporaryDirectory(prefix="stridewise-") as dumps:
+    with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
+        dumps = Path(folder)
         first_half = [
             f"--compile-to={_HALFWAY}",
             "--emit-mlir-bytecode",
             f"--iree-hal-dump-executable-sources-to={dumps}",
         ]
         module = parse_module(run_compiler(to_bytecode(module), [*flags, *first_half]))
-        sources = read_sources(Path(dumps))
+        sources = read_sources(dumps)
         on_team = isinstance(target, CpuTarget) and not options.stock
         symbols, scratch_bytes = join_team(module) if on_team else ((), 0)
         second_half = [
             f"--compile-from={_HALFWAY}",
             f"--iree-hal-dump-executable-intermediates-to={dumps}",
+            f"--iree-hal-dump-executable-binaries-to={dumps}",
         ]
         binary = run_compiler(to_bytecode(module), [*flags, *second_half])
-        assembly = read_assembly(Path(dumps), list(sources))
-    listings = {name: Listing(source, assembly.get(name)) for name, source in sources.items()}
+        if dump:
+            write_dump(dump, stages, sources, dumps)
+        if isinstance(target, CpuTarget):
+            code, assembly = {}, read_assembly(dumps, list(sources))
+        else:
+            code = read_gpu_code(dumps, target, exports_of(module))
+            assembly = {name: kernel.assembly for name, kernel in code.items() if kernel.assembly}
+    listings = {name: Listing(text, assembly.get(name)) for name, text in sources.items()}
+    dispatches = tuple(
+        replace(dispatch, resources=code[dispatch.name].resources)
+        if dispatch.name in code
+        else dispatch
+        for dispatch in dispatches_of(module, compilation.kernels, listings)
+    )
     manifest = Manifest(
         name=program.name,
         target=target,
@@ -63,7 +90,7 @@ def build(program: Program, compilation: Compilation) -> Artifact:
         iree_version=iree_version(),
         flags=tuple(flags),
         interface=program.interface,
-        dispatches=dispatches_of(module, compilation.kernels, listings),
+        dispatches=dispatches,
         arena_bytes=arena_bytes_of(module),
         scratch_bytes=scratch_bytes,
         symbols=symbols,
@@ -71,4 +98,10 @@ def build(program: Program, compilation: Compilation) -> Artifact:
         listings=listings,
         signature=program.signature,
     )
-    return Artifact(manifest, binary, program.bytecode)
+    return Artifact(manifest, binary, source)
+
+
+def _lasting_bytecode(module: ir.Module) -> bytes:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream, desired_version=_LASTING_BYTECODE)
+    return stream.getvalue()

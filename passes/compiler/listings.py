@@ -1,13 +1,16 @@
 """Each kernel's IR and assembly, from the files that iree-compile dumps."""
 
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from stridewise.passes.artifact import Stage, plain_symbol
 from stridewise.passes.compiler.team import WORKGROUP_SUFFIX
 
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')
-_DEBUG_LINE = re.compile(r"^\s*(\.loc|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTILINE)
+_CODE_SUFFIXES = (".s", ".ptx", ".spv", ".rocmasm", ".metal")
+_DEBUG_LINE = re.compile(r"^\s*(\.loc\b|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTILINE)
 
 
 def read_sources(folder: Path) -> dict[str, str]:
@@ -22,5 +25,23 @@ def read_assembly(folder: Path, names: Sequence[str]) -> dict[str, str]:
         label = rf'^"?{re.escape(name)}(?:{WORKGROUP_SUFFIX})?"?:.*?^\.Lfunc_end'
         # The kernel is the longer of the two; the other is its launcher.
         if bodies := re.findall(label, text, re.MULTILINE | re.DOTALL):
-            assembly[name] = _DEBUG_LINE.sub("", max(bodies, key=len)).removesuffix(".Lfunc_end")
+            assembly[name] = without_debug_lines(max(bodies, key=len)).removesuffix(".Lfunc_end")
     return assembly
+
+
+def without_debug_lines(assembly: str) -> str:
+    return _DEBUG_LINE.sub("", assembly)
+
+
+def write_dump(
+    folder: Path, stages: Sequence[Stage], sources: Mapping[str, str], dumped: Path
+) -> None:
+    """Our passes' IR, each kernel's IR, and the code among the files in `dumped`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, stage in enumerate(stages):
+        (folder / f"{number}-{stage.name}.mlir").write_text(stage.ir)
+    for name, source in sources.items():
+        (folder / f"kernel-{plain_symbol(name)}.mlir").write_text(source)
+    for path in dumped.iterdir():
+        if path.suffix in _CODE_SUFFIXES:
+            shutil.copyfile(path, folder / (plain_symbol(path.stem) + path.suffix))

@@ -11,6 +11,11 @@ import stridewise
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import Environment
 
+_ON_A_GPU = (
+    "data stays on the device, inputs rotate past its L2 cache, and each call waits for "
+    "completion; kernels are timed by the device's clock"
+)
+
 
 def describe_environment(
     device: str, target: str, flags: Sequence[str], effort: Effort, options: Sequence[str] = ()
@@ -26,7 +31,7 @@ def describe_environment(
             "python": platform.python_version(),
         },
         flags=tuple(flags),
-        timing_method=str(effort),
+        timing_method=str(effort) if target.startswith("cpu") else f"{effort}; {_ON_A_GPU}",
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         options=tuple(options),
     )

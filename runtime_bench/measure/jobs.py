@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,8 +10,10 @@ import torch
 from stridewise.errors import StridewiseError
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure import profiling
+from stridewise.runtime_bench.measure.peers import eager_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult
 from stridewise.runtime_bench.runtime.kernel import Kernel
@@ -22,12 +25,18 @@ STOCK = "stock"
 
 @dataclass(frozen=True)
 class Job:
-    """`build` compiles the case, or reads it from a bundle."""
+    """`build` compiles the case, or reads it from a bundle. A model has no signature."""
 
-    signature: Signature
+    signature: Signature | None
     build: Callable[[Options], Artifact]
     count: int = 1
     label: str | None = None
+    # Where it differs from the signature's.
+    stored_name: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.stored_name or (self.signature.name if self.signature else "model")
 
 
 @dataclass(frozen=True)
@@ -54,32 +63,38 @@ def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
     """A case that fails is a result like any other."""
     signature, code = job.signature, None
     try:
-        profiling.require_room_to_verify(signature)
+        if signature:
+            profiling.require_room_to_verify(signature)
         started = time.perf_counter()
         kernel = Kernel(job.build(settings.options), settings.device)
         seconds = time.perf_counter() - started
-        code = profiling.code_of(kernel.artifact.manifest)
-        inputs = signature.sample_args()
-        peers = {way: _peer(way, job, settings, inputs) for way in settings.peers}
-        working = {way: call for way, call in peers.items() if call}
-        case = profiling.measure(kernel, signature, inputs, settings.effort, working)
+        manifest = kernel.artifact.manifest
+        code = profiling.code_of(manifest)
+        inputs = kernel.placed(
+            signature.sample_args() if signature else random_tensors(manifest.interface.inputs, 0)
+        )
+        peers = _peers(job, kernel, settings, inputs)
+        case = profiling.measure(kernel, signature, inputs, settings.effort, peers)
         case = replace(case, compile_seconds=seconds)
     except (StridewiseError, MemoryError, RuntimeError) as error:
-        case = profiling.describe_case(signature.name, signature.to_json())
+        case = profiling.describe_case(job.name, signature.to_json() if signature else None)
         case = replace(case, status="failed", reason=str(error) or type(error).__name__)
-    name = f"{job.label}: {signature.name}" if job.label else signature.name
-    return replace(case, name=name, count=job.count, command=driver_command(signature)), code
+    name = f"{job.label}: {job.name}" if job.label else job.name
+    command = driver_command(signature) if signature else None
+    return replace(case, name=name, count=job.count, command=command), code
 
 
-def _peer(way: str, job: Job, settings: Settings, inputs: Sequence[torch.Tensor]) -> Call | None:
-    """None if this peer cannot compute the case, or gets it wrong: its time would mean nothing."""
-    try:
-        if way == EAGER:
-            call = job.signature.baseline(*inputs)
-            call()
-            return call
-        stock = Kernel(job.build(replace(settings.options, stock=True)), settings.device)
-        wrong = profiling.check(stock, job.signature, inputs).fault
-        return None if wrong else lambda: stock.run(inputs)
-    except (StridewiseError, RuntimeError):
-        return None
+def _peers(
+    job: Job, kernel: Kernel, settings: Settings, inputs: Sequence[torch.Tensor]
+) -> dict[str, Call]:
+    """A peer that cannot compute the case, or gets it wrong, is left out."""
+    peers: dict[str, Call] = {}
+    if job.signature and EAGER in settings.peers:
+        with suppress(StridewiseError, RuntimeError):
+            peers |= eager_peer(kernel.session, job.signature, inputs)
+    if job.signature and STOCK in settings.peers:
+        with suppress(StridewiseError, RuntimeError):
+            stock = Kernel(job.build(replace(settings.options, stock=True)), settings.device)
+            if not profiling.check(stock, job.signature, inputs).fault:
+                peers[STOCK] = profiling.timed_call(stock, inputs)
+    return peers

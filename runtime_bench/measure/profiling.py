@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty, random_tensors, require_memory
 from stridewise.runtime_bench.measure.environment import describe_environment
+from stridewise.runtime_bench.measure.peers import best_exact_cudnn, eager_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import Verdict, poisoned, verify
 from stridewise.runtime_bench.profiles.profile import Profile
@@ -24,9 +26,14 @@ from stridewise.runtime_bench.profiles.results import (
     KernelResult,
     Timing,
 )
+from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
+from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 
 _TRACED_CALLS = range(3, 41)
+_TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
 # Bytes for each element while verifying: the float64 reference and what is derived from it.
 _VERIFYING_BYTES = 32
 
@@ -53,8 +60,28 @@ def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) 
     outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
     session.poison()
     kernel.run(inputs, outputs)
-    references = signature.reference(*(tensor.cpu() for tensor in inputs))
+    references = signature.reference(*(tensor.to(_reference_device(session)) for tensor in inputs))
     return verify(outputs, references, signature.least_tolerance)
+
+
+def _reference_device(session: Session) -> torch.device:
+    """What fills a GPU would take a CPU minutes in float64, so Vulkan borrows torch's GPU."""
+    if (
+        isinstance(session, VulkanSession)
+        and not session.gpu.software
+        and torch.cuda.is_available()
+    ):
+        return torch.device("cuda")
+    return session.torch_device
+
+
+def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
+    """On a GPU it leaves out the transfers."""
+    session = kernel.session
+    if isinstance(session, GpuSession):
+        with session.lock:
+            return session.rotating(lambda: session.bind(inputs))
+    return lambda: kernel.run(inputs)
 
 
 def measure(
@@ -77,13 +104,17 @@ def measure(
     )
     if verdict.fault:
         return replace(case, status="wrong", reason=verdict.fault)
-    calls = {DIRECT: lambda: kernel.run(inputs), **peers}
-    shares_threads = session.uri == "cpu" and set(peers) <= {EAGER}
-    with torch.no_grad():
-        timings = time_in_rounds(calls, effort, pause=not shares_threads)
-    wanted = int(effort.seconds / 3 * 1e6 / timings[DIRECT].median_us)
-    with session.lock:
+    calls = {DIRECT: timed_call(kernel, inputs), **peers}
+    on_torch_gpu = isinstance(session, TorchGpuSession)
+    # A pause would also let a GPU lower its clocks.
+    pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= {EAGER})
+    with session.lock, torch.no_grad(), best_exact_cudnn() if on_torch_gpu else nullcontext():
+        timings = time_in_rounds(calls, effort, pause)
+        wanted = int(effort.seconds / 3 * 1e6 / timings[DIRECT].median_us)
         times = session.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
+        if isinstance(session, GpuSession):
+            moves = time_in_rounds({"": session.transfer(inputs)}, _TRANSFER_EFFORT, pause=False)
+            case = replace(case, transfer_us=moves[""].median_us)
     kernels = tuple(
         KernelResult(dispatch, Timing((tuple(samples),)) if samples else None)
         for dispatch, samples in zip(manifest.dispatches, times)
@@ -105,10 +136,10 @@ def profile_kernel(
     manifest, effort = kernel.artifact.manifest, Effort()
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if args is None and kwargs is None:
-        inputs = list(random_tensors(manifest.interface.inputs, seed=0))
+        inputs = kernel.placed(random_tensors(manifest.interface.inputs, seed=0))
     else:
         inputs = kernel.conformed(args or (), dict(kwargs or {}))
-    peers = {EAGER: signature.baseline(*inputs)} if signature else {}
+    peers = eager_peer(kernel.session, signature, inputs) if signature else {}
     case = measure(kernel, signature, inputs, effort, peers)
     device = kernel.session.device_name
     environment = describe_environment(device, kernel.target, manifest.flags, effort)

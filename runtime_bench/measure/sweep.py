@@ -38,7 +38,7 @@ def sweep(
                 writer.add(case, code)
 
         for job in batch.jobs:
-            announce(job.signature.name)
+            announce(job.name)
             record(*run_job(job, settings))
         for op in batch.skipped:
             case = describe_case(f"{op.op} at {op.origin}", None)

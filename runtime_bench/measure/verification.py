@@ -31,7 +31,11 @@ def verify(
 ) -> Verdict:
     """The first wrong result's verdict, or else the one with the largest error."""
     verdicts = [
-        _verify(result.cpu(), reference, max(TOLERANCES.get(result.dtype, 0), least_tolerance))
+        _verify(
+            result.to(reference.device),
+            reference,
+            max(TOLERANCES.get(result.dtype, 0), least_tolerance),
+        )
         for result, reference in zip(results, references, strict=True)
     ]
     wrong = (verdict for verdict in verdicts if verdict.fault)

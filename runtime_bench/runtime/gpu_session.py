@@ -1,7 +1,6 @@
 """What sessions on a GPU have in common."""
 
 import itertools
-import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,13 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stridewise.errors import DeviceError
-from stridewise.passes.artifact import Manifest
+from stridewise.passes.artifact import SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Manifest, plain_symbol
 from stridewise.runtime_bench.runtime.gpu import Gpu
 from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
 
 Call = Callable[[], object]
 
-_MOST_COPIES = 64
+_MOST_COPIES = 256
 
 
 class GpuSession(Session):
@@ -48,26 +47,21 @@ class GpuSession(Session):
 
     def _deal(self, launches: Sequence[tuple[str, float]], calls: int) -> list[list[float]]:
         """Times by dispatch for the last `calls` calls, without those of loading or warming up."""
-        names = [_symbol(dispatch.name) for dispatch in self.manifest.dispatches]
+        names = [plain_symbol(dispatch.name) for dispatch in self.manifest.dispatches]
         wanted = Counter(names * calls)
         latest = []
         for name, microseconds in reversed(launches):
-            if wanted[symbol := _symbol(name)] > 0:
+            if wanted[symbol := plain_symbol(name.removesuffix(".kd"))] > 0:
                 wanted[symbol] -= 1
                 latest.append((symbol, microseconds))
         return times_by_dispatch(names, latest[::-1])
 
 
-def _symbol(name: str) -> str:
-    """PTX has "_" for every character that it does not allow, and HIP adds a suffix."""
-    return re.sub(r"\W", "_", name.removesuffix(".kd"))
-
-
 def _check_resources(manifest: Manifest, gpu: Gpu) -> None:
     """Vulkan does not check these, and exceeding them is undefined."""
     limits = {
-        "shared_memory_bytes": (gpu.target.shared_memory_bytes, "bytes of shared memory"),
-        "workgroup_size": (gpu.target.workgroup_threads, "threads in a workgroup"),
+        SHARED_MEMORY_BYTES: (gpu.target.shared_memory_bytes, "bytes of shared memory"),
+        WORKGROUP_SIZE: (gpu.target.workgroup_threads, "threads in a workgroup"),
     }
     for dispatch, (key, (limit, unit)) in itertools.product(manifest.dispatches, limits.items()):
         if (needed := dispatch.resources.get(key, 0)) > limit:

@@ -106,7 +106,11 @@ class Kernel:
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
-        given, device = self._flatten(tuple(args), kwargs), self.session.torch_device
+        return self.placed(self._flatten(tuple(args), kwargs))
+
+    def placed(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Flat arguments, copied where they are on another device or in another layout."""
+        device = self.session.torch_device
         return [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

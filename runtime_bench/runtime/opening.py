@@ -40,6 +40,20 @@ def present_gpu(target: str, device: str | None) -> GpuTarget | None:
     return None
 
 
+def default_target(device: str | None) -> str:
+    return BACKENDS[driver_of(device or "cpu")]
+
+
+def check_if_present(target: Target, device: str | None) -> None:
+    """Raises if the device cannot run the target. One that is absent fails only a call."""
+    if isinstance(target, CpuTarget):
+        check_processor(target)
+        return
+    device = check_device(target, device)
+    if present_gpu(target.backend, device):
+        check_gpu(target, find_gpu(device))
+
+
 def check_device(target: Target, device: str | None) -> str:
     """`device`, or the target's default one. It need not be present."""
     default = next(driver for driver, backend in BACKENDS.items() if backend == target.backend)

@@ -28,7 +28,7 @@ class Session(ABC):
     torch_device = torch.device("cpu")
 
     def __init__(self, manifest: Manifest, uri: str) -> None:
-        _check_release(manifest)
+        check_release(manifest.name, manifest.iree_version)
         self.manifest, self.uri = manifest, uri
         self.lock = threading.RLock()
         self._context: Any = None
@@ -102,12 +102,12 @@ def times_by_dispatch(
     return times
 
 
-def _check_release(manifest: Manifest) -> None:
+def check_release(name: str, iree_version: str) -> None:
     installed = metadata.version("iree-base-runtime")
-    if manifest.iree_version.split(".")[:2] != installed.split(".")[:2]:
+    if iree_version.split(".")[:2] != installed.split(".")[:2]:
         raise FileFormatError(
-            f"{manifest.name} was compiled with IREE {manifest.iree_version}, and the runtime here "
-            f"is {installed}. Rebuild it: stridewise compile OLD.swb --output NEW.swb"
+            f"{name} was compiled with IREE {iree_version}, and the runtime here is {installed}. "
+            "Rebuild it: stridewise compile OLD.swb --output NEW.swb"
         )
 
 

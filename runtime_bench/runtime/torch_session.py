@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,8 +43,13 @@ class TorchGpuSession(GpuSession):
             self._invoke(self._borrow((*inputs, *outputs)))
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
-        copies, outputs = self._place(inputs), self._outputs(self.torch_device)
+        copies, outputs = self._place(inputs), self._bound_outputs
         return lambda: self.run(copies, outputs)
+
+    @cached_property
+    def _bound_outputs(self) -> list[torch.Tensor]:
+        """Shared by bound calls, as torch's allocator would give them all the same block."""
+        return self._outputs(self.torch_device)
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
         there = zip(self._place(inputs), [tensor.cpu() for tensor in inputs])

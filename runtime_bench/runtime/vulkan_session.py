@@ -1,6 +1,7 @@
 """A binary on a Vulkan device. torch has no tensors there, so every call copies in and out."""
 
 import ctypes
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +82,12 @@ class VulkanSession(GpuSession):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
         sizes = [*self._sizes[self._first_output :], self.manifest.arena_bytes]
-        launches = trace_launches(self._binary, self.uri, contents, sizes, calls)
+        try:
+            launches = trace_launches(self._binary, self.uri, contents, sizes, calls)
+        except DeviceError as error:
+            # Not every device has timestamps, and the time of the whole call still stands.
+            warnings.warn(f"kernels cannot be timed on {self.gpu.name}: {error}", stacklevel=1)
+            launches = []
         return self._deal(launches, calls)
 
     def close(self) -> None:

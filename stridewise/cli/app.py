@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from stridewise.cli import cases, devices, diff, export, opt, report, run
+from stridewise.cli import cases, compile, devices, diff, export, opt, report, run, tui
 from stridewise.cli.common import TAKES_DRIVER_FLAGS, USAGE, complain
 from stridewise.errors import StridewiseError
 
@@ -16,11 +16,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings=TAKES_DRIVER_FLAGS)(run.run)
+app.command(context_settings=TAKES_DRIVER_FLAGS)(compile.compile)
 app.command(context_settings=TAKES_DRIVER_FLAGS)(export.export)
 app.command()(opt.opt)
 app.command(context_settings=TAKES_DRIVER_FLAGS)(cases.cases)
 app.command()(report.report)
 app.command()(diff.diff)
+app.command()(tui.tui)
 app.command()(devices.devices)
 
 

@@ -1,6 +1,7 @@
 """`stridewise cases`: what a workload holds."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,8 +18,12 @@ def cases(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")] = False,
 ) -> None:
     """List the distinct cases of a workload, with their counts. Compiles nothing."""
+    from stridewise.cli.inputs import bundle_among
     from stridewise.runtime_bench.workloads.reading import read_workload
 
+    if bundle := bundle_among(words):
+        _list_bundle(bundle, as_json)
+        return
     workload = read_workload(words)
     if as_json:
         for case in workload.cases:
@@ -31,6 +36,22 @@ def cases(
         raise typer.Exit(USAGE)
     if workload.errors:
         raise typer.Exit(FAILURE)
+
+
+def _list_bundle(path: Path, as_json: bool) -> None:
+    from stridewise.passes.archive import read_index
+
+    entries = read_index(path)
+    if as_json:
+        for entry in entries:
+            described = entry.signature or {"op": "model", "name": entry.name}
+            print(json.dumps({**described, "count": entry.count}))
+    else:
+        print("count  case")
+        for entry in entries:
+            print(printable(f"{entry.count:>5}  {entry.name}  {entry.label or ''}".rstrip()))
+    built = f"compiled for {entries[0].target} with IREE {entries[0].iree_version}"
+    complain(f"Distinct cases: {len(entries):,}, {built}.")
 
 
 def _print_table(workload: "Workload") -> None:

@@ -20,11 +20,17 @@ WorkloadWords = Annotated[
     list[str],
     typer.Argument(
         metavar="WORKLOAD",
-        help="A MIOpenDriver command, a workload file, or - for standard input.",
+        help="A MIOpenDriver command, a workload file, a bundle, or - for standard input.",
         show_default=False,
     ),
 ]
-TargetName = Annotated[str | None, typer.Option(help="cpu (the default) or cpu:<llvm cpu name>.")]
+TargetName = Annotated[
+    str | None,
+    typer.Option(
+        help="cpu (the default), cpu:<llvm cpu name>, cuda[:sm_NN], rocm:<gfx>, "
+        "vulkan[:arch], metal or auto."
+    ),
+]
 Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels as well as direct ones.")]
 
 

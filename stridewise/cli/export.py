@@ -11,12 +11,12 @@ CASE_SEPARATOR = "// -----"
 def export(words: WorkloadWords) -> None:
     """Print each case as torch-dialect MLIR."""
     from stridewise import api
-    from stridewise.cli.inputs import read_cases
+    from stridewise.cli.inputs import read_sources
 
-    workload = read_cases(words)
-    for number, case in enumerate(workload.cases):
+    sources, workload = read_sources(words)
+    for number, source in enumerate(sources):
         if number:
             print(CASE_SEPARATOR)
-        print(f"// {case.signature.name}\n{api.export(case.signature).mlir}")
+        print(f"// {source.program.name}\n{api.export(source.program).mlir}")
     if workload.errors:
         raise typer.Exit(FAILURE)

@@ -1,13 +1,41 @@
-"""A WORKLOAD argument to the jobs that it holds."""
+"""A WORKLOAD argument to the cases or the jobs that it holds."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stridewise.cli.common import complain
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.measure.jobs import Batch, Job
+from stridewise.passes.archive import is_bundle, read_index
+from stridewise.passes.compiler.presence import require_compiler
 from stridewise.runtime_bench.workloads.reading import read_workload
 from stridewise.runtime_bench.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from stridewise.passes.export.program import Program
+    from stridewise.passes.signatures.signature import Signature
+    from stridewise.passes.targets import Target
+    from stridewise.runtime_bench.measure.jobs import Batch
+
+
+@dataclass(frozen=True)
+class Source:
+    """A case that can be compiled."""
+
+    program: "Signature | Program"
+    count: int
+    label: str | None
+
+
+def bundle_among(words: Sequence[str]) -> Path | None:
+    if not words or not is_bundle(Path(words[0])):
+        return None
+    if len(words) > 1:
+        what = "unknown flag" if words[1].startswith("-") else "unexpected"
+        raise InvalidValueError(f"{what} {words[1]!r} after the bundle {words[0]}")
+    return Path(words[0])
 
 
 def read_cases(words: Sequence[str]) -> Workload:
@@ -21,12 +49,42 @@ def read_cases(words: Sequence[str]) -> Workload:
     return workload
 
 
-def read_input(words: Sequence[str], target_name: str | None) -> Batch:
-    from stridewise.passes.compiler.driver import compile_signature
-    from stridewise.passes.compiler.targets import compiler_flags, resolve_target
+def read_sources(words: Sequence[str]) -> tuple[list[Source], Workload]:
+    """The cases of a workload or a bundle, and what else a workload held."""
+    require_compiler()
+    if bundle := bundle_among(words):
+        from stridewise.runtime_bench.measure.bundled import stored_program
 
+        return [
+            Source(stored_program(bundle, number, entry), entry.count, entry.label)
+            for number, entry in enumerate(read_index(bundle))
+        ], Workload()
     workload = read_cases(words)
-    target = resolve_target(target_name or "cpu")
+    return [Source(case.signature, case.count, case.label) for case in workload.cases], workload
+
+
+def find_target(name: str | None, device: str | None = None) -> "Target":
+    """With no name, what `device` runs, or else the CPU."""
+    require_compiler()
+    from stridewise.passes.compiler.targets import resolve_target
+    from stridewise.runtime_bench.runtime.opening import default_target, present_gpu
+
+    name = name or default_target(device)
+    return resolve_target(name, present_gpu(name, device))
+
+
+def read_input(words: Sequence[str], target_name: str | None, device: str | None) -> "Batch":
+    from stridewise.runtime_bench.measure.bundled import bundle_batch
+    from stridewise.runtime_bench.measure.jobs import Batch, Job
+
+    if bundle := bundle_among(words):
+        return bundle_batch(bundle, target_name, device)
+    workload = read_cases(words)
+    target = find_target(target_name, device)
+
+    from stridewise.passes.compiler.driver import compile_signature
+    from stridewise.passes.compiler.targets import compiler_flags
+
     jobs = [
         Job(
             case.signature,

@@ -27,14 +27,16 @@ def opt(
         reason = error.strerror if isinstance(error, OSError) else "it is not text"
         raise InvalidValueError(f"cannot read {file}: {reason}") from None
 
+    from stridewise.cli.inputs import find_target
+
+    resolved = find_target(target)
+
     from stridewise.passes.artifact import Options
-    from stridewise.passes.compiler.targets import resolve_target
     from stridewise.passes.export.program import parse_module
     from stridewise.passes.transforms.base import Compilation
     from stridewise.passes.transforms.pipeline import PIPELINE, passes_named, run_passes
 
     steps = PIPELINE if passes is None else passes_named(re.findall(r"[^,\s]+", passes))
-    resolved = resolve_target(target or "cpu")
     for number, part in enumerate(re.split(f"(?m)^{CASE_SEPARATOR}$", source)):
         module = parse_module(part, file)
         run_passes(module, steps, Compilation(resolved, Options(winograd=winograd)))

@@ -47,7 +47,7 @@ def run(
     from stridewise.runtime_bench.profiles.table import print_profile
 
     keep_freed_memory()
-    batch = read_input(words, target)
+    batch = read_input(words, target, device)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     settings = Settings(device, Options(winograd=winograd), Effort(seconds), peers)
     with progress(len(batch.jobs)) as announce:

@@ -1,0 +1,65 @@
+"""Compiles many programs at once. Tracing and our passes are Python, so it takes processes."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stridewise.errors import CompileError, StridewiseError
+from stridewise.passes.artifact import Artifact, Options
+from stridewise.passes.compiler.driver import build, compile_program
+from stridewise.passes.export.exporter import export_signature
+from stridewise.passes.export.program import Program
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.tensors import host_memory_bytes
+from stridewise.passes.targets import Target
+from stridewise.passes.transforms.base import Compilation
+
+# A worker takes seconds to import torch, and with its compiler about this much memory.
+_LEAST_TASKS_FOR_A_WORKER = 3
+_WORKER_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Task:
+    source: Signature | Program
+    target: Target
+    options: Options = field(default_factory=Options)
+    dump: Path | None = None
+
+
+def compile_all(
+    tasks: Sequence[Task], workers: int | None = None
+) -> Iterator[Artifact | StridewiseError]:
+    """The result of each task, in order. One that fails does not stop the others."""
+    workers = min(workers or _default_workers(len(tasks)), len(tasks))
+    if workers <= 1:
+        yield from map(_compile, tasks)
+        return
+    # A forked child would inherit IREE's and OpenMP's locks without their threads.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        yield from pool.map(_compile, tasks)
+    except BrokenProcessPool:
+        raise CompileError("a compiling process died, perhaps for lack of memory") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _default_workers(tasks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)
+
+
+def _compile(task: Task) -> Artifact | StridewiseError:
+    try:
+        source = task.source
+        program = export_signature(source) if isinstance(source, Signature) else source
+        if task.dump:
+            return build(program, Compilation(task.target, task.options), task.dump)
+        return compile_program(program, task.target, task.options)
+    except StridewiseError as error:
+        return error

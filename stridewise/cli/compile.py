@@ -1,0 +1,79 @@
+"""`stridewise compile`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain, progress
+from stridewise.errors import InvalidValueError, StridewiseError
+from stridewise.files import check_writable
+
+
+def compile(
+    words: WorkloadWords,
+    target: TargetName = None,
+    output: Annotated[Path | None, typer.Option(help="Write the bundle to this .swb file.")] = None,
+    dump: Annotated[
+        Path | None, typer.Option(help="Write each case's IR and assembly under this folder.")
+    ] = None,
+    winograd: Winograd = True,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Cases to compile at once. By default, one a core.")
+    ] = None,
+) -> None:
+    """Compile every case into a bundle, and print what each kernel needs."""
+    if output:
+        check_writable(output)
+
+    from stridewise.cli.inputs import bundle_among, find_target, read_sources
+    from stridewise.cli.static_report import print_static_report
+    from stridewise.passes.archive import Member, read_index, unique_names, write_archive
+    from stridewise.passes.artifact import Options
+
+    sources, workload = read_sources(words)
+    if not target and (bundle := bundle_among(words)):
+        target = read_index(bundle)[0].target
+    resolved = find_target(target)
+    for op in workload.skipped:
+        complain(f"{op.origin}: skipped {op.op}: {op.reason}")
+
+    from stridewise.passes.compiler.parallel import Task, compile_all
+
+    names = unique_names([source.program.name for source in sources])
+    tasks = [
+        Task(source.program, resolved, Options(winograd=winograd), folder)
+        for source, folder in zip(sources, _dump_folders(dump, names))
+    ]
+    members, results = [], compile_all(tasks, jobs)
+    with progress(len(tasks)) as announce:
+        for name, source in zip(names, sources):
+            announce(name)
+            if isinstance(result := next(results), StridewiseError):
+                complain(f"{name}: {result}")
+            else:
+                members.append(Member(result, source.count, source.label))
+    if members:
+        if output:
+            write_archive(output, members)
+            complain(f"Wrote {len(members):,} of {len(tasks):,} cases to {output}.")
+        else:
+            complain("No bundle was written: --output names one.")
+        print_static_report([member.artifact.manifest for member in members])
+    if workload.errors or len(members) < len(tasks):
+        raise typer.Exit(FAILURE)
+
+
+def _dump_folders(dump: Path | None, names: list[str]) -> list[Path | None]:
+    """One case goes in `dump` itself, and several each in a folder of their own."""
+    if not dump:
+        return [None] * len(names)
+    try:
+        dump.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidValueError(f"cannot make the folder {dump}: {error.strerror}") from None
+    if len(names) == 1:
+        return [dump]
+    slugs = ("-".join(re.findall(r"\w+", name))[:100] for name in names)
+    return [dump / f"{number:03}-{slug}" for number, slug in enumerate(slugs)]
