@@ -51,7 +51,7 @@ def comparison_lines(
         yield Text()
     yield from _unmatched("only before", comparison.only_before, width)
     yield from _unmatched("only after", comparison.only_after, width)
-    for sentence in _summary(pairs):
+    for sentence in summary_sentences(pairs):
         yield from paragraph(sentence, width)
 
 
@@ -88,7 +88,7 @@ def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> It
         yield Text()
 
 
-def _summary(pairs: Sequence[CasePair]) -> Iterator[str]:
+def summary_sentences(pairs: Sequence[CasePair]) -> Iterator[str]:
     if not pairs:
         return
     verdicts = Counter(pair.verdict for pair in pairs)

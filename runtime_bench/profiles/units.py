@@ -46,3 +46,18 @@ def relative_error(error: float | None) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number_of_bytes: int | None) -> str:
+    if number_of_bytes is None:
+        return UNMEASURED
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if number_of_bytes >= scale:
+            return f"{figure(number_of_bytes / scale)} {unit}"
+    return f"{number_of_bytes} B"
+
+
+def added_time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return UNMEASURED
+    return f"{'-' if microseconds < 0 else '+'}{duration(abs(microseconds))}"

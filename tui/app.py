@@ -1,0 +1,101 @@
+"""The dashboard: which profiles are open, and the way between its screens."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from stridewise.tui.open_profile import OpenProfile
+from stridewise.tui.screens.help import HelpScreen
+from stridewise.tui.screens.overview import OverviewScreen
+from stridewise.tui.screens.picker import PickerScreen
+from stridewise.tui.themes import DARK, LIGHT
+
+
+class Dashboard(App[None]):
+    TITLE = "stridewise"
+    CSS_PATH = "dashboard.tcss"
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("l", "switch_light", "Light or dark", show=False, tooltip="Switch the theme"),
+        Binding("question_mark", "help", "Help", tooltip="List the keys"),
+        Binding("q", "quit", "Quit"),
+    ]
+
+    def __init__(
+        self,
+        profile: OpenProfile | None = None,
+        baseline: OpenProfile | None = None,
+        folder: Path = Path(),
+    ) -> None:
+        super().__init__()
+        self.profile = profile
+        self.baseline = baseline
+        self.folder = folder
+        # Over SSH every frame of an animation is traffic.
+        self.animation_level = "none"
+        self.register_theme(DARK)
+        self.register_theme(LIGHT)
+        self.theme = DARK.name
+
+    def on_mount(self) -> None:
+        if self.profile is None:
+            self.action_choose_profile()
+            return
+        self.push_screen(OverviewScreen(self.profile))
+        if self.baseline:
+            self.action_compare()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        """Every key that has a tooltip is a command too."""
+        actions = set()
+        for node, binding, enabled, tooltip in screen.active_bindings.values():
+            if enabled and tooltip and not binding.system and binding.action not in actions:
+                actions.add(binding.action)
+                run = partial(self.run_action, binding.action, node)
+                key = self.get_key_display(binding)
+                yield SystemCommand(binding.description, f"{tooltip} ({key})", run)
+        for command in super().get_system_commands(screen):
+            if command.title in ("Theme", "Screenshot", "Quit"):
+                yield command
+
+    def action_help(self) -> None:
+        self.push_screen(HelpScreen())
+
+    def action_switch_light(self) -> None:
+        self.theme = LIGHT.name if self.current_theme.dark else DARK.name
+
+    def action_choose_profile(self) -> None:
+        self.push_screen(PickerScreen("Open a profile", self.folder), self._open)
+
+    def action_choose_baseline(self) -> None:
+        self.push_screen(PickerScreen("Choose a baseline", self.folder), self._compare_with)
+
+    def action_compare(self) -> None:
+        # It brings the detail screens with it, which the first paint can do without.
+        from stridewise.tui.screens.comparison import ComparisonScreen
+
+        if self.profile is None or self.baseline is None:
+            self.action_choose_baseline()
+        elif isinstance(self.screen, ComparisonScreen):
+            self.switch_screen(ComparisonScreen(self.profile, self.baseline))
+        else:
+            self.push_screen(ComparisonScreen(self.profile, self.baseline))
+
+    def _open(self, profile: OpenProfile | None) -> None:
+        if profile:
+            show = self.switch_screen if self.profile else self.push_screen
+            self.profile = profile
+            show(OverviewScreen(profile))
+        elif self.profile is None:
+            self.exit()
+
+    def _compare_with(self, baseline: OpenProfile | None) -> None:
+        if baseline:
+            self.baseline = baseline
+            self.action_compare()

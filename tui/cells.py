@@ -1,0 +1,66 @@
+"""Values as styled text. Whatever came from a file passes through `plain`, and is never markup."""
+
+import math
+from collections.abc import Iterable
+
+from textual.content import Content
+
+from stridewise.runtime_bench.profiles import units
+from stridewise.text import printable
+from stridewise.tui.themes import BAD, COMPUTE, COPY, DOUBTFUL, FAINT, GOOD, MUTED
+
+ESTIMATE = "≈"
+BAR_WIDTH = 10
+SHARE_WIDTH = BAR_WIDTH + 7
+
+_LOOK_OF_STATUS = {
+    "ok": ("✓", GOOD),
+    "wrong": ("✗", f"bold {BAD}"),
+    "failed": ("✗", f"bold {BAD}"),
+    "skipped": ("○", DOUBTFUL),
+}
+
+
+def plain(text: str | None, style: str = "") -> Content:
+    if not text or text == units.UNMEASURED:
+        return Content.styled(units.UNMEASURED, MUTED)
+    return Content.styled(printable(text), style) if style else Content(printable(text))
+
+
+def bar(fraction: float, copies: float = 0, width: int = BAR_WIDTH) -> Content:
+    """`copies` is the part of the bar that only moves data. It differs in shape, for NO_COLOR."""
+    filled = math.ceil(_clamped(fraction) * width - 1e-9)
+    copied = round(_clamped(copies) * filled)
+    return Content.assemble(
+        ("━" * (filled - copied), COMPUTE), ("═" * copied, COPY), ("─" * (width - filled), FAINT)
+    )
+
+
+def share(part: float | None, whole: float | None, longest: float | None, copies: float) -> Content:
+    """Bars are drawn against the longest, or a long table would have none to see."""
+    if part is None or not whole or not longest:
+        return plain(None).pad_left(5)
+    return Content.assemble(f"{part / whole:6.1%} ", bar(part / longest, copies))
+
+
+def speed(ratio: float | None) -> Content:
+    style = "" if ratio is None or 0.95 <= ratio <= 1.05 else GOOD if ratio > 1 else BAD
+    return plain(units.speed(ratio), style)
+
+
+def status(name: str, reason: str | None = None) -> Content:
+    mark, style = _LOOK_OF_STATUS[name]
+    label = Content.styled(f"{mark} {name}", style)
+    return Content.assemble(label, "  ", plain(reason.splitlines()[0])) if reason else label
+
+
+def paragraphs(text: str) -> str:
+    return "\n".join(printable(line.expandtabs(4)) for line in text.splitlines())
+
+
+def dimensions(sizes: Iterable[int], separator: str = "x") -> str:
+    return separator.join(map(str, sizes))
+
+
+def _clamped(fraction: float) -> float:
+    return min(fraction, 1) if fraction > 0 else 0

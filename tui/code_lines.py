@@ -1,0 +1,38 @@
+"""A listing, or the difference between two, as lines that are safe to show."""
+
+import difflib
+from typing import Literal, NamedTuple
+
+from stridewise.tui.cells import paragraphs
+
+_CONTEXT_LINES = 3
+
+
+class CodeLine(NamedTuple):
+    """A removed line, and the gap between two parts of a diff, have no number."""
+
+    number: int | None
+    text: str
+    change: Literal[" ", "+", "-"] = " "
+
+
+def listing_lines(text: str) -> list[CodeLine]:
+    return [CodeLine(number, line) for number, line in enumerate(_split(text), start=1)]
+
+
+def diff_lines(before: str, after: str) -> list[CodeLine]:
+    old, new = _split(before), _split(after)
+    lines: list[CodeLine] = []
+    for hunk in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):
+        if lines:
+            lines.append(CodeLine(None, "⋯"))
+        for tag, old_start, old_end, start, end in hunk:
+            same = tag == "equal"
+            if not same:
+                lines += [CodeLine(None, line, "-") for line in old[old_start:old_end]]
+            lines += [CodeLine(i + 1, new[i], " " if same else "+") for i in range(start, end)]
+    return lines
+
+
+def _split(text: str) -> list[str]:
+    return paragraphs(text).splitlines()

@@ -1,0 +1,108 @@
+"""A profile that the dashboard has open, and follows while a run adds to it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, get_args, get_type_hints
+
+from stridewise.errors import FileFormatError, InvalidValueError
+from stridewise.runtime_bench.profiles.reader import ProfileReader
+from stridewise.runtime_bench.profiles.results import Environment, Status
+from stridewise.runtime_bench.profiles.summary import CaseSummary
+
+SAMPLE = Path(__file__).with_name("sample.swp")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Times are count x median. Only verified cases have one."""
+
+    statuses: Counter[Status]
+    time_us: float | None
+    costliest_us: float | None
+    # Each case's share of copies among its kernels, weighted by the case's time.
+    copy_share: float | None
+    # The geometric mean.
+    speed_against_torch: float | None
+
+    @classmethod
+    def of(cls, cases: Sequence[CaseSummary]) -> Self:
+        costs = [cost_us(case) or 0 for case in cases]
+        traced = [(t, c.copy_share) for t, c in zip(costs, cases) if c.copy_share is not None]
+        traced_us = sum(cost for cost, _ in traced)
+        speeds = (case.speed_against_torch for case in cases)
+        logs = [math.log(speed) for speed in speeds if speed and speed > 0]
+        return cls(
+            Counter(case.status for case in cases),
+            sum(costs) or None,
+            max(costs, default=0) or None,
+            sum(cost * share for cost, share in traced) / traced_us if traced_us else None,
+            math.exp(sum(logs) / len(logs)) if logs else None,
+        )
+
+
+def cost_us(case: CaseSummary) -> float | None:
+    return None if case.median_us is None else case.calls * case.median_us
+
+
+@dataclass(frozen=True)
+class News:
+    """`replaced` means that a new run took the file's place, and `cases` is all of that run."""
+
+    reader: ProfileReader
+    inode: int
+    replaced: bool
+    cases: Sequence[CaseSummary]
+
+
+class OpenProfile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.reader = ProfileReader(path)
+        self._inode = self._current_inode()
+        self._revision = 0
+        self._by_key: dict[str, CaseSummary] = {}
+        self._add(_checked(self.reader.summaries(), path))
+
+    @property
+    def environment(self) -> Environment:
+        return self.reader.environment
+
+    def read_news(self) -> News | None:
+        """Changes nothing, so that it can wait for the writer's lock on another thread."""
+        inode = self._current_inode()
+        replaced = inode != self._inode
+        reader = ProfileReader(self.path) if replaced else self.reader
+        cases = _checked(reader.summaries(0 if replaced else self._revision), self.path)
+        return News(reader, inode, replaced, cases) if cases or replaced else None
+
+    def take(self, news: News) -> None:
+        if news.replaced:
+            self.reader, self._inode, self._revision, self._by_key = news.reader, news.inode, 0, {}
+        self._add(news.cases)
+
+    def _add(self, cases: Sequence[CaseSummary]) -> None:
+        self._by_key.update((case.key, case) for case in cases)
+        self._revision = max((case.revision for case in cases), default=self._revision)
+        self.cases = list(self._by_key.values())
+        self.totals = Totals.of(self.cases)
+
+    def _current_inode(self) -> int:
+        try:
+            return self.path.stat().st_ino
+        except OSError as error:
+            raise InvalidValueError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _checked(cases: list[CaseSummary], path: Path) -> list[CaseSummary]:
+    """SQLite lets any column hold any type, which would otherwise surface in mid-paint."""
+    for (name, kind), values in zip(get_type_hints(CaseSummary).items(), zip(*cases)):
+        if name == "status":
+            sound = set(values) <= set(get_args(Status))
+        else:
+            sound = set(map(type, values)) <= set(get_args(kind) or [kind])
+        if not sound:
+            raise FileFormatError(f"{path} is damaged: a case has an impossible {name}")
+    return cases

@@ -1,0 +1,41 @@
+"""One case: what a call costs beyond its kernels, its memory, and what each pass did."""
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Footer, TabbedContent, TabPane
+
+from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult
+from stridewise.tui import descriptions
+from stridewise.tui.screens.detail import DetailPage
+from stridewise.tui.tables.ways import WAY_TABLE, way_rows
+from stridewise.tui.widgets.facts import Facts
+from stridewise.tui.widgets.headlines import Headlines
+from stridewise.tui.widgets.histogram import Histogram
+from stridewise.tui.widgets.pass_browser import PassBrowser
+from stridewise.tui.widgets.sample_sequence import SampleSequence
+from stridewise.tui.widgets.small_table import SmallTable
+from stridewise.tui.widgets.title_bar import TitleBar
+
+
+class CaseScreen(DetailPage):
+    case: CaseResult
+
+    def compose(self) -> ComposeResult:
+        case = self.case
+        timing = case.timings.get(DIRECT) if case.status == "ok" else None
+        yield TitleBar(case.name, self.profile.path.name)
+        yield Headlines(descriptions.case_headlines(case))
+        with TabbedContent():
+            with TabPane("1 Summary"), VerticalScroll():
+                yield Facts("Case", descriptions.case_facts(case))
+                yield SmallTable("Ways of calling", WAY_TABLE, way_rows(case))
+                yield Facts("Memory plan", descriptions.memory_facts(case))
+                with Horizontal(classes="plots"):
+                    yield Histogram(timing)
+                    yield SampleSequence(timing)
+            yield TabPane("2 Passes", PassBrowser(self.read_code(case).stages))
+            with TabPane("3 Setup"), VerticalScroll():
+                if signature := descriptions.signature_facts(case):
+                    yield Facts("Signature", signature)
+                yield Facts("Environment", descriptions.environment_facts(self.profile.environment))
+        yield Footer(compact=True)

@@ -1,0 +1,149 @@
+"""A run's cases and their kernels: where does the time go?"""
+
+import asyncio
+from typing import ClassVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.widgets import Footer
+
+from stridewise.errors import StridewiseError
+from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.results import CaseResult
+from stridewise.runtime_bench.profiles.summary import CaseSummary
+from stridewise.tui import cells, descriptions
+from stridewise.tui.cells import plain
+from stridewise.tui.open_profile import OpenProfile
+from stridewise.tui.screens.page import Page
+from stridewise.tui.tables.cases import case_table, is_faulty
+from stridewise.tui.tables.kernels import KERNEL_TABLE, kernel_rows
+from stridewise.tui.themes import BAD, COMPUTE, COPY, MUTED
+from stridewise.tui.widgets.facts import Facts
+from stridewise.tui.widgets.headlines import Headlines
+from stridewise.tui.widgets.histogram import Histogram
+from stridewise.tui.widgets.sample_plot import SamplePlot
+from stridewise.tui.widgets.sample_sequence import SampleSequence
+from stridewise.tui.widgets.table_panel import TablePanel
+from stridewise.tui.widgets.title_bar import TitleBar
+
+POLL_SECONDS = 1.0
+
+
+class OverviewScreen(Page):
+    AUTO_FOCUS = "#cases Table"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("d", "app.compare", "Diff", tooltip="Compare this run with a baseline"),
+        Binding("x", "next_fault", "Next fault", show=False, tooltip="Find a wrong or failed case"),
+        Binding("o", "app.choose_profile", "Open", show=False, tooltip="Open another profile"),
+    ]
+
+    def __init__(self, profile: OpenProfile) -> None:
+        super().__init__(profile)
+        self.cases = TablePanel("Cases", case_table(profile), profile.cases, id="cases")
+        self.cases.say_when_empty(plain("No cases yet. They appear as a run adds them.", MUTED))
+        self.kernels = TablePanel("Kernels", KERNEL_TABLE, id="kernels")
+        self._shown: CaseSummary | None = None
+        self._following = asyncio.Lock()
+        self._lost = False
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar(*self._title())
+        yield Headlines(descriptions.run_headlines(self.profile.totals))
+        yield self.cases
+        yield self.kernels
+        with Horizontal(id="preview"):
+            yield Facts("Selected kernel")
+            yield Histogram()
+            yield SampleSequence()
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self.run_worker(self._keep_following(), group="follow")
+
+    async def follow(self) -> None:
+        """Show the cases that were written since the last look."""
+        async with self._following:
+            try:
+                news = await asyncio.to_thread(self.profile.read_news)
+            except StridewiseError as error:
+                if not self._lost:
+                    self.complain(error)
+                self._lost = True
+                return
+            self._lost = False
+            if news:
+                self.profile.take(news)
+                self.query_one(TitleBar).show(*self._title())
+                self.query_one(Headlines).show(descriptions.run_headlines(self.profile.totals))
+                self.cases.table.show(self.profile.cases, keep_cursor=True)
+
+    def action_next_fault(self) -> None:
+        if not self.cases.table.seek(is_faulty):
+            self.notify("No case in the table is wrong or failed.")
+
+    @on(TablePanel.Moved, "#cases")
+    def _show_kernels(self) -> None:
+        summary = self.cases.table.current
+        if summary == self._shown:
+            return
+        self._shown, self.case, remark = summary, None, Content()
+        if summary:
+            try:
+                self.case = self.profile.reader.case(summary.key)
+                remark = _why_no_kernels(self.case)
+            except StridewiseError as error:
+                remark = plain(str(error), BAD)
+        self.kernels.border_title = _kernels_title(self.case)
+        self.kernels.say_when_empty(remark)
+        self.kernels.table.show(kernel_rows(self.case) if self.case else ())
+
+    @on(TablePanel.Moved, "#kernels")
+    def _preview_kernel(self) -> None:
+        kernel = self.kernels.table.current
+        self.query_one(Facts).show(descriptions.kernel_facts(kernel) if kernel else ())
+        colour = COPY if kernel and kernel.is_copy else COMPUTE
+        for plot in self.query(SamplePlot):
+            plot.show(kernel.timing if kernel else None, colour)
+
+    @on(TablePanel.Chosen, "#cases")
+    def _open_case(self) -> None:
+        # The detail screens and their widgets stay out of the first paint.
+        from stridewise.tui.screens.case import CaseScreen
+
+        if self.case:
+            self.app.push_screen(CaseScreen(self.profile, self.case))
+
+    @on(TablePanel.Chosen, "#kernels")
+    def _open_kernel(self) -> None:
+        from stridewise.tui.screens.kernel import KernelScreen
+
+        if self.case and (kernel := self.kernels.table.current):
+            self.app.push_screen(KernelScreen(self.profile, self.case, kernel))
+
+    async def _keep_following(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            await self.follow()
+
+    def _title(self) -> tuple[str, ...]:
+        environment = self.profile.environment
+        threads = units.counted(environment.threads, "thread")
+        return self.profile.path.name, environment.device, environment.target, threads
+
+
+def _why_no_kernels(case: CaseResult) -> Content:
+    if case.status == "ok":
+        return plain("No kernels were recorded.", MUTED)
+    return cells.status(case.status, case.reason)
+
+
+def _kernels_title(case: CaseResult | None) -> Content:
+    if case is None:
+        return Content("Kernels")
+    title = plain(f"Kernels of {case.name}")
+    if case.status == "ok" and case.copy_share:
+        return Content.assemble(title, " · ", (f"{units.percent(case.copy_share)} in copies", COPY))
+    return title

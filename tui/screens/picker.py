@@ -1,0 +1,42 @@
+"""Offers the profiles in a folder, and the sample."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from stridewise.errors import StridewiseError
+from stridewise.tui.cells import paragraphs
+from stridewise.tui.open_profile import OpenProfile
+from stridewise.tui.tables.files import FILE_TABLE, file_rows
+from stridewise.tui.widgets.table_panel import TablePanel
+from stridewise.tui.widgets.title_bar import TitleBar
+
+
+class PickerScreen(Screen[OpenProfile | None]):
+    AUTO_FOCUS = "Table"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Back")]
+
+    def __init__(self, purpose: str, folder: Path) -> None:
+        super().__init__()
+        self._purpose = purpose
+        self.files = TablePanel(
+            "Profiles in this folder", FILE_TABLE, file_rows(folder), id="files"
+        )
+
+    def compose(self) -> ComposeResult:
+        yield TitleBar(self._purpose)
+        yield self.files
+        hint = "Enter opens a profile. To record one: [b]stridewise run WORKLOAD --output run.swp"
+        yield Static(hint, id="hint")
+        yield Footer(compact=True)
+
+    def on_table_panel_chosen(self) -> None:
+        if row := self.files.table.current:
+            try:
+                self.dismiss(OpenProfile(row.path))
+            except StridewiseError as error:
+                self.notify(paragraphs(str(error)), severity="error", markup=False)

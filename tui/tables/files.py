@@ -1,0 +1,58 @@
+"""The table of profiles to choose from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stridewise.errors import StridewiseError
+from stridewise.runtime_bench.profiles.reader import ProfileReader
+from stridewise.runtime_bench.profiles.results import Environment
+from stridewise.tui.cells import plain
+from stridewise.tui.open_profile import SAMPLE
+from stridewise.tui.tables.model import TableSpec, text_column
+from stridewise.tui.themes import BAD, MUTED
+
+
+@dataclass(frozen=True)
+class FileRow:
+    path: Path
+    environment: Environment | None = None
+    fault: str | None = None
+
+    @property
+    def title(self) -> str:
+        return "sample (bundled)" if self.path == SAMPLE else self.path.name
+
+    @property
+    def started(self) -> str:
+        return self.environment.started[:16].replace("T", " ") if self.environment else ""
+
+
+def file_rows(folder: Path) -> list[FileRow]:
+    """The folder's profiles, the latest run first, and then the sample."""
+    rows = [_read(path) for path in sorted(folder.glob("*.swp")) if not _is_swap_file(path)]
+    return [*sorted(rows, key=lambda row: row.started, reverse=True), _read(SAMPLE)]
+
+
+def _is_swap_file(path: Path) -> bool:
+    """Vim gives its hidden swap files the same suffix."""
+    return path.name.startswith(".")
+
+
+def _read(path: Path) -> FileRow:
+    try:
+        return FileRow(path, ProfileReader(path).environment)
+    except StridewiseError as error:
+        return FileRow(path, fault=str(error).removeprefix(f"{path} "))
+
+
+FILE_TABLE: TableSpec[FileRow] = TableSpec(
+    [
+        text_column("profile", lambda f: f.title),
+        text_column("started", lambda f: f.started, MUTED),
+        text_column("device", lambda f: f.environment.device if f.environment else None),
+        text_column("target", lambda f: f.environment.target if f.environment else None, MUTED),
+    ],
+    key=lambda f: f.path,
+    words=lambda f: f.title,
+    note=lambda f: plain(f.fault, BAD) if f.fault else None,
+)

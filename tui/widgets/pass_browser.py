@@ -1,0 +1,66 @@
+"""The passes of a compilation, and what each did to the IR."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.widgets import OptionList
+
+from stridewise.passes.artifact import Stage
+from stridewise.tui.cells import plain
+from stridewise.tui.code_lines import diff_lines, listing_lines
+from stridewise.tui.themes import MUTED
+from stridewise.tui.widgets.code_panel import CodePanel
+
+
+class PassBrowser(Horizontal):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash", "search", "Search", tooltip="Find text in the IR"),
+        Binding("w", "toggle_whole", "Whole/diff", tooltip="Show the whole IR, or what changed"),
+    ]
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        super().__init__()
+        self._stages = stages
+        self._whole = False
+        self._code = CodePanel("mlir", id="pass-code")
+        idle = [i > 0 and stage.ir == stages[i - 1].ir for i, stage in enumerate(stages)]
+        names = [plain(stage.name, MUTED if same else "") for stage, same in zip(stages, idle)]
+        self._passes = OptionList(*names, classes="panel")
+        self._passes.border_title = "Passes"
+
+    def compose(self) -> ComposeResult:
+        yield self._passes
+        yield self._code
+
+    def on_mount(self) -> None:
+        if not self._stages:
+            self._code.show("IR", (), "The profile holds no IR for this case.")
+
+    def on_option_list_option_highlighted(self) -> None:
+        self._show_stage()
+
+    def action_search(self) -> None:
+        self._code.action_search()
+
+    def action_toggle_whole(self) -> None:
+        self._whole = not self._whole
+        self._show_stage()
+
+    @work(exclusive=True)
+    async def _show_stage(self) -> None:
+        if (index := self._passes.highlighted) is None:
+            return
+        stage = self._stages[index]
+        if self._whole or index == 0:
+            self._code.show(stage.name, listing_lines(stage.ir), "The IR is empty.")
+            return
+        # A whole model's diff can take seconds.
+        lines = await asyncio.to_thread(diff_lines, self._stages[index - 1].ir, stage.ir)
+        added, removed = (sum(line.change == sign for line in lines) for sign in "+-")
+        title = f"{stage.name}  +{added:,} -{removed:,}"
+        self._code.show(title, lines, "This pass changed nothing.")

@@ -1,0 +1,105 @@
+"""A table in a frame, with the keys that sort, filter and group it."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.message import Message
+from textual.widgets import Input
+
+from stridewise.tui.cells import plain
+from stridewise.tui.tables.model import Row, TableSpec
+from stridewise.tui.themes import MUTED
+from stridewise.tui.widgets.prompt import Prompt
+from stridewise.tui.widgets.table import Table
+
+
+class TablePanel(Vertical, Generic[Row]):
+    DEFAULT_CLASSES = "panel"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("slash", "filter", "Filter", tooltip="Keep the rows that hold every word"),
+        Binding("s", "sort(1)", "Sort", tooltip="Sort by the next column"),
+        Binding("S", "sort(-1)", "Sort back", show=False, tooltip="Sort by the previous column"),
+        Binding("i", "invert", "Invert", show=False, tooltip="Reverse the order"),
+        Binding("g", "group", "Group", tooltip="Group the rows in the next way"),
+        Binding("escape", "clear_filter", "Clear filter", show=False, tooltip="Show every row"),
+    ]
+
+    class Event(Message):
+        def __init__(self, panel: "TablePanel[Any]") -> None:
+            super().__init__()
+            self._panel = panel
+
+        @property
+        def control(self) -> "TablePanel[Any]":
+            return self._panel
+
+    class Moved(Event):
+        pass
+
+    class Chosen(Event):
+        pass
+
+    def __init__(self, title: str, spec: TableSpec[Row], rows: Sequence[Row] = (), *, id: str):
+        super().__init__(id=id)
+        self.border_title = title
+        self.table = Table(spec, rows)
+        self._prompt = Prompt(self.table, "Filter: words that a row must hold")
+        self._when_empty = Content()
+
+    def compose(self) -> ComposeResult:
+        yield self.table
+        yield self._prompt
+
+    def say_when_empty(self, text: Content) -> None:
+        self._when_empty = self.table.placeholder = text
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        model = self.table.model
+        allowed = {"clear_filter": bool(model.filter), "group": bool(model.spec.groupings)}
+        return allowed.get(action, True)
+
+    def action_filter(self) -> None:
+        self._prompt.open()
+
+    def action_clear_filter(self) -> None:
+        self._prompt.value = ""
+
+    def action_sort(self, step: int) -> None:
+        model = self.table.model
+        self.table.sort_by(((model.sort or 0) + step) % len(model.spec.columns))
+
+    def action_invert(self) -> None:
+        self.table.sort_by(self.table.model.sort or 0)
+
+    def action_group(self) -> None:
+        model = self.table.model
+        ways = [None, *model.spec.groupings]
+        model.grouping = ways[(ways.index(model.grouping) + 1) % len(ways)]
+        model.folded.clear()
+        self.table.rearrange(keep_cursor=True)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        event.stop()
+        if event.value != self.table.model.filter:
+            self.table.model.filter = event.value
+            self.table.rearrange(keep_cursor=not event.value)
+
+    def on_table_moved(self) -> None:
+        model = self.table.model
+        unmatched = plain("Nothing matches. Escape clears the filter.", MUTED)
+        self.table.placeholder = unmatched if model.rows else self._when_empty
+        self.table.refresh()
+        facts = [f"by {model.grouping}"] if model.grouping else []
+        if model.filter:
+            facts.append(f"/{model.filter}: {model.matches:,} of {len(model.rows):,}")
+        elif model.lines and not model.grouping:
+            facts.append(f"{self.table.cursor + 1:,} of {len(model.rows):,}")
+        self.border_subtitle = plain(" · ".join(facts)) if facts else None
+        self.post_message(self.Moved(self))
+
+    def on_table_chosen(self) -> None:
+        self.post_message(self.Chosen(self))
