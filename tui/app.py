@@ -31,6 +31,7 @@ class Dashboard(App[None]):
         self,
         profile: OpenProfile | None = None,
         baseline: OpenProfile | None = None,
+        *,
         folder: Path = Path(),
     ) -> None:
         super().__init__()

@@ -30,6 +30,8 @@ from stridewise.tui.widgets.table_panel import TablePanel
 from stridewise.tui.widgets.title_bar import TitleBar
 
 POLL_SECONDS = 1.0
+# Two borders, the header and the filter.
+_FRAME_LINES = 4
 
 
 class OverviewScreen(Page):
@@ -37,7 +39,9 @@ class OverviewScreen(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d", "app.compare", "Diff", tooltip="Compare this run with a baseline"),
         Binding("x", "next_fault", "Next fault", show=False, tooltip="Find a wrong or failed case"),
-        Binding("o", "app.choose_profile", "Open", show=False, tooltip="Open another profile"),
+        Binding(
+            "o", "app.choose_profile", "Open a profile", show=False, tooltip="Open another profile"
+        ),
     ]
 
     def __init__(self, profile: OpenProfile) -> None:
@@ -86,6 +90,9 @@ class OverviewScreen(Page):
 
     @on(TablePanel.Moved, "#cases")
     def _show_kernels(self) -> None:
+        # A whole model is one case with many kernels, which then get the room.
+        model = self.cases.table.model
+        self.cases.styles.max_height = max(len(model.rows), len(model.lines)) + _FRAME_LINES
         summary = self.cases.table.current
         if summary == self._shown:
             return

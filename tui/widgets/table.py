@@ -37,7 +37,6 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         Binding("end", "jump(-1)", show=False),
         Binding("left", "shift(-1)", show=False),
         Binding("right", "shift(1)", show=False),
-        Binding("enter", "choose", show=False),
     ]
 
     class Moved(Message):
@@ -144,7 +143,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         elif line is None:
             text = self.placeholder.pad_left(1) if index == 0 else Content()
         else:
-            marked = index == self.cursor and self.can_focus and not self.has_class("-passive")
+            marked = index == self.cursor and not self.has_class("-passive")
             mark = Content.styled("▌", COMPUTE if self.has_focus else MUTED) if marked else " "
             text = Content.assemble(mark, self._cells(line))
             grouped = "table--group" if isinstance(line, Group) else None

@@ -20,6 +20,7 @@ from stridewise.tui.widgets.table import Table
 class TablePanel(Vertical, Generic[Row]):
     DEFAULT_CLASSES = "panel"
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Open", key_display="enter"),
         Binding("slash", "filter", "Filter", tooltip="Keep the rows that hold every word"),
         Binding("s", "sort(1)", "Sort", tooltip="Sort by the next column"),
         Binding("S", "sort(-1)", "Sort back", show=False, tooltip="Sort by the previous column"),
@@ -61,6 +62,9 @@ class TablePanel(Vertical, Generic[Row]):
         model = self.table.model
         allowed = {"clear_filter": bool(model.filter), "group": bool(model.spec.groupings)}
         return allowed.get(action, True)
+
+    def action_choose(self) -> None:
+        self.table.action_choose()
 
     def action_filter(self) -> None:
         self._prompt.open()

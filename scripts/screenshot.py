@@ -1,0 +1,29 @@
+"""Draws docs/dashboard.svg from the bundled sample.
+
+python scripts/screenshot.py
+"""
+
+import asyncio
+import os
+from pathlib import Path
+
+from stridewise.tui.app import Dashboard
+from stridewise.tui.open_profile import SAMPLE, OpenProfile
+
+PICTURE = Path(__file__).resolve().parents[1] / "docs" / "dashboard.svg"
+
+
+async def main() -> None:
+    os.environ.pop("NO_COLOR", None)
+    dashboard = Dashboard(OpenProfile(SAMPLE))
+    async with dashboard.run_test(size=(132, 35)) as pilot:
+        await pilot.pause()
+        # A case with copies has more to show.
+        dashboard.screen.cases.table.seek(lambda case: bool(case.copy_share))
+        await pilot.pause()
+        await pilot.pause()
+        PICTURE.write_text(dashboard.export_screenshot(title="stridewise tui"), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
