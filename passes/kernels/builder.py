@@ -47,9 +47,9 @@ class Builder(IndexMath):
         op = ir.Operation.create("stream.dispatch.workgroup.id", [index], [], attributes)
         return self.from_index(op.result, count)
 
-    def allocate(self, elements: int, space: str) -> Buffer:
-        kind = ir.Type.parse(f"memref<{elements}xf32, {space}>")
-        return Buffer(memref.AllocOp(kind, [], [], alignment=64).result, "float32")
+    def allocate(self, elements: int, space: str, dtype: str = "float32") -> Buffer:
+        kind = ir.Type.parse(f"memref<{elements}x{STORAGE_TYPES[dtype]}, {space}>")
+        return Buffer(memref.AllocOp(kind, [], [], alignment=64).result, dtype)
 
     # Control flow
 
@@ -144,9 +144,9 @@ class Builder(IndexMath):
         else:
             zero = 0 if buffer.dtype == "bfloat16" else 0.0
             raw = vector.maskedload(
-                stored, *where, self._mask(count, lanes), self._splat(stored, zero)
+                stored, *where, self._mask(count, lanes), self.splat(stored, zero)
             )
-        return self._widen(raw, buffer.dtype)
+        return self.widen(raw, buffer.dtype)
 
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
         """With `count`, only that many lanes are written."""
@@ -165,15 +165,13 @@ class Builder(IndexMath):
             ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
         )
 
-    def _widen(self, raw: Value, dtype: str) -> Value:
+    def widen(self, raw: Value, dtype: str) -> Value:
         floats = self._shaped(self.f32, lanes_of(raw))
         if dtype == "float16":
             return arith.extf(floats, raw)
         if dtype == "bfloat16":
             words = self._shaped(ir.IntegerType.get_signless(32), lanes_of(raw))
-            return arith.bitcast(
-                floats, arith.shli(arith.extui(words, raw), self._splat(words, 16))
-            )
+            return arith.bitcast(floats, arith.shli(arith.extui(words, raw), self.splat(words, 16)))
         return raw
 
     def _narrow(self, value: Value, dtype: str) -> Value:
@@ -187,18 +185,16 @@ class Builder(IndexMath):
     def _round_to_high_half(self, value: Value) -> Value:
         """To nearest, ties to even. A NaN stays one, where rounding would carry into the sign."""
         words = self._shaped(ir.IntegerType.get_signless(32), lanes_of(value))
-        bits, sixteen = arith.bitcast(words, value), self._splat(words, 16)
-        odd = arith.andi(arith.shrui(bits, sixteen), self._splat(words, 1))
-        rounded = arith.shrui(
-            arith.addi(arith.addi(bits, self._splat(words, 0x7FFF)), odd), sixteen
-        )
+        bits, sixteen = arith.bitcast(words, value), self.splat(words, 16)
+        odd = arith.andi(arith.shrui(bits, sixteen), self.splat(words, 1))
+        rounded = arith.shrui(arith.addi(arith.addi(bits, self.splat(words, 0x7FFF)), odd), sixteen)
         is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
-        return arith.select(is_nan, self._splat(words, 0x7FC0), rounded)
+        return arith.select(is_nan, self.splat(words, 0x7FC0), rounded)
 
     # Arithmetic
 
     def constant(self, number: float, lanes: int = 1) -> Value:
-        return self._splat(self._shaped(self.f32, lanes), float(number))
+        return self.splat(self._shaped(self.f32, lanes), float(number))
 
     def like(self, value: Value, number: float) -> Value:
         return self.constant(number, lanes_of(value))
@@ -238,7 +234,7 @@ class Builder(IndexMath):
     def _shaped(self, element: ir.Type, lanes: int) -> ir.Type:
         return element if lanes == 1 else ir.VectorType.get([lanes], element)
 
-    def _splat(self, kind: ir.Type, number: float) -> Value:
+    def splat(self, kind: ir.Type, number: float) -> Value:
         def emit() -> Value:
             if not isinstance(kind, ir.VectorType):
                 return arith.constant(kind, number)

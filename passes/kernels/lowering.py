@@ -6,14 +6,16 @@ from typing import TypeAlias
 from stridewise.passes.artifact import Options
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.heuristics import choose_cpu_schedule
-from stridewise.passes.kernels.cpu.launches import launch_cpu_conv
+from stridewise.passes.kernels.cpu.launches import cpu_sum, launch_cpu_conv
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.gpu.delegated import launch_delegated_conv
 from stridewise.passes.kernels.gpu.heuristics import choose_gpu_schedule
-from stridewise.passes.kernels.gpu.launches import launch_gpu_conv
-from stridewise.passes.kernels.gpu.schedule import GpuSchedule
-from stridewise.passes.kernels.library import KernelLibrary
+from stridewise.passes.kernels.gpu.launches import gpu_sum, launch_portable_conv
+from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule, GpuSchedule
+from stridewise.passes.kernels.launches import sum_dispatch
+from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary
 from stridewise.passes.kernels.problem import ConvProblem
-from stridewise.passes.targets import GpuTarget, Target
+from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 
 Schedule: TypeAlias = CpuSchedule | GpuSchedule
 Scheduler: TypeAlias = Callable[[ConvProblem, Target, Options], Schedule]
@@ -30,8 +32,17 @@ def lower_conv(
 ) -> Value:
     """Emit the launches that compute `problem`, and return its result."""
     target = library.target
-    if isinstance(target, GpuTarget):
-        assert not isinstance(schedule, CpuSchedule)
-        return launch_gpu_conv(library, target, problem, schedule, operands)
-    assert isinstance(schedule, CpuSchedule)
-    return launch_cpu_conv(library, target, problem, schedule, operands)
+    if isinstance(schedule, DelegatedSchedule):
+        written = launch_delegated_conv(library, problem, schedule, operands)
+    elif isinstance(schedule, CpuSchedule):
+        assert isinstance(target, CpuTarget)
+        written = launch_cpu_conv(library, target, problem, schedule, operands)
+    else:
+        assert isinstance(target, GpuTarget)
+        written = launch_portable_conv(library, target, problem, schedule, operands)
+    if schedule.splits == 1:
+        return written
+    sizes = (schedule.splits, problem.result.elements)
+    body = cpu_sum(target, *sizes) if isinstance(target, CpuTarget) else gpu_sum(target, *sizes)
+    dispatch = sum_dispatch(problem, schedule.splits)
+    return library.launch(KernelDefinition(dispatch.operands, dispatch, body), [written])

@@ -20,6 +20,10 @@ def draw_layout(random, rank):
     return random.choice([*common, "".join(random.sample(letters, len(letters)))])
 
 
+def channels_last(random, rank):
+    return f"N{'DHW'[-rank:]}C"
+
+
 def draw_signature(random, dtypes=("float32", "float32", "float16", "bfloat16"), **fixed):
     """Sizes are mostly odd, so that every axis has a tail."""
     rank = random.choice([1, 2, 2, 2, 3])
@@ -50,9 +54,9 @@ def draw_signature(random, dtypes=("float32", "float32", "float16", "bfloat16"),
         transposed=transposed,
         output_padding=[random.randrange(s) if transposed else 0 for s in stride],
         dtype=random.choice(dtypes),
-        input_layout=draw_layout(random, rank),
-        weight_layout=draw_layout(random, rank),
-        output_layout=draw_layout(random, rank),
+        input_layout=fixed.get("layout", draw_layout)(random, rank),
+        weight_layout=fixed.get("layout", draw_layout)(random, rank),
+        output_layout=fixed.get("layout", draw_layout)(random, rank),
         direction=fixed.get("direction") or random.choice(DIRECTIONS),
     )
 
@@ -91,10 +95,11 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
 
 
 def draw_gpu_schedule(random, problem, target, generator):
-    """Either portable generator, whether or not it suits the problem."""
+    """Of "direct", "fma" or a matrix unit's name, whether or not it suits the problem."""
     nest = nest_of(problem)
-    if generator == "gemm":
-        schedule = random.choice(list(gemm_schedules(nest, target)))
-    else:
+    if generator == "direct":
         schedule = direct_schedule(nest, target)
+    else:
+        unit = None if generator == "fma" else generator
+        schedule = random.choice(list(gemm_schedules(nest, target, unit)))
     return replace(schedule, splits=random.choice([1, 3]) if nest.computes_filter else 1)

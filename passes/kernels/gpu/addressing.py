@@ -41,17 +41,17 @@ class Addressing:
     def exists(self, b: GpuBuilder, position: Position) -> Condition:
         return b.all(*(b.within(where.at(position), size) for where, size in self.guards))
 
-    def is_vector(self, axes: Sequence[str], extents: Mapping[str, int]) -> bool:
+    def is_vector(self, axes: Sequence[str], extents: Mapping[str, int], width: int) -> bool:
         """Whether aligned neighbours along `axes`, flattened, are aligned neighbours in memory."""
         guarded = {axis for where, _ in self.guards for axis in where.scales}
         scales = {axis: n for axis, n in self.offset.scales.items() if extents[axis] > 1}
         run = 1
         for axis in reversed([axis for axis in axes if extents[axis] > 1]):
-            if run % VECTOR == 0 or scales.get(axis) != run or axis in guarded:
+            if run % width == 0 or scales.get(axis) != run or axis in guarded:
                 break
             run *= extents[axis]
             del scales[axis]
-        return not any(n % VECTOR for n in (run, *scales.values(), *bounds(self.offset.constant)))
+        return not any(n % width for n in (run, *scales.values(), *bounds(self.offset.constant)))
 
 
 def loop_extents(nest: Nest, phases: Phases) -> dict[str, int]:
@@ -85,13 +85,14 @@ def addressing(
     return Addressing(offset, guards)
 
 
-def vector_width(nest: Nest, tensor: Tensor, axes: Sequence[str]) -> int:
-    """How many elements one access along `axes` can take, in every phase."""
+def vector_width(nest: Nest, tensor: Tensor, axes: Sequence[str], most: int = VECTOR) -> int:
+    """How many elements one access along `axes` can take in every phase: a power of two."""
     for chosen in itertools.product(*nest.phases.values()):
         phases = dict(zip(nest.phases, chosen))
-        if not addressing(nest, tensor, phases).is_vector(axes, loop_extents(nest, phases)):
-            return 1
-    return VECTOR
+        where, extents = addressing(nest, tensor, phases), loop_extents(nest, phases)
+        while not where.is_vector(axes, extents, most):
+            most //= 2
+    return most
 
 
 def phase_count(nest: Nest) -> int:

@@ -35,22 +35,28 @@ class GpuBuilder(Builder):
         width, height = grid(workgroups)
         self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
 
-    def shared(self, elements: int) -> Buffer:
-        return self.allocate(elements, "#gpu.address_space<workgroup>")
+    def shared(self, elements: int, dtype: str = "float32") -> Buffer:
+        return self.allocate(elements, "#gpu.address_space<workgroup>", dtype)
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
 
     def read(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
         """`buffer.width` neighbours from an aligned position, or zeros where it is not valid."""
-        if valid is False:
-            return [self.constant(0)] * buffer.width
+        return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
+
+    def read_stored(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """As `read`, without widening to f32."""
         # Reading the first element instead of branching keeps the loads of a step together.
         safe = self.choose(valid, at // buffer.width, 0)
-        value = self._widen(memref.load(buffer.memref, [self.address(safe)]), buffer.dtype)
-        lanes = (self.lane(value, number) for number in range(buffer.width))
-        return [self.select(valid, lane, self.constant(0)) for lane in lanes]
+        raw = memref.load(buffer.memref, [self.address(safe)])
+        raw = self.select(
+            valid, raw, self.splat(raw.type, 0 if buffer.dtype == "bfloat16" else 0.0)
+        )
+        return [self.lane(raw, number) for number in range(buffer.width)]
+
+    def write_stored(self, raw: Value, buffer: Buffer, at: Index) -> None:
+        memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
 
     def write(self, values: Sequence[Value], buffer: Buffer, at: Index) -> None:
-        raw = self._narrow(self.pack(values), buffer.dtype)
-        memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
+        self.write_stored(self._narrow(self.pack(values), buffer.dtype), buffer, at)

@@ -56,6 +56,10 @@ class Direct:
         return [*taps, "c"] if nest.windowed.innermost == "c" else ["c", *taps]
 
     @property
+    def threads(self) -> int:
+        return self.schedule.threads
+
+    @property
     def seats(self) -> dict[str, int]:
         """How a workgroup's threads divide. The second kind are neighbours."""
         schedule = self.schedule
@@ -74,7 +78,7 @@ class Direct:
     def width(self, tensor: Tensor) -> int:
         axis, schedule = tensor.innermost, self.schedule
         together = schedule.tile.get(axis, 1) * schedule.unroll.get(axis, 1)
-        return 1 if together % VECTOR else vector_width(self.nest, tensor, [axis])
+        return vector_width(self.nest, tensor, [axis], math.gcd(together, VECTOR))
 
     @property
     def shared_bytes(self) -> int:

@@ -5,81 +5,107 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.passes.kernels.gpu.addressing import VECTOR, vector_width
+from stridewise.passes.kernels.gpu.delegated import batch_splits, can_delegate
 from stridewise.passes.kernels.gpu.direct import Direct
-from stridewise.passes.kernels.gpu.gemm import Gemm
-from stridewise.passes.kernels.gpu.matrix import MatrixConv, matrix_splits
+from stridewise.passes.kernels.gpu.gemm_plan import DEPTH, Gemm, gemm_for
+from stridewise.passes.kernels.gpu.matrix_units import matrix_unit
 from stridewise.passes.kernels.gpu.schedule import (
+    DelegatedSchedule,
     DirectSchedule,
     GemmSchedule,
     GpuSchedule,
-    MatrixSchedule,
 )
 from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.nest import Nest, nest_of, tap_axis
 from stridewise.passes.kernels.problem import ConvProblem
 from stridewise.passes.targets import GpuTarget
 
-# Rows, columns, and each thread's share of them.
-_BLOCKS = (
-    (128, 128, 8, 8),
-    (128, 64, 8, 8),
-    (64, 128, 8, 8),
-    (128, 32, 8, 4),
-    (64, 64, 8, 4),
-    (64, 64, 4, 4),
-    (128, 16, 4, 4),
-    (64, 32, 4, 4),
-    (32, 32, 4, 4),
-    (128, 8, 4, 4),
-    (32, 32, 2, 2),
+# A workgroup's rows and columns, then those of a thread, or on the matrix units of a subgroup.
+_FMA_BLOCKS = (
+    ((128, 128), (8, 8)),
+    ((128, 64), (8, 8)),
+    ((64, 128), (8, 8)),
+    ((128, 32), (8, 4)),
+    ((64, 64), (8, 4)),
+    ((64, 64), (4, 4)),
+    ((128, 16), (4, 4)),
+    ((64, 32), (4, 4)),
+    ((32, 32), (4, 4)),
+    ((128, 8), (4, 4)),
+    ((32, 32), (2, 2)),
 )
+_MATRIX_BLOCKS = (
+    ((128, 128), (64, 32)),
+    ((128, 64), (64, 32)),
+    ((128, 64), (32, 32)),
+    ((64, 64), (32, 32)),
+    ((128, 32), (32, 32)),
+    ((128, 16), (32, 16)),
+    ((32, 32), (16, 16)),
+)
+# Sums and prefetched words that a thread can hold beside its addresses, without spilling.
+_MOST_LIVE_VALUES = 112
+# How many times the rate of FMAs a matrix unit has, at least.
+_MATRIX_SPEED_UP = 8
 # The threads that keep one multiprocessor's arithmetic busy, and that hide its memory's latency.
 _COMPUTING_THREADS, _STREAMING_THREADS = 256, 1024
 # A longer chain of f32 additions would use up the error bound.
 _LONGEST_SUM = 2**14
 _SHORTEST_SPLIT = 64
 _MOST_SUMS = 36
-_MATRIX_SIDE = 16
 
 
 def choose_gpu_schedule(problem: ConvProblem, target: GpuTarget) -> GpuSchedule:
-    return matrix_schedule(problem, target) or choose_portable_schedule(problem, target)
+    return delegated_schedule(problem, target) or choose_portable_schedule(problem, target)
 
 
-def matrix_schedule(problem: ConvProblem, target: GpuTarget) -> MatrixSchedule | None:
-    """None where the matrix units would mostly multiply padding, or IREE cannot use them."""
-    conv = MatrixConv(problem, matrix_splits(problem, target.processors))
-    channels = (problem.image_channels, problem.feature_channels)
-    positions = problem.batch * math.prod(window.features for window in problem.windows)
-    roomy = min(channels) > 1 and min(max(channels), positions) >= _MATRIX_SIDE
-    if problem.dtype in target.matrix_types and roomy and conv.is_expressible():
-        return MatrixSchedule(conv.splits)
+def delegated_schedule(problem: ConvProblem, target: GpuTarget) -> DelegatedSchedule | None:
+    if problem.dtype in target.matrix_types and can_delegate(problem):
+        return DelegatedSchedule(batch_splits(problem, target.processors))
     return None
 
 
 def choose_portable_schedule(
     problem: ConvProblem, target: GpuTarget
 ) -> GemmSchedule | DirectSchedule:
-    nest = nest_of(problem)
-    narrow = nest.extents["k"] <= VECTOR or (nest.extents["g"] > 1 and nest.extents["k"] <= 8)
-    if narrow:
+    nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
+    groups, inputs, outputs = (nest.extents[axis] for axis in "gck")
+    if unit and min(inputs, outputs) > 1 and inputs * outputs >= 64:
+        candidates = gemm_schedules(nest, target, unit.name)
+    elif outputs > (2 * VECTOR if groups > 1 else VECTOR):
+        candidates = gemm_schedules(nest, target)
+    else:
         return direct_schedule(nest, target)
-    return min(gemm_schedules(nest, target), key=lambda s: _gemm_cost(Gemm(nest, s), target))
+    return min(candidates, key=lambda s: _gemm_cost(gemm_for(nest, target, s), target))
 
 
-def gemm_schedules(nest: Nest, target: GpuTarget) -> Iterator[GemmSchedule]:
-    for block in _BLOCKS:
-        # With 64 sums, a deeper prefetch would not stay in registers.
-        schedule = GemmSchedule(*block, depth=8 if block[2] * block[3] > 32 else 16)
-        gemm = Gemm(nest, schedule)
-        if gemm.shared_bytes > target.shared_memory_bytes:
-            schedule = replace(schedule, depth=8)
-            gemm = Gemm(nest, schedule)
-        fits = gemm.shared_bytes <= target.shared_memory_bytes
-        if fits and schedule.threads <= target.workgroup_threads:
-            threads = math.prod(gemm.grid.values()) * schedule.threads
+def gemm_schedules(
+    nest: Nest, target: GpuTarget, unit: str | None = None
+) -> Iterator[GemmSchedule]:
+    """Each block that the target can hold, as deep as it can."""
+    for block, tile in _MATRIX_BLOCKS if unit else _FMA_BLOCKS:
+        depths = (32, 16) if unit else (8,) if tile == (8, 8) else (16, 8)
+        gemms = (gemm_for(nest, target, GemmSchedule(block, tile, n, unit)) for n in depths)
+        if gemm := next((gemm for gemm in gemms if _fits(gemm, target)), None):
+            threads = math.prod(gemm.grid.values()) * gemm.threads
             wanted = 2 * _COMPUTING_THREADS * target.processors
-            yield replace(schedule, splits=_splits(nest, threads, wanted, gemm.size("depth")))
+            yield replace(gemm.schedule, splits=_splits(nest, threads, wanted, gemm.size(DEPTH)))
+
+
+def _accesses(gemm: Gemm) -> float:
+    """A thread's loads from global memory in one step of the reduction."""
+    operands = zip(gemm.schedule.block, gemm.nest.operands)
+    return sum(side / gemm.width(tensor) for side, tensor in operands) / gemm.threads
+
+
+def _fits(gemm: Gemm, target: GpuTarget) -> bool:
+    sums = math.prod(gemm.schedule.block) / gemm.threads
+    # Each access in flight holds its data and its address.
+    live = sums + 3 * _accesses(gemm) * gemm.schedule.depth
+    limits = (
+        gemm.shared_bytes <= target.shared_memory_bytes and gemm.threads <= target.workgroup_threads
+    )
+    return limits and live <= _MOST_LIVE_VALUES
 
 
 def _splits(nest: Nest, threads: int, wanted_threads: int, steps: int) -> int:
@@ -92,14 +118,15 @@ def _splits(nest: Nest, threads: int, wanted_threads: int, steps: int) -> int:
 def _gemm_cost(gemm: Gemm, target: GpuTarget) -> float:
     """Issue slots on the busiest multiprocessor, counting padded rows and columns."""
     schedule = gemm.schedule
-    products = schedule.thread_rows * schedule.thread_columns
-    shared_reads = 2 * (schedule.thread_rows + schedule.thread_columns)
-    sides = zip((schedule.rows, schedule.columns), gemm.nest.operands)
-    fetching = sum(n * (4 + 20 / gemm.width(tensor)) for n, tensor in sides) / schedule.threads
-    steps = ceil_div(gemm.size("depth"), schedule.depth * schedule.splits) * schedule.depth
-    thread = steps * (max(products, shared_reads) + fetching) + 12 * products
+    sums = math.prod(schedule.block) / gemm.threads
+    multiplying = max(sums, 2 * sum(schedule.tile))
+    if gemm.unit:
+        multiplying = max(sums / _MATRIX_SPEED_UP, 2 * sum(schedule.tile) / gemm.unit.lanes)
+    fetching = 20 * _accesses(gemm) + 2 * sum(schedule.block) / gemm.threads
+    steps = ceil_div(gemm.size(DEPTH), schedule.depth * schedule.splits) * schedule.depth
+    thread = steps * (multiplying + fetching) + 12 * sums
     workgroups = ceil_div(math.prod(gemm.grid.values()), target.processors)
-    whole_subgroups = ceil_div(schedule.threads, target.subgroup_size) * target.subgroup_size
+    whole_subgroups = ceil_div(gemm.threads, target.subgroup_size) * target.subgroup_size
     return thread * max(workgroups * whole_subgroups, _COMPUTING_THREADS)
 
 

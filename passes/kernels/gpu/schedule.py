@@ -6,27 +6,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """An implicit GEMM through workgroup memory. Its columns are k; see `Nest` for the axes."""
+    """An implicit GEMM through workgroup memory."""
 
-    # The part of the result that a workgroup computes, and the part that each thread does.
-    rows: int
-    columns: int
-    thread_rows: int
-    thread_columns: int
+    # The rows and columns of the result that a workgroup computes.
+    block: tuple[int, ...]
+    # Those that a thread computes, or with a matrix unit a subgroup.
+    tile: tuple[int, ...]
     # Steps of the reduction that pass through workgroup memory together.
     depth: int
+    unit: str | None = None
     # Parts of the reduction that are computed apart and added afterwards.
     splits: int = 1
 
-    @property
-    def threads(self) -> int:
-        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
-
     def __str__(self) -> str:
-        return (
-            f"gemm block({self.rows}x{self.columns}x{self.depth}) "
-            f"tile({self.thread_rows}x{self.thread_columns}) splits({self.splits})"
-        )
+        block, tile = ("x".join(map(str, n)) for n in ((*self.block, self.depth), self.tile))
+        return f"gemm {self.unit or 'fma'} block({block}) tile({tile}) splits({self.splits})"
 
 
 @dataclass(frozen=True)
@@ -52,13 +46,13 @@ class DirectSchedule:
 
 
 @dataclass(frozen=True)
-class MatrixSchedule:
+class DelegatedSchedule:
     """Structured ops that IREE's own pipelines put on the matrix units."""
 
     splits: int = 1
 
     def __str__(self) -> str:
-        return f"matrix units splits({self.splits})"
+        return f"delegated splits({self.splits})"
 
 
-GpuSchedule = GemmSchedule | DirectSchedule | MatrixSchedule
+GpuSchedule = GemmSchedule | DirectSchedule | DelegatedSchedule

@@ -31,23 +31,25 @@ def ranked(sizes: Mapping[str, int], element: ir.Type) -> ir.Type:
 
 
 def load(
-    binding: Value, sizes: Mapping[str, int], element: ir.Type, part: Mapping[str, range]
+    binding: Value,
+    sizes: Mapping[str, int],
+    element: ir.Type,
+    read: Mapping[str, int] | None = None,
 ) -> Named:
-    """The buffer as a tensor. `part` limits some of its axes."""
-    kept = {axis: part.get(axis, range(size)) for axis, size in sizes.items()}
-    loaded = {axis: len(positions) for axis, positions in kept.items()}
+    """The buffer as a tensor. `read` shortens some of its axes."""
+    loaded = {axis: (read or {}).get(axis, size) for axis, size in sizes.items()}
     op = ir.Operation.create(
         "iree_tensor_ext.dispatch.tensor.load",
         [ranked(loaded, element)],
         [_subspan(binding, "readonly", ranked(sizes, element))],
-        _slice_attributes(list(kept.values()), operands=1),
+        _slice_attributes(list(loaded.values()), operands=1),
     )
     return Named(op.result, loaded)
 
 
 def store(value: Value, binding: Value) -> None:
     operands = [value, _subspan(binding, "writeonly", value.type)]
-    whole = _slice_attributes([range(size) for size in value.type.shape], operands=2)
+    whole = _slice_attributes(value.type.shape, operands=2)
     ir.Operation.create("iree_tensor_ext.dispatch.tensor.store", [], operands, whole)
 
 
@@ -57,12 +59,12 @@ def _subspan(binding: Value, access: str, kind: ir.Type) -> Value:
     return ir.Operation.create("stream.binding.subspan", [typed], [binding, start]).result
 
 
-def _slice_attributes(ranges: Sequence[range], operands: int) -> dict[str, ir.Attribute]:
+def _slice_attributes(sizes: Sequence[int], operands: int) -> dict[str, ir.Attribute]:
     return {
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1] * operands + [0] * 4),
-        "static_offsets": ir.DenseI64ArrayAttr.get([each.start for each in ranges]),
-        "static_sizes": ir.DenseI64ArrayAttr.get([len(each) for each in ranges]),
-        "static_strides": ir.DenseI64ArrayAttr.get([1] * len(ranges)),
+        "static_offsets": ir.DenseI64ArrayAttr.get([0] * len(sizes)),
+        "static_sizes": ir.DenseI64ArrayAttr.get(list(sizes)),
+        "static_strides": ir.DenseI64ArrayAttr.get([1] * len(sizes)),
     }
 
 
@@ -76,27 +78,6 @@ def pad(source: Named, sides: Mapping[str, tuple[int, int]]) -> Named:
     with ir.InsertionPoint(op.region.blocks.append(*[ir.IndexType.get()] * len(sizes))):
         tensor.YieldOp(zero)
     return Named(op.result, sizes)
-
-
-def merge_and_crop(source: Named, inner: Mapping[str, str], part: Mapping[str, range]) -> Value:
-    """Each axis in `inner` joins the one before it, whose name it maps to; `part` is then kept."""
-    groups: list[list[int]] = []
-    sizes: dict[str, int] = {}
-    for position, (axis, size) in enumerate(source.sizes.items()):
-        joined = inner.get(axis, axis)
-        if joined not in sizes:
-            groups.append([])
-        groups[-1].append(position)
-        sizes[joined] = sizes.get(joined, 1) * size
-    kept = {axis: part.get(axis, range(size)) for axis, size in sizes.items()}
-    if all(len(kept[axis]) == size for axis, size in sizes.items()):
-        return source.value
-    merged = tensor.CollapseShapeOp(ranked(sizes, source.element), source.value, groups).result
-    offsets, lengths = [each.start for each in kept.values()], list(map(len, kept.values()))
-    result = ir.RankedTensorType.get(lengths, source.element)
-    return tensor.ExtractSliceOp(
-        result, merged, [], [], [], offsets, lengths, [1] * len(kept)
-    ).result
 
 
 def zeros(b: Builder, sizes: Mapping[str, int]) -> Named:
@@ -115,7 +96,7 @@ def generic(
     summed: Sequence[str] = (),
     windows: Windows | None = None,
 ) -> Named:
-    """Loops over the output's axes and `summed`. `body` gets an element of each, the output last."""
+    """Loops over the output's axes and `summed`. `body` gets the output's element last."""
     loops = [*output.sizes, *summed]
 
     def expression(axis: str) -> ir.AffineExpr:

@@ -1,0 +1,97 @@
+"""Vulkan runs the kernels here, and stands in for the targets that share their source."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.checks import assert_matches_float64, compile_with
+from support.matrix_emulation import emulated
+from support.strategies import DIRECTIONS, draw_gpu_schedule, draw_signature
+
+import stridewise as sw
+from stridewise.passes.compiler import driver
+from stridewise.passes.compiler.targets import compiler_flags, resolve_target
+from stridewise.passes.kernels.gpu.delegated import can_delegate
+from stridewise.passes.kernels.gpu.matrix_units import UNITS
+from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule
+from stridewise.runtime_bench.runtime.opening import present_gpu
+
+
+def check_on_vulkan(random, signature, generator):
+    target = present_gpu("vulkan", None)
+    # Emulating a matrix unit takes memory of its own.
+    smaller = replace(target, shared_memory_bytes=24 * 1024, workgroup_threads=128)
+    limits = smaller if generator in UNITS else target
+    kernel = compile_with(
+        signature, target, lambda p: draw_gpu_schedule(random, p, limits, generator)
+    )
+    assert_matches_float64(signature, kernel)
+
+
+@pytest.mark.vulkan
+@settings(max_examples=16)
+@given(st.randoms(use_true_random=True))
+def test_any_signature_matches_float64(random):
+    assert_matches_float64(draw_signature(random), target="vulkan")
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("generator", ["fma", "direct"])
+def test_both_generators_match_float64(generator, direction):
+    random = Random(generator + direction)
+    check_on_vulkan(random, draw_signature(random, direction=direction), generator)
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(("unit", "direction"), list(zip(UNITS, DIRECTIONS)))
+def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit, direction):
+    monkeypatch.setitem(UNITS, unit, emulated(UNITS[unit], "float16"))
+    signature = sw.ConvSignature(
+        (2, 20, 9), (35, 20, 3), padding=1, bias=True, dtype="float16", direction=direction
+    )
+    check_on_vulkan(Random(1), signature, unit)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_delegated_ops_match_float64_on_the_cpu(monkeypatch, direction):
+    lenient = ["--iree-llvmcpu-stack-allocation-limit=1mib"]
+    monkeypatch.setattr(driver, "compiler_flags", lambda target: compiler_flags(target) + lenient)
+    signature = sw.ConvSignature(
+        (2, 16, 8, 5),
+        (19, 16, 3, 2),
+        stride=1 if direction == "input_grad" else (2, 1),
+        padding=((1, 0), 1),
+        dilation=(1, 2),
+        bias=True,
+        dtype="float16",
+        layout="NHWC",
+        direction=direction,
+    )
+
+    def delegated(problem):
+        assert can_delegate(problem)
+        return DelegatedSchedule(splits=2 if direction == "weight_grad" else 1)
+
+    assert_matches_float64(signature, compile_with(signature, resolve_target("cpu"), delegated))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "fields"),
+    [
+        ("cuda:sm_80", "float16", {"layout": "NHWC"}),
+        ("cuda:sm_90", "bfloat16", {"layout": "NHWC", "transposed": True}),
+        ("rocm:gfx942", "bfloat16", {"layout": "NHWC"}),
+        ("rocm:gfx942", "float16", {"layout": "NCHW"}),
+        ("rocm:gfx1100", "bfloat16", {"layout": "NCHW"}),
+    ],
+)
+def test_half_types_take_the_matrix_units_in_one_launch(target, dtype, fields):
+    signature = sw.ConvSignature(
+        (2, 64, 14, 14), (64, 64, 3, 3), stride=2, padding=1, bias=True, dtype=dtype, **fields
+    )
+    (dispatch,) = sw.compile(signature, target=target).dispatches
+    assert dispatch.resources["matrix_instructions"] > 0
+    assert not dispatch.resources.get("spill_bytes")

@@ -1,0 +1,68 @@
+"""Matrix instructions through workgroup memory, so that Vulkan can run the kernels that use them.
+
+The register layouts are written here from the element's side, apart from the generator's tables:
+each function gives the lane and the register that hold an element.
+"""
+
+import copy
+
+
+def mma_sync():
+    def first(row, k):
+        return row % 8 * 4 + k % 8 // 2, k // 8 * 4 + row // 8 * 2 + k % 2
+
+    def second(column, k):
+        return column * 4 + k % 8 // 2, k // 8 * 2 + k % 2
+
+    def sum_in(lane, register):
+        return lane // 4 + register // 2 * 8, lane % 4 * 2 + register % 2
+
+    return first, second, sum_in
+
+
+def mfma():
+    def operand(position, k):
+        return position + k // 4 * 16, k % 4
+
+    return operand, operand, lambda lane, register: (lane // 16 * 4 + register, lane % 16)
+
+
+def wmma():
+    def operand(position, k):
+        return position, k
+
+    return operand, operand, lambda lane, register: (register * 2 + lane // 16, lane % 16)
+
+
+def emulated(unit, dtype):
+    *holders, sum_in = {"mma.sync": mma_sync, "mfma": mfma, "wmma": wmma}[unit.name]()
+    memories = {}
+
+    def multiply(b, first, second, sums):
+        lane = b.thread % unit.lanes
+        pitch = len(first) + len(second)
+        memory = memories[b]
+        for register, raw in enumerate((*first, *second)):
+            b.write_stored(raw, memory, b.thread * pitch + register)
+        b.barrier()
+        totals = dict(enumerate(sums))
+        for k in b.loop(16, carried=totals):
+            for register in totals:
+                factors = []
+                for holder, position, start in zip(
+                    holders, sum_in(lane, register), (0, len(first))
+                ):
+                    owner, slot = holder(position, k)
+                    factors += b.read(memory, (b.thread - lane + owner) * pitch + start + slot)
+                totals[register] = b.fma(*factors, totals[register])
+        b.barrier()
+        return list(totals.values())
+
+    def held(side, lane):
+        if not isinstance(lane, int) and lane.math not in memories:
+            memories[lane.math] = lane.math.shared(128 * 32, dtype)
+        return unit.held(side, lane)
+
+    stand_in = copy.copy(unit)
+    stand_in.multiply, stand_in.held = multiply, held
+    return stand_in
