@@ -58,6 +58,12 @@ def named_gpu_target(backend: str, arch: str | None) -> GpuTarget:
     return _METAL
 
 
+def nearest_cuda_architecture(capability: int) -> str:
+    """PTX runs on every later card, so one that is not listed takes the one before it."""
+    earlier = [arch for arch in _CUDA if int(arch.removeprefix("sm_")) <= capability]
+    return earlier[-1] if earlier else f"sm_{capability}"
+
+
 def ptx_architecture(arch: str) -> str:
     return arch if arch in _NATIVE_PTX else "sm_80"
 
@@ -85,7 +91,7 @@ def _cuda(arch: str) -> GpuTarget:
 
 def _rocm(arch: str | None) -> GpuTarget:
     if arch not in _ROCM:
-        problem = f"unknown ROCm architecture {arch!r}" if arch else "there is no AMD GPU to ask"
+        problem = f"unknown ROCm architecture {arch!r}" if arch else "no supported AMD GPU is here"
         raise InvalidValueError(f"{problem}: use {', '.join(f'rocm:{name}' for name in _ROCM)}")
     wavefront, processors = _ROCM[arch]
     counts = (_LARGEST_COUNT, 65535, 65535)

@@ -1,6 +1,8 @@
 """IREE's drivers and devices, opened once in a process."""
 
 import functools
+import importlib.util
+import os
 import platform
 import re
 import subprocess
@@ -75,11 +77,22 @@ def open_driver(name: str) -> Any:
     if name not in registry.drivers:
         if name not in rt.query_available_drivers():
             raise DeviceError(f"this build of the IREE runtime has no {name} driver")
+        if name == "hip":
+            _share_hip_runtime()
         try:
             registry.drivers[name] = _runtime_libs._runtime.create_hal_driver(name)
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"the {name} driver is unavailable: {first_line(error)}") from None
     return registry.drivers[name]
+
+
+def _share_hip_runtime() -> None:
+    """torch may bring its own HIP runtime, and a second one would not know torch's pointers."""
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.origin:
+        library = Path(spec.origin).with_name("lib") / "libamdhip64.so"
+        if library.exists():
+            os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")
 
 
 def open_device(uri: str) -> Any:

@@ -1,17 +1,13 @@
 """Describes the CUDA and HIP devices. torch calls both "cuda", and numbers them as IREE does."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from stridewise.errors import DeviceError, StridewiseError
-from stridewise.passes.gpu_targets import named_gpu_target
+from stridewise.passes.gpu_targets import named_gpu_target, nearest_cuda_architecture
 from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.gpu import Gpu
-
-_NEWEST_CUDA = (12, 1)
 
 
 def torch_gpu(uri: str) -> Gpu:
@@ -21,15 +17,12 @@ def torch_gpu(uri: str) -> Gpu:
     if not built_for or not torch.cuda.is_available():
         why = "finds none" if built_for else "was built without support for one"
         raise DeviceError(f"there is no {driver} device: torch {torch.__version__} {why}")
-    if driver == "hip":
-        _share_hip_runtime()
     index = _index(driver, uri)
     card = torch.cuda.get_device_properties(index)
     if driver == "hip":
         arch = card.gcnArchName.partition(":")[0]
     else:
-        # PTX runs on every later card.
-        arch = "sm_{}{}".format(*min((card.major, card.minor), _NEWEST_CUDA))
+        arch = nearest_cuda_architecture(10 * card.major + card.minor)
     try:
         target = named_gpu_target(devices.BACKENDS[driver], arch)
     except StridewiseError as error:
@@ -51,10 +44,3 @@ def _index(driver: str, uri: str) -> int:
     if path not in paths:
         raise DeviceError(f"there is no device {uri}: `stridewise devices` lists those here")
     return paths.index(path)
-
-
-def _share_hip_runtime() -> None:
-    """torch brings its own HIP runtime, and a second one would not know torch's pointers."""
-    library = Path(torch.__file__).parent / "lib" / "libamdhip64.so"
-    if library.exists():
-        os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch._C._autograd import DeviceType
 
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty
@@ -86,6 +87,6 @@ def trace_device(call: Call, calls: int) -> list[tuple[str, float]]:
         for _ in range(calls):
             call()
         time.sleep(_TRACE_MARGIN_SECONDS)
-    events = [e for e in profiler.events() or () if e.device_type == torch.autograd.DeviceType.CUDA]
+    events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     return [(event.name, event.time_range.elapsed_us()) for event in events]

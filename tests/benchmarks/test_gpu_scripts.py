@@ -1,0 +1,34 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stridewise as sw
+from stridewise.passes.compiler.ptxas import ptxas_path
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def run_script(name, *words):
+    command = [sys.executable, BENCHMARKS / name, *words]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.skipif(not ptxas_path(), reason="no ptxas")
+def test_a_sample_of_the_suite_passes_the_static_checks():
+    sample = "4x128x28x28 k128 .*NHWC fwd"
+    done = run_script("gpu_compile.py", "--filter", sample, "--targets", "cuda:sm_90,rocm:gfx942")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| cuda:sm_90 | 3 | 0 |" in done.stdout
+    assert "| rocm:gfx942 | 3 | 0 |" in done.stdout
+
+
+@pytest.mark.vulkan
+def test_the_suite_runs_from_a_bundle(tmp_path):
+    bundle = tmp_path / "suite.swb"
+    sw.compile(sw.ConvSignature((1, 3, 5, 5), (3, 3, 3, 3)), target="vulkan").save(bundle)
+    done = run_script("gpu_suite.py", "run", bundle, "--stock", bundle)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 verified, 0 wrong or failed, 0 not reached" in done.stdout
+    assert "Against stock IREE, float32" in done.stdout

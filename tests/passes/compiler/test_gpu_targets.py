@@ -1,0 +1,112 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import stridewise as sw
+from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler import ptxas
+from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.targets import compiler_flags, resolve_target
+
+HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, layout="NHWC")
+
+
+@pytest.mark.parametrize(
+    ("arch", "kib"), [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)]
+)
+def test_iree_is_told_each_cards_true_shared_memory(arch, kib):
+    flags = " ".join(compiler_flags(resolve_target(f"cuda:sm_{arch}")))
+    assert f"max_workgroup_memory_bytes = {kib * 1024}," in flags
+
+
+def test_a_name_without_an_architecture_means_the_device_or_else_a_default():
+    card = replace(resolve_target("cuda:sm_90"), processors=114)
+    assert resolve_target("cuda", card) == resolve_target("auto", card) == card
+    assert resolve_target("cuda:sm_86", card).arch == "sm_86"
+    assert resolve_target("cuda").name == "cuda:sm_80"
+    assert resolve_target("vulkan", card).name == "vulkan:generic"
+    assert resolve_target("auto").backend == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("cuda:sm_70", "sm_75 or later"),
+        ("cuda:hopper", "sm_90"),
+        ("rocm", "rocm:gfx942"),
+        ("rocm:gfx803", "rocm:gfx942"),
+        ("vulkan:voodoo", "generic"),
+        ("metal:m9", "no architecture"),
+        ("tpu", "auto"),
+    ],
+)
+def test_a_bad_target_says_what_would_do(name, hint):
+    with pytest.raises((InvalidValueError, UnsupportedError), match=hint):
+        resolve_target(name)
+
+
+def test_what_a_target_cannot_do_is_refused():
+    without_halves = replace(resolve_target("vulkan:generic"), half_types=())
+    with pytest.raises(UnsupportedError, match="float16, which vulkan:generic does not support"):
+        compile_signature(HALF, without_halves, Options())
+    with pytest.raises(UnsupportedError, match="float64, which metal"):
+        sw.compile(torch.nn.ReLU(), (torch.ones(4, dtype=torch.float64),), target="metal")
+    with pytest.raises(UnsupportedError, match="can address 2 GiB"):
+        sw.compile(replace(HALF, input_shape=(200_000, 32, 16, 16)), target="metal")
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        ("cuda:sm_75", None),
+        ("cuda:sm_100", "mma.sync"),
+        ("cuda:sm_120", "mma.sync"),
+        ("rocm:gfx90a", "v_mfma"),
+        ("rocm:gfx1100", "v_wmma"),
+    ],
+)
+def test_the_static_report_agrees_with_the_assembly(target, instruction):
+    manifest = sw.compile(HALF, target=target).artifact.manifest
+    (dispatch,) = manifest.dispatches
+    known, assembly = dispatch.resources, manifest.listings[dispatch.name].assembly
+    assert known["matrix_instructions"] == assembly.count(instruction or "mma.sync")
+    assert bool(known["matrix_instructions"]) == bool(instruction)
+    assert 0 < known["shared_memory_bytes"] <= manifest.target.shared_memory_bytes
+    assert known["workgroup_size"] % manifest.target.subgroup_size == 0
+    if target.startswith("rocm") or ptxas.ptxas_path():
+        assert 8 < known["registers"] <= 512
+        assert known["spill_bytes"] == 0
+
+
+def test_spirv_is_read_as_its_translation_to_metal_reads():
+    manifest = sw.compile(replace(HALF, dtype=torch.float32), target="metal").artifact.manifest
+    (dispatch,) = manifest.dispatches
+    source = manifest.listings[dispatch.name].assembly
+    arrays = re.findall(r"^\s+float(\d?) _m0\[(\d\d+)\];", source, re.MULTILINE)
+    sizes = {4 * int(lanes or 1) * int(length) for lanes, length in arrays}
+    assert "threadgroup " in source
+    assert dispatch.resources["shared_memory_bytes"] >= max(sizes, default=1)
+    assert dispatch.resources["workgroup_size"] % 32 == 0
+    assert "registers" not in dispatch.resources
+
+
+def test_spills_are_read_from_ptxas():
+    report = (
+        "ptxas info    : Compiling entry function 'k' for 'sm_80'\n"
+        "    48 bytes stack frame, 44 bytes spill stores, 52 bytes spill loads\n"
+        "ptxas info    : Used 255 registers, used 1 barriers, 1024 bytes smem\n"
+    )
+    expected = {"registers": 255, "spill_bytes": 44, "shared_memory_bytes": 1024}
+    assert ptxas.read_report(report) == {"k": expected}
+
+
+@pytest.mark.skipif(not ptxas.ptxas_path(), reason="no ptxas")
+def test_bad_ptx_fails_but_an_old_ptxas_only_leaves_registers_unknown(tmp_path):
+    ptx = tmp_path / "k.ptx"
+    ptx.write_text(".version 7.6\n.target sm_80\nnonsense;\n")
+    with pytest.raises(CompileError, match="ptxas rejects"):
+        ptxas.assemble(ptx, "sm_80")
+    assert ptxas.assemble(ptx, "sm_999") == {}

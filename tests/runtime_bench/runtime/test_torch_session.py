@@ -1,0 +1,120 @@
+"""The CUDA and HIP code against stand-ins: IREE's CPU driver, and a made-up torch.cuda."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import stridewise as sw
+from stridewise.errors import DeviceError
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.runtime_bench.measure import profiling
+from stridewise.runtime_bench.measure.peers import eager_peer
+from stridewise.runtime_bench.measure.timing import Effort
+from stridewise.runtime_bench.runtime import torch_session
+from stridewise.runtime_bench.runtime.gpu import Gpu
+from stridewise.runtime_bench.runtime.opening import device_name, find_gpu, present_gpu
+
+SIGNATURE = sw.ConvSignature((1, 3, 5, 5), (3, 3, 3, 3), padding=1, layout="NHWC")
+
+
+class Stream(list):
+    """Work that has been queued, and is done only when someone waits for it."""
+
+    def synchronize(self):
+        while self:
+            self.pop(0)()
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = Stream()
+    monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext())
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: stream.synchronize())
+    return stream
+
+
+@pytest.fixture
+def kernel(stream):
+    kernel = sw.Kernel(compile_signature(SIGNATURE, resolve_target("cpu"), Options(stock=True)))
+    gpu = Gpu("local-sync", "stand-in", resolve_target("cuda"), 4096, torch.device("cpu"))
+    kernel._session = torch_session.TorchGpuSession(kernel.artifact, gpu)
+    return kernel
+
+
+def pretend(monkeypatch, hip=None, **card):
+    card = SimpleNamespace(name="Card", multi_processor_count=7, L2_cache_size=2**20, **card)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", None if hip else "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+
+
+def test_a_call_sees_what_torchs_stream_had_queued(kernel, stream):
+    x, w = SIGNATURE.sample_args()
+    late = torch.zeros_like(x)
+    stream.append(lambda: late.copy_(x))
+    torch.testing.assert_close(kernel(late, w), SIGNATURE.baseline(x, w)())
+
+
+def test_timed_calls_rotate_through_more_than_the_cache(kernel, monkeypatch):
+    inputs, seen = SIGNATURE.sample_args(), []
+    call = profiling.timed_call(kernel, inputs)
+    monkeypatch.setattr(kernel.session, "run", lambda given, _: seen.append(given[0].data_ptr()))
+    for _ in range(50):
+        call()
+    assert (len(set(seen)) - 1) * sum(tensor.nbytes for tensor in inputs) >= 4096
+
+
+def test_measuring_keeps_tf32_off_and_deals_out_the_profilers_launches(kernel, monkeypatch):
+    names, settings = [dispatch.name for dispatch in kernel.dispatches], []
+
+    def trace(call, calls):
+        settings.append((torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark))
+        return [("Memset (Device)", 9.0), *((n, i + 1.0) for i, n in enumerate(names))] * calls
+
+    monkeypatch.setattr(torch_session, "trace_device", trace)
+    inputs = SIGNATURE.sample_args()
+    peers = eager_peer(kernel.session, SIGNATURE, inputs)
+    case = profiling.measure(kernel, SIGNATURE, inputs, Effort(0.01), peers)
+    assert (case.status, set(case.timings)) == ("ok", {"direct", "eager"})
+    assert [k.median_us for k in case.kernels] == [i + 1.0 for i in range(len(names))]
+    assert case.transfer_us > 0
+    assert settings == [(False, True)]
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_cuda_card_is_described_from_torch(monkeypatch):
+    pretend(monkeypatch, major=9, minor=0, shared_memory_per_block_optin=200_000)
+    target = present_gpu("auto", None)
+    assert (target.name, target.processors) == ("cuda:sm_90", 7)
+    assert target.shared_memory_bytes == 200_000
+    assert find_gpu("cuda").torch_device == torch.device("cuda", 1)
+    assert find_gpu("cuda://0").uri == "cuda://0"
+    with pytest.raises(DeviceError, match="no device cuda://2"):
+        find_gpu("cuda://2")
+
+
+def test_ptx_runs_on_later_cards_only(monkeypatch):
+    pretend(monkeypatch, major=8, minor=8)
+    assert device_name(resolve_target("cuda:sm_75"), None) == "Card"
+    with pytest.raises(DeviceError, match="compiled for cuda:sm_120, but Card is sm_8"):
+        device_name(resolve_target("cuda:sm_120"), None)
+    pretend(monkeypatch, major=7, minor=0)
+    with pytest.raises(DeviceError, match="sm_75 or later"):
+        device_name(resolve_target("cuda"), None)
+
+
+def test_an_amd_card_runs_only_its_own_binaries(monkeypatch):
+    pretend(monkeypatch, hip="7.0", gcnArchName="gfx942:sramecc+:xnack-")
+    assert present_gpu("auto", None).name == "rocm:gfx942"
+    with pytest.raises(DeviceError, match="Card is gfx942"):
+        device_name(resolve_target("rocm:gfx90a"), None)
+    with pytest.raises(DeviceError, match="no cuda device"):
+        device_name(resolve_target("cuda"), None)
