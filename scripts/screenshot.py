@@ -16,7 +16,7 @@ PICTURE = Path(__file__).resolve().parents[1] / "docs" / "dashboard.svg"
 async def main() -> None:
     os.environ.pop("NO_COLOR", None)
     dashboard = Dashboard(OpenProfile(SAMPLE))
-    async with dashboard.run_test(size=(132, 35)) as pilot:
+    async with dashboard.run_test(size=(140, 35)) as pilot:
         await pilot.pause()
         # A case with copies has more to show.
         dashboard.screen.cases.table.seek(lambda case: bool(case.copy_share))

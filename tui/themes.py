@@ -7,7 +7,7 @@ COPY = "$accent"
 GOOD = "$success"
 BAD = "$error"
 DOUBTFUL = "$warning"
-MUTED = "$foreground 60%"
+MUTED = "$foreground 68%"
 FAINT = "$foreground 20%"
 
 DARK = Theme(

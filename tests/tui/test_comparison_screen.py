@@ -11,7 +11,9 @@ async def test_lists_the_changes_worst_first(dashboard, run, baseline):
         assert "only before" in user.line("conv gone")
         assert "3.13.0 before, 3.14.0 after" in user.line("Warning")
         assert "Drift cannot be told" in user.screen
-        await user.press("down", "down")
+        await user.press("i")
+        assert user.order(*names) == names[::-1]
+        await user.press("i", "down", "down")
         assert "+200 us - - 200 us added" in user.line("pack_image")
         await user.press("tab", "enter")
         assert "stem.conv" in user.line("module")

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shlex
 import sys
 from dataclasses import replace
 
@@ -10,25 +11,7 @@ from stridewise.errors import StridewiseError
 from stridewise.tui import child
 from stridewise.tui.commands import run_arguments
 
-TINY = (
-    "conv",
-    "-n",
-    "1",
-    "-c",
-    "2",
-    "-H",
-    "4",
-    "-W",
-    "4",
-    "-k",
-    "2",
-    "-y",
-    "1",
-    "-x",
-    "1",
-    "-F",
-    "1",
-)
+TINY = tuple(shlex.split("conv -n 1 -c 2 -H 4 -W 4 -k 2 -y 1 -x 1 -F 1"))
 
 
 async def finish(user):
@@ -101,19 +84,7 @@ def test_refuses_what_run_would_not_have_recorded(command, options):
 
 
 def test_accepts_what_run_records():
-    command = (
-        "convbfp16",
-        "--spatial_dim",
-        "3",
-        "--in_d",
-        "4",
-        "--pad_d",
-        "1",
-        "-m",
-        "trans",
-        "-I",
-        "NDHWC",
-    )
+    command = tuple(shlex.split("convbfp16 --spatial_dim 3 --in_d 4 --pad_d 1 -m trans -I NDHWC"))
     options = ("--target", "cuda:sm_90", "--device", "cuda://GPU-12ab-cd", "--no-winograd")
     arguments = run_arguments(case(command=command), replace(ENVIRONMENT, options=options))
     assert arguments == ["run", *options, *command]

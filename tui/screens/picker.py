@@ -30,7 +30,7 @@ class PickerScreen(Screen[OpenProfile | None]):
     def compose(self) -> ComposeResult:
         yield TitleBar(self._purpose)
         yield self.files
-        hint = "Enter opens a profile. To record one: [b]stridewise run WORKLOAD --output run.swp"
+        hint = "To record one: [b]stridewise run WORKLOAD --output run.swp"
         yield Static(hint, id="hint")
         yield Footer(compact=True)
 

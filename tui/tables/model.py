@@ -103,7 +103,7 @@ class TableModel(Generic[Row]):
     def _sorted(self, rows: Sequence[Row]) -> Sequence[Row]:
         """What was not measured comes last in either direction."""
         if self.sort is None:
-            return rows
+            return rows if self.descending else rows[::-1]
         values = list(map(self.spec.columns[self.sort].value, rows))
         known = [index for index, value in enumerate(values) if value is not None]
         known.sort(key=values.__getitem__, reverse=self.descending)

@@ -71,8 +71,8 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         line = self._line(self.cursor) if keep_cursor else None
         self.model.arrange()
         found = None if line is None else self.model.find(self.model.identity(line))
-        if found is not None:
-            # The row keeps its place on the screen while others arrive above it.
+        if found is not None and self.scroll_offset.y:
+            # Away from the top, the row keeps its place on the screen as others arrive above it.
             self.virtual_size = Size(0, len(self.model.lines) + 1)
             self._scroll_to_line(self.scroll_offset.y + found - self.cursor)
         self._place_cursor(found or 0)
@@ -182,7 +182,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
     def _columns_in_view(self) -> dict[int, int]:
         """Widths by column. Only whole columns are shown, and the first takes what is left."""
         room = self.scrollable_content_region.width - _MARGINS
-        shown = {0: min(self._widths[0], max(room * 2 // 5, 12))}
+        shown = {0: min(self._widths[0], max(room // 2, 12))}
         room -= shown[0]
         for index in range(self._first_column, len(self._widths)):
             if self._widths[index] + _GAP > room and len(shown) > 1:

@@ -77,7 +77,8 @@ class TablePanel(Vertical, Generic[Row]):
         self.table.sort_by(((model.sort or 0) + step) % len(model.spec.columns))
 
     def action_invert(self) -> None:
-        self.table.sort_by(self.table.model.sort or 0)
+        self.table.model.descending = not self.table.model.descending
+        self.table.rearrange()
 
     def action_group(self) -> None:
         model = self.table.model
