@@ -95,11 +95,10 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
 
 
 def draw_gpu_schedule(random, problem, target, generator):
-    """Of "direct", "fma" or a matrix unit's name, whether or not it suits the problem."""
+    """Of the "direct" generator or the "fma" GEMM, whether or not it suits the problem."""
     nest = nest_of(problem)
     if generator == "direct":
         schedule = direct_schedule(nest, target)
     else:
-        unit = None if generator == "fma" else generator
-        schedule = random.choice(list(gemm_schedules(nest, target, unit)))
+        schedule = random.choice(list(gemm_schedules(nest, target)))
     return replace(schedule, splits=random.choice([1, 3]) if nest.computes_filter else 1)

@@ -1,6 +1,5 @@
 """Vulkan runs the kernels here, and stands in for the targets that share their source."""
 
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -15,19 +14,8 @@ from stridewise.passes.compiler import driver
 from stridewise.passes.compiler.targets import compiler_flags, resolve_target
 from stridewise.passes.kernels.gpu.delegated import can_delegate
 from stridewise.passes.kernels.gpu.matrix_units import UNITS
-from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule
+from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule, GemmSchedule
 from stridewise.runtime_bench.runtime.opening import present_gpu
-
-
-def check_on_vulkan(random, signature, generator):
-    target = present_gpu("vulkan", None)
-    # Emulating a matrix unit takes memory of its own.
-    smaller = replace(target, shared_memory_bytes=24 * 1024, workgroup_threads=128)
-    limits = smaller if generator in UNITS else target
-    kernel = compile_with(
-        signature, target, lambda p: draw_gpu_schedule(random, p, limits, generator)
-    )
-    assert_matches_float64(signature, kernel)
 
 
 @pytest.mark.vulkan
@@ -42,7 +30,11 @@ def test_any_signature_matches_float64(random):
 @pytest.mark.parametrize("generator", ["fma", "direct"])
 def test_both_generators_match_float64(generator, direction):
     random = Random(generator + direction)
-    check_on_vulkan(random, draw_signature(random, direction=direction), generator)
+    signature, target = draw_signature(random, direction=direction), present_gpu("vulkan", None)
+    kernel = compile_with(
+        signature, target, lambda p: draw_gpu_schedule(random, p, target, generator)
+    )
+    assert_matches_float64(signature, kernel)
 
 
 @pytest.mark.vulkan
@@ -52,7 +44,9 @@ def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch,
     signature = sw.ConvSignature(
         (2, 20, 9), (35, 20, 3), padding=1, bias=True, dtype="float16", direction=direction
     )
-    check_on_vulkan(Random(1), signature, unit)
+    schedule = GemmSchedule(block=(32, 32), tile=(32, 16), depth=16, unit=unit)
+    kernel = compile_with(signature, present_gpu("vulkan", None), lambda problem: schedule)
+    assert_matches_float64(signature, kernel)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
