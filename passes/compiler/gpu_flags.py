@@ -1,6 +1,6 @@
 """The iree-compile flags for a GPU.
 
-CUDA and Vulkan devices are spelled out in full. IREE's named targets lack sm_90 and sm_100, give
+All but ROCm devices are spelled out in full. IREE's named targets lack sm_90 and sm_100, give
 sm_86 more shared memory than it has, and assume a subgroup size that the device may not have.
 """
 
@@ -29,7 +29,7 @@ def gpu_flags(target: GpuTarget) -> list[str]:
     if target.backend == "vulkan":
         return [_vulkan_device(target)]
     # Apple's compiler exists only on macOS, so the binary holds source, built when it is loaded.
-    return ["--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"]
+    return [_metal_device(target), "--iree-metal-compile-to-metallib=false"]
 
 
 def _cuda_device(target: GpuTarget) -> str:
@@ -57,6 +57,16 @@ def _vulkan_device(target: GpuTarget) -> str:
     # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
     gpu = _gpu(target, "generic", "spirv:v1.6,cap:Shader", abilities)
     return _device("vulkan", "vulkan-spirv", "vulkan-spirv-fb", gpu)
+
+
+def _metal_device(target: GpuTarget) -> str:
+    abilities = (
+        "compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
+        "subgroup = shuffle|arithmetic, dot = dp4xi8toi32"
+    )
+    # IREE's own target is SPIR-V 1.3, in which one condition cannot select between vectors.
+    gpu = _gpu(target, "apple", "spirv:v1.4,cap:Shader", abilities)
+    return _device("metal", "metal-spirv", "metal-msl-fb", gpu)
 
 
 def _gpu(target: GpuTarget, arch: str, features: str, abilities: str) -> str:

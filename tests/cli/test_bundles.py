@@ -81,6 +81,13 @@ def test_the_first_format_can_still_be_rebuilt():
     assert_matches_float64(job.signature, sw.Kernel(job.build(Settings().options)))
 
 
+def test_a_rebuilt_module_keeps_its_weights(tmp_path):
+    model, x = torch.nn.Conv1d(3, 5, 3), torch.randn(2, 3, 9)
+    sw.compile(model, (x,), target="metal").save(tmp_path / "model.swb")
+    (job,) = bundle_batch(tmp_path / "model.swb", "cpu").jobs
+    torch.testing.assert_close(sw.Kernel(job.build(Settings().options))(x), model(x))
+
+
 def test_the_stored_ir_is_bytecode_that_names_its_properties(bundle):
     version = read_source(bundle, 0)[4] >> 1
     assert version == 4

@@ -85,10 +85,11 @@ def test_spirv_is_read_as_its_translation_to_metal_reads():
     manifest = sw.compile(replace(HALF, dtype=torch.float32), target="metal").artifact.manifest
     (dispatch,) = manifest.dispatches
     source = manifest.listings[dispatch.name].assembly
-    arrays = re.findall(r"^\s+float(\d?) _m0\[(\d\d+)\];", source, re.MULTILINE)
-    sizes = {4 * int(lanes or 1) * int(length) for lanes, length in arrays}
-    assert "threadgroup " in source
-    assert dispatch.resources["shared_memory_bytes"] >= max(sizes, default=1)
+    shared = 0
+    for struct in re.findall(r"threadgroup (\w+) _workgroup_mem", source):
+        array = re.search(rf"struct {struct}\s+{{\s+spvUnsafeArray<float(\d?), (\d+)>", source)
+        shared += 4 * int(array[1] or 1) * int(array[2])
+    assert dispatch.resources["shared_memory_bytes"] == shared > 0
     assert dispatch.resources["workgroup_size"] % 32 == 0
     assert "registers" not in dispatch.resources
 
