@@ -52,11 +52,13 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
     module = parse_module(program.bytecode, program.name)
     source = _lasting_bytecode(module)
     stages = run_passes(module, STOCK_PIPELINE if options.stock else PIPELINE, compilation)
+    # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
+    as_text = "dense_resource<" in stages[-1].ir
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         dumps = Path(folder)
         first_half = [
             f"--compile-to={_HALFWAY}",
-            "--emit-mlir-bytecode",
+            "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode",
             f"--iree-hal-dump-executable-sources-to={dumps}",
         ]
         module = parse_module(run_compiler(to_bytecode(module), [*flags, *first_half]))
@@ -68,7 +70,8 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
             f"--iree-hal-dump-executable-intermediates-to={dumps}",
             f"--iree-hal-dump-executable-binaries-to={dumps}",
         ]
-        binary = run_compiler(to_bytecode(module), [*flags, *second_half])
+        halfway = _to_text(module) if as_text else to_bytecode(module)
+        binary = run_compiler(halfway, [*flags, *second_half])
         if dump:
             write_dump(dump, stages, sources, dumps)
         if isinstance(target, CpuTarget):
@@ -99,6 +102,10 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
         signature=program.signature,
     )
     return Artifact(manifest, binary, source)
+
+
+def _to_text(module: ir.Module) -> bytes:
+    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
 
 
 def _lasting_bytecode(module: ir.Module) -> bytes:

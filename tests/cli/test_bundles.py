@@ -82,7 +82,8 @@ def test_the_first_format_can_still_be_rebuilt():
 
 
 def test_a_rebuilt_module_keeps_its_weights(tmp_path):
-    model, x = torch.nn.Conv1d(3, 5, 3), torch.randn(2, 3, 9)
+    layers = [torch.nn.Conv1d(channels, 5, 3) for channels in (3, 5, 5)]
+    model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 9)
     sw.compile(model, (x,), target="metal").save(tmp_path / "model.swb")
     (job,) = bundle_batch(tmp_path / "model.swb", "cpu").jobs
     torch.testing.assert_close(sw.Kernel(job.build(Settings().options))(x), model(x))

@@ -47,6 +47,16 @@ def test_sums_are_right_whatever_the_subgroup_size():
         torch.testing.assert_close(sums, rows.sum(1), atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_with_frozen_weights_has_a_time_for_each_layer():
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(5, 5, 3, padding=1) for _ in range(2)))
+    x = torch.randn(1, 5, 6, 6)
+    kernel = sw.compile(model, (x,), target="vulkan")
+    torch.testing.assert_close(kernel(x), model(x))
+    (case,) = sw.profile(kernel, (x,)).cases
+    layers = [k for k in case.kernels if k.dispatch.kind == "compute"]
+    assert [(k.dispatch.module, k.median_us > 0) for k in layers] == [("0", True), ("1", True)]
+
+
 def test_a_binary_for_another_subgroup_size_is_refused(tmp_path):
     kernel = sw.compile(SIGNATURE, target="vulkan")
     here = kernel.artifact.manifest.target
