@@ -8,7 +8,7 @@ from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.microkernel import Point, accumulate, tile_points
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
-from stridewise.passes.kernels.cpu.view import CpuBuilder, Epilogue, View
+from stridewise.passes.kernels.cpu.view import CpuBuilder, Edge, Epilogue, View
 from stridewise.passes.kernels.cpu.winograd import tile_extents
 from stridewise.passes.kernels.index import Condition, Index, bounds
 from stridewise.passes.kernels.nest import Tensor, tap_axis
@@ -89,7 +89,13 @@ def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, PhaseAt]) -> 
         else:
             offset += (phase.feature - access.low) * stride
             strides[tap] = stride * phase.spacing
-    return replace(view, strides=strides, offset=offset)
+    edges = []
+    for edge in view.edges:
+        (axis,) = edge.steps
+        access, phase = tensor.axes[axis], phases[axis]
+        steps = {axis: access.step, tap_axis(axis): phase.spacing}
+        edges.append(Edge(edge.coordinate + phase.feature - access.low, steps, edge.size))
+    return replace(view, strides=strides, offset=offset, edges=edges)
 
 
 def _loop_extents(

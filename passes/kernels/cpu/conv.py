@@ -7,7 +7,13 @@ from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cpu.block_product import Destination, multiply_block
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
-from stridewise.passes.kernels.cpu.staging import SLACK, Block, Stager, in_place
+from stridewise.passes.kernels.cpu.staging import (
+    SLACK,
+    Block,
+    Stager,
+    in_place,
+    in_place_with_edges,
+)
 from stridewise.passes.kernels.cpu.view import NO_EPILOGUE, CpuBuilder, Epilogue, View
 from stridewise.passes.kernels.index import Index, ceil_div, unflatten
 from stridewise.passes.kernels.nest import Tensor
@@ -44,7 +50,7 @@ def emit_conv(
             operands = []
             for tensor, buffer in zip(nest.operands, inputs):
                 if placed[tensor] == "direct":
-                    operands.append(in_place(tensor, buffer, block))
+                    operands.append(in_place_with_edges(plan, tensor, buffer, block))
                 elif placed[tensor] == "packed":
                     operands.append(_packed_view(plan, tensor, buffer, block))
                 else:

@@ -10,7 +10,7 @@ from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule, Placement
 from stridewise.passes.kernels.cpu.tiles import Tiling, loop_extents
 from stridewise.passes.kernels.index import ceil_div, round_up
-from stridewise.passes.kernels.nest import Tensor
+from stridewise.passes.kernels.nest import Tensor, tap_axis
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 
 _LINE_BYTES = 64
@@ -23,6 +23,8 @@ _EXPOSED = 0.6
 # Cycles for a vector.
 _COPY, _MASKED_STORE = 1.5, 8.0
 _TRANSFORM = {"windowed": 3.0, "plain": 2.2, "filter": 1.8}
+# The share of the multiplies' time that testing for the padding takes, for each axis.
+_EDGE_TESTS = 0.06
 # Cycles for a row of a copy, a block, and a launch on the team.
 _ROW, _BLOCK, _LAUNCH = 5, 150, 6000
 # Memory beyond the operands, as a multiple of them, for problems that are large enough to care.
@@ -191,6 +193,12 @@ class _Model:
             rows = self._elements(tensor) / nest.extents[tiling.lane] * self.plan.chunks
             return _MASKED_STORE * rows * ragged
         share = 0.1 * ragged + (0 if nest.dtype == "float32" else 0.15 if lane else 0.8)
+        if overhanging := self.plan.overhanging(tensor):
+            held = tiling.loads(nest.operands[1], tiling.tile)
+            if tiling.vectors(tiling.tile) + held >= self.target.registers:
+                return None
+            spread = {*tiling.tile, *tiling.unroll}
+            share += _EDGE_TESTS * (1 + sum(bool({a, tap_axis(a)} & spread) for a in overhanging))
         _, reduction = loop_extents(nest)
         walked = next(
             (a for a, n in reversed(reduction.items()) if n > 1 and a in tensor.axes), None

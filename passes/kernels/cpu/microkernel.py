@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.view import CpuBuilder, View
-from stridewise.passes.kernels.index import Index
+from stridewise.passes.kernels.index import Condition, Index
 
 # Unrolling the innermost loop up to about this many FMAs hides its own instructions.
 _FMAS_PER_ITERATION = 64
@@ -63,6 +63,7 @@ def _plan_loops(
             and isinstance(extent, int)
             and isinstance(trips, int)
             and outer not in unroll
+            and not any({outer, axis} & set(e.steps) for view in operands for e in view.edges)
             and all(view.stride(outer) == view.stride(axis) * extent for view in operands)
         ):
             trips = loops.pop(outer) * trips
@@ -87,7 +88,10 @@ def _multiply(
     steps: Sequence[Mapping[str, int]],
     sums: dict[Point, Value],
 ) -> None:
-    """Each distinct vector is loaded once. The operand that has fewer stays in registers."""
+    """Each distinct vector is loaded once. The operand that has fewer stays in registers.
+
+    One that has edges never does, since its products with the padding are left out.
+    """
 
     def address(view: View, step: Mapping[str, int], point: Point) -> tuple[int, int]:
         offset = sum(
@@ -99,14 +103,34 @@ def _multiply(
         return view.shifted(at[0]).load(b, lane, at[1])
 
     products = list(itertools.product(steps, sums))
-    held, streamed = sorted(operands, key=lambda v: len({address(v, *each) for each in products}))
+    held, streamed = sorted(
+        operands, key=lambda v: (len(v.edges), len({address(v, *each) for each in products}))
+    )
     uses = defaultdict(list)
     for step, point in products:
-        uses[address(streamed, step, point)].append((address(held, step, point), point))
+        moves = tuple(
+            sum(n * {**step, **point.position}.get(axis, 0) for axis, n in edge.steps.items())
+            for edge in streamed.edges
+        )
+        uses[address(streamed, step, point), moves].append((address(held, step, point), point))
+    # An edge that all products share is tested once, and the others before each load.
+    varying = [len(set(moves)) > 1 for moves in zip(*(moves for _, moves in uses))]
+
+    def inside(moves: Sequence[int], vary: bool) -> Condition:
+        edges = zip(streamed.edges, moves, varying)
+        return b.all(*(b.within(e.coordinate + n, e.size) for e, n, v in edges if v == vary))
+
     registers: dict[tuple[int, int], Value] = {}
-    for at, partners in uses.items():
-        value = load(streamed, at)
-        for partner, point in partners:
-            if partner not in registers:
-                registers[partner] = load(held, partner)
-            sums[point] = b.fma(value, registers[partner], sums[point])
+    with b.when(inside(next(iter(uses))[1], vary=False), sums):
+        for (at, moves), partners in uses.items():
+            if (valid := inside(moves, vary=True)) is False:
+                continue
+            for partner, _ in partners:
+                if partner not in registers:
+                    registers[partner] = load(held, partner)
+            fed = {point: sums[point] for _, point in partners}
+            with b.when(valid, fed):
+                value = load(streamed, at)
+                for partner, point in partners:
+                    fed[point] = b.fma(value, registers[partner], fed[point])
+            sums.update(fed)

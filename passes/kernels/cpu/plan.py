@@ -119,9 +119,14 @@ class Plan:
         """The form in which the register tiles see a tensor that is not used in place."""
         return self.transformed_layout(tensor) if self.nest.winograd else self.staged_layout(tensor)
 
+    def overhanging(self, tensor: Tensor) -> list[str]:
+        """The axes along which the loops go past the tensor's edges."""
+        return [a for a, at in tensor.axes.items() if not at.stays_inside(self.nest.extents[a])]
+
     def allows_direct(self, tensor: Tensor) -> bool:
-        nest = self.nest
-        inside = all(access.stays_inside(nest.extents[a]) for a, access in tensor.axes.items())
+        nest, overhanging = self.nest, self.overhanging(tensor)
+        # A window's products with the padding can be skipped, but only a whole vector at a time.
+        inside = self.lane not in overhanging if tensor is nest.windowed else not overhanging
         # Partial sums must stay in f32.
         rounds = tensor is nest.result and nest.dtype != "float32" and self.chunks > 1
         return inside and not rounds and not nest.winograd

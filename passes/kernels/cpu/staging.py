@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cpu.copying import copy, fill_zeros
 from stridewise.passes.kernels.cpu.plan import Layout, Plan
-from stridewise.passes.kernels.cpu.view import CpuBuilder, Epilogue, View
+from stridewise.passes.kernels.cpu.view import CpuBuilder, Edge, Epilogue, View
 from stridewise.passes.kernels.cpu.winograd import tile_extents, transform
 from stridewise.passes.kernels.index import Index, bounds
 from stridewise.passes.kernels.nest import Tensor
@@ -109,3 +109,8 @@ class Stager:
 
 def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
     return View(buffer, 0, tensor.strides).at(block.corner(tensor))
+
+
+def in_place_with_edges(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    edges = [Edge(0, {axis: 1}, tensor.axes[axis].size) for axis in plan.overhanging(tensor)]
+    return View(buffer, 0, tensor.strides, edges=edges).at(block.corner(tensor))

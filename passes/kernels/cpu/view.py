@@ -27,22 +27,39 @@ class CpuBuilder(Builder):
 
 
 @dataclass(frozen=True)
+class Edge:
+    """A coordinate that moves with the loops, and is in the tensor only from 0 up to `size`."""
+
+    coordinate: Index
+    steps: Mapping[str, int]
+    size: int
+
+    def at(self, position: Mapping[str, Index]) -> Edge:
+        moved = sum(position.get(axis, 0) * step for axis, step in self.steps.items())
+        return replace(self, coordinate=self.coordinate + moved)
+
+
+@dataclass(frozen=True)
 class View:
     """An axis that has no stride here is broadcast.
 
     A `padded` view is our own memory, where a vector may be read past the end of its row.
+    Beyond its `edges` lies padding, which has no memory.
     """
 
     buffer: Buffer
     offset: Index
     strides: Mapping[str, int]
     padded: bool = False
+    edges: Sequence[Edge] = ()
 
     def stride(self, axis: str) -> int:
         return self.strides.get(axis, 0)
 
     def at(self, position: Mapping[str, Index]) -> View:
-        return self.shifted(sum(index * self.stride(axis) for axis, index in position.items()))
+        moved = sum(index * self.stride(axis) for axis, index in position.items())
+        edges = [edge.at(position) for edge in self.edges]
+        return View(self.buffer, self.offset + moved, self.strides, self.padded, edges)
 
     def shifted(self, elements: Index) -> View:
         return replace(self, offset=self.offset + elements)
