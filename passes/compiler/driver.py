@@ -13,6 +13,7 @@ from stridewise.passes.compiler.child import iree_version, run_compiler
 from stridewise.passes.compiler.executables import arena_bytes_of, dispatches_of, exports_of
 from stridewise.passes.compiler.gpu_code import read_gpu_code
 from stridewise.passes.compiler.listings import read_assembly, read_sources, write_dump
+from stridewise.passes.compiler.occupancy import prefer_registers
 from stridewise.passes.compiler.ptxas import ptxas_path
 from stridewise.passes.compiler.refusals import check_supported
 from stridewise.passes.compiler.targets import compiler_flags
@@ -65,6 +66,8 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
         sources = read_sources(dumps)
         on_team = isinstance(target, CpuTarget) and not options.stock
         symbols, scratch_bytes = join_team(module) if on_team else ((), 0)
+        if target.backend == "cuda" and not options.stock:
+            prefer_registers(module)
         second_half = [
             f"--compile-from={_HALFWAY}",
             f"--iree-hal-dump-executable-intermediates-to={dumps}",
