@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
 from stridewise.passes.artifact import Interface
+from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.locations import label_nodes
 from stridewise.passes.export.program import Program, to_bytecode
 from stridewise.passes.signatures.signature import Signature
@@ -39,20 +40,9 @@ def export_module(
     with warnings.catch_warnings():
         # torch warns about its own use of a deprecated pytree class.
         warnings.simplefilter("ignore", FutureWarning)
-        exported = exported.run_decompositions(_decompositions())
+        exported = exported.run_decompositions(decompositions())
     interface = _interface_of(exported)
     return Program(type(module).__name__, interface, _import(exported, interface))
-
-
-def _decompositions() -> dict[Any, Any]:
-    aten = torch.ops.aten
-    # The first does not legalize in IREE, and unbatched convolutions decompose into it.
-    return {aten.squeeze.dims: _squeeze_as_view}
-
-
-def _squeeze_as_view(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    dropped = {dim % tensor.dim() for dim in dims}
-    return tensor.view([n for axis, n in enumerate(tensor.shape) if n != 1 or axis not in dropped])
 
 
 def _trace(
@@ -94,11 +84,11 @@ def _import(exported: torch.export.ExportedProgram, interface: Interface) -> byt
     except (NotImplementedError, TypeError, KeyError, ValueError) as error:
         raise CompileError(f"IREE cannot import the graph: {error}") from error
     with importer.module.context, function.location:
-        _cross_in_memory_order(function, interface)
+        cross_in_memory_order(function, interface)
     return to_bytecode(importer.module)
 
 
-def _cross_in_memory_order(function: ir.Operation, interface: Interface) -> None:
+def cross_in_memory_order(function: ir.Operation, interface: Interface) -> None:
     """IREE's buffers are dense and row-major, so layouts become permutes at the boundary."""
     body = torch_ir.body_of(function)
     with ir.InsertionPoint.at_block_begin(body):

@@ -211,6 +211,31 @@ class Builder(IndexMath):
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
         return (math.fma if lanes_of(a) == 1 else vector.fma)(a, b, addend)
 
+    def div(self, a: Value, b: Value) -> Value:
+        return arith.divf(a, b)
+
+    def abs(self, value: Value) -> Value:
+        return math.absf(value)
+
+    def exp(self, value: Value) -> Value:
+        return math.exp(value)
+
+    def to_float(self, index: Index) -> Value:
+        word, value = ir.IntegerType.get_signless(32), self.value(index)
+        return arith.sitofp(
+            self.f32, value if value.type == word else arith.index_cast(word, value)
+        )
+
+    def below(self, a: Value, b: Value) -> Value:
+        return arith.cmpf(arith.CmpFPredicate.OLT, a, b)
+
+    def equal(self, a: Value, b: Value) -> Value:
+        return arith.cmpf(arith.CmpFPredicate.OEQ, a, b)
+
+    def overtakes(self, value: Value, best: Value) -> Value:
+        """Whether `value` replaces a running maximum. A NaN does, and then stays."""
+        return arith.ori(self.below(best, value), arith.cmpf(arith.CmpFPredicate.UNO, value, value))
+
     def select(self, condition: Condition, a: Value, b: Value) -> Value:
         if isinstance(condition, bool):
             return a if condition else b

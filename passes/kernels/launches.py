@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.kernels.library import flat_spec
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.signatures.spec import TensorSpec
 
 T = TypeVar("T")
@@ -16,14 +16,15 @@ class Splitting(Protocol):
     def splits(self) -> int: ...
 
 
-def in_nest_order(problem: ConvProblem, operands: Sequence[T]) -> list[T]:
+def in_nest_order(problem: Problem, operands: Sequence[T]) -> list[T]:
     """A nest takes its windowed operand first, and for an input gradient that is the features."""
     first, second, *extras = operands
-    return [second, first, *extras] if problem.computes == "image" else list(operands)
+    backward = isinstance(problem, ConvProblem) and problem.computes == "image"
+    return [second, first, *extras] if backward else list(operands)
 
 
 def conv_dispatch(
-    problem: ConvProblem, schedule: Splitting, operands: Sequence[TensorSpec]
+    problem: Problem, schedule: Splitting, operands: Sequence[TensorSpec]
 ) -> Dispatch:
     written = _partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
     return Dispatch(
@@ -31,17 +32,17 @@ def conv_dispatch(
         "compute",
         schedule=str(schedule),
         flops=problem.flops,
-        bytes=problem.nbytes,
+        bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
         operands=(*operands, written),
     )
 
 
-def sum_dispatch(problem: ConvProblem, splits: int) -> Dispatch:
+def sum_dispatch(problem: Problem, splits: int) -> Dispatch:
     operands = (_partial_sums(problem, splits), problem.result)
     return Dispatch(
         "sum_splits", "compute", bytes=sum(t.nbytes for t in operands), operands=operands
     )
 
 
-def _partial_sums(problem: ConvProblem, splits: int) -> TensorSpec:
+def _partial_sums(problem: Problem, splits: int) -> TensorSpec:
     return flat_spec("partial sums", splits * problem.result.elements)

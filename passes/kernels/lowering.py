@@ -14,25 +14,26 @@ from stridewise.passes.kernels.gpu.launches import gpu_sum, launch_portable_conv
 from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule, GpuSchedule
 from stridewise.passes.kernels.launches import sum_dispatch
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 
 Schedule: TypeAlias = CpuSchedule | GpuSchedule
-Scheduler: TypeAlias = Callable[[ConvProblem, Target, Options], Schedule]
+Scheduler: TypeAlias = Callable[[Problem, Target, Options], Schedule]
 
 
-def default_scheduler(problem: ConvProblem, target: Target, options: Options) -> Schedule:
+def default_scheduler(problem: Problem, target: Target, options: Options) -> Schedule:
     if isinstance(target, GpuTarget):
         return choose_gpu_schedule(problem, target)
     return choose_cpu_schedule(problem, target, options.winograd)
 
 
-def lower_conv(
-    library: KernelLibrary, problem: ConvProblem, schedule: Schedule, operands: Sequence[Value]
+def lower_product(
+    library: KernelLibrary, problem: Problem, schedule: Schedule, operands: Sequence[Value]
 ) -> Value:
     """Emit the launches that compute `problem`, and return its result."""
     target = library.target
     if isinstance(schedule, DelegatedSchedule):
+        assert isinstance(problem, ConvProblem)
         written = launch_delegated_conv(library, problem, schedule, operands)
     elif isinstance(schedule, CpuSchedule):
         assert isinstance(target, CpuTarget)

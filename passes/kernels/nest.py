@@ -8,12 +8,19 @@ tensor, and one the filter.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stridewise.passes.kernels.index import ceil_div
-from stridewise.passes.kernels.problem import ConvProblem, Phase, Window, phases_of
+from stridewise.passes.kernels.problem import (
+    ConvProblem,
+    MatmulProblem,
+    Phase,
+    Problem,
+    Window,
+    phases_of,
+)
 from stridewise.passes.signatures.spec import TensorSpec
 
 WINOGRAD_TAPS = 3
@@ -136,7 +143,39 @@ class Nest:
         )
 
 
-def nest_of(problem: ConvProblem) -> Nest:
+def nest_of(problem: Problem) -> Nest:
+    return _conv_nest(problem) if isinstance(problem, ConvProblem) else _matmul_nest(problem)
+
+
+def _broadcast_strides(spec: TensorSpec) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides)]
+
+
+def _matmul_nest(problem: MatmulProblem) -> Nest:
+    """A pointwise convolution along the rows, with a group for each matrix of a batch."""
+    first, second = problem.operands[:2]
+    groups, rows, depth = (1, *first.shape)[-3:]
+    extents = {"n": 1, "g": groups, "w": rows, "c": depth, "k": second.shape[-1], "tw": 1}
+
+    def strides(steps: Sequence[int], axes: str, unit: str = "n") -> dict[str, int]:
+        return {unit: 0} | dict(zip(f"g{axes}", (0, *steps)[-3:]))
+
+    def tensor(kind: str, steps: Mapping[str, int]) -> Tensor:
+        return Tensor(kind, {axis: Access(extents[axis], step) for axis, step in steps.items()})
+
+    return Nest(
+        extents,
+        {"w": [Phase(0, 1, 0, 1, 0, 1)]},
+        tensor("windowed", strides(first.strides, "wc")),
+        tensor("filter", strides(second.strides, "ck", unit="tw")),
+        tensor("plain", strides(problem.result.strides, "wk")),
+        False,
+        tuple(strides(_broadcast_strides(extra), "wk") for extra in problem.extras),
+        problem.dtype,
+    )
+
+
+def _conv_nest(problem: ConvProblem) -> Nest:
     backward = problem.computes == "image"
     image_channel, feature_channel = ("k", "c") if backward else ("c", "k")
     extents = {
@@ -147,8 +186,8 @@ def nest_of(problem: ConvProblem) -> Nest:
     }
     windows = dict(zip("dhw"[-len(problem.windows) :], problem.windows))
 
-    def strides(spec: TensorSpec, channel: str) -> dict[str, int]:
-        batch, step, *spatial = spec.strides if len(spec.shape) > 1 else (0, 1, *[0] * len(windows))
+    def strides(steps: Sequence[int], channel: str) -> dict[str, int]:
+        batch, step, *spatial = steps
         return {
             "n": batch,
             "g": step * extents[channel],
@@ -157,10 +196,10 @@ def nest_of(problem: ConvProblem) -> Nest:
         }
 
     image, features = (
-        strides(problem.image, image_channel),
-        strides(problem.features, feature_channel),
+        strides(problem.image.strides, image_channel),
+        strides(problem.features.strides, feature_channel),
     )
-    extras = tuple(strides(spec, "k") for spec in problem.extras)
+    extras = tuple(strides(_broadcast_strides(spec), "k") for spec in problem.extras)
     outer, inner, *taps = problem.filter.strides
     filter = {
         "g": Access(problem.groups, outer * problem.feature_channels),

@@ -1,4 +1,4 @@
-"""A convolution in the one form that generators see."""
+"""Convolutions and matrix products in the form that generators see."""
 
 import math
 from dataclasses import dataclass
@@ -110,12 +110,37 @@ class ConvProblem:
         return 2 * self.batch * math.prod(self.features.shape[2:]) * self.filter.elements
 
     @property
-    def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in (*self.operands, self.result))
-
-    @property
     def label(self) -> str:
         """The stem of a kernel's name."""
         direction = {"features": "conv", "image": "conv_dx", "filter": "conv_dw"}[self.computes]
         shapes = ("x".join(map(str, spec.shape)) for spec in (self.image, self.filter))
         return "_".join((direction, *shapes))
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    """Two matrices, or batches of them, and the epilogue's tensors. The second acts as a filter."""
+
+    operands: tuple[TensorSpec, ...]
+    result: TensorSpec
+    epilogue: tuple[str, ...] = ()
+    frozen_filter: bool = False
+
+    @property
+    def extras(self) -> tuple[TensorSpec, ...]:
+        return self.operands[2:]
+
+    @property
+    def dtype(self) -> str:
+        return self.result.dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.result.elements * self.operands[0].shape[-1]
+
+    @property
+    def label(self) -> str:
+        return "_".join(["matmul", *("x".join(map(str, s.shape)) for s in self.operands[:2])])
+
+
+Problem = ConvProblem | MatmulProblem

@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.conv_op import CONV, ConvOp
+from stridewise.passes.transforms.kernel_ops import ConvOp
 
 
 class FoldPad(Pass):
@@ -16,7 +16,7 @@ class FoldPad(Pass):
     name = "fold-pad"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, CONV):
+        for op in torch_ir.find(module, ConvOp.name):
             fold = _fold_crop if op.attributes["computes"].value == "image" else _fold_pad
             with suppress(torch_ir.NotConstantError):
                 while folded := fold(op):
@@ -29,11 +29,8 @@ def _fold_pad(op: ir.Operation) -> ir.Operation | None:
     pad = torch_ir.producer(conv.operands[0], "aten.constant_pad_nd")
     if pad is None or torch_ir.constant_of(pad.operands[2]) != 0:
         return None
-    amounts = torch_ir.constant_of(pad.operands[1])
-    amounts += [0] * (2 * len(conv.shape) - len(amounts))
-    # torch lists the sides from the last axis backwards.
-    sides = conv.layouts[0].inverse()(list(zip(amounts[::2], amounts[1::2]))[::-1])
-    if min(amounts) < 0 or any(sides[0] + sides[1]):
+    sides = conv.layouts[0].inverse()(torch_ir.pad_sides(pad))
+    if min(map(min, sides)) < 0 or any(sides[0] + sides[1]):
         return None
     padding = tuple(pad + before for pad, (before, _) in zip(conv.padding, sides[2:]))
     with torch_ir.before(op):
@@ -46,7 +43,7 @@ def _fold_pad(op: ir.Operation) -> ir.Operation | None:
 def _fold_crop(op: ir.Operation) -> ir.Operation | None:
     conv = ConvOp.read(op)
     crop = torch_ir.only_user(op.result, "aten.slice.Tensor")
-    if crop is None or set(conv.epilogue) - {"bias"}:
+    if crop is None or any(max(extra.shape[2:]) > 1 for extra in conv.problem().extras):
         return None
     position, *bounds = map(torch_ir.constant_of, crop.operands[1:])
     axis = conv.layouts[-1][position]

@@ -1,12 +1,13 @@
-"""Each `stridewise.conv` becomes launches of kernels generated for the target."""
+"""Each of our ops becomes launches of kernels generated for the target."""
 
 from iree.compiler import ir
 
 from stridewise.passes.kernels.library import KernelLibrary
-from stridewise.passes.kernels.lowering import lower_conv
+from stridewise.passes.kernels.lowering import lower_product
+from stridewise.passes.kernels.pooling import PoolProblem, lower_pool
 from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.conv_op import CONV, ConvOp
+from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, read_kernel_op
 
 
 class LowerToKernels(Pass):
@@ -16,10 +17,13 @@ class LowerToKernels(Pass):
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         library = KernelLibrary(module, compilation.target, compilation.kernels)
-        for op in torch_ir.find(module, CONV):
-            problem = ConvOp.read(op).problem()
-            schedule = compilation.scheduler(problem, compilation.target, compilation.options)
+        for op in torch_ir.find(module, *KERNEL_OPS):
+            problem = read_kernel_op(op).problem()
             with torch_ir.before(op):
                 operands = [torch_ir.to_builtin(operand) for operand in op.operands]
-                result = lower_conv(library, problem, schedule, operands)
+                if isinstance(problem, PoolProblem):
+                    result = lower_pool(library, problem, operands)
+                else:
+                    schedule = compilation.scheduler(problem, library.target, compilation.options)
+                    result = lower_product(library, problem, schedule, operands)
                 torch_ir.replace(op, torch_ir.from_builtin(result, op.result.type))

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from stridewise.passes.kernels.problem import Role, operand_roles
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.conv_op import ConvOp
-
-_GENERATED_TYPES = ("float32", "float16", "bfloat16")
+from stridewise.passes.transforms.kernel_ops import ConvOp
 
 
 class NormalizeConvs(Pass):
@@ -21,6 +18,7 @@ class NormalizeConvs(Pass):
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         rewrites = {"aten.convolution": _forward, "aten.convolution_backward": _backward}
+        rewrites |= dict.fromkeys(("aten.conv1d", "aten.conv2d", "aten.conv3d"), _forward)
         for op in torch_ir.find(module, *rewrites):
             tensors = [value for value in (*op.operands[:2], *op.results) if _is_given(value)]
             if all(_is_generated(value) for value in tensors):
@@ -34,7 +32,7 @@ def _is_given(value: ir.Value) -> bool:
 
 
 def _is_generated(value: ir.Value) -> bool:
-    return torch_ir.is_tensor(value) and torch_ir.dtype_of(value) in _GENERATED_TYPES
+    return torch_ir.is_tensor(value) and torch_ir.dtype_of(value) in torch_ir.GENERATED_TYPES
 
 
 @dataclass(frozen=True)
@@ -57,30 +55,34 @@ class _Geometry:
         self, computes: Role, like: ir.Value, known: dict[Role, ir.Value], *bias: ir.Value
     ) -> ir.Value:
         shape = torch_ir.shape_of(like)
-        operands = (*(known[role] for role in operand_roles(computes)), *bias)
+        per_channel = [torch_ir.view(each, (1, shape[1], *[1] * (len(shape) - 2))) for each in bias]
+        operands = (*(known[role] for role in operand_roles(computes)), *per_channel)
         if any(0 in torch_ir.shape_of(operand) for operand in operands):
-            return torch_ir.emit("aten.new_zeros", like.type, operands[0], shape, *[None] * 4)
+            return torch_ir.zeros(like, operands[0])
 
         def per_axis(values: list[int]) -> tuple[int, ...]:
             return tuple(values * (len(shape) - 2) if len(values) == 1 else values)
 
-        ranks = [len(torch_ir.shape_of(value)) for value in (*operands, like)]
-        return ConvOp(
-            computes,
-            operands,
-            tuple(map(Permutation.identity, ranks)),
-            shape,
-            per_axis(self.stride),
-            per_axis(self.dilation),
-            per_axis(self.padding),
-            self.groups,
-            epilogue=("bias",) * len(bias),
+        return ConvOp.in_logical_order(
+            like,
+            *operands,
+            computes=computes,
+            stride=per_axis(self.stride),
+            dilation=per_axis(self.dilation),
+            padding=per_axis(self.padding),
+            groups=self.groups,
+            epilogue=("add",) * len(bias),
         ).emit()
 
 
 def _forward(op: ir.Operation) -> None:
     x, w, bias, *settings = op.operands
-    geometry = _Geometry(*map(torch_ir.constant_of, settings))
+    values = list(map(torch_ir.constant_of, settings))
+    if torch_ir.name_of(op) != "aten.convolution":
+        values[3:3] = False, [0]
+    if len(torch_ir.shape_of(x)) != len(torch_ir.shape_of(w)):
+        return
+    geometry = _Geometry(*values)
     x_role, y_role = geometry.roles
     known: dict[Role, ir.Value] = {x_role: x, "filter": w}
     torch_ir.replace(op, geometry.emit(y_role, op.result, known, *filter(_is_given, [bias])))

@@ -11,19 +11,33 @@ from stridewise.passes.artifact import Stage
 from stridewise.passes.export.program import to_listing
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
+from stridewise.passes.transforms.fold_batch_norm import FoldBatchNorm
 from stridewise.passes.transforms.fold_pad import FoldPad
+from stridewise.passes.transforms.fuse_epilogues import FuseEpilogues
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
+from stridewise.passes.transforms.normalize_matmuls import NormalizeMatmuls
+from stridewise.passes.transforms.normalize_pools import NormalizePools
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
 
 PIPELINE: tuple[Pass, ...] = (
     NormalizeConvs(),
+    NormalizeMatmuls(),
+    NormalizePools(),
     FoldPad(),
+    FoldBatchNorm(),
     PropagatePermutations(),
+    # Again, for the pads that a permute stood behind.
+    FoldPad(),
+    FuseEpilogues(),
     ExternalizeBuffers(),
     LowerToKernels(),
 )
-STOCK_PIPELINE: tuple[Pass, ...] = (ExternalizeBuffers(),)
+# IREE cannot lower the batch norm that torch exports.
+STOCK_PIPELINE: tuple[Pass, ...] = (
+    FoldBatchNorm(),
+    ExternalizeBuffers(),
+)
 
 
 def passes_named(names: Sequence[str]) -> list[Pass]:

@@ -1,38 +1,98 @@
-"""Permutes around a convolution become the layouts of its operands."""
+"""Restates a function on tensors in memory order, so that permutes cancel or are absorbed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.transforms import layout_rules, torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.conv_op import CONV, ConvOp
-
-_PERMUTE = "aten.permute"
+from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, read_kernel_op
+from stridewise.passes.transforms.layout_choice import choose_layouts
 
 
 class PropagatePermutations(Pass):
-    """Generated kernels read and write any memory order, so no data has to move."""
+    """Any choice of layouts gives the right answer: a permute is emitted wherever two differ."""
 
     name = "propagate-permutations"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, CONV):
-            _absorb_permutes(op)
+        for function in torch_ir.functions(module):
+            rewriter = _Rewriter(choose_layouts(function))
+            for op in [op.operation for op in torch_ir.body_of(function)]:
+                with torch_ir.before(op):
+                    rewriter.visit(op)
         torch_ir.erase_dead_ops(module)
 
 
-def _absorb_permutes(op: ir.Operation) -> None:
-    conv = ConvOp.read(op)
-    operands, layouts = list(conv.operands), list(conv.layouts)
-    for position in range(len(operands)):
-        while permute := torch_ir.producer(operands[position], _PERMUTE):
-            operands[position] = permute.operands[0]
-            layouts[position] = torch_ir.order_of(permute).inverse() * layouts[position]
-    last = op
-    while permute := torch_ir.only_user(last.result, _PERMUTE):
-        last, layouts[-1] = permute, torch_ir.order_of(permute) * layouts[-1]
-    with torch_ir.before(op):
-        torch_ir.replace(
-            last, replace(conv, operands=tuple(operands), layouts=tuple(layouts)).emit()
+@dataclass(frozen=True)
+class _Stored:
+    """`value` holds a tensor's elements, with that tensor's axes in the order `layout`."""
+
+    value: ir.Value
+    layout: Permutation
+
+
+class _Rewriter:
+    def __init__(self, chosen: dict[ir.Value, Permutation]) -> None:
+        self._chosen = chosen
+        self._stored: dict[ir.Value, _Stored] = {}
+        self._copies: dict[tuple[ir.Value, Permutation], ir.Value] = {}
+
+    def visit(self, op: ir.Operation) -> None:
+        if order := torch_ir.reordering(op, layout_rules.ALIASES):
+            source = self._find(op.operands[0])
+            self._stored[op.result] = _Stored(source.value, source.layout * order.inverse())
+        elif torch_ir.name_of(op) in KERNEL_OPS:
+            self._absorb(op)
+        elif layout_rules.takes_any_order(op):
+            self._restate(op)
+        else:
+            for position, value in enumerate(op.operands):
+                if value in self._stored:
+                    op.operands[position] = self._in_order(value, _logical(value))
+                    # A list is visited before the concatenation that reads it.
+                    self._stored.setdefault(op.operands[position], self._stored[value])
+
+    def _find(self, value: ir.Value) -> _Stored:
+        return self._stored.get(value) or _Stored(value, _logical(value))
+
+    def _layout_for(self, value: ir.Value) -> Permutation:
+        return self._chosen.get(value) or _logical(value)
+
+    def _absorb(self, op: ir.Operation) -> None:
+        kernel, layout = read_kernel_op(op), self._layout_for(op.result)
+        stored = [self._find(value) for value in op.operands]
+        orders = (*(each.layout for each in stored), layout)
+        layouts = tuple(order * own for order, own in zip(orders, kernel.layouts))
+        operands = tuple(each.value for each in stored)
+        result = replace(kernel, operands=operands, layouts=layouts).emit()
+        self._stored[op.result] = _Stored(result, layout)
+
+    def _restate(self, op: ir.Operation) -> None:
+        tensors, rank = layout_rules.tensor_operands(op), layout_rules.rank_of(op)
+        if len(torch_ir.shape_of(op.results[0])) == rank:
+            layout = self._layout_for(op.results[0])
+        else:
+            layout = self._find(tensors[0]).layout
+        results, order = layout_rules.restate(
+            op, layout, [self._in_order(v, layout) for v in tensors]
         )
+        self._stored |= {old: _Stored(new, order) for old, new in zip(op.results, results)}
+
+    def _in_order(self, value: ir.Value, wanted: Permutation) -> ir.Value:
+        """A tensor of a lower rank gains leading axes, as in broadcasting."""
+        stored, shape = self._find(value), torch_ir.shape_of(value)
+        if not shape:
+            return stored.value
+        added = len(wanted) - len(shape)
+        order = Permutation(axis - added for axis in wanted if axis >= added)
+        moved = stored.value
+        if not stored.layout.same_layout(order, shape):
+            key = (stored.value, order * stored.layout.inverse())
+            moved = self._copies[key] = self._copies.get(key) or torch_ir.permute(*key)
+        return torch_ir.view(moved, wanted((1,) * added + shape))
+
+
+def _logical(value: ir.Value) -> Permutation:
+    return Permutation.identity(len(torch_ir.shape_of(value)))

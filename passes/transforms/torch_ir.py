@@ -21,6 +21,11 @@ ELEMENT_TYPES = {
     "float32": "f32",
     "float64": "f64",
 }
+LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
+
+GENERATED_TYPES = ("float32", "float16", "bfloat16")
+# torch's own numbers for the types that we convert to.
+_SCALAR_TYPES = {"float16": 5, "float32": 6, "float64": 7, "bfloat16": 15}
 _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
 _STATIC_TENSOR = re.compile(r"!torch\.vtensor<\[([\d,]*)\],(\w+)>")
 
@@ -29,6 +34,11 @@ def is_tensor(value: ir.Value) -> bool:
     """Whether this is a tensor of a known shape and of a type that we handle."""
     found = _STATIC_TENSOR.fullmatch(str(value.type))
     return found is not None and found[2] in _DTYPES
+
+
+def holds_floats(value: ir.Value) -> bool:
+    """Whether generated kernels can take this value."""
+    return is_tensor(value) and dtype_of(value) in GENERATED_TYPES and 0 not in shape_of(value)
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
@@ -112,7 +122,7 @@ class NotConstantError(Exception):
 
 def constant_of(value: ir.Value) -> Any:
     """The Python value of a constant scalar, string, None or list."""
-    if op := producer(value, "prim.ListConstruct"):
+    if op := producer(value, LIST):
         return [constant_of(item) for item in op.operands]
     if op := producer(value, "constant.int", "constant.float", "constant.bool", "constant.str"):
         return op.attributes["value"].value
@@ -128,7 +138,7 @@ def is_none(value: ir.Value) -> bool:
 def constant(value: Any) -> ir.Value:
     """Emit a scalar, a string, None or a list of integers."""
     if isinstance(value, list | tuple):
-        return emit("prim.ListConstruct", ir.Type.parse("!torch.list<int>"), *value)
+        return emit(LIST, ir.Type.parse("!torch.list<int>"), *value)
     if value is None:
         return emit("constant.none", ir.Type.parse("!torch.none"))
     kind = type(value).__name__
@@ -153,9 +163,60 @@ def permute(value: ir.Value, order: Permutation) -> ir.Value:
     return emit("aten.permute", with_shape(value, order(shape_of(value))), value, order.axes)
 
 
-def order_of(permute_op: ir.Operation) -> Permutation:
-    axes = constant_of(permute_op.operands[1])
-    return Permutation(axis % len(axes) for axis in axes)
+def view(value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    if shape_of(value) == tuple(shape):
+        return value
+    return emit("aten.view", with_shape(value, shape), value, shape)
+
+
+def with_rank(value: ir.Value, rank: int) -> ir.Value:
+    """With the leading axes that broadcasting would add."""
+    shape = shape_of(value)
+    return view(value, (1,) * (rank - len(shape)) + shape)
+
+
+def convert(value: ir.Value, dtype: str) -> ir.Value:
+    if dtype_of(value) == dtype:
+        return value
+    result = tensor_type(shape_of(value), dtype)
+    return emit("aten.to.dtype", result, value, _SCALAR_TYPES[dtype], False, False, None)
+
+
+def zeros(like: ir.Value, of_same_dtype: ir.Value) -> ir.Value:
+    return emit("aten.new_zeros", like.type, of_same_dtype, shape_of(like), *[None] * 4)
+
+
+def reordering(op: ir.Operation, aliases: Sequence[str]) -> Permutation | None:
+    """The order of its operand's axes, if `op` is a permute, a transpose or one of `aliases`."""
+    name = name_of(op)
+    if name not in ("aten.permute", "aten.transpose.int", "aten.t", *aliases):
+        return None
+    if not (is_tensor(op.operands[0]) and is_tensor(op.result) and shape_of(op.result)):
+        return None
+    axes = list(range(len(shape_of(op.result))))
+    try:
+        if name == "aten.permute":
+            axes = [axes[axis] for axis in constant_of(op.operands[1])]
+        elif name not in aliases:
+            a, b = (0, -1) if name == "aten.t" else map(constant_of, list(op.operands)[1:])
+            axes[a], axes[b] = axes[b], axes[a]
+    except NotConstantError:
+        return None
+    return Permutation(axes)
+
+
+def pad_sides(pad: ir.Operation) -> list[tuple[int, int]]:
+    """(before, after) for every axis. torch lists them from the last axis backwards."""
+    amounts = constant_of(pad.operands[1])
+    amounts += [0] * (2 * len(shape_of(pad.result)) - len(amounts))
+    return list(zip(amounts[::2], amounts[1::2]))[::-1]
+
+
+def is_frozen(value: ir.Value) -> bool:
+    """Whether this is a weight, or a rearrangement of one."""
+    while op := producer(value, "aten.view", "aten.permute", "aten.expand", "aten.unsqueeze"):
+        value = op.operands[0]
+    return producer(value, LITERAL) is not None
 
 
 def to_builtin(value: ir.Value) -> ir.Value:

@@ -9,14 +9,14 @@ from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings
 from stridewise.passes.kernels.cpu.winograd import OUTPUT_TILES
 from stridewise.passes.kernels.index import ceil_div, round_up
 from stridewise.passes.kernels.nest import Nest, nest_of
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import CpuTarget
 
 _TILINGS_FOR_EACH_LANE = 2
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_cpu_schedule(problem: ConvProblem, target: CpuTarget, winograd: bool) -> CpuSchedule:
+def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> CpuSchedule:
     best: Estimate | None = None
     for least, tiling in promising_tilings(problem, target, winograd):
         if best and least / target.cores > best.cycles:
@@ -28,7 +28,7 @@ def choose_cpu_schedule(problem: ConvProblem, target: CpuTarget, winograd: bool)
 
 
 def promising_tilings(
-    problem: ConvProblem, target: CpuTarget, winograd: bool, each: int = _TILINGS_FOR_EACH_LANE
+    problem: Problem, target: CpuTarget, winograd: bool, each: int = _TILINGS_FOR_EACH_LANE
 ) -> list[tuple[float, Tiling]]:
     """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
     direct = nest_of(problem)

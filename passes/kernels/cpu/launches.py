@@ -13,14 +13,14 @@ from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Loops, flat_spec
 from stridewise.passes.kernels.nest import nest_of
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import CpuTarget
 
 
 def launch_cpu_conv(
     library: KernelLibrary,
     target: CpuTarget,
-    problem: ConvProblem,
+    problem: Problem,
     schedule: CpuSchedule,
     operands: Sequence[Value],
 ) -> Value:

@@ -21,10 +21,16 @@ from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule
 from stridewise.passes.kernels.gpu.structured import Named
 from stridewise.passes.kernels.index import Index, ceil_div
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order
-from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Structured
+from stridewise.passes.kernels.library import (
+    KernelDefinition,
+    KernelLibrary,
+    Structured,
+    tensor_type,
+)
 from stridewise.passes.kernels.nest import tap_axis
 from stridewise.passes.kernels.problem import ConvProblem, Window
 from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.signatures.spec import TensorSpec
 
 _MATRIX_SIDE = 16
 
@@ -101,6 +107,10 @@ class _Conv:
     def plain_axes(self) -> dict[str, int]:
         return self.axes("split", "n", *self.windows, "k")
 
+    def axes_of(self, extra: TensorSpec) -> dict[str, int]:
+        sizes = dict(zip(("n", "k", *self.windows), extra.shape))
+        return {axis: size for axis, size in self.plain_axes.items() if sizes[axis] > 1}
+
     @property
     def filter_axes(self) -> dict[str, int]:
         outer, inner = "ck" if self.backward else "kc"
@@ -122,7 +132,7 @@ def launch_delegated_conv(
 def _emit(conv: _Conv, bindings: Sequence[Value]) -> None:
     """`bindings` has the windowed operand, the other, the epilogue's tensors and the result."""
     b, problem = Builder(), conv.problem
-    half = ir.Type.parse({"float16": "f16", "bfloat16": "bf16"}[problem.dtype])
+    half = _element_type(problem.result)
     taps = map(tap_axis, conv.windows)
     if problem.computes == "filter":
         other = structured.load(bindings[1], conv.plain_axes, half)
@@ -135,7 +145,7 @@ def _emit(conv: _Conv, bindings: Sequence[Value]) -> None:
         return b.add(total, b.mul(arith.extf(b.f32, x), arith.extf(b.f32, y)))
 
     def finish(total: Value, *extras: Value) -> Value:
-        widened = (arith.extf(b.f32, extra) for extra in extras)
+        widened = (x if x.type == b.f32 else arith.extf(b.f32, x) for x in extras)
         return arith.truncf(half, apply_epilogue(b, problem.epilogue, total, widened))
 
     windows = {f"x{a}": {a: w.stride, tap_axis(a): w.dilation} for a, w in conv.windows.items()}
@@ -145,11 +155,15 @@ def _emit(conv: _Conv, bindings: Sequence[Value]) -> None:
     )
     if conv.splits == 1:
         extras = [
-            structured.load(binding, axes if len(spec.shape) > 1 else conv.axes("k"), half)
+            structured.load(binding, conv.axes_of(spec), _element_type(spec))
             for binding, spec in zip(bindings[2:], problem.extras)
         ]
         sums = structured.generic(b, [sums, *extras], structured.empty(axes, half), finish)
     structured.store(sums.value, bindings[-1])
+
+
+def _element_type(spec: TensorSpec) -> ir.Type:
+    return tensor_type(spec).element_type
 
 
 def _load_windowed(conv: _Conv, binding: Value, half: ir.Type) -> Named:

@@ -17,7 +17,7 @@ from stridewise.passes.kernels.gpu.schedule import (
 )
 from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.nest import Nest, nest_of, tap_axis
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.targets import GpuTarget
 
 # A workgroup's rows and columns, then those of a thread, or on the matrix units of a subgroup.
@@ -55,19 +55,21 @@ _SHORTEST_SPLIT = 64
 _MOST_SUMS = 36
 
 
-def choose_gpu_schedule(problem: ConvProblem, target: GpuTarget) -> GpuSchedule:
+def choose_gpu_schedule(problem: Problem, target: GpuTarget) -> GpuSchedule:
     return delegated_schedule(problem, target) or choose_portable_schedule(problem, target)
 
 
-def delegated_schedule(problem: ConvProblem, target: GpuTarget) -> DelegatedSchedule | None:
-    if problem.dtype in target.matrix_types and can_delegate(problem):
+def delegated_schedule(problem: Problem, target: GpuTarget) -> DelegatedSchedule | None:
+    if (
+        isinstance(problem, ConvProblem)
+        and problem.dtype in target.matrix_types
+        and can_delegate(problem)
+    ):
         return DelegatedSchedule(batch_splits(problem, target.processors))
     return None
 
 
-def choose_portable_schedule(
-    problem: ConvProblem, target: GpuTarget
-) -> GemmSchedule | DirectSchedule:
+def choose_portable_schedule(problem: Problem, target: GpuTarget) -> GemmSchedule | DirectSchedule:
     nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
     groups, inputs, outputs = (nest.extents[axis] for axis in "gck")
     if unit and min(inputs, outputs) > 1 and inputs * outputs >= 64:

@@ -18,7 +18,7 @@ from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Loops
 from stridewise.passes.kernels.nest import nest_of
-from stridewise.passes.kernels.problem import ConvProblem
+from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import GpuTarget
 
 _SUMMING_THREADS = 128
@@ -27,7 +27,7 @@ _SUMMING_THREADS = 128
 def launch_portable_conv(
     library: KernelLibrary,
     target: GpuTarget,
-    problem: ConvProblem,
+    problem: Problem,
     schedule: GemmSchedule | DirectSchedule,
     operands: Sequence[Value],
 ) -> Value:

@@ -1,0 +1,107 @@
+"""Picks a memory order for every tensor, so that the fewest elements have to be moved.
+
+Tensors that are joined by ops which take any order share one. Where such a group meets an op that
+needs the logical order, or the function's boundary, that tensor votes with its size.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from iree.compiler import ir
+
+from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.transforms import layout_rules, torch_ir
+from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, ConvOp, PoolOp
+
+# What a kernel loses in its less favoured order, as a share of a copy.
+_PRODUCT_VOTE, _POOL_VOTE = 0.001, 0.9
+
+
+def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
+    """Values that are left out keep the logical order."""
+    ballot, body = _Ballot(), torch_ir.body_of(function)
+    ballot.require_logical(body.arguments)
+    for op in body:
+        ballot.consider(op.operation)
+    return ballot.count()
+
+
+class _Ballot:
+    def __init__(self) -> None:
+        # For each neighbour, the axis that it has for each of ours.
+        self._links: dict[ir.Value, list[tuple[ir.Value, Permutation]]] = defaultdict(list)
+        self._votes: dict[ir.Value, dict[Permutation, float]] = defaultdict(dict)
+
+    def consider(self, op: ir.Operation) -> None:
+        name = torch_ir.name_of(op)
+        if order := torch_ir.reordering(op, layout_rules.ALIASES):
+            self._link(op.operands[0], op.result, order.inverse())
+        elif name in KERNEL_OPS:
+            self._consider_kernel(op, name)
+        elif layout_rules.takes_any_order(op):
+            rank = layout_rules.rank_of(op)
+            tensors = (*op.results, *layout_rules.tensor_operands(op))
+            first, *others = (v for v in tensors if len(torch_ir.shape_of(v)) == rank)
+            for other in others:
+                self._link(first, other, Permutation.identity(rank))
+        elif name != torch_ir.LITERAL and not _feeds_cat(op):
+            self.require_logical([*op.operands, *op.results])
+
+    def _consider_kernel(self, op: ir.Operation, name: str) -> None:
+        weight = _POOL_VOTE if name == PoolOp.name else _PRODUCT_VOTE
+        for value, layout in zip((*op.operands, op.result), op.attributes["layouts"]):
+            spatial = name in (ConvOp.name, PoolOp.name)
+            favoured = (Permutation.channels_last if spatial else Permutation.identity)(len(layout))
+            self._vote(value, Permutation(layout).inverse() * favoured, weight)
+
+    def require_logical(self, values: Sequence[ir.Value]) -> None:
+        for value in filter(torch_ir.is_tensor, values):
+            self._vote(value, Permutation.identity(len(torch_ir.shape_of(value))), 1)
+
+    def _vote(self, value: ir.Value, layout: Permutation, weight: float) -> None:
+        """One copy serves every op that wants the same order."""
+        votes = self._votes[value]
+        votes[layout] = max(votes.get(layout, 0), weight * math.prod(torch_ir.shape_of(value)))
+
+    def _link(self, a: ir.Value, b: ir.Value, axes: Permutation) -> None:
+        self._links[a].append((b, axes))
+        self._links[b].append((a, axes.inverse()))
+
+    def count(self) -> dict[ir.Value, Permutation]:
+        chosen: dict[ir.Value, Permutation] = {}
+        for root in list(self._votes):
+            if root not in chosen:
+                group = self._group_of(root)
+                candidates = dict.fromkeys(self._candidates(group))
+                winner = max(candidates, key=lambda layout: self._support(group, layout))
+                chosen |= {value: winner * axes for value, axes in group.items()}
+        return chosen
+
+    def _group_of(self, root: ir.Value) -> dict[ir.Value, Permutation]:
+        """Each member, with the axis that it has for each of the root's."""
+        group, waiting = {root: Permutation.identity(len(torch_ir.shape_of(root)))}, [root]
+        while waiting:
+            value = waiting.pop()
+            for neighbour, axes in self._links[value]:
+                if neighbour not in group:
+                    group[neighbour] = group[value] * axes
+                    waiting.append(neighbour)
+        return group
+
+    def _candidates(self, group: dict[ir.Value, Permutation]) -> Iterator[Permutation]:
+        for value, axes in group.items():
+            yield from (layout * axes.inverse() for layout in self._votes[value])
+
+    def _support(self, group: dict[ir.Value, Permutation], root_layout: Permutation) -> float:
+        return sum(
+            weight
+            for value, axes in group.items()
+            for layout, weight in self._votes[value].items()
+            if layout.same_layout(root_layout * axes, torch_ir.shape_of(value))
+        )
+
+
+def _feeds_cat(op: ir.Operation) -> bool:
+    cat = torch_ir.name_of(op) == torch_ir.LIST and torch_ir.only_user(op.result, "aten.cat")
+    return bool(cat and layout_rules.takes_any_order(cat))
