@@ -27,3 +27,7 @@ class TooLargeError(StridewiseError, ValueError):
 
 class FileFormatError(StridewiseError, ValueError):
     """A profile or a bundle is damaged, or is of a format that this release does not read."""
+
+
+class FallbackWarning(UserWarning):
+    """Under torch.compile, an op could not be compiled and runs in torch."""

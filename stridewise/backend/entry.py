@@ -1,0 +1,39 @@
+"""What torch.compile calls, for each graph that it captures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from stridewise.backend.settings import Settings
+from stridewise.errors import InvalidValueError
+from stridewise.passes.compiler.presence import require_compiler
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Split into a forward and a backward graph, each of which compiles when it first runs."""
+    require_compiler()
+    from stridewise.backend.specializing import SpecializingGraph
+    from stridewise.passes.export.decompositions import decompositions
+
+    if mode is not None:
+        raise InvalidValueError(f"the stridewise backend has no mode {mode!r}: use options=")
+    settings = Settings.parse(options or {})
+
+    def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
+        return SpecializingGraph(name, graph, settings)
+
+    backend = aot_autograd(
+        fw_compiler=partial(defer, "forward"),
+        bw_compiler=partial(defer, "backward"),
+        decompositions=decompositions(),
+    )
+    return backend(module, example_inputs)

@@ -1,0 +1,78 @@
+"""Which ops are left to torch, and telling the user of them."""
+
+import warnings
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from stridewise.backend.nodes import aten, operands_of, tensors_in
+from stridewise.errors import FallbackWarning, UnsupportedError
+from stridewise.passes.export.graphs import source_of
+from stridewise.passes.signatures.spec import ELEMENT_BYTES
+from stridewise.passes.signatures.tensors import dtype_name
+
+_NAMESPACES = ("aten", "prims", "stridewise")
+
+_reported: set[str] = set()
+
+
+def computes_nothing(node: fx.Node) -> bool:
+    """Whether it is bookkeeping, such as an assertion, or an op on an empty batch."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return not isinstance(node.target, torch._ops.HigherOrderOperator) and not tensors_in(node)
+    if node.target.namespace not in _NAMESPACES:
+        return False
+    first = [] if node.target is aten.cat.default else operands_of(node)[:1]
+    return all(map(_is_empty, tensors_in(node))) or any(map(_is_empty, first))
+
+
+def _is_empty(tensor: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)
+
+
+def obstacle(node: fx.Node, home: torch.device) -> str | None:
+    """Why an op cannot be compiled, as far as that shows without trying."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return "it is not an ATen op"
+    if op.namespace not in _NAMESPACES:
+        return "it is a custom op"
+    if _is_random(node, op):
+        return "it draws from torch's random number generator"
+    if has_free_symbols([n.meta.get("val") for n in (node, *node.all_input_nodes)]):
+        return "its sizes or scalars depend on the data"
+    for tensor in (*operands_of(node), *tensors_in(node)):
+        if dtype_name(tensor.dtype) not in ELEMENT_BYTES:
+            return f"stridewise does not support {dtype_name(tensor.dtype)}"
+        if tensor.layout != torch.strided:
+            return f"stridewise does not support {tensor.layout}"
+    # torch lets an operand with no axes stay on the CPU.
+    for tensor in (*filter(torch.Tensor.dim, operands_of(node)), *tensors_in(node)):
+        if tensor.device != home:
+            return f"it has a tensor on {tensor.device}, and the graph runs on {home}"
+    return None
+
+
+def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    # Attention has the tag even with its dropout off.
+    declared = op._schema.arguments
+    values = {argument.name: argument.default_value for argument in declared}
+    values |= dict(zip(values, node.args)) | dict(node.kwargs)
+    return bool(values.get("dropout_p") != 0)
+
+
+def report(node: fx.Node, reason: str, strict: bool) -> None:
+    """Warn once for an op on a line of source, and for a convolution once for each shape."""
+    subject = str(node.target)
+    if "conv" in subject:
+        subject += f" on {' and '.join(str(tuple(t.shape)) for t in operands_of(node))}"
+    if source := source_of(node):
+        subject += f" at {source}"
+    if strict:
+        raise UnsupportedError(f"{subject} cannot be compiled, and strict is set: {reason}")
+    if subject not in _reported:
+        _reported.add(subject)
+        warnings.warn(f"{subject} runs in torch: {reason}", FallbackWarning, stacklevel=1)

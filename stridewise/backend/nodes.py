@@ -1,0 +1,46 @@
+"""Questions about the nodes of an ATen graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+aten = torch.ops.aten
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The traced tensors of a node, or of a nest of nodes."""
+    nodes = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, fx.Node)]
+    leaves = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def operands_of(node: fx.Node) -> list[torch.Tensor]:
+    return tensors_in(node.all_input_nodes)
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether it picks one of the results of an op that has several."""
+    return node.target is operator.getitem
+
+
+def producer_of(node: fx.Node) -> fx.Node:
+    return producer_of(node.all_input_nodes[0]) if is_item(node) else node
+
+
+def is_view(node: fx.Node) -> bool:
+    op = producer_of(node).target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return False
+    return op.is_view or op is aten._unsafe_view.default
+
+
+def form_of(node: fx.Node) -> str:
+    """Equal for nodes that apply one op to the same shapes, types and constants."""
+
+    def describe(operand: fx.Node) -> str:
+        return str([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors_in(operand)])
+
+    return f"{node.target}{fx.map_arg((node.args, node.kwargs), describe)}"

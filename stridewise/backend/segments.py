@@ -1,0 +1,104 @@
+"""Compiles the segments of a graph, and finds what to leave out of one that fails."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from stridewise.backend.fallback import computes_nothing, obstacle, report
+from stridewise.backend.nodes import aten, form_of, is_item, is_view, producer_of
+from stridewise.backend.partition import Partition, Segment
+from stridewise.backend.settings import Settings
+from stridewise.errors import CompileError, StridewiseError, UnsupportedError
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.driver import compile_program
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.export.graphs import export_nodes
+from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.opening import default_target, present_gpu
+
+# They read storage, where a compiled program has only values.
+_VIEWS_OF_STORAGE = (aten.as_strided.default, aten.view.dtype)
+
+Step = fx.Node | tuple[Segment, Kernel]
+
+
+class SegmentCompiler:
+    def __init__(self, name: str, graph: fx.Graph, home: torch.device, settings: Settings) -> None:
+        self._name, self._home, self._settings = name, home, settings
+        self._device = settings.device_for(home)
+        target = settings.target or default_target(self._device)
+        self._target = resolve_target(target, present_gpu(target, self._device))
+        self._partition = Partition(graph)
+        self._outcomes: dict[Segment, Kernel | StridewiseError] = {}
+
+    def steps(self) -> list[Step]:
+        """What to run, in order: ops in torch, and compiled segments."""
+        self._set_aside_known_cases()
+        while True:
+            steps: list[Step] = []
+            for step in self._partition.steps():
+                if isinstance(step, fx.Node):
+                    steps.append(step)
+                elif isinstance(kernel := self._attempt(step), Kernel):
+                    steps.append((self._partition.segment(step), kernel))
+                else:
+                    self._work_around(step)
+                    break
+            else:
+                return steps
+
+    def _set_aside_known_cases(self) -> None:
+        for node in self._partition.graph.nodes:
+            if node.op != "call_function" or is_item(node):
+                continue
+            reason = obstacle(node, self._home)
+            if is_view(node):
+                if reason or node.target in _VIEWS_OF_STORAGE or computes_nothing(node):
+                    self._partition.in_torch.add(node)
+            elif computes_nothing(node):
+                self._partition.in_torch.add(node)
+            elif reason:
+                self._fall_back(node, reason)
+
+    def _fall_back(self, node: fx.Node, reason: str) -> None:
+        report(node, reason, self._settings.strict)
+        self._partition.in_torch.add(node)
+
+    def _attempt(self, ops: Sequence[fx.Node]) -> Kernel | StridewiseError:
+        segment = self._partition.segment(ops)
+        if segment not in self._outcomes:
+            options = Options(winograd=self._settings.winograd)
+            try:
+                program = export_nodes(self._name, segment.nodes, segment.inputs, segment.outputs)
+                artifact = compile_program(program, self._target, options)
+                self._outcomes[segment] = Kernel(artifact, self._device)
+            except (CompileError, UnsupportedError) as error:
+                self._outcomes[segment] = error
+        return self._outcomes[segment]
+
+    def _work_around(self, ops: Sequence[fx.Node]) -> None:
+        """Bisect ops that fail to compile, and change the partition so as to avoid the cause."""
+        if len(ops) == 1:
+            self._blame(ops[0])
+            return
+        halves = ops[: len(ops) // 2], ops[len(ops) // 2 :]
+        for half in halves:
+            if not isinstance(self._attempt(half), Kernel):
+                self._work_around(half)
+                return
+        self._partition.cuts.add(halves[1][0])
+
+    def _blame(self, op: fx.Node) -> None:
+        partition = self._partition
+        # The fault may lie in a view that it reads, which costs torch nothing to take.
+        views = {producer_of(node) for node in op.all_input_nodes if partition.floats(node)}
+        partition.in_torch |= views
+        outcome = self._attempt([op])
+        if isinstance(outcome, Kernel):
+            return
+        partition.in_torch -= views
+        # Models repeat their layers, and each would take another search.
+        for node in partition.graph.find_nodes(op="call_function", target=op.target):
+            if form_of(node) == form_of(op):
+                self._fall_back(node, str(outcome))

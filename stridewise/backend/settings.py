@@ -1,0 +1,40 @@
+"""The `options=` of torch.compile."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from stridewise.errors import InvalidValueError
+
+_TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool}
+
+
+@dataclass(frozen=True)
+class Settings:
+    strict: bool = False
+    target: str | None = None
+    device: str | None = None
+    winograd: bool = True
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        for name, value in options.items():
+            if name not in _TYPES:
+                raise InvalidValueError(
+                    f"unknown option {name!r}: the options are {', '.join(_TYPES)}"
+                )
+            if not isinstance(value, _TYPES[name]) and value is not getattr(cls, name):
+                raise InvalidValueError(
+                    f"option {name!r} must be a {_TYPES[name].__name__}, got {value!r}"
+                )
+        return cls(**options)
+
+    def device_for(self, home: torch.device) -> str | None:
+        """The device that runs a graph whose tensors are on `home`; None for the target's own."""
+        driver, backend = ("hip", "rocm") if torch.version.hip else ("cuda", "cuda")
+        asked = (self.target or backend).lower().partition(":")[0]
+        if self.device or home.type != "cuda" or asked not in (backend, "auto"):
+            return self.device
+        return f"{driver}://{home.index or 0}"

@@ -1,0 +1,80 @@
+"""A graph that compiles itself for the sizes that it is called with."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+
+from stridewise.backend.assembly import assemble
+from stridewise.backend.nodes import aten
+from stridewise.backend.settings import Settings
+from stridewise.passes.export.decompositions import decompositions
+
+# torch's tracer keeps its state in globals.
+_compiling = threading.RLock()
+
+
+class SpecializingGraph:
+    """Our kernels have fixed sizes, so each set of sizes gets kernels of its own."""
+
+    def __init__(self, name: str, module: fx.GraphModule, settings: Settings) -> None:
+        # Asks for the arguments in one list. torch's wrappers do not copy a class attribute.
+        self._boxed_call = True
+        self._name, self._module, self._settings = name, module, settings
+        values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        # torch.compile's guards hold the other arguments fixed, so a call need not look at them.
+        self._varying = [position for position, value in enumerate(values) if _varies(value)]
+        self._versions: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, args: list[Any]) -> Any:
+        key = tuple([_key_of(args[position]) for position in self._varying])
+        if key not in self._versions:
+            with _compiling:
+                if key not in self._versions:
+                    static = _retrace(self._module, args)
+                    self._versions[key] = assemble(self._name, static, self._settings)
+        results = self._versions[key](*args)
+        args.clear()
+        return results
+
+
+def _varies(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return has_free_symbols(value)
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _key_of(value: Any) -> Hashable:
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+
+
+def _retrace(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
+    """The same graph with these arguments' sizes, strides and ints as constants."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+    def stand_in(value: Any) -> Any:
+        # A fresh one each, or a tensor that this call passes twice would become one argument.
+        is_tensor = isinstance(value, torch.Tensor)
+        return mode.from_tensor(value.detach(), static_shapes=True) if is_tensor else value
+
+    def run(*values: Any) -> Any:
+        return _Retracer(module).run(*values)
+
+    with torch.inference_mode(False), torch.no_grad(), fx.traceback.preserve_node_meta():
+        fakes = [stand_in(value) for value in args]
+        static: fx.GraphModule = make_fx(run, decompositions(), tracing_mode="fake")(*fakes)
+    static.graph.eliminate_dead_code()
+    return static
+
+
+class _Retracer(fx.Interpreter):
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in (aten.view.default, aten._unsafe_view.default):
+            # With the sizes known an op may pick another layout, which a view cannot always take.
+            return args[0].reshape(args[1])
+        return super().call_function(target, args, kwargs)
