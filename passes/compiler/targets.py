@@ -13,6 +13,10 @@ _COMMON_FLAGS = (
     "--iree-input-demote-i64-to-i32=false",
     # Frozen weights are packed at load: evaluating at compile time rejects our kernels.
     "--iree-opt-const-eval=false",
+    # A frozen bf16 tensor that is inlined into a kernel fails to compile for the CPU.
+    "--iree-flow-inline-constants-max-byte-length=0",
+    # Otherwise tensors in one buffer share a binding, at offsets that our SPIR-V cannot take.
+    "--iree-scheduling-optimize-bindings=false",
     # Packing that grows the data would silently stay inside the call.
     "--iree-opt-const-expr-max-size-increase-threshold=1073741824",
 )

@@ -35,7 +35,7 @@ class _Ballot:
 
     def consider(self, op: ir.Operation) -> None:
         name = torch_ir.name_of(op)
-        if order := torch_ir.reordering(op, layout_rules.ALIASES):
+        if order := torch_ir.reordering(op):
             self._link(op.operands[0], op.result, order.inverse())
         elif name in KERNEL_OPS:
             self._consider_kernel(op, name)

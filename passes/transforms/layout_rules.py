@@ -9,9 +9,6 @@ from iree.compiler import ir
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import torch_ir
 
-# In a graph of values, these return what they were given.
-ALIASES = ("aten.clone", "aten.alias", "aten.detach", "aten.contiguous")
-
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
 _ELEMENTWISE = frozenset(
     """

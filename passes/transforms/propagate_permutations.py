@@ -40,7 +40,7 @@ class _Rewriter:
         self._copies: dict[tuple[ir.Value, Permutation], ir.Value] = {}
 
     def visit(self, op: ir.Operation) -> None:
-        if order := torch_ir.reordering(op, layout_rules.ALIASES):
+        if order := torch_ir.reordering(op):
             source = self._find(op.operands[0])
             self._stored[op.result] = _Stored(source.value, source.layout * order.inverse())
         elif torch_ir.name_of(op) in KERNEL_OPS:

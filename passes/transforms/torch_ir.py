@@ -26,6 +26,15 @@ LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
 GENERATED_TYPES = ("float32", "float16", "bfloat16")
 # torch's own numbers for the types that we convert to.
 _SCALAR_TYPES = {"float16": 5, "float32": 6, "float64": 7, "bfloat16": 15}
+# In a graph of values, these change nothing if they keep the shape.
+_ALIASES = (
+    "aten.clone",
+    "aten.alias",
+    "aten.detach",
+    "aten.contiguous",
+    "aten.view",
+    "aten.expand",
+)
 _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
 _STATIC_TENSOR = re.compile(r"!torch\.vtensor<\[([\d,]*)\],(\w+)>")
 
@@ -186,18 +195,20 @@ def zeros(like: ir.Value, of_same_dtype: ir.Value) -> ir.Value:
     return emit("aten.new_zeros", like.type, of_same_dtype, shape_of(like), *[None] * 4)
 
 
-def reordering(op: ir.Operation, aliases: Sequence[str]) -> Permutation | None:
-    """The order of its operand's axes, if `op` is a permute, a transpose or one of `aliases`."""
+def reordering(op: ir.Operation) -> Permutation | None:
+    """The order of its operand's axes, if `op` at most reorders them."""
     name = name_of(op)
-    if name not in ("aten.permute", "aten.transpose.int", "aten.t", *aliases):
+    if name not in ("aten.permute", "aten.transpose.int", "aten.t", *_ALIASES):
         return None
     if not (is_tensor(op.operands[0]) and is_tensor(op.result) and shape_of(op.result)):
+        return None
+    if name in _ALIASES and op.operands[0].type != op.result.type:
         return None
     axes = list(range(len(shape_of(op.result))))
     try:
         if name == "aten.permute":
             axes = [axes[axis] for axis in constant_of(op.operands[1])]
-        elif name not in aliases:
+        elif name not in _ALIASES:
             a, b = (0, -1) if name == "aten.t" else map(constant_of, list(op.operands)[1:])
             axes[a], axes[b] = axes[b], axes[a]
     except NotConstantError:

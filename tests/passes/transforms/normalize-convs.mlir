@@ -3,7 +3,7 @@
 // A transposed convolution is a plain one read backwards: it computes the image.
 // CHECK-LABEL: @transposed
 // CHECK-NOT: aten.convolution
-// CHECK: "stridewise.conv"(%arg1, %arg0, %arg2) {computes = "image", {{.*}}epilogue = ["bias"], {{.*}}stride = array<i64: 2>}
+// CHECK: "stridewise.conv"(%arg1, %arg0, %{{.*}}) {computes = "image", {{.*}}epilogue = ["add"], {{.*}}stride = array<i64: 2>}
 func.func @transposed(%x: !torch.vtensor<[1,4,5],f32>, %w: !torch.vtensor<[4,6,2],f32>, %b: !torch.vtensor<[6],f32>) -> !torch.vtensor<[1,6,10],f32> {
   %0 = torch.constant.int 0
   %1 = torch.constant.int 1

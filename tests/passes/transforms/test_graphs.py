@@ -1,0 +1,113 @@
+"""Whole graphs through every pass, against torch in float64."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stridewise as sw
+from stridewise.runtime_bench.measure.verification import verify
+
+TARGETS = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
+
+
+class Graph(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *args):
+        return self.function(*self.layers, *args)
+
+
+def compiled(graph, *args, target="cpu"):
+    kernel = sw.compile(graph.eval(), args, target=target)
+    with torch.no_grad():
+        expected = copy.deepcopy(graph).double()(*(arg.double() for arg in args))
+    assert verify(kernel(*args), expected).fault is None
+    return kernel
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def batch_norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    for tensor in layer.weight, layer.bias, layer.running_mean, layer.running_var:
+        tensor.data.uniform_(0.5, 2)
+    return layer
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_activation_fuses(target):
+    activations = [F.relu, F.relu6, F.silu, F.gelu, F.hardswish, torch.sigmoid, nn.GELU("tanh")]
+    layers = [nn.Linear(3, 9) for _ in activations]
+    graph = Graph(
+        lambda *each: [f(layer(each[-1])) for f, layer in zip(activations, each)], *layers
+    )
+    x = randn(2, 5, 3) * torch.tensor([0.1, 1, 4, 30, 300]).view(5, 1)
+    assert len(compiled(graph, x, target=target).dispatches) == len(activations)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_padded_residual_block_is_one_launch(dtype):
+    def block(conv, norm, x):
+        return [F.relu(norm(conv(F.pad(x, (0, 1, 1, 0)))) + x)]
+
+    graph = Graph(block, nn.Conv2d(9, 9, 2), batch_norm(9)).to(dtype)
+    x = randn(2, 9, 5, 6).to(dtype, memory_format=torch.channels_last)
+    assert [dispatch.kind for dispatch in compiled(graph, x).dispatches] == ["compute"]
+
+
+def test_ops_with_axes_follow_their_layout():
+    def graph(conv, x, gate):
+        y = F.pad(conv(x), (1, 0, 0, 2, 1, 1), value=0.5)
+        y = torch.cat([y[:, 1:4] * gate, y.flip(2), y.transpose(2, 3)], 1).softmax(-3)
+        return [y.mean((0, 3)), y.amax(1, keepdim=True) + y, y.var(2), y.permute(3, 1, 0, 2).sum(1)]
+
+    x = randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    compiled(Graph(graph, nn.Conv2d(3, 5, 1)), x, randn(3, 1, 6))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_pooling_needs_no_copy_in_either_layout(target):
+    def pools(*images):
+        return [
+            pooled
+            for x in images
+            for pooled in (
+                F.max_pool2d(x, 3, 2, 1),
+                F.max_pool2d(x, (2, 3), (3, 1), dilation=(2, 1), ceil_mode=True),
+                F.avg_pool2d(x, 3, 2, 1),
+                F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            )
+        ]
+
+    x = randn(2, 11, 8, 7)
+    x[0, 0, 3, 3] = torch.nan if target == "cpu" else 0
+    kernel = compiled(
+        Graph(pools), x, x.contiguous(memory_format=torch.channels_last), target=target
+    )
+    assert [dispatch.name[:5] for dispatch in kernel.dispatches] == ["pool_"] * 8
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_gradient_of_a_maximum_breaks_ties_as_torch_does(layout):
+    def pools(x):
+        return F.max_pool2d(x, 3, 2, 1).square().sum() + F.max_pool2d(x, 2, 4, dilation=2).sum()
+
+    x = randn(2, 11, 8, 7).round().contiguous(memory_format=layout).requires_grad_()
+    ours = torch.compile(pools, backend="stridewise", options={"strict": True}, dynamic=False)
+    assert torch.equal(*(torch.autograd.grad(f(x), x)[0] for f in (ours, pools)))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_batched_products_absorb_their_transposes(target):
+    graph = Graph(
+        lambda a, b: [(a.transpose(0, 1) @ b.transpose(1, 2)).permute(2, 0, 1).contiguous()]
+    )
+    kernel = compiled(graph, randn(19, 3, 10), randn(3, 21, 10), target=target)
+    assert all(d.name.startswith(("matmul", "pack")) for d in kernel.dispatches)
