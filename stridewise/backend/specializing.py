@@ -8,12 +8,18 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, statically_known_true
 
+from stridewise.backend import strided
 from stridewise.backend.assembly import assemble
 from stridewise.backend.nodes import aten
 from stridewise.backend.settings import Settings
 from stridewise.passes.export.decompositions import decompositions
+
+_ON_STORAGE: dict[Any, Callable[..., torch.Tensor | None]] = {
+    aten.as_strided.default: strided.as_strided,
+    aten.as_strided_scatter.default: strided.as_strided_scatter,
+}
 
 # torch's tracer keeps its state in globals.
 _compiling = threading.RLock()
@@ -77,4 +83,16 @@ class _Retracer(fx.Interpreter):
         if target in (aten.view.default, aten._unsafe_view.default):
             # With the sizes known an op may pick another layout, which a view cannot always take.
             return args[0].reshape(args[1])
-        return super().call_function(target, args, kwargs)
+        if target in _ON_STORAGE and (plain := _ON_STORAGE[target](*args)) is not None:
+            return plain
+        result = super().call_function(target, args, kwargs)
+        if getattr(target, "namespace", None) == "stridewise" and _has_no_elements(result):
+            # Empty batches are left to torch, which cannot run our own ops.
+            return torch.empty_strided(
+                result.shape, result.stride(), dtype=result.dtype, device=result.device
+            )
+        return result
+
+
+def _has_no_elements(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and statically_known_true(value.numel() == 0)
