@@ -90,6 +90,7 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
         placements=placements,
         lanes_outer=random.random() < 0.5,
         splits=splits,
+        prefetch=random.random() < 0.5,
         workgroups=min(items, random.choice([1, 3, 7])),
     )
 

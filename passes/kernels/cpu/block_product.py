@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.microkernel import Point, accumulate, tile_points
 from stridewise.passes.kernels.cpu.plan import Plan
+from stridewise.passes.kernels.cpu.prefetching import LINE_BYTES, Upcoming
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.view import CpuBuilder, Edge, Epilogue, View
 from stridewise.passes.kernels.cpu.winograd import tile_extents
-from stridewise.passes.kernels.index import Condition, Index, bounds
+from stridewise.passes.kernels.index import Condition, Index, bounds, ceil_div
 from stridewise.passes.kernels.nest import Tensor, tap_axis
 from stridewise.passes.kernels.phases import PhaseAt, phase_families
 
@@ -32,6 +33,7 @@ def multiply_block(
     operands: Sequence[View],
     destination: Destination,
     block_extents: Mapping[str, Index],
+    upcoming: Sequence[Upcoming],
 ) -> None:
     nest, lane = plan.nest, schedule.lane
     for phases in _each_phase(b, plan):
@@ -43,11 +45,39 @@ def multiply_block(
         unroll = _unroll_factors(plan, schedule, reduction)
         for corner, tile in _each_tile(b, plan, schedule, list(outputs.items())):
             points = tile_points(tile, lane, b.lanes)
+            here = replace(destination, view=result.at(corner), epilogue=epilogue.at(corner))
+            if schedule.prefetch:
+                _prefetch_tile(b, points, lane, here)
+                for block in upcoming:
+                    block.fetch_part(b, *_tile_number(schedule, outputs, corner))
             sums = accumulate(
                 b, [view.at(corner) for view in views], points, lane, reduction, unroll
             )
-            here = replace(destination, view=result.at(corner), epilogue=epilogue.at(corner))
             _store(b, sums, lane, here)
+
+
+def _tile_number(
+    schedule: CpuSchedule, outputs: Mapping[str, Index], corner: Mapping[str, Index]
+) -> tuple[Index, int]:
+    """Which tile of a whole block this is, and how many there are."""
+    number: Index = 0
+    total = 1
+    for axis, extent in outputs.items():
+        step = schedule.tile.get(axis, 1)
+        count = ceil_div(bounds(extent)[1], step)
+        number, total = number * count + corner[axis] // step, total * count
+    return number, total
+
+
+def _prefetch_tile(b: CpuBuilder, points: Sequence[Point], lane: str, to: Destination) -> None:
+    """What the tile's end touches outside our own scratch, such as a residual."""
+    for view in (to.view, *to.epilogue.extras):
+        if not view.padded and all(
+            view.stride(axis) for axis in points[-1].position if points[-1].position[axis]
+        ):
+            for point in points:
+                if point.position[lane] * 4 % LINE_BYTES == 0:
+                    b.prefetch(view.buffer, view.at(point.position).offset)
 
 
 def _store(b: CpuBuilder, sums: dict[Point, Value], lane: str, to: Destination) -> None:

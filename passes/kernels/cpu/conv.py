@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cpu.block_product import Destination, multiply_block
 from stridewise.passes.kernels.cpu.plan import Plan
-from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cpu.prefetching import Upcoming
+from stridewise.passes.kernels.cpu.schedule import CpuSchedule, Placement
 from stridewise.passes.kernels.cpu.staging import (
     SLACK,
     Block,
@@ -63,9 +64,25 @@ def emit_conv(
                 to = Destination(stager.place_of(nest.result), continues, False, NO_EPILOGUE)
             else:
                 to = Destination(target, continues, finishes, finish)
-            multiply_block(b, plan, schedule, operands, to, block.extents)
+            following = _numbered(b.choose(finishes, b.min(item + 1, beyond - 1), item), counts)
+            following |= _numbered(b.choose(finishes, first_chunk, chunk + 1), plan.chunk_counts)
+            upcoming = [
+                _upcoming(plan, tensor, buffer, Block.at(b, plan, following), placed[tensor])
+                for tensor, buffer in zip(nest.operands, inputs)
+                if schedule.prefetch and plan.reuse(tensor) == 1 and packed_blocks(plan, tensor) > 1
+            ]
+            multiply_block(b, plan, schedule, operands, to, block.extents, upcoming)
         if nest.result in staged:
             stager.write(nest.result, target, home, finish)
+
+
+def _upcoming(
+    plan: Plan, tensor: Tensor, buffer: Buffer, block: Block, placement: Placement
+) -> Upcoming:
+    if placement != "packed":
+        return Upcoming(in_place(tensor, buffer, block), plan.spans(tensor))
+    start = _packed_view(plan, tensor, buffer, block).offset
+    return Upcoming(View(buffer, start, {"all": 1}), {"all": plan.layout(tensor).elements})
 
 
 def packed_blocks(plan: Plan, tensor: Tensor) -> int:

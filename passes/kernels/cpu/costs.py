@@ -18,6 +18,9 @@ _L1_BYTES = 24 * 1024
 _USABLE_L2 = 0.7
 # Cycles for a byte from beyond L2, and from L2.
 _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
+# For a packed byte: to read it in order, to pass it between cores, and to fetch a weight, which
+# the model's other weights have pushed out of every cache.
+_STREAMED_BYTE, _SHARED_BYTE, _WEIGHT_BYTE = 0.035, 0.16, 0.15
 # The share of a far read that the multiplies do not hide, when they do the reading.
 _EXPOSED = 0.6
 # Cycles for a vector.
@@ -47,8 +50,11 @@ class _Cost:
     arena_bytes: int = 0
 
 
-def estimate(tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> Estimate:
-    return _Model(tiling, block, frozen_filter).estimate()
+def estimate(
+    tiling: Tiling, block: Mapping[str, int], frozen_filter: bool, packed: tuple[bool, ...]
+) -> Estimate:
+    """`packed` says which operands are. The other tensors get their cheaper placement."""
+    return _Model(tiling, block, frozen_filter).estimate(packed)
 
 
 class _Model:
@@ -68,10 +74,11 @@ class _Model:
         rounds = max(1, min(8, self.items // shared // self.threads))
         self.workgroups = min(self.items, rounds * self.threads) if self.threads > 1 else 1
 
-    def estimate(self) -> Estimate:
+    def estimate(self, packed: tuple[bool, ...]) -> Estimate:
         nest, plan = self.nest, self.plan
         tensors = (*nest.operands, nest.result)
-        costs = [min(self._placements(t), key=lambda cost: cost.cycles) for t in tensors]
+        options = map(self._placements, tensors, (*packed, False))
+        costs = [min(each, key=lambda cost: cost.cycles) for each in options]
         streaming, lanes_outer = min((self._streaming(outer), outer) for outer in (True, False))
         cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
         cycles += _BLOCK * plan.result_blocks * plan.chunks
@@ -108,7 +115,7 @@ class _Model:
     def _elements(self, tensor: Tensor) -> int:
         return math.prod(access.size for access in tensor.axes.values())
 
-    def _placements(self, tensor: Tensor) -> Iterator[_Cost]:
+    def _placements(self, tensor: Tensor, packed: bool) -> Iterator[_Cost]:
         plan, nest = self.plan, self.nest
         spans = plan.spans(tensor)
         touched = math.prod(spans.values()) * self.itemsize
@@ -117,23 +124,23 @@ class _Model:
         visits = distinct * self._repeats(tensor)
         run = self._run_bytes(tensor, spans)
         fetch = _FAR_BYTE * touched * (1 + 1.5 * _LINE_BYTES / run)
-        fetches = distinct if self._stays_cached(touched * distinct) else visits
         held = 4 * plan.layout(tensor).elements
         moving = self._moving(tensor, spans, run)
+        if packed:
+            reads = distinct if self._stays_cached(held * distinct) else visits
+            cycles = _STREAMED_BYTE * held * reads
+            if tensor is self.frozen:
+                yield _Cost("packed", cycles + _WEIGHT_BYTE * held * distinct, held)
+            else:
+                cycles += (moving + fetch + _SHARED_BYTE * held) * distinct + _LAUNCH * self.threads
+                yield _Cost("packed", cycles, held, int(held * distinct))
+            return
+        fetches = distinct if self._stays_cached(touched * distinct) else visits
         transit = 4 * plan.staged_layout(tensor).elements // 2 if nest.winograd else 0
         yield _Cost("staged", moving * visits + fetch * fetches, held + touched // 2 + transit)
         if plan.allows_direct(tensor) and (awkward := self._in_place(tensor)) is not None:
             lines = touched * round_up(run, _LINE_BYTES) // run
             yield _Cost("direct", awkward + _EXPOSED * fetch * fetches, lines)
-        if tensor is not nest.result:
-            packed = held * distinct
-            reads = distinct if self._stays_cached(packed) else visits
-            cycles = _EXPOSED * _FAR_BYTE * held * reads
-            if tensor is self.frozen:
-                yield _Cost("packed", cycles, held)
-            else:
-                cycles += (moving + fetch + _FAR_BYTE * held) * distinct + _LAUNCH * self.threads
-                yield _Cost("packed", cycles, held, int(packed))
 
     def _stays_cached(self, nbytes: float) -> bool:
         return nbytes < self.target.l2_bytes / 3

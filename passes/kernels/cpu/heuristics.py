@@ -1,7 +1,8 @@
 """Chooses a CPU schedule from a problem's shape and a target's registers, caches and cores."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 from stridewise.passes.kernels.cpu.costs import Estimate, estimate
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
@@ -51,15 +52,20 @@ def _cycles_alone(tiling: Tiling) -> float:
 
 
 def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
-    """A locally best blocking for each order of visiting, and for each axis to cut first."""
+    """A locally best blocking for each order of visiting, and each choice of what to pack."""
     nest = tiling.nest
     ladders = {axis: block_sizes(tiling, axis) for axis in nest.blocked_axes}
-    for order in _visiting_orders(nest):
+    choices = list(itertools.product((False, True), repeat=2))
+    if frozen_filter:
+        # A model's activations are not copied: that only pays where it saves transforming again.
+        choices = [(False, True), (True, True)] if nest.winograd else [(False, True)]
+    for order, packed in itertools.product(_visiting_orders(nest), choices):
         whole = {axis: ladders[axis][-1] for axis in order}
         rows = {axis: ladders[axis][0] for axis in nest.windowed.memory_order if axis in "ndh"}
         channels = {axis: ladders[axis][0] for axis in "gk"}
         start = whole | (channels if order[0] in "gk" else rows)
-        yield _descend(tiling, start, ladders, frozen_filter)
+        rate = functools.partial(estimate, tiling, frozen_filter=frozen_filter, packed=packed)
+        yield _descend(start, ladders, rate)
 
 
 def block_sizes(tiling: Tiling, axis: str) -> list[int]:
@@ -83,7 +89,9 @@ def _visiting_orders(nest: Nest) -> list[list[str]]:
 
 
 def _descend(
-    tiling: Tiling, block: dict[str, int], ladders: dict[str, list[int]], frozen_filter: bool
+    block: dict[str, int],
+    ladders: dict[str, list[int]],
+    estimate_for: Callable[[dict[str, int]], Estimate],
 ) -> Estimate:
     """Take the best change to one axis, or to two in opposite directions, until none helps."""
     seen: dict[tuple[int, ...], Estimate] = {}
@@ -91,7 +99,7 @@ def _descend(
     def rate(candidate: dict[str, int]) -> Estimate:
         key = tuple(candidate.values())
         if key not in seen:
-            seen[key] = estimate(tiling, candidate, frozen_filter)
+            seen[key] = estimate_for(candidate)
         return seen[key]
 
     def moved(axis: str, factor: float) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Launches of the CPU kernels: packing, the convolution itself, and the sum of its splits."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from stridewise.passes.artifact import Dispatch
@@ -34,6 +35,8 @@ def launch_cpu_conv(
             pair = (source, specs[position])
             moved = sum(spec.nbytes for spec in pair)
             packing = Dispatch(f"pack_{source.name}", "copy", bytes=moved, operands=pair)
+            if nest.winograd:
+                packing = replace(packing, name=f"winograd_{source.name}", kind="compute")
             emit = partial(conv.emit_pack, plan=plan, tensor=tensor)
             body = cpu_loops(target, conv.packed_blocks(plan, tensor), emit)
             kernel = KernelDefinition((problem, schedule, position), packing, body)

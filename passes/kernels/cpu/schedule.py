@@ -30,6 +30,8 @@ class CpuSchedule:
     # Parts of the reduction that are computed apart and added afterwards.
     splits: int
     workgroups: int
+    # Whether the next block's operands are fetched during this one.
+    prefetch: bool = False
 
     def __str__(self) -> str:
         def sizes(values: Mapping[str, int]) -> str:
@@ -39,5 +41,5 @@ class CpuSchedule:
             f"{f'winograd{self.winograd}' if self.winograd else 'direct'} "
             f"lanes({self.lane}{',outer' if self.lanes_outer else ''}) tile({sizes(self.tile)}) "
             f"unroll({sizes(self.unroll)}) block({sizes(self.block)}) {'/'.join(self.placements)} "
-            f"splits({self.splits}) workgroups({self.workgroups})"
+            f"splits({self.splits}) workgroups({self.workgroups}){' prefetch' * self.prefetch}"
         )

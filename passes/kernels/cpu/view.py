@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from iree.compiler.dialects import memref
+
 from stridewise.passes.kernels.builder import Buffer, Builder, Value
 from stridewise.passes.kernels.epilogue import apply_epilogue
 from stridewise.passes.kernels.index import Index, bounds
@@ -20,6 +22,10 @@ class CpuBuilder(Builder):
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
         self.lanes = target.lanes
+
+    def prefetch(self, buffer: Buffer, at: Index) -> None:
+        """Into L2. It never faults, wherever `at` points."""
+        memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
 
     def scratch(self, elements: int) -> Buffer:
         """Memory of this thread's own. It is not cleared between workgroups."""
