@@ -1,0 +1,65 @@
+"""How close direct kernels come to the FMA peak, and how their time grows with the batch."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import torch
+from cases import suite
+
+import stridewise as sw
+from stridewise.passes.compiler.standalone import compile_kernel
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.kernels.probes import fma_kernel
+from stridewise.runtime_bench.measure.timing import Call, Effort, keep_freed_memory, time_in_rounds
+
+# Operations for each byte of the tensors, above which a case counts as bound by compute.
+COMPUTE_BOUND = 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", default="", help="a regular expression for case names")
+    arguments = parser.parse_args()
+
+    keep_freed_memory()
+    peak = fma_kernel(resolve_target("cpu"), turns=10_000)
+    kernel = sw.Kernel(compile_kernel(peak, resolve_target("cpu")))
+    at_peak = partial(kernel, torch.full(peak.dispatch.operands[0].shape, 0.5))
+    print("| Case | Peak GFLOP/s | Direct kernel | Time per image at 10x |\n" + "| --- " * 4 + "|")
+    shares, growths = [], []
+    for signature in filter(is_compute_bound, suite(pattern=arguments.filter)):
+        batch, *image = signature.input_shape
+        calls = {
+            "peak": at_peak,
+            "direct": bound(signature, winograd=False),
+            "default": bound(signature),
+            "larger": bound(replace(signature, input_shape=(10 * batch, *image))),
+        }
+        timings = time_in_rounds(calls, Effort(seconds=0.2, rounds=6), pause=False)
+        us = {way: timing.median_us for way, timing in timings.items()}
+        rate = peak.dispatch.flops / us["peak"]
+        shares.append(signature.flops / us["direct"] / rate)
+        growths.append(us["larger"] / 10 / us["default"])
+        print(
+            f"| {signature.name} | {rate / 1e3:.0f} | {shares[-1]:.0%} | {growths[-1]:.2f}x |",
+            flush=True,
+        )
+    reaching = sum(share >= 0.8 for share in shares)
+    print(
+        f"\nDirect kernels: at best {max(shares):.0%} of peak; {reaching} of {len(shares)} reach 80%"
+    )
+    print(f"Time per image at 10x the batch: at most {max(growths):.2f}x")
+
+
+def is_compute_bound(signature: sw.ConvSignature) -> bool:
+    moved = sum(spec.nbytes for spec in (*signature.arguments, *signature.results))
+    return signature.flops > COMPUTE_BOUND * moved
+
+
+def bound(signature: sw.ConvSignature, winograd: bool = True) -> Call:
+    return partial(sw.compile(signature, winograd=winograd), *signature.sample_args())
+
+
+if __name__ == "__main__":
+    main()

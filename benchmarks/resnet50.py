@@ -1,0 +1,123 @@
+"""ResNet-50 in f32 beside eager torch, frozen Inductor and ONNX Runtime; or its start-up."""
+
+import argparse
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+import torch
+import torch._inductor.config
+from pretrained import load
+
+import stridewise as sw
+from stridewise.runtime_bench.measure.timing import Call, Effort, keep_freed_memory, time_in_rounds
+from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
+
+LAST = torch.channels_last
+
+
+class Logits(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = load("microsoft/resnet-50")
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(images).logits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 8])
+    parser.add_argument("--start-up", action="store_true", help="time cold, warm and bundle starts")
+    parser.add_argument("--bundle", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+
+    if arguments.bundle:
+        start_once(arguments.bundle)
+    elif arguments.start_up:
+        start_three_ways()
+    else:
+        keep_freed_memory()
+        for batch in arguments.batches:
+            compare(Logits().eval(), torch.randn(batch, 3, 224, 224))
+
+
+@torch.no_grad()
+def compare(model: torch.nn.Module, images: torch.Tensor) -> None:
+    last_model, last = copy.deepcopy(model).to(memory_format=LAST), images.to(memory_format=LAST)
+    kernels = {"NCHW": sw.compile(model, (images,)), "channels_last": sw.compile(model, (last,))}
+    torch._inductor.config.freezing = True
+    calls = {
+        "stridewise": partial(kernels["NCHW"], images),
+        "stridewise, channels_last": partial(kernels["channels_last"], last),
+        "eager, channels_last": partial(last_model, last),
+        "Inductor, frozen": partial(torch.compile(copy.deepcopy(last_model), dynamic=False), last),
+        "ONNX Runtime": onnx_call(model, images),
+    }
+    expected = model(images)
+    for way, call in calls.items():
+        if (torch.as_tensor(call()) - expected).norm() > MODEL_TOLERANCE * expected.norm():
+            raise SystemExit(f"{way} gives the wrong answer")
+    timings = time_in_rounds(calls, Effort(seconds=1.5 * len(images) ** 0.7), pause=True)
+    print(f"\n| Batch {len(images)} | ms | Our speed against it |\n| --- | --- | --- |")
+    for way, timing in timings.items():
+        ratio = timing.median_us / timings["stridewise"].median_us
+        print(f"| {way} | {timing.median_us / 1e3:.1f} | {ratio:.2f}x |")
+    for layout, kernel in kernels.items():
+        manifest, copies = (
+            kernel.artifact.manifest,
+            [d.kind for d in kernel.dispatches].count("copy"),
+        )
+        share = manifest.arena_bytes / manifest.intermediate_bytes
+        print(
+            f"From {layout}: {copies} of {len(kernel.dispatches)} dispatches are copies; the arena "
+            f"is {manifest.arena_bytes / 1e6:.1f} MB, {share:.0%} of the intermediates"
+        )
+
+
+def onnx_call(model: torch.nn.Module, images: torch.Tensor) -> Call:
+    program = torch.onnx.export(model, (images,), input_names=["images"], verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its workers still spin within a run. After it they would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
+    feed = {"images": images.numpy()}
+    return lambda: session.run(None, feed)[0]
+
+
+def start_three_ways() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"STRIDEWISE_CACHE_DIR": folder}
+        bundle = Path(folder, "resnet50.swb")
+        for way in "Cold compile", "Warm start", "Bundle":
+            if way == "Warm start":
+                bundle.unlink()
+            print(way, end=", to the first result: ", flush=True)
+            subprocess.run(
+                [sys.executable, __file__, "--bundle", bundle], env=environment, check=True
+            )
+
+
+def start_once(bundle: Path) -> None:
+    """Loads the bundle if it exists, and otherwise compiles and saves it. Imports are not timed."""
+    import stridewise.passes.compiler.driver  # noqa: F401
+
+    images, model = torch.randn(1, 3, 224, 224), None if bundle.exists() else Logits().eval()
+    compile_model, load_bundle = sw.compile, sw.load
+    started = time.perf_counter()
+    kernel = compile_model(model, (images,)) if model else load_bundle(bundle)
+    kernel(images)
+    print(f"{time.perf_counter() - started:.2f} s")
+    if model:
+        kernel.save(bundle)
+
+
+if __name__ == "__main__":
+    main()
