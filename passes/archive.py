@@ -5,6 +5,9 @@ that rebuilding needs. Add fields with defaults, and never rename one.
 """
 
 import json
+import os
+import threading
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +18,7 @@ from typing import Any
 
 from stridewise.errors import FileFormatError, InvalidValueError
 from stridewise.files import replacing
-from stridewise.passes.artifact import Artifact, Interface, Manifest
+from stridewise.passes.artifact import Artifact, Blob, Interface, Manifest
 from stridewise.serialization import from_json, to_json
 
 FORMAT = "stridewise-bundle"
@@ -23,6 +26,7 @@ FORMAT_VERSION = 1
 SUFFIX = ".swb"
 
 _INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
+_REFERENCE = "reference.bin"
 # Weights do not compress, and inflating them would dominate a load.
 _LARGEST_DEFLATED = 4 * 2**20
 
@@ -62,7 +66,15 @@ def write_archive(path: Path, cases: Sequence[Artifact | Member]) -> list[Entry]
             artifact = member.artifact
             manifest = replace(artifact.manifest, name=name)
             archive.writestr(f"{number}/{_MANIFEST}", json.dumps(to_json(manifest)))
-            for part, blob in (_BINARY, artifact.binary), (_SOURCE, artifact.source):
+            blobs = {
+                _BINARY: artifact.binary,
+                _SOURCE: artifact.source,
+                _REFERENCE: artifact.reference,
+            }
+            for part, stored in blobs.items():
+                if stored is None:
+                    continue
+                blob = contents(stored)
                 method = zipfile.ZIP_STORED if len(blob) > _LARGEST_DEFLATED else None
                 archive.writestr(f"{number}/{part}", blob, method)
     return entries
@@ -115,8 +127,49 @@ def read_source(path: Path, number: int) -> bytes:
 def read_artifact(path: Path, number: int) -> Artifact:
     with _opened(path) as (archive, _):
         manifest = from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
-        blobs = (archive.read(f"{number}/{part}") for part in (_BINARY, _SOURCE))
-        return Artifact(manifest, *blobs)
+
+        def blob(part: str) -> Blob:
+            name = f"{number}/{part}"
+            large = archive.getinfo(name).file_size > _LARGEST_DEFLATED
+            return _Unread(path, archive, name) if large else archive.read(name)
+
+        reference = blob(_REFERENCE) if f"{number}/{_REFERENCE}" in archive.namelist() else None
+        return Artifact(manifest, archive.read(f"{number}/{_BINARY}"), blob(_SOURCE), reference)
+
+
+def read_reference(path: Path, number: int) -> bytes | None:
+    with _opened(path) as (archive, _):
+        name = f"{number}/{_REFERENCE}"
+        return archive.read(name) if name in archive.namelist() else None
+
+
+def contents(blob: Blob) -> bytes:
+    return blob() if callable(blob) else blob
+
+
+class _Unread:
+    """A large member. It keeps the file open, so the bundle may be replaced or deleted."""
+
+    def __init__(self, path: Path, archive: zipfile.ZipFile, name: str) -> None:
+        assert archive.fp
+        self._path, self._name, self._lock = path, name, threading.Lock()
+        self._checksum = archive.getinfo(name).CRC
+        self._descriptor = os.dup(archive.fp.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __call__(self) -> bytes:
+        with (
+            self._lock,
+            _reporting_damage(self._path),
+            open(self._descriptor, "rb", closefd=False) as stream,
+            zipfile.ZipFile(stream) as archive,
+        ):
+            if self._checksum != archive.getinfo(self._name).CRC:
+                raise ValueError("it was overwritten after it was loaded")
+            return archive.read(self._name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self(),)
 
 
 @contextmanager
@@ -126,17 +179,22 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
         stream = path.open("rb")
     except OSError as error:
         raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
+    with _reporting_damage(path), stream, zipfile.ZipFile(stream) as archive:
+        index = json.loads(archive.read(_INDEX))
+        if index["format"] != FORMAT:
+            raise FileFormatError(f"{path} is not a stridewise bundle")
+        if index["version"] > FORMAT_VERSION:
+            raise FileFormatError(
+                f"{path} is a bundle of format {index['version']}, and this release reads "
+                f"up to format {FORMAT_VERSION}: upgrade stridewise"
+            )
+        yield archive, index
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        with stream, zipfile.ZipFile(stream) as archive:
-            index = json.loads(archive.read(_INDEX))
-            if index["format"] != FORMAT:
-                raise FileFormatError(f"{path} is not a stridewise bundle")
-            if index["version"] > FORMAT_VERSION:
-                raise FileFormatError(
-                    f"{path} is a bundle of format {index['version']}, and this release reads "
-                    f"up to format {FORMAT_VERSION}: upgrade stridewise"
-                )
-            yield archive, index
+        yield
     except FileFormatError:
         raise
     except (

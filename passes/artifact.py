@@ -1,7 +1,7 @@
 """A compiled program and all that is known about it. Needs neither torch nor IREE."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +9,9 @@ from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import Target
 
 ENTRY_POINT = "main"
+
+# Bytes, or what reads them from a bundle once they are needed.
+Blob = bytes | Callable[[], bytes]
 
 # A CPU binary holds these bytes where the runtime must put the address of its thread team.
 TEAM_MARKER = b"stridewise.team1"
@@ -28,7 +31,7 @@ def plain_symbol(name: str) -> str:
 
 @dataclass(frozen=True)
 class Interface:
-    """The tensors of a call, flattened, and how they nest (as torch's pytree specs in JSON).
+    """The tensors of a call, flattened, and how they nest (see `export/trees.py`).
 
     A tree of None means positional tensors in, and one tensor or a tuple of them out.
     """
@@ -98,12 +101,18 @@ class Manifest:
     stages: tuple[Stage, ...]
     listings: Mapping[str, Listing]
     signature: Mapping[str, Any] | None = None
+    # What the tensors in the arena would take if none shared space.
+    intermediate_bytes: int | None = None
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """`binary` is an IREE module, and `source` the torch-level bytecode that it was built from."""
+    """`binary` is an IREE module, and `source` the torch-level bytecode that it was built from.
+
+    A model that was saved has a `reference`: see `export/references.py`.
+    """
 
     manifest: Manifest
     binary: bytes = field(repr=False)
-    source: bytes = field(repr=False)
+    source: Blob = field(repr=False)
+    reference: Blob | None = field(default=None, repr=False)

@@ -16,7 +16,10 @@ from stridewise.errors import (
 if TYPE_CHECKING:
     from stridewise.api import compile, export, load, profile
     from stridewise.passes.export.program import Program
+    from stridewise.passes.signatures.batch_norm import BatchNormSignature
     from stridewise.passes.signatures.conv import ConvSignature
+    from stridewise.passes.signatures.layer_norm import LayerNormSignature
+    from stridewise.passes.signatures.matmul import MatmulSignature
     from stridewise.passes.signatures.permutation import Permutation
     from stridewise.runtime_bench.profiles.profile import Profile
     from stridewise.runtime_bench.runtime.kernel import Kernel
@@ -24,12 +27,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchNormSignature",
     "CompileError",
     "ConvSignature",
     "DeviceError",
     "FileFormatError",
     "InvalidValueError",
     "Kernel",
+    "LayerNormSignature",
+    "MatmulSignature",
     "Permutation",
     "Profile",
     "Program",
@@ -44,8 +50,11 @@ __all__ = [
 
 # torch takes seconds to import, and reading a profile must work without it.
 _HOME_OF = {
+    "BatchNormSignature": "passes.signatures.batch_norm",
     "ConvSignature": "passes.signatures.conv",
     "Kernel": "runtime_bench.runtime.kernel",
+    "LayerNormSignature": "passes.signatures.layer_norm",
+    "MatmulSignature": "passes.signatures.matmul",
     "Permutation": "passes.signatures.permutation",
     "Profile": "runtime_bench.profiles.profile",
     "Program": "passes.export.program",

@@ -69,7 +69,8 @@ def compile(
     target = target or default_target(device)
     resolved = resolve_target(target, present_gpu(target, device))
     program = export(source, args, kwargs)
-    return Kernel(compile_program(program, resolved, Options(winograd=winograd)), device)
+    artifact = compile_program(program, resolved, Options(winograd=winograd))
+    return Kernel(artifact, device, program.model)
 
 
 def load(
@@ -95,9 +96,10 @@ def load(
 def profile(
     kernel: Kernel, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
 ) -> Profile:
-    """Time a kernel and each of its launches, on these arguments or on random ones.
+    """Verify a kernel, and time it and each of its launches, beside torch.
 
-    A kernel that came from a signature is also verified, and timed beside torch.
+    The default arguments are a module's examples, or random ones. A module that was loaded from a
+    bundle is verified on the inputs stored there, and has no torch to be timed beside.
     """
     from stridewise.runtime_bench.measure.profiling import profile_kernel
 

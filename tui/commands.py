@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 
-_BASE = re.compile(r"conv(b?fp16)?")
+_BASE = re.compile(r"(conv|bnorm|layernorm|gemm)(b?fp16)?")
 _FLAG = re.compile(
     r"-[A-Za-z]|--spatial_dim|--(in|fil|pad|conv_stride|dilation|trans_output_pad)_d"
 )
-_VALUE = re.compile(r"[A-Za-z0-9]+")
+_VALUE = re.compile(r"[A-Za-z0-9]+(,[A-Z]+)?|[0-9]+(\.[0-9]+)?(e-[0-9]+)?")
 # Each option's value, or None if it takes none.
 _OPTIONS = {
     "--target": re.compile(r"[a-z]+(:[A-Za-z0-9][A-Za-z0-9_.+-]*)?"),

@@ -10,9 +10,9 @@ from iree.compiler import ir
 from stridewise.passes.artifact import Artifact, Listing, Manifest, Options
 from stridewise.passes.compiler.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version, run_compiler
-from stridewise.passes.compiler.executables import arena_bytes_of, dispatches_of, exports_of
+from stridewise.passes.compiler.executables import arena_bytes_of, exports_of, launches_of
 from stridewise.passes.compiler.gpu_code import read_gpu_code
-from stridewise.passes.compiler.listings import read_assembly, read_sources, write_dump
+from stridewise.passes.compiler.listings import abridged, read_assembly, read_sources, write_dump
 from stridewise.passes.compiler.occupancy import prefer_registers
 from stridewise.passes.compiler.ptxas import ptxas_path
 from stridewise.passes.compiler.refusals import check_supported
@@ -83,11 +83,15 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
             code = read_gpu_code(dumps, target, exports_of(module))
             assembly = {name: kernel.assembly for name, kernel in code.items() if kernel.assembly}
     listings = {name: Listing(text, assembly.get(name)) for name, text in sources.items()}
+    launches, intermediate_bytes = launches_of(
+        module, compilation.kernels, listings, program.interface
+    )
+    stages, listings = abridged(stages, listings)
     dispatches = tuple(
         replace(dispatch, resources=code[dispatch.name].resources)
         if dispatch.name in code
         else dispatch
-        for dispatch in dispatches_of(module, compilation.kernels, listings)
+        for dispatch in launches
     )
     manifest = Manifest(
         name=program.name,
@@ -103,6 +107,7 @@ def build(program: Program, compilation: Compilation, dump: Path | None = None) 
         stages=tuple(stages),
         listings=listings,
         signature=program.signature,
+        intermediate_bytes=intermediate_bytes,
     )
     return Artifact(manifest, binary, source)
 

@@ -1,19 +1,19 @@
 """Reads a module in which IREE has translated each kernel but not yet serialized it."""
 
-import re
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
 from stridewise.errors import CompileError
-from stridewise.passes.artifact import ENTRY_POINT, Dispatch, Listing
+from stridewise.passes.artifact import ENTRY_POINT, Dispatch, Interface, Listing
+from stridewise.passes.compiler.stock_kernels import read_stock_kernel
 from stridewise.passes.export.locations import origin_of
 
 _LOCAL_MEMORY = "workgroup_local_memory"
 _ARENA_SIZE = "iree.abi.transients.size.constant"
 _TRANSFERS = {"stream.cmd.copy": "copy", "stream.cmd.fill": "fill"}
-_ARITHMETIC = re.compile(r"= (math\.|arith\.(add|sub|mul|div|max|min|neg|cmp)\w*f\b)|linalg_ext\.")
 
 
 @dataclass(frozen=True)
@@ -76,24 +76,42 @@ def arena_bytes_of(module: ir.Module) -> int:
     return 0
 
 
-def dispatches_of(
-    module: ir.Module, generated: Mapping[str, Dispatch], listings: Mapping[str, Listing]
-) -> tuple[Dispatch, ...]:
-    """The launches of one call, in order. Work hoisted to load time is not among them."""
-    dispatches = []
+def launches_of(
+    module: ir.Module,
+    generated: Mapping[str, Dispatch],
+    listings: Mapping[str, Listing],
+    interface: Interface,
+) -> tuple[list[Dispatch], int]:
+    """The launches of one call, in order, and the bytes of the intermediates that they create.
+
+    Work hoisted to load time is not among them.
+    """
+    stock = functools.cache(lambda name: read_stock_kernel(name, listings.get(name, Listing()).ir))
+    dispatches, created = [], 0
     for op in _descendants(_entry(module)):
         if op.name == "stream.cmd.dispatch":
             name = op.attributes["entry_points"][0].value[-1]
-            dispatch = generated.get(name) or _stock_dispatch(name, listings.get(name, Listing()))
+            if dispatch := generated.get(name):
+                created += sum(spec.nbytes for spec in dispatch.operands[-1:])
+            else:
+                dispatch = stock(name).dispatch
+                created += stock(name).new_bytes
         elif op.name in _TRANSFERS:
-            dispatch = Dispatch(_TRANSFERS[op.name], "copy")
+            dispatch = _transfer(op)
         else:
             continue
         path, source = origin_of(op.location)
         dispatches.append(replace(dispatch, module=path, source=source))
-    return tuple(dispatches)
+    arena = arena_bytes_of(module)
+    intermediates = created - sum(spec.nbytes for spec in interface.outputs)
+    # The arena also holds alignment, and tensors that only a fill or a copy writes.
+    return dispatches, max(intermediates, arena) if arena else 0
 
 
-def _stock_dispatch(name: str, listing: Listing) -> Dispatch:
-    computes = listing.ir is None or _ARITHMETIC.search(listing.ir)
-    return Dispatch(name, "compute" if computes else "copy")
+def _transfer(op: ir.Operation) -> Dispatch:
+    name = _TRANSFERS[op.name]
+    length = op.operands[3 if name == "fill" else 6].owner
+    known = getattr(length, "name", None) == "arith.constant"
+    passes = 1 if name == "fill" else 2
+    moved = passes * int(length.attributes["value"].value) if known else None
+    return Dispatch(name, "copy", flops=0, bytes=moved)

@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stridewise.passes.artifact import Stage, plain_symbol
+from stridewise.passes.artifact import Listing, Stage, plain_symbol
 from stridewise.passes.compiler.team import WORKGROUP_SUFFIX
 
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')
 _CODE_SUFFIXES = (".s", ".ptx", ".spv", ".rocmasm", ".metal")
 _DEBUG_LINE = re.compile(r"^\s*(\.loc\b|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTILINE)
+# Characters that a program keeps of its stages, and as many again of its listings.
+_TEXT_BUDGET = 4 * 2**20
 
 
 def read_sources(folder: Path) -> dict[str, str]:
@@ -31,6 +33,35 @@ def read_assembly(folder: Path, names: Sequence[str]) -> dict[str, str]:
 
 def without_debug_lines(assembly: str) -> str:
     return _DEBUG_LINE.sub("", assembly)
+
+
+def abridged(
+    stages: Sequence[Stage], listings: Mapping[str, Listing]
+) -> tuple[list[Stage], dict[str, Listing]]:
+    """Cuts the longest texts of a large model, which every load and profile would carry."""
+    limit = _longest_affordable([stage.ir for stage in stages])
+    stages = [Stage(stage.name, _cut(stage.ir, limit)) for stage in stages]
+    limit = _longest_affordable([t for k in listings.values() for t in (k.ir, k.assembly) if t])
+    return stages, {
+        name: Listing(k.ir and _cut(k.ir, limit), k.assembly and _cut(k.assembly, limit))
+        for name, k in listings.items()
+    }
+
+
+def _longest_affordable(texts: Sequence[str]) -> int:
+    left = _TEXT_BUDGET
+    for taken, length in enumerate(sorted(map(len, texts))):
+        if length > (share := left // (len(texts) - taken)):
+            return share
+        left -= length
+    return _TEXT_BUDGET
+
+
+def _cut(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    kept = text[:limit].rpartition("\n")[0]
+    return f"{kept}\n// Cut short: `stridewise compile --dump` writes all of it.\n"
 
 
 def write_dump(

@@ -9,14 +9,15 @@ from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter
 from torch.utils import _pytree as pytree
 
-from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
+from stridewise.errors import CompileError, InvalidValueError
 from stridewise.passes.artifact import Interface
+from stridewise.passes.export.boundary import check_pure, keep_tensors
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.locations import label_nodes
+from stridewise.passes.export.model import Model
 from stridewise.passes.export.program import Program, to_bytecode
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.signatures.tensors import empty, spec_of
+from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.transforms import torch_ir
 
 
@@ -24,6 +25,8 @@ def export_signature(signature: Signature) -> Program:
     # Meta tensors, so that a problem too large for this machine still compiles.
     args = tuple(empty(spec, "meta") for spec in signature.arguments)
     exported = _trace(signature.module(), args, {})
+    if signature.needs_decomposing:
+        exported = _decomposed(exported)
     interface = Interface(signature.arguments, signature.results)
     return Program(signature.name, interface, _import(exported, interface), signature.to_json())
 
@@ -36,13 +39,26 @@ def export_module(
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
-    exported = _trace(module, tuple(args), dict(kwargs))
+    exported = _decomposed(_trace(module, *_unshared((tuple(args), dict(kwargs)))))
+    check_pure(exported)
+    interface = keep_tensors(exported)
+    bytecode = _import(exported, interface)
+    return Program(type(module).__name__, interface, bytecode, model=Model(module, args, kwargs))
+
+
+def _unshared(example: Any) -> Any:
+    """Tracing would take one tensor that is passed twice for one argument."""
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, example)
+
+
+def _decomposed(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     with warnings.catch_warnings():
         # torch warns about its own use of a deprecated pytree class.
         warnings.simplefilter("ignore", FutureWarning)
-        exported = exported.run_decompositions(decompositions())
-    interface = _interface_of(exported)
-    return Program(type(module).__name__, interface, _import(exported, interface))
+        try:
+            return exported.run_decompositions(decompositions())
+        except RuntimeError as error:
+            raise CompileError(f"torch cannot decompose the graph: {error}") from error
 
 
 def _trace(
@@ -52,28 +68,6 @@ def _trace(
         return torch.export.export(module, args, kwargs)
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
-
-
-def _interface_of(exported: torch.export.ExportedProgram) -> Interface:
-    values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
-
-    def spec(name: Any, label: str) -> TensorSpec:
-        value = values.get(name)
-        if not isinstance(value, torch.Tensor):
-            raise UnsupportedError(f"arguments and results must be tensors, but one is {name!r}")
-        return spec_of(label, value)
-
-    names = exported.graph_signature
-    if len(names.user_outputs) != len(names.output_specs):
-        raise UnsupportedError(
-            "the module changes a buffer or an argument in place: with batch norm, call .eval()"
-        )
-    return Interface(
-        tuple(spec(name, str(name)) for name in names.user_inputs),
-        tuple(spec(name, f"output{index}") for index, name in enumerate(names.user_outputs)),
-        pytree.treespec_dumps(exported.call_spec.in_spec),
-        pytree.treespec_dumps(exported.call_spec.out_spec),
-    )
 
 
 def _import(exported: torch.export.ExportedProgram, interface: Interface) -> bytes:

@@ -9,6 +9,7 @@ from iree.compiler import ir
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.artifact import Interface
+from stridewise.passes.export.model import Model
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Program:
     interface: Interface
     bytecode: bytes = field(repr=False)
     signature: Mapping[str, Any] | None = None
+    # What to verify it against: the module that it came from, or what its bundle stored.
+    model: Model | None = field(default=None, repr=False, compare=False)
+    reference: bytes | None = field(default=None, repr=False)
 
     @property
     def mlir(self) -> str:

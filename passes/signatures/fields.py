@@ -23,6 +23,12 @@ def integer(field: str, value: Any, least: int) -> int:
     return number
 
 
+def fraction(field: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InvalidValueError(f"{field} must be a number from 0 to 1, got {value!r}")
+    return float(value)
+
+
 def shape(field: str, value: Any, may_be_empty: bool = False) -> tuple[int, ...]:
     """Sizes of at least 1, except that the first may be 0 if `may_be_empty`."""
     if not isinstance(value, Sequence):

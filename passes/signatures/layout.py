@@ -1,10 +1,16 @@
 """Layout strings, and the permutations that they name."""
 
+from collections.abc import Iterable
+
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.permutation import Permutation
 
 LOGICAL_ORDER = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 
+AnyLayout = str | Iterable[int] | None
+
+# Layout names have one digit an axis.
+_MOST_AXES = 10
 _FILTER_AXES = str.maketrans("ZYXTRS", "DHWDHW")
 
 
@@ -38,3 +44,18 @@ def _parse(layout: str | Permutation, letters: str, rank: int, field: str) -> Pe
             f"use an order of {logical}, such as {layout_name(Permutation.channels_last(rank))}"
         )
     return Permutation.between(logical, letters)
+
+
+def parse_order(layout: AnyLayout, rank: int, field: str) -> Permutation:
+    """As `parse_layout` for any rank, and also for axis numbers such as "10" or (1, 0)."""
+    if rank > _MOST_AXES:
+        raise InvalidValueError(f"a tensor can have at most {_MOST_AXES} axes, got {rank}")
+    if layout is None:
+        return Permutation.identity(rank)
+    given = [str(axis).upper() for axis in layout] if isinstance(layout, Iterable) else []
+    numbers = "".join(map(str, range(rank)))
+    spellings = dict.fromkeys((LOGICAL_ORDER.get(rank, numbers), numbers))
+    for logical in spellings:
+        if sorted(given) == sorted(logical):
+            return Permutation(map(logical.index, given))
+    raise InvalidValueError(f"{field} {layout!r} must be an order of {' or '.join(spellings)}")

@@ -5,10 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from stridewise.errors import FileFormatError
+from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.layer_norm import LayerNormSignature
+from stridewise.passes.signatures.matmul import MatmulSignature
 from stridewise.passes.signatures.signature import Signature
 
-_KINDS: dict[str, Any] = {"conv": ConvSignature}
+_KINDS: dict[str, Any] = {
+    "conv": ConvSignature,
+    "layer_norm": LayerNormSignature,
+    "batch_norm": BatchNormSignature,
+    "matmul": MatmulSignature,
+}
 
 
 def signature_from_json(described: Mapping[str, Any]) -> Signature:

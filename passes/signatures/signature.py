@@ -8,6 +8,7 @@ import torch
 
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import random_tensors
+from stridewise.serialization import to_json
 
 
 class Signature(ABC):
@@ -15,6 +16,8 @@ class Signature(ABC):
 
     # A long chain of ops may be further from float64 than its dtype alone would allow.
     least_tolerance: ClassVar[float] = 0
+    # Whether IREE needs torch to rewrite the op first, which takes half a second.
+    needs_decomposing: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -41,6 +44,9 @@ class Signature(ABC):
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
         """The fields, with the kind of op under "op"."""
+
+    def _fields_as_json(self, op: str) -> dict[str, Any]:
+        return {"op": op, **to_json(self)}
 
     def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
         """torch's own kernel bound to these arguments, with all set-up done beforehand."""

@@ -1,10 +1,11 @@
 """The cases of a bundle as jobs. Only rebuilding imports the compiler."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stridewise.passes.archive import read_artifact, read_index, read_source
+from stridewise.passes.archive import read_artifact, read_index, read_reference, read_source
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
@@ -49,7 +50,8 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program":
     require_compiler()
     from stridewise.passes.export.program import Program
 
-    return Program(entry.name, entry.interface, read_source(path, number), entry.signature)
+    source, reference = read_source(path, number), read_reference(path, number)
+    return Program(entry.name, entry.interface, source, entry.signature, reference=reference)
 
 
 def _stored(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:
@@ -64,4 +66,4 @@ def _rebuilt(path: Path, number: int, entry: "Entry", target: Target, options: O
     program = stored_program(path, number, entry)
     from stridewise.passes.compiler.driver import compile_program
 
-    return compile_program(program, target, options)
+    return replace(compile_program(program, target, options), reference=program.reference)

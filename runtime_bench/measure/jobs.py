@@ -1,21 +1,28 @@
 """The cases of a run, and what becomes of each."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
-from stridewise.errors import StridewiseError
+from stridewise.errors import StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact, Options
+from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure import profiling
-from stridewise.runtime_bench.measure.peers import eager_peer
+from stridewise.runtime_bench.measure.expectation import Expectation
+from stridewise.runtime_bench.measure.peers import (
+    COMPILE,
+    INDUCTOR,
+    require_right,
+    torch_peer,
+)
 from stridewise.runtime_bench.measure.timing import Call, Effort
-from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult
+from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
+from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult, Timing
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
@@ -33,6 +40,7 @@ class Job:
     label: str | None = None
     # Where it differs from the signature's.
     stored_name: str | None = None
+    model: Model | None = None
 
     @property
     def name(self) -> str:
@@ -57,6 +65,8 @@ class Settings:
     effort: Effort = Effort()  # noqa: RUF009
     # The ways of calling that are timed beside ours.
     peers: tuple[str, ...] = (EAGER,)
+    # Hears why a peer is not timed.
+    complain: Callable[[str], None] = warnings.warn
 
 
 def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
@@ -70,12 +80,11 @@ def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
         seconds = time.perf_counter() - started
         manifest = kernel.artifact.manifest
         code = profiling.code_of(manifest)
-        inputs = kernel.placed(
-            signature.sample_args() if signature else random_tensors(manifest.interface.inputs, 0)
-        )
-        peers = _peers(job, kernel, settings, inputs)
-        case = profiling.measure(kernel, signature, inputs, settings.effort, peers)
-        case = replace(case, compile_seconds=seconds)
+        inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
+        peers, absent = _peers(job, kernel, settings, inputs, expected)
+        case = profiling.measure(kernel, expected, inputs, settings.effort, peers)
+        timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
+        case = replace(case, compile_seconds=seconds, timings=timings)
     except (StridewiseError, MemoryError, RuntimeError) as error:
         case = profiling.describe_case(job.name, signature.to_json() if signature else None)
         case = replace(case, status="failed", reason=str(error) or type(error).__name__)
@@ -85,16 +94,42 @@ def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
 
 
 def _peers(
-    job: Job, kernel: Kernel, settings: Settings, inputs: Sequence[torch.Tensor]
-) -> dict[str, Call]:
-    """A peer that cannot compute the case, or gets it wrong, is left out."""
+    job: Job,
+    kernel: Kernel,
+    settings: Settings,
+    inputs: Sequence[torch.Tensor],
+    expected: Expectation | None,
+) -> tuple[dict[str, Call], list[str]]:
+    """The peers that are right, and the names of those whose column is to show a dash."""
+    if {COMPILE, INDUCTOR} & set(settings.peers):
+        # Cases share their code, and after a few shapes Dynamo would quietly run it eagerly.
+        torch.compiler.reset()
     peers: dict[str, Call] = {}
-    if job.signature and EAGER in settings.peers:
-        with suppress(StridewiseError, RuntimeError):
-            peers |= eager_peer(kernel.session, job.signature, inputs)
-    if job.signature and STOCK in settings.peers:
-        with suppress(StridewiseError, RuntimeError):
-            stock = Kernel(job.build(replace(settings.options, stock=True)), settings.device)
-            if not profiling.check(stock, job.signature, inputs).fault:
-                peers[STOCK] = profiling.timed_call(stock, inputs)
-    return peers
+    absent = []
+    for way in settings.peers:
+        try:
+            if way == STOCK:
+                peers[way] = _stock_peer(job, kernel, settings, inputs, expected)
+            elif (subject := job.signature or job.model) and expected:
+                peers |= torch_peer(way, kernel, subject, expected)
+            else:
+                raise UnsupportedError("the workload holds no torch module")
+        except Exception as error:  # Other compilers fail with any kind of error.
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            settings.complain(f"{job.name}: {way} is not timed: {reason}")
+            absent += [] if way == EAGER else [way]
+    return peers, absent
+
+
+def _stock_peer(
+    job: Job,
+    kernel: Kernel,
+    settings: Settings,
+    inputs: Sequence[torch.Tensor],
+    expected: Expectation | None,
+) -> Call:
+    stock = Kernel(job.build(replace(settings.options, stock=True)), settings.device)
+    # With no reference, it must at least agree with us.
+    expected = expected or Expectation(inputs, kernel.run(inputs), MODEL_TOLERANCE)
+    require_right(expected.check(stock))
+    return profiling.timed_call(stock, inputs)

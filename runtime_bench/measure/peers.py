@@ -1,23 +1,80 @@
-"""torch's own kernel, as something to time beside ours."""
+"""Other ways of computing a case, to time beside ours."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import torch
 
+from stridewise.errors import UnsupportedError
+from stridewise.passes.export.model import Model
+from stridewise.passes.export.trees import tensors_in
 from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.timing import Call
+from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.results import EAGER
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
+from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 
 # torch cannot run on a Vulkan device, and its time on the CPU must not pass for a GPU's.
 EAGER_ON_CPU = "torch-cpu"
+COMPILE, INDUCTOR = "compile", "inductor"
+
+
+def require_right(verdict: Verdict) -> None:
+    if verdict.fault:
+        raise UnsupportedError(f"its result is wrong: {verdict.fault}")
+
+
+def torch_peer(
+    way: str, kernel: Kernel, subject: Signature | Model, expected: Expectation
+) -> dict[str, Call]:
+    """Eager, or torch.compile with our backend or Inductor. Raises unless its results are right."""
+    session, inputs = kernel.session, expected.inputs
+    module = subject.module().to(session.torch_device)
+    if way != EAGER:
+        options = _backend_options(kernel) if way == COMPILE else {}
+        backend = "stridewise" if way == COMPILE else INDUCTOR
+        module = cast(Any, torch.compile(module, backend=backend, dynamic=False, options=options))
+    frozen = way == INDUCTOR and isinstance(subject, Model)
+    with torch.no_grad(), best_exact_cudnn(), _freezing() if frozen else nullcontext():
+        require_right(expected.judge(tensors_in(module(*inputs))))
+        if way == EAGER:
+            return eager_peer(session, subject, inputs)
+    if isinstance(session, TorchGpuSession):
+        return {way: session.rotating(lambda: _waiting(module, inputs))}
+    on_cpu = way == INDUCTOR and isinstance(session, GpuSession)
+    return {f"{way}-cpu" if on_cpu else way: lambda: module(*inputs)}
+
+
+def _backend_options(kernel: Kernel) -> dict[str, Any]:
+    winograd = kernel.artifact.manifest.options.winograd
+    return {"target": kernel.target, "device": kernel.session.uri, "winograd": winograd}
+
+
+def _freezing() -> Any:
+    """Dynamo reads this setting too, so it cannot be one of Inductor's options."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)
+
+
+def _waiting(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Call:
+    own = [tensor.detach().clone() for tensor in inputs]
+    stream = torch.cuda.current_stream(inputs[0].device)
+
+    def call() -> None:
+        module(*own)
+        stream.synchronize()
+
+    return call
 
 
 def eager_peer(
-    session: Session, signature: Signature, inputs: Sequence[torch.Tensor]
+    session: Session, signature: Signature | Model, inputs: Sequence[torch.Tensor]
 ) -> dict[str, Call]:
     """The call, which has been tried once, under the name that says where it runs."""
     if isinstance(session, TorchGpuSession):
@@ -28,7 +85,7 @@ def eager_peer(
     return {EAGER_ON_CPU if isinstance(session, GpuSession) else EAGER: call}
 
 
-def waiting_baseline(signature: Signature, inputs: Sequence[torch.Tensor]) -> Call:
+def waiting_baseline(signature: Signature | Model, inputs: Sequence[torch.Tensor]) -> Call:
     """Like a bound call of ours, it has its own copy of the inputs and waits for the GPU."""
     baseline = signature.baseline(*(tensor.detach().clone() for tensor in inputs))
     stream = torch.cuda.current_stream(inputs[0].device)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,14 +10,21 @@ from typing import Any
 
 import torch
 
+from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import Manifest
+from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import empty, random_tensors, require_memory
+from stridewise.passes.signatures.tensors import random_tensors, require_memory
 from stridewise.runtime_bench.measure.environment import describe_environment
-from stridewise.runtime_bench.measure.peers import best_exact_cudnn, eager_peer
+from stridewise.runtime_bench.measure.expectation import (
+    Expectation,
+    computed_expectation,
+    stored_expectation,
+)
+from stridewise.runtime_bench.measure.peers import COMPILE, INDUCTOR, best_exact_cudnn, torch_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
-from stridewise.runtime_bench.measure.verification import Verdict, poisoned, verify
+from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (
     DIRECT,
@@ -28,9 +36,7 @@ from stridewise.runtime_bench.profiles.results import (
 )
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
-from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 
 _TRACED_CALLS = range(3, 41)
 _TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
@@ -55,24 +61,21 @@ def require_room_to_verify(signature: Signature) -> None:
 
 
 def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) -> Verdict:
-    session = kernel.session
-    specs = session.manifest.interface.outputs
-    outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
-    session.poison()
-    kernel.run(inputs, outputs)
-    references = signature.reference(*(tensor.to(_reference_device(session)) for tensor in inputs))
-    return verify(outputs, references, signature.least_tolerance)
+    return computed_expectation(kernel, signature, inputs).check(kernel)
 
 
-def _reference_device(session: Session) -> torch.device:
-    """What fills a GPU would take a CPU minutes in float64, so Vulkan borrows torch's GPU."""
-    if (
-        isinstance(session, VulkanSession)
-        and not session.gpu.software
-        and torch.cuda.is_available()
-    ):
-        return torch.device("cuda")
-    return session.torch_device
+def inputs_and_expectation(
+    kernel: Kernel, subject: Signature | Model | None, given: Sequence[torch.Tensor] | None = None
+) -> tuple[Sequence[torch.Tensor], Expectation | None]:
+    """What to time a kernel on, unless it is `given`, and what to verify it against."""
+    if subject:
+        inputs = kernel.placed(subject.sample_args()) if given is None else given
+        return inputs, computed_expectation(kernel, subject, inputs)
+    stored = stored_expectation(kernel)
+    if given is None:
+        specs = kernel.artifact.manifest.interface.inputs
+        given = stored.inputs if stored else kernel.placed(random_tensors(specs, seed=0))
+    return given, stored
 
 
 def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
@@ -86,14 +89,17 @@ def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
 
 def measure(
     kernel: Kernel,
-    signature: Signature | None,
+    expected: Signature | Expectation | None,
     inputs: Sequence[torch.Tensor],
     effort: Effort,
     peers: Mapping[str, Call],
 ) -> CaseResult:
-    """Without a signature there is nothing to verify against, and the error stays unmeasured."""
+    """With nothing to verify against, the error stays unmeasured."""
     manifest, session = kernel.artifact.manifest, kernel.session
-    verdict = check(kernel, signature, inputs) if signature else Verdict(None)
+    signature = signature_from_json(manifest.signature) if manifest.signature else None
+    if isinstance(expected, Signature):
+        expected = computed_expectation(kernel, expected, inputs)
+    verdict = expected.check(kernel) if expected else Verdict(None)
     case = replace(
         describe_case(manifest.name, manifest.signature),
         error=verdict.error,
@@ -101,13 +107,16 @@ def measure(
         bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
         kernels=tuple(map(KernelResult, manifest.dispatches)),
         arena_bytes=manifest.arena_bytes,
+        intermediate_bytes=manifest.intermediate_bytes,
     )
     if verdict.fault:
         return replace(case, status="wrong", reason=verdict.fault)
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
     on_torch_gpu = isinstance(session, TorchGpuSession)
     # A pause would also let a GPU lower its clocks.
-    pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= {EAGER})
+    pause = not on_torch_gpu and not (
+        session.uri == "cpu" and set(peers) <= {EAGER, COMPILE, INDUCTOR}
+    )
     with session.lock, torch.no_grad(), best_exact_cudnn() if on_torch_gpu else nullcontext():
         timings = time_in_rounds(calls, effort, pause)
         wanted = int(effort.seconds / 3 * 1e6 / timings[DIRECT].median_us)
@@ -135,12 +144,17 @@ def profile_kernel(
 ) -> Profile:
     manifest, effort = kernel.artifact.manifest, Effort()
     signature = signature_from_json(manifest.signature) if manifest.signature else None
-    if args is None and kwargs is None:
-        inputs = kernel.placed(random_tensors(manifest.interface.inputs, seed=0))
-    else:
-        inputs = kernel.conformed(args or (), dict(kwargs or {}))
-    peers = eager_peer(kernel.session, signature, inputs) if signature else {}
-    case = measure(kernel, signature, inputs, effort, peers)
+    subject, given = signature or kernel.model, None
+    if args is not None or kwargs is not None:
+        given = kernel.conformed(args or (), dict(kwargs or {}))
+    inputs, expected = inputs_and_expectation(kernel, subject, given)
+    peers = {}
+    if subject and expected:
+        try:
+            peers = torch_peer(EAGER, kernel, subject, expected)
+        except (UnsupportedError, RuntimeError) as error:
+            warnings.warn(f"torch is not timed: {error}", stacklevel=3)
+    case = measure(kernel, expected, inputs, effort, peers)
     device = kernel.session.device_name
     environment = describe_environment(device, kernel.target, manifest.flags, effort)
     return Profile(environment, [case], {case.key: code_of(manifest)})

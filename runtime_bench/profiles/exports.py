@@ -34,7 +34,9 @@ def as_json(profile: Profile) -> str:
         "cases": [
             _case_facts(case)
             | {
-                "timings": {way: _timing_facts(timing) for way, timing in case.timings.items()},
+                "timings": {
+                    way: _timing_facts(timing) for way, timing in case.timings.items() if timing
+                },
                 "kernels": [_kernel_facts(case, kernel) for kernel in case.kernels],
             }
             for case in profile.cases

@@ -68,16 +68,28 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator
         *(units.speed(case.speed_against(way)) for way in ways),
     )
     notes = [note for note in (case.reason, case.device and f"on {case.device}") if note]
-    yield Row(case.name, cells, case.status, notes, _STYLE_OF_STATUS[case.status])
+    unverified = case.op == "model" and case.status == "ok" and case.error is None
+    status = "unverified" if unverified else case.status
+    yield Row(case.name, cells, status, notes + _memory_plan(case), _STYLE_OF_STATUS[case.status])
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
         facts = f"{units.percent(case.share_of(kernel)):>4} of kernel time, {dispatch.kind}"
         if dispatch.tuned or dispatch.schedule:
             facts += ", tuned" if dispatch.tuned else ", untuned"
+        if dispatch.module:
+            facts += f", {dispatch.module}"
         yield Row(f"  {dispatch.name}", [units.duration(kernel.median_us)], facts, style="dim")
     if case.transfer_us is not None:
         transfers = units.duration(case.transfer_us)
         yield Row("  transfers", [transfers], "not in the median", style="dim")
+
+
+def _memory_plan(case: CaseResult) -> list[str]:
+    if case.op != "model" or case.arena_bytes is None or case.intermediate_bytes is None:
+        return []
+    arena, total = units.size(case.arena_bytes), units.size(case.intermediate_bytes)
+    copies = f"{units.percent(case.copy_share)} of kernel time in copies"
+    return [f"arena {arena} for {total} of intermediates; {copies}"]
 
 
 def _summary(cases: Sequence[CaseResult], ways: Sequence[str]) -> Iterator[str]:

@@ -2,17 +2,21 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.errors import DeviceError, InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
 from stridewise.passes.archive import write_archive
 from stridewise.passes.artifact import Artifact, Dispatch
+from stridewise.passes.export.model import Model
+from stridewise.passes.export.references import pack_reference
+from stridewise.passes.export.trees import Tree, tensors_in
 from stridewise.passes.signatures.tensors import require_memory
 from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
 from stridewise.runtime_bench.runtime.opening import check_device, open_session
@@ -27,16 +31,17 @@ class Kernel:
     Results carry no autograd history.
     """
 
-    def __init__(self, artifact: Artifact, device: str | None = None) -> None:
-        self.artifact = artifact
+    def __init__(
+        self, artifact: Artifact, device: str | None = None, model: Model | None = None
+    ) -> None:
+        self.artifact, self.model = artifact, model
         self._device = check_device(artifact.manifest.target, device)
         self._session: Session | None = None
         interface = artifact.manifest.interface
         self._inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
         self._outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
         self._input_tree, self._output_tree = (
-            pytree.treespec_loads(tree) if tree else None
-            for tree in (interface.input_tree, interface.output_tree)
+            Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
         )
 
     @property
@@ -64,7 +69,7 @@ class Kernel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle, which `stridewise.load` runs without the compiler."""
         check_writable(Path(path))
-        write_archive(Path(path), [self.artifact])
+        write_archive(Path(path), [with_reference(self.artifact, self.model)])
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         given = self._flatten(args, kwargs)
@@ -73,7 +78,7 @@ class Kernel:
             return out
         outputs = self.run(given)
         if self._output_tree:
-            return pytree.tree_unflatten(outputs, self._output_tree)
+            return self._output_tree.nest(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
@@ -115,23 +120,24 @@ class Kernel:
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         values: Sequence[Any] = args
-        matches = not kwargs and len(args) == len(self._inputs)
-        if self._input_tree:
-            names = self._input_tree.child(1).context
-            ordered = {name: kwargs[name] for name in names if name in kwargs} | kwargs
-            values, tree = pytree.tree_flatten((args, ordered))
-            matches = tree == self._input_tree
-        if not matches:
+        try:
+            if self._input_tree:
+                values = self._input_tree.flatten_call(args, kwargs)
+            elif kwargs or len(args) != len(self._inputs):
+                raise InvalidValueError(
+                    f"args must have {len(self._inputs)} items, and kwargs none"
+                )
+        except InvalidValueError as error:
             expected = ", ".join(parameter.spec.name for parameter in self._inputs)
             keywords = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
             raise InvalidValueError(
                 f"{self.name} takes the tensors ({expected}), passed as when it was compiled; "
-                f"got {len(args)} positional{keywords}"
-            )
+                f"got {len(args)} positional{keywords}: {error}"
+            ) from None
         return [parameter.check(value) for parameter, value in zip(self._inputs, values)]
 
     def _destinations(self, out: Any) -> list[torch.Tensor]:
-        values = [out] if isinstance(out, torch.Tensor) else pytree.tree_leaves(out)
+        values = [out] if isinstance(out, torch.Tensor) else tensors_in(out)
         if len(values) != len(self._outputs):
             raise InvalidValueError(
                 f"out must hold {len(self._outputs)} tensors, got {len(values)}"
@@ -148,6 +154,17 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.target}>"
+
+
+def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
+    """Adds what verifies a model's bundle, which takes a run of the model in float64."""
+    if model is None:
+        return artifact
+    try:
+        return replace(artifact, reference=pack_reference(model, artifact.manifest.interface))
+    except UnsupportedError as error:
+        warnings.warn(f"the bundle cannot be verified: {error}", stacklevel=3)
+        return artifact
 
 
 def _deliver(outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.workloads import miopen_conv
+from stridewise.runtime_bench.workloads import miopen_conv, miopen_ops
 from stridewise.runtime_bench.workloads.outcome import (
     Broken,
     Outcome,
@@ -16,7 +16,10 @@ from stridewise.runtime_bench.workloads.outcome import (
 # Takes the base argument, the words after it, and the name of the logged call if there is one.
 BaseParser = Callable[[str, Sequence[str], str | None], Outcome]
 
-PARSERS: dict[str, BaseParser] = dict.fromkeys(miopen_conv.DTYPES, miopen_conv.parse_conv)
+PARSERS: dict[str, BaseParser] = {
+    **dict.fromkeys(miopen_conv.DTYPES, miopen_conv.parse_conv),
+    **miopen_ops.PARSERS,
+}
 
 # The base arguments of MIOpenDriver and its dialects. Those with no parser are skipped.
 _OPS = (
@@ -87,7 +90,7 @@ def _read_command(line: str) -> Outcome | None:
         before, command = line[: driver.start()], line[driver.end() :]
     elif aten := _ATEN_OP.match(line):
         return Unimplemented(aten[1])
-    elif not _ANY_FLAG.search(line) and line.lower() not in PARSERS:
+    elif not _ANY_FLAG.search(line) and line.lower() not in miopen_conv.DTYPES:
         return None
     elif (bare := _BARE.search(line)) and not _is_mode_value(line, bare.start()):
         before, command = line[: bare.start()], line[bare.start() :]
@@ -142,7 +145,8 @@ def _dispatch(words: Sequence[str], logged_call: str | None) -> Outcome:
         return PARSERS[base](base, flags, logged_call)
     if not is_base_argument(base):
         raise InvalidValueError(
-            f"unknown base argument {quoted(words[0])}: use one of {', '.join(PARSERS)}"
+            f"unknown base argument {quoted(words[0])}: use one of "
+            f"{', '.join(miopen_conv.DTYPES)}, bnorm, layernorm or gemm"
         )
     if base.startswith("conv"):
         return Unimplemented(base, "only f32, f16 and bf16 are implemented")

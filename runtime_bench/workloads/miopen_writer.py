@@ -1,10 +1,17 @@
 """A signature as a MIOpenDriver command."""
 
+from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import DIRECTIONS, ConvSignature
+from stridewise.passes.signatures.layer_norm import LayerNormSignature
 from stridewise.passes.signatures.layout import LOGICAL_ORDER
+from stridewise.passes.signatures.matmul import MatmulSignature
+from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.runtime_bench.workloads import miopen
 from stridewise.runtime_bench.workloads.miopen_conv import DTYPES, LETTERS
+from stridewise.runtime_bench.workloads.miopen_ops import SUFFIXES
+from stridewise.runtime_bench.workloads.outcome import Found
 
 _BASES = {dtype: base for base, dtype in DTYPES.items()}
 
@@ -16,7 +23,9 @@ def driver_command(signature: Signature) -> tuple[str, ...] | None:
     is not below the stride.
     """
     if not isinstance(signature, ConvSignature):
-        return None
+        words = _nearest_command(signature).split()
+        read = miopen.read_words(words)
+        return tuple(words) if isinstance(read, Found) and read.signatures == (signature,) else None
     conv, rank = signature, len(signature.stride)
     if (
         rank == 1
@@ -48,8 +57,37 @@ def driver_command(signature: Signature) -> tuple[str, ...] | None:
         if value != usual:
             values[name] = value
     values["forw"] = 1 << DIRECTIONS.index(conv.direction)
-    words = [word for name, value in values.items() for word in (_flag(name), str(value))]
-    return (_BASES[dtype_name(conv.dtype)], *words)
+    flags = [word for name, value in values.items() for word in (_flag(name), str(value))]
+    return (_BASES[dtype_name(conv.dtype)], *flags)
+
+
+def _nearest_command(op: Signature) -> str:
+    """It leaves out what has no flag, such as an output layout of its own."""
+    suffix = SUFFIXES.get(op.results[0].dtype)
+    if isinstance(op, LayerNormSignature):
+        usual = op.arguments[0].permutation == Permutation.identity(len(op.input_shape))
+        tensor = "x".join(map(str, op.input_shape)) + ("" if usual else f",{op.input_layout}")
+        return (
+            f"layernorm{suffix} -X {tensor} -o {op.reduced_axes[0]} -e {op.eps!r} "
+            f"-m {op.elementwise_affine:d} -F {1 if op.direction == 'forward' else 2}"
+        )
+    if isinstance(op, BatchNormSignature):
+        batch, channels, *sizes = op.input_shape
+        depth, height, width = [0, *(sizes or [1, 1])][-3:] if len(sizes) != 1 else (0, 0, 0)
+        forward = 0 if op.direction == "backward" else 1 if op.training else 2
+        return (
+            f"bnorm{suffix} -n {batch} -c {channels} -D {depth} -H {height} -W {width} "
+            f"-F {forward} -b {not forward:d} -r {op.track_running_stats:d} "
+            + (f"-m 1 -L {op.input_layout}" if sizes else "-m 0")
+        )
+    if isinstance(op, MatmulSignature):
+        batch, m, k = (1, *op.input_shape)[-3:]
+        a, b, c = (s.order[-1] < s.order[-2] for s in (*op.arguments[:2], *op.results))
+        return (
+            f"gemm{suffix} -b {batch} -m {m} -k {k} -n {op.other_shape[-1]} "
+            f"-u {a ^ c:d} -v {b ^ c:d} -C {c:d}"
+        )
+    return ""
 
 
 def _per_axis(stem: str, sizes: tuple[object, ...]) -> dict[str, object]:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stridewise.cli.common import FAILURE, USAGE, WorkloadWords, complain
+from stridewise.serialization import to_json
 from stridewise.text import printable
 
 if TYPE_CHECKING:
+    from stridewise.passes.export.program import Program
     from stridewise.runtime_bench.workloads.workload import Workload
 
 
@@ -18,11 +20,14 @@ def cases(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")] = False,
 ) -> None:
     """List the distinct cases of a workload, with their counts. Compiles nothing."""
-    from stridewise.cli.inputs import bundle_among
+    from stridewise.cli.inputs import bundle_among, model_among
     from stridewise.runtime_bench.workloads.reading import read_workload
 
     if bundle := bundle_among(words):
         _list_bundle(bundle, as_json)
+        return
+    if program := model_among(words):
+        _list_model(program, as_json)
         return
     workload = read_workload(words)
     if as_json:
@@ -36,6 +41,18 @@ def cases(
         raise typer.Exit(USAGE)
     if workload.errors:
         raise typer.Exit(FAILURE)
+
+
+def _list_model(program: "Program", as_json: bool) -> None:
+    inputs, outputs = program.interface.inputs, program.interface.outputs
+    if as_json:
+        tensors = to_json({"inputs": inputs, "outputs": outputs})
+        print(json.dumps({"op": "model", "name": program.name, **tensors, "count": 1}))
+        return
+    print("count  case")
+    print(printable(f"    1  {program.name}"))
+    for spec in (*inputs, *outputs):
+        print(printable(f"         {spec.name}: {spec.dtype} {list(spec.shape)} {spec.layout}"))
 
 
 def _list_bundle(path: Path, as_json: bool) -> None:

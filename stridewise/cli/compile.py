@@ -1,6 +1,7 @@
 """`stridewise compile`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def compile(
         complain(f"{op.origin}: skipped {op.op}: {op.reason}")
 
     from stridewise.passes.compiler.parallel import Task, compile_all
+    from stridewise.passes.export.program import Program
+    from stridewise.runtime_bench.runtime.kernel import with_reference
 
     names = unique_names([source.program.name for source in sources])
     tasks = [
@@ -53,6 +56,9 @@ def compile(
             if isinstance(result := next(results), StridewiseError):
                 complain(f"{name}: {result}")
             else:
+                if output and isinstance(program := source.program, Program):
+                    result = replace(result, reference=program.reference)
+                    result = with_reference(result, program.model)
                 members.append(Member(result, source.count, source.label))
     if members:
         if output:

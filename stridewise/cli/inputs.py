@@ -1,5 +1,6 @@
 """A WORKLOAD argument to the cases or the jobs that it holds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from stridewise.passes.targets import Target
     from stridewise.runtime_bench.measure.jobs import Batch
 
+_MODEL_FILE = re.compile(r"(.+\.py)(?::(\w*))?|(.+\.(?:pt2|mlir))", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -32,10 +35,25 @@ class Source:
 def bundle_among(words: Sequence[str]) -> Path | None:
     if not words or not is_bundle(Path(words[0])):
         return None
+    _require_alone(words, "bundle")
+    return Path(words[0])
+
+
+def model_among(words: Sequence[str]) -> "Program | None":
+    found = _MODEL_FILE.fullmatch(words[0]) if words else None
+    if not found:
+        return None
+    _require_alone(words, "model")
+    require_compiler()
+    from stridewise.passes.export.model_files import read_model
+
+    return read_model(Path(found[1] or found[3]), found[2])
+
+
+def _require_alone(words: Sequence[str], kind: str) -> None:
     if len(words) > 1:
         what = "unknown flag" if words[1].startswith("-") else "unexpected"
-        raise InvalidValueError(f"{what} {words[1]!r} after the bundle {words[0]}")
-    return Path(words[0])
+        raise InvalidValueError(f"{what} {words[1]!r} after the {kind} {words[0]}")
 
 
 def read_cases(words: Sequence[str]) -> Workload:
@@ -59,6 +77,8 @@ def read_sources(words: Sequence[str]) -> tuple[list[Source], Workload]:
             Source(stored_program(bundle, number, entry), entry.count, entry.label)
             for number, entry in enumerate(read_index(bundle))
         ], Workload()
+    if program := model_among(words):
+        return [Source(program, 1, None)], Workload()
     workload = read_cases(words)
     return [Source(case.signature, case.count, case.label) for case in workload.cases], workload
 
@@ -79,10 +99,11 @@ def read_input(words: Sequence[str], target_name: str | None, device: str | None
 
     if bundle := bundle_among(words):
         return bundle_batch(bundle, target_name, device)
-    workload = read_cases(words)
+    program = model_among(words)
+    workload = Workload() if program else read_cases(words)
     target = find_target(target_name, device)
 
-    from stridewise.passes.compiler.driver import compile_signature
+    from stridewise.passes.compiler.driver import compile_program, compile_signature
     from stridewise.passes.compiler.targets import compiler_flags
 
     jobs = [
@@ -94,4 +115,7 @@ def read_input(words: Sequence[str], target_name: str | None, device: str | None
         )
         for case in workload.cases
     ]
+    if program:
+        build = partial(compile_program, program, target)
+        jobs.append(Job(None, build, stored_name=program.name, model=program.model))
     return Batch(jobs, target, compiler_flags(target), workload.skipped, workload.errors)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, progress
+from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain, progress
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
 
-_WAYS = ("direct", "eager", "stock")
+_WAYS = ("direct", "compile", "eager", "inductor", "stock")
 
 
 def run(
@@ -49,7 +49,7 @@ def run(
     keep_freed_memory()
     batch = read_input(words, target, device)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
-    settings = Settings(device, Options(winograd=winograd), Effort(seconds), peers)
+    settings = Settings(device, Options(winograd=winograd), Effort(seconds), peers, complain)
     with progress(len(batch.jobs)) as announce:
         profile = sweep(batch, settings, output, announce)
     print_profile(profile, kernels=kernels)

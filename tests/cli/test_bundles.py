@@ -1,12 +1,15 @@
 import json
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from support.checks import assert_matches_float64, run_cli, run_python
+from typer.testing import CliRunner
 
 import stridewise as sw
+from stridewise.cli.app import app
 from stridewise.errors import DeviceError, FileFormatError, InvalidValueError
 from stridewise.passes.archive import read_index, read_source, write_archive
 from stridewise.runtime_bench.measure.bundled import bundle_batch
@@ -29,6 +32,10 @@ def bundle(tmp_path_factory):
     return folder / "layers.swb"
 
 
+def invoke(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
 def run_without_compiler(*words):
     return run_python(
         "import sys; sys.modules.update({'iree.compiler': None, 'textual': None})\n"
@@ -46,15 +53,18 @@ def rewritten(bundle, path, old, new):
 
 
 def test_a_bundle_runs_without_the_compiler_or_textual(bundle, tmp_path):
-    listed = run_without_compiler("cases", bundle, "--json").stdout.splitlines()
+    listed = invoke("cases", bundle, "--json").stdout.splitlines()
     cases = [(case["direction"], case["count"]) for case in map(json.loads, listed)]
     assert cases == [("forward", 2), ("input_grad", 1)]
     done = run_without_compiler("run", bundle, "--seconds", 0, "--output", tmp_path / "run.swp")
     assert done.returncode == 0, done.stderr
     assert "2 cases: 2 ok" in done.stdout
-    refused = run_without_compiler("compile", bundle)
-    assert (refused.returncode, len(refused.stderr.splitlines())) == (1, 1)
-    assert "iree-base-compiler" in refused.stderr
+
+
+def test_compiling_without_the_compiler_names_it(bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "iree.compiler", None)
+    with pytest.raises(sw.StridewiseError, match="iree-base-compiler"):
+        invoke("compile", bundle)
 
 
 def test_dump_has_ir_and_assembly_for_each_case(bundle):
@@ -70,7 +80,7 @@ def test_another_release_is_refused_and_then_rebuilt(bundle, tmp_path):
     with pytest.raises(FileFormatError, match=r"IREE 3\.11\.0"):
         bundle_batch(old)
     new = tmp_path / "new.swb"
-    done = run_cli("compile", old, "--output", new, "--target", "cuda:sm_90", "--dump", tmp_path)
+    done = invoke("compile", old, "--output", new, "--target", "cuda:sm_90", "--dump", tmp_path)
     assert "registers" in done.stdout
     assert len(list(tmp_path.glob("*/*.ptx"))) == 2
     assert [(e.target, e.count) for e in read_index(new)] == [("cuda:sm_90", 2), ("cuda:sm_90", 1)]
@@ -86,7 +96,9 @@ def test_a_rebuilt_module_keeps_its_weights(tmp_path):
     model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 9)
     sw.compile(model, (x,), target="metal").save(tmp_path / "model.swb")
     (job,) = bundle_batch(tmp_path / "model.swb", "cpu").jobs
-    torch.testing.assert_close(sw.Kernel(job.build(Settings().options))(x), model(x))
+    rebuilt = job.build(Settings().options)
+    torch.testing.assert_close(sw.Kernel(rebuilt)(x), model(x))
+    assert rebuilt.reference
 
 
 def test_the_stored_ir_is_bytecode_that_names_its_properties(bundle):

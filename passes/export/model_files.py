@@ -1,0 +1,121 @@
+"""Models from files: `file.py:factory`, `.pt2` and torch-dialect `.mlir`."""
+
+import importlib.util
+import sys
+import traceback
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from iree.compiler import ir
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.artifact import ENTRY_POINT, Interface
+from stridewise.passes.export.exporter import export_module
+from stridewise.passes.export.program import Program, parse_module, to_bytecode
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.transforms import torch_ir
+
+
+def read_model(path: Path, factory: str | None) -> Program:
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
+    if path.suffix.lower() == ".mlir":
+        return _read_mlir(path)
+    if path.suffix.lower() == ".pt2":
+        return _read_pt2(path)
+    if not factory:
+        raise InvalidValueError(
+            f"name the function that returns the module and its example arguments: {path}:build"
+        )
+    # Standard output is for results.
+    with redirect_stdout(sys.stderr):
+        return export_module(*_example(_call_factory(path, factory), f"{path}:{factory}"))
+
+
+def _call_factory(path: Path, factory: str) -> Any:
+    file = path.resolve()
+    spec = importlib.util.spec_from_file_location(f"_stridewise_model_{path.stem}", file)
+    assert spec and spec.loader
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As when Python runs it, the file may import its neighbours.
+    if str(file.parent) not in sys.path:
+        sys.path.insert(0, str(file.parent))
+    try:
+        spec.loader.exec_module(script)
+        if callable(function := getattr(script, factory, None)):
+            return function()
+    except (Exception, SystemExit) as error:  # It is the user's code, which may raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file)]
+        raise InvalidValueError(
+            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+        ) from error
+    raise InvalidValueError(f"{path} has no function {factory!r}")
+
+
+def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Mapping[str, Any]]:
+    match made:
+        case (torch.nn.Module() as module, torch.Tensor() as tensor):
+            return module, (tensor,), {}
+        case (torch.nn.Module() as module, tuple() | list() as args):
+            return module, args, {}
+        case (torch.nn.Module() as module, Mapping() as kwargs):
+            return module, (), kwargs
+        case (torch.nn.Module() as module, tuple() | list() as args, Mapping() as kwargs):
+            return module, args, kwargs
+    raise InvalidValueError(
+        f"{origin} must return (module, args) or (module, args, kwargs), not {type(made).__name__}"
+    )
+
+
+def _read_pt2(path: Path) -> Program:
+    problem = f"{path} is damaged, or was not written by torch.export.save"
+    if not zipfile.is_zipfile(path):
+        raise InvalidValueError(problem)
+    try:
+        exported = torch.export.load(path)
+    except Exception as error:  # torch's readers fail with any kind of error.
+        raise InvalidValueError(f"{problem}: {error}") from error
+    if exported.example_inputs is None:
+        raise InvalidValueError(f"{path} holds no example arguments, which give the shapes")
+    return replace(export_module(exported.module(), *exported.example_inputs), name=path.stem)
+
+
+def _read_mlir(path: Path) -> Program:
+    module = parse_module(path.read_bytes(), str(path))
+    functions = [op.operation for op in module.body if op.operation.name == "func.func"]
+    functions = [f for f in functions if len(f.regions[0].blocks)]
+    named = [f for f in functions if f.attributes["sym_name"].value == ENTRY_POINT]
+    if len(named or functions) != 1:
+        raise InvalidValueError(
+            f"{path} must hold one module, with one func.func or with one named @{ENTRY_POINT}"
+        )
+    (function,) = named or functions
+    function.attributes["sym_name"] = ir.StringAttr.get(ENTRY_POINT, module.context)
+    interface = Interface(
+        _specs(path, "input", list(torch_ir.body_of(function).arguments)),
+        _specs(path, "output", list(torch_ir.terminator_of(function).operands)),
+    )
+    if not interface.outputs:
+        raise InvalidValueError(f"the function in {path} returns no tensor")
+    return Program(path.stem, interface, to_bytecode(module))
+
+
+def _specs(path: Path, role: str, values: Sequence[ir.Value]) -> tuple[TensorSpec, ...]:
+    specs = []
+    for number, value in enumerate(values):
+        if not torch_ir.is_tensor(value):
+            raise InvalidValueError(
+                f"{path}: {role} {number} is {value.type}, not a !torch.vtensor of static shape"
+            )
+        shape = torch_ir.shape_of(value)
+        order = tuple(range(len(shape)))
+        specs.append(TensorSpec(f"{role}{number}", shape, torch_ir.dtype_of(value), order))
+    return tuple(specs)

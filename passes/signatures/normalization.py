@@ -1,0 +1,87 @@
+"""What layer norm and batch norm share."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+
+DIRECTIONS = ("forward", "backward")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Normalization(Signature):
+    """Statistics are float32 whatever the dtype, and half types are computed in float32."""
+
+    needs_decomposing = True
+    op: ClassVar[str]
+
+    input_shape: tuple[int, ...]
+    eps: float
+    dtype: torch.dtype
+    input_layout: str
+    output_layout: str
+    direction: str
+
+    @abstractmethod
+    def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        """torch's op on the arguments by name. Its results that are not None are ours."""
+
+    @property
+    @abstractmethod
+    def reduced_axes(self) -> tuple[int, ...]: ...
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.input_shape) * (8 if self.direction == "forward" else 12)
+
+    def named(self, args: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {spec.name: arg for spec, arg in zip(self.arguments, args, strict=True)}
+
+    def module(self) -> torch.nn.Module:
+        return _Module(self)
+
+    def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
+        given = self.named(args)
+        if given["x"].is_cpu:
+            # With float32 statistics, torch's CPU kernels want float32 parameters too.
+            given |= {name: given[name].float() for name in ("w", "b") if name in given}
+        return lambda: self.compute(given)
+
+    def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
+        """Saved statistics are those of `x`, and a running variance is positive."""
+        given = self.named(super().sample_args(seed))
+        if "running_var" in given:
+            given["running_var"].abs_().add_(0.5)
+        if "mean" in given:
+            variance, mean = torch.var_mean(given["x"].float(), self.reduced_axes, correction=0)
+            for name, value in ("mean", mean), ("rstd", (variance + self.eps).rsqrt()):
+                given[name].copy_(value.reshape(given[name].shape))
+        return tuple(given.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return self._fields_as_json(self.op) | {"dtype": dtype_name(self.dtype)}
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, signature: Normalization) -> None:
+        super().__init__()
+        self.signature = signature
+
+    def forward(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        exact = args[0].dtype == torch.float64
+        given = self.signature.named(args if exact else [arg.float() for arg in args])
+        results = [result for result in self.signature.compute(given) if result is not None]
+        if exact:
+            return tuple(results)
+        return tuple(r.to(torch_dtype(s.dtype)) for r, s in zip(results, self.signature.results))
+
+
+def statistic(name: str, shape: tuple[int, ...]) -> TensorSpec:
+    return TensorSpec(name, shape, "float32", tuple(range(len(shape))))

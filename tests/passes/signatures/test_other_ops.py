@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import torch
+
+import stridewise as sw
+from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.runtime_bench.measure.jobs import Job, Settings, run_job
+from stridewise.runtime_bench.measure.timing import Effort
+from stridewise.runtime_bench.workloads.miopen_writer import driver_command
+from stridewise.runtime_bench.workloads.reading import read_workload
+
+IMAGES = (2, 3, 4, 5)
+COMMANDS = {
+    "layernorm -X 2x3x4x5,NHWC -o 2 -m 1": sw.LayerNormSignature(IMAGES, (4, 5), layout="NHWC"),
+    "layernormfp16 -X 3x8 -o 1 -m 1 -F 2": sw.LayerNormSignature(
+        (3, 8), 8, dtype=torch.float16, direction="backward"
+    ),
+    "bnorm -n 2 -H 4 -W 5 -m 1 -r 1 -L NHWC": sw.BatchNormSignature(
+        IMAGES, track_running_stats=True, layout="NHWC"
+    ),
+    "bnormbfp16fp32 -n 2 -H 4 -W 5 -F 2": sw.BatchNormSignature(
+        (2, 60), training=False, dtype=torch.bfloat16
+    ),
+    "bnorm -n 2 -H 4 -W 5 -m 1 -b 1": sw.BatchNormSignature(IMAGES, direction="backward"),
+    "gemm -b 2 -m 3 -k 4 -n 5 -v 1": sw.MatmulSignature((2, 3, 4), (2, 4, 5), other_layout="021"),
+}
+NO_COMMAND = sw.MatmulSignature((3, 4), (4, 5), bias=True, output_layout=sw.Permutation((1, 0)))
+
+
+@pytest.mark.parametrize(("command", "signature"), COMMANDS.items())
+def test_commands_and_json_read_back(command, signature):
+    for words in ([command], driver_command(signature)):
+        assert [case.signature for case in read_workload(words).cases] == [signature]
+    assert signature_from_json(json.loads(json.dumps(signature.to_json()))) == signature
+
+
+def test_what_the_grammar_cannot_say_has_no_command():
+    assert driver_command(NO_COMMAND) is None
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [*COMMANDS.values(), sw.BatchNormSignature(IMAGES), NO_COMMAND],
+    ids=lambda s: s.name,
+)
+def test_matches_float64_and_is_timed_beside_torch(signature):
+    job = Job(signature, lambda options: sw.compile(signature).artifact)
+    case, _ = run_job(job, Settings(effort=Effort(0, rounds=1)))
+    assert case.status == "ok", case.reason
+    assert case.speed_against("eager")
+    if isinstance(signature, sw.MatmulSignature):
+        assert any(kernel.dispatch.schedule for kernel in case.kernels)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: sw.LayerNormSignature((2, 3), 2), "must end input_shape"),
+        (lambda: sw.BatchNormSignature((1, 3)), "more than one value"),
+        (lambda: sw.MatmulSignature((2, 3), (4, 5)), r"\(M, K\) and \(K, N\)"),
+        (lambda: sw.MatmulSignature((2, 3), (3, 5), layout="NHWC"), "an order of 01"),
+    ],
+)
+def test_bad_fields_are_named(make, cause):
+    with pytest.raises(sw.InvalidValueError, match=cause):
+        make()
