@@ -16,6 +16,7 @@ from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.locations import label_nodes
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.program import Program, to_bytecode
+from stridewise.passes.export.strided import storage_decompositions
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.transforms import torch_ir
@@ -56,9 +57,10 @@ def _decomposed(exported: torch.export.ExportedProgram) -> torch.export.Exported
         # torch warns about its own use of a deprecated pytree class.
         warnings.simplefilter("ignore", FutureWarning)
         try:
-            return exported.run_decompositions(decompositions())
+            exported = exported.run_decompositions(decompositions() | storage_decompositions())
         except RuntimeError as error:
             raise CompileError(f"torch cannot decompose the graph: {error}") from error
+    return exported
 
 
 def _trace(
@@ -72,10 +74,13 @@ def _trace(
 
 def _import(exported: torch.export.ExportedProgram, interface: Interface) -> bytes:
     label_nodes(exported.graph)
+    # The importer looks only here for a buffer, even one that is not persistent.
+    for name in exported.graph_signature.non_persistent_buffers:
+        exported.state_dict[name] = exported.constants[name]
     importer = FxImporter(context=ir.Context())
     try:
         function = importer.import_frozen_program(exported)
-    except (NotImplementedError, TypeError, KeyError, ValueError) as error:
+    except Exception as error:  # It refuses a graph with any kind of error, asserts too.
         raise CompileError(f"IREE cannot import the graph: {error}") from error
     with importer.module.context, function.location:
         cross_in_memory_order(function, interface)

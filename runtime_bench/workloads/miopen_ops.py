@@ -62,6 +62,10 @@ def parse_layer_norm(base: str, words: Sequence[str], logged_call: str | None) -
     first = flags.integer("normalized_dim", 3, least=0)
     if first >= len(shape):
         raise InvalidValueError(f"-o (--normalized_dim) is {first}, but -X has {len(shape)} axes")
+    if flags.integer("forw", 1) in (4, 8):
+        raise SkipOp(
+            base, "BOO's -F 4 and 8, one gradient alone, are not implemented; -F 2 has all"
+        )
     directions = (("forward", "backward"), ("forward",), ("backward",))
     # fusilli gives the type where MIOpen has its timing switch.
     typed = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}.get(flags.text("time", ""))

@@ -20,9 +20,10 @@ class Awkward(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.randn(4).bfloat16())
         self.table = nn.Parameter(torch.randn(5, 4))
+        self.register_buffer("shift", torch.randn(4), persistent=False)
 
     def forward(self, x, more, scale, *, mask, absent=None):
-        y = x * scale + self.bias + self.table[more["ids"]]
+        y = x * scale + self.shift + self.bias + self.table[more["ids"]]
         empty = more["empty"] + 1
         return {
             "twice": Pair(y, y),

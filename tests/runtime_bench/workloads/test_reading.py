@@ -158,9 +158,9 @@ def test_any_words_are_read_or_refused_with_a_message(text, split):
     [
         ("benchdnn_conv_shapes_basic.txt", 54, 0, [], 17),
         ("benchdnn_resnet_50_v1_5.txt", 23, 0, [], 30),
-        ("boo_sample_commands.txt", 3, 16, [], 11),
+        ("boo_sample_commands.txt", 10, 9, [], 11),
         ("miopen_mobilenet_fp32_bs4.txt", 20, 0, [], 0),
-        ("mituna_all.txt", 961, 96, [762, 763, 1341], 36),
+        ("mituna_all.txt", 985, 46, [762, 763, 1341], 36),
         ("mituna_resnext101_pytorch_log.txt", 56, 0, [], 0),
         ("onednn_verbose_torch.log", 12, 31, [], 7),
         ("scalesim_resnet18.csv", 12, 0, [], 1),

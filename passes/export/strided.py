@@ -1,0 +1,84 @@
+"""Ops on storage as permutes and views, where they touch each element of a dense tensor once.
+
+Global average pooling has them in channels-last, and a compiled program has no storage to stride.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.signatures.permutation import Permutation
+
+
+def as_strided(
+    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> torch.Tensor | None:
+    if not _covers(base, shape, strides, offset):
+        return None
+    result = _unflatten(base.permute(_order(base.shape, base.stride()).axes), shape, strides)
+    return result if result.stride() == tuple(strides) else None
+
+
+def as_strided_scatter(
+    base: torch.Tensor,
+    values: torch.Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int | None = None,
+) -> torch.Tensor | None:
+    if not _covers(base, shape, strides, offset) or base.storage_offset():
+        return None
+    in_memory_order = values.to(base.dtype).permute(_order(shape, strides).axes)
+    stored = in_memory_order.clone(memory_format=torch.contiguous_format)
+    return _unflatten(stored, base.shape, base.stride())
+
+
+def _covers(
+    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
+) -> bool:
+    numbers = (*base.shape, *base.stride(), base.storage_offset(), *shape, *strides, offset or 0)
+    return (
+        all(isinstance(number, int) for number in numbers)
+        and offset in (None, base.storage_offset())
+        and base.numel() == math.prod(shape) > 0
+        and _is_dense(base.shape, base.stride())
+        and _is_dense(shape, strides)
+    )
+
+
+def _order(shape: Sequence[int], strides: Sequence[int]) -> Permutation:
+    """Outermost first, with axes of size 1 where a dense tensor would give them these strides."""
+    return Permutation(sorted(range(len(shape)), key=lambda a: (-strides[a], shape[a] == 1)))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    dense = _order(shape, strides).strides(shape)
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense))
+
+
+def _unflatten(stored: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    order = _order(shape, strides)
+    return stored.view(-1).view(order(shape)).permute(order.inverse().axes)
+
+
+ON_STORAGE: dict[Any, Callable[..., torch.Tensor | None]] = {
+    torch.ops.aten.as_strided.default: as_strided,
+    torch.ops.aten.as_strided_scatter.default: as_strided_scatter,
+}
+
+
+def storage_decompositions() -> dict[Any, Callable[..., Any]]:
+    """IREE takes a tensor's storage to be in logical order, so any other must not reach it."""
+
+    def rewrite(op: Any, base: torch.Tensor, *args: Any) -> Any:
+        if (plain := ON_STORAGE[op](base, *args)) is not None:
+            return plain
+        if base.is_contiguous() and not base.storage_offset():
+            return NotImplemented
+        raise UnsupportedError(f"{op} of part of a tensor needs that tensor to be contiguous")
+
+    return {op: partial(rewrite, op) for op in ON_STORAGE}
