@@ -47,7 +47,7 @@ def main() -> None:
         )
     reaching = sum(share >= 0.8 for share in shares)
     print(
-        f"\nDirect kernels: at best {max(shares):.0%} of peak; {reaching} of {len(shares)} reach 80%"
+        f"\nDirect kernels: up to {max(shares):.0%} of peak; {reaching} of {len(shares)} reach 80%"
     )
     print(f"Time per image at 10x the batch: at most {max(growths):.2f}x")
 

@@ -37,6 +37,13 @@ _library.define(
 _library.impl("max_pool_backward", lambda dy, x, *_: torch.empty_like(x), "Meta")
 
 
+@torch.library.impl(_library, "max_pool_backward", "CompositeExplicitAutograd")
+def _pool_backward_in_torch(dy: Tensor, x: Tensor, *window: list[int]) -> Any:
+    """For a graph that falls back to torch."""
+    _, indices = aten.max_pool2d_with_indices(x, *window)
+    return aten.max_pool2d_with_indices_backward(dy, x, *window, False, indices)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_table())
 
@@ -48,12 +55,32 @@ def _table() -> dict[Any, Callable[..., Any]]:
     # It does not legalize, and unbatched convolutions decompose into it.
     table[aten.squeeze.dims] = _squeeze_as_view
     table[aten.max_pool2d_with_indices_backward.default] = _pool_backward_without_indices
+    # IREE's variance is in f64, which is slow on a CPU and absent from many GPUs.
+    table[aten.var_mean.correction] = _variance_and_mean
+    table[aten.var.correction] = lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0]
     return {op: rewrite for op, rewrite in table.items() if op not in _KEPT}
 
 
 def _squeeze_as_view(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     dropped = {dim % max(tensor.dim(), 1) for dim in dims}
     return tensor.view([n for axis, n in enumerate(tensor.shape) if n != 1 or axis not in dropped])
+
+
+def _variance_and_mean(
+    x: Tensor,
+    dim: list[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    axes = dim or list(range(x.dim()))
+    count = math.prod(x.shape[axis] for axis in axes)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.sum(axes, keepdim=True) / count
+    centred = wide - mean
+    squares = (centred.conj() * centred).sum(axes, keepdim=keepdim).real
+    variance = squares / torch.sym_max(count - (1 if correction is None else correction), 0)
+    return variance.to(x.dtype.to_real()), mean.view(variance.shape).to(x.dtype)
 
 
 def _pool_backward_without_indices(

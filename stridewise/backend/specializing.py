@@ -10,16 +10,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, statically_known_true
 
-from stridewise.backend import strided
 from stridewise.backend.assembly import assemble
 from stridewise.backend.nodes import aten
 from stridewise.backend.settings import Settings
 from stridewise.passes.export.decompositions import decompositions
-
-_ON_STORAGE: dict[Any, Callable[..., torch.Tensor | None]] = {
-    aten.as_strided.default: strided.as_strided,
-    aten.as_strided_scatter.default: strided.as_strided_scatter,
-}
+from stridewise.passes.export.strided import ON_STORAGE
 
 # torch's tracer keeps its state in globals.
 _compiling = threading.RLock()
@@ -83,7 +78,7 @@ class _Retracer(fx.Interpreter):
         if target in (aten.view.default, aten._unsafe_view.default):
             # With the sizes known an op may pick another layout, which a view cannot always take.
             return args[0].reshape(args[1])
-        if target in _ON_STORAGE and (plain := _ON_STORAGE[target](*args)) is not None:
+        if target in ON_STORAGE and (plain := ON_STORAGE[target](*args)) is not None:
             return plain
         result = super().call_function(target, args, kwargs)
         if getattr(target, "namespace", None) == "stridewise" and _has_no_elements(result):
