@@ -137,5 +137,7 @@ def test_cases_that_share_a_name_can_each_be_loaded(tmp_path):
     assert sw.load(tmp_path / "two.swb", case="Hardtanh #2")(x).tolist() == [0.5] * 3
     with pytest.raises(InvalidValueError, match="'Hardtanh', 'Hardtanh #2'"):
         sw.load(tmp_path / "two.swb")
-    case, _ = run_job(bundle_batch(tmp_path / "two.swb").jobs[1], Settings(effort=Effort(0)))
+    case, _ = run_job(
+        bundle_batch(tmp_path / "two.swb").jobs[1], Settings(effort=Effort(0), peers=())
+    )
     assert (case.name, case.status, case.error) == ("Hardtanh #2", "ok", None)

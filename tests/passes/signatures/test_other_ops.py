@@ -7,8 +7,10 @@ import stridewise as sw
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.runtime_bench.measure.jobs import Job, Settings, run_job
 from stridewise.runtime_bench.measure.timing import Effort
+from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.reading import read_workload
+from stridewise.tui.commands import run_arguments
 
 IMAGES = (2, 3, 4, 5)
 COMMANDS = {
@@ -33,6 +35,23 @@ def test_commands_and_json_read_back(command, signature):
     for words in ([command], driver_command(signature)):
         assert [case.signature for case in read_workload(words).cases] == [signature]
     assert signature_from_json(json.loads(json.dumps(signature.to_json()))) == signature
+
+
+@pytest.mark.parametrize("signature", COMMANDS.values())
+def test_the_dashboard_accepts_the_command(signature):
+    command = driver_command(signature)
+    case = CaseResult("key", "name", "op", "ok", command=command)
+    assert run_arguments(case, Environment("", "", 1, {}, (), "", "")) == ["run", *command]
+
+
+def test_a_wrong_peer_is_explained_and_not_timed(monkeypatch):
+    signature, heard = NO_COMMAND, []
+    monkeypatch.setattr(torch, "compile", lambda module, **_: lambda *args: module(*args) + 1)
+    job = Job(signature, lambda options: sw.compile(signature).artifact)
+    settings = Settings(effort=Effort(0, rounds=1), peers=("inductor",), complain=heard.append)
+    case, _ = run_job(job, settings)
+    assert (case.status, case.speed_against("inductor")) == ("ok", None)
+    assert "inductor is not timed: its result is wrong" in heard[0]
 
 
 def test_what_the_grammar_cannot_say_has_no_command():
