@@ -24,7 +24,7 @@ _ACTIVATIONS = {
     ("aten.hardswish",): "hardswish",
 }
 _BINARY = {("aten.add.Tensor", 1): "add", ("aten.mul.Tensor",): "mul"}
-_STEPS = {key[0] for key in (*_ACTIVATIONS, *_BINARY)}
+_STEPS = {str(key[0]) for key in (*_ACTIVATIONS, *_BINARY)}
 _VIEWS = ("aten.view", "aten.reshape", "aten._unsafe_view")
 _CONVERT = "aten.to.dtype"
 # Every step is unrolled over a register tile.

@@ -70,7 +70,7 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
     tiling = random.choice(list(tilings(nest, target, lane)))
     order = random.sample(nest.blocked_axes, len(nest.blocked_axes))
     block = {axis: random.choice(block_sizes(tiling, axis)) for axis in order}
-    plan = Plan(nest, lane, target.lanes, block)
+    plan = Plan(nest, lane, target.lanes, tiling.tile[lane], block)
     placements = tuple(
         random.choice(
             ["staged"]

@@ -129,4 +129,4 @@ def _packed_view(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> Vi
     for axis, count in plan.counts_of(tensor).items():
         number = number * count + block.numbers[axis]
     layout = plan.layout(tensor)
-    return View(buffer, number * layout.elements, layout.strides, padded=True)
+    return layout.view(buffer, number * layout.elements)

@@ -142,11 +142,12 @@ def _run(
 ) -> Run:
     """`lane`, and the axes that continue it in all `views`, until it is a multiple of `enough`."""
     axes, sizes, length = [lane], [], extents[lane]
-    while isinstance(length, int) and not (enough and length % enough == 0):
+    in_panels = any(view.panels and view.panels.axis == lane for view in views)
+    while isinstance(length, int) and not in_panels and not (enough and length % enough == 0):
         following = [
             axis
             for axis in extents
-            if axis not in (*axes, *avoid)
+            if axis not in (*axes, *avoid, *(view.panels.axis for view in views if view.panels))
             and all(view.stride(axis) == view.stride(lane) * length for view in views)
         ]
         if not following:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise.passes.kernels.cpu.plan import Plan
@@ -18,16 +18,19 @@ _L1_BYTES = 24 * 1024
 _USABLE_L2 = 0.7
 # Cycles for a byte from beyond L2, and from L2.
 _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
+# How much more a byte from L2 costs when each step lands on another line, and what a far one
+# gains when a block is crossed in narrow strips.
+_SCATTERED, _SLIVER_BYTE = 2.5, 0.03
 # For a packed byte: to read it in order, to pass it between cores, and to fetch a weight, which
 # the model's other weights have pushed out of every cache.
-_STREAMED_BYTE, _SHARED_BYTE, _WEIGHT_BYTE = 0.035, 0.16, 0.15
+_STREAMED_BYTE, _SHARED_BYTE, _WEIGHT_BYTE = 0.035, 0.25, 0.15
 # The share of a far read that the multiplies do not hide, when they do the reading.
 _EXPOSED = 0.6
 # Cycles for a vector.
 _COPY, _MASKED_STORE = 1.5, 8.0
-_TRANSFORM = {"windowed": 3.0, "plain": 2.2, "filter": 1.8}
+_TRANSFORM = {"windowed": 2.3, "plain": 1.7, "filter": 1.8}
 # The share of the multiplies' time that testing for the padding takes, for each axis.
-_EDGE_TESTS = 0.06
+_EDGE_TESTS = 0.1
 # Cycles for a row of a copy, a block, and a launch on the team.
 _ROW, _BLOCK, _LAUNCH = 5, 150, 6000
 # Memory beyond the operands, as a multiple of them, for problems that are large enough to care.
@@ -60,7 +63,7 @@ def estimate(
 class _Model:
     def __init__(self, tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> None:
         self.tiling, self.nest, self.target = tiling, tiling.nest, tiling.target
-        self.plan = Plan(self.nest, tiling.lane, self.target.lanes, block)
+        self.plan = Plan(self.nest, tiling.lane, self.target.lanes, tiling.tile[tiling.lane], block)
         self.frozen = self.nest.filter if frozen_filter else None
         self.itemsize = ELEMENT_BYTES[self.nest.dtype]
         self.multiplying = tiling.cycles(block)
@@ -79,7 +82,9 @@ class _Model:
         tensors = (*nest.operands, nest.result)
         options = map(self._placements, tensors, (*packed, False))
         costs = [min(each, key=lambda cost: cost.cycles) for each in options]
-        streaming, lanes_outer = min((self._streaming(outer), outer) for outer in (True, False))
+        streaming, lanes_outer = min(
+            (self._streaming(outer, costs), outer) for outer in (True, False)
+        )
         cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
         cycles += _BLOCK * plan.result_blocks * plan.chunks
         cached = sum(cost.cache_bytes for cost in costs)
@@ -101,8 +106,14 @@ class _Model:
             lanes_outer=lanes_outer,
             splits=self.splits,
             workgroups=self.workgroups,
+            prefetch=any(map(self._worth_prefetching, nest.operands, costs)),
         )
         return Estimate(cycles * self._busiest_share(), schedule)
+
+    def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
+        """The multiplies wait for what they read from afar, while a copy's loads overlap."""
+        large = self._elements(tensor) * self.itemsize > self.target.l2_bytes * self.threads
+        return cost.placement == "direct" and large
 
     def _busiest_share(self) -> float:
         """The part of the work that falls to the thread with the most."""
@@ -220,17 +231,40 @@ class _Model:
                 share += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
         return share * self.multiplying
 
-    def _streaming(self, lanes_outer: bool) -> float:
+    def _streaming(self, lanes_outer: bool, costs: Sequence[_Cost]) -> float:
         """Cycles lost to operands that come from L2 for every tile, as they do not stay in L1."""
-        tiling, plan, lanes = self.tiling, self.plan, self.target.lanes
-        _, reduction = loop_extents(self.nest)
+        tiling, plan, nest = self.tiling, self.plan, self.nest
+        outputs, reduction = loop_extents(nest)
         sizes = {**plan.block, "u": math.prod(plan.tile_counts.values())}
         depth = math.prod(min(n, sizes.get(axis, n)) for axis, n in reduction.items())
-        streamed = 0.0
-        for operand in self.nest.operands:
-            has_lanes = tiling.lane in operand.axes
-            nbytes = tiling.loads(operand, tiling.tile) * 4 * (lanes if has_lanes else 1)
-            if has_lanes != lanes_outer or nbytes * depth / tiling.steps_at_once > _L1_BYTES:
-                streamed += nbytes
+        steps = [a for a, n in reduction.items() if n > tiling.unroll.get(a, 1)]
+        rows = math.prod(min(n, sizes.get(a, n)) for a, n in outputs.items() if a != tiling.lane)
+        across = ceil_div(plan.size(tiling.lane), plan.width)
+        down = rows / math.prod(n for axis, n in tiling.tile.items() if axis != tiling.lane)
+        streamed = ragged = 0.0
+        for tensor, cost in zip((*nest.operands, nest.result), costs):
+            in_place = cost.placement == "direct"
+            strides = tensor.strides if in_place else plan.layout(tensor).strides
+            has_lanes = tiling.lane in tensor.axes
+            if in_place and has_lanes and lanes_outer and across > 1:
+                # Each pass takes a sliver of every row, which no prefetcher foresees.
+                passes = math.prod(plan.spans(tensor).values()) * self.itemsize
+                ragged += (
+                    _SLIVER_BYTE
+                    * passes
+                    * plan.result_blocks
+                    * (tensor is nest.result or plan.chunks)
+                )
+            if tensor is nest.result:
+                break
+            nbytes = tiling.loads(tensor, tiling.tile) * 4 * (self.target.lanes if has_lanes else 1)
+            step = 4 * next((strides[a] for a in reversed(steps) if a in strides), 1)
+            scattered = step > max(nbytes, _LINE_BYTES)
+            if scattered:
+                apart = (n for a, n in tiling.tile.items() if strides.get(a, 0) * 4 >= _LINE_BYTES)
+                nbytes = max(round_up(nbytes, _LINE_BYTES), _LINE_BYTES * math.prod(apart))
+            stays = has_lanes == lanes_outer and nbytes * depth / tiling.steps_at_once <= _L1_BYTES
+            uses = (down if has_lanes else across) if stays else 1
+            streamed += nbytes * (_SCATTERED if scattered else 1) / max(uses, 1)
         fmas = tiling.vectors(tiling.tile) * tiling.steps_at_once
-        return _NEAR_BYTE * streamed / (fmas / 2) * self.multiplying
+        return _NEAR_BYTE * streamed / (fmas / 2) * self.multiplying + ragged

@@ -26,7 +26,7 @@ def launch_cpu_conv(
     operands: Sequence[Value],
 ) -> Value:
     nest = nest_of(problem).with_winograd(schedule.winograd)
-    plan = Plan(nest, schedule.lane, target.lanes, schedule.block)
+    plan = Plan(nest, schedule.lane, target.lanes, schedule.tile[schedule.lane], schedule.block)
     values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
     for position, tensor in enumerate(nest.operands):
         if schedule.placements[position] == "packed":

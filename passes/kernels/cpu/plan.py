@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.passes.kernels.index import ceil_div, round_up
+from stridewise.passes.kernels.builder import Buffer
+from stridewise.passes.kernels.cpu.view import Panels, View
+from stridewise.passes.kernels.index import Index, ceil_div, round_up
 from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
 
 # Rows that lie a multiple of this many floats apart fall into few sets of the L1 cache.
@@ -22,17 +24,32 @@ class Layout:
     sizes: Mapping[str, int]
     strides: Mapping[str, int]
     elements: int
+    panels: Panels | None
 
     @classmethod
-    def of(cls, sizes: Mapping[str, int], row_multiple: int) -> Layout:
+    def of(cls, sizes: Mapping[str, int], row_multiple: int, panel_width: int | None) -> Layout:
+        """With a `panel_width`, all that one register tile reads of the block is contiguous."""
+        *outer, inner = sizes
+        row = round_up(sizes[inner], row_multiple)
+        cut = {inner: min(row, panel_width or row)}
+        batch = {axis: sizes[axis] for axis in outer if axis in ("t", "g") and panel_width}
+        rest = {axis: sizes[axis] for axis in outer if axis not in batch}
         strides: dict[str, int] = {}
         stride = 1
-        for axis, size in reversed(list(sizes.items())):
+        for axis, size in reversed(
+            (batch | {"panel": ceil_div(row, cut[inner])} | rest | cut).items()
+        ):
             if size > 1 and stride % _ALIASING_STRIDE == 0:
                 stride += _CACHE_LINE
             strides[axis] = stride
-            stride *= round_up(size, row_multiple) if len(strides) == 1 else size
-        return cls(sizes, strides, round_up(stride, _CACHE_LINE))
+            stride *= size
+        panels = Panels(inner, cut[inner], strides.pop("panel"))
+        return cls(
+            sizes, strides, round_up(stride, _CACHE_LINE), panels if panels.width < row else None
+        )
+
+    def view(self, buffer: Buffer, start: Index) -> View:
+        return View(buffer, start, self.strides, padded=True, panels=self.panels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +62,8 @@ class Plan:
     nest: Nest
     lane: str
     lanes: int
+    # The register tile's size along the lanes.
+    width: int
     block: Mapping[str, int]
 
     def size(self, axis: str) -> int:
@@ -96,7 +115,15 @@ class Plan:
         if inner and tensor.kind == "filter":
             order = ["g", *map(tap_axis, self.nest.phases), "c", "k"]
         order.sort(key=lambda axis: axis == inner)
-        return Layout.of({axis: spans[axis] for axis in order}, self.lanes if inner else 1)
+        panel_width = None if self.nest.winograd else self._panel_width(tensor)
+        return Layout.of({a: spans[a] for a in order}, self.lanes if inner else 1, panel_width)
+
+    def _panel_width(self, tensor: Tensor) -> int | None:
+        """Windows along the lanes would straddle panels, and groups share no operand."""
+        access = tensor.axes.get(self.lane)
+        plain = access and (access.step, access.low, access.high) == (1, 0, 0)
+        fits = plain and self.lane not in self.overhanging(tensor) and self.lane != "g"
+        return self.width if fits and tensor is not self.nest.result else None
 
     @cached_property
     def tile_counts(self) -> dict[str, int]:
@@ -113,7 +140,9 @@ class Plan:
         if tensor.kind != "filter":
             sizes["u"] = math.prod(self.tile_counts.values())
         order = sorted(sizes, key=lambda axis: (axis == inner, axis in ("u", "c", "k")))
-        return Layout.of({axis: sizes[axis] for axis in order}, self.lanes)
+        return Layout.of(
+            {axis: sizes[axis] for axis in order}, self.lanes, self._panel_width(tensor)
+        )
 
     def layout(self, tensor: Tensor) -> Layout:
         """The form in which the register tiles see a tensor that is not used in place."""

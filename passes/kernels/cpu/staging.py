@@ -55,7 +55,7 @@ class Stager:
 
     def _view(self, start: int, layout: Layout) -> View:
         assert self._scratch
-        return View(self._scratch, start, layout.strides, padded=True)
+        return layout.view(self._scratch, start)
 
     def read(self, tensor: Tensor, source: Buffer, block: Block, target: View) -> None:
         b, plan = self._b, self._plan

@@ -18,6 +18,7 @@ _FMA_LATENCY = 4
 # Cycles to enter and leave a tile, and for each of its sums.
 _TILE_OVERHEAD, _SUM_OVERHEAD = 14, 1.2
 _MOST_UNROLLED_FMAS = 200
+_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,16 @@ class Tiling:
             cycles, sums = self._step(tuple(size for size, _ in piece))
             each = cycles * steps + rows + visits * (_TILE_OVERHEAD + _SUM_OVERHEAD * sums)
             total += each * math.prod(count for _, count in piece)
-        return total * repeats
+        return total * repeats * self._awkwardness
+
+    @cached_property
+    def _awkwardness(self) -> float:
+        """A tile should take whole cache lines, and lines that lie close together."""
+        width, nest = self.tile[self.lane], self.nest
+        splits_lines = self.target.lanes < width < nest.extents[self.lane] and width % _LINE_FLOATS
+        *far, _ = (axis for axis in nest.plain.memory_order if axis in ("n", *nest.phases))
+        reaches_far = self.lane not in nest.phases and any(axis in self.tile for axis in far)
+        return 1 + 0.04 * bool(splits_lines) + 0.03 * reaches_far
 
     def _inner_loops(
         self, reduction: Mapping[str, int], block: Mapping[str, int], steps: float

@@ -46,6 +46,15 @@ class Edge:
 
 
 @dataclass(frozen=True)
+class Panels:
+    """An axis that is cut into pieces of `width` neighbours, which lie `stride` apart."""
+
+    axis: str
+    width: int
+    stride: int
+
+
+@dataclass(frozen=True)
 class View:
     """An axis that has no stride here is broadcast.
 
@@ -58,14 +67,17 @@ class View:
     strides: Mapping[str, int]
     padded: bool = False
     edges: Sequence[Edge] = ()
+    panels: Panels | None = None
 
     def stride(self, axis: str) -> int:
         return self.strides.get(axis, 0)
 
     def at(self, position: Mapping[str, Index]) -> View:
         moved = sum(index * self.stride(axis) for axis, index in position.items())
+        if panels := self.panels:
+            moved += position.get(panels.axis, 0) // panels.width * (panels.stride - panels.width)
         edges = [edge.at(position) for edge in self.edges]
-        return View(self.buffer, self.offset + moved, self.strides, self.padded, edges)
+        return View(self.buffer, self.offset + moved, self.strides, self.padded, edges, panels)
 
     def shifted(self, elements: Index) -> View:
         return replace(self, offset=self.offset + elements)
