@@ -21,6 +21,8 @@ _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
 # How much more a byte from L2 costs when each step lands on another line, and what a far one
 # gains when a block is crossed in narrow strips.
 _SCATTERED, _SLIVER_BYTE = 2.5, 0.03
+# What it costs to start on a new stretch of memory, in far bytes.
+_READ_START_BYTES, _WRITE_START_BYTES = 96, 400
 # For a packed byte: to read it in order, to pass it between cores, and to fetch a weight, which
 # the model's other weights have pushed out of every cache.
 _STREAMED_BYTE, _SHARED_BYTE, _WEIGHT_BYTE = 0.035, 0.25, 0.15
@@ -113,7 +115,7 @@ class _Model:
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
         large = self._elements(tensor) * self.itemsize > self.target.l2_bytes * self.threads
-        return cost.placement == "direct" and large
+        return cost.placement == "direct" and large and len(self.tiling.tile) > 1
 
     def _busiest_share(self) -> float:
         """The part of the work that falls to the thread with the most."""
@@ -134,7 +136,8 @@ class _Model:
         distinct = math.prod(nest.extents[a] / plan.size(a) for a in plan.counts_of(tensor))
         visits = distinct * self._repeats(tensor)
         run = self._run_bytes(tensor, spans)
-        fetch = _FAR_BYTE * touched * (1 + 1.5 * _LINE_BYTES / run)
+        wasted = _WRITE_START_BYTES if tensor is nest.result else _READ_START_BYTES
+        fetch = _FAR_BYTE * touched * (1 + wasted / run)
         held = 4 * plan.layout(tensor).elements
         moving = self._moving(tensor, spans, run)
         if packed:
@@ -213,7 +216,7 @@ class _Model:
         share = 0.1 * ragged + (0 if nest.dtype == "float32" else 0.15 if lane else 0.8)
         if overhanging := self.plan.overhanging(tensor):
             held = tiling.loads(nest.operands[1], tiling.tile)
-            if tiling.vectors(tiling.tile) + held >= self.target.registers:
+            if len(tiling.tile) > 1 and tiling.vectors(tiling.tile) + held >= self.target.registers:
                 return None
             spread = {*tiling.tile, *tiling.unroll}
             share += _EDGE_TESTS * (1 + sum(bool({a, tap_axis(a)} & spread) for a in overhanging))
@@ -231,6 +234,14 @@ class _Model:
                 share += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
         return share * self.multiplying
 
+    def _crossing(self, tensor: Tensor, lanes_outer: bool) -> float:
+        """Cycles lost when tiles take a sliver of several rows, which no prefetcher foresees."""
+        plan = self.plan
+        visits = plan.result_blocks * (1 if tensor is self.nest.result else plan.chunks)
+        touched = math.prod(plan.spans(tensor).values()) * self.itemsize * visits
+        slivers = (len(self.tiling.tile) > 1) * _LINE_BYTES / (plan.width * self.itemsize)
+        return _SLIVER_BYTE * touched * (lanes_outer + slivers)
+
     def _streaming(self, lanes_outer: bool, costs: Sequence[_Cost]) -> float:
         """Cycles lost to operands that come from L2 for every tile, as they do not stay in L1."""
         tiling, plan, nest = self.tiling, self.plan, self.nest
@@ -246,15 +257,8 @@ class _Model:
             in_place = cost.placement == "direct"
             strides = tensor.strides if in_place else plan.layout(tensor).strides
             has_lanes = tiling.lane in tensor.axes
-            if in_place and has_lanes and lanes_outer and across > 1:
-                # Each pass takes a sliver of every row, which no prefetcher foresees.
-                passes = math.prod(plan.spans(tensor).values()) * self.itemsize
-                ragged += (
-                    _SLIVER_BYTE
-                    * passes
-                    * plan.result_blocks
-                    * (tensor is nest.result or plan.chunks)
-                )
+            if in_place and has_lanes and across > 1:
+                ragged += self._crossing(tensor, lanes_outer)
             if tensor is nest.result:
                 break
             nbytes = tiling.loads(tensor, tiling.tile) * 4 * (self.target.lanes if has_lanes else 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from stridewise.passes.kernels.cpu.costs import Estimate, estimate
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
-from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings
+from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings, widest_tiling
 from stridewise.passes.kernels.cpu.winograd import OUTPUT_TILES
 from stridewise.passes.kernels.index import ceil_div, round_up
 from stridewise.passes.kernels.nest import Nest, nest_of
@@ -40,9 +40,11 @@ def promising_tilings(
             distinct = {
                 (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)
             }
-            plainest = Tiling(nest, target, lane, {lane: target.lanes}, {})
-            costed = [(_cycles_alone(tiling), tiling) for tiling in (*distinct.values(), plainest)]
+            costed = [(_cycles_alone(tiling), tiling) for tiling in distinct.values()]
             found += sorted(costed, key=lambda pair: pair[0])[:each]
+            if lane == "g" or not costed or len(costed[0][1].tile) == 1:
+                widest = widest_tiling(nest, target, lane)
+                found.append((_cycles_alone(widest), widest))
     return sorted(found, key=lambda pair: pair[0])
 
 

@@ -193,6 +193,13 @@ def tilings(nest: Nest, target: CpuTarget, lane: str) -> Iterator[Tiling]:
                     yield from (tiling for tiling in options if tiling.fits())
 
 
+def widest_tiling(nest: Nest, target: CpuTarget, lane: str) -> Tiling:
+    """Along the lanes alone. It shares few loads, but walks memory in order."""
+    vectors = ceil_div(nest.extents[lane], target.lanes)
+    width = _sizes(vectors, target.registers - 4)[-1]
+    return Tiling(nest, target, lane, {lane: width * target.lanes}, {})
+
+
 def _sizes(extent: int, most: int) -> list[int]:
     """Sizes that cut `extent` into nearly equal tiles."""
     return sorted({ceil_div(extent, ceil_div(extent, n)) for n in range(1, most + 1)})
