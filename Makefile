@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 .PHONY: demo test lint install
 
 demo: $(INSTALLED)
-	$(BIN)/stridewise run samples/resnet50_layers.txt --output demo.swp
+	$(BIN)/stridewise run samples/resnet50_layers.txt --output demo.swp --overwrite
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2

@@ -1,6 +1,7 @@
 """How close direct kernels come to the FMA peak, and how their time grows with the batch."""
 
 import argparse
+import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -26,8 +27,8 @@ def main() -> None:
     peak = fma_kernel(resolve_target("cpu"), turns=10_000)
     kernel = sw.Kernel(compile_kernel(peak, resolve_target("cpu")))
     at_peak = partial(kernel, torch.full(peak.dispatch.operands[0].shape, 0.5))
-    print("| Case | Peak GFLOP/s | Direct kernel | Time per image at 10x |\n" + "| --- " * 4 + "|")
-    shares, growths = [], []
+    print("| Case | Direct GFLOP/s | Time per image at 10x |\n" + "| --- " * 3 + "|")
+    peaks, rates, growths = [], [], []
     for signature in filter(is_compute_bound, suite(pattern=arguments.filter)):
         batch, *image = signature.input_shape
         calls = {
@@ -38,18 +39,18 @@ def main() -> None:
         }
         timings = time_in_rounds(calls, Effort(seconds=0.2, rounds=6), pause=False)
         us = {way: timing.median_us for way, timing in timings.items()}
-        rate = peak.dispatch.flops / us["peak"]
-        shares.append(signature.flops / us["direct"] / rate)
+        peaks.append(peak.dispatch.flops / us["peak"] / 1e3)
+        rates.append(signature.flops / us["direct"] / 1e3)
         growths.append(us["larger"] / 10 / us["default"])
-        print(
-            f"| {signature.name} | {rate / 1e3:.0f} | {shares[-1]:.0%} | {growths[-1]:.2f}x |",
-            flush=True,
-        )
-    reaching = sum(share >= 0.8 for share in shares)
+        print(f"| {signature.name} | {rates[-1]:.0f} | {growths[-1]:.2f}x |", flush=True)
+    # A peak that was timed while the machine was slow would flatter the kernels.
+    print(f"\nFMA peak: {max(peaks):.0f} GFLOP/s, the best median of the run")
+    best, typical = (pick(rates) / max(peaks) for pick in (max, statistics.median))
+    print(f"Direct kernels: {best:.0%} of it at best, and {typical:.0%} in the median")
+    typical = statistics.median(growths)
     print(
-        f"\nDirect kernels: up to {max(shares):.0%} of peak; {reaching} of {len(shares)} reach 80%"
+        f"Time per image at 10x the batch: {typical:.2f}x in the median, {max(growths):.2f}x at most"
     )
-    print(f"Time per image at 10x the batch: at most {max(growths):.2f}x")
 
 
 def is_compute_bound(signature: sw.ConvSignature) -> bool:

@@ -7,6 +7,7 @@ set against the first.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,10 +19,8 @@ from stridewise.runtime_bench.profiles.profile import Profile
 WORKLOAD = Path(__file__).resolve().parents[1] / "samples" / "resnet50_layers.txt"
 LIMIT = 15
 STRIDEWISE = ["-m", "stridewise"]
-TWICE_AS_SLOW = [
-    "-c",
-    """
-from stridewise.cli.app import main
+# Python runs this at start-up, and so in the worker processes too.
+TWICE_AS_SLOW = """
 from stridewise.runtime_bench.runtime.kernel import Kernel
 
 once = Kernel.run
@@ -31,14 +30,14 @@ def twice(*args, **kwargs):
     return once(*args, **kwargs)
 
 Kernel.run = twice
-main()
-""",
-]
+"""
 
 
-def record(program: list[str], words: list[str], path: Path) -> Path:
-    command = [sys.executable, *program, "run", *words, "--output", path]
-    done = subprocess.run(command, capture_output=True, text=True)
+def record(start_up: str, words: list[str], path: Path) -> Path:
+    path.with_name("sitecustomize.py").write_text(start_up)
+    command = [sys.executable, "-B", *STRIDEWISE, "run", *words, "--output", path]
+    environment = os.environ | {"PYTHONPATH": str(path.parent)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"a run failed:\n{done.stdout}{done.stderr}")
     return path
@@ -68,8 +67,8 @@ def main() -> None:
     print("| Pair | Same code | Twice the work |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         for pair in range(1, arguments.pairs + 1):
-            first = record(STRIDEWISE, words, Path(folder, "first.swp"))
-            alarm, same = gate(first, record(STRIDEWISE, words, Path(folder, "second.swp")))
+            first = record("", words, Path(folder, "first.swp"))
+            alarm, same = gate(first, record("", words, Path(folder, "second.swp")))
             failed, slow = gate(first, record(TWICE_AS_SLOW, words, Path(folder, "slow.swp")))
             false_alarms += alarm
             caught += failed

@@ -22,7 +22,9 @@ async def main() -> None:
         dashboard.screen.cases.table.seek(lambda case: bool(case.copy_share))
         await pilot.pause()
         await pilot.pause()
-        PICTURE.write_text(dashboard.export_screenshot(title="stridewise tui"), encoding="utf-8")
+        picture = dashboard.export_screenshot(title="stridewise tui")
+        # Some viewers would otherwise drop the spaces that align the columns.
+        PICTURE.write_text(picture.replace("<svg ", '<svg xml:space="preserve" ', 1), "utf-8")
 
 
 if __name__ == "__main__":

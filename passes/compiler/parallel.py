@@ -10,18 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stridewise.errors import CompileError, StridewiseError
+from stridewise.machine import usable_workers
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.driver import build, compile_program
 from stridewise.passes.export.exporter import export_signature
 from stridewise.passes.export.program import Program
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import host_memory_bytes
 from stridewise.passes.targets import Target
 from stridewise.passes.transforms.base import Compilation
-
-# A worker takes seconds to import torch, and with its compiler about this much memory.
-_LEAST_TASKS_FOR_A_WORKER = 3
-_WORKER_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ def compile_all(
     tasks: Sequence[Task], workers: int | None = None
 ) -> Iterator[Artifact | StridewiseError]:
     """The result of each task, in order. One that fails does not stop the others."""
-    workers = min(workers or _default_workers(len(tasks)), len(tasks))
+    workers = min(workers or usable_workers(len(tasks)), len(tasks))
     if workers <= 1:
         yield from map(_compile, tasks)
         return
@@ -59,11 +55,6 @@ def _end_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _default_workers(tasks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)
 
 
 def _compile(task: Task) -> Artifact | StridewiseError:

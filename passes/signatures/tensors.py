@@ -1,16 +1,13 @@
 """torch tensors that match a spec."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from stridewise.errors import TooLargeError, UnsupportedError
+from stridewise.errors import UnsupportedError
+from stridewise.machine import require_memory
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -43,22 +40,3 @@ def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor
     for tensor in filter(torch.is_floating_point, tensors):
         tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32))
     return tensors
-
-
-def host_memory_bytes() -> int:
-    """Physical memory, or the container's limit where that is lower."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        return min(physical, int(_CONTAINER_LIMIT.read_text()))
-    except (OSError, ValueError):
-        return physical
-
-
-def require_memory(nbytes: int, purpose: str) -> None:
-    """Refuse up front what the system would answer by killing the process."""
-    available = host_memory_bytes()
-    if nbytes > available:
-        raise TooLargeError(
-            f"{purpose} would take {nbytes / 2**30:,.1f} GiB, "
-            f"but this machine has {available / 2**30:,.1f} GiB of memory"
-        )

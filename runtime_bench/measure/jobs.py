@@ -1,5 +1,7 @@
 """The cases of a run, and what becomes of each."""
 
+import re
+import shlex
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure import profiling
-from stridewise.runtime_bench.measure.expectation import Expectation
+from stridewise.runtime_bench.measure.expectation import Expectation, computed_expectation
 from stridewise.runtime_bench.measure.peers import (
     COMPILE,
     INDUCTOR,
@@ -28,6 +30,8 @@ from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
 
 STOCK = "stock"
+
+Outcome = tuple[CaseResult, CaseCode | None]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,17 @@ class Job:
     @property
     def name(self) -> str:
         return self.stored_name or (self.signature.name if self.signature else "model")
+
+    @property
+    def case(self) -> CaseResult:
+        """What is known before it runs."""
+        signature = self.signature
+        return replace(
+            profiling.describe_case(self.name, signature.to_json() if signature else None),
+            name=f"{self.label}: {self.name}" if self.label else self.name,
+            count=self.count,
+            command=driver_command(signature) if signature else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -67,9 +82,28 @@ class Settings:
     peers: tuple[str, ...] = (EAGER,)
     # Hears why a peer is not timed.
     complain: Callable[[str], None] = warnings.warn
+    # What to fill the inputs with for timing, once random ones have been verified.
+    splat: float | None = None
+    # Seconds for compiling a case, and again for running it.
+    timeout: float = 1800
+
+    @property
+    def flags(self) -> list[str]:
+        """The options of `stridewise run` that change how a case runs, but for its target."""
+        device = ["--device", self.device] if self.device else []
+        return device + ([] if self.options.winograd else ["--no-winograd"])
 
 
-def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
+def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) -> CaseResult:
+    case = job.case
+    if reproduce:
+        words = case.command or ("WORKLOAD", "--filter", re.escape(job.name))
+        command = shlex.join(["stridewise", "run", *words, *settings.flags])
+        reason += f". To reproduce, with this run's --target: {command}"
+    return replace(case, status="failed", reason=reason)
+
+
+def run_job(job: Job, settings: Settings) -> Outcome:
     """A case that fails is a result like any other."""
     signature, code = job.signature, None
     try:
@@ -81,16 +115,28 @@ def run_job(job: Job, settings: Settings) -> tuple[CaseResult, CaseCode | None]:
         manifest = kernel.artifact.manifest
         code = profiling.code_of(manifest)
         inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
-        peers, absent = _peers(job, kernel, settings, inputs, expected)
+        for_peers = expected
+        if settings.splat is not None:
+            inputs = [_splatted(tensor, settings.splat) for tensor in inputs]
+            if subject := signature or job.model:
+                for_peers = computed_expectation(kernel, subject, inputs)
+        peers, absent = _peers(job, kernel, settings, inputs, for_peers)
         case = profiling.measure(kernel, expected, inputs, settings.effort, peers)
         timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
-        case = replace(case, compile_seconds=seconds, timings=timings)
     except (StridewiseError, MemoryError, RuntimeError) as error:
-        case = profiling.describe_case(job.name, signature.to_json() if signature else None)
-        case = replace(case, status="failed", reason=str(error) or type(error).__name__)
-    name = f"{job.label}: {job.name}" if job.label else job.name
-    command = driver_command(signature) if signature else None
-    return replace(case, name=name, count=job.count, command=command), code
+        return failure(job, settings, str(error) or type(error).__name__), code
+    known = job.case
+    case = replace(case, key=known.key, name=known.name, count=known.count, command=known.command)
+    return replace(case, compile_seconds=seconds, timings=timings), code
+
+
+def _splatted(tensor: torch.Tensor, value: float) -> torch.Tensor:
+    """Integers may be indices, and stay as they are."""
+    return (
+        torch.empty_like(tensor).copy_(torch.tensor(value))
+        if tensor.is_floating_point()
+        else tensor
+    )
 
 
 def _peers(

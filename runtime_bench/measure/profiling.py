@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from stridewise.errors import UnsupportedError
+from stridewise.machine import require_memory
 from stridewise.passes.artifact import Manifest
 from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import random_tensors, require_memory
+from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.expectation import (
     Expectation,

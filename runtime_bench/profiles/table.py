@@ -15,6 +15,7 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
+from stridewise.runtime_bench.profiles.layout_costs import layout_costs
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult, Status
 from stridewise.text import printable
@@ -101,6 +102,9 @@ def _summary(cases: Sequence[CaseResult], ways: Sequence[str]) -> Iterator[str]:
         if len(speeds) > 1:
             mean = units.speed(statistics.geometric_mean(speeds))
             yield f"Speed against {_title(way)}: {mean} (geometric mean of {len(speeds):,} cases)."
+    for layout, (cost, count) in layout_costs(cases).items():
+        problems = units.counted(count, "problem")
+        yield f"{layout} takes {cost:.2f}x the best layout's time (geometric mean of {problems})."
 
 
 def _costliest(cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:

@@ -7,8 +7,9 @@ import iree.runtime as rt
 import torch
 
 from stridewise.errors import DeviceError
+from stridewise.machine import require_memory
 from stridewise.passes.artifact import Artifact
-from stridewise.passes.signatures.tensors import empty, require_memory
+from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import CpuTarget, host_architecture
 from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch

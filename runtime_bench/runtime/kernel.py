@@ -12,12 +12,12 @@ import torch
 
 from stridewise.errors import DeviceError, InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
+from stridewise.machine import require_memory
 from stridewise.passes.archive import write_archive
 from stridewise.passes.artifact import Artifact, Dispatch
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import pack_reference
 from stridewise.passes.export.trees import Tree, tensors_in
-from stridewise.passes.signatures.tensors import require_memory
 from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
 from stridewise.runtime_bench.runtime.opening import check_device, open_session
 from stridewise.runtime_bench.runtime.session import Session

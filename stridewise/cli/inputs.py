@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import is_bundle, read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.runtime_bench.workloads.reading import read_workload
+from stridewise.runtime_bench.workloads.selection import Selection
 from stridewise.runtime_bench.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -93,14 +94,32 @@ def find_target(name: str | None, device: str | None = None) -> "Target":
     return resolve_target(name, present_gpu(name, device))
 
 
-def read_input(words: Sequence[str], target_name: str | None, device: str | None) -> "Batch":
+def _require_some(cases: Sequence[object]) -> None:
+    if not cases:
+        raise InvalidValueError("--filter matches no case; `stridewise cases` lists their names")
+
+
+def read_input(
+    words: Sequence[str], target_name: str | None, device: str | None, selection: Selection
+) -> "Batch":
     from stridewise.runtime_bench.measure.bundled import bundle_batch
     from stridewise.runtime_bench.measure.jobs import Batch, Job
 
-    if bundle := bundle_among(words):
-        return bundle_batch(bundle, target_name, device)
+    bundle = bundle_among(words)
+    if selection.changes_cases and (bundle or _MODEL_FILE.fullmatch(words[0])):
+        raise InvalidValueError("--batch, --dtype and --layouts cannot change a bundle or a model")
+    if bundle:
+        batch = bundle_batch(bundle, target_name, device)
+        stored = [job for job in batch.jobs if selection.matches(job.name, job.label)]
+        _require_some(stored)
+        return replace(
+            batch, jobs=[stored[position] for position in selection.sampled(len(stored))]
+        )
     program = model_among(words)
     workload = Workload() if program else read_cases(words)
+    if not program:
+        workload.cases = selection.apply(workload.cases)
+        _require_some(workload.cases)
     target = find_target(target_name, device)
 
     from stridewise.passes.compiler.driver import compile_program, compile_signature

@@ -1,5 +1,6 @@
 """`stridewise run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +32,30 @@ def run(
     kernels: Annotated[
         bool | None, typer.Option(help="List each case's kernels. By default, if there are few.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace --output, whatever it holds.")
+    ] = False,
+    pattern: Annotated[
+        str | None, typer.Option("--filter", help="Keep the cases whose name has this regex.")
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, help="Run this many cases, at random.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Which sample to take.")] = 0,
+    batch: Annotated[int | None, typer.Option(min=1, help="Give convolutions this batch.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Give every case this type.")] = None,
+    layouts: Annotated[
+        str | None, typer.Option(help="Run each convolution in these, such as NCHW,NHWC.")
+    ] = None,
+    splat: Annotated[
+        float | None, typer.Option(help="Time on inputs filled with this value.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, max=10**6, help="Seconds after which a case counts as hung.")
+    ] = 1800,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
 ) -> None:
     """Compile, verify, time and profile each case, and print a table."""
     ways = [way.strip() for way in via.split(",")]
@@ -41,17 +66,24 @@ def run(
 
     from stridewise.cli.inputs import read_input
     from stridewise.passes.artifact import Options
+    from stridewise.runtime_bench.measure.cluster import run_on_cluster
     from stridewise.runtime_bench.measure.jobs import Settings
-    from stridewise.runtime_bench.measure.sweep import sweep
+    from stridewise.runtime_bench.measure.local import run_locally
+    from stridewise.runtime_bench.measure.sweep import Runner, Sweep
     from stridewise.runtime_bench.measure.timing import Effort, keep_freed_memory
     from stridewise.runtime_bench.profiles.table import print_profile
+    from stridewise.runtime_bench.runtime.opening import device_name
+    from stridewise.runtime_bench.workloads.selection import Selection
 
     keep_freed_memory()
-    batch = read_input(words, target, device)
+    orders = [name.strip() for name in layouts.split(",")] if layouts else []
+    work = read_input(words, target, device, Selection(pattern, batch, dtype, sample, seed, orders))
     peers = tuple(way for way in _WAYS[1:] if way in ways)
-    settings = Settings(device, Options(winograd=winograd), Effort(seconds), peers, complain)
-    with progress(len(batch.jobs)) as announce:
-        profile = sweep(batch, settings, output, announce)
+    options, effort = Options(winograd=winograd), Effort(seconds)
+    settings = Settings(device, options, effort, peers, complain, splat, timeout)
+    runner: Runner = partial(run_on_cluster, cluster, target) if cluster else run_locally
+    sweep = Sweep(work, settings, "a cluster" if cluster else device_name(work.target, device))
+    profile = sweep.run(runner, progress, output, overwrite)
     print_profile(profile, kernels=kernels)
-    if batch.errors or any(case.status in ("wrong", "failed") for case in profile.cases):
+    if work.errors or any(case.status in ("wrong", "failed") for case in profile.cases):
         raise typer.Exit(FAILURE)

@@ -16,6 +16,8 @@ from stridewise.passes.signatures.spec import ELEMENT_BYTES
 _LINE_BYTES = 64
 _L1_BYTES = 24 * 1024
 _USABLE_L2 = 0.7
+# The part of the last cache level that a thread can count on.
+_LAST_LEVEL_BYTES = 6 * 2**20
 # Cycles for a byte from beyond L2, and from L2.
 _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
 # How much more a byte from L2 costs when each step lands on another line, and what a far one
@@ -23,9 +25,9 @@ _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
 _SCATTERED, _SLIVER_BYTE = 2.5, 0.03
 # What it costs to start on a new stretch of memory, in far bytes.
 _READ_START_BYTES, _WRITE_START_BYTES = 96, 400
-# For a packed byte: to read it in order, to pass it between cores, and to fetch a weight, which
-# the model's other weights have pushed out of every cache.
-_STREAMED_BYTE, _SHARED_BYTE, _WEIGHT_BYTE = 0.035, 0.25, 0.15
+# For a packed byte: to read it in order, to pass it between cores, and to go to main memory, where
+# a model's weights are too.
+_STREAMED_BYTE, _SHARED_BYTE, _MEMORY_BYTE = 0.035, 0.25, 0.15
 # The share of a far read that the multiplies do not hide, when they do the reading.
 _EXPOSED = 0.6
 # Cycles for a vector.
@@ -115,7 +117,9 @@ class _Model:
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
         large = self._elements(tensor) * self.itemsize > self.target.l2_bytes * self.threads
-        return cost.placement == "direct" and large and len(self.tiling.tile) > 1
+        return self._outgrows_caches(cost.arena_bytes) or (
+            cost.placement == "direct" and large and len(self.tiling.tile) > 1
+        )
 
     def _busiest_share(self) -> float:
         """The part of the work that falls to the thread with the most."""
@@ -144,8 +148,10 @@ class _Model:
             reads = distinct if self._stays_cached(held * distinct) else visits
             cycles = _STREAMED_BYTE * held * reads
             if tensor is self.frozen:
-                yield _Cost("packed", cycles + _WEIGHT_BYTE * held * distinct, held)
+                yield _Cost("packed", cycles + _MEMORY_BYTE * held * distinct, held)
             else:
+                if self._outgrows_caches(held * distinct):
+                    cycles += _MEMORY_BYTE * held * (distinct + self._far_reads(tensor, distinct))
                 cycles += (moving + fetch + _SHARED_BYTE * held) * distinct + _LAUNCH * self.threads
                 yield _Cost("packed", cycles, held, int(held * distinct))
             return
@@ -155,6 +161,20 @@ class _Model:
         if plan.allows_direct(tensor) and (awkward := self._in_place(tensor)) is not None:
             lines = touched * round_up(run, _LINE_BYTES) // run
             yield _Cost("direct", awkward + _EXPOSED * fetch * fetches, lines)
+
+    def _outgrows_caches(self, nbytes: float) -> bool:
+        return nbytes > _LAST_LEVEL_BYTES * self.threads
+
+    def _far_reads(self, tensor: Tensor, distinct: float) -> float:
+        """Blocks come from memory again on each pass of a loop that has too many inside it."""
+        counts = self.plan.counts_of(self.nest.result) | self.plan.chunk_counts
+        passes, beyond = 1, self.plan.layout(tensor).elements * 4.0
+        for axis, count in reversed(counts.items()):
+            if axis in tensor.axes:
+                beyond *= count
+            elif self._outgrows_caches(2 * beyond):
+                passes *= count
+        return distinct * passes
 
     def _stays_cached(self, nbytes: float) -> bool:
         return nbytes < self.target.l2_bytes / 3

@@ -1,0 +1,87 @@
+"""Changes and narrows the cases of a workload, for a sweep."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.fields import float_dtype
+from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.workloads.workload import Case
+
+_OPERANDS = ("input_layout", "weight_layout", "output_layout")
+# How a 2-D layout reads for a convolution of another rank.
+_SPATIAL = {3: "W", 4: "HW", 5: "DHW"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Applied in this order, so that a sample holds each chosen case in every layout."""
+
+    pattern: str | None = None
+    batch: int | None = None
+    dtype: str | None = None
+    sample: int | None = None
+    seed: int = 0
+    layouts: Sequence[str] = ()
+
+    @property
+    def changes_cases(self) -> bool:
+        return bool(self.batch or self.dtype or self.layouts)
+
+    def apply(self, cases: Sequence[Case]) -> list[Case]:
+        chosen = [case for case in cases if self.matches(case.signature.name, case.label)]
+        if self.batch or self.dtype:
+            chosen = _merged(replace(c, signature=self._resized(c.signature)) for c in chosen)
+        chosen = [chosen[position] for position in self.sampled(len(chosen))]
+        if self.layouts:
+            chosen = _merged(
+                replace(case, signature=each)
+                for case in chosen
+                for each in dict.fromkeys(_in_layout(case.signature, n) for n in self.layouts)
+            )
+        return chosen
+
+    def matches(self, name: str, label: str | None) -> bool:
+        try:
+            return bool(re.search(self.pattern or "", f"{label}: {name}" if label else name))
+        except re.error as error:
+            raise InvalidValueError(f"--filter is not a regular expression: {error}") from None
+
+    def sampled(self, total: int) -> list[int]:
+        """Positions, in their own order."""
+        return sorted(
+            random.Random(self.seed).sample(range(total), min(self.sample or total, total))
+        )
+
+    def _resized(self, signature: Any) -> Signature:
+        changes: dict[str, Any] = {"dtype": float_dtype(self.dtype)} if self.dtype else {}
+        if self.batch and isinstance(signature, ConvSignature):
+            changes["input_shape"] = (self.batch, *signature.input_shape[1:])
+        changed: Signature = dataclasses.replace(signature, **changes)
+        return changed
+
+
+def _in_layout(signature: Signature, name: str) -> Signature:
+    """`name` is one layout, or the input's, the weight's and the output's with slashes."""
+    if not isinstance(signature, ConvSignature):
+        return signature
+    layouts = name.upper().split("/")
+    if len(layouts) not in (1, len(_OPERANDS)):
+        raise InvalidValueError(f"--layouts takes NHWC or NHWC/OHWI/NCHW, got {name!r}")
+    spatial = _SPATIAL[len(signature.input_shape)]
+    fitted = [re.sub("D?HW", spatial, layout) for layout in layouts * len(_OPERANDS)]
+    changes: dict[str, Any] = dict(zip(_OPERANDS, fitted))
+    return replace(signature, **changes)
+
+
+def _merged(cases: Iterator[Case]) -> list[Case]:
+    merged: dict[Signature, Case] = {}
+    for case in cases:
+        if merged.setdefault(case.signature, case) is not case:
+            merged[case.signature].count += case.count
+    return list(merged.values())

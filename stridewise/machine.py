@@ -1,0 +1,36 @@
+"""What this machine has room for."""
+
+import os
+from pathlib import Path
+
+from stridewise.errors import TooLargeError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# A worker takes seconds to import torch, and with its compiler about this much memory.
+_LEAST_TASKS_FOR_A_WORKER = 3
+_WORKER_BYTES = 2**30
+
+
+def host_memory_bytes() -> int:
+    """Physical memory, or the container's limit where that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(physical, int(_CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):
+        return physical
+
+
+def require_memory(nbytes: int, purpose: str) -> None:
+    """Refuse up front what the system would answer by killing the process."""
+    available = host_memory_bytes()
+    if nbytes > available:
+        raise TooLargeError(
+            f"{purpose} would take {nbytes / 2**30:,.1f} GiB, "
+            f"but this machine has {available / 2**30:,.1f} GiB of memory"
+        )
+
+
+def usable_workers(tasks: int) -> int:
+    """How many processes it pays to compile in, which may be none."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)

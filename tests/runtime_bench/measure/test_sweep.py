@@ -1,0 +1,121 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from support.faults import crash
+
+import stridewise as sw
+from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.runtime_bench.measure.cluster import run_on_cluster
+from stridewise.runtime_bench.measure.jobs import Batch, Job, Settings
+from stridewise.runtime_bench.measure.local import run_locally
+from stridewise.runtime_bench.measure.sweep import Sweep
+from stridewise.runtime_bench.measure.timing import Effort
+from stridewise.runtime_bench.measure.worker import Worker, WorkerLostError
+from stridewise.runtime_bench.profiles.layout_costs import layout_costs
+from stridewise.runtime_bench.profiles.results import DIRECT, Timing
+
+QUICK = Settings(effort=Effort(seconds=0, rounds=1), complain=print)
+
+
+def jobs(count):
+    signatures = [sw.ConvSignature((1, 2, 4, 4 + n), (2, 2, 1, 1)) for n in range(count)]
+    return [Job(s, partial(compile_signature, s, resolve_target("cpu"))) for s in signatures]
+
+
+def sweep(some, path, runner, device="a processor", **options):
+    run = Sweep(Batch(some, resolve_target("cpu"), ()), QUICK, device).run
+    return run(runner, lambda total: nullcontext(print), path, **options)
+
+
+def pretending(ran, stop_after=None):
+    def runner(some, settings, announce):
+        for job in some[:stop_after]:
+            ran.append(job.name)
+            yield job.case, None
+        if stop_after:
+            raise KeyboardInterrupt
+
+    return runner
+
+
+def test_an_interrupted_sweep_resumes_and_a_finished_one_runs_again(tmp_path):
+    path, some, ran = tmp_path / "run.swp", jobs(5), []
+    with pytest.raises(KeyboardInterrupt):
+        sweep(some, path, pretending(ran, stop_after=2))
+    with pytest.raises(sw.InvalidValueError, match="another device"):
+        sweep(some, path, pretending(ran), device="another")
+    profile = sweep(some, path, pretending(ran))
+    assert ran == [job.name for job in some] == [case.name for case in profile.cases]
+    sweep(some, path, pretending(ran))
+    assert (len(ran), len(sw.Profile.load(path).cases)) == (10, 5)
+
+
+def test_other_files_are_replaced_only_on_request(tmp_path):
+    profile, notes = tmp_path / "run.swp", tmp_path / "notes.txt"
+    sweep(jobs(2), profile, pretending([]))
+    notes.write_text("not a profile")
+    for path in profile, notes:
+        before = path.read_bytes()
+        with pytest.raises(sw.InvalidValueError, match="--overwrite"):
+            sweep(jobs(3), path, pretending([]))
+        assert path.read_bytes() == before
+        assert len(sweep(jobs(3), path, pretending([]), overwrite=True).cases) == 3
+
+
+def test_a_crash_costs_one_case_and_leaves_a_command():
+    first, second = jobs(2)
+    outcomes = run_locally([replace(first, build=crash), second], replace(QUICK, splat=1), print)
+    (crashed, _), (fine, _) = outcomes
+    assert (crashed.status, fine.status) == ("failed", "ok")
+    assert "crashed" in crashed.reason
+    assert "stridewise run conv -n 1 -c 2" in crashed.reason
+    assert fine.error > 0
+
+
+def test_a_hung_worker_is_ended():
+    worker = Worker(seconds=2)
+    process = worker.call(os.getpid)
+    with pytest.raises(WorkerLostError, match="did not finish"):
+        worker.call(time.sleep, 600)
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
+
+
+def test_layouts_are_costed_against_the_best_for_each_problem():
+    def timed(width, layout, microseconds):
+        job = Job(sw.ConvSignature((1, 2, 4, width), (2, 2, 1, 1), layout=layout), print)
+        return replace(job.case, timings={DIRECT: Timing(((microseconds,),))})
+
+    cases = [timed(4, "NCHW", 40), timed(4, "NHWC", 10), timed(5, "NCHW", 7), timed(5, "NHWC", 7)]
+    costs = layout_costs([*cases, timed(6, "NCHW", 999)])
+    assert costs == {"NCHW": (pytest.approx(2), 2), "NHWC": (pytest.approx(1), 2)}
+
+
+def test_a_cluster_loses_and_doubles_no_case_when_a_worker_is_killed(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    local = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=0, **local) as cluster:
+        address = cluster.scheduler_address
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--no-nanny"]
+        command += ["--nthreads=1", "--host=127.0.0.1", "--no-dashboard"]
+        workers = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
+        try:
+            cluster.wait_for_workers(2, timeout=120)
+            some, cases = jobs(8), []
+            for case, _ in run_on_cluster(address, None, some, QUICK, print):
+                cases.append(case)
+                workers[0].send_signal(signal.SIGKILL)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+    assert sorted(case.key for case in cases) == sorted(job.case.key for job in some)
+    assert all(case.status == "ok" and " on " in case.device for case in cases)
