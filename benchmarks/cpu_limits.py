@@ -48,9 +48,7 @@ def main() -> None:
     best, typical = (pick(rates) / max(peaks) for pick in (max, statistics.median))
     print(f"Direct kernels: {best:.0%} of it at best, and {typical:.0%} in the median")
     typical = statistics.median(growths)
-    print(
-        f"Time per image at 10x the batch: {typical:.2f}x in the median, {max(growths):.2f}x at most"
-    )
+    print(f"Time per image at 10x the batch: median {typical:.2f}x, most {max(growths):.2f}x")
 
 
 def is_compute_bound(signature: sw.ConvSignature) -> bool:

@@ -63,20 +63,24 @@ class KernelLibrary:
         self._body = module.regions[0].blocks[0]
         self._described = described
 
-    def launch(self, kernel: KernelDefinition, operands: Sequence[Value]) -> Value:
+    def launch(
+        self, kernel: KernelDefinition, operands: Sequence[Value], starts: Sequence[int] = ()
+    ) -> Value:
+        """On a CPU the first operands may be parts of their tensors, from the bytes `starts` on."""
         digest = hashlib.sha256(repr(kernel.identity).encode()).hexdigest()[:8]
         name = f"{kernel.dispatch.name}_{digest}"
         if name not in self._described:
             self._described[name] = replace(kernel.dispatch, name=name)
             with ir.InsertionPoint.at_block_begin(self._body), ir.Location.unknown():
-                _define(name, kernel)
+                _define(name, kernel, len(starts))
         entry = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
         result = tensor_type(kernel.dispatch.operands[-1])
         untied = ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), -1)])
-        return flow.DispatchOp([result], [], entry, operands, [], [], tied_operands=untied).result
+        arguments = [*operands, *(arith.constant(ir.IndexType.get(), start) for start in starts)]
+        return flow.DispatchOp([result], [], entry, arguments, [], [], tied_operands=untied).result
 
 
-def _define(name: str, kernel: KernelDefinition) -> None:
+def _define(name: str, kernel: KernelDefinition, starts: int) -> None:
     index, symbol = ir.IndexType.get(), ir.StringAttr.get(name)
     attributes = {"sym_name": symbol, "sym_visibility": ir.StringAttr.get("private")}
     with ir.InsertionPoint(_region("stream.executable", attributes)):
@@ -89,38 +93,42 @@ def _define(name: str, kernel: KernelDefinition) -> None:
                 counts = list(ir.Operation.create(_COUNT_BY_IREE, [index] * 3).results)
             ir.Operation.create("stream.return", [], counts)
         with ir.InsertionPoint(_region("builtin.module", {})):
-            _define_function(symbol, kernel)
+            _define_function(symbol, kernel, starts)
         ir.Operation.create("stream.executable.end")
 
 
-def _define_function(symbol: ir.Attribute, kernel: KernelDefinition) -> None:
+def _define_function(symbol: ir.Attribute, kernel: KernelDefinition, starts: int) -> None:
     specs = kernel.dispatch.operands
-    bindings = [ir.Type.parse("!stream.binding")] * len(specs)
+    binding, index = ir.Type.parse("!stream.binding"), ir.IndexType.get()
+    inputs = len(specs) - 1
+    parameters = [*[binding] * inputs, *[index] * starts, binding]
     attributes = {
         "sym_name": symbol,
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(bindings, [])),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(parameters, [])),
     }
     if isinstance(kernel.body, Loops):
         translation = f"#iree_codegen.translation_info<{kernel.body.translation}>"
         attributes["translation_info"] = ir.Attribute.parse(translation)
     if kernel.dispatch.schedule:
         attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
-    block = _region("func.func", attributes, bindings)
+    block = _region("func.func", attributes, parameters)
     with ir.InsertionPoint(block):
+        *arguments, result = block.arguments
+        bindings = [*arguments[:inputs], result]
         if isinstance(kernel.body, Loops):
             widths = kernel.body.widths or [1] * len(specs)
-            kernel.body.emit(list(map(_subspan, block.arguments, specs, widths)))
+            offsets = [*arguments[inputs:], *[arith.constant(index, 0)] * len(specs)]
+            kernel.body.emit(list(map(_subspan, bindings, specs, widths, offsets)))
         else:
-            kernel.body.emit(list(block.arguments))
+            kernel.body.emit(bindings)
         ir.Operation.create("func.return")
 
 
-def _subspan(binding: Value, spec: TensorSpec, width: int) -> Buffer:
+def _subspan(binding: Value, spec: TensorSpec, width: int, start: Value) -> Buffer:
     element = STORAGE_TYPES[spec.dtype]
     # SPIR-V cannot load a vector from an array of scalars.
     access = f"vector<{width}x{element}>" if width > 1 else element
     kind = ir.Type.parse(f"memref<{ceil_div(spec.elements, width)}x{access}>")
-    start = arith.constant(ir.IndexType.get(), 0)
     subspan = ir.Operation.create("stream.binding.subspan", [kind], [binding, start])
     return Buffer(subspan.result, spec.dtype, width)
 

@@ -82,7 +82,7 @@ class Nest:
     filter: Tensor
     plain: Tensor
     computes_filter: bool
-    # Strides of the epilogue's tensors, along the plain tensor's axes.
+    # Strides of the epilogue's tensors, along the result's axes.
     extras: tuple[Mapping[str, int], ...]
     dtype: str
     # Winograd's output tile, and the spatial axes whose positions then count tiles.
@@ -199,7 +199,9 @@ def _conv_nest(problem: ConvProblem) -> Nest:
         strides(problem.image.strides, image_channel),
         strides(problem.features.strides, feature_channel),
     )
-    extras = tuple(strides(_broadcast_strides(spec), "k") for spec in problem.extras)
+    # A weight gradient's only extra is its own sum so far.
+    along_plain = () if problem.computes == "filter" else problem.extras
+    extras = tuple(strides(_broadcast_strides(spec), "k") for spec in along_plain)
     outer, inner, *taps = problem.filter.strides
     filter = {
         "g": Access(problem.groups, outer * problem.feature_channels),
@@ -227,7 +229,7 @@ def _conv_nest(problem: ConvProblem) -> Nest:
         Tensor("filter", filter),
         Tensor("plain", plain),
         problem.computes == "filter",
-        extras,
+        extras or (Tensor("filter", filter).strides,) * len(problem.extras),
         problem.dtype,
     )
 

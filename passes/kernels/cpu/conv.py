@@ -93,8 +93,9 @@ def packed_elements(plan: Plan, tensor: Tensor) -> int:
     return packed_blocks(plan, tensor) * plan.layout(tensor).elements + SLACK
 
 
-def emit_pack(b: CpuBuilder, source: Buffer, target: Buffer, plan: Plan, tensor: Tensor) -> None:
+def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> None:
     """Each workgroup stages one block of `tensor`, to memory that outlives it."""
+    source, *_, target = buffers
     number = b.workgroup_id(packed_blocks(plan, tensor))
     block = Block.at(b, plan, _numbered(number, plan.counts_of(tensor)))
     Stager(b, plan, [], [tensor]).read(

@@ -17,7 +17,7 @@ _LINE_BYTES = 64
 _L1_BYTES = 24 * 1024
 _USABLE_L2 = 0.7
 # The part of the last cache level that a thread can count on.
-_LAST_LEVEL_BYTES = 6 * 2**20
+LAST_LEVEL_BYTES = 6 * 2**20
 # Cycles for a byte from beyond L2, and from L2.
 _FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
 # How much more a byte from L2 costs when each step lands on another line, and what a far one
@@ -45,6 +45,7 @@ _SCRATCH_LIMIT, _SMALL_SCRATCH_BYTES = 3.5, 2**18
 class Estimate:
     cycles: float
     schedule: CpuSchedule
+    packed_bytes: int
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ class _Model:
             workgroups=self.workgroups,
             prefetch=any(map(self._worth_prefetching, nest.operands, costs)),
         )
-        return Estimate(cycles * self._busiest_share(), schedule)
+        return Estimate(
+            cycles * self._busiest_share(), schedule, sum(cost.arena_bytes for cost in costs)
+        )
 
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
@@ -163,7 +166,7 @@ class _Model:
             yield _Cost("direct", awkward + _EXPOSED * fetch * fetches, lines)
 
     def _outgrows_caches(self, nbytes: float) -> bool:
-        return nbytes > _LAST_LEVEL_BYTES * self.threads
+        return nbytes > LAST_LEVEL_BYTES * self.threads
 
     def _far_reads(self, tensor: Tensor, distinct: float) -> float:
         """Blocks come from memory again on each pass of a loop that has too many inside it."""

@@ -3,14 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from stridewise.passes.kernels.cpu.costs import Estimate, estimate
+from stridewise.passes.kernels.cpu.costs import LAST_LEVEL_BYTES, Estimate, estimate
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings, widest_tiling
 from stridewise.passes.kernels.cpu.winograd import OUTPUT_TILES
 from stridewise.passes.kernels.index import ceil_div, round_up
 from stridewise.passes.kernels.nest import Nest, nest_of
-from stridewise.passes.kernels.problem import Problem
+from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget
 
 _TILINGS_FOR_EACH_LANE = 2
@@ -18,6 +20,18 @@ _TILINGS_FOR_EACH_LANE = 2
 
 @functools.lru_cache(maxsize=1024)
 def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> CpuSchedule:
+    whole = _cheapest(problem, target, winograd)
+    wanted = ceil_div(whole.packed_bytes, LAST_LEVEL_BYTES * target.cores)
+    if wanted > 1 and isinstance(problem, ConvProblem) and problem.computes == "filter":
+        counts = (n for n in range(wanted, 4 * wanted) if can_slice(problem, n))
+        if slices := next(counts, None):
+            schedule = _cheapest(batch_slice(problem, slices), target, winograd).schedule
+            if schedule.splits == 1:
+                return replace(schedule, slices=slices)
+    return whole.schedule
+
+
+def _cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
     best: Estimate | None = None
     for least, tiling in promising_tilings(problem, target, winograd):
         if best and least / target.cores > best.cycles:
@@ -25,7 +39,7 @@ def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> 
         for found in blockings(tiling, problem.frozen_filter):
             best = found if not best or found.cycles < best.cycles else best
     assert best
-    return best.schedule
+    return best
 
 
 def promising_tilings(

@@ -32,6 +32,9 @@ class CpuSchedule:
     workgroups: int
     # Whether the next block's operands are fetched during this one.
     prefetch: bool = False
+    # A weight gradient may take its batch in equal slices, one after another, so that what it
+    # packs stays in the cache. The other fields then describe one slice, which has no splits.
+    slices: int = 1
 
     def __str__(self) -> str:
         def sizes(values: Mapping[str, int]) -> str:
@@ -42,4 +45,5 @@ class CpuSchedule:
             f"lanes({self.lane}{',outer' if self.lanes_outer else ''}) tile({sizes(self.tile)}) "
             f"unroll({sizes(self.unroll)}) block({sizes(self.block)}) {'/'.join(self.placements)} "
             f"splits({self.splits}) workgroups({self.workgroups}){' prefetch' * self.prefetch}"
+            f"{f' slices({self.slices})' * (self.slices > 1)}"
         )

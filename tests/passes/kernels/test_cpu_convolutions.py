@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -10,6 +11,7 @@ from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
 
 import stridewise as sw
 from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.kernels.cpu.slicing import batch_slice, can_slice
 
 randoms = st.randoms(use_true_random=True)
 
@@ -62,3 +64,20 @@ def test_half_types_accumulate_in_f32():
     signature = sw.ConvSignature((1, 4096, 1, 1), (8, 4096, 1, 1), dtype=torch.bfloat16)
     x, w = (torch.ones_like(arg) for arg in signature.sample_args())
     assert sw.compile(signature)(x, w).unique().tolist() == [4096]
+
+
+@pytest.mark.parametrize(("winograd", "dtype"), [(0, "bfloat16"), (4, "float32")])
+def test_a_weight_gradient_in_slices_copies_nothing_more(winograd, dtype):
+    target = resolve_target("cpu")
+    signature = sw.ConvSignature(
+        (6, 9, 8, 6), (19, 9, 3, 3), padding=1, dtype=dtype, layout="NHWC", direction="weight_grad"
+    )
+
+    def sliced(problem):
+        assert can_slice(problem, 3)
+        schedule = draw_cpu_schedule(Random(0), batch_slice(problem, 3), target, winograd)
+        placements = ("packed", "staged", schedule.placements[2])
+        return replace(schedule, placements=placements, splits=1, workgroups=1, slices=3)
+
+    kernel = assert_matches_float64(signature, compile_with(signature, target, sliced))
+    assert [d.name.startswith("conv_dw") for d in kernel.dispatches] == [False, True] * 3
