@@ -78,7 +78,11 @@ def test_chunks_may_end_anywhere(monkeypatch, chunk):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(bytes(100), "not a text file"), (gzip.compress(b"conv", mtime=0), "zcat"), (b"PK\3\4", "as CSV")],
+    [
+        (bytes(100), "not a text file"),
+        (gzip.compress(b"conv", mtime=0), "zcat"),
+        (b"PK\3\4", "as CSV"),
+    ],
 )
 def test_what_is_not_text_is_refused(read, content, cause):
     with pytest.raises(InvalidValueError, match=cause):
