@@ -1,35 +1,39 @@
 """Verifies each sample model on the CPU and on Vulkan, and compiles it for CUDA."""
 
-import subprocess
-import sys
-import tempfile
+import argparse
+import copy
+import runpy
 from pathlib import Path
 
+import torch
+
+import stridewise as sw
+from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, verify
+
 SAMPLES = Path(__file__).parents[1] / "samples"
-MODELS = ("convnext", "mobilenet", "unet", "resnet18")
+MODELS = ["convnext", "mobilenet", "unet", "resnet18"]
 
 
 def main() -> None:
-    failed = False
-    with tempfile.TemporaryDirectory() as folder:
-        steps = {
-            "cpu": ["run", "--seconds=0"],
-            "vulkan": ["run", "--seconds=0", "--via=direct"],
-            "cuda:sm_80": ["compile", f"--output={folder}/model.swb"],
-        }
-        for model in sys.argv[1:] or MODELS:
-            for target, (command, *options) in steps.items():
-                words = [command, f"{SAMPLES / model}.py:build", f"--target={target}", *options]
-                done = subprocess.run(
-                    [sys.executable, "-m", "stridewise", *words], capture_output=True, text=True
-                )
-                outcome = {"run": "matches float64", "compile": "compiles"}[command]
-                problem = f"FAILS\n{done.stdout}{done.stderr}"
-                print(
-                    f"{model} for {target}: {problem if done.returncode else outcome}", flush=True
-                )
-                failed |= bool(done.returncode)
-    sys.exit(failed)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--targets", default="cpu,vulkan,cuda:sm_80", help="with commas")
+    arguments = parser.parse_args()
+
+    faults = []
+    for name in arguments.models:
+        model, args = runpy.run_path(str(SAMPLES / f"{name}.py"))["build"]()
+        program = sw.export(model, args)
+        with torch.no_grad():
+            expected = copy.deepcopy(model).double()(*(arg.double() for arg in args))
+        for target in arguments.targets.split(","):
+            kernel, outcome = sw.compile(program, target=target), "compiles"
+            if not target.startswith("cuda") or torch.cuda.is_available():
+                verdict = verify([kernel(*args)], [expected], MODEL_TOLERANCE)
+                outcome = verdict.fault or f"matches float64 to {verdict.error:.1e}"
+                faults.append(verdict.fault)
+            print(f"{name} for {target}: {outcome}", flush=True)
+    raise SystemExit(any(faults))
 
 
 if __name__ == "__main__":

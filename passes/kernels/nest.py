@@ -26,6 +26,11 @@ from stridewise.passes.signatures.spec import TensorSpec
 WINOGRAD_TAPS = 3
 
 
+def listed(sizes: Mapping[str, int]) -> str:
+    """Sizes by axis, for people."""
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "1"
+
+
 def tap_axis(axis: str) -> str:
     return f"t{axis}"
 

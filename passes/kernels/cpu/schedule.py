@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from stridewise.passes.kernels.nest import listed
+
 # direct: used where it lies. staged: each block is copied to the thread's scratch, padded,
 # reordered and widened to f32. packed: all blocks are staged beforehand, by a kernel of their own.
 Placement = Literal["direct", "staged", "packed"]
@@ -37,13 +39,10 @@ class CpuSchedule:
     slices: int = 1
 
     def __str__(self) -> str:
-        def sizes(values: Mapping[str, int]) -> str:
-            return ",".join(f"{axis}={size}" for axis, size in values.items() if size > 1) or "1"
-
         return (
             f"{f'winograd{self.winograd}' if self.winograd else 'direct'} "
-            f"lanes({self.lane}{',outer' if self.lanes_outer else ''}) tile({sizes(self.tile)}) "
-            f"unroll({sizes(self.unroll)}) block({sizes(self.block)}) {'/'.join(self.placements)} "
-            f"splits({self.splits}) workgroups({self.workgroups}){' prefetch' * self.prefetch}"
-            f"{f' slices({self.slices})' * (self.slices > 1)}"
+            f"lanes({self.lane}{',outer' if self.lanes_outer else ''}) tile({listed(self.tile)}) "
+            f"unroll({listed(self.unroll)}) block({listed(self.block)}) "
+            f"{'/'.join(self.placements)} splits({self.splits}) workgroups({self.workgroups})"
+            f"{' prefetch' * self.prefetch}{f' slices({self.slices})' * (self.slices > 1)}"
         )

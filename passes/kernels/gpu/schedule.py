@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from stridewise.passes.kernels.nest import listed
+
 
 @dataclass(frozen=True)
 class GemmSchedule:
@@ -36,12 +38,9 @@ class DirectSchedule:
     splits: int = 1
 
     def __str__(self) -> str:
-        def sizes(values: Mapping[str, int]) -> str:
-            return ",".join(f"{axis}={size}" for axis, size in values.items() if size > 1) or "1"
-
         return (
-            f"direct threads({self.threads}) tile({sizes(self.tile)}) unroll({sizes(self.unroll)}) "
-            f"sharers({self.sharers}) splits({self.splits})"
+            f"direct threads({self.threads}) tile({listed(self.tile)}) "
+            f"unroll({listed(self.unroll)}) sharers({self.sharers}) splits({self.splits})"
         )
 
 
