@@ -9,10 +9,11 @@ import torch
 from cases import suite
 
 import stridewise as sw
+from stridewise.machine import keep_freed_memory
 from stridewise.passes.compiler.standalone import compile_kernel
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.passes.kernels.probes import fma_kernel
-from stridewise.runtime_bench.measure.timing import Call, Effort, keep_freed_memory, time_in_rounds
+from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
 
 # Operations for each byte of the tensors, above which a case counts as bound by compute.
 COMPUTE_BOUND = 20

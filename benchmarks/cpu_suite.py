@@ -10,10 +10,11 @@ from pathlib import Path
 from cases import SUITE, print_means, suite
 
 import stridewise as sw
-from stridewise.passes.compiler.driver import compile_signature
+from stridewise.machine import keep_freed_memory
+from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.runtime_bench.measure.jobs import STOCK, Job, Settings, run_job
-from stridewise.runtime_bench.measure.timing import Effort, keep_freed_memory
+from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 from stridewise.runtime_bench.runtime.devices import cpu_name
 
@@ -39,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["STRIDEWISE_CACHE_DIR"] = cold_cache
         for signature in suite(arguments.workload, arguments.filter):
-            job = Job(signature, partial(compile_signature, signature, target))
+            job = Job(signature, partial(compile_source, signature, target))
             case, _ = run_job(job, settings)
             if case.status != "ok":
                 raise SystemExit(f"{case.name} is {case.status}: {case.reason}")

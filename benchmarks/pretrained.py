@@ -9,7 +9,8 @@ import transformers
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.runtime_bench.measure.timing import Effort, keep_freed_memory, time_in_rounds
+from stridewise.machine import keep_freed_memory
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
 
 INPUT_SHAPES = {

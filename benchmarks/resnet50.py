@@ -16,7 +16,8 @@ import torch._inductor.config
 from pretrained import load
 
 import stridewise as sw
-from stridewise.runtime_bench.measure.timing import Call, Effort, keep_freed_memory, time_in_rounds
+from stridewise.machine import keep_freed_memory
+from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
 
 LAST = torch.channels_last

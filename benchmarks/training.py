@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from stridewise.backend import KernelCall, recorded_calls
-from stridewise.runtime_bench.measure.timing import Effort, keep_freed_memory, time_in_rounds
+from stridewise.machine import keep_freed_memory
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "resnet18.py"

@@ -76,10 +76,14 @@ class Listing:
 
 @dataclass(frozen=True)
 class Options:
-    """Choices that change the binary. `stock` leaves everything to IREE, for comparison."""
+    """Choices that change the binary. `stock` leaves everything to IREE, for comparison.
+
+    `baseline` takes the plain variant of a reorder, for the same purpose.
+    """
 
     winograd: bool = True
     stock: bool = False
+    baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,8 @@ class Manifest:
     signature: Mapping[str, Any] | None = None
     # What the tensors in the arena would take if none shared space.
     intermediate_bytes: int | None = None
+    # For a binary that serves many shapes, the integers that tell it this one.
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

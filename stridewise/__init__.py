@@ -14,6 +14,7 @@ from stridewise.errors import (
 )
 
 if TYPE_CHECKING:
+    from stridewise import ops
     from stridewise.api import compile, export, load, profile
     from stridewise.passes.export.program import Program
     from stridewise.passes.signatures.batch_norm import BatchNormSignature
@@ -45,6 +46,7 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "ops",
     "profile",
 ]
 
@@ -66,6 +68,8 @@ _HOME_OF = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "ops":
+        return importlib.import_module("stridewise.ops")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'stridewise' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"stridewise.{_HOME_OF[name]}"), name)

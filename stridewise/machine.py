@@ -1,5 +1,7 @@
-"""What this machine has room for."""
+"""What this machine has room for, and how this process holds its memory."""
 
+import ctypes
+import functools
 import os
 from pathlib import Path
 
@@ -9,8 +11,11 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # A worker takes seconds to import torch, and with its compiler about this much memory.
 _LEAST_TASKS_FOR_A_WORKER = 3
 _WORKER_BYTES = 2**30
+# mallopt's parameters.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
+@functools.cache
 def host_memory_bytes() -> int:
     """Physical memory, or the container's limit where that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -34,3 +39,12 @@ def usable_workers(tasks: int) -> int:
     """How many processes it pays to compile in, which may be none."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc from returning memory, or page faults on fresh outputs dominate some times.
+
+    It changes the whole process, so only programs of our own call it. False on another libc.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    return bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

@@ -9,9 +9,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SCALARS = (str, int, float)
+
 
 def to_json(value: Any) -> Any:
     """Plain lists and dicts for a tree of dataclasses, tuples and mappings."""
+    if value is None or isinstance(value, _SCALARS):
+        return value
     if dataclasses.is_dataclass(value):
         return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):

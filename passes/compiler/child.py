@@ -1,5 +1,6 @@
 """iree-compile in a child process: its crashes must not take us along."""
 
+import functools
 import os
 import shlex
 import signal
@@ -17,6 +18,7 @@ _TIMEOUT_VARIABLE = "STRIDEWISE_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 900
 
 
+@functools.cache
 def iree_version() -> str:
     return metadata.version("iree-base-compiler")
 

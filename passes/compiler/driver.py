@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +19,9 @@ from stridewise.passes.compiler.ptxas import ptxas_path
 from stridewise.passes.compiler.refusals import check_supported
 from stridewise.passes.compiler.targets import compiler_flags
 from stridewise.passes.compiler.team import join_team
-from stridewise.passes.export.exporter import export_signature
 from stridewise.passes.export.program import Program, parse_module, to_bytecode
-from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import CpuTarget, Target
-from stridewise.passes.transforms.base import Compilation
+from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.pipeline import PIPELINE, STOCK_PIPELINE, run_passes
 
 # We read and amend the module at this point, between code generation and serialization.
@@ -30,10 +29,6 @@ _HALFWAY = "executable-targets"
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
 _LASTING_BYTECODE = 4
-
-
-def compile_signature(signature: Signature, target: Target, options: Options) -> Artifact:
-    return compile_program(export_signature(signature), target, options)
 
 
 def compile_program(program: Program, target: Target, options: Options) -> Artifact:
@@ -45,14 +40,19 @@ def compile_program(program: Program, target: Target, options: Options) -> Artif
     return cached(key, lambda: build(program, Compilation(target, options)))
 
 
-def build(program: Program, compilation: Compilation, dump: Path | None = None) -> Artifact:
+def build(
+    program: Program,
+    compilation: Compilation,
+    dump: Path | None = None,
+    passes: Sequence[Pass] = PIPELINE,
+) -> Artifact:
     """Compile afresh. The folder `dump` gets the IR after each pass, and the kernels' code."""
     target, options = compilation.target, compilation.options
     check_supported(program.interface, target)
     flags = compiler_flags(target)
     module = parse_module(program.bytecode, program.name)
     source = _lasting_bytecode(module)
-    stages = run_passes(module, STOCK_PIPELINE if options.stock else PIPELINE, compilation)
+    stages = run_passes(module, STOCK_PIPELINE if options.stock else passes, compilation)
     # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
     as_text = "dense_resource<" in stages[-1].ir
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:

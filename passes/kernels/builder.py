@@ -54,11 +54,15 @@ class Builder(IndexMath):
     # Control flow
 
     def loop(
-        self, start: Index, stop: Index | None = None, carried: dict[Any, Value] | None = None
+        self,
+        start: Index,
+        stop: Index | None = None,
+        carried: dict[Any, Value] | None = None,
+        step: Index = 1,
     ) -> Iterator[Index]:
         start, stop = (0, start) if stop is None else (start, stop)
         if bounds(stop - start)[1] > 0:
-            with self.carrying(start, stop, carried or {}) as index:
+            with self.carrying(start, stop, carried or {}, step) as index:
                 yield index
 
     def loops(self, extents: Mapping[K, Index]) -> Iterator[dict[K, Index]]:
@@ -94,11 +98,13 @@ class Builder(IndexMath):
             }
 
     @contextmanager
-    def carrying(self, start: Index, stop: Index, values: dict[Any, Value]) -> Iterator[Index]:
+    def carrying(
+        self, start: Index, stop: Index, values: dict[Any, Value], step: Index = 1
+    ) -> Iterator[Index]:
         if bounds(stop - start) == (1, 1):
             yield start
             return
-        loop = scf.ForOp(self.value(start), self.value(stop), self.value(1), [*values.values()])
+        loop = scf.ForOp(self.value(start), self.value(stop), self.value(step), [*values.values()])
         for name, attribute in self.loop_attributes.items():
             loop.attributes[name] = ir.Attribute.parse(attribute)
         with self.inside(loop.body):

@@ -10,6 +10,9 @@ from typing import Any, TypeAlias
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+# The range of a size that is known only at run time.
+UNBOUNDED = 2**62
+
 
 @dataclass(frozen=True, eq=False)
 class Variable:
@@ -165,6 +168,20 @@ class IndexMath:
             lambda: self.variable(op(self.value(a), self.value(b)), low, high),
         )
         return result
+
+    def times(self, a: Index, b: Index) -> Index:
+        if isinstance(a, int):
+            return b * a
+        if isinstance(b, int):
+            return a * b
+        return self.apply(arith.muli, a, b, -UNBOUNDED, UNBOUNDED)
+
+    def quotient(self, a: Index, b: Index) -> Index:
+        """For values that are not negative, as is `remainder`."""
+        return self.apply(arith.divui, a, b, 0, UNBOUNDED)
+
+    def remainder(self, a: Index, b: Index) -> Index:
+        return self.apply(arith.remui, a, b, 0, UNBOUNDED)
 
     def min(self, a: Index, b: Index) -> Index:
         return self._extreme(arith.minsi, min, a, b)

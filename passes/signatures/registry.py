@@ -9,6 +9,7 @@ from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.layer_norm import LayerNormSignature
 from stridewise.passes.signatures.matmul import MatmulSignature
+from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 
 _KINDS: dict[str, Any] = {
@@ -16,6 +17,7 @@ _KINDS: dict[str, Any] = {
     "layer_norm": LayerNormSignature,
     "batch_norm": BatchNormSignature,
     "matmul": MatmulSignature,
+    "reorder": ReorderSignature,
 }
 
 

@@ -9,6 +9,7 @@ from stridewise.passes.archive import read_artifact, read_index, read_reference,
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure.jobs import Batch, Job
 from stridewise.runtime_bench.runtime.opening import present_gpu
@@ -46,8 +47,11 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
     return Batch(jobs, target, flags)
 
 
-def stored_program(path: Path, number: int, entry: "Entry") -> "Program":
+def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signature":
     require_compiler()
+    if entry.signature and entry.signature["op"] == "reorder":
+        # Its IR is for one target, and its signature says all there is to it.
+        return signature_from_json(entry.signature)
     from stridewise.passes.export.program import Program
 
     source, reference = read_source(path, number), read_reference(path, number)
@@ -57,13 +61,13 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program":
 def _stored(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:
     artifact = read_artifact(path, number)
     may_have_winograd = artifact.manifest.options.winograd and target.backend == "cpu"
-    if options.stock or (may_have_winograd and not options.winograd):
+    if options.stock or options.baseline or (may_have_winograd and not options.winograd):
         return _rebuilt(path, number, entry, target, options)
     return artifact
 
 
 def _rebuilt(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:
     program = stored_program(path, number, entry)
-    from stridewise.passes.compiler.driver import compile_program
+    from stridewise.passes.compiler.sources import compile_source
 
-    return replace(compile_program(program, target, options), reference=program.reference)
+    return replace(compile_source(program, target, options), reference=read_reference(path, number))

@@ -17,9 +17,9 @@ from stridewise.errors import DeviceError, StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
-from stridewise.runtime_bench.measure.local import build_in, run_in
-from stridewise.runtime_bench.measure.worker import Worker, WorkerLostError
+from stridewise.runtime_bench.measure.local import Built, build, run_in
 from stridewise.runtime_bench.runtime.opening import default_target, device_name, present_gpu
+from stridewise.workers import Worker, WorkerLostError
 
 _CONNECT_SECONDS = 30
 _MOST_IN_FLIGHT = 1000
@@ -87,7 +87,11 @@ def _run(job: Job, settings: Settings, target: str) -> Outcome:
             device = _here.worker.call(_describe, target, settings.device)
         except WorkerLostError as error:
             raise DeviceError(f"{socket.gethostname()} cannot run {target}: {error}") from None
-        built = build_in(_here.worker, job, settings)
+        built: Built | WorkerLostError
+        try:
+            built = _here.worker.call(build, settings, job)
+        except WorkerLostError as error:
+            built = error
     with _turn(fcntl.LOCK_EX):
         case, code = run_in(_here.worker, job, settings, built)
     return replace(case, device=f"{device} on {socket.gethostname()}"), code
@@ -112,7 +116,7 @@ def _describe(target: str, device: str | None) -> str:
 
 
 def _compile(signature: Signature, target: str, options: Options) -> Artifact:
-    from stridewise.passes.compiler.driver import compile_signature
+    from stridewise.passes.compiler.sources import compile_source
     from stridewise.passes.compiler.targets import resolve_target
 
-    return compile_signature(signature, resolve_target(target, present_gpu(target, None)), options)
+    return compile_source(signature, resolve_target(target, present_gpu(target, None)), options)

@@ -12,13 +12,17 @@ import torch
 from stridewise.errors import StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.export.model import Model
+from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.expectation import Expectation, computed_expectation
 from stridewise.runtime_bench.measure.peers import (
+    BASELINE,
     COMPILE,
+    FBGEMM,
     INDUCTOR,
+    fbgemm_peer,
     require_right,
     torch_peer,
 )
@@ -51,6 +55,11 @@ class Job:
         return self.stored_name or (self.signature.name if self.signature else "model")
 
     @property
+    def shares_binary(self) -> bool:
+        """Whether one binary serves all such cases, so that each has nothing to compile."""
+        return isinstance(self.signature, ReorderSignature)
+
+    @property
     def case(self) -> CaseResult:
         """What is known before it runs."""
         signature = self.signature
@@ -78,6 +87,8 @@ class Settings:
     device: str | None = None
     options: Options = Options()  # noqa: RUF009
     effort: Effort = Effort()  # noqa: RUF009
+    # For cases that share a binary, of which there may be tens of thousands.
+    brief_effort: Effort | None = None
     # The ways of calling that are timed beside ours.
     peers: tuple[str, ...] = (EAGER,)
     # Hears why a peer is not timed.
@@ -103,14 +114,15 @@ def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) 
     return replace(case, status="failed", reason=reason)
 
 
-def run_job(job: Job, settings: Settings) -> Outcome:
+def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outcome:
     """A case that fails is a result like any other."""
+    effort = (job.shares_binary and settings.brief_effort) or settings.effort
     signature, code = job.signature, None
     try:
         if signature:
             profiling.require_room_to_verify(signature)
         started = time.perf_counter()
-        kernel = Kernel(job.build(settings.options), settings.device)
+        kernel = Kernel(built or job.build(settings.options), settings.device)
         seconds = time.perf_counter() - started
         manifest = kernel.artifact.manifest
         code = profiling.code_of(manifest)
@@ -121,7 +133,7 @@ def run_job(job: Job, settings: Settings) -> Outcome:
             if subject := signature or job.model:
                 for_peers = computed_expectation(kernel, subject, inputs)
         peers, absent = _peers(job, kernel, settings, inputs, for_peers)
-        case = profiling.measure(kernel, expected, inputs, settings.effort, peers)
+        case = profiling.measure(kernel, expected, inputs, effort, peers)
         timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
     except (StridewiseError, MemoryError, RuntimeError) as error:
         return failure(job, settings, str(error) or type(error).__name__), code
@@ -152,10 +164,15 @@ def _peers(
         torch.compiler.reset()
     peers: dict[str, Call] = {}
     absent = []
-    for way in settings.peers:
+    ways = [way for way in settings.peers if (way == FBGEMM) == job.shares_binary]
+    for way in [*[BASELINE] * job.shares_binary, *ways]:
         try:
-            if way == STOCK:
-                peers[way] = _stock_peer(job, kernel, settings, inputs, expected)
+            if way in (STOCK, BASELINE):
+                options = replace(settings.options, stock=way == STOCK, baseline=way == BASELINE)
+                other = Kernel(job.build(options), settings.device)
+                peers[way] = _rebuilt_peer(other, kernel, inputs, expected)
+            elif isinstance(job.signature, ReorderSignature) and expected:
+                peers[way] = fbgemm_peer(kernel.session, job.signature, expected)
             elif (subject := job.signature or job.model) and expected:
                 peers |= torch_peer(way, kernel, subject, expected)
             else:
@@ -167,15 +184,10 @@ def _peers(
     return peers, absent
 
 
-def _stock_peer(
-    job: Job,
-    kernel: Kernel,
-    settings: Settings,
-    inputs: Sequence[torch.Tensor],
-    expected: Expectation | None,
+def _rebuilt_peer(
+    other: Kernel, kernel: Kernel, inputs: Sequence[torch.Tensor], expected: Expectation | None
 ) -> Call:
-    stock = Kernel(job.build(replace(settings.options, stock=True)), settings.device)
     # With no reference, it must at least agree with us.
     expected = expected or Expectation(inputs, kernel.run(inputs), MODEL_TOLERANCE)
-    require_right(expected.check(stock))
-    return profiling.timed_call(stock, inputs)
+    require_right(expected.check(other))
+    return profiling.timed_call(other, inputs)

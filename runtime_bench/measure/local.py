@@ -1,20 +1,28 @@
 """Runs a sweep's jobs on this machine."""
 
-import queue
+import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
+from stridewise.passes.artifact import Artifact
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure, run_job
 from stridewise.runtime_bench.measure.profiling import require_room_to_verify
-from stridewise.runtime_bench.measure.worker import Worker, WorkerLostError
+from stridewise.workers import Pool, Worker, WorkerLostError
 
 # Each turn waits for its slowest compile, and the first results wait for the whole turn.
 _JOBS_FOR_A_WORKER_IN_A_TURN = 6
+_JOBS_IN_A_BURST, _BURST_SECONDS = 200, 0.5
+
+
+class Built(NamedTuple):
+    result: Artifact | StridewiseError
+    seconds: float
 
 
 def run_locally(
@@ -26,54 +34,70 @@ def run_locally(
         announce(jobs[0].name)
         yield run_job(jobs[0], settings)
         return
-    workers = [Worker(settings.timeout) for _ in range(max(1, usable_workers(len(jobs))))]
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
+    with Pool(usable_workers(len(jobs)), settings.timeout) as pool:
+        for shares_binary, alike in itertools.groupby(jobs, lambda job: job.shares_binary):
+            turns = _in_bursts if shares_binary else _compiling_first
+            yield from turns(pool, deque(alike), settings, announce)
 
-    def build(job: Job) -> float | WorkerLostError:
-        worker = idle.get()
+
+def _compiling_first(
+    pool: Pool, jobs: deque[Job], settings: Settings, announce: Callable[[str], None]
+) -> Iterator[Outcome]:
+    while jobs:
+        turn = min(len(jobs), _JOBS_FOR_A_WORKER_IN_A_TURN * len(pool.workers))
+        some = [jobs.popleft() for _ in range(turn)]
+        for job, built in zip(some, list(pool.map(partial(build, settings), some))):
+            announce(job.name)
+            yield run_in(pool.workers[0], job, settings, built)
+
+
+def _in_bursts(
+    pool: Pool, jobs: deque[Job], settings: Settings, announce: Callable[[str], None]
+) -> Iterator[Outcome]:
+    """Handing over after each case of a few milliseconds would unsettle the threads being timed."""
+    worker = pool.workers[0]
+    while some := list(itertools.islice(jobs, _JOBS_IN_A_BURST)):
+        outcomes: Iterable[Outcome]
         try:
-            return build_in(worker, job, settings)
-        finally:
-            idle.put(worker)
+            outcomes = worker.call(_run_burst, some, settings)
+        except WorkerLostError:
+            # One at a time, to find the case that it was.
+            outcomes = (run_in(worker, job, settings, None) for job in some)
+        for outcome in outcomes:
+            announce(jobs.popleft().name)
+            yield outcome
 
-    pool, turn = ThreadPoolExecutor(len(workers)), _JOBS_FOR_A_WORKER_IN_A_TURN * len(workers)
+
+def _run_burst(jobs: Sequence[Job], settings: Settings) -> list[Outcome]:
+    deadline, outcomes = time.perf_counter() + _BURST_SECONDS, []
+    for job in jobs:
+        outcomes.append(run_job(job, settings))
+        if time.perf_counter() > deadline:
+            break
+    return outcomes
+
+
+def build(settings: Settings, job: Job) -> Built:
+    started = time.perf_counter()
     try:
-        for first in range(0, len(jobs), turn):
-            some = jobs[first : first + turn]
-            for job, built in zip(some, list(pool.map(build, some))):
-                announce(job.name)
-                yield run_in(workers[0], job, settings, built)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:
-            worker.stop()
+        if job.signature:
+            require_room_to_verify(job.signature)
+        return Built(job.build(settings.options), time.perf_counter() - started)
+    except StridewiseError as error:
+        return Built(error, 0)
 
 
-def build_in(worker: Worker, job: Job, settings: Settings) -> float | WorkerLostError:
-    """Fills the cache, and gives the seconds that it took."""
-    try:
-        return worker.call(_build, job, settings)
-    except WorkerLostError as error:
-        return error
-
-
-def run_in(worker: Worker, job: Job, settings: Settings, built: float | WorkerLostError) -> Outcome:
+def run_in(
+    worker: Worker, job: Job, settings: Settings, built: Built | WorkerLostError | None
+) -> Outcome:
     try:
         if isinstance(built, WorkerLostError):
             raise built
-        case, code = worker.call(run_job, job, settings)
+        if built is None:
+            return worker.call(run_job, job, settings)
+        if isinstance(built.result, StridewiseError):
+            return failure(job, settings, str(built.result)), None
+        case, code = worker.call(run_job, job, settings, built.result)
     except WorkerLostError as error:
         return failure(job, settings, str(error), reproduce=True), None
-    return replace(case, compile_seconds=case.compile_seconds and built), code
-
-
-def _build(job: Job, settings: Settings) -> float:
-    started = time.perf_counter()
-    # Running the job meets the same error, and records it.
-    with suppress(StridewiseError):
-        if job.signature:
-            require_room_to_verify(job.signature)
-        job.build(settings.options)
-    return time.perf_counter() - started
+    return replace(case, compile_seconds=built.seconds), code

@@ -1,7 +1,9 @@
 """Other ways of computing a case, to time beside ours."""
 
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,10 +11,11 @@ import torch
 from stridewise.errors import UnsupportedError
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.trees import tensors_in
+from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.timing import Call
-from stridewise.runtime_bench.measure.verification import Verdict
+from stridewise.runtime_bench.measure.verification import Verdict, verify
 from stridewise.runtime_bench.profiles.results import EAGER
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
@@ -22,6 +25,9 @@ from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 # torch cannot run on a Vulkan device, and its time on the CPU must not pass for a GPU's.
 EAGER_ON_CPU = "torch-cpu"
 COMPILE, INDUCTOR = "compile", "inductor"
+# For a reorder: our own plain variant, and the library that the op comes from.
+BASELINE, FBGEMM = "baseline", "fbgemm"
+ON_TORCHS_THREADS = {EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
 
 
 def require_right(verdict: Verdict) -> None:
@@ -50,6 +56,22 @@ def torch_peer(
     return {f"{way}-cpu" if on_cpu else way: lambda: module(*inputs)}
 
 
+def fbgemm_peer(session: Session, signature: ReorderSignature, expected: Expectation) -> Call:
+    if isinstance(session, GpuSession) and not isinstance(session, TorchGpuSession):
+        raise UnsupportedError("it does not run on this device")
+    importlib.import_module("fbgemm_gpu")
+    shape, ops = signature.shape, torch.ops.fbgemm
+    op = ops.reorder_batched_ad_indices if signature.length else ops.reorder_batched_ad_lengths
+    # It has no kernel for 16-bit integers.
+    tensors = [t.view(torch.float16) if t.itemsize == 2 else t for t in expected.inputs]
+    numbers = [shape.ads, shape.broadcast, *[shape.results] * bool(signature.length)]
+    call = partial(op, *tensors, *numbers)
+    require_right(verify([call().view(expected.results[0].dtype)], expected.results[:1]))
+    if isinstance(session, TorchGpuSession):
+        return session.rotating(lambda: _waiting(lambda *own: op(*own, *numbers), tensors))
+    return call
+
+
 def _backend_options(kernel: Kernel) -> dict[str, Any]:
     winograd = kernel.artifact.manifest.options.winograd
     return {"target": kernel.target, "device": kernel.session.uri, "winograd": winograd}
@@ -62,7 +84,7 @@ def _freezing() -> Any:
     return config.patch(freezing=True)
 
 
-def _waiting(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Call:
+def _waiting(module: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
     own = [tensor.detach().clone() for tensor in inputs]
     stream = torch.cuda.current_stream(inputs[0].device)
 

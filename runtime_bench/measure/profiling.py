@@ -23,8 +23,8 @@ from stridewise.runtime_bench.measure.expectation import (
     computed_expectation,
     stored_expectation,
 )
-from stridewise.runtime_bench.measure.peers import COMPILE, INDUCTOR, best_exact_cudnn, torch_peer
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
+from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, best_exact_cudnn, torch_peer
+from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (
@@ -37,7 +37,9 @@ from stridewise.runtime_bench.profiles.results import (
 )
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
+from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 
 _TRACED_CALLS = range(3, 41)
 _TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
@@ -115,13 +117,14 @@ def measure(
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
     on_torch_gpu = isinstance(session, TorchGpuSession)
     # A pause would also let a GPU lower its clocks.
-    pause = not on_torch_gpu and not (
-        session.uri == "cpu" and set(peers) <= {EAGER, COMPILE, INDUCTOR}
-    )
+    pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= ON_TORCHS_THREADS)
     with session.lock, torch.no_grad(), best_exact_cudnn() if on_torch_gpu else nullcontext():
-        timings = time_in_rounds(calls, effort, pause)
-        wanted = int(effort.seconds / 3 * 1e6 / timings[DIRECT].median_us)
-        times = session.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
+        with session.watching(effort.most_calls) as watched:
+            timings = time_in_rounds(calls, effort, pause)
+        if watched:
+            times = [_thinned(without_warm_up(each, timings[DIRECT])) for each in watched]
+        else:
+            times = _captured(session, inputs, timings[DIRECT], effort)
         if isinstance(session, GpuSession):
             moves = time_in_rounds({"": session.transfer(inputs)}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)
@@ -130,6 +133,20 @@ def measure(
         for dispatch, samples in zip(manifest.dispatches, times)
     )
     return replace(case, timings=timings, kernels=kernels)
+
+
+def _thinned(samples: list[float]) -> list[float]:
+    return samples[:: len(samples) // _TRACED_CALLS.stop + 1]
+
+
+def _captured(
+    session: Session, inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
+) -> list[list[float]]:
+    if isinstance(session, VulkanSession) and len(session.manifest.dispatches) == 1:
+        # A capture would take another process, to tell apart only the launch's latency.
+        return [_thinned(whole.samples)]
+    wanted = int(effort.seconds / 3 * 1e6 / whole.median_us)
+    return session.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
 
 
 def _known_flops(manifest: Manifest) -> int | None:
@@ -150,7 +167,7 @@ def profile_kernel(
         given = kernel.conformed(args or (), dict(kwargs or {}))
     inputs, expected = inputs_and_expectation(kernel, subject, given)
     peers = {}
-    if subject and expected:
+    if subject and expected and not manifest.sizes:
         try:
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:

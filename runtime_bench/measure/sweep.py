@@ -1,6 +1,7 @@
 """Runs every job of a workload, and records each as it ends."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -14,6 +15,9 @@ from stridewise.runtime_bench.measure.resuming import open_profile
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
+from stridewise.runtime_bench.profiles.totals import Totals
+
+_MOST_LISTED = 1000
 
 Announce = Callable[[str], None]
 Runner = Callable[[Sequence[Job], Settings, Announce], Iterator[Outcome]]
@@ -32,43 +36,51 @@ class Sweep:
         progress: Callable[[int], AbstractContextManager[Announce]],
         output: Path | None,
         overwrite: bool = False,
-    ) -> Profile:
-        """Only the file keeps the IR and assembly."""
+    ) -> tuple[Profile, Totals]:
+        """The profile holds the cases to list: of a long run that is saved, those that failed."""
         environment, skipped = self._environment(), self._skipped()
         jobs = {job.case.key: job for job in self.batch.jobs}
         keys = [*jobs, *(case.key for case in skipped)]
-        cases: dict[str, CaseResult] = {}
+        listed: dict[str, CaseResult] = {}
+        totals, done = Totals(), set[str]()
+
+        def note(case: CaseResult) -> None:
+            totals.add(case)
+            done.add(case.key)
+            if not output or len(keys) <= _MOST_LISTED or case.status != "ok":
+                listed[case.key] = case
+
         with ExitStack() as stack:
             writer = None
             if output:
                 tell = self.settings.complain
                 opened = open_profile(output, environment, self._id(keys), {*keys}, overwrite, tell)
                 writer = stack.enter_context(opened)
-                cases = {case.key: case for case in ProfileReader(output).cases()}
-            remaining = [job for key, job in jobs.items() if key not in cases]
+                for case in ProfileReader(output).cases():
+                    note(case)
+            remaining = [job for key, job in jobs.items() if key not in done]
             announce = stack.enter_context(progress(len(remaining)))
-            for outcomes in (
-                runner(remaining, self.settings, announce),
-                ((c, None) for c in skipped),
-            ):
-                for case, code in outcomes:
-                    cases[case.key] = case
-                    if writer:
-                        writer.add(case, code)
-        return Profile(environment, [cases[key] for key in keys], {})
+            unrun = [(case, None) for case in skipped if case.key not in done]
+            for case, code in itertools.chain(runner(remaining, self.settings, announce), unrun):
+                note(case)
+                if writer:
+                    writer.add(case, code)
+        return Profile(environment, [listed[key] for key in keys if key in listed]), totals
 
     def _environment(self) -> Environment:
         batch, settings = self.batch, self.settings
         options = ["--target", batch.target.name, *settings.flags]
-        method = str(settings.effort)
+        notes = []
+        if brief := settings.brief_effort:
+            notes.append(f"for a reorder, {brief.rounds} rounds and {brief.seconds:.2g} s")
         if settings.splat is not None:
-            method += (
-                f"; verified on random inputs, timed on inputs that are all {settings.splat:g}"
+            notes.append(
+                f"verified on random inputs, timed on inputs that are all {settings.splat:g}"
             )
         described = describe_environment(
             self.device, batch.target.name, batch.flags, settings.effort, options
         )
-        return replace(described, timing_method=method)
+        return replace(described, timing_method="; ".join([described.timing_method, *notes]))
 
     def _skipped(self) -> list[CaseResult]:
         return [

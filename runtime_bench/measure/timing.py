@@ -1,9 +1,8 @@
 """Times several ways of doing one thing, fairly, on a machine whose speed drifts."""
 
-import ctypes
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,10 +11,10 @@ from stridewise.runtime_bench.profiles.results import Timing
 Call = Callable[[], object]
 
 _MOST_CALLS_IN_A_ROUND = 50
+_FEWEST_ROUNDS = 3
+_SWEEP_SECONDS = 30
 # Longer than OpenMP's workers spin after a call.
 _SPIN_SECONDS = 0.03
-# mallopt's parameters.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,18 @@ class Effort:
 
     seconds: float = 0.3
     rounds: int = 10
+
+    @classmethod
+    def shared_by(cls, cases: int) -> "Effort | None":
+        """Less than the default, where that would make a sweep of quick cases take hours."""
+        seconds = _SWEEP_SECONDS / max(cases, 1)
+        if seconds >= cls.seconds:
+            return None
+        return cls(seconds, cls.rounds if seconds > cls.seconds / 10 else _FEWEST_ROUNDS)
+
+    @property
+    def most_calls(self) -> int:
+        return 1 + self.rounds * (1 + _MOST_CALLS_IN_A_ROUND)
 
     def __str__(self) -> str:
         return (
@@ -39,7 +50,7 @@ def time_in_rounds(calls: Mapping[str, Call], effort: Effort, pause: bool) -> di
     with _without_collections():
         for number in range(effort.rounds):
             for way, call in calls.items():
-                if number >= 3 and spent[way] > 3 * effort.seconds:
+                if number >= _FEWEST_ROUNDS and spent[way] > 3 * effort.seconds:
                     continue
                 if pause:
                     time.sleep(_SPIN_SECONDS)
@@ -47,6 +58,16 @@ def time_in_rounds(calls: Mapping[str, Call], effort: Effort, pause: bool) -> di
                 spent[way] += sum(samples) / 1e6
                 rounds[way].append(samples)
     return {way: Timing(tuple(samples)) for way, samples in rounds.items()}
+
+
+def without_warm_up(launches: Sequence[float], timing: Timing) -> list[float]:
+    """From one time for every call that `time_in_rounds` made, those of the calls that it timed."""
+    kept: list[float] = []
+    start = 1
+    for samples in timing.rounds:
+        kept += launches[start + 1 : start + 1 + len(samples)]
+        start += 1 + len(samples)
+    return kept
 
 
 def _round(call: Call, seconds: float, first: bool) -> tuple[float, ...]:
@@ -73,12 +94,3 @@ def _without_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def keep_freed_memory() -> bool:
-    """Stop glibc from returning memory, or page faults on fresh outputs dominate some times.
-
-    It changes the whole process, so only programs of our own call it. False on another libc.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    return bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

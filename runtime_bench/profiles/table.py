@@ -1,7 +1,5 @@
 """A profile as a table for the terminal."""
 
-import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -15,45 +13,56 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
-from stridewise.runtime_bench.profiles.layout_costs import layout_costs
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult, Status
+from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Status
+from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
 # Up to this many cases, kernels are shown unasked. Beyond it, the costliest cases are.
 FEW_CASES = 12
-COSTLIEST_SHOWN = 5
 
 _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yellow"}
 
 
-def print_profile(profile: Profile, *, kernels: bool | None = None) -> None:
-    """Print to standard output. `kernels=None` shows them if the profile is small."""
-    print_lines(profile_lines(profile, kernels=kernels, width=output_width()))
+def print_profile(
+    profile: Profile, *, kernels: bool | None = None, totals: Totals | None = None
+) -> None:
+    """Print to standard output. `kernels=None` shows them if the profile is small.
+
+    `totals` are those of the whole run, where `profile` holds only the cases to list.
+    """
+    print_lines(profile_lines(profile, kernels=kernels, totals=totals, width=output_width()))
 
 
 def profile_lines(
-    profile: Profile, *, kernels: bool | None = None, width: int | None = None
+    profile: Profile,
+    *,
+    kernels: bool | None = None,
+    totals: Totals | None = None,
+    width: int | None = None,
 ) -> Iterator[Text]:
     environment, cases = profile.environment, profile.cases
     threads = units.counted(environment.threads, "thread")
     yield from paragraph(f"{environment.device}, {environment.target}, {threads}", width, "bold")
     yield Text()
-    if not cases:
+    totals = totals or Totals(cases)
+    if not (count := totals.statuses.total()):
         yield Text("No cases.")
         return
     if kernels is None:
-        kernels = len(cases) <= FEW_CASES
-    timed = dict.fromkeys([EAGER, *(way for case in cases for way in case.timings)])
-    ways = [way for way in timed if way != DIRECT]
+        kernels = count <= FEW_CASES
+    ways = totals.ways
     titles = ("median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways))
     rows = [row for case in cases for row in _case_rows(case, ways, kernels)]
-    yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)
-    yield Text()
-    for sentence in _summary(cases, ways):
+    if rows:
+        yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)
+        yield Text()
+    if len(cases) < count:
+        yield from paragraph("`stridewise report` lists the cases that are not shown here.", width)
+    for sentence in _summary(totals):
         yield from paragraph(sentence, width)
-    if len(cases) > FEW_CASES:
-        yield from _costliest(cases, width)
+    if count > FEW_CASES and totals.costliest:
+        yield from _costliest(totals, width)
 
 
 def _title(way: str) -> str:
@@ -93,29 +102,23 @@ def _memory_plan(case: CaseResult) -> list[str]:
     return [f"arena {arena} for {total} of intermediates; {copies}"]
 
 
-def _summary(cases: Sequence[CaseResult], ways: Sequence[str]) -> Iterator[str]:
-    statuses = Counter(case.status for case in cases)
+def _summary(totals: Totals) -> Iterator[str]:
+    statuses = totals.statuses
     counts = ", ".join(f"{statuses[s]:,} {s}" for s in get_args(Status) if statuses[s])
-    yield f"{units.counted(len(cases), 'case')}: {counts}."
-    for way in ways:
-        speeds = [speed for case in cases if (speed := case.speed_against(way))]
-        if len(speeds) > 1:
-            mean = units.speed(statistics.geometric_mean(speeds))
-            yield f"Speed against {_title(way)}: {mean} (geometric mean of {len(speeds):,} cases)."
-    for layout, (cost, count) in layout_costs(cases).items():
+    yield f"{units.counted(statuses.total(), 'case')}: {counts}."
+    for way, (mean, count) in totals.speeds().items():
+        if count > 1:
+            speed = units.speed(mean)
+            yield f"Speed against {_title(way)}: {speed} (geometric mean of {count:,} cases)."
+    for layout, (cost, count) in totals.layout_costs().items():
         problems = units.counted(count, "problem")
         yield f"{layout} takes {cost:.2f}x the best layout's time (geometric mean of {problems})."
 
 
-def _costliest(cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:
-    costs = [(case.count * case.median_us, case) for case in cases if case.median_us]
-    total = sum(cost for cost, _ in costs)
-    if not total:
-        return
-    costs.sort(key=lambda entry: entry[0], reverse=True)
+def _costliest(totals: Totals, width: int | None) -> Iterator[Text]:
     rows = [
-        Row(case.name, (f"{case.count:,}", units.duration(cost), units.percent(cost / total)))
-        for cost, case in costs[:COSTLIEST_SHOWN]
+        Row(name, (f"{calls:,}", units.duration(cost), units.percent(cost / totals.microseconds)))
+        for cost, name, calls in totals.costliest
     ]
     yield Text()
     header = Row("costliest", ("count", "count x median", "share"), style="bold")

@@ -8,7 +8,7 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
-_ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64
 
 
 class Parameter:
@@ -50,7 +50,7 @@ class Parameter:
             size == 1 or given == wanted
             for size, given, wanted in zip(self.shape, strides, self.strides)
         )
-        aligned = tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+        aligned = tensor.data_ptr() % ALIGNMENT_BYTES == 0
         return placed and aligned and tensor.device == device and not tensor.is_neg()
 
     def empty(self, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """A binary on this machine's processor, working in torch's own memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import iree.runtime as rt
@@ -17,6 +18,7 @@ from stridewise.runtime_bench.runtime.team import Team, has_openmp
 
 # The default leaves out DISCARD, which a fill or a copy into the buffer needs.
 _ANY_ACCESS = int(rt.MemoryAccess.ALL)
+_MOST_EVENTS = 2**16
 
 
 class CpuSession(Session):
@@ -50,9 +52,23 @@ class CpuSession(Session):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         outputs = [empty(spec) for spec in self.manifest.interface.outputs]
         self.run(inputs, outputs)
-        with self._team.tracing() as launches:
+        with self._team.tracing(_MOST_EVENTS) as launches:
             for _ in range(calls):
                 self.run(inputs, outputs)
+        return self._deal(launches)
+
+    @contextmanager
+    def watching(self, calls: int) -> Iterator[list[list[float]]]:
+        times: list[list[float]] = []
+        if devices.driver_of(self.uri) == "local-task":
+            # There every workgroup reads the clock.
+            yield times
+            return
+        with self._team.tracing(calls * len(self.manifest.dispatches)) as launches:
+            yield times
+        times += self._deal(launches)
+
+    def _deal(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
         named = [(self.manifest.symbols[number], time) for number, time in launches]
         return times_by_dispatch([d.name for d in self.manifest.dispatches], named)
 

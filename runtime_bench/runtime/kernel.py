@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stridewise.errors import DeviceError, InvalidValueError, UnsupportedError
+from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
 from stridewise.machine import require_memory
 from stridewise.passes.archive import write_archive
@@ -99,8 +99,7 @@ class Kernel:
             else:
                 outputs.append(parameter.empty(device))
         with session.lock:
-            if session.closed:
-                raise DeviceError("the runtime has shut down, because the interpreter is exiting")
+            session.require_open()
             session.run(inputs, outputs)
         if wanted:
             _deliver(outputs, wanted)

@@ -1,11 +1,13 @@
 """A binary loaded on a device."""
 
 import atexit
+import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -30,6 +32,8 @@ class Session(ABC):
     def __init__(self, manifest: Manifest, uri: str) -> None:
         check_release(manifest.name, manifest.iree_version)
         self.manifest, self.uri = manifest, uri
+        # A binary that serves many shapes may be given others between calls.
+        self.sizes: Sequence[int] = manifest.sizes
         self.lock = threading.RLock()
         self._context: Any = None
         self._function: Any = None
@@ -49,6 +53,11 @@ class Session(ABC):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         """Microseconds for each dispatch over some calls; none where it cannot be timed."""
 
+    @contextmanager
+    def watching(self, calls: int) -> Iterator[list[list[float]]]:
+        """Afterwards the list is as from `time_kernels`, unless watching would slow the calls."""
+        yield []
+
     def poison(self) -> None:  # noqa: B027
         """Fill any storage of the session's own that results pass through with NaN."""
 
@@ -64,19 +73,21 @@ class Session(ABC):
             raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
 
     def _invoke(self, buffers: Sequence[Any]) -> None:
-        arguments = rt.VmVariantList(len(buffers) + 1)
+        arguments = rt.VmVariantList(len(buffers) + 1 + len(self.sizes))
         for buffer in buffers:
             arguments.push_ref(buffer)
         arguments.push_ref(self._arena)
+        for size in self.sizes:
+            arguments.push_int(size)
         try:
             self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
         except (RuntimeError, ValueError, IndexError) as error:
             reason = devices.first_line(error)
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
 
-    @property
-    def closed(self) -> bool:
-        return self._context is None
+    def require_open(self) -> None:
+        if self._context is None:
+            raise DeviceError("the runtime has shut down, because the interpreter is exiting")
 
     def close(self) -> None:
         """Buffers go first: one that outlives its device crashes the process."""
@@ -102,6 +113,7 @@ def times_by_dispatch(
     return times
 
 
+@functools.cache
 def check_release(name: str, iree_version: str) -> None:
     installed = metadata.version("iree-base-runtime")
     if iree_version.split(".")[:2] != installed.split(".")[:2]:

@@ -14,7 +14,6 @@ import torch
 from stridewise.passes.artifact import TEAM_MARKER
 
 _PAGE_BYTES = 4096
-_TRACE_CAPACITY = 2**16
 
 
 class _Record(ctypes.Structure):
@@ -127,9 +126,9 @@ class Team:
         record.scratch, record.scratch_stride = scratch.address, scratch.stride
 
     @contextmanager
-    def tracing(self) -> Iterator[list[tuple[int, float]]]:
+    def tracing(self, capacity: int) -> Iterator[list[tuple[int, float]]]:
         """Afterwards the list has (kernel number, microseconds) for each finished launch."""
-        record, events = self._record, (_Event * _TRACE_CAPACITY)()
+        record, events = self._record, (_Event * capacity)()
         launches: list[tuple[int, float]] = []
         record.trace_length, record.trace_capacity = 0, len(events)
         record.trace = ctypes.addressof(events)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stridewise.errors import DeviceError, TooLargeError
-from stridewise.passes.artifact import Artifact, Manifest
+from stridewise.passes.artifact import Artifact
 from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.gpu import Gpu
 from stridewise.runtime_bench.runtime.gpu_session import Call, GpuSession
@@ -40,20 +40,39 @@ class VulkanSession(GpuSession):
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
         manifest = artifact.manifest
         self._held: weakref.WeakSet[_Buffers] = weakref.WeakSet()
-        _check_sizes(manifest, gpu)
+        _check_size("the intermediates", manifest.arena_bytes, gpu)
+        for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
+            _check_size(repr(spec.name), spec.nbytes, gpu)
         super().__init__(manifest, gpu)
         self._binary = artifact.binary
         self._load(artifact.binary)
         self._arena = self._allocate(_ON_DEVICE, [manifest.arena_bytes])[0]
         inputs, outputs = manifest.interface.inputs, manifest.interface.outputs
-        self._sizes = [spec.nbytes for spec in (*inputs, *outputs) if spec.nbytes]
-        self._first_output = sum(spec.nbytes > 0 for spec in inputs)
+        self._sizes: list[int] = []
+        self._fit([spec.nbytes for spec in inputs], [spec.nbytes for spec in outputs])
+
+    def _fit(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """Allocates for tensors of these many bytes, unless the last call's take the same pages."""
+        earlier, self._sizes = self._sizes, [size for size in (*inputs, *outputs) if size]
+        self._first_output = sum(map(bool, inputs))
+        if earlier and list(map(_pages, earlier)) == list(map(_pages, self._sizes)):
+            return
+        try:
+            self._allocate_tensors()
+        except TooLargeError:
+            self._sizes = []
+            raise
+
+    def _allocate_tensors(self) -> None:
+        _check_size("a tensor", max(self._sizes, default=0), self.gpu)
         self._buffers = self._allocate(_ON_DEVICE, self._sizes)
         self._staging = self._allocate(_ON_HOST, self._sizes)
         self._mappings = self._hold([buffer.map() for buffer in self._staging])
         self._addresses = [m.asarray((1,), np.dtype("uint8")).ctypes.data for m in self._mappings]
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        if self.sizes:
+            self._fit([tensor.nbytes for tensor in inputs], [tensor.nbytes for tensor in outputs])
         self._upload(inputs, self._buffers)
         self._invoke(self._buffers)
         self._download(outputs)
@@ -83,7 +102,7 @@ class VulkanSession(GpuSession):
         contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
         sizes = [*self._sizes[self._first_output :], self.manifest.arena_bytes]
         try:
-            launches = trace_launches(self._binary, self.uri, contents, sizes, calls)
+            launches = trace_launches(self._binary, self.uri, contents, sizes, self.sizes, calls)
         except DeviceError as error:
             # Not every device has timestamps, and the time of the whole call still stands.
             warnings.warn(f"kernels cannot be timed on {self.gpu.name}: {error}", stacklevel=1)
@@ -101,7 +120,7 @@ class VulkanSession(GpuSession):
         return held
 
     def _allocate(self, kind: tuple[int, int], sizes: Sequence[int]) -> _Buffers:
-        pages = [max(-(-size // _PAGE_BYTES), 1) for size in sizes]
+        pages = list(map(_pages, sizes))
         try:
             allocator = self._device.allocator
             return self._hold([allocator.allocate_buffer(*kind, n * _PAGE_BYTES) for n in pages])
@@ -130,14 +149,15 @@ class VulkanSession(GpuSession):
             raise DeviceError(f"a copy failed on {self.uri}: {devices.first_line(error)}") from None
 
 
-def _check_sizes(manifest: Manifest, gpu: Gpu) -> None:
+def _pages(nbytes: int) -> int:
+    return max(-(-nbytes // _PAGE_BYTES), 1)
+
+
+def _check_size(what: str, nbytes: int, gpu: Gpu) -> None:
     """Past the limit a kernel would read zeros and drop its writes, without an error."""
     limit = gpu.target.buffer_bytes
-    tensors = (*manifest.interface.inputs, *manifest.interface.outputs)
-    sizes = [(repr(spec.name), spec.nbytes) for spec in tensors]
-    for what, nbytes in (*sizes, ("the intermediates", manifest.arena_bytes)):
-        if limit and nbytes > limit:
-            raise TooLargeError(
-                f"{what} would take {nbytes / 2**20:,.1f} MiB, but a buffer on {gpu.name} holds "
-                f"at most {limit / 2**20:,.0f} MiB: use a smaller batch"
-            )
+    if limit and nbytes > limit:
+        raise TooLargeError(
+            f"{what} would take {nbytes / 2**20:,.1f} MiB, but a buffer on {gpu.name} holds "
+            f"at most {limit / 2**20:,.0f} MiB: use a smaller batch"
+        )

@@ -14,7 +14,12 @@ _TIMEOUT_SECONDS = 600
 
 
 def trace_launches(
-    binary: bytes, uri: str, inputs: Sequence[bytes], other_sizes: Sequence[int], calls: int
+    binary: bytes,
+    uri: str,
+    inputs: Sequence[bytes],
+    other_sizes: Sequence[int],
+    integers: Sequence[int],
+    calls: int,
 ) -> list[tuple[str, float]]:
     """Each launch's name and microseconds, in order, from loading through `calls` + 1 calls."""
     with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
@@ -26,6 +31,7 @@ def trace_launches(
             (folder / f"{number}.bin").write_bytes(content.ljust(_padded(len(content)), b"\0"))
             arguments.append(f"--input=&{_padded(len(content))}xi8=@{number}.bin")
         arguments += [f"--input=&{_padded(size)}xi8" for size in other_sizes]
+        arguments += [f"--input={integer}" for integer in integers]
         _run(
             folder,
             "iree-benchmark-module",

@@ -24,7 +24,7 @@ def driver_command(signature: Signature) -> tuple[str, ...] | None:
     """
     if not isinstance(signature, ConvSignature):
         words = _nearest_command(signature).split()
-        read = miopen.read_words(words)
+        read = words and miopen.read_words(words)
         return tuple(words) if isinstance(read, Found) and read.signatures == (signature,) else None
     conv, rank = signature, len(signature.stride)
     if (

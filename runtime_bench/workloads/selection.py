@@ -9,7 +9,6 @@ from typing import Any
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import ConvSignature
-from stridewise.passes.signatures.fields import float_dtype
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.workloads.workload import Case
 
@@ -59,7 +58,7 @@ class Selection:
         )
 
     def _resized(self, signature: Any) -> Signature:
-        changes: dict[str, Any] = {"dtype": float_dtype(self.dtype)} if self.dtype else {}
+        changes: dict[str, Any] = {"dtype": self.dtype} if self.dtype else {}
         if self.batch and isinstance(signature, ConvSignature):
             changes["input_shape"] = (self.batch, *signature.input_shape[1:])
         changed: Signature = dataclasses.replace(signature, **changes)

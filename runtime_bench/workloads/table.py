@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.signature import Signature
-from stridewise.runtime_bench.workloads import limits, table_conv
+from stridewise.runtime_bench.workloads import limits, table_conv, table_reorder
 from stridewise.runtime_bench.workloads.collector import Collector
 from stridewise.runtime_bench.workloads.lines import Line
 from stridewise.runtime_bench.workloads.outcome import (
@@ -26,6 +26,7 @@ from stridewise.runtime_bench.workloads.table_row import Row, folded
 # By the folded `op` cell. Rows of any other op are skipped.
 PARSERS: dict[str, Callable[[str, Row], tuple[Signature, ...]]] = {
     **dict.fromkeys(table_conv.OPS, table_conv.parse_conv),
+    **dict.fromkeys(table_reorder.OPS, table_reorder.parse_reorder),
 }
 
 _COLUMNS = {
@@ -33,7 +34,7 @@ _COLUMNS = {
     "count": (),
     "name": ("layer name", "layer"),
     **table_conv.COLUMNS,
-    **dict.fromkeys(("tables", "ads", "length", "broadcast"), ()),
+    **table_reorder.COLUMNS,
 }
 _COLUMN_OF = {folded(name): key for key, others in _COLUMNS.items() for name in (key, *others)}
 _DELIMITERS = ",;\t| "
@@ -112,7 +113,7 @@ def _check_header(header: _Header, number: int, collector: Collector) -> None:
         if title and not column
     )
     missing = [names[0] for names in table_conv.REQUIRED if not seen.keys() & names]
-    if missing and "op" not in seen:
+    if missing and not seen.keys() & {"op", "tables"}:
         hint = f"; columns not recognised: {unknown}" if unknown else ""
         raise InvalidValueError(f"{place}: the table has no column for {', '.join(missing)}{hint}")
     if unknown:
@@ -180,7 +181,8 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
         if column and cell and cell.lower() not in _PLACEHOLDERS
     }
     row = Row(filled, header.delimiter)
-    op, repeats = folded(filled.get("op", "conv")), row.integer("count", 1)
+    usual = "reorder" if "tables" in header.columns and "height" not in filled else "conv"
+    op, repeats = folded(filled.get("op", usual)), row.integer("count", 1)
     if op not in PARSERS:
         return Unimplemented(filled["op"].lower(), repeats=repeats)
     try:

@@ -45,7 +45,7 @@ OPS = tuple(
     for rank in ("", "1d", "2d", "3d")
 )
 
-_DTYPES = {
+DTYPES = {
     **dict.fromkeys(("float32", "f32", "fp32", "float"), "float32"),
     **dict.fromkeys(("float16", "f16", "fp16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16", "bfp16"), "bfloat16"),
@@ -112,8 +112,8 @@ def parse_conv(op: str, row: Row) -> tuple[ConvSignature, ...]:
 def _dtype(row: Row) -> str:
     text = row.cells.get("dtype", "float32")
     name = folded(text).removeprefix("torch")
-    if name in _DTYPES:
-        return _DTYPES[name]
+    if name in DTYPES:
+        return DTYPES[name]
     if name.startswith((*_OTHER_DTYPES, "double")):
         raise SkipOp("conv", f"{name} is not implemented; only f32, f16 and bf16")
     raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {quoted(text)}")

@@ -1,6 +1,8 @@
 """Arguments and messages that commands share."""
 
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated
@@ -12,6 +14,9 @@ from stridewise.text import printable
 # Exit statuses.
 FAILURE = 1
 USAGE = 2
+
+# With more steps than this, progress is shown once a second.
+_MOST_SHOWN_STEPS = 1000
 
 # A MIOpenDriver command may follow unquoted, and its flags are not ours.
 TAKES_DRIVER_FLAGS = {"ignore_unknown_options": True}
@@ -57,12 +62,15 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
         transient=True,
         disable=not console.is_terminal,
     )
-    task, started = bar.add_task("", total=total), 0
+    task, started, shown = bar.add_task("", total=total), 0, -math.inf
 
     def announce(name: str) -> None:
-        nonlocal started
-        bar.update(task, completed=started, description=printable(name), refresh=True)
+        nonlocal started, shown
         started += 1
+        if total > _MOST_SHOWN_STEPS and time.monotonic() < shown + 1:
+            return
+        shown = time.monotonic()
+        bar.update(task, completed=started - 1, description=printable(name), refresh=True)
         if bar.disable and total > 1:
             complain(f"[{started}/{total}] {name}")
 

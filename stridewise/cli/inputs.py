@@ -122,19 +122,19 @@ def read_input(
         _require_some(workload.cases)
     target = find_target(target_name, device)
 
-    from stridewise.passes.compiler.driver import compile_program, compile_signature
+    from stridewise.passes.compiler.sources import compile_source
     from stridewise.passes.compiler.targets import compiler_flags
 
     jobs = [
         Job(
             case.signature,
-            partial(compile_signature, case.signature, target),
+            partial(compile_source, case.signature, target),
             case.count,
             case.label,
         )
         for case in workload.cases
     ]
     if program:
-        build = partial(compile_program, program, target)
+        build = partial(compile_source, program, target)
         jobs.append(Job(None, build, stored_name=program.name, model=program.model))
     return Batch(jobs, target, compiler_flags(target), workload.skipped, workload.errors)

@@ -10,7 +10,7 @@ from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, 
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
 
-_WAYS = ("direct", "compile", "eager", "inductor", "stock")
+_WAYS = ("direct", "compile", "eager", "inductor", "stock", "fbgemm")
 
 
 def run(
@@ -27,8 +27,14 @@ def run(
         str, typer.Option(help=f"The ways of calling to time, from {', '.join(_WAYS)}.")
     ] = "direct,eager",
     seconds: Annotated[
-        float, typer.Option(min=0, max=3600, help="How long to time each way of calling a case.")
-    ] = 0.3,
+        float | None,
+        typer.Option(
+            min=0,
+            max=3600,
+            help="How long to time each way of calling a case: 0.3, or less for each of many "
+            "reorders.",
+        ),
+    ] = None,
     kernels: Annotated[
         bool | None, typer.Option(help="List each case's kernels. By default, if there are few.")
     ] = None,
@@ -65,12 +71,13 @@ def run(
         check_writable(output)
 
     from stridewise.cli.inputs import read_input
+    from stridewise.machine import keep_freed_memory
     from stridewise.passes.artifact import Options
     from stridewise.runtime_bench.measure.cluster import run_on_cluster
     from stridewise.runtime_bench.measure.jobs import Settings
     from stridewise.runtime_bench.measure.local import run_locally
     from stridewise.runtime_bench.measure.sweep import Runner, Sweep
-    from stridewise.runtime_bench.measure.timing import Effort, keep_freed_memory
+    from stridewise.runtime_bench.measure.timing import Effort
     from stridewise.runtime_bench.profiles.table import print_profile
     from stridewise.runtime_bench.runtime.opening import device_name
     from stridewise.runtime_bench.workloads.selection import Selection
@@ -79,11 +86,15 @@ def run(
     orders = [name.strip() for name in layouts.split(",")] if layouts else []
     work = read_input(words, target, device, Selection(pattern, batch, dtype, sample, seed, orders))
     peers = tuple(way for way in _WAYS[1:] if way in ways)
-    options, effort = Options(winograd=winograd), Effort(seconds)
-    settings = Settings(device, options, effort, peers, complain, splat, timeout)
+    options = Options(winograd=winograd)
+    effort = Effort() if seconds is None else Effort(seconds)
+    brief = (
+        Effort.shared_by(sum(job.shares_binary for job in work.jobs)) if seconds is None else None
+    )
+    settings = Settings(device, options, effort, brief, peers, complain, splat, timeout)
     runner: Runner = partial(run_on_cluster, cluster, target) if cluster else run_locally
     sweep = Sweep(work, settings, "a cluster" if cluster else device_name(work.target, device))
-    profile = sweep.run(runner, progress, output, overwrite)
-    print_profile(profile, kernels=kernels)
-    if work.errors or any(case.status in ("wrong", "failed") for case in profile.cases):
+    listed, totals = sweep.run(runner, progress, output, overwrite)
+    print_profile(listed, kernels=kernels, totals=totals)
+    if work.errors or totals.statuses["wrong"] or totals.statuses["failed"]:
         raise typer.Exit(FAILURE)

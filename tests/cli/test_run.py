@@ -1,7 +1,11 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from support.checks import run_cli
+
+import stridewise as sw
 
 SMALL = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -p 1 -q 1 -F 1"
 
@@ -27,6 +31,24 @@ def test_bad_lines_and_failed_cases_do_not_stop_a_file(tmp_path):
     assert "GiB" in done.stdout + done.stderr
     cases = json.loads(run_cli("report", tmp_path / "run.swp", "--json").stdout)["cases"]
     assert cases[-1]["status"] == "ok"
+
+
+def test_a_killed_sweep_of_reorders_resumes(tmp_path):
+    table, profile = tmp_path / "shapes.csv", tmp_path / "run.swp"
+    rows = [f"{batch};3;5;7;{batch % 2};FP32" for batch in range(1, 61)]
+    table.write_text("\n".join(["Batch;Tables;Ads;Length;Broadcast;dtype", *rows]))
+    words = ["run", table, "--output", profile, "--seconds", "0.02"]
+    command = [sys.executable, "-m", "stridewise", *words]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as killed:
+        next(line for line in killed.stderr if line.startswith("[3/60]"))
+        killed.kill()
+    first = sw.Profile.load(profile).cases
+    done = run_cli(*words)
+    assert done.returncode == 0
+    assert f"{len(first)} of 60 cases are done" in done.stderr
+    assert "Speed against baseline" in done.stdout
+    cases = sw.Profile.load(profile).cases
+    assert (len(cases), cases[: len(first)]) == (60, first)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from stridewise.passes.kernels.index import Condition, Index, ceil_div
 from stridewise.passes.targets import GpuTarget
 
 # Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
-_GRID_SIDE = 65535
+GRID_SIDE = 65535
 
 
 def translation(target: GpuTarget, threads: int) -> str:
@@ -21,7 +21,7 @@ def translation(target: GpuTarget, threads: int) -> str:
 
 def grid(workgroups: int) -> tuple[int, int]:
     """It may hold a few more than were asked for."""
-    height = ceil_div(workgroups, _GRID_SIDE)
+    height = ceil_div(workgroups, GRID_SIDE)
     return ceil_div(workgroups, height), height
 
 

@@ -8,7 +8,7 @@ import stridewise as sw
 from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler import ptxas
-from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import compiler_flags, resolve_target
 
 HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, layout="NHWC")
@@ -51,7 +51,7 @@ def test_a_bad_target_says_what_would_do(name, hint):
 def test_what_a_target_cannot_do_is_refused():
     without_halves = replace(resolve_target("vulkan:generic"), half_types=())
     with pytest.raises(UnsupportedError, match="float16, which vulkan:generic does not support"):
-        compile_signature(HALF, without_halves, Options())
+        compile_source(HALF, without_halves, Options())
     with pytest.raises(UnsupportedError, match="float64, which metal"):
         sw.compile(torch.nn.ReLU(), (torch.ones(4, dtype=torch.float64),), target="metal")
     with pytest.raises(UnsupportedError, match="can address 2 GiB"):

@@ -11,28 +11,29 @@ import pytest
 from support.faults import crash
 
 import stridewise as sw
-from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.runtime_bench.measure.cluster import run_on_cluster
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Settings
 from stridewise.runtime_bench.measure.local import run_locally
 from stridewise.runtime_bench.measure.sweep import Sweep
 from stridewise.runtime_bench.measure.timing import Effort
-from stridewise.runtime_bench.measure.worker import Worker, WorkerLostError
-from stridewise.runtime_bench.profiles.layout_costs import layout_costs
 from stridewise.runtime_bench.profiles.results import DIRECT, Timing
+from stridewise.runtime_bench.profiles.totals import Totals
+from stridewise.workers import Worker, WorkerLostError
 
 QUICK = Settings(effort=Effort(seconds=0, rounds=1), complain=print)
 
 
 def jobs(count):
     signatures = [sw.ConvSignature((1, 2, 4, 4 + n), (2, 2, 1, 1)) for n in range(count)]
-    return [Job(s, partial(compile_signature, s, resolve_target("cpu"))) for s in signatures]
+    return [Job(s, partial(compile_source, s, resolve_target("cpu"))) for s in signatures]
 
 
 def sweep(some, path, runner, device="a processor", **options):
     run = Sweep(Batch(some, resolve_target("cpu"), ()), QUICK, device).run
-    return run(runner, lambda total: nullcontext(print), path, **options)
+    return run(runner, lambda total: nullcontext(print), path, **options)[0]
 
 
 def pretending(ran, stop_after=None):
@@ -80,6 +81,25 @@ def test_a_crash_costs_one_case_and_leaves_a_command():
     assert fine.error > 0
 
 
+def test_a_crash_among_reorders_costs_only_its_own_case():
+    signatures = [ReorderSignature(2, 3, 4, length) for length in (1, 2, None)]
+    some = [Job(s, partial(compile_source, s, resolve_target("cpu"))) for s in signatures]
+    some[1] = replace(some[1], build=crash)
+    cases = [case for case, _ in run_locally(some, QUICK, print)]
+    assert [case.status for case in cases] == ["ok", "failed", "ok"]
+    assert cases[0].speed_against("baseline") > 0
+
+
+def test_a_long_sweep_that_is_saved_lists_only_what_went_wrong(tmp_path):
+    def runner(some, settings, announce):
+        yield from ((job.case, None) for job in some[1:])
+        yield replace(some[0].case, status="failed"), None
+
+    some = [Job(ReorderSignature(1, 1, 1, length), print) for length in range(1, 1003)]
+    assert [case.status for case in sweep(some, tmp_path / "run.swp", runner).cases] == ["failed"]
+    assert len(sw.Profile.load(tmp_path / "run.swp").cases) == 1002
+
+
 def test_a_hung_worker_is_ended():
     worker = Worker(seconds=2)
     process = worker.call(os.getpid)
@@ -95,7 +115,7 @@ def test_layouts_are_costed_against_the_best_for_each_problem():
         return replace(job.case, timings={DIRECT: Timing(((microseconds,),))})
 
     cases = [timed(4, "NCHW", 40), timed(4, "NHWC", 10), timed(5, "NCHW", 7), timed(5, "NHWC", 7)]
-    costs = layout_costs([*cases, timed(6, "NCHW", 999)])
+    costs = Totals([*cases, timed(6, "NCHW", 999)]).layout_costs()
     assert costs == {"NCHW": (pytest.approx(2), 2), "NHWC": (pytest.approx(1), 2)}
 
 

@@ -9,7 +9,7 @@ import torch
 import stridewise as sw
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Options
-from stridewise.passes.compiler.driver import compile_signature
+from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.peers import eager_peer
@@ -40,7 +40,7 @@ def stream(monkeypatch):
 
 @pytest.fixture
 def kernel(stream):
-    kernel = sw.Kernel(compile_signature(SIGNATURE, resolve_target("cpu"), Options(stock=True)))
+    kernel = sw.Kernel(compile_source(SIGNATURE, resolve_target("cpu"), Options(stock=True)))
     gpu = Gpu("local-sync", "stand-in", resolve_target("cuda"), 4096, torch.device("cpu"))
     kernel._session = torch_session.TorchGpuSession(kernel.artifact, gpu)
     return kernel

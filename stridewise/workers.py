@@ -1,24 +1,29 @@
-"""A long-lived child process that runs cases, so that a crash or a hang costs only one."""
+"""Long-lived child processes, so that a crash or a hang costs only the call that met it."""
 
+import importlib
 import os
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from stridewise.errors import StridewiseError
-from stridewise.runtime_bench.measure.timing import keep_freed_memory
+from stridewise.machine import keep_freed_memory
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 # Importing torch on a cold or busy machine is no fault of the first case.
 _START_SECONDS = 600
+_MAIN = f"import sys, {__name__} as workers; workers._serve(*sys.argv[1:])"
 
 
 class WorkerLostError(StridewiseError):
@@ -28,17 +33,17 @@ class WorkerLostError(StridewiseError):
 class Worker:
     """Started afresh rather than forked: a fork inherits IREE's locks without their threads."""
 
-    def __init__(self, seconds: float, unset: Sequence[str] = ()) -> None:
-        """`unset` names environment variables that the process is not to inherit."""
-        self._seconds, self._unset = seconds, unset
+    def __init__(self, seconds: float | None, unset: Sequence[str] = ()) -> None:
+        """`seconds` limits each call. `unset` names environment variables not to pass on."""
+        self.seconds, self._unset = seconds, unset
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         try:
             if not self._process:
-                self._start()
+                self._start(getattr(function, "func", function).__module__)
             self._connection.send((function, args))
-            succeeded, value = self._receive(self._seconds)
+            succeeded, value = self._receive(self.seconds)
         except (EOFError, OSError):
             raise WorkerLostError(_cause_of_death(self.stop())) from None
         if not succeeded:
@@ -46,12 +51,12 @@ class Worker:
         result: T = value
         return result
 
-    def _start(self) -> None:
+    def _start(self, module: str) -> None:
         self._connection, theirs = Pipe()
         inherited = {name: text for name, text in os.environ.items() if name not in self._unset}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), module],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=inherited | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -60,7 +65,7 @@ class Worker:
             )
         self._receive(_START_SECONDS)
 
-    def _receive(self, seconds: float) -> Any:
+    def _receive(self, seconds: float | None) -> Any:
         if not self._connection.poll(seconds):
             self.stop()
             raise WorkerLostError(f"it did not finish in {seconds:g} s (--timeout sets the limit)")
@@ -76,6 +81,37 @@ class Worker:
         return process.wait()
 
 
+class Pool:
+    """Workers that start when they are first needed, and end with the `with` block."""
+
+    def __init__(self, size: int, seconds: float | None = None, unset: Sequence[str] = ()) -> None:
+        self.workers = [Worker(seconds, unset) for _ in range(max(size, 1))]
+        self._threads = ThreadPoolExecutor(len(self.workers))
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self.workers:
+            self._idle.put(worker)
+
+    def map(self, function: Callable[[U], T], items: Iterable[U]) -> Iterator[T | WorkerLostError]:
+        def call(item: U) -> T | WorkerLostError:
+            worker = self._idle.get()
+            try:
+                return worker.call(function, item)
+            except WorkerLostError as error:
+                return error
+            finally:
+                self._idle.put(worker)
+
+        return self._threads.map(call, items)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self.workers:
+            worker.stop()
+
+
 def _cause_of_death(status: int) -> str:
     if status == -signal.SIGKILL:
         return "its process was killed, perhaps for lack of memory"
@@ -84,9 +120,9 @@ def _cause_of_death(status: int) -> str:
     return f"its process exited with status {status}"
 
 
-def _serve(connection: Connection, parent: int) -> None:
+def _serve(descriptor: str, parent: str, module: str) -> None:
     def end_with_parent() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == int(parent):
             time.sleep(1)
         os.killpg(0, signal.SIGKILL)
 
@@ -94,8 +130,8 @@ def _serve(connection: Connection, parent: int) -> None:
     # From outside the terminal's foreground group, a warning could otherwise stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     keep_freed_memory()
-    import stridewise.runtime_bench.measure.jobs  # noqa: F401
-
+    importlib.import_module(module)
+    connection = Connection(int(descriptor))
     with suppress(EOFError, BrokenPipeError):
         connection.send(None)
         while True:
@@ -105,7 +141,3 @@ def _serve(connection: Connection, parent: int) -> None:
             except Exception as error:  # A fault of ours in one case must not end the sweep.
                 reply = False, f"{type(error).__name__}: {error}"
             connection.send(reply)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""Kernels that reorder ragged batches. One binary serves every size."""

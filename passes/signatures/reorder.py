@@ -1,0 +1,118 @@
+"""The signature of a ragged reorder in a sweep: every request alike, as in FBGEMM's benchmark."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from stridewise.errors import InvalidValueError, UnsupportedError
+from stridewise.machine import require_memory
+from stridewise.passes.reordering import Reordering, Shape
+from stridewise.passes.signatures import fields
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.tensors import dtype_name, empty, torch_dtype
+
+VALUE_TYPES = {**fields.FLOAT_TYPES, "int32": "i32", "int64": "i64"}
+# Odd, so that multiples of it repeat as seldom as the type allows.
+_SCRAMBLE = 40503
+
+
+def value_dtype(value: torch.dtype | str) -> torch.dtype:
+    for name, short in VALUE_TYPES.items():
+        if value in (torch_dtype(name), name, short):
+            return torch_dtype(name)
+    raise InvalidValueError(f"dtype must be one of {', '.join(VALUE_TYPES)}; got {value}")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReorderSignature(Signature):
+    """`batch` requests of `ads` ads, with `length` indices for each of `tables`.
+
+    With no `length`, it is the lengths that are reordered. Tensors are integers of `dtype`'s size.
+    """
+
+    batch: int
+    tables: int
+    ads: int
+    length: int | None
+    broadcast: bool = False
+    dtype: str = "int32"
+
+    def __post_init__(self) -> None:
+        for name in ("batch", "tables", "ads", *["length"] * (self.length is not None)):
+            fields.integer(name, getattr(self, name), 1)
+        if self.batch * self.ads >= 2**31:
+            raise InvalidValueError("batch x ads must be below 2^31, as batch offsets are int32")
+        object.__setattr__(self, "dtype", dtype_name(value_dtype(self.dtype)))
+
+    @property
+    def shape(self) -> Shape:
+        blocks, length = self.batch * self.tables, self.length or 1
+        values = blocks * length * (1 if self.broadcast else self.ads)
+        ads = self.batch * self.ads
+        return Shape(
+            self.batch, self.tables, ads, self.broadcast, values, ads * self.tables * length
+        )
+
+    def reordering(self, optimized: bool) -> Reordering:
+        offset_bytes = 4 if self.shape.results < 2**31 else 8
+        return Reordering(self._value_bytes, offset_bytes if self.length else None, optimized)
+
+    @property
+    def _value_bytes(self) -> int:
+        return torch_dtype(self.dtype).itemsize
+
+    @property
+    def name(self) -> str:
+        op, length = ("indices", f" len{self.length}") if self.length else ("lengths", "")
+        sizes = f"b{self.batch} t{self.tables} a{self.ads}{length}"
+        return f"reorder {op} {sizes}{' broadcast' * self.broadcast} {VALUE_TYPES[self.dtype]}"
+
+    @property
+    def arguments(self) -> tuple[TensorSpec, ...]:
+        shape = self.shape
+        requests = _flat("batch_offsets", self.batch + 1, 4)
+        values = _flat("values", shape.values, self._value_bytes)
+        if not self.length:
+            return values, requests
+        width = self.reordering(True).offset_bytes or 0
+        before = _flat("offsets", shape.values // self.length + 1, width)
+        after = _flat("reordered_offsets", shape.results // self.length + 1, width)
+        return before, values, after, requests
+
+    @property
+    def results(self) -> tuple[TensorSpec, ...]:
+        return _flat("reordered", self.shape.results, self._value_bytes), _flat("faults", 1, 4)
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
+        specs = self.arguments
+        require_memory(sum(spec.nbytes for spec in specs), "the arguments")
+        steps = {"values": _SCRAMBLE + 2 * seed, "batch_offsets": self.ads}
+        tensors = tuple(map(empty, specs))
+        for spec, tensor in zip(specs, tensors):
+            numbers = np.arange(spec.elements, dtype=np.int64 if spec.nbytes >> 31 else np.int32)
+            step = np.array(steps.get(spec.name, self.length)).astype(spec.dtype)
+            np.multiply(numbers, step, out=tensor.numpy(), casting="unsafe")
+        return tensors
+
+    def module(self) -> torch.nn.Module:
+        raise UnsupportedError("torch has no ragged reorder, and so there is no graph of one")
+
+    def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Where all requests are alike, the reorder is a transpose."""
+        values, length = args[1 if self.length else 0], self.length or 1
+        by_request = values.view(self.batch, self.tables, -1, length).expand(-1, -1, self.ads, -1)
+        return by_request.transpose(0, 1).reshape(-1), values.new_zeros(1, dtype=torch.int32)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._fields_as_json("reorder")
+
+
+def _flat(name: str, elements: int, nbytes: int) -> TensorSpec:
+    return TensorSpec(name, (elements,), f"int{8 * nbytes}", (0,))

@@ -1,0 +1,65 @@
+"""Sums up a run a case at a time, so that a long one need not be held in memory."""
+
+import heapq
+import json
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult, Status
+
+_COSTLIEST_KEPT = 5
+_LAYOUTS = ("input_layout", "weight_layout", "output_layout")
+
+
+class Cost(NamedTuple):
+    microseconds: float
+    name: str
+    calls: int
+
+
+class Totals:
+    def __init__(self, cases: Iterable[CaseResult] = ()) -> None:
+        self.statuses: Counter[Status] = Counter()
+        self.microseconds = 0.0
+        self.costliest: list[Cost] = []
+        # For each other way of calling, the sum of the logarithms of our speeds, and their number.
+        self._speeds = {EAGER: (0.0, 0)}
+        self._by_layout: dict[str, dict[str, float]] = defaultdict(dict)
+        for case in cases:
+            self.add(case)
+
+    @property
+    def ways(self) -> list[str]:
+        return list(self._speeds)
+
+    def add(self, case: CaseResult) -> None:
+        self.statuses[case.status] += 1
+        for way in (way for way in case.timings if way != DIRECT):
+            logs, count = self._speeds.setdefault(way, (0.0, 0))
+            if speed := case.speed_against(way):
+                self._speeds[way] = logs + math.log(speed), count + 1
+        if not (median := case.median_us):
+            return
+        cost = Cost(case.count * median, case.name, case.count)
+        self.microseconds += cost.microseconds
+        self.costliest = heapq.nlargest(_COSTLIEST_KEPT, [*self.costliest, cost], lambda c: c[0])
+        if case.op == "conv" and case.signature:
+            rest = {name: value for name, value in case.signature.items() if name not in _LAYOUTS}
+            layouts = [str(case.signature.get(name)) for name in _LAYOUTS]
+            name = "/".join(layouts if len(set(layouts)) > 1 else layouts[:1])
+            self._by_layout[json.dumps(rest, sort_keys=True)][name] = median
+
+    def speeds(self) -> dict[str, tuple[float, int]]:
+        """Against each way, our speed as a geometric mean, and over how many cases."""
+        return {way: (math.exp(logs / n), n) for way, (logs, n) in self._speeds.items() if n}
+
+    def layout_costs(self) -> dict[str, tuple[float, int]]:
+        """Each layout's time over the same problem's best, likewise."""
+        ratios = defaultdict(list)
+        for times in self._by_layout.values():
+            for name, median in times.items() if len(times) > 1 else ():
+                ratios[name].append(median / min(times.values()))
+        return {name: (statistics.geometric_mean(each), len(each)) for name, each in ratios.items()}

@@ -1,0 +1,134 @@
+"""One call of a ragged reorder, on a session that all calls of its kind share."""
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.machine import require_memory
+from stridewise.passes.compiler.presence import require_compiler
+from stridewise.passes.reordering import Reordering, Shape, sizes_for
+from stridewise.passes.signatures import fields
+from stridewise.passes.signatures.reorder import VALUE_TYPES
+from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.runtime_bench.runtime.arguments import ALIGNMENT_BYTES
+from stridewise.runtime_bench.runtime.opening import default_target, open_session, present_gpu
+from stridewise.runtime_bench.runtime.reorder_faults import find_fault
+from stridewise.runtime_bench.runtime.session import Session
+
+_VARIANTS = ("optimized", "baseline")
+_VALUE_TYPES = frozenset(map(torch_dtype, VALUE_TYPES))
+_OFFSET_TYPES = frozenset((torch.int32, torch.int64))
+
+_opening = threading.Lock()
+
+
+def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise InvalidValueError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = ", ".join(sorted(map(dtype_name, dtypes)))
+        raise InvalidValueError(f"{name} must be one of {allowed}; got {dtype_name(value.dtype)}")
+    if value.is_meta or value.layout != torch.strided:
+        raise InvalidValueError(f"{name} must be a dense tensor that holds data")
+    if value.dim() != 1:
+        raise InvalidValueError(f"{name} must have one axis, got shape {tuple(value.shape)}")
+
+
+def check_offsets(name: str, value: Any) -> int:
+    """Returns the number of segments between them."""
+    check_values(name, value, _OFFSET_TYPES)
+    if not (entries := value.numel()):
+        raise InvalidValueError(f"{name} is empty, and must at least hold its leading zero")
+    return int(entries - 1)
+
+
+class Call(NamedTuple):
+    shape: Shape
+    values: torch.Tensor
+    batch_offsets: torch.Tensor
+    # Before and after the move. Lengths have none.
+    offsets: tuple[torch.Tensor, ...] = ()
+
+    def run(self, device: str | None, variant: str) -> torch.Tensor:
+        shape, values, offsets = self.shape, self.values, self.offsets
+        optimized = fields.choice("variant", variant, _VARIANTS) == _VARIANTS[0]
+        if not (shape.results and shape.values and shape.requests and shape.tables):
+            # Drivers refuse empty buffers, and there is nothing to move.
+            self._raise_any_fault()
+            return values.new_zeros(shape.results)
+        if shape.results > shape.values:
+            self._require_room()
+        index_type = torch.promote_types(offsets[0].dtype, offsets[1].dtype) if offsets else None
+        kind = Reordering(values.itemsize, index_type.itemsize if index_type else None, optimized)
+        session = _session(kind, device or _device_of(values))
+        place = session.torch_device
+        inputs = [
+            _placed(values, values.dtype, place),
+            _placed(self._requests(), torch.int32, place),
+        ]
+        if index_type:
+            before, after = (_placed(tensor, index_type, place) for tensor in offsets)
+            inputs = [before, inputs[0], after, inputs[1]]
+        results = torch.empty(shape.results, dtype=values.dtype, device=place)
+        faults = torch.empty(1, dtype=torch.int32, device=place)
+        sizes = sizes_for(kind, shape, session.manifest.target)
+        with session.lock:
+            session.require_open()
+            session.sizes = sizes
+            session.run(inputs, (results, faults))
+        if faults.item():
+            self._raise_any_fault()
+            raise DeviceError("the offsets changed while they were being read")
+        return results if place == values.device else results.to(values.device)
+
+    def _requests(self) -> torch.Tensor:
+        """Narrowing must not bring an offset that is out of range back into it."""
+        if self.shape.ads >= 2**31 - 1:
+            raise InvalidValueError("num_ads_in_batch must be below 2^31 - 1")
+        wide = self.batch_offsets.dtype == torch.int64
+        return self.batch_offsets.clamp(-1, 2**31 - 1) if wide else self.batch_offsets
+
+    def _require_room(self) -> None:
+        try:
+            require_memory(self.shape.results * self.values.itemsize, "the result")
+        except ValueError:
+            self._raise_any_fault()
+            if self.values.is_cpu:
+                raise
+
+    def _raise_any_fault(self) -> None:
+        if fault := find_fault(self.shape, self.batch_offsets, self.offsets):
+            raise InvalidValueError(fault)
+
+
+def _device_of(tensor: torch.Tensor) -> str:
+    if not tensor.is_cuda:
+        return "cpu"
+    return f"{'hip' if torch.version.hip else 'cuda'}://{tensor.device.index}"
+
+
+def _placed(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if (
+        tensor.dtype == dtype
+        and tensor.device == device
+        and tensor.is_contiguous()
+        and tensor.data_ptr() % ALIGNMENT_BYTES == 0
+        and not tensor.is_neg()
+    ):
+        return tensor
+    return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach())
+
+
+@functools.cache
+def _session(kind: Reordering, device: str) -> Session:
+    require_compiler()
+    from stridewise.passes.compiler.reorders import compile_reordering
+    from stridewise.passes.compiler.targets import resolve_target
+
+    name = default_target(device)
+    with _opening:
+        target = resolve_target(name, present_gpu(name, device))
+        return open_session(compile_reordering(kind, target), device)
