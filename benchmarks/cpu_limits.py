@@ -5,15 +5,14 @@ import statistics
 from dataclasses import replace
 from functools import partial
 
-import torch
 from cases import suite
 
 import stridewise as sw
 from stridewise.machine import keep_freed_memory
-from stridewise.passes.compiler.standalone import compile_kernel
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.probes import fma_kernel
+from stridewise.passes.compiler.standalone import compile_probes
+from stridewise.runtime_bench.measure.probes import measure_ceilings
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
+from stridewise.runtime_bench.runtime.opening import find_target
 
 # Operations for each byte of the tensors, above which a case counts as bound by compute.
 COMPUTE_BOUND = 20
@@ -25,28 +24,23 @@ def main() -> None:
     arguments = parser.parse_args()
 
     keep_freed_memory()
-    peak = fma_kernel(resolve_target("cpu"), turns=10_000)
-    kernel = sw.Kernel(compile_kernel(peak, resolve_target("cpu")))
-    at_peak = partial(kernel, torch.full(peak.dispatch.operands[0].shape, 0.5))
+    ceilings = measure_ceilings(compile_probes(find_target("cpu")), "cpu")
     print("| Case | Direct GFLOP/s | Time per image at 10x |\n" + "| --- " * 3 + "|")
-    peaks, rates, growths = [], [], []
+    rates, growths = [], []
     for signature in filter(is_compute_bound, suite(pattern=arguments.filter)):
         batch, *image = signature.input_shape
         calls = {
-            "peak": at_peak,
             "direct": bound(signature, winograd=False),
             "default": bound(signature),
             "larger": bound(replace(signature, input_shape=(10 * batch, *image))),
         }
         timings = time_in_rounds(calls, Effort(seconds=0.2, rounds=6), pause=False)
         us = {way: timing.median_us for way, timing in timings.items()}
-        peaks.append(peak.dispatch.flops / us["peak"] / 1e3)
         rates.append(signature.flops / us["direct"] / 1e3)
         growths.append(us["larger"] / 10 / us["default"])
         print(f"| {signature.name} | {rates[-1]:.0f} | {growths[-1]:.2f}x |", flush=True)
-    # A peak that was timed while the machine was slow would flatter the kernels.
-    print(f"\nFMA peak: {max(peaks):.0f} GFLOP/s, the best median of the run")
-    best, typical = (pick(rates) / max(peaks) for pick in (max, statistics.median))
+    print(f"\nFMA peak: {ceilings.peak_gflops:.0f} GFLOP/s")
+    best, typical = (pick(rates) / ceilings.peak_gflops for pick in (max, statistics.median))
     print(f"Direct kernels: {best:.0%} of it at best, and {typical:.0%} in the median")
     typical = statistics.median(growths)
     print(f"Time per image at 10x the batch: median {typical:.2f}x, most {max(growths):.2f}x")

@@ -10,13 +10,12 @@ from pathlib import Path
 from cases import SUITE, print_means, suite
 
 import stridewise as sw
-from stridewise.machine import keep_freed_memory
+from stridewise.machine import cpu_name, keep_freed_memory
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.runtime_bench.measure.jobs import STOCK, Job, Settings, run_job
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
-from stridewise.runtime_bench.runtime.devices import cpu_name
 
 
 def main() -> None:

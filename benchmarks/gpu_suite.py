@@ -82,8 +82,8 @@ def scaled(signature: sw.ConvSignature, scale: int) -> sw.ConvSignature:
 
 
 def build(arguments: argparse.Namespace) -> None:
-    from stridewise.cli.inputs import find_target
     from stridewise.passes.compiler.parallel import Task, compile_all
+    from stridewise.runtime_bench.runtime.opening import find_target
 
     target, options = find_target(arguments.target), Options(stock=arguments.stock)
     stem = f"{'stock' if arguments.stock else 'gpu'}-suite-{target.name.replace(':', '-')}"

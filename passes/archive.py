@@ -27,6 +27,7 @@ SUFFIX = ".swb"
 
 _INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
 _REFERENCE = "reference.bin"
+_CANDIDATES = "candidates"
 # Weights do not compress, and inflating them would dominate a load.
 _LARGEST_DEFLATED = 4 * 2**20
 
@@ -54,16 +55,25 @@ class Member:
     label: str | None = None
 
 
-def write_archive(path: Path, cases: Sequence[Artifact | Member]) -> list[Entry]:
-    """Write atomically: `path` holds either what it held before or the whole archive."""
+def write_archive(
+    path: Path,
+    cases: Sequence[Artifact | Member],
+    candidate_index: Sequence[object] = (),
+    candidates: Sequence[Artifact] = (),
+) -> list[Entry]:
+    """Write atomically: `path` holds either what it held before or the whole archive.
+
+    Candidates for tuning are numbered on from the cases.
+    """
     members = [case if isinstance(case, Member) else Member(case) for case in cases]
     names = unique_names([member.artifact.manifest.name for member in members])
     entries = [_entry(name, member) for name, member in zip(names, members)]
     with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
         index = {"format": FORMAT, "version": FORMAT_VERSION, "cases": to_json(entries)}
-        archive.writestr(_INDEX, json.dumps(index))
-        for number, (name, member) in enumerate(zip(names, members)):
-            artifact = member.artifact
+        archive.writestr(_INDEX, json.dumps(index | {_CANDIDATES: to_json(candidate_index)}))
+        named = [(name, member.artifact) for name, member in zip(names, members)]
+        named += [(candidate.manifest.name, candidate) for candidate in candidates]
+        for number, (name, artifact) in enumerate(named):
             manifest = replace(artifact.manifest, name=name)
             archive.writestr(f"{number}/{_MANIFEST}", json.dumps(to_json(manifest)))
             blobs = {
@@ -117,6 +127,11 @@ def read_index(path: Path) -> list[Entry]:
         if not entries or any(entry.count < 1 for entry in entries):
             raise ValueError("its list of cases is not valid")
         return entries
+
+
+def read_candidate_index(path: Path) -> object:
+    with _opened(path) as (_, index):
+        return index.get(_CANDIDATES, [])
 
 
 def read_source(path: Path, number: int) -> bytes:

@@ -56,6 +56,14 @@ class Dispatch:
     bytes: int | None = None
     operands: tuple[TensorSpec, ...] = ()
     resources: Mapping[str, int] = field(default_factory=dict)
+    # What its algorithm cannot avoid, where that is less than the problem's `flops` and `bytes`.
+    least_flops: int | None = None
+    least_bytes: int | None = None
+
+    @property
+    def tuning(self) -> str | None:
+        """In a word, where there is a schedule to tune."""
+        return "tuned" if self.tuned else self.schedule and "untuned"
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,8 @@ class Manifest:
     intermediate_bytes: int | None = None
     # For a binary that serves many shapes, the integers that tell it this one.
     sizes: tuple[int, ...] = ()
+    # By the key of each problem, the tuned schedule that it was built with, or None.
+    tunings: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

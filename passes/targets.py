@@ -1,7 +1,7 @@
 """What a binary is compiled for. Generators read these facts and never look at the host."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -14,6 +14,8 @@ class CpuTarget:
     features: tuple[str, ...]
     l2_bytes: int
     cores: int
+    # The name of the device that it describes, unless it was only named.
+    device_name: str = field(default="", compare=False)
 
     @property
     def name(self) -> str:
@@ -60,6 +62,7 @@ class GpuTarget:
     workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
     # The most that one binding may span, where the device has such a limit.
     buffer_bytes: int | None = None
+    device_name: str = field(default="", compare=False)
 
     @property
     def name(self) -> str:

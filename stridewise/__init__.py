@@ -15,7 +15,7 @@ from stridewise.errors import (
 
 if TYPE_CHECKING:
     from stridewise import ops
-    from stridewise.api import compile, export, load, profile
+    from stridewise.api import compile, export, load, profile, tune
     from stridewise.passes.export.program import Program
     from stridewise.passes.signatures.batch_norm import BatchNormSignature
     from stridewise.passes.signatures.conv import ConvSignature
@@ -48,6 +48,7 @@ __all__ = [
     "load",
     "ops",
     "profile",
+    "tune",
 ]
 
 # torch takes seconds to import, and reading a profile must work without it.
@@ -64,6 +65,7 @@ _HOME_OF = {
     "export": "api",
     "load": "api",
     "profile": "api",
+    "tune": "api",
 }
 
 

@@ -15,7 +15,7 @@ from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.opening import check_if_present, default_target, present_gpu
+from stridewise.runtime_bench.runtime.opening import check_if_present, find_target
 from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
@@ -62,15 +62,34 @@ def compile(
     The default target is the one that `device` runs, or else the CPU.
     `winograd=False` keeps to direct kernels, in which a NaN reaches only the outputs that read it.
     """
-    require_compiler()
+    resolved = find_target(target, device)
     from stridewise.passes.compiler.driver import compile_program
-    from stridewise.passes.compiler.targets import resolve_target
 
-    target = target or default_target(device)
-    resolved = resolve_target(target, present_gpu(target, device))
     program = export(source, args, kwargs)
     artifact = compile_program(program, resolved, Options(winograd=winograd))
     return Kernel(artifact, device, program.model)
+
+
+def tune(
+    source: Source,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str | None = None,
+    device: str | None = None,
+    winograd: bool = True,
+    budget: float | None = None,
+) -> Kernel:
+    """Search each kernel's schedules on the device, store the winners, and `compile` with them.
+
+    `budget` is in seconds, for all kernels together. By default each distinct one gets 30.
+    """
+    resolved = find_target(target, device)
+    from stridewise.runtime_bench.tuning.programs import tune_program
+
+    program = export(source, args, kwargs)
+    tune_program(program, resolved, Options(winograd=winograd), device, budget)
+    return compile(program, target=target, device=device, winograd=winograd)
 
 
 def load(

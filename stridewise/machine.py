@@ -1,8 +1,10 @@
-"""What this machine has room for, and how this process holds its memory."""
+"""What this machine is and has room for, and how this process holds its memory."""
 
 import ctypes
 import functools
 import os
+import platform
+import re
 from pathlib import Path
 
 from stridewise.errors import TooLargeError
@@ -13,6 +15,15 @@ _LEAST_TASKS_FOR_A_WORKER = 3
 _WORKER_BYTES = 2**30
 # mallopt's parameters.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@functools.cache
+def cpu_name() -> str:
+    try:
+        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 @functools.cache

@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 # Tests run side by side, where threads that spin would only take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# It takes seconds, in every new cache folder.
+os.environ["STRIDEWISE_PROBE"] = "0"
 
 settings.register_profile(
     "seeded",
@@ -19,6 +21,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["STRIDEWISE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """For a test that changes what others would find there."""
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 def pytest_runtest_setup(item):

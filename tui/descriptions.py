@@ -3,6 +3,7 @@
 from textual.content import Content
 
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, plain
@@ -45,6 +46,10 @@ def kernel_headlines(kernel: KernelRow) -> list[Headline]:
         ("median", plain(units.duration(kernel.median_us))),
         ("p90", plain(units.duration(kernel.p90_us))),
         ("share of case", plain(units.percent(kernel.share))),
+        (
+            f"of {kernel.bound} roof" if kernel.bound else "roofline",
+            plain(units.percent(kernel.roofline)),
+        ),
         (f"{ESTIMATE}GFLOP/s", plain(units.figure(kernel.gflops))),
         (f"{ESTIMATE}GB/s", plain(units.figure(kernel.gbps))),
     ]
@@ -56,7 +61,17 @@ def kernel_facts(kernel: KernelRow) -> list[Fact]:
         ("name", dispatch.name),
         ("module", dispatch.module),
         ("source", dispatch.source),
-        ("schedule", dispatch.schedule and f"{dispatch.schedule} ({kernel.tuning})"),
+        ("schedule", dispatch.schedule and f"{dispatch.schedule} ({dispatch.tuning})"),
+    ]
+
+
+def roof_facts(kernel: KernelRow, roof: Roof) -> list[Fact]:
+    operations = f"{roof.flops:,} operations at {units.figure(roof.peak_gflops)} GFLOP/s"
+    moves = f"{units.size(roof.bytes)} at {units.figure(roof.gbps)} GB/s"
+    return [
+        ("compute", f"{units.duration(roof.flops / roof.peak_gflops / 1e3)} for {operations}"),
+        ("memory", f"{units.duration(roof.bytes / roof.gbps / 1e3)} for {moves}"),
+        ("measured", f"{units.duration(kernel.median_us)}, bound by {roof.bound}"),
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from stridewise.errors import InvalidValueError
+from stridewise.machine import cpu_name
 from stridewise.passes.compiler.child import compiler_path
 from stridewise.passes.targets import CpuTarget, host_architecture
 
@@ -23,7 +24,7 @@ def cpu_target(name: str | None) -> CpuTarget:
     if name in (None, "host"):
         found = _describe("host", host_architecture())
         if found:
-            return CpuTarget(*found, _host_l2_bytes(), torch.get_num_threads())
+            return CpuTarget(*found, _host_l2_bytes(), torch.get_num_threads(), cpu_name())
     for architecture in sorted(_ARCHITECTURES, key=lambda a: a != host_architecture()):
         if found := _describe(name or "generic", architecture):
             return CpuTarget(*found, _ASSUMED_L2_BYTES, _ASSUMED_CORES)

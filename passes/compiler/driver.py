@@ -4,6 +4,7 @@ import io
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -23,6 +24,8 @@ from stridewise.passes.export.program import Program, parse_module, to_bytecode
 from stridewise.passes.targets import CpuTarget, Target
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.pipeline import PIPELINE, STOCK_PIPELINE, run_passes
+from stridewise.passes.tuning.records import Key, kernel_generator, machine_of
+from stridewise.passes.tuning.store import stored_tuning
 
 # We read and amend the module at this point, between code generation and serialization.
 _HALFWAY = "executable-targets"
@@ -31,13 +34,28 @@ _HALFWAY = "executable-targets"
 _LASTING_BYTECODE = 4
 
 
-def compile_program(program: Program, target: Target, options: Options) -> Artifact:
-    """Compile, or fetch from the cache."""
+def compile_program(
+    program: Program, target: Target, options: Options, dump: Path | None = None
+) -> Artifact:
+    """With any tuned schedules. From the cache, unless the folder `dump` is to get the code."""
+
+    def tuned(key: Key) -> str | None:
+        tuning = stored_tuning(key, target.device_name)
+        return tuning.schedule if tuning else None
+
+    def is_current(artifact: Artifact) -> bool:
+        return all(
+            tuned(Key(problem, machine_of(target), kernel_generator())) == schedule
+            for problem, schedule in artifact.manifest.tunings.items()
+        )
+
+    afresh = partial(build, program, Compilation(target, options, tuned=tuned), dump)
+    if dump:
+        return afresh()
     described = (program.name, program.interface, program.signature)
     assembler = ptxas_path() if target.backend == "cuda" else None
     settings = (target, options, compiler_flags(target), iree_version(), assembler)
-    key = cache_key(program.bytecode, *described, *settings)
-    return cached(key, lambda: build(program, Compilation(target, options)))
+    return cached(cache_key(program.bytecode, *described, *settings), afresh, is_current)
 
 
 def build(
@@ -108,6 +126,7 @@ def build(
         listings=listings,
         signature=program.signature,
         intermediate_bytes=intermediate_bytes,
+        tunings=compilation.tunings,
     )
     return Artifact(manifest, binary, source)
 

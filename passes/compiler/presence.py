@@ -3,10 +3,16 @@
 from stridewise.errors import UnsupportedError
 
 
-def require_compiler(purpose: str = "compiling") -> None:
+def has_compiler() -> bool:
     try:
         import iree.compiler  # noqa: F401
     except ImportError:
+        return False
+    return True
+
+
+def require_compiler(purpose: str = "compiling") -> None:
+    if not has_compiler():
         raise UnsupportedError(
             f"{purpose} needs the package iree-base-compiler; without it, only bundles run"
-        ) from None
+        )

@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.compiler.driver import build, compile_program
+from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.compiler.reorders import compile_reorder
 from stridewise.passes.export.exporter import export_signature
 from stridewise.passes.export.program import Program
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
-from stridewise.passes.transforms.base import Compilation
 
 
 def compile_source(
@@ -20,6 +19,4 @@ def compile_source(
     if isinstance(source, ReorderSignature):
         return compile_reorder(source, target, options, dump)
     program = export_signature(source) if isinstance(source, Signature) else source
-    if dump:
-        return build(program, Compilation(target, options), dump)
-    return compile_program(program, target, options)
+    return compile_program(program, target, options, dump)

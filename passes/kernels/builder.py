@@ -19,7 +19,7 @@ K = TypeVar("K")
 Value = Any  # ir.Value, which ships no types.
 
 # bfloat16 is stored as bits, because not every backend has the type.
-STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16"}
+STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16", "int32": "i32"}
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,13 @@ class Builder(IndexMath):
                 stored, *where, self._mask(count, lanes), self.splat(stored, zero)
             )
         return self.widen(raw, buffer.dtype)
+
+    def load_index(self, buffer: Buffer, at: Index) -> Index:
+        """From int32 that is not negative."""
+        number = memref.load(buffer.memref, [self.address(at)])
+        if number.type != self.index_type:
+            number = arith.index_castui(self.index_type, number)
+        return self.variable(number, 0, 2**31)
 
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
         """With `count`, only that many lanes are written."""

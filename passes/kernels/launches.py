@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from stridewise.passes.artifact import Dispatch
+from stridewise.passes.kernels.least_work import least_bytes, least_flops
 from stridewise.passes.kernels.library import flat_spec
 from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.signatures.spec import TensorSpec
@@ -34,6 +35,8 @@ def conv_dispatch(
         flops=problem.flops,
         bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
         operands=(*operands, written),
+        least_flops=least_flops(problem, getattr(schedule, "winograd", 0)),
+        least_bytes=least_bytes(problem),
     )
 
 

@@ -1,8 +1,10 @@
 """Picks the generator and the default schedule for a target."""
 
+import json
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
+from stridewise.errors import FileFormatError
 from stridewise.passes.artifact import Options
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.heuristics import choose_cpu_schedule
@@ -16,6 +18,7 @@ from stridewise.passes.kernels.launches import sum_dispatch
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary
 from stridewise.passes.kernels.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
+from stridewise.serialization import from_json, to_json
 
 Schedule: TypeAlias = CpuSchedule | GpuSchedule
 Scheduler: TypeAlias = Callable[[Problem, Target, Options], Schedule]
@@ -25,6 +28,20 @@ def default_scheduler(problem: Problem, target: Target, options: Options) -> Sch
     if isinstance(target, GpuTarget):
         return choose_gpu_schedule(problem, target)
     return choose_cpu_schedule(problem, target, options.winograd)
+
+
+def schedule_to_text(schedule: Schedule) -> str:
+    return json.dumps({type(schedule).__name__: to_json(schedule)})
+
+
+def schedule_from_text(text: str) -> Schedule:
+    kinds = {kind.__name__: kind for kind in get_args(Schedule)}
+    try:
+        ((name, fields),) = json.loads(text).items()
+        schedule: Schedule = from_json(kinds[name], fields)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise FileFormatError(f"a stored schedule cannot be read: {error}") from None
+    return schedule
 
 
 def lower_product(

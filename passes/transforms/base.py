@@ -1,6 +1,7 @@
 """What a pass is, and what passes share during one compile."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ from iree.compiler import ir
 from stridewise.passes.artifact import Dispatch, Options
 from stridewise.passes.kernels.lowering import Scheduler, default_scheduler
 from stridewise.passes.targets import Target
+from stridewise.passes.tuning.records import Key
 
 
 @dataclass
@@ -19,6 +21,9 @@ class Compilation:
     options: Options = field(default_factory=Options)
     scheduler: Scheduler = default_scheduler
     kernels: dict[str, Dispatch] = field(default_factory=dict)
+    # Gives the tuned schedule under a problem's key, if any. `tunings` keeps what it gave.
+    tuned: Callable[[Key], str | None] = lambda key: None
+    tunings: dict[str, str | None] = field(default_factory=dict)
 
 
 class Pass(ABC):

@@ -12,7 +12,7 @@ from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure.jobs import Batch, Job
-from stridewise.runtime_bench.runtime.opening import present_gpu
+from stridewise.runtime_bench.runtime.opening import find_target
 from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
         target, flags, build = manifest.target, list(manifest.flags), _stored
     else:
         require_compiler(f"{path} is for {stored}, and rebuilding it")
-        from stridewise.passes.compiler.targets import compiler_flags, resolve_target
+        from stridewise.passes.compiler.targets import compiler_flags
 
-        target = resolve_target(target_name or stored, present_gpu(target_name or stored, device))
+        target = find_target(target_name or stored, device)
         flags, build = compiler_flags(target), _rebuilt
     jobs = [
         Job(

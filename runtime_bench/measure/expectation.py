@@ -43,7 +43,7 @@ def computed_expectation(
 ) -> Expectation:
     if isinstance(subject, Model):
         return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE)
-    device = _reference_device(kernel.session)
+    device = reference_device(kernel.session)
     results = subject.reference(*(tensor.to(device) for tensor in inputs))
     return Expectation(inputs, results, subject.least_tolerance)
 
@@ -57,7 +57,7 @@ def stored_expectation(kernel: Kernel) -> Expectation | None:
     return Expectation(kernel.placed(inputs), results, MODEL_TOLERANCE)
 
 
-def _reference_device(session: Session) -> torch.device:
+def reference_device(session: Session) -> torch.device:
     """What fills a GPU would take a CPU minutes in float64, so Vulkan borrows torch's GPU."""
     if (
         isinstance(session, VulkanSession)

@@ -28,6 +28,7 @@ from stridewise.runtime_bench.measure.peers import (
 )
 from stridewise.runtime_bench.measure.timing import Call, Effort
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
+from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult, Timing
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
@@ -97,6 +98,7 @@ class Settings:
     splat: float | None = None
     # Seconds for compiling a case, and again for running it.
     timeout: float = 1800
+    ceilings: Ceilings | None = None
 
     @property
     def flags(self) -> list[str]:
@@ -133,7 +135,7 @@ def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outc
             if subject := signature or job.model:
                 for_peers = computed_expectation(kernel, subject, inputs)
         peers, absent = _peers(job, kernel, settings, inputs, for_peers)
-        case = profiling.measure(kernel, expected, inputs, effort, peers)
+        case = profiling.measure(kernel, expected, inputs, effort, peers, settings.ceilings)
         timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
     except (StridewiseError, MemoryError, RuntimeError) as error:
         return failure(job, settings, str(error) or type(error).__name__), code

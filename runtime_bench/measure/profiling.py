@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -23,9 +24,11 @@ from stridewise.runtime_bench.measure.expectation import (
     computed_expectation,
     stored_expectation,
 )
+from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
 from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, best_exact_cudnn, torch_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
+from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (
     DIRECT,
@@ -40,11 +43,12 @@ from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
+from stridewise.serialization import to_json
 
 _TRACED_CALLS = range(3, 41)
 _TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
 # Bytes for each element while verifying: the float64 reference and what is derived from it.
-_VERIFYING_BYTES = 32
+VERIFYING_BYTES = 32
 
 
 def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
@@ -58,7 +62,7 @@ def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
 
 def require_room_to_verify(signature: Signature) -> None:
     tensors = (*signature.arguments, *signature.results)
-    references = _VERIFYING_BYTES * sum(spec.elements for spec in signature.results)
+    references = VERIFYING_BYTES * sum(spec.elements for spec in signature.results)
     needed = 2 * sum(spec.nbytes for spec in tensors) + references
     require_memory(needed, "the tensors and their float64 reference")
 
@@ -96,6 +100,7 @@ def measure(
     inputs: Sequence[torch.Tensor],
     effort: Effort,
     peers: Mapping[str, Call],
+    ceilings: Ceilings | None = None,
 ) -> CaseResult:
     """With nothing to verify against, the error stays unmeasured."""
     manifest, session = kernel.artifact.manifest, kernel.session
@@ -129,7 +134,11 @@ def measure(
             moves = time_in_rounds({"": session.transfer(inputs)}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)
     kernels = tuple(
-        KernelResult(dispatch, Timing((tuple(samples),)) if samples else None)
+        KernelResult(
+            dispatch,
+            Timing((tuple(samples),)) if samples else None,
+            ceilings.roof_of(dispatch) if ceilings else None,
+        )
         for dispatch, samples in zip(manifest.dispatches, times)
     )
     return replace(case, timings=timings, kernels=kernels)
@@ -172,7 +181,11 @@ def profile_kernel(
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
-    case = measure(kernel, expected, inputs, effort, peers)
+    ceilings = known_ceilings(
+        manifest.target, kernel.session.uri, logging.getLogger("stridewise").info
+    )
+    case = measure(kernel, expected, inputs, effort, peers, ceilings)
     device = kernel.session.device_name
+    extras = {EXTRA: {device: to_json(ceilings)}} if ceilings else {}
     environment = describe_environment(device, kernel.target, manifest.flags, effort)
-    return Profile(environment, [case], {case.key: code_of(manifest)})
+    return Profile(environment, [case], {case.key: code_of(manifest)}, extras=extras)

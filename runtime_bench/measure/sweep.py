@@ -3,15 +3,16 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Outcome, Settings
 from stridewise.runtime_bench.measure.profiling import describe_case
 from stridewise.runtime_bench.measure.resuming import open_profile
+from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
@@ -29,6 +30,8 @@ class Sweep:
     settings: Settings
     # The name of what the jobs run on.
     device: str
+    # By device. A cluster's arrive as its cases do.
+    ceilings: Mapping[str, Ceilings] = field(default_factory=dict)
 
     def run(
         self,
@@ -42,11 +45,12 @@ class Sweep:
         jobs = {job.case.key: job for job in self.batch.jobs}
         keys = [*jobs, *(case.key for case in skipped)]
         listed: dict[str, CaseResult] = {}
-        totals, done = Totals(), set[str]()
+        totals, unrun, stored = Totals(), {case.key: case for case in skipped}, 0
 
         def note(case: CaseResult) -> None:
             totals.add(case)
-            done.add(case.key)
+            jobs.pop(case.key, None)
+            unrun.pop(case.key, None)
             if not output or len(keys) <= _MOST_LISTED or case.status != "ok":
                 listed[case.key] = case
 
@@ -58,11 +62,13 @@ class Sweep:
                 writer = stack.enter_context(opened)
                 for case in ProfileReader(output).cases():
                     note(case)
-            remaining = [job for key, job in jobs.items() if key not in done]
-            announce = stack.enter_context(progress(len(remaining)))
-            unrun = [(case, None) for case in skipped if case.key not in done]
-            for case, code in itertools.chain(runner(remaining, self.settings, announce), unrun):
+            announce = stack.enter_context(progress(len(jobs)))
+            outcomes = runner([*jobs.values()], self.settings, announce)
+            for case, code in itertools.chain(outcomes, [(c, None) for c in unrun.values()]):
                 note(case)
+                if writer and stored < len(self.ceilings):
+                    stored = len(self.ceilings)
+                    writer.set_extra(EXTRA, self.ceilings)
                 if writer:
                     writer.add(case, code)
         return Profile(environment, [listed[key] for key in keys if key in listed]), totals

@@ -43,8 +43,13 @@ class Effort:
         )
 
 
-def time_in_rounds(calls: Mapping[str, Call], effort: Effort, pause: bool) -> dict[str, Timing]:
-    """`pause` lets one way's threads fall asleep before another's start, where the pools differ."""
+def time_in_rounds(
+    calls: Mapping[str, Call], effort: Effort, pause: bool, before: Call | None = None
+) -> dict[str, Timing]:
+    """`pause` lets one way's threads fall asleep before another's start, where the pools differ.
+
+    `before` runs ahead of each sample, untimed.
+    """
     rounds: dict[str, list[tuple[float, ...]]] = {way: [] for way in calls}
     spent = dict.fromkeys(calls, 0.0)
     with _without_collections():
@@ -54,7 +59,7 @@ def time_in_rounds(calls: Mapping[str, Call], effort: Effort, pause: bool) -> di
                     continue
                 if pause:
                     time.sleep(_SPIN_SECONDS)
-                samples = _round(call, effort.seconds / effort.rounds, first=number == 0)
+                samples = _round(call, effort.seconds / effort.rounds, number == 0, before)
                 spent[way] += sum(samples) / 1e6
                 rounds[way].append(samples)
     return {way: Timing(tuple(samples)) for way, samples in rounds.items()}
@@ -70,12 +75,14 @@ def without_warm_up(launches: Sequence[float], timing: Timing) -> list[float]:
     return kept
 
 
-def _round(call: Call, seconds: float, first: bool) -> tuple[float, ...]:
+def _round(call: Call, seconds: float, first: bool, before: Call | None) -> tuple[float, ...]:
     for _ in range(2 if first else 1):
         call()
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < _MOST_CALLS_IN_A_ROUND:
+        if before:
+            before()
         start = time.perf_counter()
         call()
         end = time.perf_counter()

@@ -16,11 +16,11 @@ from stridewise.text import printable
 CASE_COLUMNS = (
     *("name", "op", "status", "count", "median_us", "p90_us", "spread", "gflops", "gbps", "error"),
     *("speed_against_torch", "copy_share", "transfer_us", "compile_seconds", "shapes", "layouts"),
-    *("device", "reason", "key"),
+    *("device", "reason", "key", "roofline"),
 )
 KERNEL_COLUMNS = (
     *("case", "status", "name", "kind", "median_us", "p90_us", "share", "flops", "bytes"),
-    *("tuned", "schedule", "module", "source", "key"),
+    *("tuned", "schedule", "module", "source", "key", "roofline", "bound"),
 )
 
 _TRACE_TITLE = "stridewise: laid out from medians, not a recorded timeline"
@@ -108,6 +108,7 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
         "gbps": case.gbps,
         "speed_against_torch": summary.speed_against_torch,
         "copy_share": case.copy_share,
+        "roofline": case.roofline,
         "transfer_us": case.transfer_us,
         "compile_seconds": case.compile_seconds,
         "flops": case.flops,
@@ -124,7 +125,8 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
 
 def _kernel_facts(case: CaseResult, kernel: KernelResult) -> dict[str, Any]:
     dispatch: dict[str, Any] = to_json(kernel.dispatch)
-    return dispatch | _timing_facts(kernel.timing) | {"share": case.share_of(kernel)}
+    roof = {"roofline": kernel.roofline, "bound": kernel.roof.bound if kernel.roof else None}
+    return dispatch | _timing_facts(kernel.timing) | {"share": case.share_of(kernel)} | roof
 
 
 def _timing_facts(timing: Timing | None) -> dict[str, float | None]:

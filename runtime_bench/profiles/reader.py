@@ -54,8 +54,13 @@ class ProfileReader:
         """
         # A plain scan is quicker for the whole table, and the index for a few new rows.
         newer = "INDEXED BY cases_by_revision" if since else "NOT INDEXED"
-        query = f"SELECT {schema.SUMMARY_COLUMNS} FROM cases {newer} WHERE revision > ?"
         with schema.reporting_damage(self.path):
+            present = {name for _, name, *_ in self._query("PRAGMA table_info(cases)")}
+            columns = ", ".join(
+                "NULL" if name in schema.OPTIONAL_COLUMNS - present else name
+                for name in schema.SUMMARY_COLUMNS.split(", ")
+            )
+            query = f"SELECT {columns} FROM cases {newer} WHERE revision > ?"
             return list(map(CaseSummary._make, self._query(f"{query} ORDER BY position", since)))
 
     def case(self, key: str) -> CaseResult:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from stridewise.passes.artifact import Dispatch, Listing, Stage
+from stridewise.runtime_bench.profiles.ceilings import Roof
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
 
@@ -52,6 +53,12 @@ class KernelResult:
 
     dispatch: Dispatch
     timing: Timing | None = None
+    roof: Roof | None = None
+
+    @property
+    def roofline(self) -> float | None:
+        """The least time that the device's ceilings allow, as a fraction of the median."""
+        return self.roof.least_us / self.median_us if self.roof and self.median_us else None
 
     @property
     def median_us(self) -> float | None:
@@ -124,6 +131,14 @@ class CaseResult:
         copies = [self.share_of(k) for k in self.kernels if k.dispatch.kind == "copy"]
         measured = [share for share in copies if share is not None]
         return sum(measured, 0.0) if self.kernels_us and (measured or not copies) else None
+
+    @property
+    def roofline(self) -> float | None:
+        """Over those of its kernels that have one, weighted by their time."""
+        known = [(k.roofline, k.median_us or 0) for k in self.kernels if k.roofline is not None]
+        if not known or self.status != "ok":
+            return None
+        return sum(fraction * us for fraction, us in known) / sum(us for _, us in known)
 
     def speed_against(self, way: str = EAGER) -> float | None:
         """Above 1 means that we are faster."""

@@ -45,7 +45,8 @@ CREATE TABLE cases (
     copy_share REAL,
     shapes TEXT NOT NULL,
     layouts TEXT NOT NULL,
-    device TEXT
+    device TEXT,
+    roofline REAL
 );
 CREATE UNIQUE INDEX cases_by_revision ON cases (revision);
 CREATE TABLE details (position INTEGER PRIMARY KEY, result BLOB NOT NULL, code BLOB);
@@ -55,8 +56,9 @@ CREATE TABLE texts (digest TEXT PRIMARY KEY, body BLOB NOT NULL);
 # In the order of CaseSummary's fields.
 SUMMARY_COLUMNS = (
     "revision, key, name, op, status, reason, calls, error, median_us, p90_us, gflops, gbps, "
-    "speed_against_torch, copy_share, shapes, layouts, device"
+    "speed_against_torch, copy_share, shapes, layouts, device, roofline"
 )
+OPTIONAL_COLUMNS = {"roofline"}
 
 # Names in the metadata table. Extras are under EXTRA followed by their own name.
 ENVIRONMENT = "environment"

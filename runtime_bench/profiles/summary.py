@@ -28,6 +28,7 @@ class CaseSummary(NamedTuple):
     shapes: str
     layouts: str
     device: str | None
+    roofline: float | None
 
 
 def summarize(case: CaseResult, revision: int = 0) -> CaseSummary:
@@ -50,6 +51,7 @@ def summarize(case: CaseResult, revision: int = 0) -> CaseSummary:
         shapes=" ".join("x".join(map(str, shape)) for shape in _fields(signature, "shape")),
         layouts=" ".join(map(str, _fields(signature, "layout"))),
         device=case.device,
+        roofline=case.roofline,
     )
 
 

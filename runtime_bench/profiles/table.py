@@ -84,8 +84,10 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
         facts = f"{units.percent(case.share_of(kernel)):>4} of kernel time, {dispatch.kind}"
-        if dispatch.tuned or dispatch.schedule:
-            facts += ", tuned" if dispatch.tuned else ", untuned"
+        if dispatch.tuning:
+            facts += f", {dispatch.tuning}"
+        if kernel.roof and kernel.roofline is not None:
+            facts += f", {units.percent(kernel.roofline)} of the {kernel.roof.bound} roof"
         if dispatch.module:
             facts += f", {dispatch.module}"
         yield Row(f"  {dispatch.name}", [units.duration(kernel.median_us)], facts, style="dim")
@@ -106,6 +108,8 @@ def _summary(totals: Totals) -> Iterator[str]:
     statuses = totals.statuses
     counts = ", ".join(f"{statuses[s]:,} {s}" for s in get_args(Status) if statuses[s])
     yield f"{units.counted(statuses.total(), 'case')}: {counts}."
+    if totals.tuned:
+        yield f"Tuned schedules: {totals.tuned:,} of {totals.scheduled:,}."
     for way, (mean, count) in totals.speeds().items():
         if count > 1:
             speed = units.speed(mean)

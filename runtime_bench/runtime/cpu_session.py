@@ -8,7 +8,7 @@ import iree.runtime as rt
 import torch
 
 from stridewise.errors import DeviceError
-from stridewise.machine import require_memory
+from stridewise.machine import cpu_name, require_memory
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import CpuTarget, host_architecture
@@ -39,7 +39,7 @@ class CpuSession(Session):
 
     @property
     def device_name(self) -> str:
-        return devices.cpu_name()
+        return cpu_name()
 
     def _share(self, tensor: torch.Tensor) -> Any:
         flat = torch._C._to_dlpack(tensor.as_strided((tensor.numel(),), (1,)))

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import platform
 import re
 import subprocess
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import iree.runtime as rt
 from iree import _runtime_libs
 
 from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.machine import cpu_name
 
 # The backend whose binaries each driver runs.
 BACKENDS = {
@@ -125,15 +125,6 @@ def list_devices() -> list[DeviceInfo]:
         found += [DeviceInfo(f"{driver}://{d['path']}", d["name"]) for d in devices]
         found += [] if devices else [DeviceInfo(driver, None, "the driver found no device")]
     return found
-
-
-@functools.cache
-def cpu_name() -> str:
-    try:
-        named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        named = None
-    return named[1] if named else platform.processor() or platform.machine()
 
 
 def runtime_tool(name: str) -> str:

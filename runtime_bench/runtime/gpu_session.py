@@ -4,6 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -28,8 +29,15 @@ class GpuSession(Session):
         return self.gpu.name
 
     @abstractmethod
+    def resident(self, position: int, tensor: torch.Tensor) -> Any:
+        """A copy of one input that stays on the device."""
+
+    @abstractmethod
+    def call_on(self, residents: Sequence[Any]) -> Call:
+        """It waits for completion."""
+
     def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
-        """A call on a copy of `inputs` that stays on the device. It waits for completion."""
+        return self.call_on([self.resident(*each) for each in enumerate(inputs)])
 
     @abstractmethod
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:

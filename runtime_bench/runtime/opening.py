@@ -3,10 +3,12 @@
 from contextlib import suppress
 
 from stridewise.errors import DeviceError
+from stridewise.machine import cpu_name
 from stridewise.passes.artifact import Artifact
+from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.runtime_bench.runtime.cpu_session import CpuSession, check_processor
-from stridewise.runtime_bench.runtime.devices import BACKENDS, cpu_name, driver_of
+from stridewise.runtime_bench.runtime.devices import BACKENDS, driver_of
 from stridewise.runtime_bench.runtime.gpu import Gpu, check_gpu
 from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_devices import torch_gpu
@@ -42,6 +44,15 @@ def present_gpu(target: str, device: str | None) -> GpuTarget | None:
 
 def default_target(device: str | None) -> str:
     return BACKENDS[driver_of(device or "cpu")]
+
+
+def find_target(name: str | None, device: str | None = None) -> Target:
+    """What to compile for. With no name, what `device` runs, or else the CPU."""
+    require_compiler()
+    from stridewise.passes.compiler.targets import resolve_target
+
+    name = name or default_target(device)
+    return resolve_target(name, present_gpu(name, device))
 
 
 def check_if_present(target: Target, device: str | None) -> None:

@@ -8,13 +8,12 @@ import torch
 
 from stridewise.errors import DeviceError, InvalidValueError
 from stridewise.machine import require_memory
-from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.reordering import Reordering, Shape, sizes_for
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.reorder import VALUE_TYPES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 from stridewise.runtime_bench.runtime.arguments import ALIGNMENT_BYTES
-from stridewise.runtime_bench.runtime.opening import default_target, open_session, present_gpu
+from stridewise.runtime_bench.runtime.opening import find_target, open_session
 from stridewise.runtime_bench.runtime.reorder_faults import find_fault
 from stridewise.runtime_bench.runtime.session import Session
 
@@ -124,11 +123,8 @@ def _placed(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> t
 
 @functools.cache
 def _session(kind: Reordering, device: str) -> Session:
-    require_compiler()
+    target = find_target(None, device)
     from stridewise.passes.compiler.reorders import compile_reordering
-    from stridewise.passes.compiler.targets import resolve_target
 
-    name = default_target(device)
     with _opening:
-        target = resolve_target(name, present_gpu(name, device))
         return open_session(compile_reordering(kind, target), device)

@@ -28,7 +28,12 @@ def torch_gpu(uri: str) -> Gpu:
     except StridewiseError as error:
         raise DeviceError(f"{card.name} is not supported: {error}") from None
     shared = getattr(card, "shared_memory_per_block_optin", 0) or target.shared_memory_bytes
-    target = replace(target, processors=card.multi_processor_count, shared_memory_bytes=shared)
+    target = replace(
+        target,
+        processors=card.multi_processor_count,
+        shared_memory_bytes=shared,
+        device_name=card.name,
+    )
     place = torch.device("cuda", index)
     return Gpu(f"{driver}://{index}", card.name, target, card.L2_cache_size, place)
 

@@ -43,9 +43,13 @@ class TorchGpuSession(GpuSession):
         with self._after_torch():
             self._invoke(self._borrow((*inputs, *outputs)))
 
-    def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
-        copies, outputs = self._place(inputs), self._bound_outputs
-        return lambda: self.run(copies, outputs)
+    def resident(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+        spec = self.manifest.interface.inputs[position]
+        return empty(spec, self.torch_device).copy_(tensor.detach())
+
+    def call_on(self, residents: Sequence[torch.Tensor]) -> Call:
+        outputs = self._bound_outputs
+        return lambda: self.run(residents, outputs)
 
     @cached_property
     def _bound_outputs(self) -> list[torch.Tensor]:
@@ -53,7 +57,7 @@ class TorchGpuSession(GpuSession):
         return self._outputs(self.torch_device)
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
-        there = zip(self._place(inputs), [tensor.cpu() for tensor in inputs])
+        there = [(self.resident(at, tensor), tensor.cpu()) for at, tensor in enumerate(inputs)]
         moves = [*there, *zip(self._outputs("cpu"), self._outputs(self.torch_device))]
 
         def call() -> None:
@@ -69,10 +73,6 @@ class TorchGpuSession(GpuSession):
 
     def _borrow(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [borrow(self._device, tensor) for tensor in tensors if tensor.numel()]
-
-    def _place(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        specs = self.manifest.interface.inputs
-        return [empty(s, self.torch_device).copy_(t.detach()) for s, t in zip(specs, inputs)]
 
     def _outputs(self, device: torch.device | str) -> list[torch.Tensor]:
         return [empty(spec, device) for spec in self.manifest.interface.outputs]

@@ -104,6 +104,7 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
         features=features,
         workgroup_counts=core.workgroup_counts,
         buffer_bytes=core.buffer_bytes,
+        device_name=name,
     )
     software = core.kind == _CPU
     cache_bytes = 0 if software else _ASSUMED_CACHE_BYTES

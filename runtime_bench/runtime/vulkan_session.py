@@ -1,6 +1,7 @@
 """A binary on a Vulkan device. torch has no tensors there, so every call copies in and out."""
 
 import ctypes
+import itertools
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -83,10 +84,15 @@ class VulkanSession(GpuSession):
                 ctypes.memset(self._addresses[slot], _NAN_BYTE, self._sizes[slot])
                 self._copy(self._staging[slot], self._buffers[slot])
 
-    def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
-        buffers = self._allocate(_ON_DEVICE, self._sizes[: self._first_output])
-        buffers += self._buffers[self._first_output :]
-        self._upload(inputs, buffers)
+    def resident(self, position: int, tensor: torch.Tensor) -> _Buffers:
+        """An empty tensor has no buffer."""
+        buffers = self._allocate(_ON_DEVICE, [tensor.nbytes] * bool(tensor.nbytes))
+        slot = sum(spec.nbytes > 0 for spec in self.manifest.interface.inputs[:position])
+        self._upload([tensor], buffers, slot)
+        return buffers
+
+    def call_on(self, residents: Sequence[_Buffers]) -> Call:
+        buffers = self._hold([*itertools.chain(*residents), *self._buffers[self._first_output :]])
         return lambda: self._invoke(buffers)
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
@@ -130,10 +136,12 @@ class VulkanSession(GpuSession):
                 f"{devices.first_line(error)}"
             ) from None
 
-    def _upload(self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any]) -> None:
-        for slot, tensor in enumerate(filter(torch.numel, inputs)):
+    def _upload(
+        self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any], first: int = 0
+    ) -> None:
+        for slot, tensor in enumerate(filter(torch.numel, inputs), first):
             ctypes.memmove(self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
-            self._copy(self._staging[slot], buffers[slot])
+            self._copy(self._staging[slot], buffers[slot - first])
 
     def _download(self, outputs: Sequence[torch.Tensor]) -> None:
         for slot, tensor in enumerate(filter(torch.numel, outputs), self._first_output):

@@ -3,14 +3,16 @@
 import dataclasses
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.workloads.workload import Case
+
+T = TypeVar("T")
 
 _OPERANDS = ("input_layout", "weight_layout", "output_layout")
 # How a 2-D layout reads for a convolution of another rank.
@@ -28,15 +30,19 @@ class Selection:
     seed: int = 0
     layouts: Sequence[str] = ()
 
-    @property
-    def changes_cases(self) -> bool:
-        return bool(self.batch or self.dtype or self.layouts)
+    def among(self, fixed: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
+        """For cases that are already built. `naming` gives the name and the label of one."""
+        if self.batch or self.dtype or self.layouts:
+            raise InvalidValueError(
+                "--batch, --dtype and --layouts cannot change a bundle or a model"
+            )
+        return self._sampled([each for each in fixed if self._matches(*naming(each))])
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
-        chosen = [case for case in cases if self.matches(case.signature.name, case.label)]
+        chosen = [case for case in cases if self._matches(case.signature.name, case.label)]
         if self.batch or self.dtype:
             chosen = _merged(replace(c, signature=self._resized(c.signature)) for c in chosen)
-        chosen = [chosen[position] for position in self.sampled(len(chosen))]
+        chosen = self._sampled(chosen)
         if self.layouts:
             chosen = _merged(
                 replace(case, signature=each)
@@ -45,17 +51,21 @@ class Selection:
             )
         return chosen
 
-    def matches(self, name: str, label: str | None) -> bool:
+    def _matches(self, name: str, label: str | None) -> bool:
         try:
             return bool(re.search(self.pattern or "", f"{label}: {name}" if label else name))
         except re.error as error:
             raise InvalidValueError(f"--filter is not a regular expression: {error}") from None
 
-    def sampled(self, total: int) -> list[int]:
-        """Positions, in their own order."""
-        return sorted(
-            random.Random(self.seed).sample(range(total), min(self.sample or total, total))
-        )
+    def _sampled(self, chosen: Sequence[T]) -> list[T]:
+        if not chosen:
+            raise InvalidValueError(
+                "--filter matches no case; `stridewise cases` lists their names"
+            )
+        count = min(self.sample or len(chosen), len(chosen))
+        return [
+            chosen[at] for at in sorted(random.Random(self.seed).sample(range(len(chosen)), count))
+        ]
 
     def _resized(self, signature: Any) -> Signature:
         changes: dict[str, Any] = {"dtype": self.dtype} if self.dtype else {}
@@ -63,6 +73,9 @@ class Selection:
             changes["input_shape"] = (self.batch, *signature.input_shape[1:])
         changed: Signature = dataclasses.replace(signature, **changes)
         return changed
+
+
+EVERYTHING = Selection()
 
 
 def _in_layout(signature: Signature, name: str) -> Signature:

@@ -1,5 +1,6 @@
 """Compiles the segments of a graph, and finds what to leave out of one that fails."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -12,13 +13,15 @@ from stridewise.backend.settings import Settings
 from stridewise.errors import CompileError, StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.driver import compile_program
-from stridewise.passes.compiler.targets import resolve_target
 from stridewise.passes.export.graphs import export_nodes
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.opening import default_target, present_gpu
+from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.tuning.programs import tune_program
 
 # They read storage, where a compiled program has only values.
 _VIEWS_OF_STORAGE = (aten.as_strided.default, aten.view.dtype)
+
+_log = logging.getLogger("stridewise")
 
 Step = fx.Node | tuple[Segment, Kernel]
 
@@ -27,8 +30,7 @@ class SegmentCompiler:
     def __init__(self, name: str, graph: fx.Graph, home: torch.device, settings: Settings) -> None:
         self._name, self._home, self._settings = name, home, settings
         self._device = settings.device_for(home)
-        target = settings.target or default_target(self._device)
-        self._target = resolve_target(target, present_gpu(target, self._device))
+        self._target = find_target(settings.target, self._device)
         self._partition = Partition(graph)
         self._outcomes: dict[Segment, Kernel | StridewiseError] = {}
 
@@ -71,7 +73,11 @@ class SegmentCompiler:
             options = Options(winograd=self._settings.winograd)
             try:
                 program = export_nodes(self._name, segment.nodes, segment.inputs, segment.outputs)
+                if budget := self._settings.tune:
+                    tune_program(program, self._target, options, self._device, budget, again=False)
                 artifact = compile_program(program, self._target, options)
+                tuned = [d.tuned for d in artifact.manifest.dispatches if d.schedule]
+                _log.info("%s: %d of %d schedules are tuned", self._name, sum(tuned), len(tuned))
                 self._outcomes[segment] = Kernel(artifact, self._device)
             except (CompileError, UnsupportedError) as error:
                 self._outcomes[segment] = error

@@ -8,7 +8,7 @@ import torch
 
 from stridewise.errors import InvalidValueError
 
-_TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool}
+_TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool, "tune": float}
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Settings:
     target: str | None = None
     device: str | None = None
     winograd: bool = True
+    # Seconds for each graph, to tune the kernels that have not been.
+    tune: float | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -25,7 +27,8 @@ class Settings:
                 raise InvalidValueError(
                     f"unknown option {name!r}: the options are {', '.join(_TYPES)}"
                 )
-            if not isinstance(value, _TYPES[name]) and value is not getattr(cls, name):
+            given = float(value) if type(value) is int else value
+            if not isinstance(given, _TYPES[name]) and value is not getattr(cls, name):
                 raise InvalidValueError(
                     f"option {name!r} must be a {_TYPES[name].__name__}, got {value!r}"
                 )

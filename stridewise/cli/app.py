@@ -2,14 +2,47 @@
 
 import os
 import sys
+import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from stridewise.cli import cases, compile, devices, diff, export, opt, report, run, tui
-from stridewise.cli.common import TAKES_DRIVER_FLAGS, USAGE, complain
+from stridewise.cli import (
+    cache,
+    cases,
+    compile,
+    devices,
+    diff,
+    export,
+    opt,
+    probe,
+    report,
+    run,
+    tui,
+    tune,
+)
+from stridewise.cli.common import FAILURE, TAKES_DRIVER_FLAGS, USAGE, complain
 from stridewise.errors import StridewiseError
+from stridewise.text import printable
+
+
+class _Commands(TyperGroup):
+    """Turns the errors that any command may raise into a message and an exit status."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # Otherwise Python fails again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (StridewiseError, OSError) as error:
+            complain(str(error))
+            raise typer.Exit(USAGE if isinstance(error, ValueError) else FAILURE) from None
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Compile, run and profile layout-aware convolutions on IREE.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -20,6 +53,9 @@ app.command(context_settings=TAKES_DRIVER_FLAGS)(compile.compile)
 app.command(context_settings=TAKES_DRIVER_FLAGS)(export.export)
 app.command()(opt.opt)
 app.command(context_settings=TAKES_DRIVER_FLAGS)(cases.cases)
+app.command(context_settings=TAKES_DRIVER_FLAGS)(tune.tune)
+app.command()(probe.probe)
+app.add_typer(cache.cache, name="cache")
 app.command()(report.report)
 app.command()(diff.diff)
 app.command()(tui.tui)
@@ -27,14 +63,5 @@ app.command()(devices.devices)
 
 
 def main() -> None:
-    try:
-        app(prog_name="stridewise")
-    except StridewiseError as error:
-        complain(str(error))
-        sys.exit(USAGE if isinstance(error, ValueError) else 1)
-    except BrokenPipeError:
-        # Otherwise Python fails again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        complain(str(error))
-        sys.exit(1)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    app(prog_name="stridewise")

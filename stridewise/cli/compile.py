@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain, progress
+from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
 
@@ -23,15 +23,23 @@ def compile(
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Cases to compile at once. By default, one a core.")
     ] = None,
+    candidates: Annotated[
+        int | None,
+        typer.Option(min=2, help="Add this many schedules for each kernel, for `tune` to race."),
+    ] = None,
 ) -> None:
     """Compile every case into a bundle, and print what each kernel needs."""
     if output:
         check_writable(output)
+    elif candidates:
+        raise InvalidValueError("--candidates needs --output, the bundle to put them in")
 
-    from stridewise.cli.inputs import bundle_among, find_target, read_sources
+    from stridewise.cli.inputs import bundle_among, read_sources
+    from stridewise.cli.progress import Steps
     from stridewise.cli.static_report import print_static_report
     from stridewise.passes.archive import Member, read_index, unique_names, write_archive
     from stridewise.passes.artifact import Options
+    from stridewise.runtime_bench.runtime.opening import find_target
 
     sources, workload = read_sources(words)
     if not target and (bundle := bundle_among(words)):
@@ -42,15 +50,18 @@ def compile(
 
     from stridewise.passes.compiler.parallel import Task, compile_all
     from stridewise.passes.export.program import Program
+    from stridewise.passes.tuning.discovery import bundle_candidates, tasks_in
+    from stridewise.passes.tuning.tasks import merged
     from stridewise.runtime_bench.runtime.kernel import with_reference
 
     names = unique_names([source.program.name for source in sources])
+    options = Options(winograd=winograd)
     tasks = [
-        Task(source.program, resolved, Options(winograd=winograd), folder)
+        Task(source.program, resolved, options, folder)
         for source, folder in zip(sources, _dump_folders(dump, names))
     ]
-    members, results = [], compile_all(tasks, jobs)
-    with progress(len(tasks)) as announce:
+    members, to_tune, results = [], [], compile_all(tasks, jobs)
+    with Steps(len(tasks)) as announce:
         for name, source in zip(names, sources):
             announce(name)
             if isinstance(result := next(results), StridewiseError):
@@ -60,10 +71,16 @@ def compile(
                     result = replace(result, reference=program.reference)
                     result = with_reference(result, program.model)
                 members.append(Member(result, source.count, source.label))
+                if candidates:
+                    to_tune += tasks_in(source.program, source.count, resolved, options)
     if members:
         if output:
-            write_archive(output, members)
-            complain(f"Wrote {len(members):,} of {len(tasks):,} cases to {output}.")
+            index, extra = bundle_candidates(
+                merged(to_tune), candidates or 0, len(members), jobs, Steps, complain
+            )
+            write_archive(output, members, index, extra)
+            also = f", and {len(extra):,} candidates," if candidates else ""
+            complain(f"Wrote {len(members):,} of {len(tasks):,} cases{also} to {output}.")
         else:
             complain("No bundle was written: --output names one.")
         print_static_report([member.artifact.manifest for member in members])

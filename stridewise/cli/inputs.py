@@ -12,13 +12,12 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import is_bundle, read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.runtime_bench.workloads.reading import read_workload
-from stridewise.runtime_bench.workloads.selection import Selection
+from stridewise.runtime_bench.workloads.selection import EVERYTHING, Selection
 from stridewise.runtime_bench.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from stridewise.passes.export.program import Program
     from stridewise.passes.signatures.signature import Signature
-    from stridewise.passes.targets import Target
     from stridewise.runtime_bench.measure.jobs import Batch
 
 _MODEL_FILE = re.compile(r"(.+\.py)(?::(\w*))?|(.+\.(?:pt2|mlir))", re.IGNORECASE)
@@ -68,73 +67,61 @@ def read_cases(words: Sequence[str]) -> Workload:
     return workload
 
 
-def read_sources(words: Sequence[str]) -> tuple[list[Source], Workload]:
-    """The cases of a workload or a bundle, and what else a workload held."""
+def selection_of(
+    pattern: str | None,
+    batch: int | None,
+    dtype: str | None,
+    sample: int | None,
+    seed: int,
+    layouts: str | None,
+) -> Selection:
+    orders = [name.strip() for name in layouts.split(",")] if layouts else []
+    return Selection(pattern, batch, dtype, sample, seed, orders)
+
+
+def read_sources(
+    words: Sequence[str], selection: Selection = EVERYTHING
+) -> tuple[list[Source], Workload]:
+    """The cases of a workload, a model or a bundle, and what else a workload held."""
     require_compiler()
     if bundle := bundle_among(words):
         from stridewise.runtime_bench.measure.bundled import stored_program
 
+        entries = list(enumerate(read_index(bundle)))
         return [
             Source(stored_program(bundle, number, entry), entry.count, entry.label)
-            for number, entry in enumerate(read_index(bundle))
+            for number, entry in selection.among(entries, lambda e: (e[1].name, e[1].label))
         ], Workload()
     if program := model_among(words):
-        return [Source(program, 1, None)], Workload()
+        chosen = selection.among([program], lambda model: (model.name, None))
+        return [Source(model, 1, None) for model in chosen], Workload()
     workload = read_cases(words)
-    return [Source(case.signature, case.count, case.label) for case in workload.cases], workload
-
-
-def find_target(name: str | None, device: str | None = None) -> "Target":
-    """With no name, what `device` runs, or else the CPU."""
-    require_compiler()
-    from stridewise.passes.compiler.targets import resolve_target
-    from stridewise.runtime_bench.runtime.opening import default_target, present_gpu
-
-    name = name or default_target(device)
-    return resolve_target(name, present_gpu(name, device))
-
-
-def _require_some(cases: Sequence[object]) -> None:
-    if not cases:
-        raise InvalidValueError("--filter matches no case; `stridewise cases` lists their names")
+    cases = selection.apply(workload.cases)
+    return [Source(case.signature, case.count, case.label) for case in cases], workload
 
 
 def read_input(
     words: Sequence[str], target_name: str | None, device: str | None, selection: Selection
 ) -> "Batch":
+    from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.measure.bundled import bundle_batch
     from stridewise.runtime_bench.measure.jobs import Batch, Job
+    from stridewise.runtime_bench.runtime.opening import find_target
 
-    bundle = bundle_among(words)
-    if selection.changes_cases and (bundle or _MODEL_FILE.fullmatch(words[0])):
-        raise InvalidValueError("--batch, --dtype and --layouts cannot change a bundle or a model")
-    if bundle:
+    if bundle := bundle_among(words):
         batch = bundle_batch(bundle, target_name, device)
-        stored = [job for job in batch.jobs if selection.matches(job.name, job.label)]
-        _require_some(stored)
-        return replace(
-            batch, jobs=[stored[position] for position in selection.sampled(len(stored))]
-        )
-    program = model_among(words)
-    workload = Workload() if program else read_cases(words)
-    if not program:
-        workload.cases = selection.apply(workload.cases)
-        _require_some(workload.cases)
+        return replace(batch, jobs=selection.among(batch.jobs, lambda job: (job.name, job.label)))
+    sources, workload = read_sources(words, selection)
     target = find_target(target_name, device)
 
     from stridewise.passes.compiler.sources import compile_source
     from stridewise.passes.compiler.targets import compiler_flags
 
-    jobs = [
-        Job(
-            case.signature,
-            partial(compile_source, case.signature, target),
-            case.count,
-            case.label,
-        )
-        for case in workload.cases
-    ]
-    if program:
-        build = partial(compile_source, program, target)
-        jobs.append(Job(None, build, stored_name=program.name, model=program.model))
+    def job_for(source: Source) -> Job:
+        program, build = source.program, partial(compile_source, source.program, target)
+        if isinstance(program, Signature):
+            return Job(program, build, source.count, source.label)
+        return Job(None, build, stored_name=program.name, model=program.model)
+
+    jobs = list(map(job_for, sources))
     return Batch(jobs, target, compiler_flags(target), workload.skipped, workload.errors)

@@ -27,7 +27,7 @@ def opt(
         reason = error.strerror if isinstance(error, OSError) else "it is not text"
         raise InvalidValueError(f"cannot read {file}: {reason}") from None
 
-    from stridewise.cli.inputs import find_target
+    from stridewise.runtime_bench.runtime.opening import find_target
 
     resolved = find_target(target)
 

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain, progress
+from stridewise.cli import common
+from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
 
@@ -14,15 +15,13 @@ _WAYS = ("direct", "compile", "eager", "inductor", "stock", "fbgemm")
 
 
 def run(
-    words: WorkloadWords,
-    target: TargetName = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, an IREE driver, or a URI from `stridewise devices`.")
-    ] = None,
+    words: common.WorkloadWords,
+    target: common.TargetName = None,
+    device: common.DeviceName = None,
     output: Annotated[
         Path | None, typer.Option(help="Write the profile to this .swp file.")
     ] = None,
-    winograd: Winograd = True,
+    winograd: common.Winograd = True,
     via: Annotated[
         str, typer.Option(help=f"The ways of calling to time, from {', '.join(_WAYS)}.")
     ] = "direct,eager",
@@ -41,27 +40,19 @@ def run(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace --output, whatever it holds.")
     ] = False,
-    pattern: Annotated[
-        str | None, typer.Option("--filter", help="Keep the cases whose name has this regex.")
-    ] = None,
-    sample: Annotated[
-        int | None, typer.Option(min=1, help="Run this many cases, at random.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="Which sample to take.")] = 0,
-    batch: Annotated[int | None, typer.Option(min=1, help="Give convolutions this batch.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Give every case this type.")] = None,
-    layouts: Annotated[
-        str | None, typer.Option(help="Run each convolution in these, such as NCHW,NHWC.")
-    ] = None,
+    pattern: common.Filter = None,
+    sample: common.Sample = None,
+    seed: common.Seed = 0,
+    batch: common.BatchSize = None,
+    dtype: common.Dtype = None,
+    layouts: common.Layouts = None,
     splat: Annotated[
         float | None, typer.Option(help="Time on inputs filled with this value.")
     ] = None,
     timeout: Annotated[
         float, typer.Option(min=0.001, max=10**6, help="Seconds after which a case counts as hung.")
     ] = 1800,
-    cluster: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
-    ] = None,
+    cluster: common.Cluster = None,
 ) -> None:
     """Compile, verify, time and profile each case, and print a table."""
     ways = [way.strip() for way in via.split(",")]
@@ -70,31 +61,36 @@ def run(
     if output:
         check_writable(output)
 
-    from stridewise.cli.inputs import read_input
+    from stridewise.cli.inputs import read_input, selection_of
+    from stridewise.cli.progress import Steps
     from stridewise.machine import keep_freed_memory
     from stridewise.passes.artifact import Options
     from stridewise.runtime_bench.measure.cluster import run_on_cluster
     from stridewise.runtime_bench.measure.jobs import Settings
+    from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
     from stridewise.runtime_bench.measure.local import run_locally
     from stridewise.runtime_bench.measure.sweep import Runner, Sweep
     from stridewise.runtime_bench.measure.timing import Effort
+    from stridewise.runtime_bench.profiles.ceilings import Ceilings
     from stridewise.runtime_bench.profiles.table import print_profile
     from stridewise.runtime_bench.runtime.opening import device_name
-    from stridewise.runtime_bench.workloads.selection import Selection
 
     keep_freed_memory()
-    orders = [name.strip() for name in layouts.split(",")] if layouts else []
-    work = read_input(words, target, device, Selection(pattern, batch, dtype, sample, seed, orders))
+    work = read_input(
+        words, target, device, selection_of(pattern, batch, dtype, sample, seed, layouts)
+    )
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     options = Options(winograd=winograd)
     effort = Effort() if seconds is None else Effort(seconds)
     brief = (
         Effort.shared_by(sum(job.shares_binary for job in work.jobs)) if seconds is None else None
     )
-    settings = Settings(device, options, effort, brief, peers, complain, splat, timeout)
-    runner: Runner = partial(run_on_cluster, cluster, target) if cluster else run_locally
-    sweep = Sweep(work, settings, "a cluster" if cluster else device_name(work.target, device))
-    listed, totals = sweep.run(runner, progress, output, overwrite)
+    name = "a cluster" if cluster else device_name(work.target, device)
+    own = None if cluster else known_ceilings(work.target, device, complain)
+    ceilings: dict[str, Ceilings] = {name: own} if own else {}
+    settings = Settings(device, options, effort, brief, peers, complain, splat, timeout, own)
+    runner: Runner = partial(run_on_cluster, cluster, target, ceilings) if cluster else run_locally
+    listed, totals = Sweep(work, settings, name, ceilings).run(runner, Steps, output, overwrite)
     print_profile(listed, kernels=kernels, totals=totals)
     if work.errors or totals.statuses["wrong"] or totals.statuses["failed"]:
         raise typer.Exit(FAILURE)

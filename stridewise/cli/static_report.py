@@ -37,7 +37,8 @@ def _lines(manifests: Sequence[Manifest], width: int | None) -> Iterator[Text]:
         rows.append(Row(name, ()))
         for dispatch in manifest.dispatches:
             cells = _cells(dispatch, unit or "yes") if on_gpu else ()
-            rows.append(Row(f"  {dispatch.name}", cells, dispatch.kind, style="dim"))
+            kind = ", ".join(filter(None, (dispatch.kind, dispatch.tuning)))
+            rows.append(Row(f"  {dispatch.name}", cells, kind, style="dim"))
     titles = (*_COLUMNS, "matrix units") if on_gpu else ()
     yield from paragraph(f"{target.name}: compiled, not run", width, "bold")
     yield Text()

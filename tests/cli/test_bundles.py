@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.checks import assert_matches_float64, run_cli, run_python
-from typer.testing import CliRunner
+from support.checks import assert_matches_float64, invoke, run_cli, run_without_compiler
 
 import stridewise as sw
-from stridewise.cli.app import app
 from stridewise.errors import DeviceError, FileFormatError, InvalidValueError
 from stridewise.passes.archive import read_index, read_source, write_archive
 from stridewise.runtime_bench.measure.bundled import bundle_batch
@@ -30,18 +28,6 @@ def bundle(tmp_path_factory):
     done = run_cli(*words.split(), cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder / "layers.swb"
-
-
-def invoke(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-
-
-def run_without_compiler(*words):
-    return run_python(
-        "import sys; sys.modules.update({'iree.compiler': None, 'textual': None})\n"
-        f"sys.argv[1:] = {list(map(str, words))}\n"
-        "from stridewise.cli.app import main; main()"
-    )
 
 
 def rewritten(bundle, path, old, new):

@@ -1,7 +1,11 @@
+import os
 import subprocess
 import sys
 
+from typer.testing import CliRunner
+
 import stridewise as sw
+from stridewise.cli.app import app
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.transforms.base import Compilation
 from stridewise.runtime_bench.measure.profiling import check
@@ -28,3 +32,17 @@ def run_python(code, **options):
 def run_cli(*words, **options):
     command = [sys.executable, "-m", "stridewise", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def run_without_compiler(*words, cache=None):
+    return run_python(
+        "import sys; sys.modules.update({'iree.compiler': None, 'textual': None})\n"
+        f"sys.argv[1:] = {list(map(str, words))}\n"
+        "from stridewise.cli.app import main; main()",
+        env=os.environ | ({"STRIDEWISE_CACHE_DIR": str(cache)} if cache else {}),
+    )
+
+
+def invoke(*words, input=None):
+    """The command in this process, which saves the seconds of importing torch again."""
+    return CliRunner().invoke(app, list(map(str, words)), input, catch_exceptions=False)

@@ -6,3 +6,10 @@ import signal
 
 def crash(*_):
     os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class CrashesOnArrival:
+    """Ends the process that unpickles it."""
+
+    def __reduce__(self):
+        return crash, (None,)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stridewise.passes.artifact import Dispatch, Listing, Stage
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
 from stridewise.runtime_bench.profiles.results import (
     CaseCode,
     CaseResult,
@@ -21,6 +22,22 @@ ENVIRONMENT = Environment(
     timing_method="wall clock, in alternating rounds",
     started="2026-01-01T00:00:00+00:00",
     options=("--target", "cpu"),
+)
+CEILINGS = Ceilings(
+    device="Example CPU",
+    target="cpu:znver3",
+    threads=2,
+    measured="2026-01-01T00:00:00+00:00",
+    peak_gflops=200,
+    dram_gbps=30,
+    copy_gbps=30,
+    shared_gbps=None,
+    launch_us=12,
+    cache_bytes=(2**15, 2**19),
+    cache_line_bytes=64,
+    read_gbps=(Point(2**16, 400), Point(2**20, 200), Point(2**24, 100), Point(2**28, 25)),
+    latency_ns=(),
+    stride_ns=(),
 )
 CODE = CaseCode(
     (Stage("exported", "module {}"), Stage("fold-pad", "module {}")),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 from support import made_up
-from support.made_up import ENVIRONMENT, case, failed, kernel
+from support.made_up import CEILINGS, ENVIRONMENT, case, failed, kernel
 
 from stridewise.passes.artifact import Listing, Stage
 from stridewise.passes.signatures.spec import TensorSpec
@@ -34,6 +34,9 @@ CODE = CaseCode(
 )
 
 
+EXTRAS = {"ceilings": {CEILINGS.device: CEILINGS}}
+
+
 def _model():
     stem = kernel(
         "conv_7x7_0123abcd",
@@ -49,7 +52,7 @@ def _model():
     samples = tuple(480.0 + n * n % 41 for n in range(40))
     kernels = (
         kernel("pack_image_89abcdef", 200, "copy", module="stem.conv", bytes=900_000),
-        replace(stem, timing=Timing((samples,))),
+        replace(stem, timing=Timing((samples,)), roof=CEILINGS.roof_of(stem.dispatch)),
         kernel("conv_3x3_4567abcd", 250, module="layer1.0.conv1", schedule="winograd", tuned=True),
         kernel("main_dispatch_3_pooling_4x64_f32", 50, module="pool"),
         kernel("fill_00000000", None, "copy"),
@@ -85,7 +88,9 @@ def in_colour(monkeypatch):
 @pytest.fixture
 def save(tmp_path):
     def save(cases, name="run.swp", code=None, **environment):
-        Profile(replace(ENVIRONMENT, **environment), cases, code or {}).save(tmp_path / name)
+        Profile(replace(ENVIRONMENT, **environment), cases, code or {}, extras=EXTRAS).save(
+            tmp_path / name
+        )
         return tmp_path / name
 
     return save

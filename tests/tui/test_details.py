@@ -53,3 +53,15 @@ async def test_a_failed_case_shows_its_reason(dashboard, run):
         assert "the compiler crashed" in user.line("reason")
         await user.press("2")
         assert "holds no IR" in user.screen
+
+
+async def test_the_roofline_marks_the_kernel_beside_the_bandwidth_curve(dashboard, run):
+    async with dashboard(run, size=(130, 40)) as user:
+        assert "60%" in user.line("conv_7x7")
+        await user.press("tab", "enter", "4")
+        assert "300 us for 60,000,000 operations at 200 GFLOP/s" in user.screen
+        assert "Read GB/s by working set" in user.screen
+        # In each plot, and in each legend.
+        assert user.screen.count("◆") == 4
+        await user.press("escape", "down", "enter", "4")
+        assert "No roofline" in user.screen

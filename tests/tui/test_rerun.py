@@ -43,6 +43,19 @@ async def test_a_child_that_dies_is_reported(dashboard, run, monkeypatch):
         assert "[b]no\\x1b" in user.screen
 
 
+async def test_tuning_comes_before_the_run(dashboard, run, monkeypatch):
+    script = "import sys; print('asked to', *sys.argv[1:5])"
+    monkeypatch.setattr(child, "PROGRAM", (sys.executable, "-c", script))
+    async with dashboard(run) as user:
+        await user.press("t")
+        await finish(user)
+        assert (
+            0
+            < user.screen.index("asked to tune --target cpu conv")
+            < user.screen.index("asked to run")
+        )
+
+
 async def test_closing_ends_the_child(dashboard, run, monkeypatch, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     script = f"import signal; f = open({str(pipe)!r}, 'w'); signal.alarm(60); signal.pause()"

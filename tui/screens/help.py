@@ -21,10 +21,11 @@ _SECTIONS: dict[str, list[Fact]] = {
         ("x", "Go to the next wrong or failed case."),
     ],
     "A case or a kernel": [
-        ("1 2 3", "Choose a tab."),
+        ("1 2 3 4", "Choose a tab."),
         ("/ n N", "Search the code, and go to the next or previous match."),
         ("w", "Show the whole IR after a pass, or only what changed."),
         ("r c", "Re-run the case on this machine, or copy its command."),
+        ("t", "Tune the case on this machine, then re-run it."),
         ("escape", "Go back."),
     ],
     "The dashboard": [
@@ -39,6 +40,7 @@ _SECTIONS: dict[str, list[Fact]] = {
         ("≈", "An estimate. GFLOP/s and GB/s count the problem's operations and bytes."),
         ("share", "Of calls x median. Bars are drawn against the longest."),
         ("═══", "Time in copies: kernels that only move, pad, fill or pack data."),
+        ("roofline", "The least time that the device's ceilings allow, over the median."),
         ("vs torch", "Torch's median over ours. Above 1, stridewise is faster."),
     ],
 }

@@ -2,17 +2,22 @@
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
-from textual.widgets import Footer, TabbedContent, TabPane
+from textual.widgets import Footer, Static, TabbedContent, TabPane
 
+from stridewise.errors import StridewiseError
 from stridewise.passes.artifact import Listing
+from stridewise.runtime_bench.profiles.ceilings import ceilings_in
+from stridewise.runtime_bench.profiles.ceilings_table import ceiling_facts
 from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.tui import descriptions
+from stridewise.tui.cells import plain
 from stridewise.tui.code_lines import listing_lines
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.detail import DetailPage
-from stridewise.tui.tables.kernels import KernelRow
+from stridewise.tui.tables.kernels import KernelRow, kernel_rows
 from stridewise.tui.tables.operands import OPERAND_TABLE
-from stridewise.tui.themes import COMPUTE, COPY
+from stridewise.tui.themes import COMPUTE, COPY, MUTED
+from stridewise.tui.widgets.ceiling_plots import BandwidthPlot, RooflinePlot
 from stridewise.tui.widgets.code_panel import CodePanel
 from stridewise.tui.widgets.facts import Facts
 from stridewise.tui.widgets.headlines import Headlines
@@ -20,6 +25,11 @@ from stridewise.tui.widgets.histogram import Histogram
 from stridewise.tui.widgets.sample_sequence import SampleSequence
 from stridewise.tui.widgets.small_table import SmallTable
 from stridewise.tui.widgets.title_bar import TitleBar
+
+_NO_ROOF = (
+    "No roofline: the device had not been probed, or the kernel's bytes are not known, or it uses "
+    "matrix units, whose peak is not probed."
+)
 
 
 class KernelScreen(DetailPage):
@@ -45,7 +55,30 @@ class KernelScreen(DetailPage):
                     yield Facts("Static resources, from the compiler", resources)
             yield TabPane("2 IR", CodePanel("mlir", id="ir"))
             yield TabPane("3 Assembly", CodePanel("assembly", id="assembly"))
+            with TabPane("4 Roofline"), VerticalScroll():
+                yield from self._roofline()
         yield Footer(compact=True)
+
+    def _roofline(self) -> ComposeResult:
+        kernel = self.kernel
+        if not kernel.roof:
+            yield Static(plain(_NO_ROOF, MUTED), classes="panel")
+            return
+        try:
+            extras = self.profile.reader.extras()
+        except StridewiseError as error:
+            self.complain(error)
+            extras = {}
+        ceilings = ceilings_in(extras, self.case.device or self.profile.environment.device)
+        yield Facts(
+            "The least time that the device allows", descriptions.roof_facts(kernel, kernel.roof)
+        )
+        with Horizontal(classes="ceilings"):
+            yield RooflinePlot(kernel.roof, kernel, kernel_rows(self.case))
+            if ceilings:
+                yield BandwidthPlot(ceilings.read_gbps, kernel)
+        if ceilings:
+            yield Facts("The device's ceilings", ceiling_facts(ceilings))
 
     def on_mount(self) -> None:
         listing = self.read_code(self.case).listings.get(self.kernel.dispatch.name, Listing())

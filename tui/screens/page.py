@@ -16,6 +16,7 @@ from stridewise.tui.screens.rerun import RerunScreen
 class Page(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "rerun", "Re-run", tooltip="Run the selected case again, on this machine"),
+        Binding("t", "rerun(True)", "Tune", tooltip="Tune the selected case, then run it again"),
         Binding("c", "copy_command", "Copy", tooltip="Copy the command that runs this case"),
     ]
 
@@ -24,9 +25,9 @@ class Page(Screen[None]):
         self.profile = profile
         self.case = case
 
-    def action_rerun(self) -> None:
+    def action_rerun(self, tune: bool = False) -> None:
         if (arguments := self._arguments()) and self.case:
-            self.app.push_screen(RerunScreen(arguments, self.case, self.profile.environment))
+            self.app.push_screen(RerunScreen(arguments, self.case, self.profile.environment, tune))
 
     def action_copy_command(self) -> None:
         if arguments := self._arguments():

@@ -1,4 +1,4 @@
-"""Runs a case again, and sets the result against the recorded one. The profile stays as it is."""
+"""Runs a case again, perhaps after tuning it, and sets the result against the recorded one."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -27,24 +27,29 @@ from stridewise.tui.themes import BAD, COMPUTE, DOUBTFUL, MUTED
 
 # The dialog's frame, padding and scroll bar.
 _FRAME_WIDTH = 8
+_TUNING = "Searching schedules, for about 30 s…"
+_RUNNING = "Compiling, verifying and timing…"
 
 
 class RerunScreen(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss", "Close")]
 
-    def __init__(self, arguments: Sequence[str], case: CaseResult, environment: Environment):
+    def __init__(
+        self, arguments: Sequence[str], case: CaseResult, environment: Environment, tune: bool
+    ) -> None:
         super().__init__()
         self._arguments = arguments
+        self._tuning = ["tune", *arguments[1:]] if tune else None
         self._case = case
         self._environment = environment
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as dialog:
-            dialog.border_title = "Re-run"
+            dialog.border_title = "Tune" if self._tuning else "Re-run"
             dialog.border_subtitle = "esc stops it"
-            yield Static(plain(f"$ {shell_line(self._arguments)}", COMPUTE))
+            yield Static(plain(f"$ {shell_line(self._tuning or self._arguments)}", COMPUTE))
             # No spinner: drawing one would take time from the kernels that are being timed.
-            yield Static(plain("Compiling, verifying and timing…", MUTED), id="outcome")
+            yield Static(plain(_TUNING if self._tuning else _RUNNING, MUTED), id="outcome")
             yield Static(id="output")
 
     def on_mount(self) -> None:
@@ -54,10 +59,16 @@ class RerunScreen(ModalScreen[None]):
     async def _run_again(self) -> None:
         columns, output = min(self.app.size.width, 110) - _FRAME_WIDTH, ""
         try:
+            if self._tuning:
+                status, output = await run_stridewise(self._tuning, columns)
+                if status:
+                    raise StridewiseError(f"Tuning ended with status {status}.")
+                self.query_one("#outcome", Static).update(plain(_RUNNING, MUTED))
             with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
                 path = Path(folder, "again.swp")
                 arguments = [*self._arguments, "--output", str(path)]
-                status, output = await run_stridewise(arguments, columns)
+                status, table = await run_stridewise(arguments, columns)
+                output = "\n".join(filter(None, (output, table)))
                 again = Profile.load(path, code=False) if path.exists() else None
             failure = plain(f"The run ended with status {status} and no result.", BAD)
             outcome = list(self._outcome(again)) if again and again.cases else [failure]

@@ -32,6 +32,7 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
         Column("share of time", cost_us, share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda c: c.median_us, units.duration),
         Column("vs torch", lambda c: c.speed_against_torch, _speed, 8, numeric=True),
+        number_column("roofline", lambda c: c.roofline, units.percent, 8),
         Column("copies", lambda c: c.copy_share, _copies, 6, numeric=True),
         number_column("calls", lambda c: c.calls, "{:,}".format, 6),
         number_column("p90", lambda c: c.p90_us, units.duration),

@@ -8,6 +8,7 @@ from textual.content import Content
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.results import CaseResult, Timing
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
@@ -29,6 +30,8 @@ class KernelRow:
     calls: int
     share: float | None
     largest_share: float
+    roof: Roof | None
+    roofline: float | None
 
     @property
     def is_copy(self) -> bool:
@@ -64,8 +67,8 @@ class KernelRow:
         return " ".join(map(layout_of, self.dispatch.operands))
 
     @property
-    def tuning(self) -> str | None:
-        return "tuned" if self.dispatch.tuned else self.dispatch.schedule and "untuned"
+    def bound(self) -> str | None:
+        return self.roof.bound if self.roof else None
 
     def _billions_a_second(self, amount: int | None) -> float | None:
         return amount / self.median_us / 1e3 if amount and self.median_us else None
@@ -76,7 +79,16 @@ def kernel_rows(case: CaseResult) -> list[KernelRow]:
     shares = [case.share_of(kernel) if timed else None for kernel in case.kernels]
     largest = max((share or 0 for share in shares), default=0)
     return [
-        KernelRow(launch, k.dispatch, k.timing if timed else None, case.count, share, largest)
+        KernelRow(
+            launch,
+            k.dispatch,
+            k.timing if timed else None,
+            case.count,
+            share,
+            largest,
+            k.roof,
+            k.roofline if timed else None,
+        )
         for launch, (k, share) in enumerate(zip(case.kernels, shares), start=1)
     ]
 
@@ -109,14 +121,16 @@ KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
         Column("kernel", lambda k: k.dispatch.name, _name),
         Column("share of case", lambda k: k.share, _share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda k: k.median_us, units.duration),
+        number_column("roofline", lambda k: k.roofline, units.percent, 8),
         Column("kind", lambda k: k.dispatch.kind, _kind, 8),
         number_column("launch", lambda k: k.launch, str, 6),
         number_column("calls", lambda k: k.calls, "{:,}".format, 6),
         number_column("p90", lambda k: k.p90_us, units.duration),
         number_column(f"{ESTIMATE}GFLOP/s", lambda k: k.gflops, units.figure),
         number_column(f"{ESTIMATE}GB/s", lambda k: k.gbps, units.figure, 5),
+        text_column("bound", lambda k: k.bound, MUTED),
         text_column("module", lambda k: k.dispatch.module),
-        text_column("schedule", lambda k: k.tuning, MUTED),
+        text_column("schedule", lambda k: k.dispatch.tuning, MUTED),
         text_column("layouts", lambda k: k.layouts, MUTED),
         text_column("shapes", lambda k: k.shapes, MUTED),
     ],

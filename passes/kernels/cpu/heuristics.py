@@ -20,18 +20,18 @@ _TILINGS_FOR_EACH_LANE = 2
 
 @functools.lru_cache(maxsize=1024)
 def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> CpuSchedule:
-    whole = _cheapest(problem, target, winograd)
+    whole = cheapest(problem, target, winograd)
     wanted = ceil_div(whole.packed_bytes, LAST_LEVEL_BYTES * target.cores)
     if wanted > 1 and isinstance(problem, ConvProblem) and problem.computes == "filter":
         counts = (n for n in range(wanted, 4 * wanted) if can_slice(problem, n))
         if slices := next(counts, None):
-            schedule = _cheapest(batch_slice(problem, slices), target, winograd).schedule
+            schedule = cheapest(batch_slice(problem, slices), target, winograd).schedule
             if schedule.splits == 1:
                 return replace(schedule, slices=slices)
     return whole.schedule
 
 
-def _cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
+def cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
     best: Estimate | None = None
     for least, tiling in promising_tilings(problem, target, winograd):
         if best and least / target.cores > best.cycles:
@@ -89,7 +89,7 @@ def block_sizes(tiling: Tiling, axis: str) -> list[int]:
     nest = tiling.nest
     extent = nest.extents[axis]
     unit = tiling.tile.get(axis, 1) * tiling.unroll.get(axis, 1)
-    if (axis in "ck" and axis not in tiling.tile) or (nest.winograd and axis in "ck"):
+    if axis in "ck" and (nest.winograd or axis not in tiling.tile):
         # These are the lanes of a copy or a transform.
         unit = max(unit, tiling.target.lanes) if axis == tiling.lane else tiling.target.lanes
     counts = {*range(1, 9), *(n << shift for n in (5, 6, 7, 8) for shift in range(24))}

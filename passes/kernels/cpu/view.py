@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from iree.compiler.dialects import memref
+from iree.compiler.dialects import memref, vector
 
 from stridewise.passes.kernels.builder import Buffer, Builder, Value
 from stridewise.passes.kernels.epilogue import apply_epilogue
@@ -26,6 +26,10 @@ class CpuBuilder(Builder):
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Into L2. It never faults, wherever `at` points."""
         memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
+
+    def stream(self, value: Value, memory: Value, at: Index) -> None:
+        """Stores a whole register past the caches. `at` has to be aligned to one."""
+        vector.store(value, memory, [self.address(at)], nontemporal=True, alignment=4 * self.lanes)
 
     def scratch(self, elements: int) -> Buffer:
         """Memory of this thread's own. It is not cleared between workgroups."""

@@ -78,7 +78,7 @@ def choose_portable_schedule(problem: Problem, target: GpuTarget) -> GemmSchedul
         candidates = gemm_schedules(nest, target)
     else:
         return direct_schedule(nest, target)
-    return min(candidates, key=lambda s: _gemm_cost(gemm_for(nest, target, s), target))
+    return min(candidates, key=lambda s: gemm_cost(gemm_for(nest, target, s), target))
 
 
 def gemm_schedules(
@@ -88,7 +88,7 @@ def gemm_schedules(
     for block, tile in _MATRIX_BLOCKS if unit else _FMA_BLOCKS:
         depths = (32, 16) if unit else (8,) if tile == (8, 8) else (16, 8)
         gemms = (gemm_for(nest, target, GemmSchedule(block, tile, n, unit)) for n in depths)
-        if gemm := next((gemm for gemm in gemms if _fits(gemm, target)), None):
+        if gemm := next((gemm for gemm in gemms if gemm_fits(gemm, target)), None):
             threads = math.prod(gemm.grid.values()) * gemm.threads
             wanted = 2 * _COMPUTING_THREADS * target.processors
             yield replace(gemm.schedule, splits=_splits(nest, threads, wanted, gemm.size(DEPTH)))
@@ -100,7 +100,7 @@ def _accesses(gemm: Gemm) -> float:
     return sum(side / gemm.width(tensor) for side, tensor in operands) / gemm.threads
 
 
-def _fits(gemm: Gemm, target: GpuTarget) -> bool:
+def gemm_fits(gemm: Gemm, target: GpuTarget) -> bool:
     sums = math.prod(gemm.schedule.block) / gemm.threads
     # Each access in flight holds its data and its address.
     live = sums + 3 * _accesses(gemm) * gemm.schedule.depth
@@ -117,7 +117,7 @@ def _splits(nest: Nest, threads: int, wanted_threads: int, steps: int) -> int:
     return max(filling, ceil_div(steps, _LONGEST_SUM))
 
 
-def _gemm_cost(gemm: Gemm, target: GpuTarget) -> float:
+def gemm_cost(gemm: Gemm, target: GpuTarget) -> float:
     """Issue slots on the busiest multiprocessor, counting padded rows and columns."""
     schedule = gemm.schedule
     sums = math.prod(schedule.block) / gemm.threads

@@ -1,7 +1,6 @@
 """The launch that moves the blocks, once their offsets are known to be sound."""
 
-from iree.compiler.dialects import vector
-
+from stridewise.passes.kernels.cpu.view import CpuBuilder
 from stridewise.passes.kernels.index import UNBOUNDED, Index
 from stridewise.passes.kernels.ragged.batch import Batch, Move, cpu_tiles, gpu_blocks
 
@@ -88,6 +87,7 @@ def _near_the_end(batch: Batch, move: Move, lanes: int, limit: Index) -> None:
 def _long_copy(batch: Batch, move: Move, target: Index, lanes: int) -> None:
     """Stores are aligned, but for the first and the last, which overlap their neighbours."""
     b, values, results = batch.b, batch.buffers["values"], batch.buffers["results"]
+    assert isinstance(b, CpuBuilder)
     line, last = _LINE_BYTES // batch.kind.value_bytes, move.count - lanes
     target = b.variable(b.value(target), 0, UNBOUNDED)
 
@@ -105,8 +105,6 @@ def _long_copy(batch: Batch, move: Move, target: Index, lanes: int) -> None:
         last_line = last - b.remainder(target + last, line)
         copy(aligned, first_line)
         for at in b.loop(first_line, last_line, step=lanes):
-            where = results.memref, [b.address(target + at)]
-            words = values.load(move.source + at, lanes)
-            vector.store(words, *where, nontemporal=True, alignment=lanes * batch.kind.value_bytes)
+            b.stream(values.load(move.source + at, lanes), results.memref, target + at)
         copy(last_line, last)
     results.store(values.load(move.source + last, lanes), target + last)

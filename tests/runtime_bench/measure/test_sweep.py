@@ -130,7 +130,7 @@ def test_a_cluster_loses_and_doubles_no_case_when_a_worker_is_killed(tmp_path):
         try:
             cluster.wait_for_workers(2, timeout=120)
             some, cases = jobs(8), []
-            for case, _ in run_on_cluster(address, None, some, QUICK, print):
+            for case, _ in run_on_cluster(address, None, {}, some, QUICK, print):
                 cases.append(case)
                 workers[0].send_signal(signal.SIGKILL)
         finally:

@@ -1,0 +1,1 @@
+"""What can be tuned, its candidates, and the file that keeps the winners."""

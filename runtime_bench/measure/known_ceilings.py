@@ -1,0 +1,62 @@
+"""A device's ceilings, probed once and then kept in the cache folder."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from stridewise.errors import StridewiseError
+from stridewise.files import replacing
+from stridewise.passes.compiler.cache import cache_folder
+from stridewise.passes.compiler.presence import has_compiler
+from stridewise.passes.targets import CpuTarget, Target
+from stridewise.runtime_bench.measure.probes import measure_ceilings
+from stridewise.runtime_bench.profiles.ceilings import Ceilings
+from stridewise.runtime_bench.runtime.devices import absent_cpu_features
+from stridewise.runtime_bench.runtime.opening import device_name, find_target
+from stridewise.serialization import from_json, to_json
+
+
+def known_ceilings(
+    target: Target, device: str | None, tell: Callable[[str], None]
+) -> Ceilings | None:
+    """Probes the device if it has not been. A run goes on without ceilings if that fails."""
+    name = device_name(target, device)
+    threads = torch.get_num_threads() if isinstance(target, CpuTarget) else None
+    with suppress(OSError, ValueError, TypeError):
+        return from_json(Ceilings, json.loads(_path(name, target.backend, threads).read_bytes()))
+    if os.environ.get("STRIDEWISE_PROBE") == "0" or not has_compiler():
+        return None
+    from stridewise.passes.compiler.standalone import compile_probes
+
+    tell(f"Probing {name}, this once.")
+    try:
+        # The ceilings are the device's, even if the binaries to be run are for a plainer one.
+        own = find_target(target.backend, device)
+        ceilings = measure_ceilings(compile_probes(own), None if threads else device)
+    except StridewiseError as error:
+        tell(f"There will be no roofline, since the probes failed: {error}")
+        return None
+    remember(ceilings, tell)
+    return ceilings
+
+
+def remember(ceilings: Ceilings, tell: Callable[[str], None]) -> None:
+    path = _path(ceilings.device, ceilings.target.partition(":")[0], ceilings.threads)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(to_json(ceilings)))
+    except OSError as error:
+        tell(f"cannot write to the cache in {path.parent}: {error.strerror}")
+
+
+def _path(device: str, backend: str, threads: int | None) -> Path:
+    # Virtual machines of several generations may share one name.
+    features = sorted(absent_cpu_features()) if threads else []
+    digest = hashlib.sha256(json.dumps([device, backend, threads, features]).encode()).hexdigest()
+    return cache_folder() / "probes" / f"{digest[:16]}.json"

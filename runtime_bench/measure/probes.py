@@ -1,0 +1,174 @@
+"""Runs the probe kernels, and reads a device's ceilings from their times."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Self
+
+import torch
+
+from stridewise.machine import require_memory
+from stridewise.passes import probing
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.probing import LINKS_IN_A_TURN, Plan
+from stridewise.passes.signatures.tensors import empty
+from stridewise.passes.targets import CpuTarget
+from stridewise.runtime_bench.measure.cache_levels import (
+    Ring,
+    implied_caches,
+    implied_line,
+    link_pairs,
+    link_rings,
+)
+from stridewise.runtime_bench.measure.timing import Call
+from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
+from stridewise.runtime_bench.runtime.gpu_session import GpuSession
+from stridewise.runtime_bench.runtime.kernel import Kernel
+
+# Long beside a launch, and short enough that some samples meet no other load.
+_SAMPLE_SECONDS = 0.002
+# A shared machine is slow for seconds at a time, so each figure is the best of several visits.
+_VISITS = 4
+_VISIT_SECONDS = 0.012
+# Mesa's software driver ends any loop after 65,535 turns, silently.
+_MOST_GPU_TURNS = 60_000
+_TOO_SLOW_TO_REVISIT = 0.05
+_ALIGNMENT_BYTES = 2**21
+
+
+class _Loaded:
+    """A kernel, with its data where it runs."""
+
+    def __init__(self, kernel: Kernel, data: torch.Tensor) -> None:
+        self.kernel, self.session = kernel, kernel.session
+        interface = kernel.artifact.manifest.interface
+        if isinstance(self.session, GpuSession):
+            self._data = self.session.resident(len(interface.inputs) - 1, data)
+        else:
+            self._data, self._outputs = data, list(map(empty, interface.outputs))
+
+    def bind(self, plan: Plan[int] | None) -> Call:
+        plans = [torch.tensor(plan, dtype=torch.int32, device="cpu")] if plan else []
+        if isinstance(session := self.session, GpuSession):
+            return session.call_on([*(session.resident(0, each) for each in plans), self._data])
+        return partial(session.run, [*plans, self._data], self._outputs)
+
+
+class _Probe:
+    """One kernel under one plan, and its best time so far."""
+
+    def __init__(self, loaded: _Loaded, plan: Plan[int] | None) -> None:
+        """`plan.turns` is the fewest that cover the working set."""
+        self._loaded, self._plan, self._best = loaded, plan, math.inf
+
+    def calibrate(self, launch: float) -> Self:
+        """Takes more turns until a call is long enough to time."""
+        most = _MOST_GPU_TURNS if isinstance(self._loaded.session, GpuSession) else 2**30
+        while (seconds := min(self.visit(0)) - launch) < _SAMPLE_SECONDS / 2:
+            if not self._plan or self._plan.turns >= most:
+                break
+            growth = math.ceil(_SAMPLE_SECONDS / max(seconds, launch / 4))
+            self._plan = self._plan._replace(turns=min(self._plan.turns * growth, most))
+            self._best = math.inf
+        return self
+
+    def visit(self, seconds: float = _VISIT_SECONDS) -> list[float]:
+        if _TOO_SLOW_TO_REVISIT < self._best < math.inf:
+            return [self._best]
+        samples = _samples(self._loaded.bind(self._plan), seconds)
+        self._best = min(self._best, *samples)
+        return samples
+
+    def turn_ns(self, launch: float) -> float:
+        seconds = max(self._best - launch, self._best / 2)
+        return 1e9 * seconds / (self._plan.turns if self._plan else 1)
+
+    def rate(self, launch: float) -> float:
+        """Billions of its operations, or else of its bytes, in a second."""
+        (dispatch,) = self._loaded.kernel.dispatches
+        return (dispatch.flops or dispatch.bytes or 0) / self.turn_ns(launch)
+
+
+def _samples(call: Call, seconds: float) -> list[float]:
+    call()
+    samples, deadline = list[float](), time.perf_counter() + seconds
+    while not samples or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceilings:
+    kernels = {artifact.manifest.name: Kernel(artifact, device) for artifact in artifacts}
+    fma, read, chase = (kernels[name] for name in (probing.FMA, probing.READ, probing.CHASE))
+    target = read.artifact.manifest.target
+    require_memory(2 * probing.largest_bytes(target), "the probes")
+    ones = torch.ones(_data_elements(read), dtype=torch.float32, device="cpu")
+    start = torch.full((_data_elements(fma),), 0.5, dtype=torch.float32, device="cpu")
+    links = _aligned_zeros(_data_elements(chase))
+
+    idle = _Probe(_Loaded(chase, links), Plan(0, 0, 0, 0)).visit(5 * _VISIT_SECONDS)
+    launch = min(idle)
+    peak = _Probe(_Loaded(fma, start), Plan(1, 0, 0, 0)).calibrate(launch)
+    copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None)
+    reading, plans = _Loaded(read, ones), probing.read_plans(target)
+    reads = {size: _Probe(reading, plan).calibrate(launch) for size, plan in plans}
+    shared = None
+    if kernel := kernels.get(probing.SHARED):
+        size = probing.SHARED_ELEMENTS
+        shared = _Probe(_Loaded(kernel, ones[:size]), Plan(1, size - 1, size // 2, 0)).calibrate(
+            launch
+        )
+    for _ in range(_VISITS):
+        for probe in (copy, *reads.values(), *filter(None, [shared])):
+            probe.visit()
+            peak.visit(_VISIT_SECONDS / 2)
+
+    curve = tuple(Point(size, probe.rate(launch)) for size, probe in reads.items())
+    latencies = _latencies(chase, links, link_rings(links.numpy()), launch)
+    caches = implied_caches(latencies)
+    span = 8 * caches[0] if caches else 2**18
+    pairs = _latencies(chase, links, link_pairs(links.numpy(), span), launch)
+    return Ceilings(
+        device=fma.session.device_name,
+        target=target.name,
+        threads=torch.get_num_threads() if isinstance(target, CpuTarget) else None,
+        measured=datetime.now(UTC).isoformat(timespec="seconds"),
+        peak_gflops=peak.rate(launch),
+        dram_gbps=max(curve[-1].value, copy.rate(launch)),
+        copy_gbps=copy.rate(launch),
+        shared_gbps=shared.rate(launch) if shared else None,
+        launch_us=1e6 * statistics.median(idle),
+        cache_bytes=caches,
+        cache_line_bytes=implied_line(pairs),
+        read_gbps=curve,
+        latency_ns=latencies,
+        stride_ns=pairs,
+    )
+
+
+def _data_elements(kernel: Kernel) -> int:
+    return kernel.artifact.manifest.interface.inputs[-1].elements
+
+
+def _aligned_zeros(elements: int) -> torch.Tensor:
+    """Zen predicts an L1 way from a hash of the address, which collides across a round boundary."""
+    spare = torch.zeros(elements + _ALIGNMENT_BYTES // 4, dtype=torch.int32, device="cpu")
+    return spare[-spare.data_ptr() % _ALIGNMENT_BYTES // 4 :][:elements]
+
+
+def _latencies(
+    kernel: Kernel, links: torch.Tensor, rings: dict[int, Ring], launch: float
+) -> tuple[Point, ...]:
+    loaded = _Loaded(kernel, links)
+    probes = {
+        size: _Probe(loaded, Plan(-(-length // LINKS_IN_A_TURN), 0, 0, start)).calibrate(launch)
+        for size, (start, length) in rings.items()
+    }
+    for probe in [*probes.values()] * _VISITS:
+        probe.visit()
+    return tuple(Point(size, p.turn_ns(launch) / LINKS_IN_A_TURN) for size, p in probes.items())

@@ -1,0 +1,1 @@
+"""Races candidate schedules on a device."""

@@ -1,0 +1,33 @@
+"""Tuning from Python, where there is no command to print a table."""
+
+import logging
+import warnings
+
+from stridewise.errors import StridewiseError
+from stridewise.passes.artifact import Options
+from stridewise.passes.export.program import Program
+from stridewise.passes.targets import Target
+from stridewise.passes.tuning.discovery import tasks_in
+from stridewise.passes.tuning.store import stored_tuning
+from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
+
+_log = logging.getLogger("stridewise")
+
+
+def tune_program(
+    program: Program,
+    target: Target,
+    options: Options,
+    device: str | None,
+    budget: float | None,
+    again: bool = True,
+) -> None:
+    """Without `again`, problems that have a stored result are left as they are."""
+    check_budget(budget)
+    tasks = in_tuning_order([tasks_in(program, 1, target, options)], budget)
+    tasks = [task for task in tasks if again or not stored_tuning(task.key, target.device_name)]
+    for task, outcome in Tuner(device).run(tasks, budget):
+        if isinstance(outcome, StridewiseError):
+            warnings.warn(f"{task.label} is not tuned: {outcome}", stacklevel=3)
+        else:
+            _log.info("tuned %s: %.2fx of %d tried", task.label, outcome.speed_up, outcome.tried)

@@ -1,0 +1,65 @@
+"""Where a search gets its candidates: from the compiler as it goes, or ready-made from a bundle."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Set
+from pathlib import Path
+from typing import Protocol
+
+from stridewise.errors import StridewiseError
+from stridewise.passes.archive import read_artifact
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.tuning.tasks import Task
+from stridewise.workers import Pool
+
+Built = Artifact | StridewiseError
+
+
+class Supply(Protocol):
+    @property
+    def default(self) -> str: ...
+
+    def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
+        """What to try next, when the fraction `progress` of the time is used. It may repeat."""
+
+    def build(self, schedules: Sequence[str]) -> list[Built]: ...
+
+
+class CompilingSupply:
+    """First other kinds of schedule, and then more and more the neighbours of the best so far."""
+
+    def __init__(self, task: Task, pool: Pool, earlier_winner: str | None) -> None:
+        from stridewise.passes.tuning.candidates import first_schedules
+
+        self._task, self._pool = task, pool
+        self.default, *self._first = first_schedules(task.problem, task.target, task.options)
+        self._first[:0] = [earlier_winner] if earlier_winner else []
+        self._nearby: dict[str, list[str]] = {}
+
+    def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
+        from stridewise.passes.tuning.candidates import nearby_schedules
+
+        first = (schedule for schedule in self._first if schedule not in tried)
+        if progress < 0.4:
+            yield from first
+        if best not in self._nearby:
+            self._nearby[best] = nearby_schedules(self._task.problem, self._task.target, best)
+        yield from self._nearby[best]
+        yield from first
+        yield from itertools.chain(*reversed(self._nearby.values()))
+
+    def build(self, schedules: Sequence[str]) -> list[Built]:
+        from stridewise.passes.tuning.discovery import build_candidate
+
+        return list(self._pool.map(build_candidate, [(self._task, each) for each in schedules]))
+
+
+class BundledSupply:
+    def __init__(self, path: Path, members: Mapping[str, int]) -> None:
+        self._path, self._members = path, members
+        self.default = next(iter(members))
+
+    def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
+        return iter(self._members)
+
+    def build(self, schedules: Sequence[str]) -> list[Built]:
+        return [read_artifact(self._path, self._members[schedule]) for schedule in schedules]

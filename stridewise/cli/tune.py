@@ -1,0 +1,104 @@
+"""`stridewise tune`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stridewise.cli import common
+from stridewise.cli.common import FAILURE, complain
+from stridewise.errors import InvalidValueError, StridewiseError
+from stridewise.files import check_writable
+
+if TYPE_CHECKING:
+    from stridewise.cli.inputs import Source
+    from stridewise.passes.artifact import Options
+    from stridewise.passes.targets import Target
+    from stridewise.passes.tuning.tasks import Task
+
+
+def tune(
+    words: common.WorkloadWords,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For all kernels together. By default, 30 for each."),
+    ] = None,
+    target: common.TargetName = None,
+    device: common.DeviceName = None,
+    winograd: common.Winograd = True,
+    output: Annotated[
+        Path | None, typer.Option(help="Add the winners to this .swt file too, to carry elsewhere.")
+    ] = None,
+    pattern: common.Filter = None,
+    sample: common.Sample = None,
+    seed: common.Seed = 0,
+    batch: common.BatchSize = None,
+    dtype: common.Dtype = None,
+    layouts: common.Layouts = None,
+    cluster: common.Cluster = None,
+) -> None:
+    """Search each kernel's schedules, and store the winners for later compiles."""
+    from stridewise.cli.inputs import bundle_among, read_sources, selection_of
+    from stridewise.cli.tuning_report import print_results, reporting_progress
+    from stridewise.passes.artifact import Options
+    from stridewise.passes.tuning.store import TuningFile, own_path
+    from stridewise.passes.tuning.tasks import bundled_tasks
+    from stridewise.runtime_bench.runtime.opening import default_target, find_target
+    from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
+    from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
+
+    check_budget(budget)
+    if output:
+        check_writable(output)
+        TuningFile(output).all()
+    selection = selection_of(pattern, batch, dtype, sample, seed, layouts)
+    bundle, unread = bundle_among(words), False
+    carried = bundled_tasks(bundle) if bundle and not (target or cluster) else ()
+    if carried:
+        chosen = selection.among(carried, lambda each: (each.task.label, None))
+        tasks = in_tuning_order([[each.task for each in chosen]], budget)
+    else:
+        sources, workload = read_sources(words, selection)
+        unread = bool(workload.errors)
+        found = _found_in(sources, find_target(target, device), Options(winograd=winograd))
+        tasks = in_tuning_order(found, budget)
+    if not tasks:
+        raise InvalidValueError(f"{words[0]} holds no convolution or matrix product to tune")
+    results = []
+    with reporting_progress(len(tasks)) as report:
+        if cluster:
+            name = target or default_target(device)
+            outcomes = tune_on_cluster(cluster, name, device, tasks, budget, complain)
+        else:
+            members = {each.task.key: each.members for each in carried}
+            outcomes = Tuner(device, report, bundle if carried else None, members).run(
+                tasks, budget
+            )
+        for task, outcome in outcomes:
+            if cluster:
+                report(task, 0, 1)
+            if output and not isinstance(outcome, StridewiseError):
+                TuningFile(output).add([outcome])
+            results.append((task, outcome))
+    print_results(results, unreached=len(results) < len(tasks), path=output or own_path())
+    if unread or any(isinstance(outcome, StridewiseError) for _, outcome in results):
+        raise typer.Exit(FAILURE)
+
+
+def _found_in(
+    sources: Sequence["Source"], target: "Target", options: "Options"
+) -> Iterator[list["Task"]]:
+    """The costliest case first, as far as that is known without tracing it."""
+    from stridewise.passes.signatures.signature import Signature
+    from stridewise.passes.tuning.discovery import tasks_in
+    from stridewise.passes.tuning.tasks import rough_cost
+
+    def cost(source: "Source") -> int:
+        if not isinstance(signature := source.program, Signature):
+            return 0
+        nbytes = sum(spec.nbytes for spec in (*signature.arguments, *signature.results))
+        return source.count * rough_cost(signature.flops, nbytes)
+
+    for source in sorted(sources, key=cost, reverse=True):
+        yield tasks_in(source.program, source.count, target, options)
