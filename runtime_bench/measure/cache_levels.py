@@ -17,10 +17,8 @@ Links: TypeAlias = npt.NDArray[np.int32]
 _SMALLEST_BYTES = 4096
 # A line of 64 bytes has a word for each ring.
 _LINE_WORDS = 16
-_PAIR_BLOCK_BYTES = 512
-# By the bytes between a pair. All rings share their blocks, so that only the distance differs.
-_LOWER_WORD = {4: 0, 8: 2, 16: 3, 32: 5, 64: 6, 128: 8, 256: 9}
-# The rise from one point to the next that counts as a step.
+_STRIPE_BYTES = (8, 16, 32, 64, 128, 256)
+# The change from one point to the next that counts as a step.
 _CACHE_STEP, _LINE_STEP = 1.4, 1.15
 
 
@@ -39,15 +37,17 @@ def link_rings(links: Links) -> dict[int, Ring]:
     }
 
 
-def link_pairs(links: Links, span_bytes: int) -> dict[int, Ring]:
-    """For each distance, a ring of pairs of loads. The second is a hit if they share a line."""
-    count = min(span_bytes, links.nbytes) // _PAIR_BLOCK_BYTES
-    blocks = np.random.default_rng(0).permutation(count) * (_PAIR_BLOCK_BYTES // 4)
-    # Downwards, since prefetchers fetch the next line up.
-    return {
-        distance: _ring(links, (blocks[:, None] + [word + distance // 4, word]).ravel())
-        for distance, word in _LOWER_WORD.items()
-    }
+def link_stripes(links: Links, cache_bytes: int) -> dict[int, Ring]:
+    """For each width, a ring through the even stripes of one region and the odd ones of the next.
+
+    Either region nearly fills the cache. Both fit once a stripe is a whole line, and not before.
+    """
+    region = min(cache_bytes, links.nbytes // 2 // len(_STRIPE_BYTES)) * 7 // 8
+    rings, shuffled = {}, np.random.default_rng(0).permutation
+    for number, width in enumerate(_STRIPE_BYTES):
+        even = np.arange(0, region, 2 * width) + number * 2 * region
+        rings[width] = _ring(links, shuffled(np.concatenate([even, even + region + width])) // 4)
+    return rings
 
 
 def _ring(links: Links, places: npt.NDArray[np.int64]) -> Ring:
@@ -57,7 +57,9 @@ def _ring(links: Links, places: npt.NDArray[np.int64]) -> Ring:
 
 def implied_caches(latencies: Sequence[Point]) -> tuple[int, ...]:
     """The working sets after which latency rises most steeply."""
-    rises = [0, *(after / before for before, after in itertools.pairwise(_floor(latencies))), 0]
+    # A larger working set is never truly faster, so a point above a later one is noise.
+    floor = [min(later.value for later in latencies[at:]) for at in range(len(latencies))]
+    rises = [0, *(after / before for before, after in itertools.pairwise(floor)), 0]
     return tuple(
         point.bytes
         for point, earlier, rise, later in zip(latencies, rises, rises[1:], rises[2:])
@@ -65,12 +67,7 @@ def implied_caches(latencies: Sequence[Point]) -> tuple[int, ...]:
     )
 
 
-def implied_line(pairs: Sequence[Point]) -> int | None:
-    """The first distance at which a pair takes two misses."""
-    floor = _floor(pairs)
-    return next((p.bytes for p, value in zip(pairs, floor) if value > _LINE_STEP * floor[0]), None)
-
-
-def _floor(curve: Sequence[Point]) -> list[float]:
-    """Neither curve can truly fall, so a point above a later one is noise."""
-    return [min(later.value for later in curve[at:]) for at in range(len(curve))]
+def implied_line(stripes: Sequence[Point]) -> int | None:
+    """The width at which latency falls most steeply."""
+    fall, width = max((a.value / b.value, b.bytes) for a, b in itertools.pairwise(stripes))
+    return width if fall > _LINE_STEP else None

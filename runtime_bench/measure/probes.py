@@ -20,8 +20,8 @@ from stridewise.runtime_bench.measure.cache_levels import (
     Ring,
     implied_caches,
     implied_line,
-    link_pairs,
     link_rings,
+    link_stripes,
 )
 from stridewise.runtime_bench.measure.timing import Call
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
@@ -131,8 +131,8 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     curve = tuple(Point(size, probe.rate(launch)) for size, probe in reads.items())
     latencies = _latencies(chase, links, link_rings(links.numpy()), launch)
     caches = implied_caches(latencies)
-    span = 8 * caches[0] if caches else 2**18
-    pairs = _latencies(chase, links, link_pairs(links.numpy(), span), launch)
+    rings = link_stripes(links.numpy(), caches[0] if caches else 2**15)
+    stripes = _latencies(chase, links, rings, launch)
     return Ceilings(
         device=fma.session.device_name,
         target=target.name,
@@ -144,10 +144,10 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         shared_gbps=shared.rate(launch) if shared else None,
         launch_us=1e6 * statistics.median(idle),
         cache_bytes=caches,
-        cache_line_bytes=implied_line(pairs),
+        cache_line_bytes=implied_line(stripes),
         read_gbps=curve,
         latency_ns=latencies,
-        stride_ns=pairs,
+        stride_ns=stripes,
     )
 
 

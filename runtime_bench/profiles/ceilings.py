@@ -58,7 +58,7 @@ class Ceilings:
     cache_line_bytes: int | None
     # By working set, of all threads together.
     read_gbps: tuple[Point, ...]
-    # Of one dependent load, by working set, and by the distance within a pair of loads.
+    # Of one dependent load, by working set, and by the width of the stripes that it is spread over.
     latency_ns: tuple[Point, ...]
     stride_ns: tuple[Point, ...]
 

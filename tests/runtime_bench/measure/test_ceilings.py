@@ -26,9 +26,9 @@ def test_caches_end_where_latency_rises_most():
     assert implied_caches(curve[:4]) == ()
 
 
-def test_the_line_is_the_first_distance_that_misses_twice():
-    pairs = [Point(4 << n, value) for n, value in enumerate([2.5, 2.5, 2.6, 2.5, 3.7, 3.7])]
-    assert (implied_line(pairs), implied_line(pairs[:4])) == (64, None)
+def test_the_line_is_the_stripe_at_which_latency_falls():
+    stripes = [Point(8 << n, value) for n, value in enumerate([3.0, 3.3, 4.4, 2.0, 2.1])]
+    assert (implied_line(stripes), implied_line(stripes[:3])) == (64, None)
 
 
 def test_a_roof_takes_the_bandwidth_of_its_working_set():
