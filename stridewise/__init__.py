@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+# It has to be listening before any fork.
+from stridewise import forks  # noqa: F401
 from stridewise.errors import (
     CompileError,
     DeviceError,

@@ -63,11 +63,13 @@ def compile(
     `winograd=False` keeps to direct kernels, in which a NaN reaches only the outputs that read it.
     """
     resolved = find_target(target, device)
-    from stridewise.passes.compiler.driver import compile_program
+    from stridewise.passes.compiler.sources import compile_source
 
+    options = Options(winograd=winograd)
+    if isinstance(source, Signature) and args is None and kwargs is None:
+        return Kernel(compile_source(source, resolved, options), device)
     program = export(source, args, kwargs)
-    artifact = compile_program(program, resolved, Options(winograd=winograd))
-    return Kernel(artifact, device, program.model)
+    return Kernel(compile_source(program, resolved, options), device, program.model)
 
 
 def tune(

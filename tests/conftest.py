@@ -30,6 +30,15 @@ def own_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def workers_in_this_process(monkeypatch):
+    """Each takes seconds to start, which only the tests of their isolation need to pay."""
+    from stridewise import workers
+
+    monkeypatch.setattr(workers.Worker, "call", lambda self, function, *args: function(*args))
+    monkeypatch.setattr(workers.Pool, "map", lambda self, function, items: map(function, items))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vulkan") and not _present("vulkan"):
         if os.environ.get("STRIDEWISE_REQUIRE_VULKAN"):

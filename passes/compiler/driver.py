@@ -1,10 +1,10 @@
 """A program and a target to an artifact."""
 
 import io
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -32,10 +32,24 @@ _HALFWAY = "executable-targets"
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
 _LASTING_BYTECODE = 4
+# Verifying after each of IREE's passes takes a third of a compile. It catches bad lowerings of
+# these ops, while our own kernels are verified as they go in, and again halfway.
+_LEFT_TO_IREE = re.compile(r"torch\.aten\.(?!view\b)|torch\.operator|torch\.prims\.|linalg\.")
 
 
 def compile_program(
     program: Program, target: Target, options: Options, dump: Path | None = None
+) -> Artifact:
+    identity = (program.bytecode, program.name, program.interface, program.signature)
+    return compile_identified(identity, lambda: program, target, options, dump)
+
+
+def compile_identified(
+    identity: tuple[bytes, *tuple[object, ...]],
+    program: Callable[[], Program],
+    target: Target,
+    options: Options,
+    dump: Path | None,
 ) -> Artifact:
     """With any tuned schedules. From the cache, unless the folder `dump` is to get the code."""
 
@@ -49,13 +63,14 @@ def compile_program(
             for problem, schedule in artifact.manifest.tunings.items()
         )
 
-    afresh = partial(build, program, Compilation(target, options, tuned=tuned), dump)
+    def afresh() -> Artifact:
+        return build(program(), Compilation(target, options, tuned=tuned), dump)
+
     if dump:
         return afresh()
-    described = (program.name, program.interface, program.signature)
     assembler = ptxas_path() if target.backend == "cuda" else None
     settings = (target, options, compiler_flags(target), iree_version(), assembler)
-    return cached(cache_key(program.bytecode, *described, *settings), afresh, is_current)
+    return cached(cache_key(*identity, *settings), afresh, is_current)
 
 
 def build(
@@ -73,6 +88,7 @@ def build(
     stages = run_passes(module, STOCK_PIPELINE if options.stock else passes, compilation)
     # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
     as_text = "dense_resource<" in stages[-1].ir
+    checks = [] if _LEFT_TO_IREE.search(stages[-1].ir) else ["--verify=false"]
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         dumps = Path(folder)
         first_half = [
@@ -80,7 +96,7 @@ def build(
             "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode",
             f"--iree-hal-dump-executable-sources-to={dumps}",
         ]
-        module = parse_module(run_compiler(to_bytecode(module), [*flags, *first_half]))
+        module = parse_module(run_compiler(to_bytecode(module), [*flags, *checks, *first_half]))
         sources = read_sources(dumps)
         on_team = isinstance(target, CpuTarget) and not options.stock
         symbols, scratch_bytes = join_team(module) if on_team else ((), 0)
@@ -92,7 +108,7 @@ def build(
             f"--iree-hal-dump-executable-binaries-to={dumps}",
         ]
         halfway = _to_text(module) if as_text else to_bytecode(module)
-        binary = run_compiler(halfway, [*flags, *second_half])
+        binary = run_compiler(halfway, [*flags, *checks, *second_half])
         if dump:
             write_dump(dump, stages, sources, dumps)
         if isinstance(target, CpuTarget):

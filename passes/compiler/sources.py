@@ -1,9 +1,12 @@
 """Compiles any kind of case."""
 
+from functools import partial
 from pathlib import Path
 
+import torch
+
 from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.compiler.driver import compile_program
+from stridewise.passes.compiler.driver import compile_identified, compile_program
 from stridewise.passes.compiler.reorders import compile_reorder
 from stridewise.passes.export.exporter import export_signature
 from stridewise.passes.export.program import Program
@@ -18,5 +21,8 @@ def compile_source(
     """From the cache, unless the folder `dump` is to get the IR and the code."""
     if isinstance(source, ReorderSignature):
         return compile_reorder(source, target, options, dump)
-    program = export_signature(source) if isinstance(source, Signature) else source
-    return compile_program(program, target, options, dump)
+    if isinstance(source, Program):
+        return compile_program(source, target, options, dump)
+    # Tracing it only to find its key would import Dynamo, which takes seconds.
+    identity = (b"", source.to_json(), str(torch.__version__))
+    return compile_identified(identity, partial(export_signature, source), target, options, dump)

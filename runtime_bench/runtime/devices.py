@@ -25,6 +25,7 @@ BACKENDS = {
     "hip": "rocm",
     "metal": "metal",
 }
+THREADLESS = "local-sync"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class _Registry:
         self.instance: Any = None
         self.drivers: dict[str, Any] = {}
         self.devices: dict[str, Any] = {}
+        # Drivers that a parent process had opened before it forked this one.
+        self.lost: set[str] = set()
 
     def clear(self) -> None:
         self.devices.clear()
@@ -73,7 +76,16 @@ def vm_instance() -> Any:
     return registry.instance
 
 
+def lost_in_fork(device: str) -> DeviceError:
+    return DeviceError(
+        f"device {device} was in use when this process was forked, and cannot be used in it: "
+        "start processes with the spawn method"
+    )
+
+
 def open_driver(name: str) -> Any:
+    if name in registry.lost:
+        raise lost_in_fork(name)
     if name not in registry.drivers:
         if name not in rt.query_available_drivers():
             raise DeviceError(f"this build of the IREE runtime has no {name} driver")
@@ -97,9 +109,9 @@ def _share_hip_runtime() -> None:
 
 def open_device(uri: str) -> Any:
     if uri == "cpu":
-        uri = "local-sync"  # Its one thread starts the team.
+        uri = THREADLESS  # The calling thread starts the team.
+    driver = open_driver(driver_of(uri))
     if uri not in registry.devices:
-        driver = open_driver(driver_of(uri))
         try:
             has_path = bool(uri.partition("://")[2])
             device = (

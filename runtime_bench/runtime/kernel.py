@@ -12,6 +12,7 @@ import torch
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
+from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
 from stridewise.passes.archive import write_archive
 from stridewise.passes.artifact import Artifact, Dispatch
@@ -22,7 +23,7 @@ from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
 from stridewise.runtime_bench.runtime.opening import check_device, open_session
 from stridewise.runtime_bench.runtime.session import Session
 
-_opening = threading.Lock()
+_opening = released_by_fork(threading.Lock())
 
 
 class Kernel:
@@ -60,6 +61,7 @@ class Kernel:
     @property
     def session(self) -> Session:
         """The binary, loaded only now, so that one for an absent device can be saved."""
+        keep_to_one_thread_if_forked()
         if self._session is None:
             require_memory(sum(output.nbytes for output in self._outputs), "the results")
             with _opening:

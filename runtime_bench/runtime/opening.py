@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from stridewise.errors import DeviceError
+from stridewise.forks import keep_to_one_thread_if_forked
 from stridewise.machine import cpu_name
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.compiler.presence import require_compiler
@@ -49,6 +50,7 @@ def default_target(device: str | None) -> str:
 def find_target(name: str | None, device: str | None = None) -> Target:
     """What to compile for. With no name, what `device` runs, or else the CPU."""
     require_compiler()
+    keep_to_one_thread_if_forked()
     from stridewise.passes.compiler.targets import resolve_target
 
     name = name or default_target(device)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
 from stridewise.passes.reordering import Reordering, Shape, sizes_for
 from stridewise.passes.signatures import fields
@@ -21,7 +22,7 @@ _VARIANTS = ("optimized", "baseline")
 _VALUE_TYPES = frozenset(map(torch_dtype, VALUE_TYPES))
 _OFFSET_TYPES = frozenset((torch.int32, torch.int64))
 
-_opening = threading.Lock()
+_opening = released_by_fork(threading.Lock())
 
 
 def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
@@ -53,6 +54,7 @@ class Call(NamedTuple):
 
     def run(self, device: str | None, variant: str) -> torch.Tensor:
         shape, values, offsets = self.shape, self.values, self.offsets
+        keep_to_one_thread_if_forked()
         optimized = fields.choice("variant", variant, _VARIANTS) == _VARIANTS[0]
         if not (shape.results and shape.values and shape.requests and shape.tables):
             # Drivers refuse empty buffers, and there is nothing to move.

@@ -1,9 +1,7 @@
 """A binary loaded on a device."""
 
-import atexit
 import functools
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -17,10 +15,7 @@ import torch
 from stridewise.errors import DeviceError, FileFormatError
 from stridewise.passes.artifact import ENTRY_POINT, Manifest
 from stridewise.runtime_bench.runtime import devices
-
-_EXIT_WAIT_SECONDS = 10
-
-_open_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+from stridewise.runtime_bench.runtime.lifetime import open_sessions
 
 
 class Session(ABC):
@@ -28,6 +23,7 @@ class Session(ABC):
 
     # Where the tensors that `run` takes must be.
     torch_device = torch.device("cpu")
+    _abandoned = False
 
     def __init__(self, manifest: Manifest, uri: str) -> None:
         check_release(manifest.name, manifest.iree_version)
@@ -39,7 +35,7 @@ class Session(ABC):
         self._function: Any = None
         self._arena: Any = None
         self._device = devices.open_device(uri)
-        _open_sessions.add(self)
+        open_sessions.add(self)
 
     @property
     @abstractmethod
@@ -86,8 +82,14 @@ class Session(ABC):
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
 
     def require_open(self) -> None:
+        if self._abandoned:
+            raise devices.lost_in_fork(self.uri)
         if self._context is None:
             raise DeviceError("the runtime has shut down, because the interpreter is exiting")
+
+    def abandon(self) -> None:
+        """In a forked child, where it cannot work."""
+        self._abandoned, self.lock = True, threading.RLock()
 
     def close(self) -> None:
         """Buffers go first: one that outlives its device crashes the process."""
@@ -121,13 +123,3 @@ def check_release(name: str, iree_version: str) -> None:
             f"{name} was compiled with IREE {iree_version}, and the runtime here is {installed}. "
             "Rebuild it: stridewise compile OLD.swb --output NEW.swb"
         )
-
-
-@atexit.register
-def _close_everything() -> None:
-    """nanobind reports every object that is alive when the interpreter ends."""
-    for session in list(_open_sessions):
-        # The lock is kept, so that a daemon thread waits instead of calling into freed memory.
-        if session.lock.acquire(timeout=_EXIT_WAIT_SECONDS):
-            session.close()
-    devices.registry.clear()

@@ -60,15 +60,6 @@ class _Scratch(threading.local):
 
 
 _scratch = _Scratch()
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 @functools.cache
@@ -118,9 +109,7 @@ class Team:
         if self._mode == "iree":
             slots = record.slots
         else:
-            # libgomp hangs in a forked child, where the parent's threads are gone.
-            shared = self._mode == "openmp" and not _forked
-            slots = record.threads = torch.get_num_threads() if shared else 1
+            slots = record.threads = torch.get_num_threads() if self._mode == "openmp" else 1
         if slots > scratch.slots or self._scratch_bytes > scratch.stride:
             scratch.grow(slots, self._scratch_bytes)
         record.scratch, record.scratch_stride = scratch.address, scratch.stride

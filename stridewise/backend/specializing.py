@@ -13,11 +13,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, st
 from stridewise.backend.assembly import assemble
 from stridewise.backend.nodes import aten
 from stridewise.backend.settings import Settings
+from stridewise.forks import released_by_fork
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.strided import ON_STORAGE
 
 # torch's tracer keeps its state in globals.
-_compiling = threading.RLock()
+_compiling = released_by_fork(threading.RLock())
 
 
 class SpecializingGraph:

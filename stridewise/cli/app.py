@@ -3,11 +3,12 @@
 import os
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from stridewise import __version__
 from stridewise.cli import (
     cache,
     cases,
@@ -60,6 +61,21 @@ app.command()(report.report)
 app.command()(diff.diff)
 app.command()(tui.tui)
 app.command()(devices.devices)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stridewise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -29,13 +29,17 @@ def tui(
     from stridewise.tui.open_profile import OpenProfile
 
     profiles = [OpenProfile(file) for file in (path, baseline) if file]
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        raise InvalidValueError(
-            "the dashboard needs a terminal: `stridewise report` prints a table"
-        )
+    _require_terminal()
 
     from stridewise.tui.app import Dashboard
 
     dashboard = Dashboard(*profiles)
     dashboard.run()
     raise typer.Exit(dashboard.return_code or 0)
+
+
+def _require_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        raise InvalidValueError(
+            "the dashboard needs a terminal: `stridewise report` prints a table"
+        )

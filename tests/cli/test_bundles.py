@@ -49,8 +49,7 @@ def test_a_bundle_runs_without_the_compiler_or_textual(bundle, tmp_path):
 
 def test_compiling_without_the_compiler_names_it(bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "iree.compiler", None)
-    with pytest.raises(sw.StridewiseError, match="iree-base-compiler"):
-        invoke("compile", bundle)
+    assert "iree-base-compiler" in invoke("compile", bundle).stderr
 
 
 def test_dump_has_ir_and_assembly_for_each_case(bundle):

@@ -1,12 +1,12 @@
 import json
+import re
 import runpy
 
 import pytest
 import torch
-from typer.testing import CliRunner
+from support.checks import invoke
 
 import stridewise as sw
-from stridewise.cli.app import app
 
 SCRIPT = """
 import torch
@@ -29,12 +29,11 @@ def broken():
 def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("stridewise.runtime_bench.measure.timing.keep_freed_memory", lambda: True)
     (tmp_path / "net.py").write_text(SCRIPT)
 
 
 def cli(line):
-    done = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    done = invoke(*line.split())
     assert done.exit_code == 0, done.output
     return done
 
@@ -93,5 +92,5 @@ def test_pt2_is_verified():
 def test_a_bad_model_is_explained(tmp_path, workload, cause):
     for name in ("bad.pt2", "bad.mlir"):
         (tmp_path / name).write_text("nonsense")
-    with pytest.raises(sw.InvalidValueError, match=cause):
-        cli(f"cases {workload}")
+    done = invoke("cases", workload)
+    assert done.exit_code == 2 and re.search(cause, done.stderr)

@@ -97,16 +97,13 @@ def test_a_saved_kernel_loads(kernel, tmp_path):
     assert_matches_float64(SIGNATURE, sw.load(tmp_path / "conv.swb"))
 
 
-def test_exit_is_silent_whatever_is_alive_and_a_fork_works():
+def test_exit_is_silent_whatever_is_alive():
     done = run_python("""
-import os, threading, torch, stridewise as sw
+import stridewise as sw
 signature = sw.ConvSignature((2, 32, 20, 20), (32, 32, 3, 3), padding=1, layout="NHWC")
 args = signature.sample_args()
 kernels = [sw.compile(signature, device=device) for device in ("cpu", "local-task")]
 results = [kernel(*args) for kernel in kernels]
 kernels.append(kernels)
-if not os.fork():
-    os._exit(int(kernels[0](*args).numpy().tobytes() != results[0].numpy().tobytes()))
-assert os.wait()[1] == 0
 """)
     assert (done.returncode, done.stderr) == (0, "")

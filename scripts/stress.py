@@ -1,0 +1,46 @@
+"""Compiles random convolutions, and compares each with float64.
+
+python scripts/stress.py [--count 5000] [--target cpu] [--seed 0]
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.several import faults_by_seed
+
+from stridewise.machine import usable_workers
+from stridewise.workers import Pool
+
+_TOGETHER = 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--seed", type=int, default=0, help="of the first signature")
+    arguments = parser.parse_args()
+    seeds = range(arguments.seed, arguments.seed + arguments.count)
+    batches = [seeds[first : first + _TOGETHER] for first in range(0, len(seeds), _TOGETHER)]
+    check, faulty = partial(faults_by_seed, arguments.target), 0
+    with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(seeds)), 1800) as pool:
+        os.environ |= {"STRIDEWISE_CACHE_DIR": cache, "OMP_WAIT_POLICY": "PASSIVE"}
+        for batch, faults in zip(batches, pool.map(check, batches)):
+            # A crash or a failed compile counts against all that were in it.
+            for seed, fault in (
+                faults if isinstance(faults, dict) else dict.fromkeys(batch, faults)
+            ).items():
+                print(f"seed {seed}: {fault}")
+                faulty += 1
+            print(f"{batch.stop - seeds.start:,} checked, {faulty} faulty", flush=True)
+    sys.exit(bool(faulty))
+
+
+if __name__ == "__main__":
+    main()
