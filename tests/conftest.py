@@ -1,4 +1,6 @@
+import gc
 import os
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,6 +39,17 @@ def workers_in_this_process(monkeypatch):
 
     monkeypatch.setattr(workers.Worker, "call", lambda self, function, *args: function(*args))
     monkeypatch.setattr(workers.Pool, "map", lambda self, function, items: map(function, items))
+
+
+@pytest.fixture(autouse=True)
+def pilot_ignores_other_threads(monkeypatch):
+    """It waits up to a second for the process to idle, and Dask leaves threads that never do."""
+    monkeypatch.setattr("textual._wait.process_time", time.thread_time)
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection walks all that torch has imported, for half a second."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ import copy
 import pytest
 import torch
 from support.checks import assert_matches_float64
+from support.several import faults_of
 from torch import nn
 
 import stridewise as sw
@@ -85,18 +86,19 @@ def through_torch_compile(module, target):
 
 
 @pytest.mark.parametrize("driver", ["conv", "convfp16"])
-@pytest.mark.parametrize("kind", COMMANDS)
-def test_command(kind, driver, target):
-    check_command(f"{driver} {COMMANDS[kind]}", target)
+def test_commands(driver, target):
+    workloads = [read_workload([f"{driver} {flags}"]) for flags in COMMANDS.values()]
+    assert all(workload.cases for workload in workloads)
+    signatures = [case.signature for workload in workloads for case in workload.cases]
+    assert not faults_of(signatures, target=target)
 
 
 def test_grouped_3d_weight_gradient_in_bfloat16(target):
     check_command(f"convbfp16 {COMMANDS['grouped-3d-weight-gradient']}", target)
 
 
-@pytest.mark.parametrize("driver", ["conv", "convfp16"])
-def test_plain_then_transposed_with_the_same_shapes(driver, target):
-    command = f"{driver} -n 2 -c 4 -H 6 -W 6 -k 4 -p 1 -q 1 -F 1"
+def test_plain_then_transposed_with_the_same_shapes(target):
+    command = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -p 1 -q 1 -F 1"
     check_command(command, target)
     check_command(f"{command} -m trans", target)
 

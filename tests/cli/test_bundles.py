@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.checks import assert_matches_float64, invoke, run_cli, run_without_compiler
+from support.checks import assert_matches_float64, invoke, run_without_compiler
 
 import stridewise as sw
 from stridewise.errors import DeviceError, FileFormatError, InvalidValueError
@@ -24,9 +24,9 @@ FIRST_FORMAT = Path(__file__).with_name("format-1.swb")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     (folder / "layers.txt").write_text(f"{SMALL} -F 3\n{SMALL} -F 1\n")
-    words = "compile layers.txt --output layers.swb --dump dump --jobs 2"
-    done = run_cli(*words.split(), cwd=folder)
-    assert done.returncode == 0, done.stderr
+    outputs = "--output", folder / "layers.swb", "--dump", folder / "dump"
+    done = invoke("compile", folder / "layers.txt", *outputs, "--jobs", 2)
+    assert done.exit_code == 0, done.stderr
     return folder / "layers.swb"
 
 

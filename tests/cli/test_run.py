@@ -3,20 +3,22 @@ import subprocess
 import sys
 
 import pytest
-from support.checks import run_cli
+from support.checks import invoke
 
 import stridewise as sw
+
+pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 
 SMALL = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -p 1 -q 1 -F 1"
 
 
 def test_run_writes_a_profile_that_report_reads(tmp_path):
     profile = tmp_path / "run.swp"
-    done = run_cli("run", *SMALL.split(), "--output", profile, "--via", "direct,eager,stock")
-    assert (done.returncode, done.stderr) == (0, "")
+    done = invoke("run", *SMALL.split(), "--output", profile, "--via", "direct,eager,stock")
+    assert (done.exit_code, done.stderr) == (0, "")
     assert "GFLOP/s" in done.stdout
     assert "stock" in done.stdout
-    (case,) = json.loads(run_cli("report", profile, "--json").stdout)["cases"]
+    (case,) = json.loads(invoke("report", profile, "--json").stdout)["cases"]
     assert case["status"] == "ok"
     assert 0 < case["error"] < 2e-5
     assert all(kernel["median_us"] > 0 for kernel in case["kernels"])
@@ -25,11 +27,11 @@ def test_run_writes_a_profile_that_report_reads(tmp_path):
 def test_bad_lines_and_failed_cases_do_not_stop_a_file(tmp_path):
     workload = tmp_path / "mixed.txt"
     workload.write_text(f"conv -c 64 -g 3\nconv -n 20000 -c 64 -H 512 -W 512 -F 1\n{SMALL}\n")
-    done = run_cli("run", workload, "--output", tmp_path / "run.swp")
-    assert done.returncode == 1
+    done = invoke("run", workload, "--output", tmp_path / "run.swp")
+    assert done.exit_code == 1
     assert "mixed.txt:1: groups (3) must divide" in done.stderr
     assert "GiB" in done.stdout + done.stderr
-    cases = json.loads(run_cli("report", tmp_path / "run.swp", "--json").stdout)["cases"]
+    cases = json.loads(invoke("report", tmp_path / "run.swp", "--json").stdout)["cases"]
     assert cases[-1]["status"] == "ok"
 
 
@@ -43,8 +45,8 @@ def test_a_killed_sweep_of_reorders_resumes(tmp_path):
         next(line for line in killed.stderr if line.startswith("[3/60]"))
         killed.kill()
     first = sw.Profile.load(profile).cases
-    done = run_cli(*words)
-    assert done.returncode == 0
+    done = invoke(*words)
+    assert done.exit_code == 0
     assert f"{len(first)} of 60 cases are done" in done.stderr
     assert "Speed against baseline" in done.stdout
     cases = sw.Profile.load(profile).cases
@@ -66,21 +68,21 @@ def test_a_killed_sweep_of_reorders_resumes(tmp_path):
     ],
 )
 def test_bad_input_gets_one_message(words, cause):
-    done = run_cli(*words.split())
-    assert done.returncode == 2
+    done = invoke(*words.split())
+    assert done.exit_code == 2
     assert cause in done.stderr
     assert len(done.stderr.splitlines()) == 1
 
 
 def test_what_export_prints_goes_through_opt():
-    exported = run_cli("export", "conv -n 1 -c 4 -k 4 -F 3 -I NHWC").stdout
+    exported = invoke("export", "conv -n 1 -c 4 -k 4 -F 3 -I NHWC").stdout
     assert "torch.aten.permute" in exported
-    done = run_cli("opt", "-", "--passes", "normalize-convs,propagate-permutations", input=exported)
+    done = invoke("opt", "-", "--passes", "normalize-convs,propagate-permutations", input=exported)
     assert done.stdout.count("stridewise.conv") == 2
     assert "permute" not in done.stdout
 
 
 def test_devices_says_why_a_driver_is_unavailable():
-    listing = dict(line.split(None, 1) for line in run_cli("devices").stdout.splitlines())
+    listing = dict(line.split(None, 1) for line in invoke("devices").stdout.splitlines())
     assert "unavailable" not in listing["cpu"]
     assert any(text.startswith("unavailable: ") for text in listing.values())

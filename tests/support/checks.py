@@ -29,11 +29,6 @@ def run_python(code, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
-def run_cli(*words, **options):
-    command = [sys.executable, "-m", "stridewise", *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-
-
 def run_without_compiler(*words, cache=None):
     return run_python(
         "import sys; sys.modules.update({'iree.compiler': None, 'textual': None})\n"

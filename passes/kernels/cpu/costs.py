@@ -111,7 +111,7 @@ class _Model:
             lanes_outer=lanes_outer,
             splits=self.splits,
             workgroups=self.workgroups,
-            prefetch=any(map(self._worth_prefetching, nest.operands, costs)),
+            prefetch=any(map(self._worth_prefetching, tensors, costs)),
         )
         return Estimate(
             cycles * self._busiest_share(), schedule, sum(cost.arena_bytes for cost in costs)
@@ -120,6 +120,9 @@ class _Model:
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
         large = self._elements(tensor) * self.itemsize > self.target.l2_bytes * self.threads
+        if tensor is self.nest.result:
+            # Each row of such a tile is a stream of stores of its own.
+            return cost.placement == "direct" and large and self.tiling.lane in self.nest.phases
         return self._outgrows_caches(cost.arena_bytes) or (
             cost.placement == "direct" and large and len(self.tiling.tile) > 1
         )

@@ -105,9 +105,18 @@ class Tiling:
         total = 0.0
         for piece in itertools.product(*pieces):
             cycles, sums = self._step(tuple(size for size, _ in piece))
-            each = cycles * steps + rows + visits * (_TILE_OVERHEAD + _SUM_OVERHEAD * sums)
+            each = cycles * steps + rows + visits * (_TILE_OVERHEAD + self._store_cycles * sums)
             total += each * math.prod(count for _, count in piece)
         return total * repeats * self._awkwardness
+
+    @cached_property
+    def _store_cycles(self) -> float:
+        """Along a strided axis of the result each lane is stored by itself.
+
+        That decides the lanes where sums are short. Elsewhere it would only distort the blocks.
+        """
+        scattered = self.nest.result.axes[self.lane].step > 1 and self.nest.extents["c"] == 1
+        return _SUM_OVERHEAD * (self.target.lanes if scattered else 1)
 
     @cached_property
     def _awkwardness(self) -> float:
@@ -116,7 +125,13 @@ class Tiling:
         splits_lines = self.target.lanes < width < nest.extents[self.lane] and width % _LINE_FLOATS
         *far, _ = (axis for axis in nest.plain.memory_order if axis in ("n", *nest.phases))
         reaches_far = self.lane not in nest.phases and any(axis in self.tile for axis in far)
-        return 1 + 0.04 * bool(splits_lines) + 0.03 * reaches_far
+        half_lines = self.lane in "ck" and width < _LINE_FLOATS <= nest.extents[self.lane]
+        return (
+            1
+            + 0.04 * bool(splits_lines)
+            + 0.03 * reaches_far
+            + 0.08 * (half_lines and not nest.winograd)
+        )
 
     def _inner_loops(
         self, reduction: Mapping[str, int], block: Mapping[str, int], steps: float

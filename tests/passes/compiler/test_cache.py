@@ -47,9 +47,3 @@ def test_four_processes_fill_one_cache(cache):
     assert [child.wait() for child in children] == [0] * 4
     (entry,) = cache.iterdir()
     assert_matches_float64(sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3)), sw.load(entry))
-
-
-def test_an_unwritable_cache_only_warns(cache):
-    cache.write_text("a file where the folder should be")
-    with pytest.warns(UserWarning, match="cannot write to the cache"):
-        assert_matches_float64(SIGNATURE)

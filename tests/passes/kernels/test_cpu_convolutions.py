@@ -4,37 +4,31 @@ from random import Random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.checks import assert_matches_float64, compile_with
+from support.several import Several, faults_by_seed, faults_of
 from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
 
 import stridewise as sw
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.passes.kernels.cpu.slicing import batch_slice, can_slice
 
-randoms = st.randoms(use_true_random=True)
+
+def test_any_signature_matches_float64():
+    """scripts/stress.py goes on from here."""
+    assert not faults_by_seed("cpu", range(30))
 
 
-@settings(max_examples=30)
-@given(randoms)
-def test_any_signature_matches_float64(random):
-    assert_matches_float64(draw_signature(random))
-
-
-@pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(("winograd", "lane"), [(0, 0), (0, 1), (0, 2), (2, 1), (4, 0)])
-def test_every_algorithm_and_lane_axis_matches_float64(direction, winograd, lane):
-    random, target = Random(f"{direction} {winograd} {lane}"), resolve_target("cpu")
+def test_every_algorithm_and_lane_axis_matches_float64(winograd, lane):
+    random, target = Random(f"{winograd} {lane}"), resolve_target("cpu")
     shape = {"taps": 3, "stride": 1} if winograd else {}
-    for _ in range(2):
-        signature = draw_signature(random, direction=direction, **shape)
-        kernel = compile_with(
-            signature, target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
-        )
-        assert_matches_float64(signature, kernel)
-        algorithm = f"winograd{winograd}" if winograd else "direct"
-        assert any((d.schedule or "").startswith(algorithm) for d in kernel.dispatches)
+    signatures = [draw_signature(random, direction=each, **shape) for each in DIRECTIONS * 2]
+    kernel = compile_with(
+        Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
+    )
+    assert not faults_of(signatures, kernel)
+    algorithms = [d.schedule.split()[0] for d in kernel.dispatches if d.schedule]
+    assert algorithms == [f"winograd{winograd}" if winograd else "direct"] * len(signatures)
 
 
 @pytest.mark.parametrize(

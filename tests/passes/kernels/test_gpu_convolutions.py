@@ -3,10 +3,9 @@
 from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.checks import assert_matches_float64, compile_with
 from support.matrix_emulation import emulated
+from support.several import Several, faults_by_seed, faults_of
 from support.strategies import DIRECTIONS, draw_gpu_schedule, draw_signature
 
 import stridewise as sw
@@ -19,22 +18,19 @@ from stridewise.runtime_bench.runtime.opening import present_gpu
 
 
 @pytest.mark.vulkan
-@settings(max_examples=16)
-@given(st.randoms(use_true_random=True))
-def test_any_signature_matches_float64(random):
-    assert_matches_float64(draw_signature(random), target="vulkan")
+def test_any_signature_matches_float64():
+    assert not faults_by_seed("vulkan", range(16))
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("generator", ["fma", "direct"])
-def test_both_generators_match_float64(generator, direction):
-    random = Random(generator + direction)
-    signature, target = draw_signature(random, direction=direction), present_gpu("vulkan", None)
+def test_both_generators_match_float64(generator):
+    random, target = Random(generator), present_gpu("vulkan", None)
+    signatures = [draw_signature(random, direction=direction) for direction in DIRECTIONS]
     kernel = compile_with(
-        signature, target, lambda p: draw_gpu_schedule(random, p, target, generator)
+        Several(signatures), target, lambda p: draw_gpu_schedule(random, p, target, generator)
     )
-    assert_matches_float64(signature, kernel)
+    assert not faults_of(signatures, kernel)
 
 
 @pytest.mark.vulkan

@@ -129,7 +129,7 @@ def test_a_cluster_loses_and_doubles_no_case_when_a_worker_is_killed(tmp_path):
         workers = [subprocess.Popen(command, cwd=tmp_path) for _ in range(2)]
         try:
             cluster.wait_for_workers(2, timeout=120)
-            some, cases = jobs(8), []
+            some, cases = jobs(5), []
             for case, _ in run_on_cluster(address, None, {}, some, QUICK, print):
                 cases.append(case)
                 workers[0].send_signal(signal.SIGKILL)

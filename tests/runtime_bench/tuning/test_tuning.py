@@ -55,6 +55,7 @@ def test_a_stored_schedule_replaces_the_cached_binary_and_only_for_its_own_probl
     assert task.key not in [other.key for other in (*others, *direct)]
 
 
+@pytest.mark.usefixtures("workers_in_this_process")
 def test_a_second_process_compiles_with_the_winner_and_measures_nothing():
     assert scheduled(winner := sw.tune(SIGNATURE, budget=1))[0][1]
     done = run_python(
@@ -119,6 +120,7 @@ def test_candidates_match_the_float64_reference(target, source):
 
 
 @pytest.mark.vulkan
+@pytest.mark.usefixtures("workers_in_this_process")
 def test_a_bundle_is_tuned_with_no_compiler_and_the_result_is_carried_back(tmp_path):
     bundle, carried = tmp_path / "all.swb", tmp_path / "carried.swt"
     target = "--target", "vulkan:generic"
