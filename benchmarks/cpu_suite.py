@@ -12,8 +12,10 @@ from cases import SUITE, print_means, suite
 import stridewise as sw
 from stridewise.machine import cpu_name, keep_freed_memory
 from stridewise.passes.compiler.sources import compile_source
+from stridewise.passes.compiler.standalone import compile_probes
 from stridewise.passes.compiler.targets import resolve_target
 from stridewise.runtime_bench.measure.jobs import STOCK, Job, Settings, run_job
+from stridewise.runtime_bench.measure.probes import measure_ceilings
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 
@@ -30,7 +32,8 @@ def main() -> None:
     keep_freed_memory()
     target = resolve_target("cpu")
     peers = (EAGER, STOCK) if arguments.stock else (EAGER,)
-    settings = Settings(effort=Effort(arguments.seconds), peers=peers)
+    ceilings = measure_ceilings(compile_probes(target), "cpu")
+    settings = Settings(effort=Effort(arguments.seconds), peers=peers, ceilings=ceilings)
     print(f"{cpu_name()} ({target.name}), {target.cores} threads\n")
     print("| Case | us | GFLOP/s | " + " | ".join(f"x {way}" for way in peers) + " |")
     print("| --- " * (3 + len(peers)) + "|")
@@ -51,6 +54,14 @@ def main() -> None:
     for way in peers:
         ratios = {signature: case.speed_against(way) for signature, case in results.items()}
         print_means({signature: ratio for signature, ratio in ratios.items() if ratio}, way)
+    kernels = [kernel for case in results.values() for kernel in case.kernels]
+    for algorithm in "direct", "winograd":
+        if shares := [
+            k.roofline for k in kernels if (k.dispatch.schedule or "").startswith(algorithm)
+        ]:
+            print(
+                f"Roofline, {algorithm}: median {statistics.median(shares):.0%}, most {max(shares):.0%}"
+            )
     seconds = [case.compile_seconds for case in results.values()]
     print(f"\nCold compile: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")
     print(f"Scratch memory: at most {max(scratch):.1f}x the operands")

@@ -23,18 +23,19 @@ kernel, other = sw.compile(signature), sw.compile(signature, device=sys.argv[1])
 expected, _, strided = kernel(x, w), other(x, w), x.contiguous()
 
 def keep_calling():
-    while True:
+    while not forked.is_set():
         kernel(x, w)
 
 class Data(torch.utils.data.Dataset):
     __len__ = lambda self: 2
     __getitem__ = lambda self, number: kernel(strided, w)
 
+forked = threading.Event()
 threading.Thread(target=keep_calling, daemon=True).start()
 loader = torch.utils.data.DataLoader(Data(), None, num_workers=1, timeout=120)
 assert [torch.equal(y, expected) for y in loader] == [True, True]
 if not os.fork():
-    signal.alarm(120)
+    signal.alarm(60)
     assert torch.equal(kernel(strided, w), expected)
     for attempt in other, lambda *args: sw.Kernel(other.artifact, sys.argv[1])(*args):
         try:
@@ -42,6 +43,7 @@ if not os.fork():
         except sw.DeviceError as error:
             print(error)
     sys.exit()
+forked.set()
 assert os.wait()[1] == 0
 other(x, w)
 """

@@ -42,15 +42,16 @@ def _abandon_threads() -> None:
     """Whatever needs the parent's threads would hang if it were called, or even freed."""
     registry = devices.registry
     registry.lost |= registry.drivers.keys() - {devices.THREADLESS}
-    for uri, held in (*registry.devices.items(), *registry.drivers.items()):
-        if devices.driver_of(uri) in registry.lost:
-            _keep_for_ever(held)
+    # Even a threadless device waits for a helper thread when it is freed.
+    for held in (*registry.devices.values(), *registry.drivers.values()):
+        _keep_for_ever(held)
+    idle = set(_held_for_fork)
+    _resume_calls()
     for session in list(open_sessions):
-        if session not in _held_for_fork or devices.driver_of(session.uri) in registry.lost:
+        if session not in idle or devices.driver_of(session.uri) in registry.lost:
             _keep_for_ever(session)
             open_sessions.discard(session)
             session.abandon()
-    _resume_calls()
 
 
 def _keep_for_ever(held: object) -> None:

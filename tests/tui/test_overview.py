@@ -9,7 +9,7 @@ NET, SMALL, MEDIUM, CRASHED, OFF = CASES
 async def test_shows_where_the_time_goes_and_what_went_wrong(dashboard, run):
     async with dashboard(run) as user:
         assert user.order(*CASES) == list(CASES)
-        assert "68.8% ━━━━━━━━══ 1.10 ms 2.00x 20% 1" in user.line(NET)
+        assert "68.8% ━━━━━━━━══ 1.10 ms 2.00x 60% 20% 1" in user.line(NET)
         assert "200 us - 25%" in user.line(MEDIUM)
         assert "✗ failed the compiler crashed" in user.line(CRASHED)
         assert "✗ wrong relative error 3e-1" in user.line(OFF)
@@ -37,7 +37,7 @@ async def test_every_column_can_be_reached_at_80x24(dashboard, run):
         assert "Quit" in user.line("Filter")
         assert "≈GFLOP/s" not in user.line("share of time")
         await user.press("right", "right")
-        assert "≈GFLOP/s" in user.line("vs torch  copies")
+        assert "≈GFLOP/s" in user.line("vs torch  roofline")
         await user.press("S", "S")
         assert "shapes↑" in user.screen
         assert "4x64x56x56" in user.line(SMALL)

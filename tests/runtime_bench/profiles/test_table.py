@@ -33,6 +33,7 @@ def test_unmeasured_is_a_dash_and_a_wrong_case_is_not_ranked():
         "the compiler crashed",
         "",
         "3 cases: 1 ok, 1 wrong, 1 failed.",
+        "Tuned schedules: 1 of 1.",
     ]
 
 
