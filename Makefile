@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/stridewise run samples/resnet50_layers.txt --output demo.swp --overwrite
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -59,9 +59,8 @@ def main() -> None:
         if shares := [
             k.roofline for k in kernels if (k.dispatch.schedule or "").startswith(algorithm)
         ]:
-            print(
-                f"Roofline, {algorithm}: median {statistics.median(shares):.0%}, most {max(shares):.0%}"
-            )
+            typical = statistics.median(shares)
+            print(f"Roofline, {algorithm}: median {typical:.0%}, most {max(shares):.0%}")
     seconds = [case.compile_seconds for case in results.values()]
     print(f"\nCold compile: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")
     print(f"Scratch memory: at most {max(scratch):.1f}x the operands")

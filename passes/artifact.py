@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import Target
 
 ENTRY_POINT = "main"
@@ -40,6 +41,13 @@ class Interface:
     outputs: tuple[TensorSpec, ...]
     input_tree: str | None = None
     output_tree: str | None = None
+
+    def __post_init__(self) -> None:
+        """One that comes from a file may hold anything."""
+        for spec in (*self.inputs, *self.outputs):
+            ordered = sorted(spec.order) == list(range(len(spec.shape)))
+            if spec.dtype not in ELEMENT_BYTES or not ordered or min(spec.shape, default=0) < 0:
+                raise InvalidValueError(f"{spec.name!r} has an impossible type, shape or order")
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -35,3 +36,13 @@ main()
 """)
     assert done.returncode == 0, done.stderr
     assert "Usage" in done.stdout
+
+
+def test_the_shell_completes_commands():
+    asked = {
+        "_STRIDEWISE_COMPLETE": "complete_bash",
+        "COMP_WORDS": "stridewise tu",
+        "COMP_CWORD": "1",
+    }
+    done = run_python("from stridewise.cli.app import main; main()", env=os.environ | asked)
+    assert sorted(done.stdout.split()) == ["tui", "tune"]

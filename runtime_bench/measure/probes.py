@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Self
 
 import torch
 
@@ -60,36 +59,32 @@ class _Loaded:
 class _Probe:
     """One kernel under one plan, and its best time so far."""
 
-    def __init__(self, loaded: _Loaded, plan: Plan[int] | None) -> None:
-        """`plan.turns` is the fewest that cover the working set."""
-        self._loaded, self._plan, self._best = loaded, plan, math.inf
+    def __init__(self, loaded: _Loaded, plan: Plan[int] | None, launch: float) -> None:
+        """`plan.turns` is the fewest that cover the working set. `launch` is in seconds."""
+        self._loaded, self._plan, self._launch, self._best = loaded, plan, launch, math.inf
 
-    def calibrate(self, launch: float) -> Self:
-        """Takes more turns until a call is long enough to time."""
-        most = _MOST_GPU_TURNS if isinstance(self._loaded.session, GpuSession) else 2**30
-        while (seconds := min(self.visit(0)) - launch) < _SAMPLE_SECONDS / 2:
-            if not self._plan or self._plan.turns >= most:
-                break
-            growth = math.ceil(_SAMPLE_SECONDS / max(seconds, launch / 4))
-            self._plan = self._plan._replace(turns=min(self._plan.turns * growth, most))
-            self._best = math.inf
-        return self
-
-    def visit(self, seconds: float = _VISIT_SECONDS) -> list[float]:
+    def visit(self) -> None:
+        """Takes more turns whenever a call proves too short to time: a stall can hide that."""
         if _TOO_SLOW_TO_REVISIT < self._best < math.inf:
-            return [self._best]
-        samples = _samples(self._loaded.bind(self._plan), seconds)
-        self._best = min(self._best, *samples)
-        return samples
+            return
+        most = _MOST_GPU_TURNS if isinstance(self._loaded.session, GpuSession) else 2**30
+        while True:
+            self._best = min(self._best, *_samples(self._loaded.bind(self._plan), _VISIT_SECONDS))
+            seconds = max(self._best - self._launch, self._launch / 4)
+            if seconds > _SAMPLE_SECONDS / 2 or not self._plan or self._plan.turns >= most:
+                return
+            turns = min(self._plan.turns * math.ceil(_SAMPLE_SECONDS / seconds), most)
+            self._plan, self._best = self._plan._replace(turns=turns), math.inf
 
-    def turn_ns(self, launch: float) -> float:
-        seconds = max(self._best - launch, self._best / 2)
+    def turn_ns(self) -> float:
+        # A launch that was timed under load must not inflate the rate.
+        seconds = max(self._best - self._launch, 0.9 * self._best)
         return 1e9 * seconds / (self._plan.turns if self._plan else 1)
 
-    def rate(self, launch: float) -> float:
+    def rate(self) -> float:
         """Billions of its operations, or else of its bytes, in a second."""
         (dispatch,) = self._loaded.kernel.dispatches
-        return (dispatch.flops or dispatch.bytes or 0) / self.turn_ns(launch)
+        return (dispatch.flops or dispatch.bytes or 0) / self.turn_ns()
 
 
 def _samples(call: Call, seconds: float) -> list[float]:
@@ -111,37 +106,32 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     start = torch.full((_data_elements(fma),), 0.5, dtype=torch.float32, device="cpu")
     links = _aligned_zeros(_data_elements(chase))
 
-    idle = _Probe(_Loaded(chase, links), Plan(0, 0, 0, 0)).visit(5 * _VISIT_SECONDS)
+    idle = _samples(_Loaded(chase, links).bind(Plan(0, 0, 0, 0)), 5 * _VISIT_SECONDS)
     launch = min(idle)
-    peak = _Probe(_Loaded(fma, start), Plan(1, 0, 0, 0)).calibrate(launch)
-    copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None)
+    peak = _Probe(_Loaded(fma, start), Plan(1, 0, 0, 0), launch)
+    copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None, launch)
     reading, plans = _Loaded(read, ones), probing.read_plans(target)
-    reads = {size: _Probe(reading, plan).calibrate(launch) for size, plan in plans}
+    reads = {size: _Probe(reading, plan, launch) for size, plan in plans}
     shared = None
     if kernel := kernels.get(probing.SHARED):
         size = probing.SHARED_ELEMENTS
-        shared = _Probe(_Loaded(kernel, ones[:size]), Plan(1, size - 1, size // 2, 0)).calibrate(
-            launch
-        )
-    for _ in range(_VISITS):
-        for probe in (copy, *reads.values(), *filter(None, [shared])):
-            probe.visit()
-            peak.visit(_VISIT_SECONDS / 2)
+        shared = _Probe(_Loaded(kernel, ones[:size]), Plan(1, size - 1, size // 2, 0), launch)
+    _visit([copy, *reads.values(), *filter(None, [shared])], peak)
 
-    curve = tuple(Point(size, probe.rate(launch)) for size, probe in reads.items())
-    latencies = _latencies(chase, links, link_rings(links.numpy()), launch)
+    curve = tuple(Point(size, probe.rate()) for size, probe in reads.items())
+    latencies = _latencies(chase, links, link_rings(links.numpy()), launch, peak)
     caches = implied_caches(latencies)
     rings = link_stripes(links.numpy(), caches[0] if caches else 2**15)
-    stripes = _latencies(chase, links, rings, launch)
+    stripes = _latencies(chase, links, rings, launch, peak)
     return Ceilings(
         device=fma.session.device_name,
         target=target.name,
         threads=torch.get_num_threads() if isinstance(target, CpuTarget) else None,
         measured=datetime.now(UTC).isoformat(timespec="seconds"),
-        peak_gflops=peak.rate(launch),
-        dram_gbps=max(curve[-1].value, copy.rate(launch)),
-        copy_gbps=copy.rate(launch),
-        shared_gbps=shared.rate(launch) if shared else None,
+        peak_gflops=peak.rate(),
+        dram_gbps=max(curve[-1].value, copy.rate()),
+        copy_gbps=copy.rate(),
+        shared_gbps=shared.rate() if shared else None,
         launch_us=1e6 * statistics.median(idle),
         cache_bytes=caches,
         cache_line_bytes=implied_line(stripes),
@@ -149,6 +139,13 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         latency_ns=latencies,
         stride_ns=stripes,
     )
+
+
+def _visit(probes: list[_Probe], peak: _Probe) -> None:
+    """Most kernels are held against the peak, so it is sampled all the way through."""
+    for probe in probes * _VISITS:
+        probe.visit()
+        peak.visit()
 
 
 def _data_elements(kernel: Kernel) -> int:
@@ -162,13 +159,12 @@ def _aligned_zeros(elements: int) -> torch.Tensor:
 
 
 def _latencies(
-    kernel: Kernel, links: torch.Tensor, rings: dict[int, Ring], launch: float
+    kernel: Kernel, links: torch.Tensor, rings: dict[int, Ring], launch: float, peak: _Probe
 ) -> tuple[Point, ...]:
     loaded = _Loaded(kernel, links)
     probes = {
-        size: _Probe(loaded, Plan(-(-length // LINKS_IN_A_TURN), 0, 0, start)).calibrate(launch)
+        size: _Probe(loaded, Plan(-(-length // LINKS_IN_A_TURN), 0, 0, start), launch)
         for size, (start, length) in rings.items()
     }
-    for probe in [*probes.values()] * _VISITS:
-        probe.visit()
-    return tuple(Point(size, p.turn_ns(launch) / LINKS_IN_A_TURN) for size, p in probes.items())
+    _visit([*probes.values()], peak)
+    return tuple(Point(size, p.turn_ns() / LINKS_IN_A_TURN) for size, p in probes.items())

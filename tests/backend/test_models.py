@@ -187,3 +187,15 @@ def test_torch_finds_the_backend_without_an_import():
         "print(torch.compile(lambda x: x + 1, backend='stridewise')(torch.ones(2)).tolist())"
     )
     assert (done.stdout, done.returncode) == ("[2.0, 2.0]\n", 0), done.stderr
+
+
+@pytest.mark.usefixtures("own_cache", "workers_in_this_process")
+@torch.no_grad()
+def test_a_graph_is_tuned_once_and_then_unasked(caplog):
+    model, x = nn.Conv2d(2, 2, 1), torch.randn(1, 2, 3, 3)
+    for options in {"tune": 1}, {}:
+        torch.compiler.reset()
+        with caplog.at_level("INFO", "stridewise"):
+            assert_same(strictly(model, **options)(x), model(x))
+    assert caplog.text.count("1 of 1 schedules are tuned") == 2
+    assert caplog.text.count(" tried") == 1

@@ -10,6 +10,8 @@ from support.checks import assert_matches_float64, invoke, run_without_compiler
 import stridewise as sw
 from stridewise.errors import DeviceError, FileFormatError, InvalidValueError
 from stridewise.passes.archive import read_index, read_source, write_archive
+from stridewise.passes.compiler.child import iree_version
+from stridewise.passes.targets import host_architecture
 from stridewise.runtime_bench.measure.bundled import bundle_batch
 from stridewise.runtime_bench.measure.jobs import Settings, run_job
 from stridewise.runtime_bench.measure.timing import Effort
@@ -74,6 +76,15 @@ def test_another_release_is_refused_and_then_rebuilt(bundle, tmp_path):
 def test_the_first_format_can_still_be_rebuilt():
     (job,) = bundle_batch(FIRST_FORMAT, "cpu").jobs
     assert_matches_float64(job.signature, sw.Kernel(job.build(Settings().options)))
+
+
+def test_the_first_format_runs_as_it_is_or_else_is_rebuilt():
+    """This bundle is for plain x86-64, with IREE 3.14. Never regenerate it either."""
+    path = FIRST_FORMAT.with_name("format-1-cpu.swb")
+    if host_architecture() == "x86_64" and iree_version().startswith("3.14."):
+        assert_matches_float64(SIGNATURE, sw.load(path))
+    (job,) = bundle_batch(path, "cpu:host").jobs
+    assert_matches_float64(SIGNATURE, sw.Kernel(job.build(Settings().options)))
 
 
 def test_a_rebuilt_module_keeps_its_weights(tmp_path):
