@@ -52,6 +52,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    """nanobind would report what stayed frozen as leaks."""
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vulkan") and not _present("vulkan"):
         if os.environ.get("STRIDEWISE_REQUIRE_VULKAN"):

@@ -10,7 +10,7 @@ async def test_shows_where_the_time_goes_and_what_went_wrong(dashboard, run):
     async with dashboard(run) as user:
         assert user.order(*CASES) == list(CASES)
         assert "68.8% ━━━━━━━━══ 1.10 ms 2.00x 60% 20% 1" in user.line(NET)
-        assert "200 us - 25%" in user.line(MEDIUM)
+        assert "200 us - - 25%" in user.line(MEDIUM)
         assert "✗ failed the compiler crashed" in user.line(CRASHED)
         assert "✗ wrong relative error 3e-1" in user.line(OFF)
         assert "20% in copies" in user.line("Kernels of tiny net")
