@@ -15,7 +15,7 @@ async def test_shows_where_the_time_goes_and_what_went_wrong(dashboard, run):
         assert "✗ wrong relative error 3e-1" in user.line(OFF)
         assert "20% in copies" in user.line("Kernels of tiny net")
         assert "════" in user.line("pack_image")
-        assert "fill_00000000 - - copy" in user.line("fill_")
+        assert "fill_00000000 - - - copy" in user.line("fill_")
         await user.press("x")
         assert "Kernels of conv crashed" in user.screen
         await user.press("x")
