@@ -19,7 +19,7 @@ async def test_shows_where_the_time_goes_and_what_went_wrong(dashboard, run):
         await user.press("x")
         assert "Kernels of conv crashed" in user.screen
         await user.press("x")
-        assert "conv_0123abcd - - compute" in user.line("conv_0123abcd")
+        assert "conv_0123abcd - - - compute" in user.line("conv_0123abcd")
 
 
 async def test_sorts_by_value_with_the_unmeasured_last(dashboard, run):
