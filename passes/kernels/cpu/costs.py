@@ -211,7 +211,8 @@ class _Model:
         """Cycles to stage one block whose bytes are at hand."""
         plan, lanes = self.plan, self.target.lanes
         elements = math.prod(spans.values())
-        own = next((a for a in reversed(tensor.memory_order) if spans[a] > 1), "k")
+        channels = "k" if "k" in spans else "c"
+        own = next((a for a in reversed(tensor.memory_order) if spans[a] > 1), channels)
         inner = plan.vector_axis(tensor) or own
         row = spans[inner]
         vectors = elements / row * ceil_div(row, lanes)

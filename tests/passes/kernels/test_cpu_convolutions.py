@@ -54,6 +54,11 @@ def test_direct_kernels_confine_a_nan_to_the_outputs_that_read_it():
     assert torch.equal(y.isnan(), signature.reference(x, w)[0].isnan())
 
 
+def test_a_block_of_one_element_can_be_costed():
+    fields = {"padding": ((0, 1),), "transposed": True, "direction": "weight_grad"}
+    assert_matches_float64(sw.ConvSignature((3, 19, 6), (19, 1, 1), dtype="float16", **fields))
+
+
 def test_half_types_accumulate_in_f32():
     signature = sw.ConvSignature((1, 4096, 1, 1), (8, 4096, 1, 1), dtype=torch.bfloat16)
     x, w = (torch.ones_like(arg) for arg in signature.sample_args())
