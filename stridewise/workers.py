@@ -51,6 +51,12 @@ class Worker:
         result: T = value
         return result
 
+    def attempt(self, function: Callable[..., T], *args: Any) -> T | WorkerLostError:
+        try:
+            return self.call(function, *args)
+        except WorkerLostError as error:
+            return error
+
     def _start(self, module: str) -> None:
         self._connection, theirs = Pipe()
         inherited = {name: text for name, text in os.environ.items() if name not in self._unset}
@@ -84,8 +90,8 @@ class Worker:
 class Pool:
     """Workers that start when they are first needed, and end with the `with` block."""
 
-    def __init__(self, size: int, seconds: float | None = None, unset: Sequence[str] = ()) -> None:
-        self.workers = [Worker(seconds, unset) for _ in range(max(size, 1))]
+    def __init__(self, size: int, seconds: float | None = None) -> None:
+        self.workers = [Worker(seconds) for _ in range(max(size, 1))]
         self._threads = ThreadPoolExecutor(len(self.workers))
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self.workers:
@@ -95,9 +101,7 @@ class Pool:
         def call(item: U) -> T | WorkerLostError:
             worker = self._idle.get()
             try:
-                return worker.call(function, item)
-            except WorkerLostError as error:
-                return error
+                return worker.attempt(function, item)
             finally:
                 self._idle.put(worker)
 

@@ -16,10 +16,10 @@ from stridewise.runtime_bench.measure.dask_workers import (
 )
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
-from stridewise.runtime_bench.measure.local import Built, build, run_in
+from stridewise.runtime_bench.measure.local import build, run_in
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.runtime.opening import default_target, device_name, find_target
-from stridewise.workers import Worker, WorkerLostError
+from stridewise.workers import WorkerLostError
 
 
 def run_on_cluster(
@@ -54,7 +54,7 @@ def _run(settings: Settings, target: str, job: Job) -> tuple[Outcome, Ceilings |
     worker, built = own_worker(settings.timeout), None
     if not job.shares_binary:
         with compiling_together():
-            built = _built_by(worker, settings, job)
+            built = worker.attempt(build, settings, job)
     with timing_alone():
         try:
             device, ceilings = worker.call(_describe, target, settings)
@@ -62,13 +62,6 @@ def _run(settings: Settings, target: str, job: Job) -> tuple[Outcome, Ceilings |
             raise DeviceError(f"{socket.gethostname()} cannot run {target}: {error}") from None
         case, code = run_in(worker, job, replace(settings, ceilings=ceilings), built)
     return (replace(case, device=f"{device} on {socket.gethostname()}"), code), ceilings
-
-
-def _built_by(worker: Worker, settings: Settings, job: Job) -> Built | WorkerLostError:
-    try:
-        return worker.call(build, settings, job)
-    except WorkerLostError as error:
-        return error
 
 
 def _describe(name: str, settings: Settings) -> tuple[str, Ceilings | None]:

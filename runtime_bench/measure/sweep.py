@@ -66,10 +66,10 @@ class Sweep:
             outcomes = runner([*jobs.values()], self.settings, announce)
             for case, code in itertools.chain(outcomes, [(c, None) for c in unrun.values()]):
                 note(case)
-                if writer and stored < len(self.ceilings):
-                    stored = len(self.ceilings)
-                    writer.set_extra(EXTRA, self.ceilings)
                 if writer:
+                    if stored < len(self.ceilings):
+                        stored = len(self.ceilings)
+                        writer.set_extra(EXTRA, self.ceilings)
                     writer.add(case, code)
         return Profile(environment, [listed[key] for key in keys if key in listed]), totals
 

@@ -50,8 +50,8 @@ def share_of(budget: float | None, tasks: int) -> float:
     return USUAL_SECONDS if budget is None else max(budget / tasks, min(budget, LEAST_SECONDS))
 
 
-def new_pool(unset: Sequence[str] = ()) -> Pool:
-    return Pool(min(usable_workers(2**16), _MOST_WORKERS), PATIENCE_SECONDS, unset)
+def new_pool() -> Pool:
+    return Pool(min(usable_workers(2**16), _MOST_WORKERS), PATIENCE_SECONDS)
 
 
 @dataclass(frozen=True)
