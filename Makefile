@@ -9,7 +9,9 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/stridewise run samples/resnet50_layers.txt --output demo.swp --overwrite
 
+# Tests start many processes, which under PYTHONDONTWRITEBYTECODE would each compile our source.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q stridewise passes runtime_bench tui
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(INSTALLED)

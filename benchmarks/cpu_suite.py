@@ -14,8 +14,10 @@ from stridewise.machine import cpu_name, keep_freed_memory
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.standalone import compile_probes
 from stridewise.passes.compiler.targets import resolve_target
-from stridewise.runtime_bench.measure.jobs import STOCK, Job, Settings, run_job
+from stridewise.runtime_bench.measure.jobs import Job, Settings
+from stridewise.runtime_bench.measure.peers import STOCK
 from stridewise.runtime_bench.measure.probes import measure_ceilings
+from stridewise.runtime_bench.measure.running import run_job
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 

@@ -20,8 +20,7 @@ from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.tensors import dtype_name, empty
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.environment import describe_environment
-from stridewise.runtime_bench.measure.jobs import STOCK
-from stridewise.runtime_bench.measure.peers import best_exact_cudnn, eager_peer
+from stridewise.runtime_bench.measure.peers import STOCK, best_exact_cudnn, eager_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 from stridewise.runtime_bench.profiles.store import ProfileWriter

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 import re
@@ -50,6 +51,11 @@ def usable_workers(tasks: int) -> int:
     """How many processes it pays to compile in, which may be none."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)
+
+
+def collect_seldom() -> None:
+    """At Python's own rate, collections take a sixth of the time of importing torch and IREE."""
+    gc.set_threshold(50_000)
 
 
 def keep_freed_memory() -> bool:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from stridewise.errors import StridewiseError
-from stridewise.machine import keep_freed_memory
+from stridewise.machine import collect_seldom, keep_freed_memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -133,6 +133,7 @@ def _serve(descriptor: str, parent: str, module: str) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     # From outside the terminal's foreground group, a warning could otherwise stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    collect_seldom()
     keep_freed_memory()
     importlib.import_module(module)
     connection = Connection(int(descriptor))

@@ -1,10 +1,13 @@
 import gc
 import os
-import time
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from stridewise.machine import collect_seldom
+
+collect_seldom()
 # Tests run side by side, where threads that spin would only take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # It takes seconds, in every new cache folder.
@@ -42,9 +45,16 @@ def workers_in_this_process(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def pilot_ignores_other_threads(monkeypatch):
-    """It waits up to a second for the process to idle, and Dask leaves threads that never do."""
-    monkeypatch.setattr("textual._wait.process_time", time.thread_time)
+def vulkan_closes(request):
+    """Mesa's software device would take both cores from every later test."""
+    yield
+    if request.node.get_closest_marker("vulkan"):
+        from stridewise.runtime_bench.runtime import reorder_calls
+
+        reorder_calls._session.cache_clear()
+        if torch_compiler := sys.modules.get("torch._dynamo"):
+            torch_compiler.reset()
+        gc.collect()
 
 
 def pytest_collection_finish():

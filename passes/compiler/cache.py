@@ -21,6 +21,7 @@ from stridewise.serialization import to_json
 _BINARIES = "binaries"
 _OURS = re.compile(r"\.?[0-9a-f]{64}\.swb(\.\w+\.tmp)?")
 _LIMIT_VARIABLE, _USUAL_LIMIT = "STRIDEWISE_CACHE_SIZE", "4G"
+_TRIMS_IN_A_FILLING = 100
 
 
 class Entry(NamedTuple):
@@ -35,17 +36,17 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def generator_version() -> str:
-    """A digest of the code that turns programs into binaries, so that no edit is missed."""
+def source_digest(folder: str = "") -> str:
+    """Of the code in a folder of `passes`, or of all of it, so that no edit is missed."""
     digest = hashlib.sha256()
-    root = Path(__file__).resolve().parents[1]
+    root = Path(__file__).resolve().parents[1] / folder
     for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 def cache_key(content: bytes, *settings: object) -> str:
-    digest = hashlib.sha256(json.dumps(to_json((generator_version(), *settings))).encode())
+    digest = hashlib.sha256(json.dumps(to_json((source_digest(), *settings))).encode())
     digest.update(content)
     return digest.hexdigest()
 
@@ -66,7 +67,9 @@ def cached(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_archive(path, [artifact])
-        trim(limit)
+        # Listing a full cache takes longer than a compile. A key is as good as a random number.
+        if int(key, 16) % (limit // _TRIMS_IN_A_FILLING + 1) < path.stat().st_size:
+            trim(limit)
     except OSError as error:
         warnings.warn(f"cannot write to the cache in {path.parent}: {error.strerror}", stacklevel=1)
     return artifact

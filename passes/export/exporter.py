@@ -5,21 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from iree.compiler import ir
-from iree.compiler.extras.fx_importer import FxImporter
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import CompileError, InvalidValueError
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import check_pure, keep_tensors
 from stridewise.passes.export.decompositions import decompositions
+from stridewise.passes.export.importing import import_function
 from stridewise.passes.export.locations import label_nodes
 from stridewise.passes.export.model import Model
-from stridewise.passes.export.program import Program, to_bytecode
+from stridewise.passes.export.program import Program
 from stridewise.passes.export.strided import storage_decompositions
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
-from stridewise.passes.transforms import torch_ir
 
 
 def export_signature(signature: Signature) -> Program:
@@ -77,29 +75,4 @@ def _import(exported: torch.export.ExportedProgram, interface: Interface) -> byt
     # The importer looks only here for a buffer, even one that is not persistent.
     for name in exported.graph_signature.non_persistent_buffers:
         exported.state_dict[name] = exported.constants[name]
-    importer = FxImporter(context=ir.Context())
-    try:
-        function = importer.import_frozen_program(exported)
-    except Exception as error:  # It refuses a graph with any kind of error, asserts too.
-        raise CompileError(f"IREE cannot import the graph: {error}") from error
-    with importer.module.context, function.location:
-        cross_in_memory_order(function, interface)
-    return to_bytecode(importer.module)
-
-
-def cross_in_memory_order(function: ir.Operation, interface: Interface) -> None:
-    """IREE's buffers are dense and row-major, so layouts become permutes at the boundary."""
-    body = torch_ir.body_of(function)
-    with ir.InsertionPoint.at_block_begin(body):
-        for argument, spec in zip(body.arguments, interface.inputs, strict=True):
-            uses = [(use.owner, use.operand_number) for use in argument.uses]
-            argument.set_type(torch_ir.with_shape(argument, spec.memory_shape))
-            logical = torch_ir.permute(argument, spec.permutation.inverse())
-            for user, position in uses:
-                user.operands[position] = logical
-    terminator = torch_ir.terminator_of(function)
-    with ir.InsertionPoint(terminator):
-        for position, spec in enumerate(interface.outputs):
-            result = terminator.operands[position]
-            terminator.operands[position] = torch_ir.permute(result, spec.permutation)
-    torch_ir.update_function_type(function)
+    return import_function(lambda importer: importer.import_frozen_program(exported), interface)

@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from iree.compiler import ir
-from iree.compiler.extras.fx_importer import FxImporter
 from torch import fx
 
-from stridewise.errors import CompileError
 from stridewise.passes.artifact import Interface
-from stridewise.passes.export.exporter import cross_in_memory_order
+from stridewise.passes.export.importing import import_function
 from stridewise.passes.export.locations import label_nodes
-from stridewise.passes.export.program import Program, to_bytecode
+from stridewise.passes.export.program import Program
 from stridewise.passes.signatures.tensors import spec_of
 
 aten = torch.ops.aten
@@ -33,15 +30,8 @@ def export_nodes(
         tuple(spec_of(node.name, node.meta["val"]) for node in outputs),
     )
     graph = _extract(nodes, inputs, outputs)
-    importer = FxImporter(context=ir.Context())
-    try:
-        function = importer.import_stateless_graph(graph)
-        importer.module.operation.verify()
-    except Exception as error:  # The importer refuses an op with any kind of error, asserts too.
-        raise CompileError(f"IREE cannot import the graph: {error}") from error
-    with importer.module.context, function.location:
-        cross_in_memory_order(function, interface)
-    return Program(name, interface, to_bytecode(importer.module))
+    bytecode = import_function(lambda importer: importer.import_stateless_graph(graph), interface)
+    return Program(name, interface, bytecode)
 
 
 def source_of(node: fx.Node) -> str | None:

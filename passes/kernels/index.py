@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -105,6 +105,11 @@ def unflatten(index: Index, sizes: Sequence[int]) -> list[Index]:
         coordinates.append(index % size)
         index //= size
     return [index, *reversed(coordinates)][: len(sizes)]
+
+
+def spread(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
+    """Positions along the axes of `extents`, the last one fastest."""
+    return dict(zip(extents, unflatten(index, list(extents.values()))))
 
 
 class IndexMath:

@@ -27,7 +27,7 @@ def in_nest_order(problem: Problem, operands: Sequence[T]) -> list[T]:
 def conv_dispatch(
     problem: Problem, schedule: Splitting, operands: Sequence[TensorSpec]
 ) -> Dispatch:
-    written = _partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
+    written = partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
     return Dispatch(
         problem.label,
         "compute",
@@ -40,12 +40,5 @@ def conv_dispatch(
     )
 
 
-def sum_dispatch(problem: Problem, splits: int) -> Dispatch:
-    operands = (_partial_sums(problem, splits), problem.result)
-    return Dispatch(
-        "sum_splits", "compute", bytes=sum(t.nbytes for t in operands), operands=operands
-    )
-
-
-def _partial_sums(problem: Problem, splits: int) -> TensorSpec:
+def partial_sums(problem: Problem, splits: int) -> TensorSpec:
     return flat_spec("partial sums", splits * problem.result.elements)

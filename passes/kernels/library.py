@@ -47,6 +47,14 @@ class KernelDefinition:
     body: Loops | Structured
 
 
+@dataclass(frozen=True)
+class Part:
+    """On a CPU, an operand may be the part of a tensor from the byte `start` on."""
+
+    tensor: Value
+    start: int
+
+
 def flat_spec(name: str, elements: int, dtype: str = "float32") -> TensorSpec:
     return TensorSpec(name, (elements,), dtype, (0,))
 
@@ -63,24 +71,24 @@ class KernelLibrary:
         self._body = module.regions[0].blocks[0]
         self._described = described
 
-    def launch(
-        self, kernel: KernelDefinition, operands: Sequence[Value], starts: Sequence[int] = ()
-    ) -> Value:
-        """On a CPU the first operands may be parts of their tensors, from the bytes `starts` on."""
+    def launch(self, kernel: KernelDefinition, operands: Sequence[Value | Part]) -> Value:
+        starts = {at: each.start for at, each in enumerate(operands) if isinstance(each, Part)}
         digest = hashlib.sha256(repr(kernel.identity).encode()).hexdigest()[:8]
         name = f"{kernel.dispatch.name}_{digest}"
         if name not in self._described:
             self._described[name] = replace(kernel.dispatch, name=name)
             with ir.InsertionPoint.at_block_begin(self._body), ir.Location.unknown():
-                _define(name, kernel, len(starts))
+                _define(name, kernel, list(starts))
         entry = ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])])
         result = tensor_type(kernel.dispatch.operands[-1])
         untied = ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), -1)])
-        arguments = [*operands, *(arith.constant(ir.IndexType.get(), start) for start in starts)]
+        arguments = [each.tensor if isinstance(each, Part) else each for each in operands]
+        arguments += [arith.constant(ir.IndexType.get(), start) for start in starts.values()]
         return flow.DispatchOp([result], [], entry, arguments, [], [], tied_operands=untied).result
 
 
-def _define(name: str, kernel: KernelDefinition, starts: int) -> None:
+def _define(name: str, kernel: KernelDefinition, parts: Sequence[int]) -> None:
+    """`parts` has the positions of the operands that come with a start."""
     index, symbol = ir.IndexType.get(), ir.StringAttr.get(name)
     attributes = {"sym_name": symbol, "sym_visibility": ir.StringAttr.get("private")}
     with ir.InsertionPoint(_region("stream.executable", attributes)):
@@ -93,15 +101,15 @@ def _define(name: str, kernel: KernelDefinition, starts: int) -> None:
                 counts = list(ir.Operation.create(_COUNT_BY_IREE, [index] * 3).results)
             ir.Operation.create("stream.return", [], counts)
         with ir.InsertionPoint(_region("builtin.module", {})):
-            _define_function(symbol, kernel, starts)
+            _define_function(symbol, kernel, parts)
         ir.Operation.create("stream.executable.end")
 
 
-def _define_function(symbol: ir.Attribute, kernel: KernelDefinition, starts: int) -> None:
+def _define_function(symbol: ir.Attribute, kernel: KernelDefinition, parts: Sequence[int]) -> None:
     specs = kernel.dispatch.operands
     binding, index = ir.Type.parse("!stream.binding"), ir.IndexType.get()
     inputs = len(specs) - 1
-    parameters = [*[binding] * inputs, *[index] * starts, binding]
+    parameters = [*[binding] * inputs, *[index] * len(parts), binding]
     attributes = {
         "sym_name": symbol,
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(parameters, [])),
@@ -117,7 +125,8 @@ def _define_function(symbol: ir.Attribute, kernel: KernelDefinition, starts: int
         bindings = [*arguments[:inputs], result]
         if isinstance(kernel.body, Loops):
             widths = kernel.body.widths or [1] * len(specs)
-            offsets = [*arguments[inputs:], *[arith.constant(index, 0)] * len(specs)]
+            starts, zero = dict(zip(parts, arguments[inputs:])), arith.constant(index, 0)
+            offsets = [starts.get(position, zero) for position in range(len(specs))]
             kernel.body.emit(list(map(_subspan, bindings, specs, widths, offsets)))
         else:
             kernel.body.emit(bindings)

@@ -8,15 +8,15 @@ from stridewise.errors import FileFormatError
 from stridewise.passes.artifact import Options
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.heuristics import choose_cpu_schedule
-from stridewise.passes.kernels.cpu.launches import cpu_sum, launch_cpu_conv
+from stridewise.passes.kernels.cpu.launches import launch_cpu_conv
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.gpu.delegated import launch_delegated_conv
 from stridewise.passes.kernels.gpu.heuristics import choose_gpu_schedule
-from stridewise.passes.kernels.gpu.launches import gpu_sum, launch_portable_conv
+from stridewise.passes.kernels.gpu.launches import launch_portable_conv
 from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule, GpuSchedule
-from stridewise.passes.kernels.launches import sum_dispatch
-from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary
+from stridewise.passes.kernels.library import KernelLibrary
 from stridewise.passes.kernels.problem import ConvProblem, Problem
+from stridewise.passes.kernels.summing import launch_sum
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.serialization import from_json, to_json
 
@@ -58,9 +58,6 @@ def lower_product(
     else:
         assert isinstance(target, GpuTarget)
         written = launch_portable_conv(library, target, problem, schedule, operands)
-    if schedule.splits == 1:
-        return written
-    sizes = (schedule.splits, problem.result.elements)
-    body = cpu_sum(target, *sizes) if isinstance(target, CpuTarget) else gpu_sum(target, *sizes)
-    dispatch = sum_dispatch(problem, schedule.splits)
-    return library.launch(KernelDefinition(dispatch.operands, dispatch, body), [written])
+    return (
+        written if schedule.splits == 1 else launch_sum(library, problem, schedule.splits, written)
+    )

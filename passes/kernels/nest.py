@@ -8,6 +8,7 @@ tensor, and one the filter.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -68,6 +69,10 @@ class Tensor:
     @property
     def innermost(self) -> str:
         return self.memory_order[-1]
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(access.size for access in self.axes.values())
 
     @cached_property
     def elements(self) -> int:
@@ -269,12 +274,7 @@ def _merge_pointwise_axes(
         return Window(size, 1, size, 1, 1, 0)
 
     for axis, window in list(windows.items()):
-        if len(windows) > 1 and (window.image, window.taps, window.features, window.pad) == (
-            1,
-            1,
-            1,
-            0,
-        ):
+        if len(windows) > 1 and replace(window, stride=1, dilation=1) == pointwise(1):
             del windows[axis]
     flat = [a for a, w in windows.items() if replace(w, dilation=1) == pointwise(w.image)]
     if not flat:

@@ -33,6 +33,8 @@ class ReorderSignature(Signature):
     With no `length`, it is the lengths that are reordered. Tensors are integers of `dtype`'s size.
     """
 
+    shares_binary = True
+
     batch: int
     tables: int
     ads: int

@@ -14,10 +14,10 @@ from stridewise.serialization import to_json
 class Signature(ABC):
     """One op with fixed shapes and layouts: a small module with sample arguments."""
 
-    # A long chain of ops may be further from float64 than its dtype alone would allow.
-    least_tolerance: ClassVar[float] = 0
     # Whether IREE needs torch to rewrite the op first, which takes half a second.
     needs_decomposing: ClassVar[bool] = False
+    # Whether one binary serves every shape. Such an op has no torch graph.
+    shares_binary: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stridewise.passes.kernels.cpu.costs import Estimate, estimate
+from stridewise.passes.kernels.cpu.costs import CostModel, Estimate
 from stridewise.passes.kernels.cpu.heuristics import (
     block_sizes,
     blockings,
@@ -70,7 +70,7 @@ def cpu_neighbours(problem: Problem, target: CpuTarget, schedule: CpuSchedule) -
     packed = tuple(placement == "packed" for placement in schedule.placements[:2])
 
     def ranked(options: Iterator[tuple[Tiling, dict[str, int]]]) -> list[CpuSchedule]:
-        found = [estimate(*option, problem.frozen_filter, packed) for option in options]
+        found = [CostModel(*option, problem.frozen_filter).estimate(packed) for option in options]
         found.sort(key=lambda each: each.cycles)
         return [each.schedule for each in found if each.cycles < _HOPELESS * found[0].cycles]
 

@@ -3,13 +3,12 @@
 Tuning files store these by field name: add fields with defaults, and never rename one.
 """
 
-import functools
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.cache import source_digest
 from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import CpuTarget, Target
 from stridewise.serialization import to_json
@@ -63,10 +62,6 @@ def machine_of(target: Target) -> str:
     return target.name
 
 
-@functools.cache
 def kernel_generator() -> str:
     """A digest of the code that turns a schedule into a kernel: a time holds for that code only."""
-    digest = hashlib.sha256()
-    for path in sorted((Path(__file__).resolve().parents[1] / "kernels").rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+    return source_digest("kernels")[:12]

@@ -1,4 +1,4 @@
-"""The tuning file, as docs/tuning.md describes it. Files of format 1 must open for ever."""
+"""The tuning file, as docs/formats.md describes it. Files of format 1 must open for ever."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from stridewise.databases import connect, is_cut_short
 from stridewise.errors import FileFormatError, InvalidValueError, StridewiseError
 from stridewise.passes.compiler.cache import cache_folder
 from stridewise.passes.tuning.records import Key, Tuning
@@ -20,7 +21,6 @@ T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"SWTN")
 FORMAT_VERSION = 1
 
-_LOCK_SECONDS = 60
 _KEY_COLUMNS = "problem, machine, generator, device"
 _SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
@@ -97,10 +97,8 @@ class TuningFile:
 
     @contextmanager
     def _connected(self, mode: str) -> Iterator[sqlite3.Connection]:
-        uri = f"{self.path.resolve().as_uri()}?mode={mode}"
         try:
-            database = sqlite3.connect(uri, _LOCK_SECONDS, isolation_level=None, uri=True)
-            with closing(database):
+            with closing(connect(self.path, mode)) as database:
                 yield database
         except (sqlite3.Error, UnicodeDecodeError) as error:
             if getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE):
@@ -112,8 +110,7 @@ class TuningFile:
         [(version,)] = database.execute("PRAGMA user_version")
         [(tables,)] = database.execute("SELECT count(*) FROM sqlite_master")
         [(page_bytes,)] = database.execute("PRAGMA page_size")
-        # SQLite takes the missing part of a last page for zeros.
-        if self.path.stat().st_size % page_bytes:
+        if is_cut_short(self.path, page_bytes):
             raise DamagedError(f"{self.path} is damaged: it is cut short")
         if not (application or tables):
             return False

@@ -49,9 +49,9 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
 
 def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signature":
     require_compiler()
-    if entry.signature and entry.signature["op"] == "reorder":
+    if entry.signature and (signature := signature_from_json(entry.signature)).shares_binary:
         # Its IR is for one target, and its signature says all there is to it.
-        return signature_from_json(entry.signature)
+        return signature
     from stridewise.passes.export.program import Program
 
     source, reference = read_source(path, number), read_reference(path, number)

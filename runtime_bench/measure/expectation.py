@@ -25,7 +25,8 @@ from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 class Expectation:
     inputs: Sequence[torch.Tensor]
     results: Sequence[torch.Tensor]
-    least_tolerance: float
+    # A long chain of ops may be further from float64 than its dtype alone would allow.
+    least_tolerance: float = 0
 
     def judge(self, results: Sequence[torch.Tensor]) -> Verdict:
         return verify(results, self.results, self.least_tolerance)
@@ -45,7 +46,7 @@ def computed_expectation(
         return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE)
     device = reference_device(kernel.session)
     results = subject.reference(*(tensor.to(device) for tensor in inputs))
-    return Expectation(inputs, results, subject.least_tolerance)
+    return Expectation(inputs, results)
 
 
 def stored_expectation(kernel: Kernel) -> Expectation | None:

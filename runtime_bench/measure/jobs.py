@@ -2,39 +2,20 @@
 
 import re
 import shlex
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
-from stridewise.errors import StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.export.model import Model
-from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
-from stridewise.runtime_bench.measure import profiling
-from stridewise.runtime_bench.measure.expectation import Expectation, computed_expectation
-from stridewise.runtime_bench.measure.peers import (
-    BASELINE,
-    COMPILE,
-    FBGEMM,
-    INDUCTOR,
-    fbgemm_peer,
-    require_right,
-    torch_peer,
-)
-from stridewise.runtime_bench.measure.timing import Call, Effort
-from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
+from stridewise.runtime_bench.measure.profiling import describe_case
+from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult, Timing
-from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
-
-STOCK = "stock"
 
 Outcome = tuple[CaseResult, CaseCode | None]
 
@@ -57,15 +38,14 @@ class Job:
 
     @property
     def shares_binary(self) -> bool:
-        """Whether one binary serves all such cases, so that each has nothing to compile."""
-        return isinstance(self.signature, ReorderSignature)
+        return bool(self.signature and self.signature.shares_binary)
 
     @property
     def case(self) -> CaseResult:
         """What is known before it runs."""
         signature = self.signature
         return replace(
-            profiling.describe_case(self.name, signature.to_json() if signature else None),
+            describe_case(self.name, signature.to_json() if signature else None),
             name=f"{self.label}: {self.name}" if self.label else self.name,
             count=self.count,
             command=driver_command(signature) if signature else None,
@@ -114,82 +94,3 @@ def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) 
         command = shlex.join(["stridewise", "run", *words, *settings.flags])
         reason += f". To reproduce, with this run's --target: {command}"
     return replace(case, status="failed", reason=reason)
-
-
-def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outcome:
-    """A case that fails is a result like any other."""
-    effort = (job.shares_binary and settings.brief_effort) or settings.effort
-    signature, code = job.signature, None
-    try:
-        if signature:
-            profiling.require_room_to_verify(signature)
-        started = time.perf_counter()
-        kernel = Kernel(built or job.build(settings.options), settings.device)
-        seconds = time.perf_counter() - started
-        manifest = kernel.artifact.manifest
-        code = profiling.code_of(manifest)
-        inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
-        for_peers = expected
-        if settings.splat is not None:
-            inputs = [_splatted(tensor, settings.splat) for tensor in inputs]
-            if subject := signature or job.model:
-                for_peers = computed_expectation(kernel, subject, inputs)
-        peers, absent = _peers(job, kernel, settings, inputs, for_peers)
-        case = profiling.measure(kernel, expected, inputs, effort, peers, settings.ceilings)
-        timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
-    except (StridewiseError, MemoryError, RuntimeError) as error:
-        return failure(job, settings, str(error) or type(error).__name__), code
-    known = job.case
-    case = replace(case, key=known.key, name=known.name, count=known.count, command=known.command)
-    return replace(case, compile_seconds=seconds, timings=timings), code
-
-
-def _splatted(tensor: torch.Tensor, value: float) -> torch.Tensor:
-    """Integers may be indices, and stay as they are."""
-    return (
-        torch.empty_like(tensor).copy_(torch.tensor(value))
-        if tensor.is_floating_point()
-        else tensor
-    )
-
-
-def _peers(
-    job: Job,
-    kernel: Kernel,
-    settings: Settings,
-    inputs: Sequence[torch.Tensor],
-    expected: Expectation | None,
-) -> tuple[dict[str, Call], list[str]]:
-    """The peers that are right, and the names of those whose column is to show a dash."""
-    if {COMPILE, INDUCTOR} & set(settings.peers):
-        # Cases share their code, and after a few shapes Dynamo would quietly run it eagerly.
-        torch.compiler.reset()
-    peers: dict[str, Call] = {}
-    absent = []
-    ways = [way for way in settings.peers if (way == FBGEMM) == job.shares_binary]
-    for way in [*[BASELINE] * job.shares_binary, *ways]:
-        try:
-            if way in (STOCK, BASELINE):
-                options = replace(settings.options, stock=way == STOCK, baseline=way == BASELINE)
-                other = Kernel(job.build(options), settings.device)
-                peers[way] = _rebuilt_peer(other, kernel, inputs, expected)
-            elif isinstance(job.signature, ReorderSignature) and expected:
-                peers[way] = fbgemm_peer(kernel.session, job.signature, expected)
-            elif (subject := job.signature or job.model) and expected:
-                peers |= torch_peer(way, kernel, subject, expected)
-            else:
-                raise UnsupportedError("the workload holds no torch module")
-        except Exception as error:  # Other compilers fail with any kind of error.
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            settings.complain(f"{job.name}: {way} is not timed: {reason}")
-            absent += [] if way == EAGER else [way]
-    return peers, absent
-
-
-def _rebuilt_peer(
-    other: Kernel, kernel: Kernel, inputs: Sequence[torch.Tensor], expected: Expectation | None
-) -> Call:
-    # With no reference, it must at least agree with us.
-    expected = expected or Expectation(inputs, kernel.run(inputs), MODEL_TOLERANCE)
-    require_right(expected.check(other))
-    return profiling.timed_call(other, inputs)

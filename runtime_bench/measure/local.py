@@ -11,8 +11,9 @@ from typing import NamedTuple
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
 from stridewise.passes.artifact import Artifact
-from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure, run_job
+from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
 from stridewise.runtime_bench.measure.profiling import require_room_to_verify
+from stridewise.runtime_bench.measure.running import run_job
 from stridewise.workers import Pool, Worker, WorkerLostError
 
 # Each turn waits for its slowest compile, and the first results wait for the whole turn.

@@ -24,7 +24,7 @@ from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 
 # torch cannot run on a Vulkan device, and its time on the CPU must not pass for a GPU's.
 EAGER_ON_CPU = "torch-cpu"
-COMPILE, INDUCTOR = "compile", "inductor"
+COMPILE, INDUCTOR, STOCK = "compile", "inductor", "stock"
 # For a reorder: our own plain variant, and the library that the op comes from.
 BASELINE, FBGEMM = "baseline", "fbgemm"
 ON_TORCHS_THREADS = {EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
@@ -51,7 +51,7 @@ def torch_peer(
         if way == EAGER:
             return eager_peer(session, subject, inputs)
     if isinstance(session, TorchGpuSession):
-        return {way: session.rotating(lambda: _waiting(module, inputs))}
+        return {way: _waiting(session, lambda *own: partial(module, *own), inputs)}
     on_cpu = way == INDUCTOR and isinstance(session, GpuSession)
     return {f"{way}-cpu" if on_cpu else way: lambda: module(*inputs)}
 
@@ -68,7 +68,7 @@ def fbgemm_peer(session: Session, signature: ReorderSignature, expected: Expecta
     call = partial(op, *tensors, *numbers)
     require_right(verify([call().view(expected.results[0].dtype)], expected.results[:1]))
     if isinstance(session, TorchGpuSession):
-        return session.rotating(lambda: _waiting(lambda *own: op(*own, *numbers), tensors))
+        return _waiting(session, lambda *own: partial(op, *own, *numbers), tensors)
     return call
 
 
@@ -84,15 +84,20 @@ def _freezing() -> Any:
     return config.patch(freezing=True)
 
 
-def _waiting(module: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
-    own = [tensor.detach().clone() for tensor in inputs]
+def _waiting(
+    session: TorchGpuSession, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]
+) -> Call:
+    """Like ours, its calls take turns among copies of the inputs, and wait for the GPU."""
     stream = torch.cuda.current_stream(inputs[0].device)
 
-    def call() -> None:
-        module(*own)
+    def call_and_wait(call: Call) -> None:
+        call()
         stream.synchronize()
 
-    return call
+    def on_a_copy() -> Call:
+        return partial(call_and_wait, bind(*(tensor.detach().clone() for tensor in inputs)))
+
+    return session.rotating(on_a_copy)
 
 
 def eager_peer(
@@ -101,22 +106,10 @@ def eager_peer(
     """The call, which has been tried once, under the name that says where it runs."""
     if isinstance(session, TorchGpuSession):
         with best_exact_cudnn():
-            return {EAGER: session.rotating(lambda: waiting_baseline(signature, inputs))}
+            return {EAGER: _waiting(session, signature.baseline, inputs)}
     call = signature.baseline(*inputs)
     call()
     return {EAGER_ON_CPU if isinstance(session, GpuSession) else EAGER: call}
-
-
-def waiting_baseline(signature: Signature | Model, inputs: Sequence[torch.Tensor]) -> Call:
-    """Like a bound call of ours, it has its own copy of the inputs and waits for the GPU."""
-    baseline = signature.baseline(*(tensor.detach().clone() for tensor in inputs))
-    stream = torch.cuda.current_stream(inputs[0].device)
-
-    def call() -> None:
-        baseline()
-        stream.synchronize()
-
-    return call
 
 
 @contextmanager

@@ -176,7 +176,7 @@ def profile_kernel(
         given = kernel.conformed(args or (), dict(kwargs or {}))
     inputs, expected = inputs_and_expectation(kernel, subject, given)
     peers = {}
-    if subject and expected and not manifest.sizes:
+    if subject and expected and not (signature and signature.shares_binary):
         try:
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:

@@ -37,8 +37,13 @@ class KernelPair:
     after: KernelResult | None
 
     @property
+    def dispatch(self) -> Dispatch:
+        """The newer side's."""
+        return next(kernel.dispatch for kernel in (self.after, self.before) if kernel)
+
+    @property
     def name(self) -> str:
-        return next(kernel.dispatch.name for kernel in (self.after, self.before) if kernel)
+        return self.dispatch.name
 
     @property
     def before_us(self) -> float | None:
@@ -56,6 +61,12 @@ class KernelPair:
     @property
     def added_us(self) -> float:
         return (self.after_us or 0) - (self.before_us or 0)
+
+    @property
+    def remark(self) -> str:
+        if not (self.before and self.after):
+            return "added" if self.after else "removed"
+        return "new schedule" * (self.before.dispatch.schedule != self.after.dispatch.schedule)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def _case_row(pair: CasePair) -> Row:
     figures = [units.UNMEASURED] * 4
     if change := pair.change:
         figures = [units.change(ratio) for ratio in (change.measured, change.drift, change.ratio)]
-        figures.append(units.percent(change.high / change.ratio - 1))
+        figures.append(units.percent(change.margin))
     notes = [pair.after.reason] if pair.after.reason else []
     style = _STYLE_OF_VERDICT.get(pair.verdict, "")
     return Row(pair.after.name, (*times, *figures), pair.verdict, notes, style)
@@ -72,13 +72,8 @@ def _case_row(pair: CasePair) -> Row:
 def _kernel_rows(pair: CasePair) -> Iterator[Row]:
     for kernel in pair.kernels:
         times = (units.duration(kernel.before_us), units.duration(kernel.after_us))
-        if not (kernel.before and kernel.after):
-            remark = "added" if kernel.after else "removed"
-        elif kernel.before.dispatch.schedule != kernel.after.dispatch.schedule:
-            remark = "new schedule"
-        else:
-            remark = ""
-        yield Row(f"  {kernel.name}", (*times, units.change(kernel.measured)), remark, style="dim")
+        cells = (*times, units.change(kernel.measured))
+        yield Row(f"  {kernel.name}", cells, kernel.remark, style="dim")
 
 
 def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:

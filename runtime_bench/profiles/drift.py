@@ -40,6 +40,10 @@ class Change:
     # Why drift and a real change cannot be told apart.
     caveat: str | None = None
 
+    @property
+    def margin(self) -> float:
+        return self.high / self.ratio - 1
+
 
 def change_against_reference(
     before: Timing, before_reference: Timing, after: Timing, after_reference: Timing

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from stridewise.databases import connect, is_cut_short
 from stridewise.errors import FileFormatError, InvalidValueError
 from stridewise.runtime_bench.profiles import schema
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Environment
@@ -31,8 +32,7 @@ class ProfileReader:
         schema.check_header(self.path)
         with schema.reporting_damage(self.path):
             [(page_bytes,)] = self._query("PRAGMA page_size")
-            # SQLite notices missing pages, but takes the missing part of a last page for zeros.
-            if self.path.stat().st_size % page_bytes:
+            if is_cut_short(self.path, page_bytes):
                 raise FileFormatError(f"{self.path} is damaged: it is cut short")
             metadata = self._metadata()
             self.environment = from_json(Environment, metadata[schema.ENVIRONMENT])
@@ -109,13 +109,13 @@ class ProfileReader:
 
     def _query(self, query: str, *values: object) -> list[Any]:
         try:
-            with closing(schema.connect(self.path, "ro")) as database:
+            with closing(connect(self.path, "ro")) as database:
                 return database.execute(query, values).fetchall()
         except sqlite3.OperationalError as error:
             if getattr(error, "sqlite_errorname", None) != "SQLITE_READONLY_ROLLBACK":
                 schema.check_header(self.path)  # Says so if the file has gone.
                 raise
-        with closing(schema.connect(self._private_copy(), "rw")) as database:
+        with closing(connect(self._private_copy(), "rw")) as database:
             return database.execute(query, values).fetchall()
 
     def _private_copy(self) -> Path:

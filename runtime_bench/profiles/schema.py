@@ -1,4 +1,4 @@
-"""The profile format, as docs/profiles.md describes it. Files of format 1 must open for ever."""
+"""The profile format, as docs/formats.md describes it. Files of format 1 must open for ever."""
 
 import json
 import sqlite3
@@ -17,9 +17,6 @@ from stridewise.serialization import from_json, to_json
 
 APPLICATION_ID = int.from_bytes(b"SWPF")
 FORMAT_VERSION = 1
-
-# How long a reader and a writer wait for each other. Either holds its lock only briefly.
-LOCK_SECONDS = 60
 
 # The journal is SQLite's default and not a write-ahead log, which would keep committed cases in a
 # second file, make readers create a third, and fail on network file systems.
@@ -101,11 +98,6 @@ def check_header(path: Path) -> None:
         )
     if version < 1:
         raise FileFormatError(f"{path} is damaged: it has no format version")
-
-
-def connect(path: Path, mode: str) -> sqlite3.Connection:
-    uri = f"{path.resolve().as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, timeout=LOCK_SECONDS, isolation_level=None, uri=True)
 
 
 @contextmanager

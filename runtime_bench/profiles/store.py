@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from stridewise.databases import connect
 from stridewise.errors import StridewiseError
 from stridewise.files import check_writable, replacing
 from stridewise.runtime_bench.profiles import schema
@@ -27,7 +28,7 @@ class ProfileWriter:
         self.environment = environment
         self.workload_id = workload_id
         with _reporting_failure(path):
-            self._database = schema.connect(path, "rw")
+            self._database = connect(path, "rw")
             self._database.execute("PRAGMA synchronous = NORMAL")
 
     @classmethod
@@ -54,11 +55,6 @@ class ProfileWriter:
     def close(self) -> None:
         self._database.close()
 
-    def done_keys(self) -> set[str]:
-        """The keys of the cases so far, whatever their status."""
-        with schema.reporting_damage(self.path):
-            return {key for (key,) in self._database.execute("SELECT key FROM cases")}
-
     def add(self, case: CaseResult, code: CaseCode | None = None) -> None:
         """A case whose key is already there takes the earlier one's place, code and all."""
         with _reporting_failure(self.path), _transaction(self._database):
@@ -81,7 +77,7 @@ def write_profile(
     """Write a whole profile, or leave what is at `path` as it was."""
     check_writable(path)
     with _reporting_failure(path), replacing(path) as draft:
-        with closing(schema.connect(draft, "rwc")) as database:
+        with closing(connect(draft, "rwc")) as database:
             database.executescript(f"BEGIN; {schema.SCHEMA} COMMIT;")
             with _transaction(database):
                 _put_metadata(database, schema.ENVIRONMENT, environment)

@@ -8,7 +8,21 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
-ALIGNMENT_BYTES = 64
+_ALIGNMENT_BYTES = 64
+
+
+def require_dense(label: str, value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise InvalidValueError(f"{label} must be a tensor, got {type(value).__name__}")
+    if value.is_meta or value.layout != torch.strided or value.is_nested:
+        raise InvalidValueError(f"{label} must be a dense tensor that holds data")
+    return value
+
+
+def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether a kernel on `device` can use its memory, given the right strides."""
+    aligned = tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+    return aligned and tensor.device == device and not tensor.is_neg()
 
 
 class Parameter:
@@ -20,21 +34,18 @@ class Parameter:
         self.dtype = torch_dtype(spec.dtype)
 
     def check(self, value: Any) -> torch.Tensor:
-        if not isinstance(value, torch.Tensor):
-            raise InvalidValueError(f"{self.label} must be a tensor, got {type(value).__name__}")
-        if value.shape != self.shape:
+        tensor = require_dense(self.label, value)
+        if tensor.shape != self.shape:
             raise InvalidValueError(
-                f"{self.label} has shape {tuple(value.shape)}, but the kernel was compiled for "
-                f"{self.shape}.{self._shape_hint(value)}"
+                f"{self.label} has shape {tuple(tensor.shape)}, but the kernel was compiled for "
+                f"{self.shape}.{self._shape_hint(tensor)}"
             )
-        if value.dtype != self.dtype:
+        if tensor.dtype != self.dtype:
             raise InvalidValueError(
-                f"{self.label} has dtype {dtype_name(value.dtype)}, but the kernel was compiled "
+                f"{self.label} has dtype {dtype_name(tensor.dtype)}, but the kernel was compiled "
                 f"for {self.spec.dtype}"
             )
-        if value.is_meta or value.layout != torch.strided:
-            raise InvalidValueError(f"{self.label} must be a dense tensor that holds data")
-        return value
+        return tensor
 
     def _shape_hint(self, tensor: torch.Tensor) -> str:
         if tensor.shape != self.spec.memory_shape:
@@ -50,8 +61,7 @@ class Parameter:
             size == 1 or given == wanted
             for size, given, wanted in zip(self.shape, strides, self.strides)
         )
-        aligned = tensor.data_ptr() % ALIGNMENT_BYTES == 0
-        return placed and aligned and tensor.device == device and not tensor.is_neg()
+        return placed and is_at_hand(tensor, device)
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)

@@ -9,15 +9,13 @@ import threading
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
-import iree.runtime as rt
 import torch
+
+from stridewise.runtime_bench.runtime.devices import ANY_ACCESS
 
 # DLPack's codes.
 _CPU, _CUDA, _ROCM = 1, 2, 10
 _UNSIGNED = 1
-
-# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
-_ANY_ACCESS = int(rt.MemoryAccess.ALL)
 
 
 class _ManagedTensor(ctypes.Structure):
@@ -58,4 +56,4 @@ def borrow(device: Any, tensor: torch.Tensor) -> Any:
         _record.device_type = _CPU if tensor.is_cpu else _ROCM if torch.version.hip else _CUDA
         _record.device_id = tensor.device.index or 0
         capsule = _new_capsule(ctypes.addressof(_record), _CAPSULE_NAME, None)
-        return device.from_dlpack_capsule(capsule, memory_access=_ANY_ACCESS).get_buffer()
+        return device.from_dlpack_capsule(capsule, memory_access=ANY_ACCESS).get_buffer()

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import iree.runtime as rt
 import torch
 
 from stridewise.errors import DeviceError
@@ -16,8 +15,6 @@ from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
 from stridewise.runtime_bench.runtime.team import Team, has_openmp
 
-# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
-_ANY_ACCESS = int(rt.MemoryAccess.ALL)
 _MOST_EVENTS = 2**16
 
 
@@ -43,7 +40,7 @@ class CpuSession(Session):
 
     def _share(self, tensor: torch.Tensor) -> Any:
         flat = torch._C._to_dlpack(tensor.as_strided((tensor.numel(),), (1,)))
-        return self._device.from_dlpack_capsule(flat, memory_access=_ANY_ACCESS).get_buffer()
+        return self._device.from_dlpack_capsule(flat, memory_access=devices.ANY_ACCESS).get_buffer()
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         self._team.prepare()

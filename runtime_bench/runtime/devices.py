@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import subprocess
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ BACKENDS = {
     "metal": "metal",
 }
 THREADLESS = "local-sync"
+# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
+ANY_ACCESS = int(rt.MemoryAccess.ALL)
 
 
 @dataclass(frozen=True)
@@ -52,18 +55,26 @@ def first_line(error: Exception) -> str:
     return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).splitlines()[0])
 
 
+@dataclass(frozen=True, eq=False)
+class OpenDevice:
+    """IREE's device closes with the last reference to this. Its buffers have to be gone by then."""
+
+    handle: Any
+
+
 class _Registry:
     """Holds every IREE object that sessions share, so that exit can release them in order."""
 
     def __init__(self) -> None:
         self.instance: Any = None
         self.drivers: dict[str, Any] = {}
-        self.devices: dict[str, Any] = {}
+        self.devices = weakref.WeakValueDictionary[str, OpenDevice]()
+        self.kept_open: set[OpenDevice] = set()
         # Drivers that a parent process had opened before it forked this one.
         self.lost: set[str] = set()
 
     def clear(self) -> None:
-        self.devices.clear()
+        self.kept_open.clear()
         self.drivers.clear()
         self.instance = None
 
@@ -107,20 +118,20 @@ def _share_hip_runtime() -> None:
             os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")
 
 
-def open_device(uri: str) -> Any:
+def open_device(uri: str, keep_open: bool) -> OpenDevice:
     if uri == "cpu":
         uri = THREADLESS  # The calling thread starts the team.
     driver = open_driver(driver_of(uri))
-    if uri not in registry.devices:
+    if not (device := registry.devices.get(uri)):
         try:
             has_path = bool(uri.partition("://")[2])
-            device = (
-                driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
-            )
+            made = driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(f"cannot open device {uri}: {first_line(error)}") from None
-        registry.devices[uri] = device
-    return registry.devices[uri]
+        device = registry.devices[uri] = OpenDevice(made)
+    if keep_open:
+        registry.kept_open.add(device)
+    return device
 
 
 def list_devices() -> list[DeviceInfo]:

@@ -22,7 +22,8 @@ class GpuSession(Session):
     def __init__(self, manifest: Manifest, gpu: Gpu) -> None:
         _check_resources(manifest, gpu)
         self.gpu, self.torch_device = gpu, gpu.torch_device
-        super().__init__(manifest, gpu.uri)
+        # While one of Mesa's software devices is open, a thread of each of its queues spins.
+        super().__init__(manifest, gpu.uri, keep_device_open=not gpu.software)
 
     @property
     def device_name(self) -> str:

@@ -13,10 +13,11 @@ from stridewise.passes.reordering import Reordering, Shape, sizes_for
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.reorder import VALUE_TYPES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
-from stridewise.runtime_bench.runtime.arguments import ALIGNMENT_BYTES
+from stridewise.runtime_bench.runtime.arguments import is_at_hand, require_dense
 from stridewise.runtime_bench.runtime.opening import find_target, open_session
 from stridewise.runtime_bench.runtime.reorder_faults import find_fault
 from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.torch_devices import uri_of
 
 _VARIANTS = ("optimized", "baseline")
 _VALUE_TYPES = frozenset(map(torch_dtype, VALUE_TYPES))
@@ -26,13 +27,9 @@ _opening = released_by_fork(threading.Lock())
 
 
 def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise InvalidValueError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
+    if require_dense(name, value).dtype not in dtypes:
         allowed = ", ".join(sorted(map(dtype_name, dtypes)))
         raise InvalidValueError(f"{name} must be one of {allowed}; got {dtype_name(value.dtype)}")
-    if value.is_meta or value.layout != torch.strided:
-        raise InvalidValueError(f"{name} must be a dense tensor that holds data")
     if value.dim() != 1:
         raise InvalidValueError(f"{name} must have one axis, got shape {tuple(value.shape)}")
 
@@ -64,7 +61,7 @@ class Call(NamedTuple):
             self._require_room()
         index_type = torch.promote_types(offsets[0].dtype, offsets[1].dtype) if offsets else None
         kind = Reordering(values.itemsize, index_type.itemsize if index_type else None, optimized)
-        session = _session(kind, device or _device_of(values))
+        session = _session(kind, device or uri_of(values.device))
         place = session.torch_device
         inputs = [
             _placed(values, values.dtype, place),
@@ -105,20 +102,8 @@ class Call(NamedTuple):
             raise InvalidValueError(fault)
 
 
-def _device_of(tensor: torch.Tensor) -> str:
-    if not tensor.is_cuda:
-        return "cpu"
-    return f"{'hip' if torch.version.hip else 'cuda'}://{tensor.device.index}"
-
-
 def _placed(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if (
-        tensor.dtype == dtype
-        and tensor.device == device
-        and tensor.is_contiguous()
-        and tensor.data_ptr() % ALIGNMENT_BYTES == 0
-        and not tensor.is_neg()
-    ):
+    if tensor.dtype == dtype and tensor.is_contiguous() and is_at_hand(tensor, device):
         return tensor
     return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach())
 

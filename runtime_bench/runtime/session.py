@@ -25,7 +25,7 @@ class Session(ABC):
     torch_device = torch.device("cpu")
     _abandoned = False
 
-    def __init__(self, manifest: Manifest, uri: str) -> None:
+    def __init__(self, manifest: Manifest, uri: str, keep_device_open: bool = True) -> None:
         check_release(manifest.name, manifest.iree_version)
         self.manifest, self.uri = manifest, uri
         # A binary that serves many shapes may be given others between calls.
@@ -34,7 +34,8 @@ class Session(ABC):
         self._context: Any = None
         self._function: Any = None
         self._arena: Any = None
-        self._device = devices.open_device(uri)
+        self._opened: devices.OpenDevice | None = devices.open_device(uri, keep_device_open)
+        self._device = self._opened.handle
         open_sessions.add(self)
 
     @property
@@ -94,7 +95,7 @@ class Session(ABC):
     def close(self) -> None:
         """Buffers go first: one that outlives its device crashes the process."""
         self._arena = self._function = self._context = None
-        self._device = None
+        self._device = self._opened = None
 
     def __del__(self) -> None:
         self.close()

@@ -10,6 +10,12 @@ from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.gpu import Gpu
 
 
+def uri_of(place: torch.device) -> str:
+    """The device that works on tensors where they are."""
+    driver = "hip" if torch.version.hip else "cuda"
+    return f"{driver}://{place.index or 0}" if place.type == "cuda" else "cpu"
+
+
 def torch_gpu(uri: str) -> Gpu:
     """The device at `uri`, or torch's current one if it names only the driver."""
     driver = devices.driver_of(uri)

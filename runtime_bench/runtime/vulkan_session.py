@@ -36,6 +36,17 @@ class _Buffers(list[Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
+    def __init__(self, buffers: Sequence[Any], device: devices.OpenDevice | None) -> None:
+        super().__init__(buffers)
+        self._device = device
+
+    def close(self) -> None:
+        self.clear()
+        self._device = None
+
+    # The collector clears weak references first, and then frees a cycle in any order.
+    __del__ = close
+
 
 class VulkanSession(GpuSession):
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
@@ -117,11 +128,11 @@ class VulkanSession(GpuSession):
 
     def close(self) -> None:
         for held in list(self._held):
-            held.clear()
+            held.close()
         super().close()
 
     def _hold(self, objects: Sequence[Any]) -> _Buffers:
-        held = _Buffers(objects)
+        held = _Buffers(objects, self._opened)
         self._held.add(held)
         return held
 

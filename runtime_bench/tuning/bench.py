@@ -39,7 +39,7 @@ class _Bench:
             place = reference_device(kernel.session)
             operands = [operand.to(place) for operand in self._operands]
             self._reference = reference_result(self._task.problem, operands)
-        return Expectation(kernel.placed(self._inputs), [self._reference], 0).check(kernel).fault
+        return Expectation(kernel.placed(self._inputs), [self._reference]).check(kernel).fault
 
     def race(self, artifacts: Sequence[Artifact], effort: Effort) -> list[Timing]:
         kernels = [Kernel(artifact, self._device) for artifact in artifacts]

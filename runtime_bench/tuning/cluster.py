@@ -6,6 +6,7 @@ from functools import partial
 
 from stridewise.errors import StridewiseError
 from stridewise.passes.tuning.records import Tuning, key_for
+from stridewise.passes.tuning.store import TuningFile, with_own_file
 from stridewise.passes.tuning.tasks import Task
 from stridewise.runtime_bench.measure.dask_workers import (
     map_on_cluster,
@@ -27,20 +28,27 @@ def tune_on_cluster(
     """The budget is that of all machines together. Results are stored here, and not there."""
     seconds = share_of(budget, max(len(tasks), 1))
     reached = tasks if budget is None else tasks[: max(round(budget / seconds), 1)]
+    stored = with_own_file(TuningFile.all)
+    work = ((task, [t for t in stored if t.key.problem == task.key.problem]) for task in reached)
     search = partial(_search_alone, target, device, seconds)
-    for task, outcome in map_on_cluster(address, search, reached, complain):
+    for (task, _), outcome in map_on_cluster(address, search, work, complain):
         yield task, keep(outcome)
 
 
 def _search_alone(
-    target: str, device: str | None, seconds: float, task: Task
+    target: str, device: str | None, seconds: float, work: tuple[Task, list[Tuning]]
 ) -> Tuning | StridewiseError:
     with timing_alone():
-        return own_worker(None).call(_search, target, device, seconds, task)
+        return own_worker(None).call(_search, target, device, seconds, *work)
 
 
-def _search(name: str, device: str | None, seconds: float, task: Task) -> Tuning | StridewiseError:
-    target = find_target(name, device)
-    own = replace(task, target=target, key=key_for(task.problem, target, task.options))
+def _search(
+    target_name: str, device: str | None, seconds: float, task: Task, stored: list[Tuning]
+) -> Tuning | StridewiseError:
+    """`stored` has the client's results for this problem, on any machine."""
+    target = find_target(target_name, device)
+    name, key = device_name(target, device), key_for(task.problem, target, task.options)
+    earlier = next((each for each in stored if (each.key, each.device) == (key, name)), None)
     with new_pool() as pool:
-        return Tuner(device).search(own, pool, device_name(target, device), seconds)
+        own = replace(task, target=target, key=key)
+        return Tuner(device).search(own, earlier, pool, name, seconds)

@@ -76,11 +76,14 @@ class Tuner:
                 left = None if budget is None else budget - (time.monotonic() - started)
                 if done and left is not None and left < (2 if self.bundle else LEAST_SECONDS / 2):
                     return
-                outcome = self.search(task, pool, name, share_of(left, len(tasks) - done))
-                yield task, keep(outcome)
+                earlier, seconds = stored_tuning(task.key, name), share_of(left, len(tasks) - done)
+                yield task, keep(self.search(task, earlier, pool, name, seconds))
 
-    def search(self, task: Task, pool: Pool, name: str, seconds: float) -> Tuning | StridewiseError:
-        deadline, earlier = time.monotonic() + seconds, stored_tuning(task.key, name)
+    def search(
+        self, task: Task, earlier: Tuning | None, pool: Pool, name: str, seconds: float
+    ) -> Tuning | StridewiseError:
+        """`earlier`'s winner is tried again, and what it rejected is passed over."""
+        deadline = time.monotonic() + seconds
         self.report(task, 0, 1)
         supply: Supply
         if self.bundle:

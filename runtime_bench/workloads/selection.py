@@ -39,7 +39,7 @@ class Selection:
         return self._sampled([each for each in fixed if self._matches(*naming(each))])
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
-        chosen = [case for case in cases if self._matches(case.signature.name, case.label)]
+        chosen = [c for c in cases if not self.pattern or self._matches(c.signature.name, c.label)]
         if self.batch or self.dtype:
             chosen = _merged(replace(c, signature=self._resized(c.signature)) for c in chosen)
         chosen = self._sampled(chosen)
@@ -73,9 +73,6 @@ class Selection:
             changes["input_shape"] = (self.batch, *signature.input_shape[1:])
         changed: Signature = dataclasses.replace(signature, **changes)
         return changed
-
-
-EVERYTHING = Selection()
 
 
 def _in_layout(signature: Signature, name: str) -> Signature:

@@ -192,7 +192,7 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
     warnings = [
         f"{column} is {quoted(cell)}, so it takes its default"
         for column, cell in zip(header.columns, cells)
-        if cell and column in table_conv.COLUMNS and column not in filled
+        if cell and column not in (None, "name", *filled)
     ]
     if any(header.columns[len(cells) :]):
         warnings.append("a row has fewer cells than the header; the rest take their defaults")

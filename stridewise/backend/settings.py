@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 
 from stridewise.errors import InvalidValueError
+from stridewise.runtime_bench.runtime.opening import default_target
+from stridewise.runtime_bench.runtime.torch_devices import uri_of
 
 _TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool, "tune": float}
 
@@ -36,8 +38,7 @@ class Settings:
 
     def device_for(self, home: torch.device) -> str | None:
         """The device that runs a graph whose tensors are on `home`; None for the target's own."""
-        driver, backend = ("hip", "rocm") if torch.version.hip else ("cuda", "cuda")
-        asked = (self.target or backend).lower().partition(":")[0]
-        if self.device or home.type != "cuda" or asked not in (backend, "auto"):
+        if self.device or home.type != "cuda":
             return self.device
-        return f"{driver}://{home.index or 0}"
+        asked, uri = (self.target or "auto").lower().partition(":")[0], uri_of(home)
+        return uri if asked in ("auto", default_target(uri)) else None

@@ -1,8 +1,7 @@
 """The `stridewise` command. Commands import what they need when they run, so that help is quick."""
 
-import os
-import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -23,8 +22,10 @@ from stridewise.cli import (
     tui,
     tune,
 )
-from stridewise.cli.common import FAILURE, TAKES_DRIVER_FLAGS, USAGE, complain
+from stridewise.cli.common import FAILURE, USAGE, complain, discard_output
+from stridewise.cli.selecting import selecting
 from stridewise.errors import StridewiseError
+from stridewise.machine import collect_seldom
 from stridewise.text import printable
 
 
@@ -35,8 +36,7 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            # Otherwise Python fails again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_output()
         except (StridewiseError, OSError) as error:
             complain(str(error))
             raise typer.Exit(USAGE if isinstance(error, ValueError) else FAILURE) from None
@@ -49,12 +49,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings=TAKES_DRIVER_FLAGS)(run.run)
-app.command(context_settings=TAKES_DRIVER_FLAGS)(compile.compile)
-app.command(context_settings=TAKES_DRIVER_FLAGS)(export.export)
+
+
+def _on_a_workload(command: Callable[..., None]) -> None:
+    # A MIOpenDriver command may follow unquoted, and its flags are not ours.
+    app.command(context_settings={"ignore_unknown_options": True})(selecting(command))
+
+
+_on_a_workload(run.run)
+_on_a_workload(compile.compile)
+_on_a_workload(export.export)
 app.command()(opt.opt)
-app.command(context_settings=TAKES_DRIVER_FLAGS)(cases.cases)
-app.command(context_settings=TAKES_DRIVER_FLAGS)(tune.tune)
+_on_a_workload(cases.cases)
+_on_a_workload(tune.tune)
 app.command()(probe.probe)
 app.add_typer(cache.cache, name="cache")
 app.command()(report.report)
@@ -79,5 +86,6 @@ def _options(
 
 
 def main() -> None:
+    collect_seldom()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     app(prog_name="stridewise")

@@ -12,11 +12,13 @@ from stridewise.text import printable
 
 if TYPE_CHECKING:
     from stridewise.passes.export.program import Program
-    from stridewise.runtime_bench.workloads.workload import Workload
+    from stridewise.runtime_bench.workloads.selection import Selection
+    from stridewise.runtime_bench.workloads.workload import Case, Workload
 
 
 def cases(
     words: WorkloadWords,
+    selection: "Selection",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")] = False,
 ) -> None:
     """List the distinct cases of a workload, with their counts. Compiles nothing."""
@@ -24,17 +26,18 @@ def cases(
     from stridewise.runtime_bench.workloads.reading import read_workload
 
     if bundle := bundle_among(words):
-        _list_bundle(bundle, as_json)
+        _list_bundle(bundle, selection, as_json)
         return
     if program := model_among(words):
-        _list_model(program, as_json)
+        _list_model(selection.among([program], lambda model: (model.name, None))[0], as_json)
         return
     workload = read_workload(words)
+    chosen = selection.apply(workload.cases) if workload.cases else []
     if as_json:
-        for case in workload.cases:
+        for case in chosen:
             print(json.dumps(case.signature.to_json() | {"count": case.count}))
-    elif workload.cases:
-        _print_table(workload)
+    elif chosen:
+        _print_table(chosen)
     for message in (*_notices(workload), _summary(workload)):
         complain(printable(message))
     if not workload.cases:
@@ -55,10 +58,10 @@ def _list_model(program: "Program", as_json: bool) -> None:
         print(printable(f"         {spec.name}: {spec.dtype} {list(spec.shape)} {spec.layout}"))
 
 
-def _list_bundle(path: Path, as_json: bool) -> None:
+def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:
     from stridewise.passes.archive import read_index
 
-    entries = read_index(path)
+    entries = selection.among(read_index(path), lambda entry: (entry.name, entry.label))
     if as_json:
         for entry in entries:
             described = entry.signature or {"op": "model", "name": entry.name}
@@ -71,10 +74,10 @@ def _list_bundle(path: Path, as_json: bool) -> None:
     complain(f"Distinct cases: {len(entries):,}, {built}.")
 
 
-def _print_table(workload: "Workload") -> None:
+def _print_table(cases: list["Case"]) -> None:
     """Plain text: Rich would take minutes to lay out a large sweep."""
     rows = [("count", "GFLOP", "case", "from")]
-    for case in workload.cases:
+    for case in cases:
         source = f"{case.origin} {case.label}" if case.label else case.origin
         gflop = f"{case.signature.flops / 1e9:.3f}"
         rows.append((str(case.count), gflop, case.signature.name, printable(source)))

@@ -1,5 +1,6 @@
 """Arguments and messages that commands share."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -10,9 +11,6 @@ from stridewise.text import printable
 # Exit statuses.
 FAILURE = 1
 USAGE = 2
-
-# A MIOpenDriver command may follow unquoted, and its flags are not ours.
-TAKES_DRIVER_FLAGS = {"ignore_unknown_options": True}
 
 WorkloadWords = Annotated[
     list[str],
@@ -34,16 +32,6 @@ Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels as well as 
 DeviceName = Annotated[
     str | None, typer.Option(help="cpu, an IREE driver, or a URI from `stridewise devices`.")
 ]
-Filter = Annotated[
-    str | None, typer.Option("--filter", help="Keep the cases whose name has this regex.")
-]
-Sample = Annotated[int | None, typer.Option(min=1, help="Take this many cases, at random.")]
-Seed = Annotated[int, typer.Option(help="Which sample to take.")]
-BatchSize = Annotated[int | None, typer.Option(min=1, help="Give convolutions this batch.")]
-Dtype = Annotated[str | None, typer.Option(help="Give every case this type.")]
-Layouts = Annotated[
-    str | None, typer.Option(help="Take each convolution in these, such as NCHW,NHWC.")
-]
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]
@@ -51,3 +39,8 @@ Cluster = Annotated[
 
 def complain(message: str) -> None:
     print(*map(printable, message.splitlines()), sep="\n", file=sys.stderr)
+
+
+def discard_output() -> None:
+    """Once its reader has gone. Otherwise Python fails again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,9 +11,13 @@ from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, 
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
 
+if TYPE_CHECKING:
+    from stridewise.runtime_bench.workloads.selection import Selection
+
 
 def compile(
     words: WorkloadWords,
+    selection: "Selection",
     target: TargetName = None,
     output: Annotated[Path | None, typer.Option(help="Write the bundle to this .swb file.")] = None,
     dump: Annotated[
@@ -41,7 +45,7 @@ def compile(
     from stridewise.passes.artifact import Options
     from stridewise.runtime_bench.runtime.opening import find_target
 
-    sources, workload = read_sources(words)
+    sources, workload = read_sources(words, selection)
     if not target and (bundle := bundle_among(words)):
         target = read_index(bundle)[0].target
     resolved = find_target(target)

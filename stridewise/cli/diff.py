@@ -1,14 +1,13 @@
 """`stridewise diff`."""
 
 import math
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, complain
+from stridewise.cli.common import FAILURE, complain, discard_output
 from stridewise.errors import InvalidValueError
 from stridewise.text import printable
 
@@ -55,7 +54,7 @@ def diff(
         sys.stdout.flush()
     except BrokenPipeError:
         # A reader that stops early, such as `head`, must not decide the gate.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
     if not comparison.pairs:
         raise InvalidValueError(f"{before} and {after} have no case in common")
     if fail_above is not None:

@@ -1,19 +1,24 @@
 """`stridewise export`."""
 
+from typing import TYPE_CHECKING
+
 import typer
 
 from stridewise.cli.common import FAILURE, WorkloadWords
+
+if TYPE_CHECKING:
+    from stridewise.runtime_bench.workloads.selection import Selection
 
 # The marker at which MLIR's tools split a file.
 CASE_SEPARATOR = "// -----"
 
 
-def export(words: WorkloadWords) -> None:
+def export(words: WorkloadWords, selection: "Selection") -> None:
     """Print each case as torch-dialect MLIR."""
     from stridewise import api
     from stridewise.cli.inputs import read_sources
 
-    sources, workload = read_sources(words)
+    sources, workload = read_sources(words, selection)
     for number, source in enumerate(sources):
         if number:
             print(CASE_SEPARATOR)

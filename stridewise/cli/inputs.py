@@ -12,7 +12,7 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import is_bundle, read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.runtime_bench.workloads.reading import read_workload
-from stridewise.runtime_bench.workloads.selection import EVERYTHING, Selection
+from stridewise.runtime_bench.workloads.selection import Selection
 from stridewise.runtime_bench.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -67,21 +67,7 @@ def read_cases(words: Sequence[str]) -> Workload:
     return workload
 
 
-def selection_of(
-    pattern: str | None,
-    batch: int | None,
-    dtype: str | None,
-    sample: int | None,
-    seed: int,
-    layouts: str | None,
-) -> Selection:
-    orders = [name.strip() for name in layouts.split(",")] if layouts else []
-    return Selection(pattern, batch, dtype, sample, seed, orders)
-
-
-def read_sources(
-    words: Sequence[str], selection: Selection = EVERYTHING
-) -> tuple[list[Source], Workload]:
+def read_sources(words: Sequence[str], selection: Selection) -> tuple[list[Source], Workload]:
     """The cases of a workload, a model or a bundle, and what else a workload held."""
     require_compiler()
     if bundle := bundle_among(words):

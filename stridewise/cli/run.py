@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,11 +11,15 @@ from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
 
+if TYPE_CHECKING:
+    from stridewise.runtime_bench.workloads.selection import Selection
+
 _WAYS = ("direct", "compile", "eager", "inductor", "stock", "fbgemm")
 
 
 def run(
     words: common.WorkloadWords,
+    selection: "Selection",
     target: common.TargetName = None,
     device: common.DeviceName = None,
     output: Annotated[
@@ -40,12 +44,6 @@ def run(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace --output, whatever it holds.")
     ] = False,
-    pattern: common.Filter = None,
-    sample: common.Sample = None,
-    seed: common.Seed = 0,
-    batch: common.BatchSize = None,
-    dtype: common.Dtype = None,
-    layouts: common.Layouts = None,
     splat: Annotated[
         float | None, typer.Option(help="Time on inputs filled with this value.")
     ] = None,
@@ -61,7 +59,7 @@ def run(
     if output:
         check_writable(output)
 
-    from stridewise.cli.inputs import read_input, selection_of
+    from stridewise.cli.inputs import read_input
     from stridewise.cli.progress import Steps
     from stridewise.machine import keep_freed_memory
     from stridewise.passes.artifact import Options
@@ -76,9 +74,7 @@ def run(
     from stridewise.runtime_bench.runtime.opening import device_name
 
     keep_freed_memory()
-    work = read_input(
-        words, target, device, selection_of(pattern, batch, dtype, sample, seed, layouts)
-    )
+    work = read_input(words, target, device, selection)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     options = Options(winograd=winograd)
     effort = Effort() if seconds is None else Effort(seconds)

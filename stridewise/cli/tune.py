@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from stridewise.passes.artifact import Options
     from stridewise.passes.targets import Target
     from stridewise.passes.tuning.tasks import Task
+    from stridewise.runtime_bench.workloads.selection import Selection
 
 
 def tune(
     words: common.WorkloadWords,
+    selection: "Selection",
     budget: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="For all kernels together. By default, 30 for each."),
@@ -30,16 +32,10 @@ def tune(
     output: Annotated[
         Path | None, typer.Option(help="Add the winners to this .swt file too, to carry elsewhere.")
     ] = None,
-    pattern: common.Filter = None,
-    sample: common.Sample = None,
-    seed: common.Seed = 0,
-    batch: common.BatchSize = None,
-    dtype: common.Dtype = None,
-    layouts: common.Layouts = None,
     cluster: common.Cluster = None,
 ) -> None:
     """Search each kernel's schedules, and store the winners for later compiles."""
-    from stridewise.cli.inputs import bundle_among, read_sources, selection_of
+    from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.tuning_report import print_results, reporting_progress
     from stridewise.passes.artifact import Options
     from stridewise.passes.tuning.store import TuningFile, own_path
@@ -52,7 +48,6 @@ def tune(
     if output:
         check_writable(output)
         TuningFile(output).all()
-    selection = selection_of(pattern, batch, dtype, sample, seed, layouts)
     bundle, unread = bundle_among(words), False
     carried = bundled_tasks(bundle) if bundle and not (target or cluster) else ()
     if carried:

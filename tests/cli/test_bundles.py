@@ -13,7 +13,8 @@ from stridewise.passes.archive import read_index, read_source, write_archive
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.targets import host_architecture
 from stridewise.runtime_bench.measure.bundled import bundle_batch
-from stridewise.runtime_bench.measure.jobs import Settings, run_job
+from stridewise.runtime_bench.measure.jobs import Settings
+from stridewise.runtime_bench.measure.running import run_job
 from stridewise.runtime_bench.measure.timing import Effort
 
 SMALL = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -p 1 -q 1"

@@ -72,6 +72,16 @@ def test_a_mistyped_option_is_wrong_usage(cases):
     assert cases("conv", "-n", "1", "--jsno") == (2, "", "unknown flag '--jsno'\n")
 
 
+def test_cases_are_chosen_as_for_a_run(cases):
+    options = "--filter", "dx|dw", "--batch", 3, "--layouts", "NCHW,NHWC", "--json"
+    listed = map(json.loads, cases("conv", *options)[1].splitlines())
+    assert [(c["direction"], c["input_shape"][0], c["input_layout"]) for c in listed] == [
+        (direction, 3, layout)
+        for direction in ("input_grad", "weight_grad")
+        for layout in ("NCHW", "NHWC")
+    ]
+
+
 def test_names_stay_text(cases, tmp_path):
     path = tmp_path / "table"
     path.write_text("c,k,h,r,name,op\n1,2,8,3,[bold]a[/x]\x1b]0;title\x07,conv\n1,2,8,3,b,\x1b[2J")

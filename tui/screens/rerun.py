@@ -87,7 +87,7 @@ class RerunScreen(ModalScreen[None]):
         verdict = plain(pair.verdict, STYLE_OF_VERDICT.get(pair.verdict, ""))
         yield Content.assemble(f"Recorded {old}, now {new}: ", verdict).stylize("bold")
         if change := pair.change:
-            margin = units.percent(change.high / change.ratio - 1)
+            margin = units.percent(change.margin)
             yield plain(f"Change {ESTIMATE}{units.change(change.ratio)}, margin {margin}.")
             if change.caveat:
                 yield plain(f"Drift cannot be told from a real change: {change.caveat}.", DOUBTFUL)

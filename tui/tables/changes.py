@@ -35,11 +35,6 @@ class ChangeRow:
         change = self.pair and self.pair.change
         return getattr(change, name) if change else None
 
-    @property
-    def margin(self) -> float | None:
-        change = self.pair and self.pair.change
-        return change.high / change.ratio - 1 if change else None
-
 
 def change_rows(comparison: Comparison) -> list[ChangeRow]:
     """In the order of `stridewise diff`."""
@@ -75,7 +70,7 @@ CHANGE_TABLE: TableSpec[ChangeRow] = TableSpec(
         Column(f"{ESTIMATE}change", lambda r: r.figure("ratio"), _change, 8, numeric=True),
         number_column("before", lambda r: r.before_us, units.duration),
         number_column("after", lambda r: r.after_us, units.duration),
-        number_column("margin", lambda r: r.margin, units.percent, 6),
+        number_column("margin", lambda r: r.figure("margin"), units.percent, 6),
         number_column("measured", lambda r: r.figure("measured"), units.change),
         number_column(f"{ESTIMATE}drift", lambda r: r.figure("drift"), units.change),
     ],
@@ -87,27 +82,13 @@ CHANGE_TABLE: TableSpec[ChangeRow] = TableSpec(
 
 
 def _kernel_name(pair: KernelPair) -> Content:
-    return plain(pair.name, COPY if _kind(pair) == "copy" else "")
-
-
-def _kind(pair: KernelPair) -> str:
-    return next(kernel.dispatch.kind for kernel in (pair.after, pair.before) if kernel)
-
-
-def _module(pair: KernelPair) -> str | None:
-    return next(kernel.dispatch.module for kernel in (pair.after, pair.before) if kernel)
+    return plain(pair.name, COPY if pair.dispatch.kind == "copy" else "")
 
 
 def _added_us(pair: KernelPair) -> float | None:
     """A kernel that a run lacks took no time there, but one that it did not time is unknown."""
     untimed = any(k and k.median_us is None for k in (pair.before, pair.after))
     return None if untimed else pair.added_us
-
-
-def _remark(pair: KernelPair) -> str | None:
-    if not (pair.before and pair.after):
-        return "added" if pair.after else "removed"
-    return "new schedule" if pair.before.dispatch.schedule != pair.after.dispatch.schedule else None
 
 
 KERNEL_CHANGE_TABLE: TableSpec[KernelPair] = TableSpec(
@@ -117,12 +98,12 @@ KERNEL_CHANGE_TABLE: TableSpec[KernelPair] = TableSpec(
         number_column("measured", lambda p: p.measured, units.change),
         number_column("before", lambda p: p.before_us, units.duration),
         number_column("after", lambda p: p.after_us, units.duration),
-        text_column("remark", _remark),
-        text_column("kind", _kind, MUTED),
-        text_column("module", _module),
+        text_column("remark", lambda p: p.remark),
+        text_column("kind", lambda p: p.dispatch.kind, MUTED),
+        text_column("module", lambda p: p.dispatch.module),
     ],
     key=id,
     sort=1,
-    words=lambda p: f"{p.name} {_kind(p)} {_module(p) or ''} {_remark(p) or ''}",
-    groupings={"kind": _kind, "module": _module},
+    words=lambda p: f"{p.name} {p.dispatch.kind} {p.dispatch.module or ''} {p.remark}",
+    groupings={"kind": lambda p: p.dispatch.kind, "module": lambda p: p.dispatch.module},
 )

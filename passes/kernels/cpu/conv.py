@@ -16,10 +16,8 @@ from stridewise.passes.kernels.cpu.staging import (
     in_place_with_edges,
 )
 from stridewise.passes.kernels.cpu.view import NO_EPILOGUE, CpuBuilder, Epilogue, View
-from stridewise.passes.kernels.index import Index, ceil_div, unflatten
+from stridewise.passes.kernels.index import Index, spread
 from stridewise.passes.kernels.nest import Tensor
-
-SUMMED_BY_A_WORKGROUP = 8192
 
 
 def emit_conv(
@@ -39,7 +37,7 @@ def emit_conv(
     counts = {"split": schedule.splits} | plan.counts_of(nest.result)
     first, beyond = _share(b.workgroup_id(schedule.workgroups), schedule.workgroups, counts)
     for item in b.loop(first, beyond):
-        numbers = _numbered(item, counts)
+        numbers = spread(item, counts)
         home = Block.at(b, plan, numbers)
         target = in_place(nest.result, output, home).shifted(
             numbers["split"] * nest.result.elements
@@ -47,7 +45,7 @@ def emit_conv(
         finish = epilogue.at(home.corner(nest.result))
         first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
         for chunk in b.loop(first_chunk, beyond_chunk):
-            block = Block.at(b, plan, numbers | _numbered(chunk, plan.chunk_counts))
+            block = Block.at(b, plan, numbers | spread(chunk, plan.chunk_counts))
             operands = []
             for tensor, buffer in zip(nest.operands, inputs):
                 if placed[tensor] == "direct":
@@ -64,8 +62,8 @@ def emit_conv(
                 to = Destination(stager.place_of(nest.result), continues, False, NO_EPILOGUE)
             else:
                 to = Destination(target, continues, finishes, finish)
-            following = _numbered(b.choose(finishes, b.min(item + 1, beyond - 1), item), counts)
-            following |= _numbered(b.choose(finishes, first_chunk, chunk + 1), plan.chunk_counts)
+            following = spread(b.choose(finishes, b.min(item + 1, beyond - 1), item), counts)
+            following |= spread(b.choose(finishes, first_chunk, chunk + 1), plan.chunk_counts)
             upcoming = [
                 _upcoming(plan, tensor, buffer, Block.at(b, plan, following), placed[tensor])
                 for tensor, buffer in zip(nest.operands, inputs)
@@ -97,32 +95,16 @@ def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> No
     """Each workgroup stages one block of `tensor`, to memory that outlives it."""
     source, *_, target = buffers
     number = b.workgroup_id(packed_blocks(plan, tensor))
-    block = Block.at(b, plan, _numbered(number, plan.counts_of(tensor)))
+    block = Block.at(b, plan, spread(number, plan.counts_of(tensor)))
     Stager(b, plan, [], [tensor]).read(
         tensor, source, block, _packed_view(plan, tensor, target, block)
     )
-
-
-def emit_sum(b: CpuBuilder, parts: Buffer, total: Buffer, splits: int, elements: int) -> None:
-    """Adds up the results of a split reduction."""
-    stretch = SUMMED_BY_A_WORKGROUP
-    first = b.workgroup_id(ceil_div(elements, stretch)) * stretch
-    for start, count in b.pieces(b.min(stretch, elements - first), b.lanes):
-        sums = {0: b.constant(0, b.lanes)}
-        with b.carrying(0, splits, sums) as split:
-            part = b.load(parts, split * elements + first + start, b.lanes, count)
-            sums[0] = b.add(sums[0], part)
-        b.store(sums[0], total, first + start, count)
 
 
 def _share(taker: Index, takers: int, counts: Mapping[str, int]) -> tuple[Index, Index]:
     """A contiguous and nearly equal part of the items that `counts` spans."""
     items = math.prod(counts.values())
     return taker * items // takers, (taker + 1) * items // takers
-
-
-def _numbered(item: Index, counts: Mapping[str, int]) -> dict[str, Index]:
-    return dict(zip(counts, unflatten(item, list(counts.values()))))
 
 
 def _packed_view(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:

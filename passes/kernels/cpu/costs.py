@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from stridewise.passes.kernels.cpu.memo import remembered
 from stridewise.passes.kernels.cpu.plan import Plan
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule, Placement
 from stridewise.passes.kernels.cpu.tiles import Tiling, loop_extents
@@ -58,14 +60,9 @@ class _Cost:
     arena_bytes: int = 0
 
 
-def estimate(
-    tiling: Tiling, block: Mapping[str, int], frozen_filter: bool, packed: tuple[bool, ...]
-) -> Estimate:
-    """`packed` says which operands are. The other tensors get their cheaper placement."""
-    return _Model(tiling, block, frozen_filter).estimate(packed)
+class CostModel:
+    """Of one tiling under one choice of blocks."""
 
-
-class _Model:
     def __init__(self, tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> None:
         self.tiling, self.nest, self.target = tiling, tiling.nest, tiling.target
         self.plan = Plan(self.nest, tiling.lane, self.target.lanes, tiling.tile[tiling.lane], block)
@@ -83,23 +80,21 @@ class _Model:
         self.workgroups = min(self.items, rounds * self.threads) if self.threads > 1 else 1
 
     def estimate(self, packed: tuple[bool, ...]) -> Estimate:
+        """`packed` says which operands are. The other tensors get their cheaper placement."""
         nest, plan = self.nest, self.plan
         tensors = (*nest.operands, nest.result)
-        options = map(self._placements, tensors, (*packed, False))
-        costs = [min(each, key=lambda cost: cost.cycles) for each in options]
-        streaming, lanes_outer = min(
-            (self._streaming(outer, costs), outer) for outer in (True, False)
-        )
+        costs = list(map(self._cheapest_placement, tensors, (*packed, False)))
+        streaming, lanes_outer = self._best_walk(*(cost.placement == "direct" for cost in costs))
         cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
         cycles += _BLOCK * plan.result_blocks * plan.chunks
         cached = sum(cost.cache_bytes for cost in costs)
         cycles *= 1 + 0.35 * max(0, cached / (_USABLE_L2 * self.target.l2_bytes) - 1)
         extra = sum(cost.arena_bytes for cost in costs)
         if self.splits > 1:
-            extra += (parts := self.splits * 4 * self._elements(nest.result))
+            extra += (parts := self.splits * 4 * nest.result.size)
             cycles += 2 * _FAR_BYTE * parts + _LAUNCH * self.threads
         extra += self.threads * sum(c.cache_bytes for c in costs if c.placement == "staged")
-        allowed = _SCRATCH_LIMIT * self.itemsize * sum(map(self._elements, tensors))
+        allowed = _SCRATCH_LIMIT * self.itemsize * sum(tensor.size for tensor in tensors)
         cycles *= max(1, extra / max(allowed, _SMALL_SCRATCH_BYTES)) ** 2
         schedule = CpuSchedule(
             winograd=nest.winograd,
@@ -114,12 +109,12 @@ class _Model:
             prefetch=any(map(self._worth_prefetching, tensors, costs)),
         )
         return Estimate(
-            cycles * self._busiest_share(), schedule, sum(cost.arena_bytes for cost in costs)
+            cycles * self._busiest_share, schedule, sum(cost.arena_bytes for cost in costs)
         )
 
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
-        large = self._elements(tensor) * self.itemsize > self.target.l2_bytes * self.threads
+        large = tensor.size * self.itemsize > self.target.l2_bytes * self.threads
         if tensor is self.nest.result:
             # Each row of such a tile is a stream of stores of its own.
             return cost.placement == "direct" and large and self.tiling.lane in self.nest.phases
@@ -127,6 +122,7 @@ class _Model:
             cost.placement == "direct" and large and len(self.tiling.tile) > 1
         )
 
+    @cached_property
     def _busiest_share(self) -> float:
         """The part of the work that falls to the thread with the most."""
         plan, extents = self.plan, self.nest.extents
@@ -135,8 +131,9 @@ class _Model:
         even = 1 / self.threads
         return min(ceil_div(self.items, self.threads) * item, even + item * (1 - even))
 
-    def _elements(self, tensor: Tensor) -> int:
-        return math.prod(access.size for access in tensor.axes.values())
+    @remembered
+    def _cheapest_placement(self, tensor: Tensor, packed: bool) -> _Cost:
+        return min(self._placements(tensor, packed), key=lambda cost: cost.cycles)
 
     def _placements(self, tensor: Tensor, packed: bool) -> Iterator[_Cost]:
         plan, nest = self.plan, self.nest
@@ -238,18 +235,18 @@ class _Model:
             return None
         ragged = bool(lane and nest.extents[tiling.lane] % lanes)
         if tensor is nest.result:
-            rows = self._elements(tensor) / nest.extents[tiling.lane] * self.plan.chunks
+            rows = tensor.size / nest.extents[tiling.lane] * self.plan.chunks
             return _MASKED_STORE * rows * ragged
         share = 0.1 * ragged + (0 if nest.dtype == "float32" else 0.15 if lane else 0.8)
         if overhanging := self.plan.overhanging(tensor):
-            held = tiling.loads(nest.operands[1], tiling.tile)
-            if len(tiling.tile) > 1 and tiling.vectors(tiling.tile) + held >= self.target.registers:
+            held = tiling.loads(nest.operands[1])
+            if len(tiling.tile) > 1 and tiling.sums + held >= self.target.registers:
                 return None
             spread = {*tiling.tile, *tiling.unroll}
             share += _EDGE_TESTS * (1 + sum(bool({a, tap_axis(a)} & spread) for a in overhanging))
         _, reduction = loop_extents(nest)
         walked = next(
-            (a for a, n in reversed(reduction.items()) if n > 1 and a in tensor.axes), None
+            (a for a in reversed([*reduction]) if reduction[a] > 1 and a in tensor.axes), None
         )
         step_bytes = tensor.axes[walked].stride * self.itemsize if walked else 0
         # Long steps outrun the prefetcher and the TLB, and round ones crowd a few cache sets.
@@ -269,26 +266,36 @@ class _Model:
         slivers = (len(self.tiling.tile) > 1) * _LINE_BYTES / (plan.width * self.itemsize)
         return _SLIVER_BYTE * touched * (lanes_outer + slivers)
 
-    def _streaming(self, lanes_outer: bool, costs: Sequence[_Cost]) -> float:
-        """Cycles lost to operands that come from L2 for every tile, as they do not stay in L1."""
-        tiling, plan, nest = self.tiling, self.plan, self.nest
-        outputs, reduction = loop_extents(nest)
+    @remembered
+    def _best_walk(self, *direct: bool) -> tuple[float, bool]:
+        """Its cycles, and whether it has the lanes outermost. `direct` is for each tensor."""
+        return min((self._streaming(outer, direct), outer) for outer in (True, False))
+
+    @cached_property
+    def _walk(self) -> tuple[int, list[str], int, float]:
+        """A block's depth, the loops that step through it, and its tiles across and down."""
+        tiling, plan = self.tiling, self.plan
+        outputs, reduction = loop_extents(self.nest)
         sizes = {**plan.block, "u": math.prod(plan.tile_counts.values())}
         depth = math.prod(min(n, sizes.get(axis, n)) for axis, n in reduction.items())
         steps = [a for a, n in reduction.items() if n > tiling.unroll.get(a, 1)]
         rows = math.prod(min(n, sizes.get(a, n)) for a, n in outputs.items() if a != tiling.lane)
-        across = ceil_div(plan.size(tiling.lane), plan.width)
         down = rows / math.prod(n for axis, n in tiling.tile.items() if axis != tiling.lane)
+        return depth, steps, ceil_div(plan.size(tiling.lane), plan.width), down
+
+    def _streaming(self, lanes_outer: bool, direct: Sequence[bool]) -> float:
+        """Cycles lost to operands that come from L2 for every tile, as they do not stay in L1."""
+        tiling, plan, nest = self.tiling, self.plan, self.nest
+        depth, steps, across, down = self._walk
         streamed = ragged = 0.0
-        for tensor, cost in zip((*nest.operands, nest.result), costs):
-            in_place = cost.placement == "direct"
+        for tensor, in_place in zip((*nest.operands, nest.result), direct):
             strides = tensor.strides if in_place else plan.layout(tensor).strides
             has_lanes = tiling.lane in tensor.axes
             if in_place and has_lanes and across > 1:
                 ragged += self._crossing(tensor, lanes_outer)
             if tensor is nest.result:
                 break
-            nbytes = tiling.loads(tensor, tiling.tile) * 4 * (self.target.lanes if has_lanes else 1)
+            nbytes = tiling.loads(tensor) * 4 * (self.target.lanes if has_lanes else 1)
             step = 4 * next((strides[a] for a in reversed(steps) if a in strides), 1)
             scattered = step > max(nbytes, _LINE_BYTES)
             if scattered:
@@ -297,5 +304,5 @@ class _Model:
             stays = has_lanes == lanes_outer and nbytes * depth / tiling.steps_at_once <= _L1_BYTES
             uses = (down if has_lanes else across) if stays else 1
             streamed += nbytes * (_SCATTERED if scattered else 1) / max(uses, 1)
-        fmas = tiling.vectors(tiling.tile) * tiling.steps_at_once
+        fmas = tiling.sums * tiling.steps_at_once
         return _NEAR_BYTE * streamed / (fmas / 2) * self.multiplying + ragged

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from stridewise.passes.kernels.cpu.costs import LAST_LEVEL_BYTES, Estimate, estimate
+from stridewise.passes.kernels.cpu.costs import LAST_LEVEL_BYTES, CostModel, Estimate
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
 from stridewise.passes.kernels.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.kernels.cpu.tiles import Tiling, lane_axes, tilings, widest_tiling
@@ -75,13 +75,20 @@ def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
     if frozen_filter:
         # A model's activations are not copied: that only pays where it saves transforming again.
         choices = [(False, True), (True, True)] if nest.winograd else [(False, True)]
+
+    @functools.cache
+    def model(*block: tuple[str, int]) -> CostModel:
+        return CostModel(tiling, dict(block), frozen_filter)
+
+    def rate(packed: tuple[bool, ...], block: dict[str, int]) -> Estimate:
+        return model(*block.items()).estimate(packed)
+
     for order, packed in itertools.product(_visiting_orders(nest), choices):
         whole = {axis: ladders[axis][-1] for axis in order}
         rows = {axis: ladders[axis][0] for axis in nest.windowed.memory_order if axis in "ndh"}
         channels = {axis: ladders[axis][0] for axis in "gk"}
         start = whole | (channels if order[0] in "gk" else rows)
-        rate = functools.partial(estimate, tiling, frozen_filter=frozen_filter, packed=packed)
-        yield _descend(start, ladders, rate)
+        yield _descend(start, ladders, functools.partial(rate, packed))
 
 
 def block_sizes(tiling: Tiling, axis: str) -> list[int]:

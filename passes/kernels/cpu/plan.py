@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from stridewise.passes.kernels.builder import Buffer
+from stridewise.passes.kernels.cpu.memo import remembered
 from stridewise.passes.kernels.cpu.view import Panels, View
 from stridewise.passes.kernels.index import Index, ceil_div, round_up
 from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
@@ -27,8 +28,12 @@ class Layout:
     panels: Panels | None
 
     @classmethod
-    def of(cls, sizes: Mapping[str, int], row_multiple: int, panel_width: int | None) -> Layout:
+    @lru_cache(maxsize=4096)
+    def of(
+        cls, axes: tuple[tuple[str, int], ...], row_multiple: int, panel_width: int | None
+    ) -> Layout:
         """With a `panel_width`, all that one register tile reads of the block is contiguous."""
+        sizes = dict(axes)
         *outer, inner = sizes
         row = round_up(sizes[inner], row_multiple)
         cut = {inner: min(row, panel_width or row)}
@@ -74,6 +79,7 @@ class Plan:
         """Blocks along each axis, in the order in which they are visited."""
         return {axis: ceil_div(self.nest.extents[axis], size) for axis, size in self.block.items()}
 
+    @remembered
     def counts_of(self, tensor: Tensor) -> dict[str, int]:
         return {axis: count for axis, count in self.counts.items() if axis in tensor.axes}
 
@@ -90,6 +96,7 @@ class Plan:
     def result_blocks(self) -> int:
         return math.prod(self.counts_of(self.nest.result).values())
 
+    @remembered
     def reuse(self, operand: Tensor) -> int:
         """How many result blocks in a row read the same block of `operand`."""
         reuse = 1
@@ -99,6 +106,7 @@ class Plan:
             reuse *= count
         return reuse
 
+    @remembered
     def spans(self, tensor: Tensor) -> dict[str, int]:
         """The elements that a block touches along each axis, in the tensor's memory order."""
         return {axis: tensor.axes[axis].span(self.size(axis)) for axis in tensor.memory_order}
@@ -109,6 +117,7 @@ class Plan:
             return "c" if tensor.kind == "windowed" else "k"
         return self.lane if self.lane in tensor.axes else None
 
+    @remembered
     def staged_layout(self, tensor: Tensor) -> Layout:
         spans, inner = self.spans(tensor), self.vector_axis(tensor)
         order = list(spans)
@@ -116,7 +125,9 @@ class Plan:
             order = ["g", *map(tap_axis, self.nest.phases), "c", "k"]
         order.sort(key=lambda axis: axis == inner)
         panel_width = None if self.nest.winograd else self._panel_width(tensor)
-        return Layout.of({a: spans[a] for a in order}, self.lanes if inner else 1, panel_width)
+        return Layout.of(
+            tuple((a, spans[a]) for a in order), self.lanes if inner else 1, panel_width
+        )
 
     def _panel_width(self, tensor: Tensor) -> int | None:
         """Windows along the lanes would straddle panels, and groups share no operand."""
@@ -133,6 +144,7 @@ class Plan:
             counts |= {axis: self.block[axis], f"q{axis}": self.nest.phases[axis][0].spacing}
         return counts
 
+    @remembered
     def transformed_layout(self, tensor: Tensor) -> Layout:
         spans, inner = self.spans(tensor), self.vector_axis(tensor)
         gone = ("n", *self.nest.transformed, *map(tap_axis, self.nest.transformed))
@@ -141,13 +153,14 @@ class Plan:
             sizes["u"] = math.prod(self.tile_counts.values())
         order = sorted(sizes, key=lambda axis: (axis == inner, axis in ("u", "c", "k")))
         return Layout.of(
-            {axis: sizes[axis] for axis in order}, self.lanes, self._panel_width(tensor)
+            tuple((axis, sizes[axis]) for axis in order), self.lanes, self._panel_width(tensor)
         )
 
     def layout(self, tensor: Tensor) -> Layout:
         """The form in which the register tiles see a tensor that is not used in place."""
         return self.transformed_layout(tensor) if self.nest.winograd else self.staged_layout(tensor)
 
+    @remembered
     def overhanging(self, tensor: Tensor) -> list[str]:
         """The axes along which the loops go past the tensor's edges."""
         return [a for a, at in tensor.axes.items() if not at.stays_inside(self.nest.extents[a])]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
+from stridewise.passes.kernels.cpu.memo import remembered
 from stridewise.passes.kernels.index import ceil_div
 from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
 from stridewise.passes.targets import CpuTarget
@@ -28,14 +29,21 @@ class Tiling:
     lane: str
     tile: Mapping[str, int]
     unroll: Mapping[str, int]
-    _step_cycles: dict[tuple[int, ...], tuple[float, int]] = field(default_factory=dict)
 
     def vectors(self, sizes: Mapping[str, int]) -> int:
         lane, lanes = self.lane, self.target.lanes
         return math.prod(ceil_div(n, lanes) if axis == lane else n for axis, n in sizes.items())
 
-    def loads(self, operand: Tensor, tile: Mapping[str, int]) -> int:
+    @cached_property
+    def sums(self) -> int:
+        return self.vectors(self.tile)
+
+    @remembered
+    def loads(self, operand: Tensor) -> int:
         """The distinct vectors that one unrolled step reads."""
+        return self._loads(operand, self.tile)
+
+    def _loads(self, operand: Tensor, tile: Mapping[str, int]) -> int:
         sizes = {**tile, **self.unroll}
         counts = {a: n for a, n in sizes.items() if a in operand.axes}
         if self.nest.winograd and operand.kind != "filter":
@@ -56,40 +64,38 @@ class Tiling:
         return math.prod(self.unroll.values())
 
     def fits(self) -> bool:
-        sums = self.vectors(self.tile)
-        held = min(self.loads(operand, self.tile) for operand in self.nest.operands)
+        held = min(map(self.loads, self.nest.operands))
         spare = 1 if self.target.has_fma and self._lane_step == 1 else 2
-        small = sums * self.steps_at_once <= _MOST_UNROLLED_FMAS
-        return small and sums + held + spare <= self.target.registers
+        small = self.sums * self.steps_at_once <= _MOST_UNROLLED_FMAS
+        return small and self.sums + held + spare <= self.target.registers
 
     @cached_property
     def _lane_step(self) -> int:
         access = self.nest.windowed.axes.get(self.lane)
         return access.step if access else 1
 
+    @remembered
     def _step(self, sizes: tuple[int, ...]) -> tuple[float, int]:
         """Cycles for one step of the reduction, and the sums that it feeds."""
-        if sizes not in self._step_cycles:
-            tile, steps = dict(zip(self.tile, sizes)), self.steps_at_once
-            sums = self.vectors(tile)
-            windowed, other = (self.loads(operand, tile) for operand in self.nest.operands)
-            fmas, loads = sums * steps, float(windowed + other)
-            if self._lane_step > 1:
-                gathered = self._lane_step > 2
-                loads += windowed * (2 * self.target.lanes if gathered else 2.5)
-            elif self.lane in self.nest.phases:
-                # Shifted windows straddle cache lines.
-                loads += windowed * self.target.lanes / 16
-            limits = (fmas / _FMAS, loads / _LOADS, (fmas + loads) / _INSTRUCTIONS)
-            # No limit is reached while another is close.
-            cycles = sum(limit**8 for limit in (*limits, _FMA_LATENCY * steps)) ** (1 / 8)
-            self._step_cycles[sizes] = cycles / steps, sums
-        return self._step_cycles[sizes]
+        tile, steps = dict(zip(self.tile, sizes)), self.steps_at_once
+        sums = self.vectors(tile)
+        windowed, other = (self._loads(operand, tile) for operand in self.nest.operands)
+        fmas, loads = sums * steps, float(windowed + other)
+        if self._lane_step > 1:
+            gathered = self._lane_step > 2
+            loads += windowed * (2 * self.target.lanes if gathered else 2.5)
+        elif self.lane in self.nest.phases:
+            # Shifted windows straddle cache lines.
+            loads += windowed * self.target.lanes / 16
+        limits = (fmas / _FMAS, loads / _LOADS, (fmas + loads) / _INSTRUCTIONS)
+        # No limit is reached while another is close.
+        cycles = sum(limit**8 for limit in (*limits, _FMA_LATENCY * steps)) ** (1 / 8)
+        return cycles / steps, sums
 
     def cycles(self, block: Mapping[str, int]) -> float:
         """For the whole problem on one core. `block` has a size for each axis that is cut."""
         nest = self.nest
-        outputs, reduction = loop_extents(nest)
+        outputs, reduction = map(dict, loop_extents(nest))
         if nest.winograd:
             side = reduction if nest.computes_filter else outputs
             side["u"], block = _tiles_per_block(nest, block)
@@ -142,7 +148,8 @@ class Tiling:
         return 2.5 * steps / self.steps_at_once / innermost
 
 
-def loop_extents(nest: Nest) -> tuple[dict[str, int], dict[str, int]]:
+@lru_cache(maxsize=16)
+def loop_extents(nest: Nest) -> tuple[Mapping[str, int], Mapping[str, int]]:
     """The loops over the result and those of the reduction, with taps summed over phases."""
     extents = nest.extents
     plain = [axis for axis in nest.phases if axis not in nest.transformed]

@@ -110,11 +110,6 @@ def select_phase(b: GpuBuilder, nest: Nest, number: Index) -> Iterator[dict[str,
         first += math.prod(sizes)
 
 
-def spread(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
-    """Positions along the axes of `extents`, the last one fastest."""
-    return dict(zip(extents, unflatten(index, list(extents.values()))))
-
-
 @dataclass(frozen=True)
 class Output:
     """Stores results through the epilogue, whose tensors are `extras`."""

@@ -19,12 +19,11 @@ from stridewise.passes.kernels.gpu.addressing import (
     loop_extents,
     phase_count,
     select_phase,
-    spread,
     vector_width,
 )
 from stridewise.passes.kernels.gpu.builder import GpuBuilder
 from stridewise.passes.kernels.gpu.schedule import DirectSchedule
-from stridewise.passes.kernels.index import Condition, Index, ceil_div
+from stridewise.passes.kernels.index import Condition, Index, ceil_div, spread
 from stridewise.passes.kernels.nest import Nest, Tensor, tap_axis
 
 Offsets = tuple[tuple[str, int], ...]

@@ -15,12 +15,11 @@ from stridewise.passes.kernels.gpu.addressing import (
     addressing,
     loop_extents,
     select_phase,
-    spread,
 )
 from stridewise.passes.kernels.gpu.builder import GpuBuilder
 from stridewise.passes.kernels.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES, Gemm
 from stridewise.passes.kernels.gpu.gemm_tiles import Sums, Tile, tile_of
-from stridewise.passes.kernels.index import Condition, Index, ceil_div
+from stridewise.passes.kernels.index import Condition, Index, ceil_div, spread
 
 
 def emit_gemm(b: GpuBuilder, gemm: Gemm, operands: Sequence[Buffer], output: Output) -> None:

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.gpu import matrix_units
-from stridewise.passes.kernels.gpu.addressing import VECTOR, spread
+from stridewise.passes.kernels.gpu.addressing import VECTOR
 from stridewise.passes.kernels.gpu.builder import GpuBuilder
 from stridewise.passes.kernels.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES, Gemm
-from stridewise.passes.kernels.index import Index
+from stridewise.passes.kernels.index import Index, spread
 
 # A thread's sums, by the numbers of their row and column in `Tile.held`.
 Sums = dict[tuple[int, int], Value]

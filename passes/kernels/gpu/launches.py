@@ -10,18 +10,12 @@ from stridewise.passes.kernels.gpu.builder import GpuBuilder, grid, translation
 from stridewise.passes.kernels.gpu.direct import Direct, emit_direct
 from stridewise.passes.kernels.gpu.gemm import emit_gemm
 from stridewise.passes.kernels.gpu.gemm_plan import Gemm, gemm_for
-from stridewise.passes.kernels.gpu.schedule import (
-    DirectSchedule,
-    GemmSchedule,
-)
-from stridewise.passes.kernels.index import ceil_div
+from stridewise.passes.kernels.gpu.schedule import DirectSchedule, GemmSchedule
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Loops
 from stridewise.passes.kernels.nest import nest_of
 from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import GpuTarget
-
-_SUMMING_THREADS = 128
 
 
 def launch_portable_conv(
@@ -54,20 +48,6 @@ def launch_portable_conv(
     body = gpu_loops(target, math.prod(plan.grid.values()), plan.threads, largest, emit, widths)
     kernel = KernelDefinition((problem, schedule), dispatch, body)
     return library.launch(kernel, in_nest_order(problem, operands))
-
-
-def gpu_sum(target: GpuTarget, splits: int, elements: int) -> Loops:
-    def emit(b: GpuBuilder, buffers: Sequence[Buffer]) -> None:
-        source, total = buffers
-        at = b.workgroup * _SUMMING_THREADS + b.thread
-        with b.when(b.less(at, elements)):
-            sums = {0: b.constant(0)}
-            with b.carrying(0, splits, sums) as split:
-                sums[0] = b.add(sums[0], b.load(source, split * elements + at))
-            b.store(sums[0], total, at)
-
-    workgroups = ceil_div(elements, _SUMMING_THREADS)
-    return gpu_loops(target, workgroups, _SUMMING_THREADS, splits * elements, emit)
 
 
 def gpu_loops(

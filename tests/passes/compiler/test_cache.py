@@ -1,11 +1,9 @@
-import subprocess
-import sys
-
 import pytest
-from support.checks import assert_matches_float64
+from support.checks import assert_matches_float64, run_python
 
 import stridewise as sw
 from stridewise.passes.compiler import driver
+from stridewise.passes.compiler.cache import cached
 
 SIGNATURE = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1)
 
@@ -42,8 +40,24 @@ def test_a_damaged_entry_is_rebuilt(cache, damage):
 
 
 def test_four_processes_fill_one_cache(cache):
-    code = "import stridewise as sw; sw.compile(sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3)))"
-    children = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(4)]
-    assert [child.wait() for child in children] == [0] * 4
+    done = run_python("""
+import multiprocessing, stridewise as sw
+signature = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3))
+sw.export(signature)
+forking = multiprocessing.get_context("fork")
+children = [forking.Process(target=sw.compile, args=[signature]) for _ in range(4)]
+for child in children:
+    child.start()
+print([child.join() or child.exitcode for child in children])
+""")
+    assert done.stdout.strip() == "[0, 0, 0, 0]", done.stderr
     (entry,) = cache.iterdir()
     assert_matches_float64(sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3)), sw.load(entry))
+
+
+def test_a_cache_over_its_limit_loses_its_oldest_entry(cache, monkeypatch):
+    artifact = sw.compile(SIGNATURE).artifact
+    (first,) = cache.iterdir()
+    monkeypatch.setenv("STRIDEWISE_CACHE_SIZE", str(first.stat().st_size * 3 // 2))
+    cached("f" * 64, lambda: artifact)
+    assert [entry.stem for entry in cache.iterdir()] == ["f" * 64]

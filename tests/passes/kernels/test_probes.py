@@ -1,4 +1,3 @@
-import functools
 import re
 
 import pytest
@@ -13,7 +12,6 @@ from stridewise.runtime_bench.runtime.opening import find_target
 RUNNING = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
 
 
-@functools.cache
 def probes(name):
     return {each.manifest.name: sw.Kernel(each) for each in compile_probes(find_target(name))}
 

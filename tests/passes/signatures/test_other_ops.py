@@ -5,7 +5,8 @@ import torch
 
 import stridewise as sw
 from stridewise.passes.signatures.registry import signature_from_json
-from stridewise.runtime_bench.measure.jobs import Job, Settings, run_job
+from stridewise.runtime_bench.measure.jobs import Job, Settings
+from stridewise.runtime_bench.measure.running import run_job
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 import stridewise as sw
-from stridewise.runtime_bench.measure.jobs import Job, Settings, run_job
+from stridewise.runtime_bench.measure.jobs import Job, Settings
+from stridewise.runtime_bench.measure.running import run_job
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 
 SIGNATURE = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1)

@@ -167,7 +167,6 @@ def test_a_killed_run_keeps_its_cases_and_resumes(path):
     assert list(contents(path.parent)) == [path.name]
     with ProfileWriter.resume(path) as writer:
         assert (writer.workload_id, writer.environment) == ("resnet", ENVIRONMENT)
-        assert writer.done_keys() == set("abcd")
         writer.add(case("e"), None)
     assert [case.key for case in Profile.load(path).cases] == list("bacde")
 
@@ -178,7 +177,7 @@ def test_a_kill_within_a_commit_reads_as_before_it_and_resumes(path):
     assert Profile.load(path) == PROFILE
     assert contents(path.parent) == before
     with ProfileWriter.resume(path) as writer:
-        assert writer.done_keys() == set("abc")
+        writer.add(PROFILE.cases[0], PROFILE.code.get("a"))
     assert list(contents(path.parent)) == [path.name]
     assert Profile.load(path) == PROFILE
 

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from support.checks import run_python
 import stridewise as sw
 from stridewise.errors import DeviceError, TooLargeError
 from stridewise.runtime_bench.measure.profiling import check
+from stridewise.runtime_bench.runtime.devices import registry
 from stridewise.runtime_bench.runtime.opening import find_gpu, present_gpu
 
 pytestmark = pytest.mark.vulkan
@@ -88,6 +90,21 @@ def test_a_profile_times_kernels_and_transfers_and_names_the_cpu_peer():
     assert set(case.timings) == {"direct", "torch-cpu"}
     assert case.transfer_us > 0
     assert all(k.median_us > 0 and k.dispatch.resources["workgroup_size"] for k in case.kernels)
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_software_device_closes_with_its_last_kernel(in_a_cycle):
+    gpu, args = find_gpu("vulkan"), SIGNATURE.sample_args()
+    first, second = (sw.compile(SIGNATURE, target="vulkan") for _ in range(2))
+    expected, call = first(*args), second.session.bind(args)
+    second.session.cycle = call if in_a_cycle else None
+    del first, second
+    call()
+    assert gpu.uri in registry.devices
+    del call
+    gc.collect()
+    assert (gpu.uri not in registry.devices) == gpu.software
+    assert torch.equal(sw.compile(SIGNATURE, target="vulkan")(*args), expected)
 
 
 def test_auto_takes_no_software_driver():

@@ -1,0 +1,47 @@
+"""The options that choose among a workload's cases, alike for every command that takes one."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from stridewise.runtime_bench.workloads.selection import Selection
+
+
+def _selection(
+    pattern: Annotated[
+        str | None, typer.Option("--filter", help="Keep the cases whose name has this regex.")
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Give convolutions this batch.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Give every case this type.")] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, help="Take this many cases, at random.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Which sample to take.")] = 0,
+    layouts: Annotated[
+        str | None, typer.Option(help="Take each convolution in these, such as NCHW,NHWC.")
+    ] = None,
+) -> "Selection":
+    from stridewise.runtime_bench.workloads.selection import Selection
+
+    orders = [name.strip() for name in layouts.split(",")] if layouts else []
+    return Selection(pattern, batch, dtype, sample, seed, orders)
+
+
+def selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer those options in place of the command's parameter `selection`."""
+    options = inspect.signature(_selection).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "selection"]
+    parameters = [*own, *options.values()]
+
+    @functools.wraps(command)
+    def with_options(**given: Any) -> None:
+        selection = _selection(**{name: given.pop(name) for name in options})
+        command(selection=selection, **given)
+
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_options
