@@ -177,7 +177,7 @@ def test_a_kill_within_a_commit_reads_as_before_it_and_resumes(path):
     assert Profile.load(path) == PROFILE
     assert contents(path.parent) == before
     with ProfileWriter.resume(path) as writer:
-        writer.add(PROFILE.cases[0], PROFILE.code.get("a"))
+        writer.add(PROFILE.cases[0], PROFILE.code["b"])
     assert list(contents(path.parent)) == [path.name]
     assert Profile.load(path) == PROFILE
 
