@@ -21,12 +21,17 @@ _ARCHITECTURES = ("x86_64", "aarch64")
 
 
 def cpu_target(name: str | None) -> CpuTarget:
-    if name in (None, "host"):
-        found = _describe("host", host_architecture())
-        if found:
-            return CpuTarget(*found, _host_l2_bytes(), torch.get_num_threads(), cpu_name())
+    """This machine's own processor, by name too, is planned for as it is here."""
+    host = _describe("host", host_architecture())
+    here = _host_l2_bytes(), torch.get_num_threads(), cpu_name()
+    if host and name in (None, "host"):
+        return CpuTarget(*host, *here)
     for architecture in sorted(_ARCHITECTURES, key=lambda a: a != host_architecture()):
         if found := _describe(name or "generic", architecture):
+            if host and found[:2] == host[:2]:
+                # A virtual machine may hide features, and another of the name may lack ours.
+                shared = tuple(feature for feature in found[2] if feature in host[2])
+                return CpuTarget(found[0], architecture, shared, *here)
             return CpuTarget(*found, _ASSUMED_L2_BYTES, _ASSUMED_CORES)
     raise InvalidValueError(
         f"LLVM knows no CPU named {name!r}: try x86-64-v3, skylake-avx512, znver4 or neoverse-n1"

@@ -75,7 +75,9 @@ class Sweep:
 
     def _environment(self) -> Environment:
         batch, settings = self.batch, self.settings
-        options = ["--target", batch.target.name, *settings.flags]
+        # Whoever runs a case again means their own processor, unless this run named another.
+        own = batch.target.backend == "cpu" and batch.target.device_name
+        options = ["--target", "cpu" if own else batch.target.name, *settings.flags]
         notes = []
         if brief := settings.brief_effort:
             notes.append(f"for a reorder, {brief.rounds} rounds and {brief.seconds:.2g} s")

@@ -115,8 +115,8 @@ def _summary(totals: Totals) -> Iterator[str]:
             speed = units.speed(mean)
             yield f"Speed against {_title(way)}: {speed} (geometric mean of {count:,} cases)."
     for layout, (cost, count) in totals.layout_costs().items():
-        problems = units.counted(count, "problem")
-        yield f"{layout} takes {cost:.2f}x the best layout's time (geometric mean of {problems})."
+        basis = f" (geometric mean of {count:,} problems)" if count > 1 else ""
+        yield f"{layout} takes {cost:.2f}x the best layout's time{basis}."
 
 
 def _costliest(totals: Totals, width: int | None) -> Iterator[Text]:

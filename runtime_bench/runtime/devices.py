@@ -52,7 +52,7 @@ def driver_of(device: str) -> str:
 
 def first_line(error: Exception) -> str:
     """IREE's message without its source file and call stack."""
-    return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).splitlines()[0])
+    return re.sub(r"^.*?\.\w+:\d+: (UNAVAILABLE; )?", "", str(error).splitlines()[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +143,9 @@ def list_devices() -> list[DeviceInfo]:
         try:
             devices = open_driver(driver).query_available_devices()
         except (DeviceError, RuntimeError) as error:
-            found.append(DeviceInfo(driver, None, first_line(error)))
+            found.append(
+                DeviceInfo(driver, None, first_line(error).rpartition("is unavailable: ")[2])
+            )
             continue
         found += [DeviceInfo(f"{driver}://{d['path']}", d["name"]) for d in devices]
         found += [] if devices else [DeviceInfo(driver, None, "the driver found no device")]

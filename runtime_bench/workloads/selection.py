@@ -39,9 +39,16 @@ class Selection:
         return self._sampled([each for each in fixed if self._matches(*naming(each))])
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
-        chosen = [c for c in cases if not self.pattern or self._matches(c.signature.name, c.label)]
-        if self.batch or self.dtype:
-            chosen = _merged(replace(c, signature=self._resized(c.signature)) for c in chosen)
+        changes = self.batch or self.dtype
+        resized = [
+            replace(c, signature=self._resized(c.signature)) if changes else c for c in cases
+        ]
+        # A name may come from the workload, or from the table of a run with these options.
+        chosen = _merged(
+            new
+            for old, new in zip(cases, resized)
+            if not self.pattern or any(self._matches(c.signature.name, c.label) for c in (old, new))
+        )
         chosen = self._sampled(chosen)
         if self.layouts:
             chosen = _merged(

@@ -32,7 +32,10 @@ def compile(
         typer.Option(min=2, help="Add this many schedules for each kernel, for `tune` to race."),
     ] = None,
 ) -> None:
-    """Compile every case into a bundle, and print what each kernel needs."""
+    """Compile every case into a bundle.
+
+    It also prints what each kernel needs of its GPU.
+    """
     if output:
         check_writable(output)
     elif candidates:

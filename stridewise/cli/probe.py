@@ -25,7 +25,7 @@ def probe(
         typer.Option(help="Run nothing, and bundle the probes for a machine with no compiler."),
     ] = None,
 ) -> None:
-    """Measure the device's ceilings, and keep them for the roofline of later runs."""
+    """Measure the device's ceilings, for the roofline of later runs."""
     if output:
         check_writable(output)
 

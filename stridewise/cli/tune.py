@@ -34,7 +34,7 @@ def tune(
     ] = None,
     cluster: common.Cluster = None,
 ) -> None:
-    """Search each kernel's schedules, and store the winners for later compiles."""
+    """Search each kernel's schedules, and store the winners."""
     from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.tuning_report import print_results, reporting_progress
     from stridewise.passes.artifact import Options

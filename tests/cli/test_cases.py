@@ -73,7 +73,15 @@ def test_a_mistyped_option_is_wrong_usage(cases):
 
 
 def test_cases_are_chosen_as_for_a_run(cases):
-    options = "--filter", "dx|dw", "--batch", 3, "--layouts", "NCHW,NHWC", "--json"
+    options = (
+        "--filter",
+        "^conv 100x.* dx|^conv 3x.* dw",
+        "--batch",
+        3,
+        "--layouts",
+        "NCHW,NHWC",
+        "--json",
+    )
     listed = map(json.loads, cases("conv", *options)[1].splitlines())
     assert [(c["direction"], c["input_shape"][0], c["input_layout"]) for c in listed] == [
         (direction, 3, layout)

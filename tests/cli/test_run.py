@@ -6,6 +6,10 @@ import pytest
 from support.checks import invoke
 
 import stridewise as sw
+from stridewise.passes.tuning.records import machine_of
+from stridewise.runtime_bench.profiles.comparison import differences
+from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.tui.commands import run_arguments
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 
@@ -86,3 +90,22 @@ def test_devices_says_why_a_driver_is_unavailable():
     listing = dict(line.split(None, 1) for line in invoke("devices").stdout.splitlines())
     assert "unavailable" not in listing["cpu"]
     assert any(text.startswith("unavailable: ") for text in listing.values())
+
+
+def test_a_recorded_command_runs_the_same_kernels(tmp_path):
+    def run(*words):
+        invoke(*words, "--seconds", 0, "--output", tmp_path / "run.swp", "--overwrite")
+        profile = sw.Profile.load(tmp_path / "run.swp")
+        return profile.cases[0], profile.environment
+
+    case, environment = run("run", SMALL)
+    again, same = run(*run_arguments(case, environment))
+    assert [k.dispatch for k in again.kernels] == [k.dispatch for k in case.kernels]
+    assert not list(differences(environment, same))
+
+
+def test_this_processor_is_planned_for_alike_under_its_own_name():
+    host = find_target("cpu")
+    named = find_target(host.name)
+    assert (machine_of(named), named.device_name) == (machine_of(host), host.device_name)
+    assert set(named.features) <= set(host.features)
