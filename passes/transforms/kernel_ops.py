@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias, get_args
 
 from iree.compiler import ir
 
+from stridewise.passes.kernels.cpu.attention import AttentionProblem
 from stridewise.passes.kernels.pooling import PoolKind, PoolProblem
 from stridewise.passes.kernels.problem import (
     ConvProblem,
@@ -150,13 +151,27 @@ class PoolOp(KernelOp):
         return PoolProblem(self.kind, tuple(operands), result, windows)
 
 
-_KINDS: dict[str, type[ConvOp | MatmulOp | PoolOp]] = {
-    kind.name: kind for kind in (ConvOp, MatmulOp, PoolOp)
-}
+@dataclass(frozen=True, kw_only=True)
+class AttentionOp(KernelOp):
+    """The key is logically transposed, as the first product takes it."""
+
+    name = "stridewise.attention"
+
+    scale: float
+    safe: int
+
+    def problem(self) -> AttentionProblem:
+        names = ("query", "key", "value", "mask")[: len(self.operands)]
+        *operands, result = self.specs(*names, "result")
+        return AttentionProblem(tuple(operands), result, self.scale, bool(self.safe))
+
+
+_AnyOp: TypeAlias = ConvOp | MatmulOp | PoolOp | AttentionOp
+_KINDS: dict[str, type[_AnyOp]] = {kind.name: kind for kind in get_args(_AnyOp)}
 KERNEL_OPS = tuple(_KINDS)
 
 
-def read_kernel_op(op: ir.Operation) -> ConvOp | MatmulOp | PoolOp:
+def read_kernel_op(op: ir.Operation) -> _AnyOp:
     return _KINDS[torch_ir.name_of(op)].read(op)
 
 
@@ -165,6 +180,8 @@ def _to_attribute(value: Any) -> ir.Attribute:
         return ir.StringAttr.get(value)
     if isinstance(value, int):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    if isinstance(value, float):
+        return ir.FloatAttr.get_f64(value)
     if value and isinstance(value[0], int):
         return ir.DenseI64ArrayAttr.get(list(value))
     return ir.ArrayAttr.get(list(map(_to_attribute, value)))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from iree.compiler import ir
 
 from stridewise.passes.kernels.builder import Value
+from stridewise.passes.kernels.cpu.attention import AttentionProblem, lower_attention
 from stridewise.passes.kernels.library import KernelLibrary
 from stridewise.passes.kernels.lowering import lower_product, schedule_from_text
 from stridewise.passes.kernels.pooling import PoolProblem, lower_pool
@@ -29,6 +30,8 @@ class LowerToKernels(Pass):
                 operands = [torch_ir.to_builtin(operand) for operand in op.operands]
                 if isinstance(problem, PoolProblem):
                     result = lower_pool(library, problem, operands)
+                elif isinstance(problem, AttentionProblem):
+                    result = lower_attention(library, problem, operands)
                 else:
                     result = _lower_scheduled(library, compilation, problem, operands)
                 torch_ir.replace(op, torch_ir.from_builtin(result, op.result.type))

@@ -13,6 +13,7 @@ from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
 from stridewise.passes.transforms.fold_batch_norm import FoldBatchNorm
 from stridewise.passes.transforms.fold_pad import FoldPad
+from stridewise.passes.transforms.fuse_attention import FuseAttention
 from stridewise.passes.transforms.fuse_epilogues import FuseEpilogues
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
@@ -22,6 +23,7 @@ from stridewise.passes.transforms.propagate_permutations import PropagatePermuta
 
 PIPELINE: tuple[Pass, ...] = (
     NormalizeConvs(),
+    FuseAttention(),
     NormalizeMatmuls(),
     NormalizePools(),
     FoldPad(),

@@ -19,7 +19,6 @@ from stridewise.passes.kernels.lowering import (
     schedule_from_text,
     schedule_to_text,
 )
-from stridewise.passes.kernels.pooling import PoolProblem
 from stridewise.passes.kernels.problem import Problem
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.passes.transforms import torch_ir
@@ -41,7 +40,7 @@ def problems_in(program: Program, target: Target, options: Options) -> Counter[P
         found = [
             read_kernel_op(op).problem() for op in torch_ir.find(module.operation, *KERNEL_OPS)
         ]
-    return Counter(problem for problem in found if not isinstance(problem, PoolProblem))
+    return Counter(problem for problem in found if isinstance(problem, Problem))
 
 
 def first_schedules(problem: Problem, target: Target, options: Options) -> list[str]:

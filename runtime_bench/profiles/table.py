@@ -110,6 +110,11 @@ def _summary(totals: Totals) -> Iterator[str]:
     yield f"{units.counted(statuses.total(), 'case')}: {counts}."
     if totals.tuned:
         yield f"Tuned schedules: {totals.tuned:,} of {totals.scheduled:,}."
+    if totals.above_roof:
+        yield (
+            f"{units.counted(totals.above_roof, 'kernel')} beat the roof, so the ceilings are too "
+            "low: run `stridewise probe` on a quiet machine."
+        )
     for way, (mean, count) in totals.speeds().items():
         if count > 1:
             speed = units.speed(mean)

@@ -26,6 +26,7 @@ class Totals:
         self.microseconds = 0.0
         # Launches that have a schedule, and those among them whose schedule was tuned.
         self.scheduled = self.tuned = 0
+        self.above_roof = 0
         self.costliest: list[Cost] = []
         # For each other way of calling, the sum of the logarithms of our speeds, and their number.
         self._speeds = {EAGER: (0.0, 0)}
@@ -41,6 +42,7 @@ class Totals:
         self.statuses[case.status] += 1
         self.scheduled += sum(bool(kernel.dispatch.schedule) for kernel in case.kernels)
         self.tuned += sum(kernel.dispatch.tuned for kernel in case.kernels)
+        self.above_roof += sum((kernel.roofline or 0) > 1 for kernel in case.kernels)
         for way in (way for way in case.timings if way != DIRECT):
             logs, count = self._speeds.setdefault(way, (0.0, 0))
             if speed := case.speed_against(way):

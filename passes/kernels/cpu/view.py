@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from iree.compiler.dialects import memref, vector
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, vector
 
-from stridewise.passes.kernels.builder import Buffer, Builder, Value
+from stridewise.passes.kernels.builder import Buffer, Builder, Value, lanes_of
 from stridewise.passes.kernels.epilogue import apply_epilogue
 from stridewise.passes.kernels.index import Index, bounds
 from stridewise.passes.targets import CpuTarget
 
 TRANSLATION = "pipeline = #iree_cpu.pipeline<Default>"
+
+# These round to the exponents of zero and of infinity.
+_EXP_RANGE = (-88, 89)
+# Adding it leaves the nearest integer, with a float's bias, in the lowest bits.
+_ROUNDS_TO_AN_EXPONENT = 1.5 * 2**23 + 127
+# A minimax fit within ln(2) / 2 of zero, to a relative error of 1e-7.
+_EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705, 1.0)
 
 
 class CpuBuilder(Builder):
@@ -22,6 +31,21 @@ class CpuBuilder(Builder):
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
         self.lanes = target.lanes
+
+    def exp(self, value: Value) -> Value:
+        """Half the instructions of IREE's. It gives 0 below -87.7, and infinity from 88.4."""
+        low, high = (self.like(value, limit) for limit in _EXP_RANGE)
+        value = self.select(self.below(value, low), low, value)
+        value = self.select(self.below(high, value), high, value)
+        rounder = self.like(value, _ROUNDS_TO_AN_EXPONENT)
+        rounded = self.fma(value, self.like(value, 1 / math.log(2)), rounder)
+        rest = self.fma(self.sub(rounded, rounder), self.like(value, -math.log(2)), value)
+        series = self.like(value, _EXP_TERMS[0])
+        for term in _EXP_TERMS[1:]:
+            series = self.fma(series, rest, self.like(value, term))
+        words = self._shaped(ir.IntegerType.get_signless(32), lanes_of(value))
+        power = arith.shli(arith.bitcast(words, rounded), self.splat(words, 23))
+        return self.mul(series, arith.bitcast(value.type, power))
 
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Into L2. It never faults, wherever `at` points."""
