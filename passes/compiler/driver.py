@@ -10,9 +10,15 @@ from pathlib import Path
 from iree.compiler import ir
 
 from stridewise.passes.artifact import Artifact, Listing, Manifest, Options
+from stridewise.passes.compiler.alignment import align_bindings
 from stridewise.passes.compiler.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version, run_compiler
-from stridewise.passes.compiler.executables import arena_bytes_of, exports_of, launches_of
+from stridewise.passes.compiler.executables import (
+    arena_bytes_of,
+    check_assertions,
+    exports_of,
+    launches_of,
+)
 from stridewise.passes.compiler.gpu_code import read_gpu_code
 from stridewise.passes.compiler.listings import abridged, read_assembly, read_sources, write_dump
 from stridewise.passes.compiler.occupancy import prefer_registers
@@ -97,6 +103,8 @@ def build(
             f"--iree-hal-dump-executable-sources-to={dumps}",
         ]
         module = parse_module(run_compiler(to_bytecode(module), [*flags, *checks, *first_half]))
+        check_assertions(module)
+        align_bindings(module)
         sources = read_sources(dumps)
         on_team = isinstance(target, CpuTarget) and not options.stock
         symbols, scratch_bytes = join_team(module) if on_team else ((), 0)

@@ -43,10 +43,16 @@ def _children(op: ir.Operation, name: str | None = None) -> Iterator[ir.Operatio
             yield from (c.operation for c in block if name in (None, c.operation.name))
 
 
-def _descendants(op: ir.Operation) -> Iterator[ir.Operation]:
+def descendants(op: ir.Operation, name: str | None = None) -> Iterator[ir.Operation]:
     for child in _children(op):
-        yield child
-        yield from _descendants(child)
+        if name in (None, child.name):
+            yield child
+        yield from descendants(child, name)
+
+
+def constant_of(value: ir.Value) -> int | None:
+    known = getattr(value.owner, "name", None) == "arith.constant"
+    return int(value.owner.attributes["value"].value) if known else None
 
 
 def variants_of(module: ir.Module) -> list[ir.Operation]:
@@ -76,6 +82,14 @@ def arena_bytes_of(module: ir.Module) -> int:
     return 0
 
 
+def check_assertions(module: ir.Module) -> None:
+    """For some ops that it cannot lower, IREE compiles a program whose every call fails."""
+    for op in descendants(_entry(module), "cf.assert"):
+        if constant_of(op.operands[0]) == 0:
+            where = " at ".join(filter(None, origin_of(op.location))) or "an op"
+            raise CompileError(f"IREE cannot lower {where}: {op.attributes['msg'].value}")
+
+
 def launches_of(
     module: ir.Module,
     generated: Mapping[str, Dispatch],
@@ -88,7 +102,7 @@ def launches_of(
     """
     stock = functools.cache(lambda name: read_stock_kernel(name, listings.get(name, Listing()).ir))
     dispatches, created = [], 0
-    for op in _descendants(_entry(module)):
+    for op in descendants(_entry(module)):
         if op.name == "stream.cmd.dispatch":
             name = op.attributes["entry_points"][0].value[-1]
             if dispatch := generated.get(name):
@@ -110,8 +124,6 @@ def launches_of(
 
 def _transfer(op: ir.Operation) -> Dispatch:
     name = _TRANSFERS[op.name]
-    length = op.operands[3 if name == "fill" else 6].owner
-    known = getattr(length, "name", None) == "arith.constant"
+    length = constant_of(op.operands[3 if name == "fill" else 6])
     passes = 1 if name == "fill" else 2
-    moved = passes * int(length.attributes["value"].value) if known else None
-    return Dispatch(name, "copy", flops=0, bytes=moved)
+    return Dispatch(name, "copy", flops=0, bytes=length and passes * length)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
+from stridewise.passes.export.attention import attention, attention_backward
 from stridewise.passes.kernels.pooling import MOST_TAPS
 
 aten = torch.ops.aten
@@ -23,10 +24,13 @@ _KEPT = (
 _ALSO_DECOMPOSED = (
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
+    aten.adaptive_max_pool2d,
+    aten.grid_sampler_2d,
     aten.native_batch_norm,
     aten.native_batch_norm_backward,
     aten.native_group_norm_backward,
     aten.native_layer_norm_backward,
+    aten.upsample_bilinear2d,
 )
 
 _library = torch.library.Library("stridewise", "DEF")
@@ -54,6 +58,10 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table |= get_decompositions(_ALSO_DECOMPOSED)
     # It does not legalize, and unbatched convolutions decompose into it.
     table[aten.squeeze.dims] = _squeeze_as_view
+    # torch's takes a remainder, which IREE cannot lower.
+    table[aten.roll.default] = _roll_as_slices
+    table[aten._scaled_dot_product_flash_attention_for_cpu.default] = attention
+    table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = attention_backward
     table[aten.max_pool2d_with_indices_backward.default] = _pool_backward_without_indices
     # IREE's variance is in f64, which is slow on a CPU and absent from many GPUs.
     table[aten.var_mean.correction] = _variance_and_mean
@@ -64,6 +72,15 @@ def _table() -> dict[Any, Callable[..., Any]]:
 def _squeeze_as_view(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     dropped = {dim % max(tensor.dim(), 1) for dim in dims}
     return tensor.view([n for axis, n in enumerate(tensor.shape) if n != 1 or axis not in dropped])
+
+
+def _roll_as_slices(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll_as_slices(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        if x.shape[dim] and (kept := -shift % x.shape[dim]):
+            x = torch.cat(x.split([kept, x.shape[dim] - kept], dim)[::-1], dim)
+    return x.clone()
 
 
 def _variance_and_mean(

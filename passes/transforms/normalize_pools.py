@@ -33,13 +33,20 @@ def _rewrite(op: ir.Operation) -> None:
     tensors = list(op.operands)[:count][::-1]
     size, stride, padding, *others = map(torch_ir.constant_of, list(op.operands)[count:])
     kind: PoolKind = "max_backward" if name == _BACKWARD else "max"
+    if not torch_ir.is_tensor(tensors[0]):
+        return
     if name == _MEAN:
         ceil_mode, counts_padding, divisor = others
+        counts_padding = counts_padding and any(padding)
         if divisor is not None or (ceil_mode and counts_padding):
             return
         kind, others = "mean" if counts_padding else "mean_inside", [[1]]
     settings = {"size": size, "stride": stride or size, "padding": padding, "dilation": others[0]}
     pairs = {key: (*values, *values)[:2] for key, values in settings.items()}
+    if kind == "mean_inside":
+        # Some models pool globally with a window far larger than the image.
+        reaches = zip(pairs["size"], torch_ir.shape_of(tensors[0])[-2:], pairs["padding"])
+        pairs["size"] = tuple(min(taps, image + pad) for taps, image, pad in reaches)
     if name == _BACKWARD and 0 in torch_ir.shape_of(result):
         result.replace_all_uses_with(tensors[0])
     elif (
