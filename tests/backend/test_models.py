@@ -199,3 +199,22 @@ def test_a_graph_is_tuned_once_and_then_unasked(caplog):
             assert_same(strictly(model, **options)(x), model(x))
     assert caplog.text.count("1 of 1 schedules are tuned") == 2
     assert caplog.text.count(" tried") == 1
+
+
+def test_attention_has_eagers_gradients_and_a_forward_pass_of_one_kernel():
+    def attend(query, key, value, mask):
+        attention = nn.functional.scaled_dot_product_attention
+        return (
+            attention(query, key, value, mask, scale=0.3, enable_gqa=True),
+            attention(query[:, :2], key, value, is_causal=True),
+        )
+
+    tensors = [torch.randn(2, heads, 9, 8, requires_grad=True) for heads in (4, 2, 2)]
+    mask = torch.randn(9, 9).index_fill(0, torch.tensor(3), -torch.inf)
+    with recorded_calls() as calls:
+        results = [function(*tensors, mask) for function in (strictly(attend), attend)]
+    gradients = [torch.autograd.grad([y.sin().sum() for y in ys], tensors) for ys in results]
+    for got, expected in (results, gradients):
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    names = [dispatch.name.split("_")[0] for dispatch in calls[0].kernel.dispatches]
+    assert names.count("attention") == 2 and "matmul" not in names

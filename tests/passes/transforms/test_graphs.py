@@ -111,3 +111,37 @@ def test_batched_products_absorb_their_transposes(target):
     )
     kernel = compiled(graph, randn(19, 3, 10), randn(3, 21, 10), target=target)
     assert all(d.name.startswith(("matmul", "pack")) for d in kernel.dispatches)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_take_slices_and_parts_of_a_concatenation_at_odd_offsets(target):
+    def graph(conv, head, x):
+        rows = torch.cat([head, conv(x[1:]).flatten()]).cos()
+        return [rows, torch.cat([head, x.flatten().exp()])]
+
+    kernel = compiled(Graph(graph, nn.Conv1d(3, 8, 3)), randn(1), randn(4, 3, 19), target=target)
+    # One for each `head`, and one for each of the three ranges that are not aligned.
+    assert [dispatch.name for dispatch in kernel.dispatches].count("copy") >= 5
+
+
+def test_ops_that_iree_lacks_are_decomposed():
+    def graph(x):
+        return [
+            F.interpolate(x, size=(13, 5), mode="bilinear"),
+            F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False),
+            F.adaptive_max_pool2d(x, (2, 3)),
+            x.roll((3, -7, 0), (2, 3, 1)),
+            x.roll(5),
+        ]
+
+    compiled(Graph(graph), randn(2, 3, 8, 6))
+
+
+def test_a_window_far_beyond_the_image_needs_no_padded_copy():
+    kernel = compiled(Graph(lambda x: [F.avg_pool2d(x, 1280, ceil_mode=True)]), randn(2, 3, 7, 7))
+    assert [dispatch.name[:5] for dispatch in kernel.dispatches] == ["pool_"]
+
+
+def test_a_program_that_could_only_fail_is_refused_when_it_compiles():
+    with pytest.raises(sw.CompileError, match=r"cannot lower layers\.0"):
+        sw.compile(Graph(lambda pool, x: pool(x), nn.AdaptiveMaxPool2d(5)), (randn(1, 2, 12, 12),))

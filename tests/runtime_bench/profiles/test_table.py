@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 from support.made_up import ENVIRONMENT, HOSTILE_NAME, case, failed, kernel, timing
 
 from stridewise import Profile
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.table import print_profile, profile_lines
 
 LONG_NAME = "conv 4x1024x112x112 k2048 3x3 s2 p1 d2 g32 NHWC,NCHW,NHWC bf16 weight_grad"
@@ -54,6 +57,12 @@ def test_a_long_profile_ranks_by_count_times_median_and_hides_kernels():
         "conv often 200 2.00 ms 50%"
     )
     assert not any("pack_w" in row for row in shown)
+
+
+@pytest.mark.parametrize(("peak", "flagged"), [(200, False), (9, True)])
+def test_a_kernel_above_its_roof_casts_doubt_on_the_ceilings(peak, flagged):
+    launch = replace(kernel("conv", 100.0), roof=Roof(10**6, 1, peak, 30))
+    assert ("1 kernel beat the roof" in rows(case(kernels=(launch,)))[-1]) == flagged
 
 
 def test_an_empty_profile():
