@@ -124,6 +124,11 @@ def test_kernels_take_slices_and_parts_of_a_concatenation_at_odd_offsets(target)
     assert [dispatch.name for dispatch in kernel.dispatches].count("copy") >= 5
 
 
+def test_a_linear_layer_on_a_transposed_input_has_one_copy_of_its_weights():
+    kernel = compiled(Graph(lambda layer, x: [layer(x.mT)], nn.Linear(9, 5)), randn(3, 9, 7))
+    assert any(dispatch.name.startswith("matmul_21x9_9x5_") for dispatch in kernel.dispatches)
+
+
 def test_ops_that_iree_lacks_are_decomposed():
     def graph(x):
         return [
