@@ -7,13 +7,12 @@ each tensor it still compiles that kernel for aligned memory, so an odd offset w
 from iree.compiler import ir
 from iree.compiler.dialects import arith, stream
 
-from stridewise.passes.compiler.executables import constant_of, descendants
+from stridewise.passes.compiler.executables import READS, WRITES, constant_of, descendants
 from stridewise.passes.kernels.index import round_up
 
 _ALIGNMENT = 64
 # The most that any GPU asks of a binding's offset.
 _SPACING = 256
-_READS, _WRITES = 1, 2
 
 
 def align_bindings(module: ir.Module) -> None:
@@ -57,9 +56,9 @@ def _reroute(execution: ir.Operation, odd: list[tuple[ir.Operation, list[int]]])
             slots = [len(dispatch.operands) - part * bindings + position for part in (4, 3, 2, 1)]
             *original, length = (dispatch.operands[slot] for slot in slots)
             access = dispatch.attributes["resource_accesses"][position].value
-            if access & _READS:
+            if access & READS:
                 stream.CmdCopyOp(*original, *copy, length, ip=ir.InsertionPoint(dispatch))
-            if access & _WRITES:
+            if access & WRITES:
                 stream.CmdCopyOp(*copy, *original, length, ip=ir.InsertionPoint(end))
             for slot, value in zip(slots, copy):
                 dispatch.operands[slot] = value

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from stridewise.passes.artifact import Artifact, Listing, Manifest, Options
 from stridewise.passes.compiler.alignment import align_bindings
+from stridewise.passes.compiler.borrowing import protect_arguments
 from stridewise.passes.compiler.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version, run_compiler
 from stridewise.passes.compiler.executables import (
@@ -23,7 +24,7 @@ from stridewise.passes.compiler.gpu_code import read_gpu_code
 from stridewise.passes.compiler.listings import abridged, read_assembly, read_sources, write_dump
 from stridewise.passes.compiler.occupancy import prefer_registers
 from stridewise.passes.compiler.ptxas import ptxas_path
-from stridewise.passes.compiler.refusals import check_supported
+from stridewise.passes.compiler.refusals import check_ops, check_supported
 from stridewise.passes.compiler.targets import compiler_flags
 from stridewise.passes.compiler.team import join_team
 from stridewise.passes.export.program import Program, parse_module, to_bytecode
@@ -95,6 +96,7 @@ def build(
     # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
     as_text = "dense_resource<" in stages[-1].ir
     checks = [] if _LEFT_TO_IREE.search(stages[-1].ir) else ["--verify=false"]
+    check_ops(stages[-1].ir)
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         dumps = Path(folder)
         first_half = [
@@ -104,6 +106,7 @@ def build(
         ]
         module = parse_module(run_compiler(to_bytecode(module), [*flags, *checks, *first_half]))
         check_assertions(module)
+        protect_arguments(module)
         align_bindings(module)
         sources = read_sources(dumps)
         on_team = isinstance(target, CpuTarget) and not options.stock

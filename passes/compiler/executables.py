@@ -11,6 +11,9 @@ from stridewise.passes.artifact import ENTRY_POINT, Dispatch, Interface, Listing
 from stridewise.passes.compiler.stock_kernels import read_stock_kernel
 from stridewise.passes.export.locations import origin_of
 
+# The bits of a binding's access.
+READS, WRITES = 1, 2
+
 _LOCAL_MEMORY = "workgroup_local_memory"
 _ARENA_SIZE = "iree.abi.transients.size.constant"
 _TRANSFERS = {"stream.cmd.copy": "copy", "stream.cmd.fill": "fill"}
@@ -68,12 +71,12 @@ def exports_of(module: ir.Module) -> list[Export]:
     ]
 
 
-def _entry(module: ir.Module) -> ir.Operation:
+def entry_of(module: ir.Module) -> ir.Operation:
     return ir.SymbolTable(module.operation)[ENTRY_POINT].operation
 
 
 def arena_bytes_of(module: ir.Module) -> int:
-    reflection = _entry(module).attributes.get("iree.reflection", ())
+    reflection = entry_of(module).attributes.get("iree.reflection", ())
     if _ARENA_SIZE in reflection:
         return int(reflection[_ARENA_SIZE].value)
     if "iree.abi.transients.size" in reflection:
@@ -84,7 +87,7 @@ def arena_bytes_of(module: ir.Module) -> int:
 
 def check_assertions(module: ir.Module) -> None:
     """For some ops that it cannot lower, IREE compiles a program whose every call fails."""
-    for op in descendants(_entry(module), "cf.assert"):
+    for op in descendants(entry_of(module), "cf.assert"):
         if constant_of(op.operands[0]) == 0:
             where = " at ".join(filter(None, origin_of(op.location))) or "an op"
             raise CompileError(f"IREE cannot lower {where}: {op.attributes['msg'].value}")
@@ -102,7 +105,7 @@ def launches_of(
     """
     stock = functools.cache(lambda name: read_stock_kernel(name, listings.get(name, Listing()).ir))
     dispatches, created = [], 0
-    for op in descendants(_entry(module)):
+    for op in descendants(entry_of(module)):
         if op.name == "stream.cmd.dispatch":
             name = op.attributes["entry_points"][0].value[-1]
             if dispatch := generated.get(name):

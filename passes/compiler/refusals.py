@@ -6,6 +6,11 @@ from stridewise.passes.targets import GpuTarget, Target
 
 # SPIR-V kernels compute their addresses in 32 bits.
 _LARGEST_SPIRV_BYTES = 2**31
+_LOWERED_WRONGLY = {
+    "aten._embedding_bag": "ignores the weights of samples",
+    "aten.logcumsumexp": "overflows",
+    "aten._logcumsumexp": "overflows",
+}
 
 
 def check_supported(interface: Interface, target: Target) -> None:
@@ -21,6 +26,13 @@ def check_supported(interface: Interface, target: Target) -> None:
                 f"{spec.name!r} takes {spec.nbytes / 2**30:,.1f} GiB, and a kernel for "
                 f"{target.name} can address 2 GiB: use a smaller batch"
             )
+
+
+def check_ops(listing: str) -> None:
+    """`listing` is the IR that is left to IREE."""
+    for op, fault in _LOWERED_WRONGLY.items():
+        if f"torch.{op}" in listing:
+            raise UnsupportedError(f"IREE's {op} {fault}")
 
 
 def _absent_types(target: GpuTarget) -> set[str]:

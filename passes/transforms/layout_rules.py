@@ -47,11 +47,10 @@ def takes_any_order(op: ir.Operation) -> bool:
         return False
     if name in (_PAD, *_WITH_AXES):
         with suppress(torch_ir.NotConstantError):
-            _kept_axes(op)
             ranks = {len(torch_ir.shape_of(value)) for value in tensors}
-            return torch_ir.constant_of(op.operands[1]) not in (None, []) and ranks == {
-                rank_of(op)
-            } != {0}
+            if len(ranks) == 1 and ranks != {0}:
+                _kept_axes(op)
+                return torch_ir.constant_of(op.operands[1]) not in (None, [])
         return False
     static = all(torch_ir.is_tensor(v) or "tensor" not in str(v.type) for v in op.operands)
     dialect, stem, *_ = (*name.split("."), "")

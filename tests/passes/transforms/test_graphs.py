@@ -124,6 +124,33 @@ def test_kernels_take_slices_and_parts_of_a_concatenation_at_odd_offsets(target)
     assert [dispatch.name for dispatch in kernel.dispatches].count("copy") >= 5
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_update_of_a_clone_leaves_arguments_and_weights_alone(target):
+    def graph(layer, strided, rows, filled):
+        results = [tensor.clone() for tensor in (strided, rows, filled, layer.weight)]
+        results[0][1::2] = 7
+        results[1][2:] = layer.weight.sin()
+        results[2][:1] = 0
+        results[3][1] += layer.bias.sum() + rows.new_ones(())
+        return results
+
+    args = [randn(4, 16) for _ in range(3)]
+    model = Graph(graph, nn.Linear(16, 2))
+    kernel = compiled(model, *args, target=target)
+    assert all(torch.equal(arg, randn(4, 16)) for arg in args)
+    torch.testing.assert_close(kernel(*args), model(*args))
+
+
+def test_a_reduction_of_a_scalar():
+    compiled(Graph(lambda x: [x.amax(0) + x.sum(-1)]), randn())
+
+
+def test_an_op_that_iree_would_compute_wrongly_is_refused():
+    bags, picks = nn.EmbeddingBag(4, 3, mode="sum"), torch.tensor([[0, 1], [3, 1]])
+    with pytest.raises(sw.UnsupportedError, match="embedding_bag"):
+        sw.compile(Graph(lambda bags, i, w: bags(i, None, w), bags), (picks, randn(2, 2)))
+
+
 def test_a_linear_layer_on_a_transposed_input_has_one_copy_of_its_weights():
     kernel = compiled(Graph(lambda layer, x: [layer(x.mT)], nn.Linear(9, 5)), randn(3, 9, 7))
     assert any(dispatch.name.startswith("matmul_21x9_9x5_") for dispatch in kernel.dispatches)
