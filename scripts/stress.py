@@ -1,6 +1,6 @@
-"""Compiles random convolutions, and compares each with float64.
+"""Compiles random convolutions or graphs, and compares each with float64.
 
-python scripts/stress.py [--count 5000] [--target cpu] [--seed 0]
+python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
 
 from stridewise.machine import usable_workers
@@ -24,11 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--target", default="cpu")
-    parser.add_argument("--seed", type=int, default=0, help="of the first signature")
+    parser.add_argument("--seed", type=int, default=0, help="of the first one")
+    parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.count)
-    batches = [seeds[first : first + _TOGETHER] for first in range(0, len(seeds), _TOGETHER)]
-    check, faulty = partial(faults_by_seed, arguments.target), 0
+    find, together = (graph_faults_by_seed, 1) if arguments.graphs else (faults_by_seed, _TOGETHER)
+    batches = [seeds[first : first + together] for first in range(0, len(seeds), together)]
+    check, faulty = partial(find, arguments.target), 0
     with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(seeds)), 1800) as pool:
         os.environ |= {"STRIDEWISE_CACHE_DIR": cache, "OMP_WAIT_POLICY": "PASSIVE"}
         for batch, faults in zip(batches, pool.map(check, batches)):

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -22,6 +23,7 @@ from stridewise.passes.compiler.executables import (
 )
 from stridewise.passes.compiler.gpu_code import read_gpu_code
 from stridewise.passes.compiler.listings import abridged, read_assembly, read_sources, write_dump
+from stridewise.passes.compiler.loop_order import match_loop_orders
 from stridewise.passes.compiler.occupancy import prefer_registers
 from stridewise.passes.compiler.ptxas import ptxas_path
 from stridewise.passes.compiler.refusals import check_ops, check_supported
@@ -36,6 +38,7 @@ from stridewise.passes.tuning.store import stored_tuning
 
 # We read and amend the module at this point, between code generation and serialization.
 _HALFWAY = "executable-targets"
+_KERNELS_FORMED = "stream"
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
 _LASTING_BYTECODE = 4
@@ -95,16 +98,20 @@ def build(
     stages = run_passes(module, STOCK_PIPELINE if options.stock else passes, compilation)
     # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
     as_text = "dense_resource<" in stages[-1].ir
-    checks = [] if _LEFT_TO_IREE.search(stages[-1].ir) else ["--verify=false"]
+    left_to_iree = _LEFT_TO_IREE.search(stages[-1].ir)
+    checks = [] if left_to_iree else ["--verify=false"]
     check_ops(stages[-1].ir)
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         dumps = Path(folder)
-        first_half = [
-            f"--compile-to={_HALFWAY}",
-            "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode",
-            f"--iree-hal-dump-executable-sources-to={dumps}",
-        ]
-        module = parse_module(run_compiler(to_bytecode(module), [*flags, *checks, *first_half]))
+        advance = partial(_advance, flags=[*flags, *checks], as_text=as_text)
+        given, resuming = to_bytecode(module), []
+        if left_to_iree and target.backend in ("vulkan", "metal"):
+            module = advance(given, _KERNELS_FORMED)
+            match_loop_orders(module)
+            given, resuming = _written(module, as_text), [f"--compile-from={_KERNELS_FORMED}"]
+        module = advance(
+            given, _HALFWAY, *resuming, f"--iree-hal-dump-executable-sources-to={dumps}"
+        )
         check_assertions(module)
         protect_arguments(module)
         align_bindings(module)
@@ -118,8 +125,7 @@ def build(
             f"--iree-hal-dump-executable-intermediates-to={dumps}",
             f"--iree-hal-dump-executable-binaries-to={dumps}",
         ]
-        halfway = _to_text(module) if as_text else to_bytecode(module)
-        binary = run_compiler(halfway, [*flags, *checks, *second_half])
+        binary = run_compiler(_written(module, as_text), [*flags, *checks, *second_half])
         if dump:
             write_dump(dump, stages, sources, dumps)
         if isinstance(target, CpuTarget):
@@ -158,7 +164,14 @@ def build(
     return Artifact(manifest, binary, source)
 
 
-def _to_text(module: ir.Module) -> bytes:
+def _advance(source: bytes, to: str, *more: str, flags: Sequence[str], as_text: bool) -> ir.Module:
+    form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
+    return parse_module(run_compiler(source, [*flags, f"--compile-to={to}", form, *more]))
+
+
+def _written(module: ir.Module, as_text: bool) -> bytes:
+    if not as_text:
+        return to_bytecode(module)
     return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))
 
 
