@@ -31,7 +31,9 @@ def _follow_producer(op: ir.Operation) -> None:
             if isinstance(theirs, ir.AffineDimExpr) and isinstance(ours, ir.AffineDimExpr)
         )
         shared = [loop for _, loop in pairs]
-        _interchange(op, list(dict.fromkeys([*shared, *range(own.n_dims)])))
+        order = list(dict.fromkeys([*shared, *range(own.n_dims)]))
+        if order != sorted(order):
+            _interchange(op, order)
         return
 
 

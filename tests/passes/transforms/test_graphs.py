@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.random_graphs import graph_faults_by_seed
 from torch import nn
 
 import stridewise as sw
@@ -139,6 +140,20 @@ def test_an_update_of_a_clone_leaves_arguments_and_weights_alone(target):
     kernel = compiled(model, *args, target=target)
     assert all(torch.equal(arg, randn(4, 16)) for arg in args)
     torch.testing.assert_close(kernel(*args), model(*args))
+
+
+@pytest.mark.vulkan
+def test_a_reduction_over_channels_and_the_op_fused_behind_it():
+    def graph(x):
+        return [x.softmax(1), x * x.cos().sum(1, keepdim=True), x.sin().sum() / x.exp().sum()]
+
+    compiled(Graph(graph), randn(2, 3, 10), target="vulkan")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_random_graphs(target):
+    """scripts/stress.py --graphs goes on from here."""
+    assert graph_faults_by_seed(target, range(3)) == {}
 
 
 def test_a_reduction_of_a_scalar():
