@@ -30,7 +30,7 @@ _ALSO_DECOMPOSED = (
     aten.native_batch_norm_backward,
     aten.native_group_norm_backward,
     aten.native_layer_norm_backward,
-    aten.upsample_bilinear2d,
+    aten.upsample_bilinear2d.default,
 )
 
 _library = torch.library.Library("stridewise", "DEF")

@@ -17,6 +17,7 @@ from stridewise.passes.kernels.problem import (
     Window,
     operand_roles,
 )
+from stridewise.passes.kernels.resizing import ResizeProblem, Sampling
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.transforms import torch_ir
@@ -152,6 +153,19 @@ class PoolOp(KernelOp):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResizeOp(KernelOp):
+    name = "stridewise.resize"
+
+    linear: int
+    samplings: tuple[tuple[int, ...], ...]
+
+    def problem(self) -> ResizeProblem:
+        image, result = self.specs("image", "result")
+        samplings = tuple(Sampling(*each) for each in self.samplings)
+        return ResizeProblem(image, result, bool(self.linear), samplings)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionOp(KernelOp):
     """The key is logically transposed, as the first product takes it."""
 
@@ -166,7 +180,7 @@ class AttentionOp(KernelOp):
         return AttentionProblem(tuple(operands), result, self.scale, bool(self.safe))
 
 
-_AnyOp: TypeAlias = ConvOp | MatmulOp | PoolOp | AttentionOp
+_AnyOp: TypeAlias = ConvOp | MatmulOp | PoolOp | ResizeOp | AttentionOp
 _KINDS: dict[str, type[_AnyOp]] = {kind.name: kind for kind in get_args(_AnyOp)}
 KERNEL_OPS = tuple(_KINDS)
 

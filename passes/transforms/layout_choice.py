@@ -12,10 +12,11 @@ from iree.compiler import ir
 
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import layout_rules, torch_ir
-from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, ConvOp, PoolOp
+from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, ConvOp, PoolOp, ResizeOp
 
 # What a kernel loses in its less favoured order, as a share of a copy.
-_PRODUCT_VOTE, _POOL_VOTE = 0.001, 0.9
+_PRODUCT_VOTE, _POINTWISE_VOTE = 0.001, 0.9
+_POINTWISE = (PoolOp.name, ResizeOp.name)
 
 
 def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
@@ -49,9 +50,9 @@ class _Ballot:
             self.require_logical([*op.operands, *op.results])
 
     def _consider_kernel(self, op: ir.Operation, name: str) -> None:
-        weight = _POOL_VOTE if name == PoolOp.name else _PRODUCT_VOTE
+        weight = _POINTWISE_VOTE if name in _POINTWISE else _PRODUCT_VOTE
         for value, layout in zip((*op.operands, op.result), op.attributes["layouts"]):
-            spatial = name in (ConvOp.name, PoolOp.name)
+            spatial = name in (ConvOp.name, *_POINTWISE)
             favoured = (Permutation.channels_last if spatial else Permutation.identity)(len(layout))
             self._vote(value, Permutation(layout).inverse() * favoured, weight)
 

@@ -11,6 +11,7 @@ from stridewise.passes.kernels.library import KernelLibrary
 from stridewise.passes.kernels.lowering import lower_product, schedule_from_text
 from stridewise.passes.kernels.pooling import PoolProblem, lower_pool
 from stridewise.passes.kernels.problem import Problem
+from stridewise.passes.kernels.resizing import ResizeProblem, lower_resize
 from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, read_kernel_op
@@ -30,6 +31,8 @@ class LowerToKernels(Pass):
                 operands = [torch_ir.to_builtin(operand) for operand in op.operands]
                 if isinstance(problem, PoolProblem):
                     result = lower_pool(library, problem, operands)
+                elif isinstance(problem, ResizeProblem):
+                    result = lower_resize(library, problem, operands)
                 elif isinstance(problem, AttentionProblem):
                     result = lower_attention(library, problem, operands)
                 else:

@@ -19,6 +19,7 @@ from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
 from stridewise.passes.transforms.normalize_matmuls import NormalizeMatmuls
 from stridewise.passes.transforms.normalize_pools import NormalizePools
+from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
 
 PIPELINE: tuple[Pass, ...] = (
@@ -26,6 +27,7 @@ PIPELINE: tuple[Pass, ...] = (
     FuseAttention(),
     NormalizeMatmuls(),
     NormalizePools(),
+    NormalizeResizes(),
     FoldPad(),
     FoldBatchNorm(),
     PropagatePermutations(),

@@ -171,10 +171,25 @@ def test_a_linear_layer_on_a_transposed_input_has_one_copy_of_its_weights():
     assert any(dispatch.name.startswith("matmul_21x9_9x5_") for dispatch in kernel.dispatches)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_resizing_needs_no_copy_in_either_layout(target):
+    def resized(*images):
+        ways = [{"size": (13, 5)}, {"size": (1, 6)}, {"scale_factor": (1.7, 0.55)}]
+        ways += [{"scale_factor": (1.05, 2)}, {"scale_factor": (1.05, 1.1)}]
+        ways += [way | {"align_corners": True} for way in ways[:3]]
+        ways = [way | {"mode": "bilinear"} for way in ways] + [{"scale_factor": (2, 3)}]
+        return [F.interpolate(x, **way) for x in images for way in ways]
+
+    x = randn(2, 11, 8, 6)
+    kernel = compiled(
+        Graph(resized), x, x.contiguous(memory_format=torch.channels_last), target=target
+    )
+    assert {dispatch.name[:7] for dispatch in kernel.dispatches} == {"resize_"}
+
+
 def test_ops_that_iree_lacks_are_decomposed():
     def graph(x):
         return [
-            F.interpolate(x, size=(13, 5), mode="bilinear"),
             F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False),
             F.adaptive_max_pool2d(x, (2, 3)),
             x.roll((3, -7, 0), (2, 3, 1)),
