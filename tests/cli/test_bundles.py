@@ -88,6 +88,23 @@ def test_the_first_format_runs_as_it_is_or_else_is_rebuilt():
     assert_matches_float64(SIGNATURE, sw.Kernel(job.build(Settings().options)))
 
 
+def test_a_model_of_the_first_format_keeps_its_weights_keywords_and_reference(tmp_path):
+    """Nor this one."""
+    rebuilt = tmp_path / "rebuilt.swb"
+    invoke(
+        "compile",
+        FIRST_FORMAT.with_name("format-1-model.swb"),
+        "--target",
+        "cpu",
+        "--output",
+        rebuilt,
+    )
+    kernel = sw.load(rebuilt)
+    (case,) = sw.profile(kernel).cases
+    assert case.status == "ok" and case.error is not None
+    assert list(kernel(torch.ones(1, 3, 6, 6), scale=torch.ones(4))) == ["features", "means"]
+
+
 def test_a_rebuilt_module_keeps_its_weights(tmp_path):
     layers = [torch.nn.Conv1d(channels, 5, 3) for channels in (3, 5, 5)]
     model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 9)

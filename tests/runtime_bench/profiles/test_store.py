@@ -76,6 +76,15 @@ def test_format_1_stays_readable():
     assert [row.median_us for row in ProfileReader(path).summaries()] == [100, 100, None]
 
 
+def test_a_real_run_of_format_1_keeps_its_samples_roofline_and_code():
+    """Nor this one."""
+    profile = Profile.load(Path(__file__).with_name("format-1-run.swp"))
+    (run,) = profile.cases
+    assert (round(run.median_us), len(run.timings["direct"].samples)) == (72, 18)
+    assert round(run.kernels[0].roofline, 2) == 0.15 and profile.extras["ceilings"]
+    assert "vfmadd" in profile.code[run.key].listings[run.kernels[0].dispatch.name].assembly
+
+
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
 def test_reads_from_a_read_only_folder(path):
     path.chmod(0o444)
