@@ -1,12 +1,19 @@
 """torch's fused CPU attention in plain ops, fit for training.
 
 Its own decomposition returns the weights in place of the log-sum-exp, from which the backward op
-would compute wrong gradients.
+would compute wrong gradients. Its result also lies in another order than the op's, so that a
+`view` which holds in eager fails.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import scaled_dot_product_flash_attention_for_cpu
+
+from stridewise.passes.signatures.permutation import Permutation
+
+# The order in memory of the gradients that torch's op returns.
+_HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
 
 def attention(
@@ -19,9 +26,11 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    result, _ = scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale
+    grouped = bool(query.shape[1] != key.shape[1])
+    result, _ = torch.ops.aten._scaled_dot_product_attention_math(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )
+    result = _stored_in(query.dim_order(), result)
     scores = _scores(query, key, is_causal, attn_mask, scale)
     return result, scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, 0)
 
@@ -78,4 +87,8 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 def _summed_like(gradient: Tensor, shared: Tensor) -> Tensor:
     if gradient.shape[1] != shared.shape[1]:
         gradient = gradient.unflatten(1, (shared.shape[1], -1)).sum(2)
-    return gradient.to(shared.dtype)
+    return _stored_in(_HEADS_INSIDE_TOKENS, gradient.to(shared.dtype))
+
+
+def _stored_in(order: Sequence[int], tensor: Tensor) -> Tensor:
+    return tensor.permute(*order).contiguous().permute(Permutation(order).inverse().axes)

@@ -66,7 +66,14 @@ def _table() -> dict[Any, Callable[..., Any]]:
     # IREE's variance is in f64, which is slow on a CPU and absent from many GPUs.
     table[aten.var_mean.correction] = _variance_and_mean
     table[aten.var.correction] = lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0]
+    # IREE never finishes these for a tensor with no axes.
+    for op in aten._softmax.default, aten._log_softmax.default:
+        table[op] = functools.partial(_scalar_as_vector, op)
     return {op: rewrite for op, rewrite in table.items() if op not in _KEPT}
+
+
+def _scalar_as_vector(op: Callable[..., Tensor], x: Tensor, *args: object) -> Any:
+    return NotImplemented if x.dim() else op(x.view(1), *args).view(())
 
 
 def _squeeze_as_view(tensor: Tensor, dims: Sequence[int]) -> Tensor:
@@ -80,7 +87,8 @@ def _roll_as_slices(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) 
     for shift, dim in zip(shifts, dims, strict=True):
         if x.shape[dim] and (kept := -shift % x.shape[dim]):
             x = torch.cat(x.split([kept, x.shape[dim] - kept], dim)[::-1], dim)
-    return x.clone()
+    # A copy, in the order that torch's own concatenation gives it.
+    return torch.cat([x])
 
 
 def _variance_and_mean(
@@ -90,7 +98,7 @@ def _variance_and_mean(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    axes = dim or list(range(x.dim()))
+    axes = dim if dim and x.dim() else list(range(x.dim()))
     count = math.prod(x.shape[axis] for axis in axes)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     mean = wide.sum(axes, keepdim=True) / count

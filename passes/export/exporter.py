@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stridewise.errors import CompileError, InvalidValueError
+from stridewise.errors import CompileError, InvalidValueError, StridewiseError
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import check_pure, keep_tensors
 from stridewise.passes.export.decompositions import decompositions
@@ -56,7 +56,9 @@ def _decomposed(exported: torch.export.ExportedProgram) -> torch.export.Exported
         warnings.simplefilter("ignore", FutureWarning)
         try:
             exported = exported.run_decompositions(decompositions() | storage_decompositions())
-        except RuntimeError as error:
+        except StridewiseError:
+            raise
+        except Exception as error:  # A decomposition refuses its operands with any kind of error.
             raise CompileError(f"torch cannot decompose the graph: {error}") from error
     return exported
 

@@ -43,6 +43,17 @@ def test_heads_are_read_and_written_where_they_lie():
     assert names == ["attention", "main"]
 
 
+def test_a_view_of_the_result_holds_as_it_does_in_eager():
+    def flattened(*tensors):
+        split = (tensor.transpose(1, 2) for tensor in tensors)
+        return [
+            F.scaled_dot_product_attention(*tensors).view(-1),
+            F.scaled_dot_product_attention(*split).transpose(1, 2).view(-1),
+        ]
+
+    assert checked(flattened, *operands(2, 9, keys=19, values=10)).count("attention") == 2
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3)))[::2])
 def test_any_layout_and_any_broadcast_mask(order):
     def each(query, key, value, *masks):

@@ -157,7 +157,10 @@ def test_random_graphs(target):
 
 
 def test_a_reduction_of_a_scalar():
-    compiled(Graph(lambda x: [x.amax(0) + x.sum(-1)]), randn())
+    def graph(x):
+        return [x.amax(0) + x.sum(-1), x.softmax(0), x.log_softmax(-1), x.var(0, correction=0)]
+
+    compiled(Graph(graph), randn())
 
 
 def test_an_op_that_iree_would_compute_wrongly_is_refused():
@@ -194,6 +197,7 @@ def test_ops_that_iree_lacks_are_decomposed():
             F.adaptive_max_pool2d(x, (2, 3)),
             x.roll((3, -7, 0), (2, 3, 1)),
             x.roll(5),
+            x.mT.roll(0, 1).view(-1),
         ]
 
     compiled(Graph(graph), randn(2, 3, 8, 6))
