@@ -10,6 +10,7 @@ from stridewise.errors import CompileError, InvalidValueError
 from stridewise.passes.artifact import Stage
 from stridewise.passes.export.program import to_listing
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
 from stridewise.passes.transforms.fold_batch_norm import FoldBatchNorm
 from stridewise.passes.transforms.fold_pad import FoldPad
@@ -34,12 +35,14 @@ PIPELINE: tuple[Pass, ...] = (
     # Again, for the pads that a permute stood behind.
     FoldPad(),
     FuseEpilogues(),
+    CopyBeforeUpdates(),
     ExternalizeBuffers(),
     LowerToKernels(),
 )
 # IREE cannot lower the batch norm that torch exports.
 STOCK_PIPELINE: tuple[Pass, ...] = (
     FoldBatchNorm(),
+    CopyBeforeUpdates(),
     ExternalizeBuffers(),
 )
 

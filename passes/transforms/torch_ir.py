@@ -86,8 +86,8 @@ def body_of(op: ir.Operation) -> ir.Block:
 
 
 def terminator_of(function: ir.Operation) -> ir.Operation:
-    operations = body_of(function).operations
-    return operations[len(operations) - 1].operation
+    ops = body_of(function).operations
+    return ops[len(ops) - 1].operation
 
 
 def update_function_type(function: ir.Operation) -> None:
@@ -98,10 +98,10 @@ def update_function_type(function: ir.Operation) -> None:
 
 def find(module: ir.Operation, *names: str) -> list[ir.Operation]:
     """The ops with one of these names, in program order."""
-    return [op for op in _operations(module) if name_of(op) in names]
+    return [op for op in operations(module) if name_of(op) in names]
 
 
-def _operations(module: ir.Operation) -> list[ir.Operation]:
+def operations(module: ir.Operation) -> list[ir.Operation]:
     return [op.operation for function in functions(module) for op in body_of(function)]
 
 
@@ -253,7 +253,7 @@ def replace(op: ir.Operation, value: ir.Value) -> None:
 
 def erase_dead_ops(module: ir.Operation) -> None:
     """Exported graphs are functional, so a torch op whose results go unused does nothing."""
-    for op in reversed(_operations(module)):
+    for op in reversed(operations(module)):
         unused = len(op.results) > 0 and not any(any(result.uses) for result in op.results)
         if unused and op.name.startswith("torch"):
             op.erase()

@@ -24,8 +24,9 @@ def _part(random, x):
 
 
 def _updated(x, part):
+    """From a part of the same size at the start of the axis, which may overlap it."""
     changed = x.clone()
-    changed[part] = x[part].cos()
+    changed[part] = x[tuple(map(slice, x[part].shape))].cos()
     return changed
 
 
@@ -54,6 +55,8 @@ def _draw_step(random, x, earlier):
         "cat": (lambda x, earlier, _: torch.cat([earlier[twin].tanh(), x], axis),),
         "slice": (lambda x, *_: x[part],),
         "update": (lambda x, *_: _updated(x, part),),
+        "scatter": (lambda x, *_: x.index_add(axis, x.new_zeros(x.shape[axis]).long(), x.sin()),),
+        "sort": (lambda x, *_: x.sort(axis).values,),
         "pad": (lambda x, *_: F.pad(x, sides),),
         "permute": (lambda x, *_: x.permute(order),),
         "reshape": (lambda x, *_: x.reshape([x.shape[axis] for axis in order]),),

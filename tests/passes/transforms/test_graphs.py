@@ -9,6 +9,7 @@ from support.random_graphs import graph_faults_by_seed
 from torch import nn
 
 import stridewise as sw
+from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.runtime_bench.measure.verification import verify
 
 TARGETS = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
@@ -126,7 +127,13 @@ def test_kernels_take_slices_and_parts_of_a_concatenation_at_odd_offsets(target)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_an_update_of_a_clone_leaves_arguments_and_weights_alone(target):
+@pytest.mark.parametrize("missed", [False, True], ids=["copied by the pass", "missed by the pass"])
+def test_an_update_of_a_clone_leaves_arguments_and_weights_alone(
+    target, missed, monkeypatch, own_cache
+):
+    if missed:
+        monkeypatch.setattr(CopyBeforeUpdates, "apply", lambda *_: None)
+
     def graph(layer, strided, rows, filled):
         results = [tensor.clone() for tensor in (strided, rows, filled, layer.weight)]
         results[0][1::2] = 7
@@ -140,6 +147,34 @@ def test_an_update_of_a_clone_leaves_arguments_and_weights_alone(target):
     kernel = compiled(model, *args, target=target)
     assert all(torch.equal(arg, randn(4, 16)) for arg in args)
     torch.testing.assert_close(kernel(*args), model(*args))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_update_spoils_no_earlier_read(target):
+    def shifted(x, rows):
+        changed = x.clone()
+        changed[rows:] = x[:-rows].cos()
+        return changed
+
+    def graph(conv, x, image):
+        joined = torch.cat([image.tanh(), image], 3)
+        padded, changed = F.pad(conv(joined), (0, 0, 1, 1)), joined.clone()
+        changed[:1] = joined[:1].cos()
+        twice = shifted(shifted(x @ x, 16), 32)
+        return [changed, torch.cat([padded.tanh(), padded], 1), twice, shifted(x @ x, 1)]
+
+    model = Graph(graph, nn.ConvTranspose2d(1, 3, 2, bias=False))
+    compiled(model, randn(48, 48) / 7, randn(2, 1, 5, 7), target=target)
+
+
+def test_a_tensor_that_is_filled_piece_by_piece_is_copied_once():
+    def graph(x):
+        filled = x.clone()
+        filled[0], filled[1:3], filled[5] = x[7].sin(), 2, x[6]
+        return [filled]
+
+    kernel = compiled(Graph(graph), randn(8, 16))
+    assert kernel.artifact.manifest.stages[-1].ir.count("optimization_barrier") == 1
 
 
 @pytest.mark.vulkan

@@ -1,0 +1,67 @@
+"""An op that IREE computes in place gets a copy of its own to change."""
+
+import re
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from stridewise.passes.transforms import torch_ir
+from stridewise.passes.transforms.base import Compilation, Pass
+
+_IN_PLACE = re.compile(r"aten\._?(\w*scatter|\w*index_put|index_add|index_copy|\w*sort|topk)")
+_VIEWS = ("aten.slice.Tensor", "aten.select.int", "aten.view", "aten.permute")
+_TAKE_ONLY_A_SHAPE = ("aten.copy", "aten.full_like")
+
+
+class CopyBeforeUpdates(Pass):
+    """IREE drops its own copy if the update is the last use of a tensor.
+
+    It then moves the write ahead of earlier reads, or into a kernel that is still reading.
+    """
+
+    name = "copy-before-updates"
+
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        for op in filter(_is_in_place, torch_ir.operations(module)):
+            if torch_ir.is_tensor(base := op.operands[0]) and not _is_private(base):
+                with torch_ir.before(op):
+                    op.operands[0] = _lasting_copy(base)
+
+
+def _is_in_place(op: ir.Operation) -> bool:
+    return _IN_PLACE.match(torch_ir.name_of(op)) is not None
+
+
+def _is_private(base: ir.Value) -> bool:
+    """Updates that fill one tensor piece by piece share the first one's copy."""
+    made_by_update = not isinstance(base.owner, ir.Block) and _is_in_place(base.owner.operation)
+    return made_by_update and _reads(base) == 1
+
+
+def _reads(value: ir.Value) -> int:
+    count = 0
+    for use in value.uses:
+        name = torch_ir.name_of(use.owner.operation)
+        if name in _VIEWS:
+            count += _reads(use.owner.result)
+        else:
+            count += name not in _TAKE_ONLY_A_SHAPE or use.operand_number > 0
+    return count
+
+
+def _lasting_copy(value: ir.Value) -> ir.Value:
+    """It selects on a flag that is hidden from IREE, which would fold a plain copy away."""
+    source = torch_ir.to_builtin(value)
+    shape, element = source.type.shape, source.type.element_type
+    true = arith.constant(ir.IntegerType.get_signless(1), 1)
+    hidden = ir.Operation.create("util.optimization_barrier", [true.type], [true]).result
+    maps = [ir.AffineMap.get_identity(len(shape))] * 2
+
+    def element_of_copy(item: ir.Value, _: ir.Value) -> ir.Value:
+        zero = 0.0 if isinstance(element, ir.FloatType) else 0
+        return arith.select(hidden, item, arith.constant(element, zero))
+
+    loops = linalg.generic(
+        [source], [tensor.empty(shape, element)], maps, ["parallel"] * len(shape)
+    )
+    return torch_ir.from_builtin(loops(element_of_copy), value.type)
