@@ -73,8 +73,24 @@ def _trace(
 
 
 def _import(exported: torch.export.ExportedProgram, interface: Interface) -> bytes:
+    _alias_listed_weights(exported)
     label_nodes(exported.graph)
     # The importer looks only here for a buffer, even one that is not persistent.
     for name in exported.graph_signature.non_persistent_buffers:
         exported.state_dict[name] = exported.constants[name]
     return import_function(lambda importer: importer.import_frozen_program(exported), interface)
+
+
+def _alias_listed_weights(exported: torch.export.ExportedProgram) -> None:
+    """The importer freezes a weight only where it is an op's own operand, not one of a list."""
+    graph, inputs = exported.graph, exported.graph_signature.user_inputs
+    weights = {node for node in graph.find_nodes(op="placeholder") if node.name not in inputs}
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
+        for weight in [each for each in node.all_input_nodes if each in weights]:
+            if any(weight in items for items in lists):
+                with graph.inserting_before(node):
+                    alias = graph.call_function(torch.ops.aten.alias.default, (weight,))
+                alias.meta = node.meta | {"val": weight.meta["val"]}
+                alias.meta.pop("tensor_meta", None)
+                node.replace_input_with(weight, alias)
