@@ -50,16 +50,15 @@ def _reads(value: ir.Value) -> int:
 
 
 def _lasting_copy(value: ir.Value) -> ir.Value:
-    """It selects on a flag that is hidden from IREE, which would fold a plain copy away."""
+    """It ORs the bits with a zero that is hidden from IREE, which would fold a plain copy away."""
     source = torch_ir.to_builtin(value)
     shape, element = source.type.shape, source.type.element_type
-    true = arith.constant(ir.IntegerType.get_signless(1), 1)
-    hidden = ir.Operation.create("util.optimization_barrier", [true.type], [true]).result
+    bits = ir.IntegerType.get_signless(element.width)
+    zero = ir.Operation.create("util.optimization_barrier", [bits], [arith.constant(bits, 0)])
     maps = [ir.AffineMap.get_identity(len(shape))] * 2
 
     def element_of_copy(item: ir.Value, _: ir.Value) -> ir.Value:
-        zero = 0.0 if isinstance(element, ir.FloatType) else 0
-        return arith.select(hidden, item, arith.constant(element, zero))
+        return arith.bitcast(element, arith.ori(arith.bitcast(bits, item), zero.result))
 
     loops = linalg.generic(
         [source], [tensor.empty(shape, element)], maps, ["parallel"] * len(shape)

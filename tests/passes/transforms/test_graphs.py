@@ -185,10 +185,26 @@ def test_a_reduction_over_channels_and_the_op_fused_behind_it():
     compiled(Graph(graph), randn(2, 3, 10), target="vulkan")
 
 
+@pytest.mark.vulkan
+def test_the_copy_before_an_update_can_fuse_behind_a_reduction():
+    graph = Graph(lambda x: [(x * x.mean(1, keepdim=True).sigmoid()).sort(0).values])
+    compiled(graph, randn(3, 16), target="vulkan")
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_graphs(target):
     """scripts/stress.py --graphs goes on from here."""
     assert graph_faults_by_seed(target, range(3)) == {}
+
+
+def test_weights_may_stand_in_a_list():
+    table = nn.Linear(5, 4)
+    table.register_buffer("picks", torch.tensor([3, 0, 3]))
+
+    def graph(table, x):
+        return [x[:, table.picks], table.weight[table.picks] + x[0], torch.cat([table.weight, x])]
+
+    compiled(Graph(graph, table), randn(2, 5))
 
 
 def test_a_reduction_of_a_scalar():
