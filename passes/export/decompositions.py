@@ -32,6 +32,7 @@ _ALSO_DECOMPOSED = (
     aten.native_layer_norm_backward,
     aten.upsample_bilinear2d.default,
 )
+_NEAREST = (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 
 _library = torch.library.Library("stridewise", "DEF")
 _library.define(
@@ -66,10 +67,21 @@ def _table() -> dict[Any, Callable[..., Any]]:
     # IREE's variance is in f64, which is slow on a CPU and absent from many GPUs.
     table[aten.var_mean.correction] = _variance_and_mean
     table[aten.var.correction] = lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0]
+    for op, gather in get_decompositions(_NEAREST).items():
+        table[op] = functools.partial(_nearest_as_gather, gather)
     # IREE never finishes these for a tensor with no axes.
     for op in aten._softmax.default, aten._log_softmax.default:
         table[op] = functools.partial(_scalar_as_vector, op)
     return {op: rewrite for op, rewrite in table.items() if op not in _KEPT}
+
+
+def _nearest_as_gather(
+    gather: Callable[..., Tensor], x: Tensor, size: list[int] | None, factors: list[float] | None
+) -> Any:
+    """IREE rounds to other elements than torch. Images that grow by whole factors are ours."""
+    ratios = factors or [new / old for new, old in zip(size or (), x.shape[2:])]
+    whole = x.dim() == 4 and all(ratio % 1 == 0 for ratio in ratios)
+    return NotImplemented if whole else gather(x, size, factors)
 
 
 def _scalar_as_vector(op: Callable[..., Tensor], x: Tensor, *args: object) -> Any:

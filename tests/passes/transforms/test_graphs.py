@@ -241,6 +241,15 @@ def test_resizing_needs_no_copy_in_either_layout(target):
     assert {dispatch.name[:7] for dispatch in kernel.dispatches} == {"resize_"}
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_nearest_resizing_picks_the_elements_that_torch_picks(target):
+    def graph(x):
+        resized = F.interpolate(x, (8, 5)), F.interpolate(x, scale_factor=(1.7, 0.6))
+        return [*resized, F.interpolate(x[0], 8), F.interpolate(x[None], (3, 8, 28))]
+
+    compiled(Graph(graph), randn(1, 2, 14, 14), target=target)
+
+
 def test_ops_that_iree_lacks_are_decomposed():
     def graph(x):
         return [
