@@ -94,12 +94,15 @@ class Listing:
 class Options:
     """Choices that change the binary. `stock` leaves everything to IREE, for comparison.
 
-    `baseline` takes the plain variant of a reorder, for the same purpose.
+    `baseline` takes the plain variant of a reorder, for the same purpose. The last two let f32
+    convolutions and matrix products round their factors to TF32, on targets that have it.
     """
 
     winograd: bool = True
     stock: bool = False
     baseline: bool = False
+    tf32_convs: bool = False
+    tf32_matmuls: bool = False
 
 
 @dataclass(frozen=True)

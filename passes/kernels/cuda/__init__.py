@@ -1,0 +1,1 @@
+"""Kernels for the tensor cores of NVIDIA GPUs, written with inline PTX."""
