@@ -21,6 +21,10 @@ class DeviceError(StridewiseError):
     """A device is missing, does not match the binary, or failed during a call."""
 
 
+class SimulationError(StridewiseError):
+    """A simulated kernel did what a card may get wrong, or what the simulator does not know."""
+
+
 class TooLargeError(StridewiseError, ValueError):
     """The tensors do not fit in memory."""
 
