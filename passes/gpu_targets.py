@@ -1,28 +1,31 @@
 """The GPUs that can be named, for compiling where they are absent."""
 
 from stridewise.errors import InvalidValueError, UnsupportedError
-from stridewise.passes.targets import GpuTarget
+from stridewise.passes.targets import TF32, GpuTarget
 
 _HALVES = ("float16", "bfloat16")
 _KIB = 1024
 _LARGEST_COUNT = 2**31 - 1
 
-# KiB of shared memory that a block may opt in to, and the multiprocessors of a typical card.
+# KiB of shared memory that a block may opt in to, the multiprocessors of a typical card, and the
+# version of PTX, which is what a driver has to know.
 _CUDA = {
-    "sm_75": (64, 40),
-    "sm_80": (163, 108),
-    "sm_86": (99, 82),
-    "sm_87": (163, 16),
-    "sm_89": (99, 128),
-    "sm_90": (227, 132),
-    "sm_100": (227, 148),
-    "sm_103": (227, 148),
-    "sm_110": (227, 20),
-    "sm_120": (99, 170),
-    "sm_121": (99, 48),
+    "sm_75": (64, 40, 76),
+    "sm_80": (163, 108, 76),
+    "sm_86": (99, 82, 76),
+    "sm_87": (163, 16, 76),
+    "sm_89": (99, 128, 78),
+    "sm_90": (227, 132, 80),
+    "sm_100": (227, 148, 86),
+    "sm_103": (227, 148, 88),
+    "sm_110": (227, 20, 90),
+    "sm_120": (99, 170, 87),
+    "sm_121": (99, 48, 88),
 }
-# IREE has no target for the others. Their drivers translate sm_80 PTX when it is loaded.
-_NATIVE_PTX = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_120", "sm_121")
+# It alone has wgmma, and runs on sm_90 alone.
+HOPPER_PTX = "sm_90a"
+# Bundles that do not name their PTX hold that of sm_80 for these.
+_ONCE_SM_80 = ("sm_90", "sm_100", "sm_103", "sm_110")
 
 # Wavefront size and compute units.
 _ROCM = {"gfx90a": (64, 104), "gfx942": (64, 304), "gfx1100": (32, 96)}
@@ -64,8 +67,18 @@ def nearest_cuda_architecture(capability: int) -> str:
     return earlier[-1] if earlier else f"sm_{capability}"
 
 
-def ptx_architecture(arch: str) -> str:
-    return arch if arch in _NATIVE_PTX else "sm_80"
+def ptx_architecture(target: GpuTarget) -> str:
+    return target.ptx or ("sm_80" if target.arch in _ONCE_SM_80 else target.arch)
+
+
+def ptx_version(target: GpuTarget) -> int:
+    return _CUDA[ptx_architecture(target).removesuffix("a")][2]
+
+
+def runs_on(target: GpuTarget, arch: str) -> bool:
+    """Whether a card of this architecture takes the target's PTX."""
+    needed, present = (name.removeprefix("sm_") for name in (ptx_architecture(target), arch))
+    return needed == f"{present}a" if needed.endswith("a") else int(needed) <= int(present)
 
 
 def vulkan_half_types(features: tuple[str, ...]) -> tuple[str, ...]:
@@ -80,12 +93,13 @@ def _cuda(arch: str) -> GpuTarget:
         if number.isdecimal() and int(number) < 75:
             raise UnsupportedError(f"cuda:{arch} is too old: stridewise needs sm_75 or later")
         raise InvalidValueError(f"unknown CUDA architecture {arch!r}: use {', '.join(_CUDA)}")
-    kib, processors = _CUDA[arch]
+    kib, processors, _ = _CUDA[arch]
     # IREE emits an mma.sync shape that Turing lacks, and aborts.
-    matrix_types = () if arch == "sm_75" else _HALVES
+    matrix_types = () if arch == "sm_75" else (*_HALVES, TF32)
     counts = (_LARGEST_COUNT, 65535, 65535)
+    ptx = HOPPER_PTX if arch == "sm_90" else arch
     return GpuTarget(
-        "cuda", arch, 32, kib * _KIB, 1024, processors, _HALVES, matrix_types, (), counts
+        "cuda", arch, 32, kib * _KIB, 1024, processors, _HALVES, matrix_types, (), counts, ptx=ptx
     )
 
 

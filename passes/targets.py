@@ -53,7 +53,7 @@ class GpuTarget:
     workgroup_threads: int
     # Multiprocessors or compute units: how many workgroups it takes to fill the card.
     processors: int
-    # The half types that kernels can load and store, and those that IREE has matrix units for.
+    # The half types that kernels can load and store, and the types that matrix units multiply.
     half_types: tuple[str, ...]
     matrix_types: tuple[str, ...]
     # Vulkan's optional features that kernels may use: see VULKAN_FEATURES.
@@ -63,6 +63,8 @@ class GpuTarget:
     # The most that one binding may span, where the device has such a limit.
     buffer_bytes: int | None = None
     device_name: str = field(default="", compare=False)
+    # What a CUDA binary's PTX is written for. The oldest bundles do not say.
+    ptx: str | None = None
 
     @property
     def name(self) -> str:
@@ -70,6 +72,9 @@ class GpuTarget:
 
 
 Target = CpuTarget | GpuTarget
+
+# Among `matrix_types`: f32 with its significand rounded to 10 bits.
+TF32 = "tfloat32"
 
 # "subgroups" promises shuffles and arithmetic across exactly `subgroup_size` threads.
 VULKAN_FEATURES = (

@@ -20,7 +20,7 @@ from stridewise.passes.compiler.ptxas import assemble
 from stridewise.passes.compiler.spirv import read_spirv
 from stridewise.passes.targets import GpuTarget
 
-_MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|v_mfma|v_wmma)", re.MULTILINE)
+_MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma|v_mfma|v_wmma)", re.M)
 _REGISTER_BYTES = 4
 
 
@@ -34,7 +34,7 @@ class GpuCode:
 
 def read_gpu_code(folder: Path, target: GpuTarget, exports: Sequence[Export]) -> dict[str, GpuCode]:
     if target.backend == "cuda":
-        found = _ptx(folder, target.arch)
+        found = _ptx(folder, target.ptx or target.arch)
     else:
         found = _rocm(folder) if target.backend == "rocm" else _spirv(folder)
     by_symbol = {plain_symbol(name): code for name, code in found}

@@ -4,7 +4,7 @@ All but ROCm devices are spelled out in full. IREE's named targets lack sm_90 an
 sm_86 more shared memory than it has, and assume a subgroup size that the device may not have.
 """
 
-from stridewise.passes.gpu_targets import ptx_architecture
+from stridewise.passes.gpu_targets import ptx_architecture, ptx_version
 from stridewise.passes.targets import GpuTarget
 
 _MATRIX_FLAGS = (
@@ -33,15 +33,13 @@ def gpu_flags(target: GpuTarget) -> list[str]:
 
 
 def _cuda_device(target: GpuTarget) -> str:
-    arch = ptx_architecture(target.arch)
-    version = {"sm_89": 78, "sm_120": 87, "sm_121": 88}.get(arch, 76)
     abilities = (
         f"compute = fp32|int32|{'|'.join(_ARITHMETIC)}, storage = b64|b32|b16|b8, "
         "subgroup = shuffle|arithmetic, dot = dp4xi8toi32"
     )
-    if target.matrix_types:
-        abilities += f", mma = [{', '.join(_MMA_SYNC[half] for half in target.matrix_types)}]"
-    gpu = _gpu(target, arch, f"+ptx{version}", abilities)
+    if instructions := [name for half, name in _MMA_SYNC.items() if half in target.matrix_types]:
+        abilities += f", mma = [{', '.join(instructions)}]"
+    gpu = _gpu(target, ptx_architecture(target), f"+ptx{ptx_version(target)}", abilities)
     return _device("cuda", "cuda", "cuda-nvptx-fb", gpu)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from stridewise.errors import DeviceError
-from stridewise.passes.gpu_targets import ptx_architecture
+from stridewise.passes.gpu_targets import runs_on
 from stridewise.passes.targets import GpuTarget
 
 
@@ -32,8 +32,7 @@ def check_gpu(target: GpuTarget, gpu: Gpu) -> None:
 def _mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:
     """Shared memory is not compared: what matters is how much each kernel uses."""
     if wanted.backend == "cuda":
-        needed = int(ptx_architecture(wanted.arch).removeprefix("sm_"))
-        return f"is {present.arch}" if int(present.arch.removeprefix("sm_")) < needed else None
+        return None if runs_on(wanted, present.arch) else f"is {present.arch}"
     if wanted.backend == "rocm":
         return f"is {present.arch}" if present.arch != wanted.arch else None
     if "subgroups" in wanted.features and wanted.subgroup_size != present.subgroup_size:
