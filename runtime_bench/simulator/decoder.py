@@ -1,0 +1,243 @@
+"""Turns an instruction into a closure. The modules of instructions register themselves here."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, uniform
+from stridewise.runtime_bench.simulator.linker import Instruction
+from stridewise.runtime_bench.simulator.machine import Machine
+from stridewise.runtime_bench.simulator.operands import (
+    Address,
+    Group,
+    Literal,
+    Operand,
+    Register,
+    Symbol,
+)
+from stridewise.runtime_bench.simulator.syntax import Statement
+
+Run: TypeAlias = Callable[[Machine], None]
+Source: TypeAlias = Callable[[Machine], Array]
+Sink: TypeAlias = Callable[[Machine, Array], None]
+
+BITS = ("b16", "b32", "b64")
+INTEGERS = ("u16", "u32", "u64", "s16", "s32", "s64")
+HALVES = ("f16", "f16x2", "bf16", "bf16x2")
+FLOATS = ("f32", "f64", *HALVES)
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "pred": np.dtype(bool),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+    **{f"{kind}{bits}": UNSIGNED[bits] for kind in "bu" for bits in (8, 16, 32, 64)},
+    **{f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)},
+    # numpy computes in none of these, so they travel as their bits.
+    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), UNSIGNED[16]),
+    **dict.fromkeys(("f16x2", "bf16x2", "tf32", "u16x2", "s16x2"), UNSIGNED[32]),
+}
+
+
+def width(scalar: str) -> int:
+    return 1 if scalar == "pred" else 8 * DTYPES[scalar].itemsize
+
+
+@dataclass(frozen=True)
+class Jump:
+    targets: tuple[int, ...]
+    index: Source | None = None
+
+
+@dataclass(frozen=True)
+class Exit:
+    pass
+
+
+@dataclass(frozen=True)
+class Barrier:
+    number: Source
+    count: Source | None
+    waits: bool
+
+
+Action: TypeAlias = Run | Jump | Exit | Barrier
+
+
+@dataclass(slots=True)
+class Op:
+    statement: Statement
+    action: Action = field(default_factory=Exit)
+    guard: Source | None = None
+    waits_for: Callable[[Machine], Array] | None = None
+    """Tells which of the running threads cannot go on until others have come here."""
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    last_reads: tuple[int, ...] = ()
+    """The registers that nothing reads after this."""
+    parameter: int | None = None
+    """The address of the kernel parameter that it loads."""
+    loads: bool = False
+    stores: tuple[Address, int] | None = None
+    """Where it may store to global memory, and how many bytes."""
+
+
+Builder: TypeAlias = Callable[["Decoder"], Action]
+_BUILDERS: dict[str, list[tuple[Sequence[str], Builder]]] = {}
+
+
+def instruction(*names: str, having: Sequence[str] = ()) -> Callable[[Builder], Builder]:
+    """Registers a builder. With `having`, it is for the forms with one of those modifiers."""
+
+    def register(builder: Builder) -> Builder:
+        for name in names:
+            _BUILDERS.setdefault(name, []).append((having, builder))
+            _BUILDERS[name].sort(key=lambda entry: not entry[0])
+        return builder
+
+    return register
+
+
+def decode(source: Instruction, target: str) -> Op:
+    decoder = Decoder(source, target)
+    try:
+        if source.guard:
+            decoder.op.guard = decoder.source(source.guard, "pred")
+        for having, builder in _BUILDERS.get(decoder.name, ()):
+            if not having or any(modifier in having for modifier in decoder.modifiers):
+                decoder.op.action = builder(decoder)
+                break
+        else:
+            raise Fault(f"unknown instruction {source.opcode}")
+        if decoder.modifiers:
+            raise Fault(f"unknown modifier .{decoder.modifiers[0]} in {source.opcode}")
+    except Fault as fault:
+        raise source.statement.error(str(fault)) from None
+    return decoder.op
+
+
+class Decoder:
+    """A builder takes each modifier that it understands. One that is left over is an error."""
+
+    def __init__(self, source: Instruction, target: str) -> None:
+        self.opcode, self.operands, self.target = source.opcode, source.operands, target
+        self.name, *self.modifiers = source.opcode.split(".")
+        self.op = Op(source.statement)
+
+    def take(self, *choices: str) -> str | None:
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
+
+    def flag(self, name: str) -> bool:
+        return self.take(name) is not None
+
+    def need(self, *choices: str) -> str:
+        found = self.take(*choices)
+        if found is None:
+            listed = ", ".join(f".{choice}" for choice in choices)
+            raise Fault(f"unknown instruction {self.opcode}: expected one of {listed}")
+        return found
+
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of a modifier such as .m16n8k16."""
+        found = next((m for m in self.modifiers if re.fullmatch(r"m\d+n\d+(k\d+)?", m)), None)
+        if found is None:
+            raise Fault(f"unknown instruction {self.opcode}: it has no shape")
+        self.modifiers.remove(found)
+        return tuple(map(int, re.findall(r"\d+", found)))
+
+    def since(self, architecture: int) -> None:
+        if int(self.target[3:].rstrip("af")) < architecture:
+            raise Fault(f"{self.opcode} needs sm_{architecture}, but the .target is {self.target}")
+
+    def exactly(self, count: int) -> tuple[Operand, ...]:
+        if len(self.operands) != count:
+            raise Fault(f"{self.opcode} takes {count} operands, not {len(self.operands)}")
+        return self.operands
+
+    def items(self, operand: Operand, count: int | None = None) -> tuple[Operand, ...]:
+        items = operand.items if isinstance(operand, Group) else (operand,)
+        if count is not None and len(items) != count:
+            raise Fault(f"expected {count} registers in an operand, not {len(items)}")
+        return items
+
+    def constant(self, operand: Operand) -> int:
+        if not (isinstance(operand, Literal) and isinstance(operand.value, int)):
+            raise Fault("expected an integer constant as an operand")
+        return operand.value
+
+    def register(self, operand: Operand, bits: int, wider: bool = False) -> Register:
+        if isinstance(operand, Group) and len(operand.items) == 1:
+            operand = operand.items[0]
+        if not isinstance(operand, Register):
+            raise Fault("expected a register as an operand")
+        if operand.bits < bits or (operand.bits > bits and not wider):
+            raise Fault(f"a register of {operand.bits} bits stands where {bits} are needed")
+        return operand
+
+    def source(self, operand: Operand, scalar: str, wider: bool = False) -> Source:
+        """With `wider`, a register may be wider than the type, as ld, st and cvt allow."""
+        dtype, bits = DTYPES[scalar], width(scalar)
+        if isinstance(operand, Literal | Symbol):
+            number = operand.address if isinstance(operand, Symbol) else operand.bits(scalar)
+            value = uniform(number, bits).view(dtype)
+            return lambda machine: value
+        register = self.register(operand, bits, wider)
+        index, stored = register.index, UNSIGNED[register.bits]
+        self.op.reads.append(index)
+        if register.negated:
+            return lambda machine: ~machine.registers[index].view(dtype)
+        if register.bits > bits:
+            cut = UNSIGNED[bits]
+            return lambda machine: machine.registers[index].view(stored).astype(cut).view(dtype)
+        return lambda machine: machine.registers[index].view(dtype)
+
+    def sink(self, operand: Operand, scalar: str, wider: bool = False) -> Sink:
+        if operand is None:
+            return lambda machine, value: None
+        bits = width(scalar)
+        register = self.register(operand, bits, wider)
+        index, stored = register.index, UNSIGNED[register.bits]
+        self.op.writes.append(index)
+        if register.bits > bits:
+            own = DTYPES[scalar] if scalar[0] == "s" else UNSIGNED[bits]
+            return lambda machine, value: machine.write(index, value.view(own).astype(stored))
+        return lambda machine, value: machine.write(index, value.view(stored))
+
+    def address(self, operand: Operand, shift: int = 0) -> Source:
+        """As signed 64-bit integers."""
+        if not isinstance(operand, Address):
+            raise Fault("expected an address in brackets as an operand")
+        base, offset = operand.base, operand.offset + shift
+        if not isinstance(base, Register):
+            fixed = uniform(offset + (base.address if base else 0), 64).view(np.int64)
+            return lambda machine: fixed
+        if base.bits == 64:
+            wide = self.source(base, "s64")
+            return (lambda machine: wide(machine) + offset) if offset else wide
+        narrow, step = self.source(base, "u32"), uniform(offset, 32)
+        return lambda machine: (narrow(machine) + step).astype(np.int64)
+
+    def compute(self, function: Callable[..., Array], result: str, *scalars: str) -> Run:
+        """For an instruction that is a function of its sources, which have those types."""
+        first, *others = self.exactly(1 + len(scalars))
+        sources = [self.source(operand, scalar) for operand, scalar in zip(others, scalars)]
+        sink = self.sink(first, result)
+        if len(sources) == 2:
+            left, right = sources
+            return lambda machine: sink(machine, function(left(machine), right(machine)))
+        return lambda machine: sink(machine, function(*[source(machine) for source in sources]))
+
+    def gather(self, team: int) -> None:
+        """Threads wait here for the rest of their warp or warpgroup, unless it has exited."""
+
+        def waits_for(machine: Machine) -> Array:
+            here = machine.active
+            return here & machine.in_broken_teams(here | ~machine.live, team)
+
+        self.op.waits_for = waits_for

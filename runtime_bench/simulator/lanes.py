@@ -1,0 +1,86 @@
+"""Values across the threads of a batch of blocks.
+
+A value is an array that broadcasts to (blocks, threads), and is never changed in place. An axis
+along which it does not vary has length 1, so a uniform value costs what a scalar does.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Mask: TypeAlias = Array | None
+"""The threads that take part. None is all of them."""
+
+WARP = 32
+WARPGROUP = 128
+UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool)} | {
+    bits: np.dtype(f"u{bits // 8}") for bits in (8, 16, 32, 64)
+}
+# What was never written holds this. It is a NaN in every float type, and no valid address.
+GARBAGE = 0x7FF5_7FF5_7FF5_7FF5
+
+
+class Fault(Exception):
+    """What an instruction did wrong. Whoever catches it adds the line, and names the threads."""
+
+    def __init__(self, message: str, culprits: Mask = None) -> None:
+        super().__init__(message)
+        self.culprits = culprits
+
+
+def uniform(value: int, bits: int) -> Array:
+    return np.array([[value & (1 << bits) - 1]], UNSIGNED[bits])
+
+
+def spread(value: Array, shape: tuple[int, ...]) -> Array:
+    if value.shape == shape:
+        return value
+    whole = np.empty(shape, value.dtype)
+    whole[...] = value
+    return whole
+
+
+def compact(value: Array) -> Array:
+    """Drops the axes along which a value turns out not to vary."""
+    if len(value) > 1 and (value == value[:1]).all():
+        value = value[:1]
+    if value.shape[1] > 1 and (value == value[:, :1]).all():
+        value = value[:, :1]
+    return value
+
+
+def both(mask: Mask, condition: Array) -> Array:
+    return condition if mask is None else mask & condition
+
+
+def forbid(wrong: Array, mask: Mask, message: str) -> None:
+    wrong = both(mask, wrong)
+    if np.count_nonzero(wrong):
+        raise Fault(message, wrong)
+
+
+def in_teams(value: Array, threads: int, team: int = WARP) -> Array:
+    """As (blocks, teams, members)."""
+    return spread(value, (len(value), threads)).reshape(len(value), -1, team)
+
+
+def ballot(condition: Array, threads: int) -> Array:
+    """For each thread, a bit for each lane of its warp where the condition holds."""
+    packed = np.packbits(in_teams(condition, threads), axis=2, bitorder="little")
+    return packed.view("<u4")[:, :, 0].repeat(WARP, axis=1)
+
+
+def marked(shape: tuple[int, int], blocks: Array, threads: Array) -> Array:
+    mask = np.zeros(shape, bool)
+    mask[blocks, threads] = True
+    return mask
+
+
+def differ(first: Array, second: Array) -> Array:
+    """Compares two flat arrays of opaque items."""
+    size = first.itemsize
+    word = UNSIGNED[8 * min(size, 8)]
+    unequal = first.view(word) != second.view(word)
+    return np.asarray(unequal if size <= 8 else unequal.reshape(len(first), -1).any(axis=1))

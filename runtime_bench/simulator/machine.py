@@ -1,0 +1,183 @@
+"""The state of a batch of blocks: registers, memories, and which threads are running."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from stridewise.runtime_bench.simulator.clocks import Clocks, History
+from stridewise.runtime_bench.simulator.global_memory import GlobalMemory
+from stridewise.runtime_bench.simulator.global_races import GlobalRaces
+from stridewise.runtime_bench.simulator.groups import Groups
+from stridewise.runtime_bench.simulator.lanes import (
+    WARP,
+    Array,
+    Mask,
+    forbid,
+    in_teams,
+    spread,
+)
+from stridewise.runtime_bench.simulator.regions import Region
+from stridewise.runtime_bench.simulator.shared_memory import SharedMemory
+from stridewise.runtime_bench.simulator.spaces import LocalMemory, Request, Space
+from stridewise.runtime_bench.simulator.special_registers import Batch
+
+_NOT_HELD = np.zeros((1, 1), np.int32)
+
+
+@dataclass(frozen=True)
+class Memories:
+    """What the batches of a launch have in common."""
+
+    regions: list[Region]
+    constants: list[Region]
+    parameters: Region
+    history: History
+    smallest_store: int
+    shared_end: int
+    local_bytes: int
+
+
+class Fragments(Protocol):
+    def __getitem__(self, position: int, /) -> Array: ...
+
+
+class Held:
+    """Stands in a register that a wgmma uses, and guards it until the thread has waited."""
+
+    __slots__ = ("fragments", "groups", "line", "machine", "position", "role")
+
+    def __init__(
+        self,
+        machine: "Machine",
+        groups: Array,
+        line: int,
+        fragments: Fragments,
+        position: int,
+        role: tuple[int, int] | None,
+    ) -> None:
+        self.machine, self.line = machine, line
+        self.groups = groups
+        """The wgmma group that each thread must wait for."""
+        self.fragments, self.position = fragments, position
+        self.role = role
+        """Which of how many accumulators it is. None for an A operand."""
+
+    @property
+    def value(self) -> Array:
+        return self.fragments[self.position]
+
+    def check(self, verb: str) -> None:
+        forbid(
+            self.groups > self.machine.products.finished,
+            self.machine.mask,
+            f"{verb} a register of the wgmma on line {self.line}, which has not been waited for",
+        )
+
+    def view(self, dtype: np.dtype[Any]) -> Array:
+        self.check("reads")
+        return self.value.view(dtype)
+
+
+class Machine:
+    def __init__(
+        self, batch: Batch, memories: Memories, registers: list[Array], transient: list[bool]
+    ) -> None:
+        self.batch, self.memories = batch, memories
+        self.blocks, self.threads = self.shape = len(batch.numbers), batch.threads
+        self.registers: list[Array | Held] = list(registers)
+        self.transient = transient
+        self.live: Array = batch.thread < np.prod(batch.block)
+        self.mask: Mask = None
+        self.partial = False
+        """Whether threads outside the mask will go on, and so must keep their registers."""
+        self.line = 0
+        self.tally: list[int] = []
+        self.polled = False
+        """Whether the running threads looked at memory in a way that may be a wait for others."""
+        self.clocks = Clocks(memories.history, batch.first, *self.shape)
+        self.copies: Groups[Request] = Groups()
+        self.products: Groups[tuple[Array, int]] = Groups()
+        self.unfenced: set[int] = set()
+        """The registers that the running threads wrote since their last wgmma.fence."""
+        self.ever_fenced = np.zeros((1, 1), bool)
+        races = GlobalRaces(self.clocks, self.shape, memories.smallest_store)
+        self.global_memory = GlobalMemory(memories.regions + memories.constants, races, True)
+        self.constant_memory = GlobalMemory(
+            [*memories.constants, memories.parameters], races, False
+        )
+
+    @cached_property
+    def shared(self) -> SharedMemory:
+        return SharedMemory(self.clocks, self.shape, self.memories.shared_end)
+
+    @cached_property
+    def local(self) -> LocalMemory:
+        return LocalMemory(self.shape, self.memories.local_bytes)
+
+    def space(self, name: str) -> Space:
+        if name == "shared":
+            return self.shared
+        if name == "local":
+            return self.local
+        return self.global_memory if name == "global" else self.constant_memory
+
+    @property
+    def active(self) -> Array:
+        return np.ones((1, 1), bool) if self.mask is None else self.mask
+
+    def write(self, index: int, value: Array) -> None:
+        old = self.registers[index]
+        self.unfenced.add(index)
+        if isinstance(old, Held):
+            old.check("overwrites")
+            self.move(index, value)
+        elif self.partial and not self.transient[index]:
+            self.registers[index] = np.where(self.active, value, old)
+        else:
+            self.registers[index] = value
+
+    def move(self, index: int, value: Array | Held) -> None:
+        """A plain copy, which ptxas removes: it passes a wgmma's hold on and does not break it."""
+        if self.partial and not self.transient[index]:
+            value = self._merged(value, self.registers[index])
+        self.registers[index] = value
+
+    def _merged(self, new: Array | Held, old: Array | Held) -> Array | Held:
+        if new is old:
+            return new
+        values = np.where(self.active, *(x.value if isinstance(x, Held) else x for x in (new, old)))
+        held = new if isinstance(new, Held) else old
+        if not isinstance(held, Held):
+            return values
+        groups = (x.groups if isinstance(x, Held) else _NOT_HELD for x in (new, old))
+        return Held(self, np.where(self.active, *groups), held.line, [values], 0, held.role)
+
+    def request(self, addresses: Array, mask: Mask, size: int, strong: bool = False) -> Request:
+        shape = max(len(addresses), 1 if mask is None else len(mask)), self.threads
+        mask = None if mask is None else spread(mask, shape)
+        request = Request(spread(addresses, shape), mask, size, self.line, self.tally, strong)
+        request.check_alignment()
+        return request
+
+    def count_warps(self, mask: Mask) -> int:
+        if mask is None:
+            return self.blocks * self.threads // WARP
+        warps = in_teams(mask, self.threads).any(axis=2)
+        return int(np.count_nonzero(warps)) * (self.blocks // len(mask))
+
+    def in_broken_teams(self, mask: Array, team: int) -> Array:
+        """The threads of the mask whose warp or warpgroup is not wholly in it."""
+        padded = np.zeros((len(mask), -(-self.threads // team) * team), bool)
+        padded[:, : self.threads] = mask
+        whole = padded.reshape(len(mask), -1, team).all(axis=2)
+        return np.asarray(mask & ~whole.repeat(team, axis=1)[:, : self.threads])
+
+    def align(self, team: int) -> None:
+        """For .sync.aligned: every thread of the team must be here, and its warps are in step."""
+        if self.mask is not None or self.threads % team:
+            name = "warp" if team == WARP else "warpgroup"
+            problem = f"only part of a {name} executes an instruction that needs all of it"
+            forbid(self.in_broken_teams(self.active, team), None, problem)
+        self.clocks.sync_warps(self.mask)

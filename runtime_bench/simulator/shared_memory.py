@@ -1,0 +1,105 @@
+"""The shared memory of a batch of blocks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise.runtime_bench.simulator.clocks import Clocks
+from stridewise.runtime_bench.simulator.counters import CONFLICTS, WAVEFRONTS, wavefronts
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, Mask, differ, spread
+from stridewise.runtime_bench.simulator.linker import SHARED_START
+from stridewise.runtime_bench.simulator.shared_races import CHUNK, SharedRaces, Write
+from stridewise.runtime_bench.simulator.spaces import Request, Target
+
+_REMEMBERED_PATTERNS = 4096
+
+
+class SharedMemory:
+    def __init__(self, clocks: Clocks, shape: tuple[int, int], end: int) -> None:
+        self.shape, self.end = shape, end
+        self.size = -(-(end + 1) // 128) * 128
+        self.data = np.zeros((shape[0], self.size), np.uint8)
+        self.races = SharedRaces(clocks, shape, self.size)
+        self._wavefronts: dict[tuple[int, bytes], tuple[int, int]] = {}
+
+    def load(self, request: Request) -> Array:
+        request = self._admit(request)
+        self.races.read(request.addresses, request.mask, request.size, request.line, request.strong)
+        return self.gather(request.addresses, request.size)
+
+    def store(self, request: Request, values: Array) -> None:
+        self.write(request, values, Write.STRONG if request.strong else Write.PLAIN)
+
+    def write(self, request: Request, values: Array, kind: Write) -> Request:
+        """Returns the request in the form in which the race tables took it."""
+        request, values = self._admit(request), spread(values, self.shape)
+
+        def changes() -> Array:
+            held = self.gather(request.addresses, request.size)
+            return differ(held.reshape(-1), values.reshape(-1)).reshape(self.shape)
+
+        addresses, mask, size = request.addresses, request.mask, request.size
+        overlapping = self.races.write(addresses, mask, size, request.line, kind, changes)
+        places = request.pick(self._places(addresses, size), self.shape)
+        self.data.view(request.item).put(places, request.pick(values, self.shape))
+        if overlapping and kind != Write.STRONG:
+            lost = changes() if mask is None else changes() & mask
+            if lost.any():
+                raise Fault("race: threads store different values to one place", lost)
+        return request
+
+    def targets(self, request: Request) -> list[Target]:
+        request = self._admit(request)
+        addresses, mask, size = request.addresses, request.mask, request.size
+        everyone = np.ones(self.shape, bool)
+        self.races.read(addresses, mask, size, request.line, strong=True)
+        self.races.write(addresses, mask, size, request.line, Write.STRONG, lambda: everyone)
+        places = request.pick(self._places(addresses, size), self.shape)
+        threads = request.pick(np.arange(everyone.size).reshape(self.shape), self.shape)
+        return [Target(self.data.view(request.item).reshape(-1), places, threads)]
+
+    def gather(self, addresses: Array, size: int) -> Array:
+        """With no checks. `addresses` has a row for each block, or one for all."""
+        items = self.data.view((np.void, size))
+        if len(addresses) == 1:
+            return items.take(addresses[0] // size, axis=1)
+        return items.take(self._places(addresses, size))
+
+    def check_chunks(self, chunks: Array, groups: Array) -> None:
+        outside = ((chunks < SHARED_START) | (chunks > self.end - CHUNK)) & groups[:, :, None]
+        if outside.any():
+            address = int(spread(chunks, outside.shape)[outside][0])
+            raise Fault(
+                f"a descriptor reaches {address:#x}, which is out of bounds: "
+                f"shared memory is {SHARED_START:#x} to {self.end:#x}"
+            )
+
+    def _places(self, addresses: Array, size: int) -> Array:
+        starts = np.arange(0, self.data.size // size, self.size // size)
+        return np.asarray(starts.reshape(-1, *[1] * (addresses.ndim - 1)) + addresses // size)
+
+    def _admit(self, request: Request) -> Request:
+        addresses, mask = request.within(SHARED_START, self.end, "shared memory"), request.mask
+        if len(addresses) > 1 and _same_rows(addresses) and _same_rows(mask):
+            addresses, mask = addresses[:1], None if mask is None else mask[:1]
+        request = replace(request, addresses=addresses, mask=mask)
+        self._count(request)
+        return request
+
+    def _count(self, request: Request) -> None:
+        addresses, mask, size = request.addresses, request.mask, request.size
+        if len(addresses) > 1:
+            total, conflicts = wavefronts(addresses, mask, size)
+        else:
+            key = size, addresses.tobytes() + (b"" if mask is None else mask.tobytes())
+            if key not in self._wavefronts:
+                if len(self._wavefronts) == _REMEMBERED_PATTERNS:
+                    self._wavefronts.clear()
+                self._wavefronts[key] = wavefronts(addresses, mask, size)
+            total, conflicts = (count * self.shape[0] for count in self._wavefronts[key])
+        request.tally[WAVEFRONTS] += total
+        request.tally[CONFLICTS] += conflicts
+
+
+def _same_rows(values: Mask) -> bool:
+    return values is None or bool((values == values[:1]).all())
