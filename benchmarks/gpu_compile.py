@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from cases import channels_last, suite
+from cases import dense_channels_last, suite
 
 import stridewise as sw
 from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, REGISTERS, SPILL_BYTES, Manifest
@@ -53,8 +53,7 @@ def with_halves(
 
 
 def needs_matrix_units(signature: sw.ConvSignature, target: GpuTarget) -> bool:
-    dense = signature.groups == 1 and channels_last(signature)
-    return dense and dtype_name(signature.dtype) in target.matrix_types
+    return dense_channels_last(signature) and dtype_name(signature.dtype) in target.matrix_types
 
 
 def check_target(cases: list[sw.ConvSignature], target: GpuTarget, jobs: int | None) -> list[str]:
@@ -85,8 +84,9 @@ def faults_of(signature: sw.ConvSignature, manifest: Manifest) -> Iterator[str]:
     if needs_matrix_units(signature, target):
         if not any(kernel.resources.get(MATRIX_INSTRUCTIONS) for kernel in kernels):
             yield "it uses no matrix units"
-        if signature.direction == "forward" and len(manifest.dispatches) != 1:
-            yield f"it takes {len(manifest.dispatches)} dispatches"
+        whole = signature.input_shape[1] % 8 == 0
+        if whole and (copies := [d.name for d in manifest.dispatches if d.kind == "copy"]):
+            yield f"it takes copies: {', '.join(copies)}"
 
 
 if __name__ == "__main__":

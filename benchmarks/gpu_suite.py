@@ -1,17 +1,19 @@
-"""The suite on a GPU, in f32 and f16, verified and timed beside torch's cuDNN.
+"""The suite on a GPU, verified and timed beside torch's cuDNN.
 
-`build` makes a bundle on any machine. `run` needs the GPU, but no compiler.
+`check` does it all on the machine with the GPU. Or else `build` makes a bundle on any machine, and
+`run` needs the GPU but no compiler.
 """
 
 import argparse
 import random
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from cases import print_means, suite
+from cases import GPU_SCALE, print_means, scaled, suite
 
 import stridewise as sw
 from stridewise.passes.archive import read_artifact, read_index, write_archive
@@ -20,7 +22,7 @@ from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.tensors import dtype_name, empty
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.environment import describe_environment
-from stridewise.runtime_bench.measure.peers import STOCK, best_exact_cudnn, eager_peer
+from stridewise.runtime_bench.measure.peers import STOCK, eager_peer, fair_torch
 from stridewise.runtime_bench.measure.timing import Call, Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 from stridewise.runtime_bench.profiles.store import ProfileWriter
@@ -28,18 +30,21 @@ from stridewise.runtime_bench.runtime.opening import device_name
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession, trace_device
 
 FOLDER = Path(__file__).resolve().parents[1]
-DTYPES = (torch.float32, torch.float16)
+TYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 EFFORT = Effort(seconds=0.05, rounds=5)
-# With this many elements in a tensor, a case and its float64 reference fit in 8 GiB.
-MOST_ELEMENTS = 2**26
 TRACED_CALLS = 10
 
 
 @dataclass(frozen=True)
 class Outcome:
+    signature: sw.ConvSignature
     case: CaseResult
     # cuDNN's kernels by the device's clock, to set beside ours without the cost of calling.
     eager_kernels_us: float | None = None
+
+    @property
+    def type(self) -> str:
+        return "TF32" if self.case.tf32 else dtype_name(self.signature.dtype)
 
     @property
     def kernel_speed(self) -> float | None:
@@ -50,47 +55,53 @@ class Outcome:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
+    checking = commands.add_parser("check", help="compile, verify and time the suite")
+    checking.set_defaults(command=check, stock=None)
     building = commands.add_parser("build", help="compile the suite into a bundle")
     building.set_defaults(command=build)
-    building.add_argument("--target", default="cuda")
-    building.add_argument("--output", type=Path, help="by default, gpu-suite-TARGET.swb")
-    building.add_argument("--filter", default="", help="a regular expression for the f32 names")
-    building.add_argument("--scale", type=int, default=16, help="the most that a batch grows by")
-    building.add_argument("--stock", action="store_true", help="use IREE's own convolutions")
     running = commands.add_parser("run", help="verify and time a bundle")
     running.set_defaults(command=run)
+    for command in checking, building:
+        command.add_argument("--target", default="cuda")
+        command.add_argument("--types", nargs="+", choices=TYPES, default=["f32", "f16"])
+        command.add_argument("--filter", default="", help="a regular expression for the f32 names")
+        command.add_argument("--scale", type=int, default=GPU_SCALE, help="a batch's most growth")
+    for command in checking, running:
+        command.add_argument("--output", type=Path, help="write the profile to this .swp file")
+        command.add_argument("--budget", type=float, default=450, help="seconds to start cases in")
+    building.add_argument("--output", type=Path, help="by default, gpu-suite-TARGET.swb")
+    building.add_argument("--stock", action="store_true", help="use IREE's own convolutions")
     running.add_argument("bundle", nargs="?", type=Path, help="by default, one that fits the GPU")
     running.add_argument("--stock", type=Path, help="a bundle from build --stock, to time as well")
-    running.add_argument("--output", type=Path, help="write the profile to this .swp file")
-    running.add_argument(
-        "--budget", type=float, default=450, help="start no case after these seconds"
-    )
     arguments = parser.parse_args()
     try:
-        arguments.command(arguments)
+        raise SystemExit(not arguments.command(arguments))
     except sw.StridewiseError as error:
         raise SystemExit(str(error)) from None
 
 
-def scaled(signature: sw.ConvSignature, scale: int) -> sw.ConvSignature:
-    largest = max(spec.elements for spec in (*signature.arguments, *signature.results))
-    while scale > 1 and largest * scale > MOST_ELEMENTS:
-        scale //= 2
-    batch, *rest = signature.input_shape
-    return replace(signature, input_shape=(batch * scale, *rest))
+def check(arguments: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.bundle = Path(folder) / "suite.swb"
+        compiled = build(argparse.Namespace(**vars(arguments) | {"output": arguments.bundle}))
+        return run(arguments) and compiled
 
 
-def build(arguments: argparse.Namespace) -> None:
+def build(arguments: argparse.Namespace) -> bool:
     from stridewise.passes.compiler.parallel import Task, compile_all
     from stridewise.runtime_bench.runtime.opening import find_target
 
-    target, options = find_target(arguments.target), Options(stock=arguments.stock)
+    target = find_target(arguments.target)
     stem = f"{'stock' if arguments.stock else 'gpu'}-suite-{target.name.replace(':', '-')}"
     output = arguments.output or FOLDER / f"{stem}.swb"
     tasks = [
-        Task(replace(scaled(signature, arguments.scale), dtype=dtype), target, options)
+        Task(
+            replace(scaled(signature, arguments.scale), dtype=TYPES[name]),
+            target,
+            Options(stock=bool(arguments.stock), tf32_convs=name == "tf32"),
+        )
         for signature in suite(pattern=arguments.filter)
-        for dtype in DTYPES
+        for name in arguments.types
     ]
     artifacts = []
     for task, result in zip(tasks, compile_all(tasks)):
@@ -105,7 +116,7 @@ def build(arguments: argparse.Namespace) -> None:
     write_archive(output, artifacts)
     mebibytes = output.stat().st_size / 2**20
     print(f"{output}: {len(artifacts)} of {len(tasks)} cases, {mebibytes:.1f} MiB")
-    raise SystemExit(len(artifacts) < len(tasks))
+    return len(artifacts) == len(tasks)
 
 
 def fitting_bundle() -> Path:
@@ -126,7 +137,7 @@ def fitting_bundle() -> Path:
     return max(fitting)[-1]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> bool:
     started, bundle = time.monotonic(), arguments.bundle or fitting_bundle()
     numbers = list(range(len(read_index(bundle))))
     # If the time runs out, the cases that ran are still a fair sample.
@@ -136,7 +147,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{device} ({first.target.name}), torch {torch.__version__}\n")
     print("| Case | Error | Call us | Kernels us | Call x cuDNN | Kernels x cuDNN | x stock |")
     print("| --- " * 7 + "|")
-    outcomes: dict[sw.ConvSignature, Outcome] = {}
+    outcomes: list[Outcome] = []
     with ExitStack() as stack:
         environment = describe_environment(device, first.target.name, first.flags, EFFORT)
         output = arguments.output
@@ -146,17 +157,17 @@ def run(arguments: argparse.Namespace) -> None:
                 break
             kernel = sw.Kernel(read_artifact(bundle, number))
             signature = signature_from_json(kernel.artifact.manifest.signature)
-            outcome = outcomes[signature] = run_case(kernel, signature, arguments.stock)
+            outcomes.append(outcome := run_case(kernel, signature, arguments.stock))
             print_row(outcome)
             if writer:
                 writer.add(outcome.case, None)
     print_summary(outcomes)
-    good = sum(outcome.case.status == "ok" for outcome in outcomes.values())
+    good = sum(outcome.case.status == "ok" for outcome in outcomes)
     print(
         f"\n{good} verified, {len(outcomes) - good} wrong or failed, "
         f"{len(numbers) - len(outcomes)} not reached, in {time.monotonic() - started:.0f} s"
     )
-    raise SystemExit(good < len(numbers))
+    return good == len(numbers)
 
 
 def run_case(kernel: sw.Kernel, signature: sw.ConvSignature, stock: Path | None) -> Outcome:
@@ -170,13 +181,15 @@ def run_case(kernel: sw.Kernel, signature: sw.ConvSignature, stock: Path | None)
         peers |= stock_peer(stock, manifest, signature, inputs) if stock else {}
         case = profiling.measure(kernel, signature, inputs, EFFORT, peers)
         if not has_cudnn or case.status != "ok":
-            return Outcome(case)
-        with best_exact_cudnn():
+            return Outcome(signature, case)
+        with fair_torch(manifest.options):
             launches = trace_device(peers[EAGER], TRACED_CALLS)
-        return Outcome(case, sum(microseconds for _, microseconds in launches) / TRACED_CALLS)
+        return Outcome(
+            signature, case, sum(microseconds for _, microseconds in launches) / TRACED_CALLS
+        )
     except (sw.StridewiseError, RuntimeError) as error:
         case = profiling.describe_case(manifest.name, manifest.signature)
-        return Outcome(replace(case, status="failed", reason=str(error)))
+        return Outcome(signature, replace(case, status="failed", reason=str(error)))
 
 
 def stock_peer(
@@ -201,23 +214,22 @@ def print_row(outcome: Outcome) -> None:
         return
     times = (case.median_us, case.kernels_us)
     speeds = (case.speed_against(EAGER), outcome.kernel_speed, case.speed_against(STOCK))
-    cells = [case.name, f"{case.error:.0e}"]
-    cells += [f"{value:.0f}" if value else "-" for value in times]
+    cells = [case.name + " TF32" * case.tf32, f"{case.error:.0e}"]
+    cells += [f"{value:.1f}" if value else "-" for value in times]
     cells += [f"{value:.2f}" if value else "-" for value in speeds]
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def print_summary(outcomes: dict[sw.ConvSignature, Outcome]) -> None:
+def print_summary(outcomes: list[Outcome]) -> None:
     measures = {
         "cuDNN, whole call": lambda outcome: outcome.case.speed_against(EAGER),
         "cuDNN, kernels only": lambda outcome: outcome.kernel_speed,
         "stock IREE": lambda outcome: outcome.case.speed_against(STOCK),
     }
-    for dtype in DTYPES:
+    for name in sorted({outcome.type for outcome in outcomes}):
         for against, speed in measures.items():
-            speeds = {s: speed(o) for s, o in outcomes.items() if s.dtype == dtype and speed(o)}
-            if speeds:
-                print_means(speeds, f"{against}, {dtype_name(dtype)}")
+            if speeds := {o.signature: speed(o) for o in outcomes if o.type == name and speed(o)}:
+                print_means(speeds, f"{against}, {name}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compiles random convolutions or graphs, and compares each with float64.
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs]
+python scripts/stress.py --tensor-cores --target cuda:sm_90 [--device cuda]
 """
 
 import argparse
@@ -14,11 +15,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
+from support.tensor_cores import tensor_core_faults_by_seed
 
 from stridewise.machine import usable_workers
 from stridewise.workers import Pool
 
-_TOGETHER = 20
+_TOGETHER, _PRODUCTS_TOGETHER = 20, 5
 
 
 def main() -> None:
@@ -27,11 +29,16 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first one")
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
+    parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
+    parser.add_argument("--device", default="cuda-sim", help="for --tensor-cores")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.count)
     find, together = (graph_faults_by_seed, 1) if arguments.graphs else (faults_by_seed, _TOGETHER)
-    batches = [seeds[first : first + together] for first in range(0, len(seeds), together)]
     check, faulty = partial(find, arguments.target), 0
+    if arguments.tensor_cores:
+        check = partial(tensor_core_faults_by_seed, arguments.target, arguments.device)
+        together = _PRODUCTS_TOGETHER
+    batches = [seeds[first : first + together] for first in range(0, len(seeds), together)]
     with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(seeds)), 1800) as pool:
         os.environ |= {"STRIDEWISE_CACHE_DIR": cache, "OMP_WAIT_POLICY": "PASSIVE"}
         for batch, faults in zip(batches, pool.map(check, batches)):

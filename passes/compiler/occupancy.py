@@ -3,6 +3,7 @@
 from iree.compiler import ir
 
 from stridewise.passes.compiler.executables import exports_of
+from stridewise.passes.kernels.cuda.ptx import RESIDENT_WORKGROUPS
 
 
 def prefer_registers(module: ir.Module) -> None:
@@ -10,4 +11,5 @@ def prefer_registers(module: ir.Module) -> None:
     with module.context:
         for export in exports_of(module):
             kernel = ir.SymbolTable(export.code)[export.name]
-            kernel.attributes["nvvm.minctasm"] = ir.Attribute.parse("1 : i32")
+            if RESIDENT_WORKGROUPS not in kernel.attributes:
+                kernel.attributes[RESIDENT_WORKGROUPS] = ir.Attribute.parse("1 : i32")

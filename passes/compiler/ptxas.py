@@ -9,11 +9,12 @@ import sysconfig
 from pathlib import Path
 
 from stridewise.errors import CompileError
-from stridewise.passes.artifact import REGISTERS, SHARED_MEMORY_BYTES, SPILL_BYTES
+from stridewise.passes.artifact import REGISTERS, SERIALIZED_WGMMA, SHARED_MEMORY_BYTES, SPILL_BYTES
 
 # Where NVIDIA's and Triton's wheels put it.
 _IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin", "triton/backends/nvidia/bin")
 _TOO_OLD = re.compile(r"Unsupported \.version|not defined for option 'gpu-name'")
+_SERIALIZED = re.compile(r"wgmma.mma_async instructions are serialized.*? function '(\w+)'")
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def read_report(report: str) -> dict[str, dict[str, int]]:
         SPILL_BYTES: r"(\d+) bytes spill stores",
         SHARED_MEMORY_BYTES: r"(\d+) bytes smem",
     }
-    return {
+    resources = {
         part.partition("'")[0]: {
             key: int(found[1])
             for key, pattern in patterns.items()
@@ -53,3 +54,6 @@ def read_report(report: str) -> dict[str, dict[str, int]]:
         }
         for part in report.split("Compiling entry function '")[1:]
     }
+    for name in _SERIALIZED.findall(report):
+        resources[name][SERIALIZED_WGMMA] = 1
+    return resources

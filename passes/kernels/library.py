@@ -1,8 +1,8 @@
 """Generated kernels as executables in a module, and their launches."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
@@ -26,6 +26,8 @@ class Loops:
     emit: Callable[[list[Buffer]], None]
     # For each operand, the elements in one access. By default, one.
     widths: Sequence[int] = ()
+    # Of the function, as text.
+    attributes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ def _define_function(symbol: ir.Attribute, kernel: KernelDefinition, parts: Sequ
     if isinstance(kernel.body, Loops):
         translation = f"#iree_codegen.translation_info<{kernel.body.translation}>"
         attributes["translation_info"] = ir.Attribute.parse(translation)
+        attributes |= {k: ir.Attribute.parse(text) for k, text in kernel.body.attributes.items()}
     if kernel.dispatch.schedule:
         attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
     block = _region("func.func", attributes, parameters)

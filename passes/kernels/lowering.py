@@ -10,6 +10,9 @@ from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.heuristics import choose_cpu_schedule
 from stridewise.passes.kernels.cpu.launches import launch_cpu_conv
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cuda.heuristics import ranked_schedules, suits_tensor_cores
+from stridewise.passes.kernels.cuda.launches import launch_on_tensor_cores
+from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.kernels.gpu.delegated import launch_delegated_conv
 from stridewise.passes.kernels.gpu.heuristics import choose_gpu_schedule
 from stridewise.passes.kernels.gpu.launches import launch_portable_conv
@@ -20,12 +23,14 @@ from stridewise.passes.kernels.summing import launch_sum
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.serialization import from_json, to_json
 
-Schedule: TypeAlias = CpuSchedule | GpuSchedule
+Schedule: TypeAlias = CpuSchedule | GpuSchedule | TensorCoreSchedule
 Scheduler: TypeAlias = Callable[[Problem, Target, Options], Schedule]
 
 
 def default_scheduler(problem: Problem, target: Target, options: Options) -> Schedule:
     if isinstance(target, GpuTarget):
+        if suits_tensor_cores(problem, target, options):
+            return ranked_schedules(problem, target)[0]
         return choose_gpu_schedule(problem, target)
     return choose_cpu_schedule(problem, target, options.winograd)
 
@@ -49,6 +54,9 @@ def lower_product(
 ) -> Value:
     """Emit the launches that compute `problem`, and return its result."""
     target = library.target
+    if isinstance(schedule, TensorCoreSchedule):
+        assert isinstance(target, GpuTarget)
+        return launch_on_tensor_cores(library, target, problem, schedule, operands)
     if isinstance(schedule, DelegatedSchedule):
         assert isinstance(problem, ConvProblem)
         written = launch_delegated_conv(library, problem, schedule, operands)

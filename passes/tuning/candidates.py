@@ -1,7 +1,7 @@
 """The problems in a program, the schedules worth trying for each, and their binaries."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from iree.compiler import ir
@@ -12,8 +12,10 @@ from stridewise.passes.compiler.standalone import compile_launches
 from stridewise.passes.export.program import Program, parse_module
 from stridewise.passes.kernels.builder import Value
 from stridewise.passes.kernels.cpu.schedule import CpuSchedule
+from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.kernels.library import KernelLibrary, tensor_type
 from stridewise.passes.kernels.lowering import (
+    Schedule,
     default_scheduler,
     lower_product,
     schedule_from_text,
@@ -27,6 +29,7 @@ from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, read_kernel_op
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.pipeline import PIPELINE, run_passes
 from stridewise.passes.tuning.cpu_space import cpu_neighbours, cpu_starts
+from stridewise.passes.tuning.cuda_space import tensor_core_neighbours, tensor_core_starts
 from stridewise.passes.tuning.gpu_space import gpu_neighbours, gpu_starts
 from stridewise.passes.tuning.operands import frozen_position, sample_operands
 
@@ -46,11 +49,13 @@ def problems_in(program: Program, target: Target, options: Options) -> Counter[P
 def first_schedules(problem: Problem, target: Target, options: Options) -> list[str]:
     """The default, then others that differ in kind, the most promising first."""
     default = default_scheduler(problem, target, options)
-    others = (
-        cpu_starts(problem, target, options.winograd)
-        if isinstance(target, CpuTarget)
-        else gpu_starts(problem, target)
-    )
+    others: Sequence[Schedule]
+    if isinstance(target, CpuTarget):
+        others = cpu_starts(problem, target, options.winograd)
+    elif isinstance(default, TensorCoreSchedule):
+        others = tensor_core_starts(problem, target)
+    else:
+        others = gpu_starts(problem, target)
     return list(dict.fromkeys(map(schedule_to_text, (default, *others))))
 
 
@@ -61,6 +66,8 @@ def nearby_schedules(problem: Problem, target: Target, text: str) -> list[str]:
         assert isinstance(target, CpuTarget)
         return list(map(schedule_to_text, cpu_neighbours(problem, target, schedule)))
     assert isinstance(target, GpuTarget)
+    if isinstance(schedule, TensorCoreSchedule):
+        return list(map(schedule_to_text, tensor_core_neighbours(problem, target, schedule)))
     return list(map(schedule_to_text, gpu_neighbours(problem, target, schedule)))
 
 

@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def frozen_position(problem: Problem, target: Target) -> int | None:
-    """The operand that is packed when a program loads. Only the CPU's kernels pack."""
+    """The operand that is packed when a program loads. On a GPU all schedules pack it alike."""
     if not problem.frozen_filter or not isinstance(target, CpuTarget):
         return None
     return (

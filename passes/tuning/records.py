@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.cache import source_digest
+from stridewise.passes.kernels.precision import allows_tf32
 from stridewise.passes.kernels.problem import Problem
-from stridewise.passes.targets import CpuTarget, Target
+from stridewise.passes.targets import TF32, CpuTarget, Target
 from stridewise.serialization import to_json
 
 
@@ -52,7 +53,8 @@ class Tuning:
 
 def key_for(problem: Problem, target: Target, options: Options) -> Key:
     winograd = options.winograd and isinstance(target, CpuTarget)
-    digest = hashlib.sha256(json.dumps(to_json((problem, winograd))).encode())
+    allowed = (winograd, *[TF32] * allows_tf32(problem, target, options))
+    digest = hashlib.sha256(json.dumps(to_json((problem, *allowed))).encode())
     return Key(digest.hexdigest()[:24], machine_of(target), kernel_generator())
 
 

@@ -9,6 +9,7 @@ import stridewise as sw
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 from stridewise.runtime_bench.measure.verification import poisoned, verify
+from stridewise.runtime_bench.runtime.precision import uses_tf32
 from support.strategies import draw_signature
 
 
@@ -51,7 +52,8 @@ def faults_of(signatures, kernel=None, **settings):
     kernel.session.poison()
     results = kernel.run([*itertools.chain(*inputs)], [poisoned(empty(s)) for s in several.results])
     verdicts = (
-        verify([y], each.reference(*args)) for each, args, y in zip(signatures, inputs, results)
+        verify([y], each.reference(*args), tf32=uses_tf32(kernel.artifact))
+        for each, args, y in zip(signatures, inputs, results)
     )
     return {each: verdict.fault for each, verdict in zip(signatures, verdicts) if verdict.fault}
 

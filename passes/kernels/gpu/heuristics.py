@@ -61,7 +61,8 @@ def choose_gpu_schedule(problem: Problem, target: GpuTarget) -> GpuSchedule:
 
 def delegated_schedule(problem: Problem, target: GpuTarget) -> DelegatedSchedule | None:
     if (
-        isinstance(problem, ConvProblem)
+        target.backend == "rocm"
+        and isinstance(problem, ConvProblem)
         and problem.dtype in target.matrix_types
         and can_delegate(problem)
     ):

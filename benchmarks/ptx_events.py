@@ -1,0 +1,78 @@
+"""Simulates a sample of a launch's blocks, and tells its main loop from the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+
+from stridewise.simulator import Counters, launch
+
+SECTOR_BYTES = 32
+SAMPLED_BLOCKS = 8
+
+_PRODUCT = re.compile(r"\s*(wgmma\.mma_async|mma\.sync)")
+# ptxas removes these, which LLVM puts around the tied operands of inline assembly.
+_REGISTER_MOVE = re.compile(r"\s*mov\.\w+\s+%\w+, %[a-z]+\d+;")
+
+
+@dataclass(frozen=True)
+class Events:
+    """Bytes and sectors are scaled to the whole grid."""
+
+    used_bytes: float
+    sectors: float
+    loop_conflicts: int
+    # Of one warp, between two barriers. None without matrix instructions.
+    step_instructions: float | None
+
+
+def count_events(
+    ptx: str, name: str, blocks: int, threads: int, shared_bytes: int, buffers: Sequence[int]
+) -> Events:
+    sample = sorted(Random(0).sample(range(blocks), min(blocks, SAMPLED_BLOCKS)))
+    arguments = [np.zeros(nbytes, np.uint8) for nbytes in buffers]
+    counted: dict[int, Counters] = {}
+    sizes = (blocks, 1, 1), (threads, 1, 1), shared_bytes
+    launch(ptx, name, *sizes, arguments, blocks=sample, by_line=counted)
+    lines = dict(enumerate(ptx.splitlines(), 1))
+    loop = {at: counted[at] for at in main_loop(lines) if at in counted}
+    steps = sum(each.instructions for at, each in loop.items() if "bar.sync" in lines[at])
+    issued = sum(c.instructions for at, c in loop.items() if not _REGISTER_MOVE.match(lines[at]))
+    scale = blocks / len(sample)
+    # Lanes that read the same bytes must not make up for another instruction's waste.
+    used = sum(min(c.global_bytes, c.global_sectors * SECTOR_BYTES) for c in counted.values())
+    return Events(
+        used * scale,
+        sum(each.global_sectors for each in counted.values()) * scale,
+        sum(each.bank_conflicts for each in loop.values()),
+        issued / steps if steps else None,
+    )
+
+
+def main_loop(lines: Mapping[int, str]) -> set[int]:
+    """The lines that lie between a wait for copies and a product, or between two products."""
+    labels = {text.strip()[:-1]: at for at, text in lines.items() if text.rstrip().endswith(":")}
+    after, before = defaultdict(list), defaultdict(list)
+    for at, text in lines.items():
+        jump = re.match(r"\s*(@\S+\s+)?bra(?:\.uni)?\s+(\S+);", text)
+        targets = [labels[jump[2]]] if jump else []
+        if (not jump or jump[1]) and text.strip() != "ret;":
+            targets.append(at + 1)
+        for target in targets:
+            after[at].append(target)
+            before[target].append(at)
+    waits = [at for at, text in lines.items() if "cp.async.wait_group" in text]
+    products = [at for at, text in lines.items() if _PRODUCT.match(text)]
+    return _reached(waits, after) & _reached(products, before)
+
+
+def _reached(starts: Sequence[int], edges: Mapping[int, Sequence[int]]) -> set[int]:
+    reached, waiting = set(starts), list(starts)
+    while waiting:
+        following = set(edges.get(waiting.pop(), ())) - reached
+        reached |= following
+        waiting += following
+    return reached

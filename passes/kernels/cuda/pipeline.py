@@ -1,0 +1,118 @@
+"""The main loop: while one step is multiplied, the copies for the next few are under way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise.passes.kernels.builder import Buffer
+from stridewise.passes.kernels.cuda.dimension import divide
+from stridewise.passes.kernels.cuda.multipliers import SLICE_BYTES, Multiplier, Panel, Sums
+from stridewise.passes.kernels.cuda.panels import Panels
+from stridewise.passes.kernels.cuda.tiling import Tiling
+from stridewise.passes.kernels.gpu.addressing import Phases, Position
+from stridewise.passes.kernels.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
+from stridewise.passes.kernels.index import Index, ceil_div
+
+
+class Pipeline:
+    """One workgroup's reduction, in one family of phases.
+
+    With a halo, consecutive steps are the taps that share a panel of the image.
+    """
+
+    def __init__(
+        self,
+        multiplier: Multiplier,
+        memory: Index,
+        operands: Sequence[Buffer],
+        phases: Phases,
+        place: Position,
+    ) -> None:
+        self.multiplier, self.b, self.phases = multiplier, multiplier.b, phases
+        self.tiling: Tiling = multiplier.tiling
+        tiling, product = self.tiling, self.tiling.product
+        depth = product.dimensions(phases)[DEPTH].size
+        self.steps = tiling.steps(depth)
+        self.first_step = place["split"] * self.steps
+        self.slices = ceil_div(min(depth, product.line) * product.element_bytes, SLICE_BYTES)
+        self.taps = product.halo_taps(phases)
+        self.ahead = tiling.ahead(self.steps)
+        self.panels = {}
+        for side, buffer in zip(SIDES, operands):
+            self.panels[side] = Panels(self.b, tiling, side, memory, buffer, phases, place)
+            memory += tiling.slots[side] * tiling.panel_bytes(side)
+
+    def run(self) -> Sums:
+        b, multiplier = self.b, self.multiplier
+        sums = multiplier.zeros()
+        if not self.steps:
+            return sums
+        if self.tiling.product.halo:
+            self._fetch_halo(0)
+        for first in range(self.ahead):
+            self._fetch(first, slice(None))
+            b.commit_copies()
+        variant = self.tiling.schedule.variant
+        if variant & 16:
+            b.await_copies(self.ahead - 1)
+            multiplier.publish()
+        for step in b.loop(self.steps, carried=sums):
+            if not variant & 16:
+                b.await_copies(self.ahead - 1)
+                if not variant & 8:
+                    multiplier.publish()
+            b.barrier()
+            panels = [self._panel(side, step) for side in self.tiling.sides]
+            multiplier.multiply(
+                sums, panels, self.slices, lambda share, at=step: self._refill(at, share)
+            )
+        multiplier.finish(sums)
+        return sums
+
+    def _refill(self, step: Index, share: slice) -> None:
+        b, last = self.b, share.start is None or share.start == self.slices - 1
+        if self.steps > self.ahead:
+            with b.when(b.less(step + self.ahead, self.steps)):
+                self._fetch(step + self.ahead, share)
+        if not last:
+            return
+        if self.tiling.product.halo and (count := self.steps // self.taps.size) > 1:
+            number, tap = divide(step, self.taps.size)
+            due = b.within(tap - int(self.tiling.schedule.overlap), 1)
+            with b.when(b.all(due, b.less(number + 1, count))):
+                self._fetch_halo(number + 1)
+        b.commit_copies()
+        if self.tiling.schedule.variant & 16:
+            b.await_copies(self.ahead - 1)
+            self.multiplier.publish()
+
+    def _fetch(self, step: Index, share: slice) -> None:
+        slot = divide(step, self.tiling.slots[COLUMNS])[1]
+        if self.tiling.product.halo:
+            self.panels[COLUMNS].fill(slot, self._depth(*divide(step, self.taps.size)), share)
+        else:
+            # The branch around this call keeps the step in range, which spares a test for each copy.
+            depth = (
+                self.first_step + self.b.assume_below(step, self.steps)
+            ) * self.tiling.product.line
+            for panels in self.panels.values():
+                panels.fill(slot, depth, share)
+
+    def _fetch_halo(self, number: Index) -> None:
+        self.panels[ROWS].fill(divide(number, 2)[1], self._depth(number, 0))
+
+    def _depth(self, number: Index, tap: Index) -> Index:
+        """Where a tap of the image's panel `number` begins."""
+        product = self.tiling.product
+        channels = product.nest.extents["c"]
+        number = self.b.assume_below(number, self.steps // self.taps.size)
+        outer_tap, part = divide(number, channels // product.line)
+        return (outer_tap * self.taps.size + tap) * channels + part * product.line
+
+    def _panel(self, side: str, step: Index) -> Panel:
+        panels, slots = self.panels[side], self.tiling.slots[side]
+        if not self.tiling.has_halo(side):
+            return Panel(panels, panels.slot(divide(step, slots)[1]))
+        number, tap = divide(step, self.taps.size)
+        shift = self.b.settled(self.taps.weigh(tap, self.tiling.product.halo_steps(self.phases)))
+        return Panel(panels, panels.slot(divide(number, 2)[1]), shift)
