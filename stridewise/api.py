@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.archive import read_artifact, read_index
-from stridewise.passes.artifact import Options
+from stridewise.passes.archive import read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.opening import check_if_present, find_target
+from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
 from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
@@ -56,16 +56,18 @@ def compile(
     target: str | None = None,
     device: str | None = None,
     winograd: bool = True,
+    tf32: bool = False,
 ) -> Kernel:
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
     The default target is the one that `device` runs, or else the CPU.
     `winograd=False` keeps to direct kernels, in which a NaN reaches only the outputs that read it.
+    `tf32=True` lets f32 convolutions and matrix products use TF32, on targets that have it.
     """
     resolved = find_target(target, device)
     from stridewise.passes.compiler.sources import compile_source
 
-    options = Options(winograd=winograd)
+    options = on_target(chosen_options(winograd, tf32), resolved)
     if isinstance(source, Signature) and args is None and kwargs is None:
         return Kernel(compile_source(source, resolved, options), device)
     program = export(source, args, kwargs)
@@ -81,6 +83,7 @@ def tune(
     device: str | None = None,
     winograd: bool = True,
     budget: float | None = None,
+    tf32: bool = False,
 ) -> Kernel:
     """Search each kernel's schedules on the device, store the winners, and `compile` with them.
 
@@ -90,14 +93,18 @@ def tune(
     from stridewise.runtime_bench.tuning.programs import tune_program
 
     program = export(source, args, kwargs)
-    tune_program(program, resolved, Options(winograd=winograd), device, budget)
-    return compile(program, target=target, device=device, winograd=winograd)
+    options = on_target(chosen_options(winograd, tf32), resolved)
+    tune_program(program, resolved, options, device, budget)
+    return compile(program, target=target, device=device, winograd=winograd, tf32=tf32)
 
 
 def load(
     path: str | os.PathLike[str], *, device: str | None = None, case: str | None = None
 ) -> Kernel:
-    """Open a bundle. `case` names the one to take, if it has several."""
+    """Open a bundle. `case` names the one to take, if it has several.
+
+    A case with a kernel that is known to be wrong is rebuilt, which needs the compiler.
+    """
     entries = read_index(Path(path))
     names = [entry.name for entry in entries]
     if case is None and len(names) == 1:
@@ -109,7 +116,9 @@ def load(
         )
     number = names.index(case)
     check_release(str(path), entries[number].iree_version)
-    artifact = read_artifact(Path(path), number)
+    from stridewise.runtime_bench.measure.bundled import sound_artifact
+
+    artifact = sound_artifact(Path(path), number, entries[number], device)
     check_if_present(artifact.manifest.target, device)
     return Kernel(artifact, device)
 
@@ -120,7 +129,8 @@ def profile(
     """Verify a kernel, and time it and each of its launches, beside torch.
 
     The default arguments are a module's examples, or random ones. A module that was loaded from a
-    bundle is verified on the inputs stored there, and has no torch to be timed beside.
+    bundle is verified on the inputs stored there, and has no torch to be timed beside. On the
+    simulated card nothing is timed, and each launch has counters.
     """
     from stridewise.runtime_bench.measure.profiling import profile_kernel
 

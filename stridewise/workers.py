@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 
 from stridewise.errors import StridewiseError
 from stridewise.machine import collect_seldom, keep_freed_memory
+from stridewise.text import shorten_warnings
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -133,6 +134,7 @@ def _serve(descriptor: str, parent: str, module: str) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     # From outside the terminal's foreground group, a warning could otherwise stop the process.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    shorten_warnings()
     collect_seldom()
     keep_freed_memory()
     importlib.import_module(module)

@@ -39,8 +39,15 @@ def own_cache(tmp_path, monkeypatch):
 def workers_in_this_process(monkeypatch):
     """Each takes seconds to start, which only the tests of their isolation need to pay."""
     from stridewise import workers
+    from stridewise.runtime_bench.runtime.simulated_host import serve
 
-    monkeypatch.setattr(workers.Worker, "call", lambda self, function, *args: function(*args))
+    in_a_child = workers.Worker.call
+
+    def call(self, function, *args):
+        # The stand-in driver would stay in this process for good.
+        return in_a_child(self, function, *args) if function is serve else function(*args)
+
+    monkeypatch.setattr(workers.Worker, "call", call)
     monkeypatch.setattr(workers.Pool, "map", lambda self, function, items: map(function, items))
 
 

@@ -21,6 +21,7 @@ _OPTIONS = {
     "--target": re.compile(r"[a-z]+(:[A-Za-z0-9][A-Za-z0-9_.+-]*)?"),
     "--device": re.compile(r"[a-z][a-z0-9-]*(://[A-Za-z0-9:-]*)?"),
     "--no-winograd": None,
+    "--tf32": None,
 }
 
 
@@ -28,9 +29,15 @@ def run_arguments(case: CaseResult, environment: Environment) -> list[str]:
     """The words after `stridewise`."""
     if not case.command:
         raise UnsupportedError("No MIOpenDriver command describes this case.")
-    _check_options(environment.options)
     _check_driver_command(case.command)
-    return ["run", *environment.options, *case.command]
+    options = list(environment.options)
+    # The case may come from a bundle or from Python, where no option of `run` chose these.
+    if case.simulated and "--device" not in options:
+        options += ["--target", environment.target, "--device", "cuda-sim"]
+    if case.tf32 and "--tf32" not in options:
+        options.append("--tf32")
+    _check_options(options)
+    return ["run", *options, *case.command]
 
 
 def shell_line(arguments: Sequence[str]) -> str:

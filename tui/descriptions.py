@@ -4,6 +4,7 @@ from textual.content import Content
 
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
+from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, plain
@@ -13,15 +14,24 @@ from stridewise.tui.themes import COPY
 from stridewise.tui.widgets.facts import Fact
 from stridewise.tui.widgets.headlines import Headline
 
+COUNTERS = "Counters, from the simulator"
+_NOT_TIMED = ("simulated", plain("not timed"))
 
-def run_headlines(totals: Totals) -> list[Headline]:
+
+def run_headlines(totals: Totals, simulated: bool) -> list[Headline]:
     counts = [
         Content.assemble(cells.status(status), f" {totals.statuses[status]:,}")
         for status in ("ok", "wrong", "failed", "skipped")
         if totals.statuses[status]
     ]
+    cases = (
+        units.counted(totals.statuses.total(), "case"),
+        Content("  ").join(counts or [plain("")]),
+    )
+    if simulated:
+        return [cases, _NOT_TIMED]
     return [
-        (units.counted(totals.statuses.total(), "case"), Content("  ").join(counts or [plain("")])),
+        cases,
         ("calls x median", plain(units.duration(totals.time_us))),
         ("vs torch, geomean", cells.speed(totals.speed_against_torch)),
         (f"{ESTIMATE}in copies", plain(units.percent(totals.copy_share), COPY)),
@@ -29,6 +39,9 @@ def run_headlines(totals: Totals) -> list[Headline]:
 
 
 def case_headlines(case: CaseResult) -> list[Headline]:
+    if case.simulated:
+        error = ("relative error", plain(units.relative_error(case.error)))
+        return [("status", cells.status(case.status)), error, _NOT_TIMED]
     copies = case.copy_share if case.status == "ok" else None
     return [
         ("status", cells.status(case.status)),
@@ -40,9 +53,14 @@ def case_headlines(case: CaseResult) -> list[Headline]:
     ]
 
 
-def kernel_headlines(kernel: KernelRow) -> list[Headline]:
+def kernel_headlines(kernel: KernelRow, simulated: bool) -> list[Headline]:
+    kind = ("kind", plain(kernel.dispatch.kind, COPY if kernel.is_copy else ""))
+    if simulated:
+        counters = kernel.counters or Counters()
+        sectors, banks = plain(counters.on_sectors), plain(counters.on_banks)
+        return [kind, ("global memory", sectors), ("shared memory", banks), _NOT_TIMED]
     return [
-        ("kind", plain(kernel.dispatch.kind, COPY if kernel.is_copy else "")),
+        kind,
         ("median", plain(units.duration(kernel.median_us))),
         ("p90", plain(units.duration(kernel.p90_us))),
         ("share of case", plain(units.percent(kernel.share))),
@@ -65,6 +83,20 @@ def kernel_facts(kernel: KernelRow) -> list[Fact]:
     ]
 
 
+def counter_facts(counters: Counters | None) -> list[Fact]:
+    if not counters:
+        return [("launches", "none: the driver does this copy or fill itself")]
+    asked = units.size(counters.global_bytes)
+    sectors = f"{asked} asked for, in {units.counted(counters.global_sectors, 'sector')}"
+    wavefronts = units.counted(counters.shared_wavefronts, "wavefront")
+    banks = f"{wavefronts}, {counters.bank_conflicts:,} of them avoidable"
+    return [
+        ("global memory", counters.on_sectors and f"{counters.on_sectors}: {sectors}"),
+        ("shared memory", counters.on_banks and f"{counters.on_banks}: {banks}"),
+        ("executed", counters.on_instructions),
+    ]
+
+
 def roof_facts(kernel: KernelRow, roof: Roof) -> list[Fact]:
     operations = f"{roof.flops:,} operations at {units.figure(roof.peak_gflops)} GFLOP/s"
     moves = f"{units.size(roof.bytes)} at {units.figure(roof.gbps)} GB/s"
@@ -82,14 +114,15 @@ def resource_facts(kernel: KernelRow) -> list[Fact]:
 
 def case_facts(case: CaseResult) -> list[Fact]:
     seconds = case.compile_seconds
-    occasional = [("reason", case.reason), ("device", case.device)]
+    precision = "f32 products may use TF32" if case.tf32 else None
+    occasional = [("reason", case.reason), ("device", case.device), ("precision", precision)]
     return [
         ("name", case.name),
         *(fact for fact in occasional if fact[1]),
         ("command", " ".join(case.command or ())),
         ("relative error", units.relative_error(case.error)),
         ("compile or load", units.duration(None if seconds is None else seconds * 1e6)),
-        ("transfers", units.duration(case.transfer_us)),
+        *([] if case.simulated else [("transfers", units.duration(case.transfer_us))]),
     ]
 
 

@@ -1,18 +1,26 @@
 """The cases of a bundle as jobs. Only rebuilding imports the compiler."""
 
+import shlex
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stridewise.errors import FileFormatError
 from stridewise.passes.archive import read_artifact, read_index, read_reference, read_source
 from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.compiler.presence import require_compiler
+from stridewise.passes.compiler.presence import has_compiler, require_compiler
+from stridewise.passes.gpu_targets import named_gpu_target
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
+from stridewise.passes.targets import CpuTarget, Target
 from stridewise.runtime_bench.measure.jobs import Batch, Job
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.runtime.devices import SIMULATED
+from stridewise.runtime_bench.runtime.known_faults import known_fault, refusal
+from stridewise.runtime_bench.runtime.opening import find_target, present_gpu
+from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
 from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
@@ -24,10 +32,15 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
     """The stored binaries, unless `target_name` asks for another target than theirs."""
     entries = read_index(path)
     stored = entries[0].target
+    build: Callable[..., Artifact]
     if (target_name or "auto").lower() in ("auto", stored, stored.partition(":")[0]):
         check_release(str(path), entries[0].iree_version)
         manifest = read_artifact(path, 0).manifest
-        target, flags, build = manifest.target, list(manifest.flags), _stored
+        target, flags, build = (
+            _today(manifest.target),
+            list(manifest.flags),
+            partial(_stored, device),
+        )
     else:
         require_compiler(f"{path} is for {stored}, and rebuilding it")
         from stridewise.passes.compiler.targets import compiler_flags
@@ -58,16 +71,57 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signat
     return Program(entry.name, entry.interface, source, entry.signature, reference=reference)
 
 
-def _stored(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:
+def stored_options(path: Path, number: int) -> Options:
+    """The defaults if its manifest cannot be read, since rebuilding needs none."""
+    try:
+        return read_artifact(path, number).manifest.options
+    except FileFormatError:
+        return Options()
+
+
+def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) -> Artifact:
+    """The stored one, unless it holds a kernel that is known to be wrong."""
     artifact = read_artifact(path, number)
-    may_have_winograd = artifact.manifest.options.winograd and target.backend == "cpu"
-    if options.stock or options.baseline or (may_have_winograd and not options.winograd):
+    manifest = artifact.manifest
+    if not (fault := known_fault(manifest)):
+        return artifact
+    quoted = shlex.quote(str(path))
+    if not has_compiler():
+        raise refusal(str(path), fault, quoted)
+    warnings.warn(
+        f"{path} holds {fault}, so it is rebuilt now. To do that for good: "
+        f"stridewise compile {quoted} --output NEW.swb",
+        stacklevel=3,
+    )
+    # Its PTX ran on any card from sm_80 on, which that of a new binary for its target may not.
+    present = None if device == SIMULATED else present_gpu("cuda", device)
+    target = present or find_target(manifest.target.name, device)
+    return _rebuilt(path, number, entry, target, manifest.options)
+
+
+def _stored(
+    device: str | None, path: Path, number: int, entry: "Entry", target: Target, options: Options
+) -> Artifact:
+    artifact = sound_artifact(path, number, entry, device)
+    earlier = artifact.manifest.options
+    unwanted_winograd = earlier.winograd and target.backend == "cpu" and not options.winograd
+    lacks_tf32 = keeping_tf32(earlier, options) != earlier
+    if options.stock or options.baseline or unwanted_winograd or lacks_tf32:
         return _rebuilt(path, number, entry, target, options)
     return artifact
+
+
+def _today(target: Target) -> Target:
+    """An earlier release knew less of a CUDA card: not its TF32, nor its own PTX."""
+    if isinstance(target, CpuTarget) or target.backend != "cuda":
+        return target
+    known = named_gpu_target("cuda", target.arch)
+    return replace(known, processors=target.processors, device_name=target.device_name)
 
 
 def _rebuilt(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:
     program = stored_program(path, number, entry)
     from stridewise.passes.compiler.sources import compile_source
 
+    options = on_target(keeping_tf32(options, stored_options(path, number)), target)
     return replace(compile_source(program, target, options), reference=read_reference(path, number))

@@ -19,6 +19,7 @@ from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
 from stridewise.runtime_bench.measure.local import build, run_in
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.runtime.opening import default_target, device_name, find_target
+from stridewise.runtime_bench.runtime.precision import on_target
 from stridewise.workers import WorkerLostError
 
 
@@ -72,4 +73,5 @@ def _describe(name: str, settings: Settings) -> tuple[str, Ceilings | None]:
 def _compile(signature: Signature, target: str, device: str | None, options: Options) -> Artifact:
     from stridewise.passes.compiler.sources import compile_source
 
-    return compile_source(signature, find_target(target, device), options)
+    resolved = find_target(target, device)
+    return compile_source(signature, resolved, on_target(options, resolved))

@@ -18,8 +18,14 @@ _ON_A_GPU = (
 
 
 def describe_environment(
-    device: str, target: str, flags: Sequence[str], effort: Effort, options: Sequence[str] = ()
+    device: str,
+    target: str,
+    flags: Sequence[str],
+    effort: Effort,
+    options: Sequence[str] = (),
+    simulated: bool = False,
 ) -> Environment:
+    timing = str(effort) if target.startswith("cpu") else f"{effort}; {_ON_A_GPU}"
     return Environment(
         device=device,
         target=target,
@@ -31,7 +37,8 @@ def describe_environment(
             "python": platform.python_version(),
         },
         flags=tuple(flags),
-        timing_method=str(effort) if target.startswith("cpu") else f"{effort}; {_ON_A_GPU}",
+        timing_method="simulated, not timed" if simulated else timing,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         options=tuple(options),
+        simulated=simulated,
     )

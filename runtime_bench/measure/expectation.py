@@ -17,6 +17,7 @@ from stridewise.runtime_bench.measure.verification import (
     verify,
 )
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.precision import uses_tf32
 from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 
@@ -28,15 +29,15 @@ class Expectation:
     # A long chain of ops may be further from float64 than its dtype alone would allow.
     least_tolerance: float = 0
 
-    def judge(self, results: Sequence[torch.Tensor]) -> Verdict:
-        return verify(results, self.results, self.least_tolerance)
+    def judge(self, results: Sequence[torch.Tensor], tf32: bool = False) -> Verdict:
+        return verify(results, self.results, self.least_tolerance, tf32)
 
     def check(self, kernel: Kernel) -> Verdict:
         session = kernel.session
         specs = session.manifest.interface.outputs
         outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
         session.poison()
-        return self.judge(kernel.run(self.inputs, outputs))
+        return self.judge(kernel.run(self.inputs, outputs), uses_tf32(kernel.artifact))
 
 
 def computed_expectation(

@@ -14,6 +14,7 @@ from stridewise.runtime_bench.measure.profiling import describe_case
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult
+from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
 
@@ -84,7 +85,8 @@ class Settings:
     def flags(self) -> list[str]:
         """The options of `stridewise run` that change how a case runs, but for its target."""
         device = ["--device", self.device] if self.device else []
-        return device + ([] if self.options.winograd else ["--no-winograd"])
+        winograd = [] if self.options.winograd else ["--no-winograd"]
+        return device + winograd + (["--tf32"] if allows_tf32(self.options) else [])
 
 
 def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) -> CaseResult:

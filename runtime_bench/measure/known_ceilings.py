@@ -16,7 +16,7 @@ from stridewise.passes.compiler.presence import has_compiler
 from stridewise.passes.targets import CpuTarget, Target
 from stridewise.runtime_bench.measure.probes import measure_ceilings
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.runtime.devices import absent_cpu_features
+from stridewise.runtime_bench.runtime.devices import SIMULATED, absent_cpu_features
 from stridewise.runtime_bench.runtime.opening import device_name, find_target
 from stridewise.serialization import from_json, to_json
 
@@ -25,6 +25,8 @@ def known_ceilings(
     target: Target, device: str | None, tell: Callable[[str], None]
 ) -> Ceilings | None:
     """Probes the device if it has not been. A run goes on without ceilings if that fails."""
+    if device == SIMULATED:
+        return None
     name = device_name(target, device)
     threads = torch.get_num_threads() if isinstance(target, CpuTarget) else None
     with suppress(OSError, ValueError, TypeError):

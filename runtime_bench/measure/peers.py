@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import Options
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.trees import tensors_in
 from stridewise.passes.signatures.reorder import ReorderSignature
@@ -19,6 +20,7 @@ from stridewise.runtime_bench.measure.verification import Verdict, verify
 from stridewise.runtime_bench.profiles.results import EAGER
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.precision import allows_tf32, torch_switched_like
 from stridewise.runtime_bench.runtime.session import Session
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 
@@ -46,8 +48,9 @@ def torch_peer(
         backend = "stridewise" if way == COMPILE else INDUCTOR
         module = cast(Any, torch.compile(module, backend=backend, dynamic=False, options=options))
     frozen = way == INDUCTOR and isinstance(subject, Model)
-    with torch.no_grad(), best_exact_cudnn(), _freezing() if frozen else nullcontext():
-        require_right(expected.judge(tensors_in(module(*inputs))))
+    ours = session.manifest.options
+    with torch.no_grad(), fair_torch(ours), _freezing() if frozen else nullcontext():
+        require_right(expected.judge(tensors_in(module(*inputs)), allows_tf32(ours)))
         if way == EAGER:
             return eager_peer(session, subject, inputs)
     if isinstance(session, TorchGpuSession):
@@ -105,7 +108,7 @@ def eager_peer(
 ) -> dict[str, Call]:
     """The call, which has been tried once, under the name that says where it runs."""
     if isinstance(session, TorchGpuSession):
-        with best_exact_cudnn():
+        with fair_torch(session.manifest.options):
             return {EAGER: _waiting(session, signature.baseline, inputs)}
     call = signature.baseline(*inputs)
     call()
@@ -113,12 +116,15 @@ def eager_peer(
 
 
 @contextmanager
-def best_exact_cudnn() -> Iterator[None]:
-    """cuDNN may search for its best algorithm, but not use TF32, which would fail verification."""
+def fair_torch(options: Options) -> Iterator[None]:
+    """cuDNN may search for its best algorithm, and torch may use TF32 only where we may."""
     cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark, cudnn.allow_tf32 = True, False
+    before, cudnn.benchmark = cudnn.benchmark, True
     try:
-        yield
+        with torch_switched_like(options):
+            yield
     finally:
-        cudnn.benchmark, cudnn.allow_tf32 = before
+        cudnn.benchmark = before
+
+
+best_exact_cudnn = partial(fair_torch, Options())

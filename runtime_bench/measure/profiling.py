@@ -5,7 +5,6 @@ import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +24,7 @@ from stridewise.runtime_bench.measure.expectation import (
     stored_expectation,
 )
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
-from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, best_exact_cudnn, torch_peer
+from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, fair_torch, torch_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
@@ -40,7 +39,9 @@ from stridewise.runtime_bench.profiles.results import (
 )
 from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.simulated_session import SimulatedSession
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 from stridewise.serialization import to_json
@@ -116,14 +117,23 @@ def measure(
         kernels=tuple(map(KernelResult, manifest.dispatches)),
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
+        tf32=allows_tf32(manifest.options),
     )
+    if isinstance(session, SimulatedSession):
+        if not expected:
+            kernel.run(inputs)
+        counted = zip(manifest.dispatches, session.counters)
+        kernels = tuple(KernelResult(dispatch, counters=each) for dispatch, each in counted)
+        case = replace(case, kernels=kernels, simulated=True)
     if verdict.fault:
         return replace(case, status="wrong", reason=verdict.fault)
+    if case.simulated:
+        return case
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
     on_torch_gpu = isinstance(session, TorchGpuSession)
     # A pause would also let a GPU lower its clocks.
     pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= ON_TORCHS_THREADS)
-    with session.lock, torch.no_grad(), best_exact_cudnn() if on_torch_gpu else nullcontext():
+    with session.lock, torch.no_grad(), fair_torch(manifest.options):
         with session.watching(effort.most_calls) as watched:
             timings = time_in_rounds(calls, effort, pause)
         if watched:
@@ -175,8 +185,8 @@ def profile_kernel(
     if args is not None or kwargs is not None:
         given = kernel.conformed(args or (), dict(kwargs or {}))
     inputs, expected = inputs_and_expectation(kernel, subject, given)
-    peers = {}
-    if subject and expected and not (signature and signature.shares_binary):
+    peers, simulated = {}, isinstance(kernel.session, SimulatedSession)
+    if subject and expected and not simulated and not (signature and signature.shares_binary):
         try:
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:
@@ -187,5 +197,5 @@ def profile_kernel(
     case = measure(kernel, expected, inputs, effort, peers, ceilings)
     device = kernel.session.device_name
     extras = {EXTRA: {device: to_json(ceilings)}} if ceilings else {}
-    environment = describe_environment(device, kernel.target, manifest.flags, effort)
+    environment = describe_environment(device, kernel.target, manifest.flags, effort, (), simulated)
     return Profile(environment, [case], {case.key: code_of(manifest)}, extras=extras)

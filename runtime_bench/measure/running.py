@@ -23,9 +23,11 @@ from stridewise.runtime_bench.measure.peers import (
     torch_peer,
 )
 from stridewise.runtime_bench.measure.timing import Call
-from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
+from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, TF32_TOLERANCE
 from stridewise.runtime_bench.profiles.results import EAGER, Timing
+from stridewise.runtime_bench.runtime.devices import SIMULATED
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.precision import uses_tf32
 
 
 def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outcome:
@@ -42,7 +44,7 @@ def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outc
         code = profiling.code_of(manifest)
         inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
         for_peers = expected
-        if settings.splat is not None:
+        if settings.splat is not None and settings.device != SIMULATED:
             inputs = [_splatted(tensor, settings.splat) for tensor in inputs]
             if subject := signature or job.model:
                 for_peers = computed_expectation(kernel, subject, inputs)
@@ -73,6 +75,8 @@ def _peers(
     expected: Expectation | None,
 ) -> tuple[dict[str, Call], list[str]]:
     """The peers that are right, and the names of those whose column is to show a dash."""
+    if settings.device == SIMULATED:
+        return {}, []
     if {COMPILE, INDUCTOR} & set(settings.peers):
         # Cases share their code, and after a few shapes Dynamo would quietly run it eagerly.
         torch.compiler.reset()
@@ -102,6 +106,7 @@ def _rebuilt_peer(
     other: Kernel, kernel: Kernel, inputs: Sequence[torch.Tensor], expected: Expectation | None
 ) -> Call:
     # With no reference, it must at least agree with us.
-    expected = expected or Expectation(inputs, kernel.run(inputs), MODEL_TOLERANCE)
+    tolerance = TF32_TOLERANCE if uses_tf32(kernel.artifact) else MODEL_TOLERANCE
+    expected = expected or Expectation(inputs, kernel.run(inputs), tolerance)
     require_right(expected.check(other))
     return profiling.timed_call(other, inputs)

@@ -17,6 +17,7 @@ from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.profiles.totals import Totals
+from stridewise.runtime_bench.runtime.devices import SIMULATED
 
 _MOST_LISTED = 1000
 
@@ -78,15 +79,15 @@ class Sweep:
         # Whoever runs a case again means their own processor, unless this run named another.
         own = batch.target.backend == "cpu" and batch.target.device_name
         options = ["--target", "cpu" if own else batch.target.name, *settings.flags]
-        notes = []
-        if brief := settings.brief_effort:
+        notes, simulated = [], settings.device == SIMULATED
+        if (brief := settings.brief_effort) and not simulated:
             notes.append(f"for a reorder, {brief.rounds} rounds and {brief.seconds:.2g} s")
-        if settings.splat is not None:
+        if settings.splat is not None and not simulated:
             notes.append(
                 f"verified on random inputs, timed on inputs that are all {settings.splat:g}"
             )
         described = describe_environment(
-            self.device, batch.target.name, batch.flags, settings.effort, options
+            self.device, batch.target.name, batch.flags, settings.effort, options, simulated
         )
         return replace(described, timing_method="; ".join([described.timing_method, *notes]))
 

@@ -8,6 +8,7 @@ import torch
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 MODEL_TOLERANCE = 1e-4
+TF32_TOLERANCE = 2e-3
 
 # One element may be this many tolerances off, relative to its size plus the typical size.
 _WORST_ELEMENT = 10
@@ -27,14 +28,18 @@ def poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def verify(
-    results: Sequence[torch.Tensor], references: Sequence[torch.Tensor], least_tolerance: float = 0
+    results: Sequence[torch.Tensor],
+    references: Sequence[torch.Tensor],
+    least_tolerance: float = 0,
+    tf32: bool = False,
 ) -> Verdict:
     """The first wrong result's verdict, or else the one with the largest error."""
+    tolerances = TOLERANCES | ({torch.float32: TF32_TOLERANCE} if tf32 else {})
     verdicts = [
         _verify(
             result.to(reference.device),
             reference,
-            max(TOLERANCES.get(result.dtype, 0), least_tolerance),
+            max(tolerances.get(result.dtype, 0), least_tolerance),
         )
         for result, reference in zip(results, references, strict=True)
     ]

@@ -68,6 +68,12 @@ class KernelPair:
             return "added" if self.after else "removed"
         return "new schedule" * (self.before.dispatch.schedule != self.after.dispatch.schedule)
 
+    @property
+    def counter_changes(self) -> list[str]:
+        old, new = (kernel.counters if kernel else None for kernel in (self.before, self.after))
+        sides = () if old == new else (("before", old), ("after", new))
+        return [f"{side}: {counters}" for side, counters in sides if counters]
+
 
 @dataclass(frozen=True)
 class CasePair:

@@ -44,7 +44,8 @@ def comparison_lines(
     for pair in pairs:
         rows.append(_case_row(pair))
         unasked = len(pairs) <= FEW_CASES or pair.verdict == "slower"
-        if pair.change and (unasked if kernels is None else kernels):
+        counted = pair.before.simulated and pair.after.simulated
+        if (pair.change or counted) and (unasked if kernels is None else kernels):
             rows.extend(_kernel_rows(pair))
     if rows:
         yield from grid_lines(_HEADER, rows, width)
@@ -57,7 +58,9 @@ def comparison_lines(
 
 def _case_row(pair: CasePair) -> Row:
     times = [
-        units.duration(case.median_us) if case.status == "ok" else case.status
+        units.duration(case.median_us)
+        if case.status == "ok" and not case.simulated
+        else case.status
         for case in (pair.before, pair.after)
     ]
     figures = [units.UNMEASURED] * 4
@@ -73,7 +76,7 @@ def _kernel_rows(pair: CasePair) -> Iterator[Row]:
     for kernel in pair.kernels:
         times = (units.duration(kernel.before_us), units.duration(kernel.after_us))
         cells = (*times, units.change(kernel.measured))
-        yield Row(f"  {kernel.name}", cells, kernel.remark, style="dim")
+        yield Row(f"  {kernel.name}", cells, kernel.remark, kernel.counter_changes, "dim")
 
 
 def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:

@@ -5,8 +5,11 @@ import io
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
+from stridewise.errors import InvalidValueError
+from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
 from stridewise.runtime_bench.profiles.summary import summarize
@@ -16,11 +19,13 @@ from stridewise.text import printable
 CASE_COLUMNS = (
     *("name", "op", "status", "count", "median_us", "p90_us", "spread", "gflops", "gbps", "error"),
     *("speed_against_torch", "copy_share", "transfer_us", "compile_seconds", "shapes", "layouts"),
-    *("device", "reason", "key", "roofline"),
+    *("device", "reason", "key", "roofline", "simulated", "tf32"),
 )
+_COUNTERS = tuple(field.name for field in fields(Counters))
 KERNEL_COLUMNS = (
     *("case", "status", "name", "kind", "median_us", "p90_us", "share", "flops", "bytes"),
     *("tuned", "schedule", "module", "source", "key", "roofline", "bound"),
+    *_COUNTERS,
 )
 
 _TRACE_TITLE = "stridewise: laid out from medians, not a recorded timeline"
@@ -58,6 +63,8 @@ def as_csv(profile: Profile, *, kernels: bool = False) -> str:
 
 def as_trace(profile: Profile) -> str:
     """The verified cases end to end, each above its kernels. Perfetto opens it."""
+    if profile.environment.simulated:
+        raise InvalidValueError("a simulated run has no times to lay out: use --json or --csv")
     labels = [
         ("process_name", _CASE_TRACK, _TRACE_TITLE),
         ("thread_name", _CASE_TRACK, "cases"),
@@ -118,6 +125,8 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
         "shapes": summary.shapes,
         "layouts": summary.layouts,
         "device": case.device,
+        "simulated": case.simulated,
+        "tf32": case.tf32,
         "command": to_json(case.command),
         "signature": to_json(case.signature),
     }
@@ -126,7 +135,8 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
 def _kernel_facts(case: CaseResult, kernel: KernelResult) -> dict[str, Any]:
     dispatch: dict[str, Any] = to_json(kernel.dispatch)
     roof = {"roofline": kernel.roofline, "bound": kernel.roof.bound if kernel.roof else None}
-    return dispatch | _timing_facts(kernel.timing) | {"share": case.share_of(kernel)} | roof
+    timing = _timing_facts(kernel.timing) | {"share": case.share_of(kernel)}
+    return dispatch | timing | roof | {"counters": to_json(kernel.counters)}
 
 
 def _timing_facts(timing: Timing | None) -> dict[str, float | None]:
@@ -140,7 +150,9 @@ def _timing_facts(timing: Timing | None) -> dict[str, float | None]:
 def _kernel_rows(profile: Profile) -> Iterator[dict[str, Any]]:
     for case in profile.cases:
         owner = {"case": case.name, "status": case.status, "key": case.key}
-        yield from (owner | _kernel_facts(case, kernel) for kernel in case.kernels)
+        for kernel in case.kernels:
+            facts = _kernel_facts(case, kernel)
+            yield owner | facts | (facts["counters"] or dict.fromkeys(_COUNTERS))
 
 
 def _cell(value: Any) -> Any:

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from stridewise.passes.artifact import Dispatch, Listing, Stage
 from stridewise.runtime_bench.profiles.ceilings import Roof
+from stridewise.runtime_bench.profiles.counters import Counters
+from stridewise.runtime_bench.profiles.units import counted
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
 
@@ -54,6 +56,8 @@ class KernelResult:
     dispatch: Dispatch
     timing: Timing | None = None
     roof: Roof | None = None
+    # From the simulated card.
+    counters: Counters | None = None
 
     @property
     def roofline(self) -> float | None:
@@ -95,6 +99,10 @@ class CaseResult:
     intermediate_bytes: int | None = None
     # Set where it differs from the environment's, as on a cluster.
     device: str | None = None
+    # Whether it ran on the simulated card, which times nothing.
+    simulated: bool = False
+    # Whether f32 products were allowed TF32, ours and torch's alike.
+    tf32: bool = False
 
     @property
     def median_us(self) -> float | None:
@@ -167,3 +175,9 @@ class Environment:
     started: str
     # The options of `stridewise run` that every case shares, such as ("--target", "vulkan").
     options: tuple[str, ...] = ()
+    simulated: bool = False
+
+    @property
+    def title(self) -> tuple[str, ...]:
+        last = "not timed" if self.simulated else counted(self.threads, "thread")
+        return self.device, self.target, last

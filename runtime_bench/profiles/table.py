@@ -42,8 +42,7 @@ def profile_lines(
     width: int | None = None,
 ) -> Iterator[Text]:
     environment, cases = profile.environment, profile.cases
-    threads = units.counted(environment.threads, "thread")
-    yield from paragraph(f"{environment.device}, {environment.target}, {threads}", width, "bold")
+    yield from paragraph(", ".join(environment.title), width, "bold")
     yield Text()
     totals = totals or Totals(cases)
     if not (count := totals.statuses.total()):
@@ -52,8 +51,13 @@ def profile_lines(
     if kernels is None:
         kernels = count <= FEW_CASES
     ways = totals.ways
+    titles: tuple[str, ...]
     titles = ("median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways))
-    rows = [row for case in cases for row in _case_rows(case, ways, kernels)]
+    if environment.simulated:
+        titles = ("error",)
+        rows = [row for case in cases for row in _simulated_rows(case, kernels)]
+    else:
+        rows = [row for case in cases for row in _case_rows(case, ways, kernels)]
     if rows:
         yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)
         yield Text()
@@ -77,10 +81,7 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator
         units.relative_error(case.error),
         *(units.speed(case.speed_against(way)) for way in ways),
     )
-    notes = [note for note in (case.reason, case.device and f"on {case.device}") if note]
-    unverified = case.op == "model" and case.status == "ok" and case.error is None
-    status = "unverified" if unverified else case.status
-    yield Row(case.name, cells, status, notes + _memory_plan(case), _STYLE_OF_STATUS[case.status])
+    yield _case_row(case, cells)
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
         facts = f"{units.percent(case.share_of(kernel)):>4} of kernel time, {dispatch.kind}"
@@ -96,12 +97,29 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator
         yield Row("  transfers", [transfers], "not in the median", style="dim")
 
 
+def _simulated_rows(case: CaseResult, kernels: bool) -> Iterator[Row]:
+    yield _case_row(case, [units.relative_error(case.error)])
+    for kernel in case.kernels if kernels else ():
+        dispatch = kernel.dispatch
+        facts = ", ".join(filter(None, (dispatch.kind, dispatch.tuning, dispatch.module)))
+        notes = [f"  {note}" for note in (dispatch.schedule, kernel.counters) if note]
+        yield Row(f"  {dispatch.name}", [""], facts, notes, "dim")
+
+
+def _case_row(case: CaseResult, cells: Sequence[str]) -> Row:
+    notes = [note for note in (case.reason, case.device and f"on {case.device}") if note]
+    unverified = case.op == "model" and case.status == "ok" and case.error is None
+    status = ("unverified" if unverified else case.status) + (", TF32" if case.tf32 else "")
+    return Row(case.name, cells, status, notes + _memory_plan(case), _STYLE_OF_STATUS[case.status])
+
+
 def _memory_plan(case: CaseResult) -> list[str]:
     if case.op != "model" or case.arena_bytes is None or case.intermediate_bytes is None:
         return []
     arena, total = units.size(case.arena_bytes), units.size(case.intermediate_bytes)
+    plan = f"arena {arena} for {total} of intermediates"
     copies = f"{units.percent(case.copy_share)} of kernel time in copies"
-    return [f"arena {arena} for {total} of intermediates; {copies}"]
+    return [plan if case.simulated else f"{plan}; {copies}"]
 
 
 def _summary(totals: Totals) -> Iterator[str]:

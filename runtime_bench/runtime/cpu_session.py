@@ -12,13 +12,13 @@ from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import CpuTarget, host_architecture
 from stridewise.runtime_bench.runtime import devices
-from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
+from stridewise.runtime_bench.runtime.session import IreeSession, by_dispatch
 from stridewise.runtime_bench.runtime.team import Team, has_openmp
 
 _MOST_EVENTS = 2**16
 
 
-class CpuSession(Session):
+class CpuSession(IreeSession):
     def __init__(self, artifact: Artifact, target: CpuTarget, uri: str) -> None:
         manifest = artifact.manifest
         check_processor(target)
@@ -67,7 +67,7 @@ class CpuSession(Session):
 
     def _deal(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
         named = [(self.manifest.symbols[number], time) for number, time in launches]
-        return times_by_dispatch([d.name for d in self.manifest.dispatches], named)
+        return by_dispatch([d.name for d in self.manifest.dispatches], named)
 
 
 def check_processor(target: CpuTarget) -> None:

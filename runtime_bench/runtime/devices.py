@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from iree import _runtime_libs
 from stridewise.errors import DeviceError, InvalidValueError
 from stridewise.machine import cpu_name
 
+SIMULATED = "cuda-sim"
+# What the simulated card is where no target says.
+SIMULATED_ARCH = "sm_90"
 # The backend whose binaries each driver runs.
 BACKENDS = {
     "cpu": "cpu",
@@ -23,6 +27,7 @@ BACKENDS = {
     "local-task": "cpu",
     "vulkan": "vulkan",
     "cuda": "cuda",
+    SIMULATED: "cuda",
     "hip": "rocm",
     "metal": "metal",
 }
@@ -47,7 +52,34 @@ def driver_of(device: str) -> str:
             f"unknown device {device!r}: use one of {', '.join(BACKENDS)}, or a URI from "
             "`stridewise devices`"
         )
+    if driver == SIMULATED != device:
+        raise InvalidValueError(
+            f"unknown device {device!r}: use {SIMULATED}, which takes its architecture from the "
+            "target"
+        )
     return driver
+
+
+def simulated_name(arch: str) -> str:
+    return f"simulated {arch}"
+
+
+def require_clock(device: str | None, purpose: str) -> None:
+    if device == SIMULATED:
+        raise InvalidValueError(
+            f"{purpose} needs a clock, and {SIMULATED} has none: it verifies kernels and never "
+            "times them. Use a real device."
+        )
+
+
+def call_arguments(buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """What a binary's entry point takes. The arena is the last of `buffers`."""
+    arguments = rt.VmVariantList(len(buffers) + len(sizes))
+    for buffer in buffers:
+        arguments.push_ref(buffer)
+    for size in sizes:
+        arguments.push_int(size)
+    return arguments
 
 
 def first_line(error: Exception) -> str:
@@ -139,6 +171,10 @@ def list_devices() -> list[DeviceInfo]:
     for driver, backend in BACKENDS.items():
         if backend == "cpu":
             found.append(DeviceInfo(driver, cpu_name()))
+            continue
+        if driver == SIMULATED:
+            name = f"{simulated_name(SIMULATED_ARCH)}, or the target's card: verifies, never times"
+            found.append(DeviceInfo(driver, name))
             continue
         try:
             devices = open_driver(driver).query_available_devices()

@@ -11,14 +11,14 @@ import torch
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Manifest, plain_symbol
 from stridewise.runtime_bench.runtime.gpu import Gpu
-from stridewise.runtime_bench.runtime.session import Session, times_by_dispatch
+from stridewise.runtime_bench.runtime.session import IreeSession, by_dispatch
 
 Call = Callable[[], object]
 
 _MOST_COPIES = 256
 
 
-class GpuSession(Session):
+class GpuSession(IreeSession):
     def __init__(self, manifest: Manifest, gpu: Gpu) -> None:
         _check_resources(manifest, gpu)
         self.gpu, self.torch_device = gpu, gpu.torch_device
@@ -63,7 +63,7 @@ class GpuSession(Session):
             if wanted[symbol := plain_symbol(name.removesuffix(".kd"))] > 0:
                 wanted[symbol] -= 1
                 latest.append((symbol, microseconds))
-        return times_by_dispatch(names, latest[::-1])
+        return by_dispatch(names, latest[::-1])
 
 
 def _check_resources(manifest: Manifest, gpu: Gpu) -> None:

@@ -44,17 +44,17 @@ def _abandon_threads() -> None:
     registry.lost |= registry.drivers.keys() - {devices.THREADLESS}
     # Even a threadless device waits for a helper thread when it is freed.
     for held in (*registry.devices.values(), *registry.drivers.values()):
-        _keep_for_ever(held)
+        keep_for_ever(held)
     idle = set(_held_for_fork)
     _resume_calls()
     for session in list(open_sessions):
         if session not in idle or devices.driver_of(session.uri) in registry.lost:
-            _keep_for_ever(session)
+            keep_for_ever(session)
             open_sessions.discard(session)
             session.abandon()
 
 
-def _keep_for_ever(held: object) -> None:
+def keep_for_ever(held: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 
 

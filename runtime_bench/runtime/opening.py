@@ -7,11 +7,20 @@ from stridewise.forks import keep_to_one_thread_if_forked
 from stridewise.machine import cpu_name
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.compiler.presence import require_compiler
+from stridewise.passes.gpu_targets import named_gpu_target
 from stridewise.passes.targets import CpuTarget, GpuTarget, Target
 from stridewise.runtime_bench.runtime.cpu_session import CpuSession, check_processor
-from stridewise.runtime_bench.runtime.devices import BACKENDS, driver_of
+from stridewise.runtime_bench.runtime.devices import (
+    BACKENDS,
+    SIMULATED,
+    SIMULATED_ARCH,
+    driver_of,
+    simulated_name,
+)
 from stridewise.runtime_bench.runtime.gpu import Gpu, check_gpu
+from stridewise.runtime_bench.runtime.known_faults import known_fault, refusal
 from stridewise.runtime_bench.runtime.session import Session
+from stridewise.runtime_bench.runtime.simulated_session import SimulatedSession
 from stridewise.runtime_bench.runtime.torch_devices import torch_gpu
 from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
 from stridewise.runtime_bench.runtime.vulkan_devices import vulkan_gpu
@@ -30,6 +39,9 @@ def find_gpu(device: str) -> Gpu:
 def present_gpu(target: str, device: str | None) -> GpuTarget | None:
     """The GPU here that a target's name may mean. For `auto`, a software driver is none."""
     backend = target.lower().partition(":")[0]
+    if device == SIMULATED:
+        unnamed = target.lower().rstrip(":") in ("cuda", "auto")
+        return named_gpu_target("cuda", SIMULATED_ARCH) if unnamed else None
     for candidate in [device] if device else _BEST_FIRST:
         runs = BACKENDS[driver_of(candidate)]
         if runs == "cpu" or backend not in (runs, "auto"):
@@ -63,7 +75,7 @@ def check_if_present(target: Target, device: str | None) -> None:
         check_processor(target)
         return
     device = check_device(target, device)
-    if present_gpu(target.backend, device):
+    if device != SIMULATED and present_gpu(target.backend, device):
         check_gpu(target, find_gpu(device))
 
 
@@ -81,7 +93,7 @@ def device_name(target: Target, device: str | None) -> str:
     """Raises if the device is absent or cannot run the target."""
     device = check_device(target, device)
     if isinstance(target, GpuTarget):
-        return _gpu_for(target, device).name
+        return simulated_name(target.arch) if device == SIMULATED else _gpu_for(target, device).name
     check_processor(target)
     return cpu_name()
 
@@ -90,6 +102,10 @@ def open_session(artifact: Artifact, device: str) -> Session:
     target = artifact.manifest.target
     if isinstance(target, CpuTarget):
         return CpuSession(artifact, target, device)
+    if device == SIMULATED:
+        return SimulatedSession(artifact)
+    if fault := known_fault(artifact.manifest):
+        raise refusal(artifact.manifest.name, fault)
     kind = VulkanSession if target.backend == "vulkan" else TorchGpuSession
     return kind(artifact, _gpu_for(target, device))
 

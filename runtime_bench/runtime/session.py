@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import iree.runtime as rt
 import torch
@@ -17,25 +17,22 @@ from stridewise.passes.artifact import ENTRY_POINT, Manifest
 from stridewise.runtime_bench.runtime import devices
 from stridewise.runtime_bench.runtime.lifetime import open_sessions
 
+T = TypeVar("T")
+
 
 class Session(ABC):
     """Runs one call at a time, on tensors that already have the binary's layouts."""
 
     # Where the tensors that `run` takes must be.
     torch_device = torch.device("cpu")
-    _abandoned = False
+    _abandoned = _closed = False
 
-    def __init__(self, manifest: Manifest, uri: str, keep_device_open: bool = True) -> None:
+    def __init__(self, manifest: Manifest, uri: str) -> None:
         check_release(manifest.name, manifest.iree_version)
         self.manifest, self.uri = manifest, uri
         # A binary that serves many shapes may be given others between calls.
         self.sizes: Sequence[int] = manifest.sizes
         self.lock = threading.RLock()
-        self._context: Any = None
-        self._function: Any = None
-        self._arena: Any = None
-        self._opened: devices.OpenDevice | None = devices.open_device(uri, keep_device_open)
-        self._device = self._opened.handle
         open_sessions.add(self)
 
     @property
@@ -58,6 +55,34 @@ class Session(ABC):
     def poison(self) -> None:  # noqa: B027
         """Fill any storage of the session's own that results pass through with NaN."""
 
+    def require_open(self) -> None:
+        if self._abandoned:
+            raise devices.lost_in_fork(self.uri)
+        if self._closed:
+            raise DeviceError("the runtime has shut down, because the interpreter is exiting")
+
+    def abandon(self) -> None:
+        """In a forked child, where it cannot work."""
+        self._abandoned, self.lock = True, threading.RLock()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class IreeSession(Session):
+    """One whose device is open in this process."""
+
+    def __init__(self, manifest: Manifest, uri: str, keep_device_open: bool = True) -> None:
+        super().__init__(manifest, uri)
+        self._context: Any = None
+        self._function: Any = None
+        self._arena: Any = None
+        self._opened: devices.OpenDevice | None = devices.open_device(uri, keep_device_open)
+        self._device = self._opened.handle
+
     def _load(self, binary: bytes) -> None:
         instance = devices.vm_instance()
         try:
@@ -70,50 +95,31 @@ class Session(ABC):
             raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
 
     def _invoke(self, buffers: Sequence[Any]) -> None:
-        arguments = rt.VmVariantList(len(buffers) + 1 + len(self.sizes))
-        for buffer in buffers:
-            arguments.push_ref(buffer)
-        arguments.push_ref(self._arena)
-        for size in self.sizes:
-            arguments.push_int(size)
+        arguments = devices.call_arguments([*buffers, self._arena], self.sizes)
         try:
             self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
         except (RuntimeError, ValueError, IndexError) as error:
             reason = devices.first_line(error)
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
 
-    def require_open(self) -> None:
-        if self._abandoned:
-            raise devices.lost_in_fork(self.uri)
-        if self._context is None:
-            raise DeviceError("the runtime has shut down, because the interpreter is exiting")
-
-    def abandon(self) -> None:
-        """In a forked child, where it cannot work."""
-        self._abandoned, self.lock = True, threading.RLock()
-
     def close(self) -> None:
         """Buffers go first: one that outlives its device crashes the process."""
+        super().close()
         self._arena = self._function = self._context = None
         self._device = self._opened = None
 
-    def __del__(self) -> None:
-        self.close()
 
-
-def times_by_dispatch(
-    dispatches: Sequence[str], launches: Sequence[tuple[str, float]]
-) -> list[list[float]]:
+def by_dispatch(dispatches: Sequence[str], launches: Sequence[tuple[str, T]]) -> list[list[T]]:
     """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
-    times: list[list[float]] = [[] for _ in dispatches]
-    turns: defaultdict[str, deque[list[float]]] = defaultdict(deque)
-    for name, samples in zip(dispatches, times):
+    dealt: list[list[T]] = [[] for _ in dispatches]
+    turns: defaultdict[str, deque[list[T]]] = defaultdict(deque)
+    for name, samples in zip(dispatches, dealt):
         turns[name].append(samples)
-    for name, microseconds in launches:
+    for name, sample in launches:
         if waiting := turns[name]:
-            waiting[0].append(microseconds)
+            waiting[0].append(sample)
             waiting.rotate(-1)
-    return times
+    return dealt
 
 
 @functools.cache

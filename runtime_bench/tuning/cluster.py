@@ -14,6 +14,7 @@ from stridewise.runtime_bench.measure.dask_workers import (
     timing_alone,
 )
 from stridewise.runtime_bench.runtime.opening import device_name, find_target
+from stridewise.runtime_bench.runtime.precision import on_target
 from stridewise.runtime_bench.tuning.tuner import Result, Tuner, keep, new_pool, share_of
 
 
@@ -47,8 +48,9 @@ def _search(
 ) -> Tuning | StridewiseError:
     """`stored` has the client's results for this problem, on any machine."""
     target = find_target(target_name, device)
-    name, key = device_name(target, device), key_for(task.problem, target, task.options)
+    options = on_target(task.options, target)
+    name, key = device_name(target, device), key_for(task.problem, target, options)
     earlier = next((each for each in stored if (each.key, each.device) == (key, name)), None)
     with new_pool() as pool:
-        own = replace(task, target=target, key=key)
+        own = replace(task, target=target, options=options, key=key)
         return Tuner(device).search(own, earlier, pool, name, seconds)

@@ -9,6 +9,7 @@ from stridewise.passes.export.program import Program
 from stridewise.passes.targets import Target
 from stridewise.passes.tuning.discovery import tasks_in
 from stridewise.passes.tuning.store import stored_tuning
+from stridewise.runtime_bench.runtime.devices import require_clock
 from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
 
 _log = logging.getLogger("stridewise")
@@ -23,6 +24,7 @@ def tune_program(
     again: bool = True,
 ) -> None:
     """Without `again`, problems that have a stored result are left as they are."""
+    require_clock(device, "tuning")
     check_budget(budget)
     tasks = in_tuning_order([tasks_in(program, 1, target, options)], budget)
     tasks = [task for task in tasks if again or not stored_tuning(task.key, target.device_name)]

@@ -17,7 +17,7 @@ from stridewise.runtime_bench.runtime.kernel import Kernel
 
 def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[..., Any]:
     """A function that does what a static, functional ATen graph does."""
-    home = _home_of(module.graph)
+    home = home_of(module.graph)
     graph = fx.Graph()
     copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
 
@@ -40,7 +40,7 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[
     return fx.GraphModule(module, graph).forward
 
 
-def _home_of(graph: fx.Graph) -> torch.device:
+def home_of(graph: fx.Graph) -> torch.device:
     devices = (tensor.device for tensor in tensors_in(list(graph.nodes)))
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 

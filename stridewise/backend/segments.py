@@ -11,7 +11,6 @@ from stridewise.backend.nodes import aten, form_of, is_item, is_view, producer_o
 from stridewise.backend.partition import Partition, Segment
 from stridewise.backend.settings import Settings
 from stridewise.errors import CompileError, StridewiseError, UnsupportedError
-from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.graphs import export_nodes
 from stridewise.runtime_bench.runtime.kernel import Kernel
@@ -70,7 +69,7 @@ class SegmentCompiler:
     def _attempt(self, ops: Sequence[fx.Node]) -> Kernel | StridewiseError:
         segment = self._partition.segment(ops)
         if segment not in self._outcomes:
-            options = Options(winograd=self._settings.winograd)
+            options = self._settings.options_for(self._target)
             try:
                 program = export_nodes(self._name, segment.nodes, segment.inputs, segment.outputs)
                 if budget := self._settings.tune:

@@ -7,7 +7,11 @@ from typing import Any, Self
 import torch
 
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.runtime.opening import default_target
+from stridewise.passes.artifact import Options
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.runtime.devices import require_clock
+from stridewise.runtime_bench.runtime.opening import default_target, find_target
+from stridewise.runtime_bench.runtime.precision import has_tf32, on_target
 from stridewise.runtime_bench.runtime.torch_devices import uri_of
 
 _TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool, "tune": float}
@@ -21,6 +25,9 @@ class Settings:
     winograd: bool = True
     # Seconds for each graph, to tune the kernels that have not been.
     tune: float | None = None
+    # Not options: torch's own switches, as they stand when a graph runs.
+    tf32_convs: bool = False
+    tf32_matmuls: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -34,7 +41,16 @@ class Settings:
                 raise InvalidValueError(
                     f"option {name!r} must be a {_TYPES[name].__name__}, got {value!r}"
                 )
+        if options.get("tune"):
+            require_clock(options.get("device"), "the option 'tune'")
         return cls(**options)
+
+    def options_for(self, target: Target) -> Options:
+        asked = Options(self.winograd, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls)
+        return on_target(asked, target)
+
+    def may_use_tf32(self, home: torch.device) -> bool:
+        return has_tf32(find_target(self.target, self.device_for(home)))
 
     def device_for(self, home: torch.device) -> str | None:
         """The device that runs a graph whose tensors are on `home`; None for the target's own."""

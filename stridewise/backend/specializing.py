@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,19 +12,23 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, statically_known_true
 
-from stridewise.backend.assembly import assemble
+from stridewise.backend.assembly import assemble, home_of
 from stridewise.backend.nodes import aten
 from stridewise.backend.settings import Settings
 from stridewise.forks import released_by_fork
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.strided import ON_STORAGE
+from stridewise.runtime_bench.runtime.precision import torchs_switches
 
 # torch's tracer keeps its state in globals.
 _compiling = released_by_fork(threading.RLock())
 
 
 class SpecializingGraph:
-    """Our kernels have fixed sizes, so each set of sizes gets kernels of its own."""
+    """Our kernels have fixed sizes, so each set of sizes gets kernels of its own.
+
+    So does each setting of torch's TF32 switches, not all of which torch.compile guards.
+    """
 
     def __init__(self, name: str, module: fx.GraphModule, settings: Settings) -> None:
         # Asks for the arguments in one list. torch's wrappers do not copy a class attribute.
@@ -33,13 +39,19 @@ class SpecializingGraph:
         self._varying = [position for position, value in enumerate(values) if _varies(value)]
         self._versions: dict[Hashable, Callable[..., Any]] = {}
 
+    @cached_property
+    def _heeds_switches(self) -> bool:
+        return self._settings.may_use_tf32(home_of(self._module.graph))
+
     def __call__(self, args: list[Any]) -> Any:
-        key = tuple([_key_of(args[position]) for position in self._varying])
+        convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
+        key = (convs, matmuls, *[_key_of(args[position]) for position in self._varying])
         if key not in self._versions:
             with _compiling:
                 if key not in self._versions:
                     static = _retrace(self._module, args)
-                    self._versions[key] = assemble(self._name, static, self._settings)
+                    settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
+                    self._versions[key] = assemble(self._name, static, settings)
         results = self._versions[key](*args)
         args.clear()
         return results

@@ -1,6 +1,5 @@
 """The `stridewise` command. Commands import what they need when they run, so that help is quick."""
 
-import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -26,7 +25,7 @@ from stridewise.cli.common import FAILURE, USAGE, complain, discard_output
 from stridewise.cli.selecting import selecting
 from stridewise.errors import StridewiseError
 from stridewise.machine import collect_seldom
-from stridewise.text import printable
+from stridewise.text import shorten_warnings
 
 
 class _Commands(TyperGroup):
@@ -87,5 +86,5 @@ def _options(
 
 def main() -> None:
     collect_seldom()
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    shorten_warnings()
     app(prog_name="stridewise")

@@ -29,8 +29,12 @@ TargetName = Annotated[
     ),
 ]
 Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels as well as direct ones.")]
+Tf32 = Annotated[
+    bool, typer.Option("--tf32", help="Let f32 products use TF32, on targets that have it.")
+]
 DeviceName = Annotated[
-    str | None, typer.Option(help="cpu, an IREE driver, or a URI from `stridewise devices`.")
+    str | None,
+    typer.Option(help="cpu, cuda-sim, an IREE driver, or a URI from `stridewise devices`."),
 ]
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")

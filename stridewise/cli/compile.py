@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, TargetName, Winograd, WorkloadWords, complain
+from stridewise.cli.common import FAILURE, TargetName, Tf32, Winograd, WorkloadWords, complain
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
 
@@ -24,6 +24,7 @@ def compile(
         Path | None, typer.Option(help="Write each case's IR and assembly under this folder.")
     ] = None,
     winograd: Winograd = True,
+    tf32: Tf32 = False,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Cases to compile at once. By default, one a core.")
     ] = None,
@@ -45,7 +46,6 @@ def compile(
     from stridewise.cli.progress import Steps
     from stridewise.cli.static_report import print_static_report
     from stridewise.passes.archive import Member, read_index, unique_names, write_archive
-    from stridewise.passes.artifact import Options
     from stridewise.runtime_bench.runtime.opening import find_target
 
     sources, workload = read_sources(words, selection)
@@ -60,16 +60,17 @@ def compile(
     from stridewise.passes.tuning.discovery import bundle_candidates, tasks_in
     from stridewise.passes.tuning.tasks import merged
     from stridewise.runtime_bench.runtime.kernel import with_reference
+    from stridewise.runtime_bench.runtime.precision import chosen_options
 
     names = unique_names([source.program.name for source in sources])
-    options = Options(winograd=winograd)
+    asked = chosen_options(winograd, tf32)
     tasks = [
-        Task(source.program, resolved, options, folder)
+        Task(source.program, resolved, source.options_for(resolved, asked), folder)
         for source, folder in zip(sources, _dump_folders(dump, names))
     ]
     members, to_tune, results = [], [], compile_all(tasks, jobs)
     with Steps(len(tasks)) as announce:
-        for name, source in zip(names, sources):
+        for name, source, task in zip(names, sources, tasks):
             announce(name)
             if isinstance(result := next(results), StridewiseError):
                 complain(f"{name}: {result}")
@@ -79,7 +80,7 @@ def compile(
                     result = with_reference(result, program.model)
                 members.append(Member(result, source.count, source.label))
                 if candidates:
-                    to_tune += tasks_in(source.program, source.count, resolved, options)
+                    to_tune += tasks_in(source.program, source.count, resolved, task.options)
     if members:
         if output:
             index, extra = bundle_candidates(

@@ -62,7 +62,9 @@ def diff(
 
 
 def _gate(comparison: "Comparison", percent: float) -> None:
-    if all(pair.verdict == "untimed" for pair in comparison.pairs):
+    # Two simulated runs are judged only by what broke.
+    simulated = any(pair.before.simulated and pair.after.simulated for pair in comparison.pairs)
+    if not simulated and all(pair.verdict == "untimed" for pair in comparison.pairs):
         raise InvalidValueError("no case was timed in both runs, so there is nothing to judge")
     for pair in comparison.pairs:
         name = printable(pair.after.name)

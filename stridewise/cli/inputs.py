@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from stridewise.cli.common import complain
 from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import is_bundle, read_index
+from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.presence import require_compiler
+from stridewise.passes.targets import Target
 from stridewise.runtime_bench.workloads.reading import read_workload
 from stridewise.runtime_bench.workloads.selection import Selection
 from stridewise.runtime_bench.workloads.workload import Workload
@@ -30,6 +32,13 @@ class Source:
     program: "Signature | Program"
     count: int
     label: str | None
+    # What the bundle that it comes from was compiled with.
+    earlier: Options = field(default_factory=Options)
+
+    def options_for(self, target: Target, asked: Options) -> Options:
+        from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
+
+        return on_target(keeping_tf32(asked, self.earlier), target)
 
 
 def bundle_among(words: Sequence[str]) -> Path | None:
@@ -71,11 +80,16 @@ def read_sources(words: Sequence[str], selection: Selection) -> tuple[list[Sourc
     """The cases of a workload, a model or a bundle, and what else a workload held."""
     require_compiler()
     if bundle := bundle_among(words):
-        from stridewise.runtime_bench.measure.bundled import stored_program
+        from stridewise.runtime_bench.measure.bundled import stored_options, stored_program
 
         entries = list(enumerate(read_index(bundle)))
         return [
-            Source(stored_program(bundle, number, entry), entry.count, entry.label)
+            Source(
+                stored_program(bundle, number, entry),
+                entry.count,
+                entry.label,
+                stored_options(bundle, number),
+            )
             for number, entry in selection.among(entries, lambda e: (e[1].name, e[1].label))
         ], Workload()
     if program := model_among(words):

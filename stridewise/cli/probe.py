@@ -35,8 +35,10 @@ def probe(
     from stridewise.runtime_bench.measure.probes import measure_ceilings
     from stridewise.runtime_bench.profiles.ceilings_table import ceilings_lines
     from stridewise.runtime_bench.profiles.grid import output_width, print_lines
+    from stridewise.runtime_bench.runtime.devices import require_clock
     from stridewise.runtime_bench.runtime.opening import device_name, find_target
 
+    require_clock(device, "probing")
     if bundle:
         names = [entry.name for entry in read_index(bundle)]
         if not {probing.FMA, probing.READ, probing.COPY, probing.CHASE} <= set(names):

@@ -26,6 +26,7 @@ def run(
         Path | None, typer.Option(help="Write the profile to this .swp file.")
     ] = None,
     winograd: common.Winograd = True,
+    tf32: common.Tf32 = False,
     via: Annotated[
         str, typer.Option(help=f"The ways of calling to time, from {', '.join(_WAYS)}.")
     ] = "direct,eager",
@@ -62,7 +63,6 @@ def run(
     from stridewise.cli.inputs import read_input
     from stridewise.cli.progress import Steps
     from stridewise.machine import keep_freed_memory
-    from stridewise.passes.artifact import Options
     from stridewise.runtime_bench.measure.cluster import run_on_cluster
     from stridewise.runtime_bench.measure.jobs import Settings
     from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
@@ -72,11 +72,14 @@ def run(
     from stridewise.runtime_bench.profiles.ceilings import Ceilings
     from stridewise.runtime_bench.profiles.table import print_profile
     from stridewise.runtime_bench.runtime.opening import device_name
+    from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
 
     keep_freed_memory()
     work = read_input(words, target, device, selection)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
-    options = Options(winograd=winograd)
+    options = chosen_options(winograd, tf32)
+    if not cluster:
+        options = on_target(options, work.target)
     effort = Effort() if seconds is None else Effort(seconds)
     brief = (
         Effort.shared_by(sum(job.shares_binary for job in work.jobs)) if seconds is None else None

@@ -1,5 +1,6 @@
 """`stridewise tune`."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from stridewise.cli.inputs import Source
     from stridewise.passes.artifact import Options
     from stridewise.passes.targets import Target
-    from stridewise.passes.tuning.tasks import Task
+    from stridewise.passes.tuning.tasks import BundledTask, Task
     from stridewise.runtime_bench.workloads.selection import Selection
 
 
@@ -29,6 +30,7 @@ def tune(
     target: common.TargetName = None,
     device: common.DeviceName = None,
     winograd: common.Winograd = True,
+    tf32: common.Tf32 = False,
     output: Annotated[
         Path | None, typer.Option(help="Add the winners to this .swt file too, to carry elsewhere.")
     ] = None,
@@ -37,26 +39,32 @@ def tune(
     """Search each kernel's schedules, and store the winners."""
     from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.tuning_report import print_results, reporting_progress
-    from stridewise.passes.artifact import Options
     from stridewise.passes.tuning.store import TuningFile, own_path
     from stridewise.passes.tuning.tasks import bundled_tasks
+    from stridewise.runtime_bench.runtime.devices import require_clock
     from stridewise.runtime_bench.runtime.opening import default_target, find_target
+    from stridewise.runtime_bench.runtime.precision import chosen_options
     from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
     from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
 
+    require_clock(device, "tuning")
     check_budget(budget)
     if output:
         check_writable(output)
         TuningFile(output).all()
     bundle, unread = bundle_among(words), False
+    carried: Sequence[BundledTask]
     carried = bundled_tasks(bundle) if bundle and not (target or cluster) else ()
+    if bundle and carried and not _will_serve(bundle, carried, tf32):
+        target = carried[0].task.target.name
+        carried = ()
     if carried:
         chosen = selection.among(carried, lambda each: (each.task.label, None))
         tasks = in_tuning_order([[each.task for each in chosen]], budget)
     else:
         sources, workload = read_sources(words, selection)
         unread = bool(workload.errors)
-        found = _found_in(sources, find_target(target, device), Options(winograd=winograd))
+        found = _found_in(sources, find_target(target, device), chosen_options(winograd, tf32))
         tasks = in_tuning_order(found, budget)
     if not tasks:
         raise InvalidValueError(f"{words[0]} holds no convolution or matrix product to tune")
@@ -81,6 +89,25 @@ def tune(
         raise typer.Exit(FAILURE)
 
 
+def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> bool:
+    """Whether a bundle's candidates can be raced, or others have to be compiled."""
+    from stridewise.passes.archive import read_artifact
+    from stridewise.passes.compiler.presence import has_compiler
+    from stridewise.runtime_bench.runtime.known_faults import known_fault, refusal
+    from stridewise.runtime_bench.runtime.precision import allows_tf32
+
+    if carried[0].task.target.backend != "cuda":
+        return True
+    for number in (number for each in carried for number in each.members.values()):
+        if fault := known_fault(read_artifact(bundle, number).manifest):
+            if not has_compiler():
+                most = max(2, *(len(each.members) for each in carried))
+                raise refusal(str(bundle), fault, f"{shlex.quote(str(bundle))} --candidates {most}")
+            complain(f"{bundle} holds {fault}, so its candidates are compiled afresh.")
+            return False
+    return not tf32 or all(allows_tf32(each.task.options) for each in carried)
+
+
 def _found_in(
     sources: Sequence["Source"], target: "Target", options: "Options"
 ) -> Iterator[list["Task"]]:
@@ -96,4 +123,4 @@ def _found_in(
         return source.count * rough_cost(signature.flops, nbytes)
 
     for source in sorted(sources, key=cost, reverse=True):
-        yield tasks_in(source.program, source.count, target, options)
+        yield tasks_in(source.program, source.count, target, source.options_for(target, options))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from stridewise.passes.artifact import Dispatch, Listing, Stage
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
+from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.results import (
     CaseCode,
     CaseResult,
@@ -73,6 +74,12 @@ def case(key: str = "a", ours: float = 100.0, torch: float | None = 200.0, **fie
         ),
     )
     return replace(usual, **fields)
+
+
+def simulated(key: str = "a", **counts) -> CaseResult:
+    counters = replace(Counters(9216, 512, 4096, 256, 200, 100), **counts)
+    conv = replace(kernel("conv_0123abcd", None, schedule="4x3"), counters=counters)
+    return case(key, timings={}, kernels=(conv, kernel("fill", None, "copy")), simulated=True)
 
 
 def failed(key: str, reason: str = "the compiler crashed") -> CaseResult:

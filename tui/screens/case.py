@@ -28,11 +28,13 @@ class CaseScreen(DetailPage):
         with TabbedContent():
             with TabPane("1 Summary"), VerticalScroll():
                 yield Facts("Case", descriptions.case_facts(case))
-                yield SmallTable("Ways of calling", WAY_TABLE, way_rows(case))
+                if not case.simulated:
+                    yield SmallTable("Ways of calling", WAY_TABLE, way_rows(case))
                 yield Facts("Memory plan", descriptions.memory_facts(case))
-                with Horizontal(classes="plots"):
-                    yield Histogram(timing)
-                    yield SampleSequence(timing)
+                if not case.simulated:
+                    with Horizontal(classes="plots"):
+                        yield Histogram(timing)
+                        yield SampleSequence(timing)
             yield TabPane("2 Passes", PassBrowser(self.read_code(case).stages))
             with TabPane("3 Setup"), VerticalScroll():
                 if signature := descriptions.signature_facts(case):

@@ -40,23 +40,27 @@ class KernelScreen(DetailPage):
         self.kernel = kernel
 
     def compose(self) -> ComposeResult:
-        kernel = self.kernel
+        kernel, simulated = self.kernel, self.case.simulated
         colour = COPY if kernel.is_copy else COMPUTE
         yield TitleBar(kernel.dispatch.name, self.case.name)
-        yield Headlines(descriptions.kernel_headlines(kernel))
+        yield Headlines(descriptions.kernel_headlines(kernel, simulated))
         with TabbedContent():
             with TabPane("1 Summary"), VerticalScroll():
                 yield Facts("Kernel", descriptions.kernel_facts(kernel))
                 yield SmallTable("Operands", OPERAND_TABLE, kernel.dispatch.operands)
-                with Horizontal(classes="plots"):
-                    yield Histogram(kernel.timing, colour)
-                    yield SampleSequence(kernel.timing, colour)
+                if simulated:
+                    yield Facts(descriptions.COUNTERS, descriptions.counter_facts(kernel.counters))
+                else:
+                    with Horizontal(classes="plots"):
+                        yield Histogram(kernel.timing, colour)
+                        yield SampleSequence(kernel.timing, colour)
                 if resources := descriptions.resource_facts(kernel):
                     yield Facts("Static resources, from the compiler", resources)
             yield TabPane("2 IR", CodePanel("mlir", id="ir"))
             yield TabPane("3 Assembly", CodePanel("assembly", id="assembly"))
-            with TabPane("4 Roofline"), VerticalScroll():
-                yield from self._roofline()
+            if not simulated:
+                with TabPane("4 Roofline"), VerticalScroll():
+                    yield from self._roofline()
         yield Footer(compact=True)
 
     def _roofline(self) -> ComposeResult:

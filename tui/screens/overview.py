@@ -20,9 +20,10 @@ from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.page import Page
 from stridewise.tui.tables.cases import case_table, is_faulty
 from stridewise.tui.tables.kernels import KERNEL_TABLE, kernel_rows
+from stridewise.tui.tables.simulated import SIMULATED_KERNEL_TABLE, simulated_case_table
 from stridewise.tui.themes import BAD, COMPUTE, COPY, MUTED
 from stridewise.tui.widgets.facts import Facts
-from stridewise.tui.widgets.headlines import Headlines
+from stridewise.tui.widgets.headlines import Headline, Headlines
 from stridewise.tui.widgets.histogram import Histogram
 from stridewise.tui.widgets.sample_plot import SamplePlot
 from stridewise.tui.widgets.sample_sequence import SampleSequence
@@ -46,22 +47,28 @@ class OverviewScreen(Page):
 
     def __init__(self, profile: OpenProfile) -> None:
         super().__init__(profile)
-        self.cases = TablePanel("Cases", case_table(profile), profile.cases, id="cases")
+        self._simulated = profile.environment.simulated
+        cases = simulated_case_table(profile) if self._simulated else case_table(profile)
+        kernels = SIMULATED_KERNEL_TABLE if self._simulated else KERNEL_TABLE
+        self.cases = TablePanel("Cases", cases, profile.cases, id="cases")
         self.cases.say_when_empty(plain("No cases yet. They appear as a run adds them.", MUTED))
-        self.kernels = TablePanel("Kernels", KERNEL_TABLE, id="kernels")
+        self.kernels = TablePanel("Kernels", kernels, id="kernels")
         self._shown: CaseSummary | None = None
         self._following = asyncio.Lock()
         self._lost = False
 
     def compose(self) -> ComposeResult:
         yield TitleBar(*self._title())
-        yield Headlines(descriptions.run_headlines(self.profile.totals))
+        yield Headlines(self._headlines())
         yield self.cases
         yield self.kernels
         with Horizontal(id="preview"):
             yield Facts("Selected kernel")
-            yield Histogram()
-            yield SampleSequence()
+            if self._simulated:
+                yield Facts(descriptions.COUNTERS, id="counters")
+            else:
+                yield Histogram()
+                yield SampleSequence()
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
@@ -81,7 +88,7 @@ class OverviewScreen(Page):
             if news:
                 self.profile.take(news)
                 self.query_one(TitleBar).show(*self._title())
-                self.query_one(Headlines).show(descriptions.run_headlines(self.profile.totals))
+                self.query_one(Headlines).show(self._headlines())
                 self.cases.table.show(self.profile.cases, keep_cursor=True)
 
     def action_next_fault(self) -> None:
@@ -111,6 +118,9 @@ class OverviewScreen(Page):
     def _preview_kernel(self) -> None:
         kernel = self.kernels.table.current
         self.query_one(Facts).show(descriptions.kernel_facts(kernel) if kernel else ())
+        if self._simulated:
+            counted = descriptions.counter_facts(kernel.counters) if kernel else ()
+            self.query_one("#counters", Facts).show(counted)
         colour = COPY if kernel and kernel.is_copy else COMPUTE
         for plot in self.query(SamplePlot):
             plot.show(kernel.timing if kernel else None, colour)
@@ -136,9 +146,10 @@ class OverviewScreen(Page):
             await self.follow()
 
     def _title(self) -> tuple[str, ...]:
-        environment = self.profile.environment
-        threads = units.counted(environment.threads, "thread")
-        return self.profile.path.name, environment.device, environment.target, threads
+        return self.profile.path.name, *self.profile.environment.title
+
+    def _headlines(self) -> list[Headline]:
+        return descriptions.run_headlines(self.profile.totals, self.profile.environment.simulated)
 
 
 def _why_no_kernels(case: CaseResult) -> Content:

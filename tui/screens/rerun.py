@@ -28,6 +28,7 @@ from stridewise.tui.themes import BAD, COMPUTE, DOUBTFUL, MUTED
 # The dialog's frame, padding and scroll bar.
 _FRAME_WIDTH = 8
 _TUNING = "Searching schedules, for about 30 s…"
+_SIMULATING = "Compiling, simulating and verifying…"
 _RUNNING = "Compiling, verifying and timing…"
 
 
@@ -49,7 +50,8 @@ class RerunScreen(ModalScreen[None]):
             dialog.border_subtitle = "esc stops it"
             yield Static(plain(f"$ {shell_line(self._tuning or self._arguments)}", COMPUTE))
             # No spinner: drawing one would take time from the kernels that are being timed.
-            yield Static(plain(_TUNING if self._tuning else _RUNNING, MUTED), id="outcome")
+            running = _SIMULATING if self._case.simulated else _RUNNING
+            yield Static(plain(_TUNING if self._tuning else running, MUTED), id="outcome")
             yield Static(id="output")
 
     def on_mount(self) -> None:
@@ -81,7 +83,7 @@ class RerunScreen(ModalScreen[None]):
     def _outcome(self, again: Profile) -> Iterator[Content]:
         pair = compare_case(self._case, again.cases[0], self._environment, again.environment)
         old, new = (
-            units.duration(case.median_us) if case.status == "ok" else case.status
+            units.duration(case.median_us) if case.median_us else case.status
             for case in (pair.before, pair.after)
         )
         verdict = plain(pair.verdict, STYLE_OF_VERDICT.get(pair.verdict, ""))

@@ -9,6 +9,7 @@ from textual.content import Content
 from stridewise.passes.artifact import Dispatch
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
+from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.results import CaseResult, Timing
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
@@ -32,6 +33,7 @@ class KernelRow:
     largest_share: float
     roof: Roof | None
     roofline: float | None
+    counters: Counters | None = None
 
     @property
     def is_copy(self) -> bool:
@@ -88,6 +90,7 @@ def kernel_rows(case: CaseResult) -> list[KernelRow]:
             largest,
             k.roof,
             k.roofline if timed else None,
+            k.counters,
         )
         for launch, (k, share) in enumerate(zip(case.kernels, shares), start=1)
     ]
@@ -113,7 +116,8 @@ def _subtotal(rows: Sequence[KernelRow]) -> tuple[float, Content]:
 
 def _words(row: KernelRow) -> str:
     d = row.dispatch
-    return " ".join(filter(None, (d.name, d.kind, d.module, d.source, row.shapes, row.layouts)))
+    words = (d.name, d.kind, d.module, d.source, row.shapes, row.layouts, row.counters)
+    return " ".join(str(word) for word in words if word)
 
 
 KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(

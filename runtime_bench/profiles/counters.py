@@ -1,0 +1,66 @@
+"""What the simulator counted in one launch, and what that says about the kernel."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+from stridewise.runtime_bench.profiles.units import counted
+
+_SECTOR_BYTES = 32
+_NOTABLE_SHARING = 1.1
+
+
+@dataclass(frozen=True)
+class Counters:
+    instructions: int = 0
+    matrix_instructions: int = 0
+    # What the threads asked of global memory, and the sectors that it took to serve them.
+    global_bytes: int = 0
+    global_sectors: int = 0
+    shared_wavefronts: int = 0
+    # The wavefronts beyond the fewest possible.
+    bank_conflicts: int = 0
+
+    @classmethod
+    def of(cls, simulated: object) -> Self:
+        """From the simulator's own, which profiles are read without."""
+        return cls(*(int(getattr(simulated, field.name)) for field in fields(cls)))
+
+    @property
+    def sector_use(self) -> float | None:
+        """Above 1 where the threads of a warp ask for the same bytes."""
+        touched = _SECTOR_BYTES * self.global_sectors
+        return self.global_bytes / touched if touched > 0 else None
+
+    @property
+    def conflict_ways(self) -> float | None:
+        """The wavefronts of an average access to shared memory, over the fewest possible."""
+        fewest = self.shared_wavefronts - self.bank_conflicts
+        return self.shared_wavefronts / fewest if fewest > 0 else None
+
+    @property
+    def on_sectors(self) -> str | None:
+        if (use := self.sector_use) is None:
+            return None
+        if use >= _NOTABLE_SHARING:
+            return f"uses each sector {_brief(use)} times over"
+        return f"uses {min(use, 1):.0%} of each sector"
+
+    @property
+    def on_banks(self) -> str | None:
+        if (ways := self.conflict_ways) is None:
+            return None
+        if not self.bank_conflicts:
+            return "no bank conflicts"
+        return "few bank conflicts" if _brief(ways) == "1" else f"{_brief(ways)}-way bank conflicts"
+
+    @property
+    def on_instructions(self) -> str:
+        matrix = f"{self.matrix_instructions:,}" if self.matrix_instructions else "none"
+        return f"{counted(self.instructions, 'instruction')}, {matrix} on the matrix units"
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, (self.on_sectors, self.on_banks, self.on_instructions)))
+
+
+def _brief(ratio: float) -> str:
+    return f"{round(ratio, 1):g}"
