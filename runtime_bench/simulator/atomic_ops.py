@@ -30,7 +30,10 @@ _WORDS = ("u32", "s32", "u64", "s64")
 _UPDATES: dict[str, tuple[_Update, tuple[str, ...]]] = {
     **{name: (function, ("b32", "b64")) for name, function in LOGIC.items()},
     "exch": (lambda old, new: new, ("b32", "b64")),
-    "cas": (lambda old, expected, new: np.where(old == expected, new, old), ("b16", "b32", "b64")),
+    "cas": (
+        lambda old, guess, new: np.asarray(np.where(old == guess, new, old)),
+        ("b16", "b32", "b64"),
+    ),
     "add": (np.add, (*_WORDS, *FLOATS)),
     "min": (np.minimum, (*_WORDS, *HALVES)),
     "max": (np.maximum, (*_WORDS, *HALVES)),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -85,13 +85,14 @@ class Op:
 
 
 Builder: TypeAlias = Callable[["Decoder"], Action]
+_Builder = TypeVar("_Builder", bound=Builder)
 _BUILDERS: dict[str, list[tuple[Sequence[str], Builder]]] = {}
 
 
-def instruction(*names: str, having: Sequence[str] = ()) -> Callable[[Builder], Builder]:
+def instruction(*names: str, having: Sequence[str] = ()) -> Callable[[_Builder], _Builder]:
     """Registers a builder. With `having`, it is for the forms with one of those modifiers."""
 
-    def register(builder: Builder) -> Builder:
+    def register(builder: _Builder) -> _Builder:
         for name in names:
             _BUILDERS.setdefault(name, []).append((having, builder))
             _BUILDERS[name].sort(key=lambda entry: not entry[0])

@@ -23,7 +23,7 @@ ELEMENT_BITS = {
 
 
 def elements(raw: Array, name: str) -> Array:
-    """The numbers packed along the last axis. Integers become f32, in which their sums are exact."""
+    """The numbers packed along the last axis. Integers become f32, where their sums are exact."""
     if name in ("s8", "u8"):
         return raw.view(DTYPES[name]).astype(np.float32)
     return floats.decode(raw.view(UNSIGNED[ELEMENT_BITS[name]]), name)

@@ -25,7 +25,7 @@ class GlobalMemory:
 
     def fetch(self, request: Request) -> Array:
         """A load that is not counted."""
-        values = None
+        values: Array | None = None
         for region, part in self._by_region(request):
             if region.stored_to:
                 self.races.read(region, part)

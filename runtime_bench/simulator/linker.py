@@ -1,4 +1,4 @@
-"""Makes one flat list of instructions of a kernel: resolves names, places variables, inlines calls."""
+"""Flattens a kernel into one list of instructions: names resolved, calls inlined."""
 
 import re
 from collections import ChainMap

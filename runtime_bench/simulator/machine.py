@@ -68,6 +68,10 @@ class Held:
     def value(self) -> Array:
         return self.fragments[self.position]
 
+    def over(self, value: Array) -> "Held":
+        """The same hold on other bits."""
+        return Held(self.machine, self.groups, self.line, [value], 0, self.role)
+
     def check(self, verb: str) -> None:
         forbid(
             self.groups > self.machine.products.finished,
@@ -132,14 +136,18 @@ class Machine:
         self.unfenced.add(index)
         if isinstance(old, Held):
             old.check("overwrites")
-            self.move(index, value)
+            self.move(index, value, fenced=False)
         elif self.partial and not self.transient[index]:
             self.registers[index] = np.where(self.active, value, old)
         else:
             self.registers[index] = value
 
-    def move(self, index: int, value: Array | Held) -> None:
-        """A plain copy, which ptxas removes: it passes a wgmma's hold on and does not break it."""
+    def move(self, index: int, value: Array | Held, fenced: bool) -> None:
+        """A write that a wgmma's hold on the register does not forbid."""
+        if fenced:
+            self.unfenced.discard(index)
+        else:
+            self.unfenced.add(index)
         if self.partial and not self.transient[index]:
             value = self._merged(value, self.registers[index])
         self.registers[index] = value

@@ -1,4 +1,8 @@
-"""Moves between registers, and between the kinds of address."""
+"""Moves between registers, and between the kinds of address.
+
+A mov only renames bits, and ptxas removes those that LLVM puts around a wgmma in flight. So it
+passes on the wgmma's hold on a register, and the lack of a wgmma.fence, without raising.
+"""
 
 import numpy as np
 
@@ -11,9 +15,9 @@ from stridewise.runtime_bench.simulator.decoder import (
     width,
 )
 from stridewise.runtime_bench.simulator.floats import join, split
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Fault, uniform
-from stridewise.runtime_bench.simulator.machine import Machine
-from stridewise.runtime_bench.simulator.operands import Group, Operand, Register
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, uniform
+from stridewise.runtime_bench.simulator.machine import Held, Machine
+from stridewise.runtime_bench.simulator.operands import Operand, Register
 from stridewise.runtime_bench.simulator.spaces import WINDOW, WINDOWS
 
 _SPACES = ("global", "const", "param", "local", "shared", "shared::cta")
@@ -22,28 +26,36 @@ _SPACES = ("global", "const", "param", "local", "shared", "shared::cta")
 @instruction("mov")
 def _move(d: Decoder) -> Run:
     scalar = d.need("pred", *BITS, *INTEGERS, "f32", "f64")
-    result, origin = d.exactly(2)
-    if len(d.items(origin)) > 1:
-        sources = [d.source(item, _part(scalar, origin, d)) for item in d.items(origin)]
-        sink = d.sink(result, scalar)
-        return lambda machine: sink(machine, join([source(machine) for source in sources]))
-    if isinstance(result, Group) and len(result.items) > 1:
-        source = d.source(origin, scalar)
-        sinks = [d.sink(item, _part(scalar, result, d)) for item in result.items]
+    results, origins = (d.items(operand) for operand in d.exactly(2))
+    count, bits = len(results) * len(origins), width(scalar)
+    if count == 1:
+        return _copy(d, scalar, results[0], origins[0])
+    if scalar not in BITS or max(len(results), len(origins)) != count or bits / count % 8:
+        raise Fault(f"a .{scalar} does not split into these parts")
+    sources = [d.source(origin, f"b{bits // len(origins)}") for origin in origins]
+    indices = [origin.index if isinstance(origin, Register) else None for origin in origins]
+    targets = {
+        place: d.register(result, bits // len(results)).index
+        for place, result in enumerate(results)
+        if result is not None
+    }
+    d.op.writes += targets.values()
 
-        def unpack(machine: Machine) -> None:
-            for sink, part in zip(sinks, split(source(machine), len(sinks))):
-                sink(machine, part)
+    def regroup(machine: Machine) -> None:
+        held: list[Held] = []
+        values: list[Array] = []
+        for source, index in zip(sources, indices):
+            if index is not None and isinstance(register := machine.registers[index], Held):
+                held.append(register)
+                values.append(register.value)
+            else:
+                values.append(source(machine))
+        parts = [join(values)] if len(values) > 1 else split(values[0], count)
+        fenced = machine.unfenced.isdisjoint(indices)
+        for place, to in targets.items():
+            machine.move(to, held[0].over(parts[place]) if held else parts[place], fenced)
 
-        return unpack
-    return _copy(d, scalar, result, d.items(origin)[0])
-
-
-def _part(scalar: str, vector: Operand, d: Decoder) -> str:
-    count = len(d.items(vector))
-    if scalar not in BITS or count not in (2, 4) or width(scalar) < 8 * count:
-        raise Fault(f"a .{scalar} has no {count} parts")
-    return f"b{width(scalar) // count}"
+    return regroup
 
 
 def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
@@ -53,15 +65,7 @@ def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
     d.op.writes.append(to)
     if isinstance(origin, Register) and origin.bits == bits and not origin.negated:
         index = origin.index
-
-        def copy(machine: Machine) -> None:
-            machine.move(to, machine.registers[index])
-            if index in machine.unfenced:
-                machine.unfenced.add(to)
-            else:
-                machine.unfenced.discard(to)
-
-        return copy
+        return lambda m: m.move(to, m.registers[index], index not in m.unfenced)
 
     def constant(machine: Machine) -> None:
         machine.write(to, source(machine).view(UNSIGNED[bits]))

@@ -43,7 +43,8 @@ def place(arrays: dict[int, Array], stored_to: set[int]) -> tuple[list[Region], 
     """The regions, and the address of each array. Arrays go by their argument's number."""
     spans = {number: _span(array) for number, array in arrays.items()}
     owners = {number: _span(_owner(array)) for number, array in arrays.items()}
-    regions, addresses, base = [], {}, _ALLOCATIONS_START
+    addresses: dict[int, int] = {}
+    regions, base = [], _ALLOCATIONS_START
     for low, high in _merged(owners.values()):
         shift = base - low
         inside = [n for n, (start, end) in owners.items() if low <= start and end <= high]
@@ -57,7 +58,7 @@ def place(arrays: dict[int, Array], stored_to: set[int]) -> tuple[list[Region], 
                 Region(
                     " and ".join(f"argument {number}" for number in members),
                     start + shift,
-                    np.frombuffer((ctypes.c_uint8 * (end - start)).from_address(start), np.uint8),
+                    np.ctypeslib.as_array((ctypes.c_uint8 * (end - start)).from_address(start)),
                     [(first + shift, last + shift) for first, last in writable],
                     not stored_to.isdisjoint(members),
                 )

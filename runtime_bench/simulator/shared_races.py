@@ -49,6 +49,11 @@ class SharedRaces:
     Most kernels use the same addresses in every block. While they do, one block stands for all.
     """
 
+    last_read: Array
+    # For each cell and warp: when it last read, and with which lane.
+    read_at: Array
+    reader: Array
+
     def __init__(self, clocks: Clocks, shape: tuple[int, int], size: int) -> None:
         self.clocks, self.shape, self.size = clocks, shape, size
         self.rows, self.cell = 1, CHUNK
@@ -86,11 +91,11 @@ class SharedRaces:
         if times.max() > self.clocks.lowest_floor:
             racing = self._unordered_writes(touch, times, kind == Write.STRONG)
             if racing.any():
-                changed = changes() if self.rows > 1 else changes().any(axis=0, keepdims=True)
+                changed = changes() if self.rows > 1 else np.atleast_2d(changes().any(axis=0))
                 racing &= changed[touch.blocks, touch.threads] | (times >= _IN_FLIGHT)
                 self._forbid_after_write(touch, racing, "overwrites")
         if self.products_in_flight:
-            busy = self.products[touch.cells].any(axis=1)
+            busy = np.asarray(self.products[touch.cells].any(axis=1))
             if busy.any():
                 raise self._fault(touch[busy], "overwrites {}, which a wgmma in flight still reads")
         if self.last_read[touch.cells].max() > self.clocks.lowest_floor:
@@ -226,10 +231,9 @@ class SharedRaces:
 
     def _forget_reads(self) -> None:
         cells = len(self.written_at)
-        self.last_read: Array = np.zeros(cells, np.int32)
-        # For each cell and warp: when it last read, and with which lane.
-        self.read_at: Array = np.zeros(cells * self.warps, np.int32)
-        self.reader: Array = np.zeros(cells * self.warps, np.int8)
+        self.last_read = np.zeros(cells, np.int32)
+        self.read_at = np.zeros(cells * self.warps, np.int32)
+        self.reader = np.zeros(cells * self.warps, np.int8)
 
     def _fault(self, touch: _Touch, problem: str) -> Fault:
         place = f"shared memory at {int(touch.cells[0]) * self.cell % self.size:#x}"

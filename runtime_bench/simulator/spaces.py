@@ -14,7 +14,7 @@ WINDOWS = {"shared": 1 << 44, "local": 1 << 45}
 
 @dataclass(frozen=True)
 class Request:
-    """One instruction's access. Addresses and mask have one shape, with a column for each thread."""
+    """One instruction's access. Addresses and mask have one shape, a column for each thread."""
 
     addresses: Array
     mask: Mask

@@ -176,9 +176,8 @@ class _Product:
             is_operand = isinstance(register, Held) and register.role is None
             value = register.value if isinstance(register, Held) and is_operand else register
             values.append(value.view(UNSIGNED[32]))
-            machine.move(
-                index, Held(machine, machine.products.open, machine.line, values[-1:], 0, None)
-            )
+            held = Held(machine, machine.products.open, machine.line, values[-1:], 0, None)
+            machine.move(index, held, fenced=True)
         matrix = fragments.operand(values, machine.threads, 16, self.left)
         groups = machine.threads // WARPGROUP
         return matrix[:, : 4 * groups].reshape(len(matrix), groups, _ROWS, -1)
@@ -201,7 +200,7 @@ class _Product:
 
     @staticmethod
     def _descriptors(machine: Machine, source: Source) -> tuple[Array, Array]:
-        """That of each warpgroup, and whether it takes part. One that does not borrows another's."""
+        """That of each warpgroup, and whether it takes part. An idle one borrows another's."""
         values, taking_part = source(machine), _of_groups(machine, machine.active)
         if values.shape[1] > 1:
             firsts = values[:, ::WARPGROUP].repeat(WARPGROUP, axis=1)[:, : machine.threads]
