@@ -50,6 +50,8 @@ def test_only_f32_results_of_a_kernel_that_uses_it_get_its_bound():
     assert verify([near], [exact], tf32=True).fault
     depthwise = sw.ConvSignature((1, 4, 6, 6), (4, 1, 3, 3), groups=4)
     assert not uses_tf32(sw.compile(depthwise, target="cuda:sm_80", tf32=True).artifact)
+    halves = invoke("run", WORDS, "--dtype", "f16", "--tf32", "--device", "cuda-sim").stdout
+    assert "1 ok" in halves and "TF32" not in halves
 
 
 def test_it_changes_nothing_on_the_cpu(tmp_path):

@@ -12,7 +12,7 @@ import torch
 
 from stridewise.errors import UnsupportedError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import Manifest
+from stridewise.passes.artifact import Dispatch, Manifest
 from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
@@ -117,7 +117,7 @@ def measure(
         kernels=tuple(map(KernelResult, manifest.dispatches)),
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
-        tf32=allows_tf32(manifest.options),
+        tf32=allows_tf32(manifest.options) and any(map(_is_f32_product, manifest.dispatches)),
     )
     if isinstance(session, SimulatedSession):
         if not expected:
@@ -152,6 +152,10 @@ def measure(
         for dispatch, samples in zip(manifest.dispatches, times)
     )
     return replace(case, timings=timings, kernels=kernels)
+
+
+def _is_f32_product(dispatch: Dispatch) -> bool:
+    return bool(dispatch.schedule) and dispatch.operands[0].dtype == "float32"
 
 
 def _thinned(samples: list[float]) -> list[float]:

@@ -101,7 +101,7 @@ class CaseResult:
     device: str | None = None
     # Whether it ran on the simulated card, which times nothing.
     simulated: bool = False
-    # Whether f32 products were allowed TF32, ours and torch's alike.
+    # Whether it has f32 products that were allowed TF32, ours and torch's alike.
     tf32: bool = False
 
     @property

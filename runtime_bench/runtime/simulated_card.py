@@ -17,7 +17,6 @@ Triple = tuple[int, int, int]
 
 # All ones is a NaN in every floating-point type.
 _POISON = 0xFF
-_ALIGNMENT = 256
 _SHARED_BYTES_UNASKED = 48 * 1024
 
 
@@ -28,10 +27,10 @@ class Memory:
         self._allocations: dict[int, Bytes] = {}
 
     def allocate(self, nbytes: int) -> int:
-        room = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
-        skipped = -room.ctypes.data % _ALIGNMENT
-        self._allocations[address := room.ctypes.data + skipped] = room[skipped:][:nbytes]
-        return int(address)
+        # The simulator aligns an array that owns its data, as a card would an allocation.
+        allocation = np.full(nbytes, _POISON, np.uint8)
+        self._allocations[address := int(allocation.ctypes.data)] = allocation
+        return address
 
     def register(self, address: int, nbytes: int) -> None:
         """Host memory, such as a binary's constants, becomes visible to the card."""

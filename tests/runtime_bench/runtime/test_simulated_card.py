@@ -53,6 +53,14 @@ def test_a_profile_has_counters_and_no_times(kernel):
     assert str(profile).startswith("simulated sm_80, cuda:sm_80, not timed")
 
 
+def test_buffers_are_aligned_as_on_a_card():
+    x = torch.randn(4096)
+    kernel = sw.compile(torch.nn.ReLU(), (x,), device="cuda-sim")
+    for _ in range(4):
+        (launch,) = sw.profile(kernel).cases[0].kernels
+        assert (launch.counters.global_bytes, launch.counters.global_sectors) == (32768, 1024)
+
+
 def test_it_is_sm_90_unasked_and_is_never_taken_for_a_card(kernel):
     assert is_right(kernel)
     for name in None, "cuda", "auto":
