@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -48,9 +48,10 @@ def torch_peer(
         backend = "stridewise" if way == COMPILE else INDUCTOR
         module = cast(Any, torch.compile(module, backend=backend, dynamic=False, options=options))
     frozen = way == INDUCTOR and isinstance(subject, Model)
-    ours = session.manifest.options
-    with torch.no_grad(), fair_torch(ours), _freezing() if frozen else nullcontext():
-        require_right(expected.judge(tensors_in(module(*inputs)), allows_tf32(ours)))
+    with torch.no_grad(), torch_beside(session), _freezing() if frozen else nullcontext():
+        require_right(
+            expected.judge(tensors_in(module(*inputs)), allows_tf32(session.manifest.options))
+        )
         if way == EAGER:
             return eager_peer(session, subject, inputs)
     if isinstance(session, TorchGpuSession):
@@ -108,11 +109,16 @@ def eager_peer(
 ) -> dict[str, Call]:
     """The call, which has been tried once, under the name that says where it runs."""
     if isinstance(session, TorchGpuSession):
-        with fair_torch(session.manifest.options):
+        with torch_beside(session):
             return {EAGER: _waiting(session, signature.baseline, inputs)}
     call = signature.baseline(*inputs)
     call()
     return {EAGER_ON_CPU if isinstance(session, GpuSession) else EAGER: call}
+
+
+def torch_beside(session: Session) -> AbstractContextManager[None]:
+    on_card = isinstance(session, TorchGpuSession)
+    return fair_torch(session.manifest.options) if on_card else nullcontext()
 
 
 @contextmanager
@@ -125,6 +131,3 @@ def fair_torch(options: Options) -> Iterator[None]:
             yield
     finally:
         cudnn.benchmark = before
-
-
-best_exact_cudnn = partial(fair_torch, Options())

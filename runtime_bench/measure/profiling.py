@@ -24,7 +24,7 @@ from stridewise.runtime_bench.measure.expectation import (
     stored_expectation,
 )
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
-from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, fair_torch, torch_peer
+from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, torch_beside, torch_peer
 from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
@@ -133,7 +133,7 @@ def measure(
     on_torch_gpu = isinstance(session, TorchGpuSession)
     # A pause would also let a GPU lower its clocks.
     pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= ON_TORCHS_THREADS)
-    with session.lock, torch.no_grad(), fair_torch(manifest.options):
+    with session.lock, torch.no_grad(), torch_beside(session):
         with session.watching(effort.most_calls) as watched:
             timings = time_in_rounds(calls, effort, pause)
         if watched:

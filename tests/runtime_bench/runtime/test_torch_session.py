@@ -1,6 +1,7 @@
 """The CUDA and HIP code against stand-ins: IREE's CPU driver, and a made-up torch.cuda."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -72,11 +73,15 @@ def test_timed_calls_rotate_through_more_than_the_cache(kernel, monkeypatch):
     assert (len(set(seen)) - 1) * sum(tensor.nbytes for tensor in inputs) >= 4096
 
 
-def test_measuring_keeps_tf32_off_and_deals_out_the_profilers_launches(kernel, monkeypatch):
+@pytest.mark.parametrize("tf32", [False, True])
+def test_measuring_gives_torch_our_tf32_and_deals_out_the_launches(kernel, monkeypatch, tf32):
+    options = Options(tf32_convs=tf32, tf32_matmuls=tf32)
+    kernel.session.manifest = replace(kernel.session.manifest, options=options)
     names, settings = [dispatch.name for dispatch in kernel.dispatches], []
 
     def trace(call, calls):
-        settings.append((torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark))
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        settings.append((cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark))
         return [("Memset (Device)", 9.0), *((n, i + 1.0) for i, n in enumerate(names))] * calls
 
     monkeypatch.setattr(torch_session, "trace_device", trace)
@@ -86,7 +91,7 @@ def test_measuring_keeps_tf32_off_and_deals_out_the_profilers_launches(kernel, m
     assert (case.status, set(case.timings)) == ("ok", {"direct", "eager"})
     assert [k.median_us for k in case.kernels] == [i + 1.0 for i in range(len(names))]
     assert case.transfer_us > 0
-    assert settings == [(False, True)]
+    assert settings == [(tf32, tf32, True)]
     assert torch.backends.cudnn.allow_tf32
 
 
