@@ -75,6 +75,7 @@ def _atomic(d: Decoder) -> Run:
                 _apply(target, update, values, before)
         for number, sink in enumerate(sinks):
             sink(machine, before[:, number].reshape(machine.shape))
+        machine.stores += 1
         machine.polled |= returns
         if order in ("release", "acq_rel"):
             machine.clocks.release(machine.mask)

@@ -9,6 +9,7 @@ from stridewise.runtime_bench.simulator.bit_ops import LOGIC
 from stridewise.runtime_bench.simulator.decoder import (
     BITS,
     FLOATS,
+    HALVES,
     INTEGERS,
     Decoder,
     Run,
@@ -88,7 +89,7 @@ def _set_predicate(d: Decoder) -> Run:
 
 @instruction("set")
 def _set_value(d: Decoder) -> Run:
-    result = d.need("u16", "s16", "u32", "s32", "f32", *FLOATS[2:])
+    result = d.need("u16", "s16", "u32", "s32", "f32", *HALVES)
     scalar = d.need(*BITS, *INTEGERS, *FLOATS)
     compare, sink = _comparison(d, scalar, False), d.sink(d.operands[0], result)
     if result in FLOATS:

@@ -38,6 +38,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     # numpy computes in none of these, so they travel as their bits.
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), UNSIGNED[16]),
     **dict.fromkeys(("f16x2", "bf16x2", "tf32", "u16x2", "s16x2"), UNSIGNED[32]),
+    "f32x2": UNSIGNED[64],
 }
 
 

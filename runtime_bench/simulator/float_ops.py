@@ -5,12 +5,20 @@ from collections.abc import Callable
 import numpy as np
 
 from stridewise.runtime_bench.simulator import exact, floats
-from stridewise.runtime_bench.simulator.decoder import FLOATS, Decoder, Run, instruction, width
+from stridewise.runtime_bench.simulator.decoder import (
+    FLOATS,
+    HALVES,
+    Decoder,
+    Run,
+    instruction,
+    width,
+)
 from stridewise.runtime_bench.simulator.floats import ROUNDINGS
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array
 
 Function = Callable[..., Array]
 
+_ARITHMETIC_TYPES = (*FLOATS, "f32x2")
 _NEAREST: dict[str, Function] = {
     "add": np.add,
     "sub": np.subtract,
@@ -36,11 +44,18 @@ def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str
     clamp = d.take("sat", "relu") if d.name in ("add", "sub", "mul", "fma", "mad") else None
     if name == "bf16":
         d.since(90 if d.name in ("add", "sub", "mul", "ex2", "tanh") else 80)
-    if name in ("f32", "f64") and rounding == "rn" and not (flushes or clamp):
+    if scalar == "f32x2":
+        d.since(100)
+    # From sm_100, all operands of an f32 sum but the last may be halves.
+    half = d.take("f16", "bf16") if scalar == "f32" and d.name in ("add", "sub", "fma") else None
+    if half:
+        d.since(100)
+    elif scalar in ("f32", "f64") and rounding == "rn" and not (flushes or clamp):
         return d.compute(function, scalar, *[scalar] * arity)
+    names = [*[half or name] * (arity - 1), name]
 
     def one(*operands: Array) -> Array:
-        values = [floats.decode(operand, name) for operand in operands]
+        values = list(map(floats.decode, operands, names))
         result = function(*([floats.flush(v, name) for v in values] if flushes else values))
         if clamp:
             result = floats.saturate(result) if clamp == "sat" else floats.rectify(result)
@@ -52,17 +67,19 @@ def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str
     def pair(*operands: Array) -> Array:
         return floats.join([one(*part) for part in zip(*(floats.split(x, 2) for x in operands))])
 
-    return d.compute(one if name == scalar else pair, scalar, *[scalar] * arity)
+    if name == scalar:
+        return d.compute(one, scalar, *names)
+    return d.compute(pair, scalar, *[scalar] * arity)
 
 
 def _in_f64(function: Function) -> Function:
     return lambda *values: function(*(value.astype(np.float64) for value in values))
 
 
-@instruction("add", "sub", "mul", having=FLOATS)
+@instruction("add", "sub", "mul", having=_ARITHMETIC_TYPES)
 def _arithmetic(d: Decoder) -> Run:
-    scalar = d.need(*FLOATS)
-    rounding = (d.take(*ROUNDINGS) if scalar in ("f32", "f64") else d.take("rn")) or "rn"
+    scalar = d.need(*_ARITHMETIC_TYPES)
+    rounding = (d.take("rn") if scalar in HALVES else d.take(*ROUNDINGS)) or "rn"
     if rounding == "rn":
         # For halves, f32 has so many more bits that rounding twice is harmless.
         return _lift(d, scalar, _NEAREST[d.name], 2)
@@ -73,14 +90,14 @@ def _arithmetic(d: Decoder) -> Run:
     return _lift(d, scalar, _in_f64(function), 2, rounding)
 
 
-@instruction("fma", "mad", having=FLOATS)
+@instruction("fma", "mad", having=_ARITHMETIC_TYPES)
 def _fused(d: Decoder) -> Run:
-    scalar = d.need(*FLOATS)
-    rounding = d.need(*ROUNDINGS) if scalar in ("f32", "f64") else d.need("rn")
+    scalar = d.need(*_ARITHMETIC_TYPES)
+    rounding = d.need("rn") if scalar in HALVES else d.need(*ROUNDINGS)
     if scalar == "f64":
         nearest = rounding == "rn"
         return _lift(d, scalar, exact.fma64 if nearest else exact.by_fractions("fma", rounding), 3)
-    if scalar == "f32" and rounding == "rn":
+    if scalar not in HALVES and rounding == "rn":
         return _lift(d, scalar, exact.fma32, 3)
     return _lift(d, scalar, _in_f64(lambda a, b, c: exact.odd_sum(a * b, c, rounding)), 3, rounding)
 
@@ -106,7 +123,7 @@ def _divide_approximately(a: Array, b: Array) -> Array:
 @instruction(*_APPROXIMATED)
 def _transcendental(d: Decoder) -> Run:
     d.need("approx")
-    others = {"ex2": FLOATS[2:], "tanh": FLOATS[2:], "rsqrt": ("f64",)}.get(d.name, ())
+    others = {"ex2": HALVES, "tanh": HALVES, "rsqrt": ("f64",)}.get(d.name, ())
     function = _APPROXIMATED[d.name]
     return _lift(
         d, d.need("f32", *others), lambda a: function(a.astype(np.float64)).astype(a.dtype), 1

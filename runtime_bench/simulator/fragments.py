@@ -62,9 +62,10 @@ def from_sums(sums: Array, name: str) -> Array:
     return registers.reshape(-1, blocks, warps * WARP).view(UNSIGNED[8 * raw.itemsize])
 
 
-def accumulate(product: Array, sums: Array | None, name: str, saturates: bool) -> Array:
+def accumulate(product: Array, sums: Array, name: str, saturates: bool) -> Array:
     if name == "s32":
-        total = product.astype(np.int64) + (0 if sums is None else sums)
+        total = product.astype(np.int64) + sums
         return np.asarray(np.clip(total, -(2**31), 2**31 - 1) if saturates else total, np.int32)
-    total = product if sums is None else product + sums
+    # The product is the caller's to give away, and a new array of this size costs page faults.
+    total = np.add(product, sums, out=product if len(product) >= len(sums) else None)
     return total.astype(np.float16).astype(np.float32) if name == "f16" else total

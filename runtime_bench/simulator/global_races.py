@@ -60,6 +60,9 @@ class GlobalRaces:
         racing = self._racing(stamps, earlier)
         if racing.any():
             racing &= changes().repeat(request.size // self.cell)
+            # In IREE's scans one thread clears the result, and then all threads store it. That
+            # thread replaces its own value too, so every order ends the same.
+            racing &= ~np.isin(cells, cells[(stamps ^ earlier) & _WHO == 0])
             self._forbid(region, cells, stamps, earlier, racing, "overwrites", "wrote")
         written[cells] = stamps
         overlapping = bool((written[cells] != stamps).any())

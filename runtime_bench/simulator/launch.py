@@ -45,20 +45,23 @@ def launch(
     blocks: Sequence[int] | None = None,
     by_line: dict[int, Counters] | None = None,
     loop_limit: int = 1 << 21,
+    fence_copies: bool = False,
 ) -> Counters:
     """Runs the kernel `name`, and returns what it did. Raises `SimulationError` where it is wrong.
 
     An argument is a contiguous array, which stands for device memory and is changed in place, or a
     number, which takes its parameter's type. `shared_bytes` is the dynamic shared memory.
     `blocks` runs only the blocks of those linear numbers. The counters of each PTX line that ran
-    are added to `by_line`. A block whose loops turn more than `loop_limit` times is endless.
+    are added to `by_line`. Loops that turn more than `loop_limit` times are endless.
+    With `fence_copies`, a wgmma needs a proxy fence after cp.async too, as the manual says.
     """
     program = load(ptx, name)
     grid, block, shared_bytes = _triple("grid", grid), _triple("block", block), int(shared_bytes)
     _check_limits(program, grid, block, shared_bytes)
     numbers = _block_numbers(grid, blocks)
-    memories = _bind(program, arguments, shared_bytes, len(numbers))
-    tallies = [[0] * len(Counters()) for _ in program.ops]
+    memories = _bind(program, arguments, shared_bytes, len(numbers), fence_copies)
+    nothing = list(Counters().values())
+    tallies = [nothing.copy() for _ in program.ops]
     held = memories.shared_end + memories.local_bytes * prod(block)
     most = max(1, min(_BATCH_THREADS // max(prod(block), 32), _BATCH_BYTES // held))
     with np.errstate(all="ignore"):
@@ -118,7 +121,9 @@ def _block_numbers(grid: tuple[int, ...], blocks: Sequence[int] | None) -> Array
     return np.array(blocks, np.int64)
 
 
-def _bind(program: Program, arguments: Sequence[Argument], shared: int, blocks: int) -> Memories:
+def _bind(
+    program: Program, arguments: Sequence[Argument], shared: int, blocks: int, fence_copies: bool
+) -> Memories:
     linked = program.linked
     if len(arguments) != len(linked.parameters):
         raise InvalidValueError(
@@ -147,6 +152,7 @@ def _bind(program: Program, arguments: Sequence[Argument], shared: int, blocks: 
         program.smallest_store,
         linked.dynamic_shared_start + shared if shared else linked.static_shared_end,
         linked.local_bytes,
+        fence_copies,
     )
 
 

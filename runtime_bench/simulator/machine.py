@@ -37,6 +37,7 @@ class Memories:
     smallest_store: int
     shared_end: int
     local_bytes: int
+    fence_copies: bool
 
 
 class Fragments(Protocol):
@@ -98,6 +99,8 @@ class Machine:
         """Whether threads outside the mask will go on, and so must keep their registers."""
         self.line = 0
         self.tally: list[int] = []
+        self.stores = 0
+        """How many instructions have stored registers to memory."""
         self.polled = False
         """Whether the running threads looked at memory in a way that may be a wait for others."""
         self.clocks = Clocks(memories.history, batch.first, *self.shape)
@@ -107,10 +110,9 @@ class Machine:
         """The registers that the running threads wrote since their last wgmma.fence."""
         self.ever_fenced = np.zeros((1, 1), bool)
         races = GlobalRaces(self.clocks, self.shape, memories.smallest_store)
-        self.global_memory = GlobalMemory(memories.regions + memories.constants, races, True)
-        self.constant_memory = GlobalMemory(
-            [*memories.constants, memories.parameters], races, False
-        )
+        constants = [*memories.constants, memories.parameters]
+        self.global_memory = GlobalMemory(memories.regions + constants, races, counted=True)
+        self.constant_memory = GlobalMemory(constants, races, counted=False)
 
     @cached_property
     def shared(self) -> SharedMemory:

@@ -157,6 +157,7 @@ def _store(d: Decoder) -> Run:
         items = join([source(machine) for source in sources])
         for space, request in ask(machine):
             space.store(request, items.view(request.item))
+        machine.stores += 1
         if releases:
             machine.clocks.release(machine.mask)
 

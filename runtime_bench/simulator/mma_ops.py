@@ -137,6 +137,7 @@ def _store_matrices(d: Decoder) -> Run:
             lanes = spread(source(machine), machine.shape)
             matrices[:, :, number] = lanes.reshape(machine.blocks, -1, WARP)
         matrices = _transpose(matrices) if transposed else matrices
+        machine.stores += 1
         machine.shared.store(asked, matrices.view(asked.item).reshape(machine.shape))
         machine.clocks.sync_warps(machine.mask)
 

@@ -1,5 +1,7 @@
 """Runs a batch of blocks to its end. Threads part at branches, and meet again where they can."""
 
+from typing import Any
+
 import numpy as np
 
 from stridewise.errors import SimulationError
@@ -10,6 +12,8 @@ from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, compact
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.program import Program
 
+_TURNS_BETWEEN_LOOKS = 1024
+
 
 class Scheduler:
     def __init__(
@@ -17,6 +21,7 @@ class Scheduler:
     ) -> None:
         self.program, self.machine, self.tallies = program, machine, tallies
         self.loop_limit, self.turns = loop_limit, 0
+        self.last_look: tuple[int, list[Any]] = 0, []
         self.barriers = Barriers(machine)
         self.ready: dict[int, Path] = {}
         self.parked: dict[int, Path] = {}
@@ -138,7 +143,19 @@ class Scheduler:
         self.turns += 1
         if self.turns > self.loop_limit:
             raise Fault(f"endless loop: the kernel has gone round {self.loop_limit} times")
+        if self.turns % _TURNS_BETWEEN_LOOKS <= 1 < self.turns:
+            self._forbid_standstill()
         return True
+
+    def _forbid_standstill(self) -> None:
+        """Finds a wait for what can never come long before the limit would."""
+        machine = self.machine
+        if self.ready or self.polling or self.barriers.waiting:
+            return
+        state: list[Any] = [self.position, machine.stores, machine.active, *machine.registers]
+        (turn, before), self.last_look = self.last_look, (self.turns, state)
+        if turn == self.turns - 1 and all(map(np.array_equal, before, state)):
+            raise Fault("endless loop: a turn of it changes nothing")
 
     def _forbid_waiting(self) -> None:
         for paths, problem in (

@@ -62,7 +62,7 @@ class SharedMemory:
         """With no checks. `addresses` has a row for each block, or one for all."""
         items: Array = self.data.view((np.void, size))
         if len(addresses) == 1:
-            return np.take(items, addresses[0] // size, axis=1)
+            return np.asarray(items.take(addresses[0] // size, axis=1))
         return items.take(self._places(addresses, size))
 
     def check_chunks(self, chunks: Array, groups: Array) -> None:

@@ -64,6 +64,7 @@ class SharedRaces:
         self.products = np.zeros((cells, shape[1] // WARPGROUP), np.int16)
         """How many wgmma of each warpgroup are reading the cell."""
         self.products_in_flight = False
+        self._joint_write: tuple[int, _Touch] | None = None
         self._forget_reads()
 
     def read(self, addresses: Array, mask: Mask, size: int, line: int, strong: bool) -> None:
@@ -71,6 +72,8 @@ class SharedRaces:
         times = self._written(touch)
         if times.max() > self.clocks.lowest_floor:
             racing = self._unordered_writes(touch, times, strong)
+            if racing.any():
+                racing &= ~self._among_writers(touch, times)
             self._forbid_after_write(touch, racing, "reads")
         if not strong:
             self._note_read(touch, self.clocks.tick(line))
@@ -103,14 +106,17 @@ class SharedRaces:
         self.written_at[touch.cells] = self.clocks.tick(line) + _IN_FLIGHT * (kind == Write.COPY)
         self.written_by[touch.cells] = kind
         self.writer[touch.cells] = touch.threads
-        return bool((self.writer[touch.cells] != touch.threads).any())
+        overlapping = bool((self.writer[touch.cells] != touch.threads).any())
+        if overlapping and kind == Write.PLAIN:
+            self._joint_write = self.clocks.now, touch
+        return overlapping
 
     def land(self, addresses: Array, mask: Mask, size: int, line: int) -> None:
         """A copy counts as written when its thread has waited for it."""
         touch = self._touch(addresses, mask, size)
         self.written_at[touch.cells] = self.clocks.tick(line)
 
-    def begin_product(self, chunks: Array, groups: Array) -> None:
+    def begin_product(self, chunks: Array, groups: Array, fence_copies: bool) -> None:
         """`chunks` has the addresses for each block and warpgroup, of which `groups` take part."""
         touch = self._touch_by_groups(chunks, groups)
         times, group = self._written(touch), touch.threads // WARPGROUP
@@ -121,7 +127,8 @@ class SharedRaces:
             racing = times > known[touch.blocks, group, SEEN, writers]
             self._forbid_after_write(touch, racing, "reads")
             unfenced = times > known[touch.blocks, group, FENCED, writers]
-            unfenced &= self.written_by[touch.cells] != Write.COPY
+            if not fence_copies:
+                unfenced &= self.written_by[touch.cells] != Write.COPY
             if unfenced.any():
                 touch = touch[unfenced]
                 problem = f"reads {{}}, which {self._last_write(touch)}, with no fence.proxy.async"
@@ -144,6 +151,14 @@ class SharedRaces:
         if not times.all():
             raise self._fault(touch[times == 0], "reads {}, which nothing has written")
         return times
+
+    def _among_writers(self, touch: _Touch, times: Array) -> Array:
+        """Threads that store one value together may each read it back."""
+        if not self._joint_write:
+            return np.zeros(len(times), bool)
+        time, joint = self._joint_write
+        mine, theirs = (each.cells * self.shape[1] + each.threads for each in (touch, joint))
+        return np.asarray((times == time) & np.isin(mine, theirs))
 
     def _unordered_writes(self, touch: _Touch, times: Array, strong: bool) -> Array:
         writers = self.writer[touch.cells]
@@ -220,6 +235,7 @@ class SharedRaces:
         self._rebuild(lambda table: np.concatenate([table] * self.rows))
 
     def _rebuild(self, grow: Callable[[Array], Array]) -> None:
+        self._joint_write = None
         self.written_at, self.writer = grow(self.written_at), grow(self.writer)
         self.written_by, self.products = grow(self.written_by), grow(self.products)
         if self.last_read.max(initial=0) <= self.clocks.lowest_floor:

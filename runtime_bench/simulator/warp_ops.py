@@ -6,6 +6,7 @@ import numpy as np
 
 from stridewise.runtime_bench.simulator.bit_ops import bit_length
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, Sink, Source, instruction
+from stridewise.runtime_bench.simulator.float_ops import extreme
 from stridewise.runtime_bench.simulator.lanes import (
     WARP,
     Array,
@@ -143,6 +144,25 @@ def _reduce(d: Decoder) -> Run:
         counted = present[:, :, None] >> _LANES & 1
         terms = np.where(counted, _of_each_lane(machine, values), values.dtype.type(neutral))
         sink(machine, reduce(terms, axis=2, dtype=values.dtype))
+
+    return run
+
+
+@instruction("redux", having=("f32",))
+def _reduce_floats(d: Decoder) -> Run:
+    d.need("sync")
+    d.since(100)
+    smaller, magnitudes, keeps_nan = d.need("min", "max") == "min", d.flag("abs"), d.flag("NaN")
+    scalar, (result, operand, mask) = d.need("f32"), d.exactly(3)
+    source, lanes, sink = d.source(operand, scalar), members(d, mask), d.sink(result, scalar)
+
+    def run(machine: Machine) -> None:
+        own = np.abs(source(machine)) if magnitudes else source(machine)
+        counted = lanes(machine)[:, :, None] >> _LANES & 1
+        terms = np.where(counted, _of_each_lane(machine, own), own[:, :, None])
+        while terms.shape[2] > 1:
+            terms = extreme(terms[:, :, ::2], terms[:, :, 1::2], smaller, keeps_nan)
+        sink(machine, terms[:, :, 0])
 
     return run
 

@@ -191,7 +191,7 @@ class _Product:
         chunks = np.array(listed).reshape(*descriptors.shape, -1)
         shared = machine.shared
         shared.check_chunks(chunks, taking_part)
-        shared.races.begin_product(chunks, taking_part)
+        shared.races.begin_product(chunks, taking_part, machine.memories.fence_copies)
         machine.products.issue((chunks, machine.line), machine.active)
         matrix = fragments.elements(shared.gather(chunks, CHUNK), name)
         if transposed:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
 
 from stridewise.simulator import launch
 
@@ -126,3 +127,20 @@ def cumsum(x, y, BLOCK: tl.constexpr):
 def argmax(x, y, BLOCK: tl.constexpr):
     row = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
     tl.store(y + tl.program_id(0), tl.argmax(row, 0))
+
+
+@triton.jit
+def exp_of_sine(x, y, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + at, libdevice.exp(libdevice.sin(tl.load(x + at))))
+
+
+@triton.jit
+def sum_under_lock(x, total, lock, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    row = tl.load(x + tl.program_id(0) * BLOCK + at)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    tl.store(total + at, tl.load(total + at) + row)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
