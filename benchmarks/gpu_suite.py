@@ -27,7 +27,7 @@ from stridewise.runtime_bench.measure.timing import Call, Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 from stridewise.runtime_bench.profiles.store import ProfileWriter
 from stridewise.runtime_bench.runtime.opening import device_name
-from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession, trace_device
+from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession, device_microseconds
 
 FOLDER = Path(__file__).resolve().parents[1]
 TYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -183,10 +183,7 @@ def run_case(kernel: sw.Kernel, signature: sw.ConvSignature, stock: Path | None)
         if not has_cudnn or case.status != "ok":
             return Outcome(signature, case)
         with fair_torch(manifest.options):
-            launches = trace_device(peers[EAGER], TRACED_CALLS)
-        return Outcome(
-            signature, case, sum(microseconds for _, microseconds in launches) / TRACED_CALLS
-        )
+            return Outcome(signature, case, device_microseconds(peers[EAGER], TRACED_CALLS))
     except (sw.StridewiseError, RuntimeError) as error:
         case = profiling.describe_case(manifest.name, manifest.signature)
         return Outcome(signature, replace(case, status="failed", reason=str(error)))

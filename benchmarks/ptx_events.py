@@ -53,13 +53,14 @@ def count_events(
 
 
 def main_loop(lines: Mapping[int, str]) -> set[int]:
-    """The lines that lie between a wait for copies and a product, or between two products."""
+    """The lines on a way from a wait for copies to a product."""
     labels = {text.strip()[:-1]: at for at, text in lines.items() if text.rstrip().endswith(":")}
     after, before = defaultdict(list), defaultdict(list)
     for at, text in lines.items():
         jump = re.match(r"\s*(@\S+\s+)?bra(?:\.uni)?\s+(\S+);", text)
         targets = [labels[jump[2]]] if jump else []
-        if (not jump or jump[1]) and text.strip() != "ret;":
+        # Beyond a store may lie the loop of another phase.
+        if (not jump or jump[1]) and not re.search(r"\bret;|\bst\.global", text):
             targets.append(at + 1)
         for target in targets:
             after[at].append(target)

@@ -23,7 +23,7 @@ SPILL_BYTES = "spill_bytes"
 SHARED_MEMORY_BYTES = "shared_memory_bytes"
 WORKGROUP_SIZE = "workgroup_size"
 MATRIX_INSTRUCTIONS = "matrix_instructions"
-# Present where ptxas made each wgmma wait for the one before it.
+# Present where ptxas added waits for wgmma.
 SERIALIZED_WGMMA = "serialized_wgmma"
 
 

@@ -14,7 +14,7 @@ from stridewise.passes.artifact import REGISTERS, SERIALIZED_WGMMA, SHARED_MEMOR
 # Where NVIDIA's and Triton's wheels put it.
 _IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin", "triton/backends/nvidia/bin")
 _TOO_OLD = re.compile(r"Unsupported \.version|not defined for option 'gpu-name'")
-_SERIALIZED = re.compile(r"wgmma.mma_async instructions are serialized.*? function '(\w+)'")
+_SERIALIZED = re.compile(r"(?:instructions are serialized|wait is injected).*? function '(\w+)'")
 
 
 @functools.cache

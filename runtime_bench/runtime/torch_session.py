@@ -1,6 +1,8 @@
 """A binary on a CUDA or HIP device, working in torch's own memory."""
 
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from torch._C._autograd import DeviceType
 
+from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty
 from stridewise.runtime_bench.runtime.borrowing import borrow
@@ -90,3 +93,16 @@ def trace_device(call: Call, calls: int) -> list[tuple[str, float]]:
     events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     return [(event.name, event.time_range.elapsed_us()) for event in events]
+
+
+def device_microseconds(call: Call, calls: int) -> float:
+    """Of one call, all kernels together: the median of each, or its mean if it runs repeatedly."""
+    by_name = defaultdict(list)
+    for name, microseconds in trace_device(call, calls):
+        by_name[name].append(microseconds)
+    if not by_name:
+        raise DeviceError("torch.profiler saw nothing run on the GPU")
+    return sum(
+        statistics.median(times) if len(times) <= calls else sum(times) / calls
+        for times in by_name.values()
+    )

@@ -31,12 +31,11 @@ def print_static_report(manifests: Sequence[Manifest]) -> None:
 def _lines(manifests: Sequence[Manifest], width: int | None) -> Iterator[Text]:
     target = manifests[0].target
     on_gpu = target.backend != "cpu"
-    unit = "WMMA" if target.name.startswith("rocm:gfx11") else _MATRIX_UNITS.get(target.backend)
     rows = []
     for name, manifest in zip(unique_names([m.name for m in manifests]), manifests):
         rows.append(Row(name, ()))
         for dispatch in manifest.dispatches:
-            cells = _cells(dispatch, unit or "yes") if on_gpu else ()
+            cells = _cells(dispatch, _unit_of(manifest, dispatch)) if on_gpu else ()
             kind = ", ".join(filter(None, (dispatch.kind, dispatch.tuning)))
             rows.append(Row(f"  {dispatch.name}", cells, kind, style="dim"))
     titles = (*_COLUMNS, "matrix units") if on_gpu else ()
@@ -52,6 +51,15 @@ def _lines(manifests: Sequence[Manifest], width: int | None) -> Iterator[Text]:
         )
         yield Text()
         yield from paragraph(f"Registers and spills are unknown: {why}.", width)
+
+
+def _unit_of(manifest: Manifest, dispatch: Dispatch) -> str:
+    target = manifest.target
+    if (dispatch.schedule or "").startswith("wgmma"):
+        return "wgmma" + ", serialized" * (artifact.SERIALIZED_WGMMA in dispatch.resources)
+    if target.name.startswith("rocm:gfx11"):
+        return "WMMA"
+    return _MATRIX_UNITS.get(target.backend, "yes")
 
 
 def _cells(dispatch: Dispatch, unit: str) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from stridewise.passes.artifact import Dispatch
 from stridewise.passes.kernels.builder import Buffer, Value
 from stridewise.passes.kernels.cuda import adding, packing
 from stridewise.passes.kernels.cuda.multipliers import multiplier_of
+from stridewise.passes.kernels.cuda.operands import Packing
 from stridewise.passes.kernels.cuda.output import (
     PARTIAL_WIDTH,
     PartialSums,
@@ -16,7 +17,6 @@ from stridewise.passes.kernels.cuda.output import (
     partial_elements,
 )
 from stridewise.passes.kernels.cuda.pipeline import Pipeline
-from stridewise.passes.kernels.cuda.product import Operand, Product
 from stridewise.passes.kernels.cuda.ptx import RESIDENT_WORKGROUPS, PtxBuilder
 from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.kernels.cuda.staging import stage, write_out
@@ -27,7 +27,7 @@ from stridewise.passes.kernels.index import ceil_div, spread
 from stridewise.passes.kernels.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary, Loops, flat_spec
 from stridewise.passes.kernels.problem import Problem
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import GpuTarget
 
 _Emit = Callable[[PtxBuilder, Sequence[Buffer]], None]
@@ -44,8 +44,8 @@ def launch_on_tensor_cores(
     product, split = tiling.product, schedule.splits > 1
     specs, values = (in_nest_order(problem, each) for each in (problem.operands, operands))
     for at, operand in enumerate(product.operands.values()):
-        if operand.source:
-            kernel = _packing(target, problem, product, operand, specs[at])
+        if operand.packing:
+            kernel = _packing(target, operand.packing, specs[at])
             specs[at], values[at] = (
                 kernel.dispatch.operands[-1],
                 library.launch(kernel, [values[at]]),
@@ -86,15 +86,12 @@ def _gemm(
     return KernelDefinition((problem, schedule), dispatch, body)
 
 
-def _packing(
-    target: GpuTarget, problem: Problem, product: Product, operand: Operand, spec: TensorSpec
-) -> KernelDefinition:
-    packer = packing.Packer(product, operand)
-    specs = spec, flat_spec(f"packed {spec.name}", packer.elements, spec.dtype)
+def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> KernelDefinition:
+    packer = packing.Packer(how, ELEMENT_BYTES[spec.dtype])
+    specs = spec, flat_spec(f"packed {spec.name}", how.elements, spec.dtype)
     dispatch = Dispatch(f"pack_{spec.name}", "copy", flops=0, bytes=_bytes(specs), operands=specs)
     body = _loops(target, packer.workgroups, packing.THREADS, specs, packer.emit)
-    phases = [product.nest.phases[axis] for axis in operand.unfolded]
-    return KernelDefinition((specs, repr(operand), repr(phases)), dispatch, body)
+    return KernelDefinition((specs, repr(how)), dispatch, body)
 
 
 def _adding(

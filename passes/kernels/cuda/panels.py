@@ -7,6 +7,7 @@ line runs along whatever is contiguous in the tensor. Where that is the side, th
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from iree.compiler.dialects import arith
 
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cuda.dimension import Dimension, divide
-from stridewise.passes.kernels.cuda.product import CHUNK_BYTES, LINE_BYTES
+from stridewise.passes.kernels.cuda.operands import CHUNK_BYTES
+from stridewise.passes.kernels.cuda.product import LINE_BYTES
 from stridewise.passes.kernels.cuda.ptx import PtxBuilder
 from stridewise.passes.kernels.cuda.tiling import LINE_THREADS, SWIZZLE_LINES, Tiling
 from stridewise.passes.kernels.gpu.addressing import Phases, Position
@@ -67,12 +69,12 @@ class Panels:
         self._dimensions: Mapping[str, Dimension] = product.dimensions(phases)
         self._place = place
         self.transposed = operand.transposed
-        # A halo is too many copies to keep their addresses in registers, and is seldom filled.
-        self._kept = [] if tiling.has_halo(side) else list(map(self._copy, range(self._count)))
-
-    @property
-    def _count(self) -> int:
-        return self._tiling.copies(self._side)
+        # Those that change from step to step. The rest are settled for a copy before the loop.
+        depth = set(self._dimensions[DEPTH].axes)
+        if tiling.has_halo(side):
+            depth -= set(product.halo_taps(phases).axes)
+        self._moving = [bool(depth & set(guard.scales)) for guard, _ in self._where.guards]
+        self._copies = list(map(self._copy, range(tiling.copies(side))))
 
     def slot(self, number: Index) -> Index:
         return self._start + number * self._tiling.panel_bytes(self._side)
@@ -88,13 +90,10 @@ class Panels:
 
     def fill(self, slot: Index, depth: Index, share: slice = slice(None)) -> None:
         """Starts the copies for the step that begins at `depth`."""
-        for copy in self._kept[share]:
+        for copy in self._copies[share]:
             self._start_copy(copy, slot, depth)
-        if not self._kept:
-            for number in self._b.loop(self._count):
-                self._start_copy(self._copy(number), slot, depth)
 
-    def _copy(self, number: Index) -> _Copy:
+    def _copy(self, number: int) -> _Copy:
         b, tiling, product = self._b, self._tiling, self._tiling.product
         first, chunk = divide(b.thread, LINE_THREADS)
         line = first + number * (tiling.threads // LINE_THREADS)
@@ -108,10 +107,12 @@ class Panels:
         side = self._half(self._side, corner + position)
         offset = side.offset + self._where.offset.constant
         offset += self._place["g"] * self._where.offset.scales.get("g", 0)
-        coordinates = [
-            at + guard.constant for at, (guard, _) in zip(side.coordinates, self._where.guards)
-        ]
-        inside = side.inside
+        coordinates, inside = [], side.inside
+        for at, (guard, size), moves in zip(side.coordinates, self._where.guards, self._moving):
+            if moves:
+                coordinates.append(at + guard.constant)
+            else:
+                inside = b.all(inside, b.within(at + guard.constant, size))
         if coordinates:
             # One test in the loop then stands for two.
             coordinates[0], inside = b.choose(inside, coordinates[0], b.far_outside), True
@@ -120,7 +121,7 @@ class Panels:
 
     def _half(self, name: str, index: Index) -> _Half:
         dimension, where = self._dimensions[name], self._where
-        padded = self._operand.source is not None and self._operand.along == name
+        padded = self._operand.packing is not None and self._operand.along == name
         return _Half(
             dimension.weigh(index, where.offset.scales),
             [dimension.weigh(index, guard.scales) for guard, _ in where.guards],
@@ -130,9 +131,21 @@ class Panels:
     def _start_copy(self, copy: _Copy, slot: Index, first: Index) -> None:
         b, side = self._b, copy.side
         depth = self._half(DEPTH, first + copy.depth)
-        coordinates = zip(side.coordinates, depth.coordinates, self._where.guards)
-        guards = (b.within(a + b.settled(c), size) for a, c, (_, size) in coordinates)
+        moving = itertools.compress(zip(depth.coordinates, self._where.guards), self._moving)
+        pairs = zip(side.coordinates, moving)
+        guards = (b.within(at + b.settled(by), size) for at, (by, (_, size)) in pairs)
         valid = b.all(depth.inside, side.inside, *guards)
         source = b.locate(self._buffer, depth.offset, side.offset)
         cache = "ca" if self._tiling.schedule.variant & 4 and self._side == "rows" else "cg"
-        b.copy_async(b.settled(self.slot(slot)) + copy.to, source, valid, copy.wanted, cache)
+        to, windows = b.settled(self.slot(slot)) + copy.to, self._dimensions[DEPTH]
+        if (
+            self._operand.sliding
+            and not self.transposed
+            and windows.padded_run > windows.run_length
+        ):
+            # Past its last tap lies the next pixel, which a weight of zero would not hide if NaN.
+            left = windows.run_length - divide(first + copy.depth, windows.padded_run)[1]
+            nbytes = b.min(left * self._tiling.product.element_bytes, CHUNK_BYTES)
+            b.copy_part_async(to, source, b.choose(valid, nbytes, 0), copy.wanted, cache)
+        else:
+            b.copy_async(to, source, valid, copy.wanted, cache)

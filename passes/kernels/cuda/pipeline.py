@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from stridewise.passes.kernels.builder import Buffer
 from stridewise.passes.kernels.cuda.dimension import divide
@@ -12,6 +13,9 @@ from stridewise.passes.kernels.cuda.tiling import Tiling
 from stridewise.passes.kernels.gpu.addressing import Phases, Position
 from stridewise.passes.kernels.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
 from stridewise.passes.kernels.index import Index, ceil_div
+
+# A halo's taps are written out, so that their shifts and depths are constants.
+_MOST_UNROLLED = 16
 
 
 class Pipeline:
@@ -56,31 +60,37 @@ class Pipeline:
         if variant & 16:
             b.await_copies(self.ahead - 1)
             multiplier.publish()
-        for step in b.loop(self.steps, carried=sums):
-            if not variant & 16:
-                b.await_copies(self.ahead - 1)
-                if not variant & 8:
-                    multiplier.publish()
-            b.barrier()
-            panels = [self._panel(side, step) for side in self.tiling.sides]
-            multiplier.multiply(
-                sums, panels, self.slices, lambda share, at=step: self._refill(at, share)
-            )
+        together = self.taps.size if self.taps.size <= _MOST_UNROLLED else 1
+        for turn in b.loop(self.steps // together, carried=sums):
+            for number in range(together):
+                self._step(sums, turn * together + number)
         multiplier.finish(sums)
         return sums
 
+    def _step(self, sums: Sums, step: Index) -> None:
+        variant = self.tiling.schedule.variant
+        if not variant & 16:
+            self.b.await_copies(self.ahead - 1)
+            if not variant & 8:
+                self.multiplier.publish()
+        self.b.barrier()
+        panels = [self._panel(side, step) for side in self.tiling.sides]
+        self.multiplier.multiply(sums, panels, self.slices, partial(self._refill, step))
+
     def _refill(self, step: Index, share: slice) -> None:
         b, last = self.b, share.start is None or share.start == self.slices - 1
-        if self.steps > self.ahead:
-            with b.when(b.less(step + self.ahead, self.steps)):
+        if (remains := b.less(step + self.ahead, self.steps)) is not False:
+            with b.when(remains):
                 self._fetch(step + self.ahead, share)
         if not last:
             return
         if self.tiling.product.halo and (count := self.steps // self.taps.size) > 1:
             number, tap = divide(step, self.taps.size)
-            due = b.within(tap - int(self.tiling.schedule.overlap), 1)
-            with b.when(b.all(due, b.less(number + 1, count))):
-                self._fetch_halo(number + 1)
+            # By this tap, every warp is done with the panel before.
+            free = b.within(tap - int(self.tiling.schedule.overlap), 1)
+            if (due := b.all(free, b.less(number + 1, count))) is not False:
+                with b.when(due):
+                    self._fetch_halo(number + 1)
         b.commit_copies()
         if self.tiling.schedule.variant & 16:
             b.await_copies(self.ahead - 1)
@@ -91,10 +101,8 @@ class Pipeline:
         if self.tiling.product.halo:
             self.panels[COLUMNS].fill(slot, self._depth(*divide(step, self.taps.size)), share)
         else:
-            # The branch around this call keeps the step in range, which spares a test for each copy.
-            depth = (
-                self.first_step + self.b.assume_below(step, self.steps)
-            ) * self.tiling.product.line
+            step = self.first_step + self.b.assume_below(step, self.steps)
+            depth = step * self.tiling.product.line
             for panels in self.panels.values():
                 panels.fill(slot, depth, share)
 

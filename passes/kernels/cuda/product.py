@@ -1,7 +1,6 @@
 """A convolution or a matrix product as a GEMM whose operands are read 16 bytes at a time.
 
-The rows belong to the windowed operand and the columns are k, as in `gemm_plan`. An operand is read
-in place if it is contiguous along its side or along the depth. Otherwise it is packed first.
+The rows belong to the windowed operand and the columns are k, as in `gemm_plan`.
 """
 
 from __future__ import annotations
@@ -14,40 +13,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stridewise.passes.kernels.cuda.dimension import Dimension
+from stridewise.passes.kernels.cuda.operands import CHUNK_BYTES, Operand, arrange_operands, axes_of
 from stridewise.passes.kernels.gpu.addressing import (
-    Addressing,
     Phases,
-    addressing,
     loop_extents,
     vector_width,
 )
 from stridewise.passes.kernels.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
-from stridewise.passes.kernels.index import round_up
-from stridewise.passes.kernels.nest import Access, Nest, Tensor, tap_axis
+from stridewise.passes.kernels.nest import Nest, tap_axis
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 
-CHUNK_BYTES, LINE_BYTES = 16, 128
-
-
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """`along` is the dimension in which `tensor` is contiguous: `side`, or the depth."""
-
-    side: str
-    along: str
-    tensor: Tensor
-    # What `tensor` is packed from, if it is.
-    source: Tensor | None = None
-    # Spatial axes whose taps the packing has already followed.
-    unfolded: tuple[str, ...] = ()
-
-    @property
-    def transposed(self) -> bool:
-        return self.along != DEPTH
-
-    def addressing(self, nest: Nest, phases: Phases) -> Addressing:
-        remaining = {axis: phase for axis, phase in phases.items() if axis not in self.unfolded}
-        return addressing(nest, self.tensor, remaining)
+LINE_BYTES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +51,7 @@ class Product:
 
     def dimensions(self, phases: Phases) -> dict[str, Dimension]:
         extents, dimensions = loop_extents(self.nest, phases), {}
-        for name, axes in _axes(self.nest).items():
+        for name, axes in axes_of(self.nest).items():
             run = self.runs.get(name, ())
             outer = {axis: extents[axis] for axis in axes if axis not in run}
             multiple = self.chunk if run else 1
@@ -99,14 +75,14 @@ class Product:
 
     @cached_property
     def memory_bytes(self) -> int:
-        tensors = (*(operand.tensor for operand in self.operands.values()), self.nest.result)
-        return self.element_bytes * sum(tensor.size for tensor in tensors)
+        read = (o.packing.elements if o.packing else o.tensor.size for o in self.operands.values())
+        return self.element_bytes * (sum(read) + self.nest.result.size)
 
     @cached_property
     def packed_bytes(self) -> int:
         """That packing reads and writes."""
-        moved = (o.source.size + o.tensor.elements for o in self.operands.values() if o.source)
-        return self.element_bytes * sum(moved)
+        packings = (operand.packing for operand in self.operands.values() if operand.packing)
+        return self.element_bytes * sum(each.source_elements + each.elements for each in packings)
 
     @cached_property
     def is_gathered(self) -> bool:
@@ -170,7 +146,7 @@ class Product:
         if nest.computes_filter or image.transposed or nest.extents["c"] % self.line:
             return 0
         dense = itertools.takewhile(
-            lambda a: nest.windowed.axes[a].step == 1, reversed(nest.phases)
+            lambda a: nest.windowed.axes[a].step == 1, list(nest.phases)[::-1]
         )
         taps = [nest.extents[tap_axis(axis)] for axis in dense]
         return max((number for number, n in enumerate(taps, 1) if n > 1), default=0)
@@ -193,66 +169,5 @@ def _span(nest: Nest, axis: str) -> int:
     return max(spans)
 
 
-def _axes(nest: Nest) -> dict[str, list[str]]:
-    positions, window = ["n", *nest.phases], [*map(tap_axis, nest.phases), "c"]
-    rows, depth = (window, positions) if nest.computes_filter else (positions, window)
-    return {ROWS: rows, COLUMNS: ["k"], DEPTH: depth}
-
-
 def product_of(nest: Nest, rounds_columns: bool = False) -> Product:
-    """`rounds_columns` is for wgmma on TF32, which takes its second operand only along the depth,
-    and truncates it. Packing puts it in that order, and rounds it instead.
-    """
-    axes, chunk = _axes(nest), CHUNK_BYTES // ELEMENT_BYTES[nest.dtype]
-    tensors = dict(zip(SIDES, nest.operands))
-    windows = ROWS if nest.computes_filter else DEPTH
-
-    def in_place(side: str) -> str | None:
-        contiguous = (
-            d for d in (DEPTH, side) if vector_width(nest, tensors[side], axes[d], chunk) == chunk
-        )
-        return None if rounds_columns and side == COLUMNS else next(contiguous, None)
-
-    found = {side: in_place(side) for side in SIDES}
-    packed_along = {ROWS: windows, COLUMNS: DEPTH if rounds_columns else COLUMNS}
-    if not nest.computes_filter and (nest.filter.innermost != "k" or found[ROWS] is None):
-        packed_along[COLUMNS] = DEPTH
-    unfolded = _worth_unfolding(nest, chunk) if found[ROWS] is None else ()
-    run_in = {**axes, windows: [*map(tap_axis, unfolded), "c"]}
-    runs = {packed_along[s]: tuple(run_in[packed_along[s]]) for s in SIDES if found[s] is None}
-    operands = {}
-    for side, tensor in tensors.items():
-        along = found[side] or packed_along[side]
-        run = {axis: nest.extents[axis] for axis in runs.get(along, ())}
-        if found[side] and (not run or math.prod(run.values()) % chunk == 0):
-            operands[side] = Operand(side, along, tensor)
-        else:
-            own = unfolded if along == windows else ()
-            operands[side] = Operand(
-                side, along, _packed(nest, tensor, run, own, chunk), tensor, own
-            )
-    return Product(nest, operands, runs)
-
-
-def _worth_unfolding(nest: Nest, chunk: int) -> tuple[str, ...]:
-    """With very few channels, a run takes in the last axis's taps rather than mostly zeros."""
-    axis, (phase, *others) = list(nest.phases.items())[-1]
-    channels, taps = nest.extents["c"], nest.extents[tap_axis(axis)]
-    dense = not others and phase.taps == taps
-    shorter = 2 * round_up(taps * channels, chunk) <= 1.5 * taps * round_up(channels, chunk)
-    return (axis,) if dense and channels < chunk and shorter else ()
-
-
-def _packed(
-    nest: Nest, tensor: Tensor, run: Mapping[str, int], unfolded: tuple[str, ...], chunk: int
-) -> Tensor:
-    """Dense, with `run` innermost and padded with zeros to whole chunks."""
-    axes, stride = {}, 1
-    for axis, extent in reversed(list(run.items())):
-        axes[axis], stride = Access(extent, stride), stride * extent
-    stride = round_up(stride, chunk)
-    natural = ("g", "n", "k", *nest.phases, *map(tap_axis, nest.phases), "c")
-    for axis in reversed([a for a in natural if a in tensor.axes and a not in run]):
-        access = Access(nest.extents[axis], 0) if axis in unfolded else tensor.axes[axis]
-        axes[axis], stride = replace(access, stride=stride), stride * access.size
-    return Tensor(tensor.kind, dict(reversed(axes.items())))
+    return Product(*arrange_operands(nest, rounds_columns))

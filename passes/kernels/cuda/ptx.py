@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
@@ -62,7 +63,7 @@ class PtxBuilder(GpuBuilder):
         updated: Sequence[Value] = (),
         pure: bool = False,
     ) -> list[Value]:
-        """In `text`, $0 on are the results, then as many again if they are `updated`, then inputs."""
+        """`text` counts the results, as many again if they are `updated`, then the inputs."""
         kinds = [value.type for value in updated] or list(results)
         rules = [f"={_CONSTRAINTS[str(kind)]}" for kind in kinds]
         rules += [*map(str, range(len(updated))), *(_CONSTRAINTS[str(v.type)] for v in inputs)]
@@ -123,7 +124,7 @@ class PtxBuilder(GpuBuilder):
         offsets = [part - part.constant for part in parts if not isinstance(part, int)]
         for offset in offsets if near else [*offsets, constant]:
             key += (value := self.value(offset),)
-            pointer = self.once(key, lambda p=pointer, v=value: self._advance(p, v, size))
+            pointer = self.once(key, partial(self._advance, pointer, value, size))
         return Address(pointer, constant * size if near else 0)
 
     def _advance(self, pointer: Value, elements: Value, size: int) -> Value:
@@ -160,6 +161,14 @@ class PtxBuilder(GpuBuilder):
             text += ", $2"
             inputs.append(arith.xori(self._flag(valid), self._flag(True)))
         self._asm_if(wanted, f"{text};", inputs)
+
+    def copy_part_async(
+        self, to: Index, source: Address, nbytes: Index, wanted: Condition, cache: str = "cg"
+    ) -> None:
+        """Of 16 bytes, the first `nbytes` are read, and the rest are zeros."""
+        place, start = self._shared(to, 0)
+        text = f"cp.async.{cache}.shared.global {place}, [$1+{source.displacement}], 16, $2;"
+        self._asm_if(wanted, text, [start, source.pointer, self.word(nbytes)])
 
     def _asm_if(self, condition: Condition, text: str, inputs: Sequence[Value]) -> None:
         if condition is True:
@@ -258,7 +267,8 @@ class PtxBuilder(GpuBuilder):
         kind, depth, count = _TYPES[dtype], 32 // ELEMENT_BYTES[dtype], len(sums)
         if isinstance(first, SharedMatrix):
             inputs = [self._descriptor(first)]
-            rest = f"${2 * count}, ${2 * count + 1}, 1, 1, 1, {first.transposed:d}, {second.transposed:d}"
+            orders = f"{first.transposed:d}, {second.transposed:d}"
+            rest = f"${2 * count}, ${2 * count + 1}, 1, 1, 1, {orders}"
         else:
             inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, 1, 1, 1"
         shape = f"m64n{2 * count}k{depth}.f32.{kind}.{kind}"

@@ -49,6 +49,7 @@ def write_out(
     slow, fast = product.result_order
     # Threads skip what a lone block has beyond the result, so that their stores stay neighbours.
     lines, length = (min(tiling.block[side], product.sides[side].size) for side in (slow, fast))
+    top, left = (place[side] * tiling.block[side] for side in (slow, fast))
     across = ceil_div(length, width)
     turns = ceil_div(lines * across, tiling.threads)
     rounds = ceil_div(turns, _TOGETHER_WITH_EPILOGUE if tiling.has_epilogue else _TOGETHER)
@@ -58,9 +59,7 @@ def write_out(
         for turn in range(together):
             number = b.thread + (round_ * together + turn) * tiling.threads
             line, vector = divide(number, across)
-            corner = (place[side] * tiling.block[side] for side in (slow, fast))
-            position = (first + at for first, at in zip(corner, (line, vector * width)))
-            spot = output.spot(*position, b.less(line, lines))
+            spot = output.spot(top + line, left + vector * width, b.less(line, lines))
             start = memory + b.min(line, lines - 1) * tiling.staging_pitch
             pending.append(
                 (spot, _load(b, start + vector * width * tiling.staged_bytes, width, tiling))
@@ -74,9 +73,14 @@ def write_out(
 
 
 def _load(b: PtxBuilder, at: Index, width: int, tiling: Tiling) -> list[Value]:
+    if tiling.staged_bytes == 4 and width == 8:
+        # Eight lanes load together, and would meet in the banks if all began with their lower half.
+        flip = b.thread // 4 % 2
+        first, second = (b.load_shared(at + 16 * half, 4, b.f32) for half in (flip, 1 - flip))
+        in_order = b.less(flip, 1)
+        return [b.select(in_order, *pair) for pair in zip(first + second, second + first)]
     if tiling.staged_bytes == 4:
-        firsts = range(0, width, 4)
-        return [v for first in firsts for v in b.load_shared(at + 4 * first, min(width, 4), b.f32)]
+        return b.load_shared(at, width, b.f32)
     if width == 1:
         return b.load_shared(at, 1, ir.IntegerType.get_signless(16))
     return b.load_shared(at, width // 2, b.i32)

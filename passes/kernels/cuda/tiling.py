@@ -116,7 +116,7 @@ class Tiling:
 
     @cached_property
     def staging_pitch(self) -> int:
-        """In bytes: an odd multiple of what a warp writes to one line, so that no banks conflict."""
+        """In bytes: an odd multiple of what a warp writes to a line, so no banks conflict."""
         grain = 32 if self.staged_bytes == 4 and not self.stores_transposed else 16
         line = self.block[self.product.result_order[1]] * self.staged_bytes
         return (ceil_div(line, grain) | 1) * grain
@@ -141,7 +141,7 @@ class Tiling:
         fragments = rows // 4 + columns // 4
         if schedule.unit == "wgmma":
             fragments = rows if product.element_bytes == 4 else 0
-        addresses = 0 if product.halo else 3 * self.copies(ROWS) * product.is_gathered
+        addresses = (2 if product.halo else 3) * self.copies(ROWS) * product.is_gathered
         return sums + fragments + addresses + self.copies(COLUMNS) + 24
 
     @property

@@ -10,6 +10,7 @@ from stridewise.passes.artifact import Options
 from stridewise.passes.compiler import ptxas
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.targets import compiler_flags, resolve_target
+from stridewise.passes.gpu_targets import runs_on
 
 HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, layout="NHWC")
 
@@ -20,6 +21,26 @@ HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, la
 def test_iree_is_told_each_cards_true_shared_memory(arch, kib):
     flags = " ".join(compiler_flags(resolve_target(f"cuda:sm_{arch}")))
     assert f"max_workgroup_memory_bytes = {kib * 1024}," in flags
+
+
+@pytest.mark.parametrize(
+    ("arch", "ptx", "runs", "refuses"),
+    [
+        ("sm_80", "sm_80", "sm_120", "sm_75"),
+        ("sm_90", "sm_90a", "sm_90", "sm_100"),
+        ("sm_100", "sm_100", "sm_120", "sm_90"),
+        ("sm_103", "sm_103", "sm_103", "sm_100"),
+        ("sm_110", "sm_110", "sm_121", "sm_103"),
+    ],
+)
+def test_each_architecture_gets_its_own_ptx(arch, ptx, runs, refuses):
+    artifact = sw.compile(HALF, target=f"cuda:{arch}").artifact
+    target = artifact.manifest.target
+    assert re.search(rb"\.target (\w+)", artifact.binary)[1].decode() == ptx
+    assert runs_on(target, runs)
+    assert not runs_on(target, refuses)
+    # Bundles of the first release do not name their PTX.
+    assert runs_on(replace(target, ptx=None), "sm_80")
 
 
 def test_a_name_without_an_architecture_means_the_device_or_else_a_default():
@@ -62,6 +83,7 @@ def test_what_a_target_cannot_do_is_refused():
     ("target", "instruction"),
     [
         ("cuda:sm_75", None),
+        ("cuda:sm_90", "wgmma.mma_async"),
         ("cuda:sm_100", "mma.sync"),
         ("cuda:sm_120", "mma.sync"),
         ("rocm:gfx90a", "v_mfma"),
@@ -70,7 +92,7 @@ def test_what_a_target_cannot_do_is_refused():
 )
 def test_the_static_report_agrees_with_the_assembly(target, instruction):
     manifest = sw.compile(HALF, target=target).artifact.manifest
-    (dispatch,) = manifest.dispatches
+    dispatch = manifest.dispatches[0]
     known, assembly = dispatch.resources, manifest.listings[dispatch.name].assembly
     assert known["matrix_instructions"] == assembly.count(instruction or "mma.sync")
     assert bool(known["matrix_instructions"]) == bool(instruction)
@@ -102,6 +124,27 @@ def test_spills_are_read_from_ptxas():
     )
     expected = {"registers": 255, "spill_bytes": 44, "shared_memory_bytes": 1024}
     assert ptxas.read_report(report) == {"k": expected}
+
+
+@pytest.mark.skipif(not ptxas.ptxas_path(), reason="no ptxas")
+def test_ptxas_says_when_it_serializes_wgmma(tmp_path):
+    def report(before_waiting):
+        ptx = tmp_path / "k.ptx"
+        product = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+        product += "{a, b, c, d}, p, p, 1, 1, 1, 0, 0;"
+        ptx.write_text(
+            ".version 8.0\n.target sm_90a\n.address_size 64\n.entry k(.param .u64 at) {\n"
+            ".reg .f32 a, b, c, d; .reg .u64 p; ld.param.u64 p, [at];\n"
+            "ld.global.v4.f32 {a, b, c, d}, [p]; wgmma.fence.sync.aligned;\n"
+            f"{product} {before_waiting} {product}\n"
+            "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;\n"
+            "st.global.v4.f32 [p], {a, b, c, d}; ret; }\n"
+        )
+        return ptxas.assemble(ptx, "sm_90a")["k"]
+
+    assert "serialized_wgmma" not in report("")
+    assert report("st.global.f32 [p], a;")["serialized_wgmma"]
+    assert report("wgmma.commit_group.sync.aligned; st.global.f32 [p], a;")["serialized_wgmma"]
 
 
 @pytest.mark.skipif(not ptxas.ptxas_path(), reason="no ptxas")

@@ -80,7 +80,7 @@ def test_delegated_ops_match_float64_on_the_cpu(monkeypatch, direction):
 )
 def test_half_types_take_the_matrix_units_in_one_launch(target, dtype, fields):
     signature = sw.ConvSignature(
-        (2, 64, 14, 14), (64, 64, 3, 3), stride=2, padding=1, bias=True, dtype=dtype, **fields
+        (64, 64, 28, 28), (64, 64, 3, 3), stride=2, padding=1, bias=True, dtype=dtype, **fields
     )
     (dispatch,) = sw.compile(signature, target=target).dispatches
     assert dispatch.resources["matrix_instructions"] > 0

@@ -1,0 +1,68 @@
+import statistics
+from dataclasses import replace
+
+import pytest
+from support.sketch_times import TIMES, timed_layers
+
+import stridewise as sw
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.kernels.cuda.costs import Rates, cycles
+from stridewise.passes.kernels.cuda.heuristics import is_valid, ranked_schedules
+from stridewise.passes.kernels.cuda.tiling import tiling_of
+from stridewise.passes.kernels.lowering import schedule_from_text
+from stridewise.passes.tuning.candidates import first_schedules, nearby_schedules, problems_in
+from stridewise.passes.tuning.records import key_for
+
+HOPPER = resolve_target("cuda:sm_90")
+
+
+def problem_of(batch, channels, side, **fields):
+    fields = {"padding": 1, "dtype": "float16", "layout": "NHWC", **fields}
+    shapes = (batch, channels, side, side), (channels, channels, 3, 3)
+    (problem,) = problems_in(sw.export(sw.ConvSignature(*shapes, **fields)), HOPPER, Options())
+    return problem
+
+
+@pytest.mark.skipif(not TIMES.exists(), reason="the sketch's times are not here")
+def test_the_model_picks_well_among_timed_schedules_that_it_was_not_fitted_to():
+    regrets = []
+    for _, timed in timed_layers():
+        _, picked = min(timed, key=lambda each: cycles(each[0], Rates()))
+        regrets.append(picked / min(microseconds for _, microseconds in timed))
+    assert len(regrets) == 54
+    assert statistics.geometric_mean(regrets) < 1.08
+
+
+@pytest.mark.parametrize("processors", [78, 114, 132])
+def test_the_last_wave_is_nearly_full_on_any_card(processors):
+    problem, target = problem_of(100, 256, 15), replace(HOPPER, processors=processors)
+    waves = tiling_of(problem, ranked_schedules(problem, target)[0]).workgroups / processors
+    assert waves / -(-waves // 1) > 0.85
+
+
+def test_a_reduction_is_split_only_where_tiles_are_few():
+    few, many = (ranked_schedules(problem_of(batch, 512, 7), HOPPER)[0] for batch in (1, 256))
+    assert few.splits > 1 == many.splits
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
+def test_the_tuner_is_offered_only_what_the_card_can_hold(arch):
+    problem, target = problem_of(32, 128, 28), resolve_target(f"cuda:{arch}")
+    first = first_schedules(problem, target, Options())
+    offered = [
+        schedule_from_text(t) for t in (*first, *nearby_schedules(problem, target, first[0]))
+    ]
+    assert len({schedule.block for schedule in offered}) > 5
+    assert {schedule.unit for schedule in offered} == {"wgmma" if arch == "sm_90" else "mma.sync"}
+    for schedule in offered:
+        assert is_valid(problem, target, schedule)
+        assert tiling_of(problem, schedule).shared_bytes <= target.shared_memory_bytes
+
+
+def test_a_schedule_tuned_for_tf32_never_serves_plain_f32():
+    single, half = problem_of(2, 64, 8, dtype="float32"), problem_of(2, 64, 8)
+    allowed, other_kind = Options(tf32_convs=True), Options(tf32_matmuls=True)
+    assert key_for(single, HOPPER, allowed) != key_for(single, HOPPER, Options())
+    assert key_for(single, HOPPER, other_kind) == key_for(single, HOPPER, Options())
+    assert key_for(half, HOPPER, allowed) == key_for(half, HOPPER, Options())
