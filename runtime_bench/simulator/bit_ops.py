@@ -12,8 +12,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
     width,
 )
-from stridewise.runtime_bench.simulator.floats import join
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, uniform
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, join, uniform
 
 LOGIC: dict[str, Callable[[Array, Array], Array]] = {
     "and": np.bitwise_and,

@@ -16,7 +16,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
     width,
 )
-from stridewise.runtime_bench.simulator.lanes import Array, uniform
+from stridewise.runtime_bench.simulator.lanes import Array, join, split, uniform
 from stridewise.runtime_bench.simulator.machine import Machine
 
 _Tests = dict[str, Callable[[Array, Array], Array]]
@@ -56,7 +56,7 @@ def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], 
     other = d.source(operands[3], "pred") if logic else None
 
     def values(operand: Array) -> list[Array]:
-        parts = [operand] if name == scalar else floats.split(operand, 2)
+        parts = [operand] if name == scalar else split(operand, 2)
         parts = [floats.decode(part, name) for part in parts]
         return [floats.flush(part, name) for part in parts] if flushes else parts
 
@@ -96,7 +96,7 @@ def _set_value(d: Decoder) -> Run:
         true = floats.encode(np.ones((1, 1)), result.removesuffix("x2"))
     else:
         true = uniform(-1, width(result) // (2 if scalar.endswith("x2") else 1))
-    return lambda machine: sink(machine, floats.join([true * x for x in compare(machine)]))
+    return lambda machine: sink(machine, join([true * x for x in compare(machine)]))
 
 
 def _select(a: Array, b: Array, condition: Array) -> Array:

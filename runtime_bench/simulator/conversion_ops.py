@@ -14,7 +14,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
 )
 from stridewise.runtime_bench.simulator.floats import FORMATS, ROUNDINGS
-from stridewise.runtime_bench.simulator.lanes import Array, Fault
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, join, split
 from stridewise.runtime_bench.simulator.machine import Machine
 
 _INTEGERS = (*INTEGERS, "u8", "s8")
@@ -45,8 +45,8 @@ def _convert(d: Decoder) -> Run:
 
     def pair(machine: Machine) -> None:
         parts = [source(machine) for source in sources]
-        parts = parts if start == origin else floats.split(parts[0], 2)
-        sink(machine, floats.join([convert(part) for part in parts]))
+        parts = parts if start == origin else split(parts[0], 2)
+        sink(machine, join([convert(part) for part in parts]))
 
     return pair
 

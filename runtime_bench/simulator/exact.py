@@ -15,14 +15,14 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def to_odd(nearest: Array, error: Array) -> Array:
+def _to_odd(nearest: Array, error: Array) -> Array:
     """Marks an inexact f64 in its last bit, so that rounding it to fewer bits is right."""
     nudge = (error != 0) & np.isfinite(error) & (nearest.view(np.int64) & 1 == 0)
     return np.where(nudge, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
 
 
 def odd_sum(a: Array, b: Array, rounding: str = "rn") -> Array:
-    total = to_odd(*_two_sum(a, b))
+    total = _to_odd(*_two_sum(a, b))
     # An exact cancellation gives -0 when rounding down, and +0 otherwise.
     return np.where(total == 0, -(-a - b), total) if rounding == "rm" else total
 

@@ -14,7 +14,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     width,
 )
 from stridewise.runtime_bench.simulator.floats import ROUNDINGS
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, join, split
 
 Function = Callable[..., Array]
 
@@ -65,7 +65,7 @@ def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str
         )
 
     def pair(*operands: Array) -> Array:
-        return floats.join([one(*part) for part in zip(*(floats.split(x, 2) for x in operands))])
+        return join([one(*part) for part in zip(*(split(x, 2) for x in operands))])
 
     if name == scalar:
         return d.compute(one, scalar, *names)

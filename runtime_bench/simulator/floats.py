@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array
+from stridewise.runtime_bench.simulator.lanes import Array
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 
@@ -103,21 +103,3 @@ def saturate(values: Array) -> Array:
 
 def rectify(values: Array) -> Array:
     return np.where(values <= 0, 0, values).astype(values.dtype)
-
-
-def split(packed: Array, count: int) -> list[Array]:
-    """The parts of each value, the lowest first."""
-    bits = 8 * packed.itemsize // count
-    parts = np.ascontiguousarray(packed).view(UNSIGNED[bits]).reshape(*packed.shape, count)
-    return [parts[..., number] for number in range(count)]
-
-
-def join(parts: list[Array]) -> Array:
-    """Packs values side by side, the first lowest, into an integer or else an opaque item."""
-    size = parts[0].itemsize
-    shape = max(part.shape[0] for part in parts), max(part.shape[1] for part in parts)
-    packed = np.empty((*shape, len(parts)), UNSIGNED[8 * size])
-    for number, part in enumerate(parts):
-        packed[:, :, number] = part.view(packed.dtype)
-    total = size * len(parts)
-    return packed.view(UNSIGNED.get(8 * total, np.dtype((np.void, total))))[:, :, 0]

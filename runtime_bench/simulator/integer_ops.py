@@ -12,8 +12,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
     width,
 )
-from stridewise.runtime_bench.simulator.floats import join, split
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, join, split
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import CARRY
 

@@ -84,3 +84,21 @@ def differ(first: Array, second: Array) -> Array:
     word = UNSIGNED[8 * min(size, 8)]
     unequal = first.view(word) != second.view(word)
     return np.asarray(unequal if size <= 8 else unequal.reshape(len(first), -1).any(axis=1))
+
+
+def split(packed: Array, count: int) -> list[Array]:
+    """The parts of each value, the lowest first."""
+    bits = 8 * packed.itemsize // count
+    parts = np.ascontiguousarray(packed).view(UNSIGNED[bits]).reshape(*packed.shape, count)
+    return [parts[..., number] for number in range(count)]
+
+
+def join(parts: list[Array]) -> Array:
+    """Packs values side by side, the first lowest, into an integer or else an opaque item."""
+    size = parts[0].itemsize
+    shape = max(part.shape[0] for part in parts), max(part.shape[1] for part in parts)
+    packed = np.empty((*shape, len(parts)), UNSIGNED[8 * size])
+    for number, part in enumerate(parts):
+        packed[:, :, number] = part.view(packed.dtype)
+    total = size * len(parts)
+    return packed.view(UNSIGNED.get(8 * total, np.dtype((np.void, total))))[:, :, 0]

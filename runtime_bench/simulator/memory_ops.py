@@ -13,8 +13,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
     width,
 )
-from stridewise.runtime_bench.simulator.floats import join
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, both, uniform
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, both, join, uniform
 from stridewise.runtime_bench.simulator.linker import PARAMETERS_START
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import Address, Operand, Symbol

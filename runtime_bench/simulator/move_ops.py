@@ -14,8 +14,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     instruction,
     width,
 )
-from stridewise.runtime_bench.simulator.floats import join, split
-from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, uniform
+from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, join, split, uniform
 from stridewise.runtime_bench.simulator.machine import Held, Machine
 from stridewise.runtime_bench.simulator.operands import Operand, Register
 from stridewise.runtime_bench.simulator.spaces import WINDOW, WINDOWS

@@ -140,7 +140,7 @@ def rounded(exact, dtype, rounding):
     if rounding == "rn":
         return min(
             (below, above),
-            key=lambda x: (abs(Fraction(float(x)) - exact), x.view(f"u{x.itemsize}") % 2),
+            key=lambda x: (abs(Fraction(float(x)) - exact), int(x.view(f"u{x.itemsize}")) % 2),
         )
     return below if rounding == "rm" or (rounding == "rz" and exact > 0) else above
 
