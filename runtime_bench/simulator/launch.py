@@ -21,6 +21,7 @@ from stridewise.runtime_bench.simulator.syntax import Variable
 
 Argument = Array | int | float
 
+_TRITONS_SHARED_MEMORY = ".b8 global_smem[]"
 _MOST_THREADS = 1024
 _LARGEST_BLOCK = (1024, 1024, 64)
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -45,7 +46,7 @@ def launch(
     blocks: Sequence[int] | None = None,
     by_line: dict[int, Counters] | None = None,
     loop_limit: int = 1 << 21,
-    fence_copies: bool = False,
+    fence_copies: bool | None = None,
 ) -> Counters:
     """Runs the kernel `name`, and returns what it did. Raises `SimulationError` where it is wrong.
 
@@ -53,8 +54,11 @@ def launch(
     number, which takes its parameter's type. `shared_bytes` is the dynamic shared memory.
     `blocks` runs only the blocks of those linear numbers. The counters of each PTX line that ran
     are added to `by_line`. Loops that turn more than `loop_limit` times are endless.
-    With `fence_copies`, a wgmma needs a proxy fence after cp.async too, as the manual says.
+    `fence_copies` says whether a wgmma needs a proxy fence after cp.async, as the manual has it.
+    By default it does, except in Triton's kernels: cards run those of Triton 3.6, which have none.
     """
+    if fence_copies is None:
+        fence_copies = _TRITONS_SHARED_MEMORY not in ptx
     program = load(ptx, name)
     grid, block, shared_bytes = _triple("grid", grid), _triple("block", block), int(shared_bytes)
     _check_limits(program, grid, block, shared_bytes)

@@ -74,6 +74,13 @@ def test_a_halo_serves_dilations_phases_and_several_lines_of_channels(schedule):
     assert_right_under(schedule, [forward, phased])
 
 
+@pytest.mark.parametrize("step", ["show_to_wgmma", "await_copies", "barrier"])
+def test_the_simulated_card_would_notice_a_missing_step_of_the_pipeline(monkeypatch, step):
+    monkeypatch.setattr(PtxBuilder, step, lambda *_: None)
+    with pytest.raises(sw.SimulationError, match="PTX line"):
+        assert_right_under(TensorCoreSchedule("wgmma", (64, 72), (4, 1), 3), [layer()])
+
+
 def test_the_epilogue_follows_the_sum_of_the_splits():
     schedule = TensorCoreSchedule("wgmma", (64, 64), (4, 1), 3, splits=11)
     kernel = assert_right_under(schedule, [Fused(layer(192, 35, side=5, bias=True), torch.relu)])

@@ -102,16 +102,16 @@ def test_hazard(name):
         run(body.replace("[]", ""), threads=128)
 
 
-def test_a_proxy_fence_after_copies_can_be_asked_for():
+def test_copies_need_a_proxy_fence_unless_that_is_waived():
     def multiply(fence, **options):
         body = f"""mad.lo.u32 %r9, %t, 16, %s; cp.async.cg.shared.global [%r9], [0], 16, 0;
             cp.async.wait_all; {fence} bar.sync 0; mov.b64 %d1, 0x1000080040; {FENCE} {PRODUCT}"""
         launch(kernel(body), "k", (1, 1, 1), (128, 1, 1), 2048, [], **options)
 
-    multiply("")
-    multiply("fence.proxy.async;", fence_copies=True)
+    multiply("", fence_copies=False)
+    multiply("fence.proxy.async;")
     with pytest.raises(SimulationError, match=r"copied with cp\.async .* no fence\.proxy"):
-        multiply("", fence_copies=True)
+        multiply("")
 
 
 def test_a_warpgroup_has_four_warps():

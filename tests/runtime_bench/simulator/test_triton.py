@@ -114,6 +114,11 @@ def test_product_without_its_waits_for_products(case):
         multiply(case, removing=r"wgmma\.wait_group")
 
 
+def test_triton_is_excused_the_fence_after_copies_that_its_older_releases_lack():
+    case = next(case for case in PRODUCTS if case[0] == 90)
+    np.testing.assert_allclose(*multiply(case, removing=r"fence\.proxy\.async"), atol=1e-4)
+
+
 def test_product_through_registers_needs_its_proxy_fence():
     one_stage = (90, "fp16", 4, 1, (64, 32, 32), 0, 0)
     np.testing.assert_allclose(*multiply(one_stage), atol=1e-4)
