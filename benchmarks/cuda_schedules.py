@@ -1,6 +1,7 @@
 """Fits the tensor-core cost model to schedules that were timed on a card.
 
-`time` draws layers and times schedules for each. `fit` needs no card, but it needs scipy.
+`time` draws layers, and adds the times of schedules for each to a file. `fit` needs no card, but it
+needs scipy. By default it reads the times of a prototype with the same pipeline, on an H200.
 """
 
 import argparse
@@ -8,7 +9,8 @@ import json
 import math
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import astuple, fields
 from pathlib import Path
 from random import Random
@@ -25,12 +27,14 @@ from stridewise.passes.kernels.cuda.tiling import tiling_of
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.tuning.cuda_space import varied_schedules
 
-TIMES = Path(__file__).with_name("cuda_schedules.jsonl")
+TIMES = Path(__file__).with_name("prototype_times.jsonl")
 TARGET = resolve_target("cuda:sm_90")
 CYCLES_IN_A_MICROSECOND = 1750
 CHANNELS = (32, 48, 64, 64, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 768, 1024, 1280, 2048)
 SIDES = (6, 8, 10, 13, 16, 20, 24, 30, 40, 48, 60, 80, 96, 120, 160)
-FOLDS = 5
+FOLDS = 4
+# Where a fit starts and what it is drawn towards, so that it owes nothing to an earlier one.
+GUESSES = Rates(2500, 128, 60, 12, 30, 2500, 900, 20, 150, 10, 25, 8, 3000, 16, 6, 4, 4)
 
 # A layer's schedules: what each asks of the card, and its microseconds.
 Timed = list[tuple[Work, float]]
@@ -39,14 +43,16 @@ Timed = list[tuple[Work, float]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=("time", "fit"))
-    parser.add_argument("--times", type=Path, default=TIMES, help="that time adds to")
+    parser.add_argument("--times", type=Path, help="a line of JSON for each layer")
     parser.add_argument("--layers", type=int, default=96)
     parser.add_argument("--schedules", type=int, default=12, help="for each layer")
     parser.add_argument("--seed", type=int, default=0, help="of the first layer")
     arguments = parser.parse_args()
     if arguments.command == "fit":
-        report_fit(list(read_times(arguments.times)))
+        report_fit(read_times(arguments.times or TIMES))
         return
+    if not arguments.times:
+        parser.error("time needs --times")
     seeds = range(arguments.seed, arguments.seed + arguments.layers)
     jobs = [draw_job(Random(seed), arguments.schedules) for seed in seeds]
     with arguments.times.open("a") as times:
@@ -88,20 +94,24 @@ def draw_job(random: Random, count: int) -> tuple[sw.ConvSignature, list[TensorC
     return signature, good + random.sample(others, min(count - len(good), len(others)))
 
 
-def read_times(path: Path) -> Iterator[Timed]:
+def read_times(path: Path) -> list[list[Timed]]:
+    """A layer's directions and types stay together, so that a fit sees all of them or none."""
+    by_shape = defaultdict(list)
     for record in map(json.loads, path.read_text().splitlines()):
-        problem = problem_of(signature_from_json(record["layer"]), TARGET)
-        yield [
-            (work_of(tiling_of(problem, TensorCoreSchedule(*choices)), TARGET), microseconds)
-            for *choices, microseconds in record["times"]
-        ]
+        signature = signature_from_json(record["layer"])
+        problem, timed = problem_of(signature, TARGET), []
+        for unit, block, warps, *others, microseconds in record["times"]:
+            schedule = TensorCoreSchedule(unit, tuple(block), tuple(warps), *others)
+            timed.append((work_of(tiling_of(problem, schedule), TARGET), microseconds))
+        by_shape[signature.input_shape, signature.weight_shape].append(timed)
+    return list(by_shape.values())
 
 
 def fit(layers: Sequence[Timed]) -> Rates:
     """An error that all of a layer's schedules share changes no choice, and so counts less."""
     from scipy.optimize import least_squares
 
-    start = astuple(Rates())
+    start = astuple(GUESSES)
 
     def rates(logarithms: Sequence[float]) -> Rates:
         return Rates(*(usual * math.exp(each) for usual, each in zip(start, logarithms)))
@@ -123,15 +133,17 @@ def regret(layer: Timed, rates: Rates) -> float:
     return picked / min(microseconds for _, microseconds in layer)
 
 
-def report_fit(layers: Sequence[Timed]) -> None:
+def report_fit(shapes: Sequence[Sequence[Timed]]) -> None:
+    layers = [layer for shape in shapes for layer in shape]
     fitted = fit(layers)
     for field in fields(Rates):
-        print(f"{field.name}: float = {getattr(fitted, field.name):.3g}")
+        print(f"{field.name}: float = {getattr(fitted, field.name):.4g}")
     unseen = []
     for fold in range(FOLDS):
-        rates = fit([layer for number, layer in enumerate(layers) if number % FOLDS != fold])
-        unseen += [regret(layer, rates) for layer in layers[fold::FOLDS]]
-    print(f"\n{len(layers)} layers, {sum(map(len, layers))} schedules. The pick over the best:")
+        seen = (shape for number, shape in enumerate(shapes) if number % FOLDS != fold)
+        rates = fit([layer for shape in seen for layer in shape])
+        unseen += [regret(layer, rates) for shape in shapes[fold::FOLDS] for layer in shape]
+    print(f"\n{len(layers)} cases, {sum(map(len, layers))} schedules. The pick over the best:")
     regrets = {"today": [regret(layer, Rates()) for layer in layers], "left out of a fit": unseen}
     for name, each in regrets.items():
         print(f"{name}: {statistics.geometric_mean(each):.3f}, at worst {max(each):.2f}")

@@ -84,7 +84,7 @@ def faults_of(signature: sw.ConvSignature, manifest: Manifest) -> Iterator[str]:
     if needs_matrix_units(signature, target):
         if not any(kernel.resources.get(MATRIX_INSTRUCTIONS) for kernel in kernels):
             yield "it uses no matrix units"
-        whole = signature.input_shape[1] % 8 == 0
+        whole = all(channels % 8 == 0 for channels in signature.weight_shape[:2])
         if whole and (copies := [d.name for d in manifest.dispatches if d.kind == "copy"]):
             yield f"it takes copies: {', '.join(copies)}"
 

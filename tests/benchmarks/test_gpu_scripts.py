@@ -3,13 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import sketch_times
 
 import stridewise as sw
 from stridewise.passes.compiler.ptxas import ptxas_path
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-SKETCH = Path(__file__).parents[1] / "support" / "sketch.py"
+RIVAL = Path(__file__).parents[1] / "support" / "sketch.py"
+SKETCH = Path(__file__).parents[3] / "shared" / "hopper"
 
 
 def run_script(name, *words):
@@ -28,7 +28,7 @@ def test_a_sample_of_the_suite_passes_the_static_checks():
 
 @pytest.mark.skipif(not ptxas_path(), reason="no ptxas")
 def test_a_sample_of_the_tensor_core_kernels_wastes_nothing():
-    rival = ["--rival", SKETCH] if sketch_times.TIMES.exists() else []
+    rival = ["--rival", RIVAL] if SKETCH.exists() else []
     done = run_script("cuda_kernels.py", "--filter", "k35 .* fwd|k128 3x3 p1 .* dw", *rival)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 of 2 cases pass" in done.stdout

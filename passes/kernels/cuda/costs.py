@@ -23,29 +23,29 @@ _STEP_DEPTH = 64
 class Rates:
     """Fitted by `benchmarks/cuda_schedules.py`. Bytes are for one multiprocessor in one cycle."""
 
-    launch: float = 2500
-    shared_bytes: float = 128
-    l2_bytes: float = 60
-    memory_bytes: float = 12
-    stored_bytes: float = 30
+    launch: float = 1508
+    shared_bytes: float = 131.3
+    l2_bytes: float = 98.3
+    memory_bytes: float = 20.6
+    stored_bytes: float = 26.7
     # From the start of a workgroup to its first product, and from a copy's start to its arrival.
-    startup: float = 2500
-    latency: float = 900
+    startup: float = 662
+    latency: float = 1198
     # What a step waits at its barrier, with products in flight and without.
-    overlapped_stall: float = 20
-    stall: float = 150
+    overlapped_stall: float = 19
+    stall: float = 78.5
     # A warp's time for the address and the issue of one copy, plain or gathered.
-    copy: float = 10
-    gathered_copy: float = 25
+    copy: float = 12.3
+    gathered_copy: float = 41
     # Of a thread's sum on its way out.
-    store: float = 8
+    store: float = 3.72
     # The launch that adds the splits, and the bytes of partial sums that it reads.
-    adding: float = 3000
-    partial_bytes: float = 16
+    adding: float = 2779
+    partial_bytes: float = 23.4
     # How sharply the slowest of two things that overlap decides their time.
-    step_sharpness: float = 6
-    block_sharpness: float = 4
-    memory_sharpness: float = 4
+    step_sharpness: float = 3.82
+    block_sharpness: float = 3.03
+    memory_sharpness: float = 1.84
 
 
 @dataclass(frozen=True)
@@ -110,27 +110,22 @@ def work_of(tiling: Tiling, target: GpuTarget) -> Work:
 
 
 def cycles(work: Work, rates: Rates) -> float:
-    """Workgroups that share a multiprocessor take turns at its units, and hide each other's waits."""
+    """Workgroups on one multiprocessor take turns at its units, and hide each other's waits."""
     shared = (work.shared_reads + work.loaded) / rates.shared_bytes
     step = _slowest(rates.step_sharpness, work.products, shared, work.loaded / rates.l2_bytes)
     issue = work.copies * rates.copy + work.gathered * rates.gathered_copy
     stall = rates.overlapped_stall if work.overlap else rates.stall
-    lone_step = _slowest(
-        rates.step_sharpness, step + stall, issue + stall, rates.latency / work.ahead
-    )
-    busy = work.steps * step + work.stored / rates.stored_bytes
-    ends = rates.startup + work.sums * rates.store + work.stored / rates.stored_bytes
+    arrival = rates.latency / work.ahead
+    lone_step = _slowest(rates.step_sharpness, step + stall, issue + stall, arrival)
+    storing = work.stored / rates.stored_bytes
+    ends = rates.startup + work.sums * rates.store + storing
 
-    def wave(count: int, steps: float) -> float:
-        return (
-            _slowest(rates.block_sharpness, (count - 1) * busy + busy, ends + steps * lone_step)
-            if count > 1
-            else count * (ends + steps * lone_step)
-        )
+    def wave(count: int) -> float:
+        alone, busy = ends + work.steps * lone_step, count * (work.steps * step + storing)
+        return _slowest(rates.block_sharpness, alone, busy) if count > 1 else count * alone
 
     whole, rest = divmod(ceil_div(work.workgroups, work.processors), work.resident)
-    computing = whole * wave(work.resident, work.steps) + wave(rest, work.steps)
-    computing = max(computing, wave(1, work.longest))
+    computing = max(whole * wave(work.resident) + wave(rest), ends + work.longest * lone_step)
     bandwidth = rates.memory_bytes * work.processors
     total = rates.launch + _slowest(rates.memory_sharpness, computing, work.memory / bandwidth)
     if work.partials:

@@ -62,7 +62,7 @@ class Multiplier(ABC):
 
     @abstractmethod
     def multiply(
-        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[slice], None]
+        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[], None]
     ) -> None:
         """`meanwhile` emits the work that can hide behind the products."""
 
@@ -113,14 +113,14 @@ class Warps(Multiplier):
         """The barrier is enough."""
 
     def multiply(
-        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[slice], None]
+        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[], None]
     ) -> None:
         for depth in range(slices):
             firsts = [self.fragments(panels[0], row, depth, along_n=False) for row in self.rows]
             pairs = [self.fragments(panels[1], at, depth, along_n=True) for at in self.columns[::2]]
             seconds = [pair[half : half + 2] for pair in pairs for half in (0, 2)]
             if not depth:
-                meanwhile(slice(None))
+                meanwhile()
             for number, (first, second) in enumerate(itertools.product(firsts, seconds)):
                 own = range(number * PIECE_SUMS, (number + 1) * PIECE_SUMS)
                 totals = self.b.mma([sums[at] for at in own], self.dtype, first, second)
@@ -146,24 +146,18 @@ class Warpgroups(Multiplier):
         self.b.show_to_wgmma()
 
     def multiply(
-        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[slice], None]
+        self, sums: Sums, panels: Sequence[Panel], slices: int, meanwhile: Callable[[], None]
     ) -> None:
         b, count = self.b, len(sums) // len(self.rows)
-        variant = self.tiling.schedule.variant & 3
         parts = list(itertools.product(range(slices), range(len(self.rows))))
         firsts = [self._first(panels[0], part, depth) for depth, part in parts]
-        if variant == 1:
-            meanwhile(slice(None))
         sums.update(enumerate(b.begin_wgmma([*sums.values()])))
         for (depth, part), first in zip(parts, firsts):
             own = range(part * count, (part + 1) * count)
             second = self._matrix(panels[1], 0, depth)
             sums.update(zip(own, b.wgmma([sums[at] for at in own], self.dtype, first, second)))
-            if variant == 2 and part == len(self.rows) - 1:
-                meanwhile(slice(depth, None, slices))
         b.commit_wgmma()
-        if variant == 0:
-            meanwhile(slice(None))
+        meanwhile()
         sums.update(enumerate(b.await_wgmma(int(self.tiling.schedule.overlap), [*sums.values()])))
 
     def finish(self, sums: Sums) -> None:

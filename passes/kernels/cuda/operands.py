@@ -21,7 +21,7 @@ CHUNK_BYTES = 16
 
 @dataclass(frozen=True)
 class Packing:
-    """A stack of runs, each padded with zeros to whole chunks, and where their elements are from."""
+    """A stack of runs, each padded with zeros to whole chunks, and their elements' source."""
 
     stack: Dimension
     run: Dimension

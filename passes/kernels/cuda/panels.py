@@ -88,9 +88,9 @@ class Panels:
         swizzled = self._b.apply(arith.xori, chunk, turn, 0, LINE_THREADS - 1)
         return line * LINE_BYTES + swizzled * CHUNK_BYTES
 
-    def fill(self, slot: Index, depth: Index, share: slice = slice(None)) -> None:
+    def fill(self, slot: Index, depth: Index) -> None:
         """Starts the copies for the step that begins at `depth`."""
-        for copy in self._copies[share]:
+        for copy in self._copies:
             self._start_copy(copy, slot, depth)
 
     def _copy(self, number: int) -> _Copy:
@@ -136,16 +136,11 @@ class Panels:
         guards = (b.within(at + b.settled(by), size) for at, (by, (_, size)) in pairs)
         valid = b.all(depth.inside, side.inside, *guards)
         source = b.locate(self._buffer, depth.offset, side.offset)
-        cache = "ca" if self._tiling.schedule.variant & 4 and self._side == "rows" else "cg"
-        to, windows = b.settled(self.slot(slot)) + copy.to, self._dimensions[DEPTH]
-        if (
-            self._operand.sliding
-            and not self.transposed
-            and windows.padded_run > windows.run_length
-        ):
+        to, window = b.settled(self.slot(slot)) + copy.to, self._dimensions[DEPTH]
+        if self._operand.sliding and not self.transposed and window.padded_run > window.run_length:
             # Past its last tap lies the next pixel, which a weight of zero would not hide if NaN.
-            left = windows.run_length - divide(first + copy.depth, windows.padded_run)[1]
+            left = window.run_length - divide(first + copy.depth, window.padded_run)[1]
             nbytes = b.min(left * self._tiling.product.element_bytes, CHUNK_BYTES)
-            b.copy_part_async(to, source, b.choose(valid, nbytes, 0), copy.wanted, cache)
+            b.copy_part_async(to, source, b.choose(valid, nbytes, 0), copy.wanted)
         else:
-            b.copy_async(to, source, valid, copy.wanted, cache)
+            b.copy_async(to, source, valid, copy.wanted)

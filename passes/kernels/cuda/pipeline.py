@@ -54,12 +54,8 @@ class Pipeline:
         if self.tiling.product.halo:
             self._fetch_halo(0)
         for first in range(self.ahead):
-            self._fetch(first, slice(None))
+            self._fetch(first)
             b.commit_copies()
-        variant = self.tiling.schedule.variant
-        if variant & 16:
-            b.await_copies(self.ahead - 1)
-            multiplier.publish()
         together = self.taps.size if self.taps.size <= _MOST_UNROLLED else 1
         for turn in b.loop(self.steps // together, carried=sums):
             for number in range(together):
@@ -68,43 +64,35 @@ class Pipeline:
         return sums
 
     def _step(self, sums: Sums, step: Index) -> None:
-        variant = self.tiling.schedule.variant
-        if not variant & 16:
-            self.b.await_copies(self.ahead - 1)
-            if not variant & 8:
-                self.multiplier.publish()
+        self.b.await_copies(self.ahead - 1)
+        self.multiplier.publish()
         self.b.barrier()
         panels = [self._panel(side, step) for side in self.tiling.sides]
         self.multiplier.multiply(sums, panels, self.slices, partial(self._refill, step))
 
-    def _refill(self, step: Index, share: slice) -> None:
-        b, last = self.b, share.start is None or share.start == self.slices - 1
+    def _refill(self, step: Index) -> None:
+        """Every step commits a group, even an empty one, so that all wait for the same count."""
+        b = self.b
         if (remains := b.less(step + self.ahead, self.steps)) is not False:
             with b.when(remains):
-                self._fetch(step + self.ahead, share)
-        if not last:
-            return
-        if self.tiling.product.halo and (count := self.steps // self.taps.size) > 1:
+                self._fetch(step + self.ahead)
+        if self.tiling.product.halo:
             number, tap = divide(step, self.taps.size)
             # By this tap, every warp is done with the panel before.
             free = b.within(tap - int(self.tiling.schedule.overlap), 1)
-            if (due := b.all(free, b.less(number + 1, count))) is not False:
+            if (due := b.all(free, b.less(number + 1, self.steps // self.taps.size))) is not False:
                 with b.when(due):
                     self._fetch_halo(number + 1)
         b.commit_copies()
-        if self.tiling.schedule.variant & 16:
-            b.await_copies(self.ahead - 1)
-            self.multiplier.publish()
 
-    def _fetch(self, step: Index, share: slice) -> None:
+    def _fetch(self, step: Index) -> None:
         slot = divide(step, self.tiling.slots[COLUMNS])[1]
         if self.tiling.product.halo:
-            self.panels[COLUMNS].fill(slot, self._depth(*divide(step, self.taps.size)), share)
+            self.panels[COLUMNS].fill(slot, self._depth(*divide(step, self.taps.size)))
         else:
             step = self.first_step + self.b.assume_below(step, self.steps)
-            depth = step * self.tiling.product.line
             for panels in self.panels.values():
-                panels.fill(slot, depth, share)
+                panels.fill(slot, step * self.tiling.product.line)
 
     def _fetch_halo(self, number: Index) -> None:
         self.panels[ROWS].fill(divide(number, 2)[1], self._depth(number, 0))

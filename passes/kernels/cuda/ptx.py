@@ -150,24 +150,20 @@ class PtxBuilder(GpuBuilder):
 
     # Copies
 
-    def copy_async(
-        self, to: Index, source: Address, valid: Condition, wanted: Condition, cache: str = "cg"
-    ) -> None:
+    def copy_async(self, to: Index, source: Address, valid: Condition, wanted: Condition) -> None:
         """16 bytes, if they are wanted. Where the source is not valid, zeros take its place."""
         place, start = self._shared(to, 0)
-        text = f"cp.async.{cache}.shared.global {place}, [$1+{source.displacement}], 16"
+        text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16"
         inputs = [start, source.pointer]
         if valid is not True:
             text += ", $2"
             inputs.append(arith.xori(self._flag(valid), self._flag(True)))
         self._asm_if(wanted, f"{text};", inputs)
 
-    def copy_part_async(
-        self, to: Index, source: Address, nbytes: Index, wanted: Condition, cache: str = "cg"
-    ) -> None:
+    def copy_part_async(self, to: Index, source: Address, nbytes: Index, wanted: Condition) -> None:
         """Of 16 bytes, the first `nbytes` are read, and the rest are zeros."""
         place, start = self._shared(to, 0)
-        text = f"cp.async.{cache}.shared.global {place}, [$1+{source.displacement}], 16, $2;"
+        text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16, $2;"
         self._asm_if(wanted, text, [start, source.pointer, self.word(nbytes)])
 
     def _asm_if(self, condition: Condition, text: str, inputs: Sequence[Value]) -> None:

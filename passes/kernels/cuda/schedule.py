@@ -25,7 +25,6 @@ class TensorCoreSchedule:
     halo: int = 0
     # Parts of the reduction that are computed apart and added afterwards.
     splits: int = 1
-    variant: int = 0
 
     def __str__(self) -> str:
         block, warps = ("x".join(map(str, sizes)) for sizes in (self.block, self.warps))

@@ -1,13 +1,13 @@
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from support.sketch_times import TIMES, timed_layers
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.cuda.costs import Rates, cycles
+from stridewise.passes.kernels.cuda.costs import Rates
 from stridewise.passes.kernels.cuda.heuristics import is_valid, ranked_schedules
 from stridewise.passes.kernels.cuda.tiling import tiling_of
 from stridewise.passes.kernels.lowering import schedule_from_text
@@ -24,12 +24,11 @@ def problem_of(batch, channels, side, **fields):
     return problem
 
 
-@pytest.mark.skipif(not TIMES.exists(), reason="the sketch's times are not here")
-def test_the_model_picks_well_among_timed_schedules_that_it_was_not_fitted_to():
-    regrets = []
-    for _, timed in timed_layers():
-        _, picked = min(timed, key=lambda each: cycles(each[0], Rates()))
-        regrets.append(picked / min(microseconds for _, microseconds in timed))
+def test_the_model_picks_well_among_schedules_that_were_timed(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    from cuda_schedules import TIMES, read_times, regret
+
+    regrets = [regret(layer, Rates()) for shape in read_times(TIMES) for layer in shape]
     assert len(regrets) == 54
     assert statistics.geometric_mean(regrets) < 1.08
 
