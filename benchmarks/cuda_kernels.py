@@ -30,7 +30,8 @@ from stridewise.passes.tuning.candidates import problems_in
 LEAST_SECTOR_USE = 0.9
 COLUMNS = ("Case", "Schedule", "Registers", "Spills", "Serialized", "Conflicts", "Sectors", "Step")
 
-Rival = Callable[[Problem, TensorCoreSchedule], Events]
+# The nearest schedule that it has, and its events under that one.
+Rival = Callable[[Problem, TensorCoreSchedule], tuple[TensorCoreSchedule, Events]]
 
 
 def main() -> None:
@@ -46,7 +47,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     rival = arguments.rival and runpy.run_path(str(arguments.rival))["events"]
-    columns = [*COLUMNS, *["Rival's step"] * bool(rival)]
+    columns = [*COLUMNS, *["Ours against the rival's"] * bool(rival)]
     print("| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
     cases = filter(dense_channels_last, suite(pattern=arguments.filter))
     target = resolve_target(arguments.target)
@@ -67,12 +68,23 @@ def check(signature: sw.ConvSignature, target: Target, rival: Rival | None) -> b
         sum(each.loop_conflicts for each in events),
     ]
     use = sum(e.used_bytes for e in events) / sum(e.sectors for e in events) / SECTOR_BYTES
-    steps = [each.step_instructions for each in events if each.step_instructions]
-    steps += [rival(problem, schedule).step_instructions] if rival else []
     registers = max(each[artifact.REGISTERS] for each in resources)
-    cells = [signature.name, schedule, registers, *faults, f"{use:.0%}", *map(round, steps)]
+    step = step_of(events)
+    cells = [signature.name, schedule, registers, *faults, f"{use:.0%}", round(step)]
+    longest = math.inf
+    if rival:
+        common, theirs = rival(problem, schedule)
+        if common != schedule:
+            step = step_of([each for _, each in examine(problem, target, common)])
+        longest = step_of([theirs])
+        cells.append(f"{step:.0f} : {longest:.0f}" + f" with {common}" * (common != schedule))
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    return not any(faults) and use >= LEAST_SECTOR_USE and steps[0] == min(steps)
+    return not any(faults) and use >= LEAST_SECTOR_USE and step <= longest
+
+
+def step_of(launches: Sequence[Events]) -> float:
+    (step,) = (each.step_instructions for each in launches if each.step_instructions)
+    return step
 
 
 def examine(

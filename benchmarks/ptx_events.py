@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from random import Random
 
 import numpy as np
 
 from stridewise.simulator import Counters, launch
 
 SECTOR_BYTES = 32
-SAMPLED_BLOCKS = 8
+SAMPLED_BLOCKS = 16
 
 _PRODUCT = re.compile(r"\s*(wgmma\.mma_async|mma\.sync)")
 # ptxas removes these, which LLVM puts around the tied operands of inline assembly.
@@ -32,7 +31,8 @@ class Events:
 def count_events(
     ptx: str, name: str, blocks: int, threads: int, shared_bytes: int, buffers: Sequence[int]
 ) -> Events:
-    sample = sorted(Random(0).sample(range(blocks), min(blocks, SAMPLED_BLOCKS)))
+    # Neighbours, so that every phase of a stride is among them.
+    sample = range(blocks)[max(blocks - SAMPLED_BLOCKS, 0) // 2 :][:SAMPLED_BLOCKS]
     arguments = [np.zeros(nbytes, np.uint8) for nbytes in buffers]
     counted: dict[int, Counters] = {}
     sizes = (blocks, 1, 1), (threads, 1, 1), shared_bytes

@@ -1,7 +1,7 @@
 """Compiles random convolutions or graphs, and compares each with float64.
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs]
-python scripts/stress.py --tensor-cores --target cuda:sm_90 [--device cuda]
+python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores]
 """
 
 import argparse
@@ -30,14 +30,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the first one")
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
-    parser.add_argument("--device", default="cuda-sim", help="for --tensor-cores")
+    parser.add_argument("--device", help="for convolutions; by default, the target's")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.count)
-    find, together = (graph_faults_by_seed, 1) if arguments.graphs else (faults_by_seed, _TOGETHER)
-    check, faulty = partial(find, arguments.target), 0
-    if arguments.tensor_cores:
-        check = partial(tensor_core_faults_by_seed, arguments.target, arguments.device)
+    find, together = partial(faults_by_seed, device=arguments.device), _TOGETHER
+    if arguments.graphs:
+        find, together = graph_faults_by_seed, 1
+    elif arguments.tensor_cores:
+        find = partial(tensor_core_faults_by_seed, device=arguments.device or "cuda-sim")
         together = _PRODUCTS_TOGETHER
+    check, faulty = partial(find, arguments.target), 0
     batches = [seeds[first : first + together] for first in range(0, len(seeds), together)]
     with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(seeds)), 1800) as pool:
         os.environ |= {"STRIDEWISE_CACHE_DIR": cache, "OMP_WAIT_POLICY": "PASSIVE"}

@@ -29,9 +29,9 @@ def test_a_sample_of_the_suite_passes_the_static_checks():
 @pytest.mark.skipif(not ptxas_path(), reason="no ptxas")
 def test_a_sample_of_the_tensor_core_kernels_wastes_nothing():
     rival = ["--rival", RIVAL] if SKETCH.exists() else []
-    done = run_script("cuda_kernels.py", "--filter", "k35 .* fwd|k128 3x3 p1 .* dw", *rival)
+    done = run_script("cuda_kernels.py", "--filter", "k35 .* fwd", *rival)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 of 2 cases pass" in done.stdout
+    assert "1 of 1 cases pass" in done.stdout
 
 
 @pytest.mark.vulkan

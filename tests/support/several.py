@@ -58,7 +58,7 @@ def faults_of(signatures, kernel=None, **settings):
     return {each: verdict.fault for each, verdict in zip(signatures, verdicts) if verdict.fault}
 
 
-def faults_by_seed(target, seeds):
+def faults_by_seed(target, seeds, device=None):
     drawn = {draw_signature(Random(seed)): seed for seed in seeds}
-    faults = faults_of(list(drawn), target=target)
+    faults = faults_of(list(drawn), target=target, device=device)
     return {drawn[each]: f"{each.name}: {fault}" for each, fault in faults.items()}

@@ -1,10 +1,13 @@
 """The hand-written Hopper kernel that ours grew from, as a rival for benchmarks/cuda_kernels.py."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from ptx_events import count_events
 
+from stridewise.passes.compiler.targets import resolve_target
+from stridewise.passes.kernels.cuda.heuristics import is_valid
 from stridewise.passes.kernels.index import round_up
 
 sys.path.append(str(Path(__file__).resolve().parents[3] / "shared" / "hopper"))
@@ -12,6 +15,7 @@ sys.path.append(str(Path(__file__).resolve().parents[3] / "shared" / "hopper"))
 import conv
 import emit
 
+TARGET = resolve_target("cuda:sm_90")
 DIRECTIONS = {"features": "forward", "image": "input_grad", "filter": "weight_grad"}
 
 
@@ -21,23 +25,16 @@ def events(problem, schedule):
     axes = zip(*((w.image, w.taps, w.stride, w.pad, w.dilation) for w in problem.windows))
     layer = conv.Problem(DIRECTIONS[problem.computes], problem.batch, *channels, *axes)
     rows, columns = schedule.block
-    settings = schedule.stages, int(schedule.overlap), schedule.splits
-    swap = schedule.swap != (problem.computes == "filter")
-    its = conv.Schedule(rows, round_up(columns, 16), schedule.warps[0], *settings, swap)
+    common = replace(schedule, block=(rows, round_up(columns, 16)))
     if schedule.halo:
-        its = with_halo(layer, its)
+        whole = replace(common, halo=len(problem.windows))
+        common = whole if is_valid(problem, TARGET, whole) else replace(common, halo=0)
+    while common.stages > 2 and not is_valid(problem, TARGET, common):
+        common = replace(common, stages=common.stages - 1, overlap=False)
+    swap = common.swap != (problem.computes == "filter")
+    settings = common.stages, int(common.overlap), common.splits, swap, bool(common.halo)
+    its = conv.Schedule(*common.block, common.warps[0], *settings)
     b = emit.Emitter(conv.buffers(layer, its))
     conv.convolve(b, layer, its)
     _, ptx = emit.compile_module(b.module())
-    return count_events(ptx, "k", b.blocks, b.threads, b.shared_bytes, b.buffers)
-
-
-def with_halo(layer, plain):
-    """Unless it cannot have one, or hold it."""
-    halo = conv.replace(plain, halo=True)
-    try:
-        blocks = [conv.Block(layer, halo, views) for views in conv.gemms(layer)]
-    except AssertionError:
-        return plain
-    dense = layer.direction == "input_grad" or max(layer.stride) == 1
-    return halo if dense and max(b.shared_bytes for b in blocks) < 226 * 1024 else plain
+    return common, count_events(ptx, "k", b.blocks, b.threads, b.shared_bytes, b.buffers)

@@ -27,6 +27,8 @@ CHANNELS = [
     (1, (64, 128)),
     (1, (32, 64, 64, 192)),
     (2, (16, 20, 64)),
+    # Any, most of which are left to the portable kernels.
+    None,
 ]
 ACTIVATIONS = [torch.relu, torch.nn.functional.silu, torch.nn.functional.gelu]
 
@@ -110,7 +112,7 @@ def compile_for(source, target, schedule_for, device="cuda-sim"):
     return sw.Kernel(build(sw.export(source), compilation), device)
 
 
-def tensor_core_faults_by_seed(target, device, seeds):
+def tensor_core_faults_by_seed(target, seeds, device="cuda-sim"):
     drawn = {seed: draw_product(Random(seed)) for seed in seeds}
 
     def schedule_for(problem, resolved):

@@ -141,6 +141,9 @@ class Tiling:
         fragments = rows // 4 + columns // 4
         if schedule.unit == "wgmma":
             fragments = rows if product.element_bytes == 4 else 0
+        elif product.element_bytes == 4:
+            # They are held before and after rounding.
+            fragments = 2 * fragments + 16
         addresses = (2 if product.halo else 3) * self.copies(ROWS) * product.is_gathered
         return sums + fragments + addresses + self.copies(COLUMNS) + 24
 

@@ -36,7 +36,7 @@ def assert_right_under(schedule, signatures):
 
 @pytest.mark.parametrize(("arch", "first"), [("sm_80", 0), ("sm_90", 6), ("sm_90", 12)])
 def test_any_product_matches_float64_under_any_schedule(arch, first):
-    assert not tensor_core_faults_by_seed(f"cuda:{arch}", "cuda-sim", range(first, first + 6))
+    assert not tensor_core_faults_by_seed(f"cuda:{arch}", range(first, first + 6))
 
 
 @pytest.mark.parametrize(
