@@ -20,7 +20,8 @@ def run_script(name, *words):
 @pytest.mark.skipif(not ptxas_path(), reason="no ptxas")
 def test_a_sample_of_the_suite_passes_the_static_checks():
     sample = "4x128x28x28 k128 .*NHWC fwd"
-    done = run_script("gpu_compile.py", "--filter", sample, "--targets", "cuda:sm_90,rocm:gfx942")
+    targets = "cuda:sm_90,rocm:gfx942"
+    done = run_script("gpu_compile.py", "--filter", sample, "--targets", targets, "--jobs", "1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| cuda:sm_90 | 3 | 0 |" in done.stdout
     assert "| rocm:gfx942 | 3 | 0 |" in done.stdout

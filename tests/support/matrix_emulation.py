@@ -1,23 +1,10 @@
-"""Matrix instructions through workgroup memory, so that Vulkan can run the kernels that use them.
+"""AMD's matrix instructions through workgroup memory, so that Vulkan can run their kernels.
 
 The register layouts are written here from the element's side, apart from the generator's tables:
 each function gives the lane and the register that hold an element.
 """
 
 import copy
-
-
-def mma_sync():
-    def first(row, k):
-        return row % 8 * 4 + k % 8 // 2, k // 8 * 4 + row // 8 * 2 + k % 2
-
-    def second(column, k):
-        return column * 4 + k % 8 // 2, k // 8 * 2 + k % 2
-
-    def sum_in(lane, register):
-        return lane // 4 + register // 2 * 8, lane % 4 * 2 + register % 2
-
-    return first, second, sum_in
 
 
 def mfma():
@@ -35,7 +22,7 @@ def wmma():
 
 
 def emulated(unit, dtype):
-    *holders, sum_in = {"mma.sync": mma_sync, "mfma": mfma, "wmma": wmma}[unit.name]()
+    *holders, sum_in = {"mfma": mfma, "wmma": wmma}[unit.name]()
     memories = {}
 
     def multiply(b, first, second, sums):

@@ -1,4 +1,4 @@
-"""Vulkan runs the kernels here, and stands in for the targets that share their source."""
+"""The portable kernels. Vulkan stands in for the targets that share their source."""
 
 from random import Random
 
@@ -34,7 +34,7 @@ def test_both_generators_match_float64(generator):
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize(("unit", "direction"), list(zip(UNITS, DIRECTIONS)))
+@pytest.mark.parametrize(("unit", "direction"), [("mfma", "weight_grad"), ("wmma", "forward")])
 def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit, direction):
     monkeypatch.setitem(UNITS, unit, emulated(UNITS[unit], "float16"))
     signature = sw.ConvSignature(
@@ -43,6 +43,16 @@ def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch,
     schedule = GemmSchedule(block=(32, 32), tile=(32, 16), depth=16, unit=unit)
     kernel = compile_with(signature, present_gpu("vulkan", None), lambda problem: schedule)
     assert_matches_float64(signature, kernel)
+
+
+def test_narrow_groups_match_float64_on_the_simulated_cards_matrix_units():
+    settings = {"groups": 3, "stride": 2, "padding": 1, "dtype": "float16"}
+    signatures = [
+        sw.ConvSignature((2, 27, 19), (30, 9, 3), direction=each, **settings) for each in DIRECTIONS
+    ]
+    kernel = sw.compile(Several(signatures), target="cuda:sm_80", device="cuda-sim")
+    assert sum("gemm mma.sync" in (each.schedule or "") for each in kernel.dispatches) == 3
+    assert not faults_of(signatures, kernel)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
