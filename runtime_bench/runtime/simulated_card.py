@@ -16,8 +16,14 @@ Bytes = NDArray[np.uint8]
 Triple = tuple[int, int, int]
 
 # All ones is a NaN in every floating-point type.
-_POISON = 0xFF
+POISON = 0xFF
 _SHARED_BYTES_UNASKED = 48 * 1024
+_VECTOR_BYTES = 16
+
+
+def readable_bytes(nbytes: int) -> int:
+    """LLVM widens an aligned load of three elements to four, which cannot fault on a card."""
+    return nbytes + -nbytes % _VECTOR_BYTES
 
 
 class Memory:
@@ -28,7 +34,7 @@ class Memory:
 
     def allocate(self, nbytes: int) -> int:
         # The simulator aligns an array that owns its data, as a card would an allocation.
-        allocation = np.full(nbytes, _POISON, np.uint8)
+        allocation = np.full(nbytes, POISON, np.uint8)
         self._allocations[address := int(allocation.ctypes.data)] = allocation
         return address
 

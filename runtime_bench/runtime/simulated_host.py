@@ -15,7 +15,7 @@ from stridewise.passes.artifact import ENTRY_POINT
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.runtime import devices
-from stridewise.runtime_bench.runtime.simulated_card import Bytes, Card
+from stridewise.runtime_bench.runtime.simulated_card import POISON, Bytes, Card, readable_bytes
 from stridewise.runtime_bench.runtime.stand_in_driver import StandInDriver
 
 _MANAGED = (
@@ -96,17 +96,21 @@ class _Host:
     def _call(self, context: Any, function: Any, request: Request, arena_bytes: int) -> list[bytes]:
         """Each call gets new buffers, so that none finds the results of the one before."""
         sizes = [*map(len, request.inputs), *request.output_bytes, max(arena_bytes, 1)]
-        buffers = [self._device.allocator.allocate_buffer(*_MANAGED, size) for size in sizes]
-        contents = list(map(_contents, buffers, sizes))
+        rooms = list(map(readable_bytes, sizes))
+        buffers = [self._device.allocator.allocate_buffer(*_MANAGED, room) for room in rooms]
+        contents = list(map(_contents, buffers, rooms))
         for memory, given in zip(contents, request.inputs):
-            memory[:] = np.frombuffer(given, np.uint8)
+            memory[: len(given)] = np.frombuffer(given, np.uint8)
         arguments = devices.call_arguments(buffers, request.sizes)
         context.invoke(function, arguments, rt.VmVariantList(len(buffers)))
-        for position, (memory, given) in enumerate(zip(contents, request.inputs)):
-            if memory.tobytes() != given:
-                names = ", ".join(dict(self._driver.card.launches))
+        names = ", ".join(dict(self._driver.card.launches))
+        if any((memory[size:] != POISON).any() for memory, size in zip(contents, sizes)):
+            raise SimulationError(f"a tensor was written to past its end, by one of {names}")
+        found = [memory[:size].tobytes() for memory, size in zip(contents, sizes)]
+        for position, given in enumerate(request.inputs):
+            if found[position] != given:
                 raise SimulationError(f"input {position} was written to, by one of {names}")
-        return [memory.tobytes() for memory in contents[len(request.inputs) : -1]]
+        return found[len(request.inputs) : -1]
 
 
 def _contents(buffer: Any, nbytes: int) -> Bytes:

@@ -21,6 +21,7 @@ from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.runtime.devices import SIMULATED, simulated_name
 from stridewise.runtime_bench.runtime.lifetime import keep_for_ever
 from stridewise.runtime_bench.runtime.session import Session, by_dispatch
+from stridewise.runtime_bench.runtime.simulated_card import readable_bytes
 from stridewise.runtime_bench.runtime.simulated_host import Binary, Reply, Request, serve
 from stridewise.workers import Worker, WorkerLostError
 
@@ -111,7 +112,10 @@ class SimulatedSession(Session):
 def _extents(manifest: Manifest) -> dict[str, list[int]]:
     """A kernel of ours binds its operands in order. IREE's own may bind them in any."""
     return {
-        plain_symbol(dispatch.name): [spec.nbytes for spec in dispatch.operands]
+        plain_symbol(dispatch.name): [
+            *(readable_bytes(spec.nbytes) for spec in dispatch.operands[:-1]),
+            dispatch.operands[-1].nbytes,
+        ]
         for dispatch in manifest.dispatches
-        if "_dispatch_" not in dispatch.name
+        if dispatch.operands and "_dispatch_" not in dispatch.name
     }

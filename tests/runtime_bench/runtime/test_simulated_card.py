@@ -91,6 +91,15 @@ def test_an_access_is_stray_once_it_leaves_its_operand(kernel):
         described_as(kernel, dispatches=(shorter,))(*ARGS)
 
 
+def test_a_load_that_llvm_widened_past_a_tensor_is_not_stray():
+    settings = {"stride": (3, 1), "padding": 1, "dilation": (1, 2), "dtype": torch.bfloat16}
+    layouts = {"layout": "NHWC", "weight_layout": "HCWN"}
+    signature = sw.ConvSignature((1, 3, 6, 2), (1, 3, 2, 1), **settings, **layouts)
+    kernel = sw.compile(signature, device="cuda-sim")
+    assert signature.arguments[1].nbytes == 12 and b"ld.global.nc.v4.b32" in kernel.artifact.binary
+    assert sw.profile(kernel).cases[0].status == "ok"
+
+
 def test_a_block_may_not_exceed_the_kernels_own_bound(kernel):
     threads = kernel.dispatches[0].resources["workgroup_size"]
     with pytest.raises(sw.SimulationError, match="more than the 8 threads"):
