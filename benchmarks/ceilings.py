@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from stridewise.passes.compiler.standalone import compile_probes
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.measure.probes import measure_ceilings
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 

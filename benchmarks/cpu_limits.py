@@ -10,9 +10,10 @@ from cases import suite
 import stridewise as sw
 from stridewise.machine import keep_freed_memory
 from stridewise.passes.compiler.standalone import compile_probes
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.measure.probes import measure_ceilings
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 
 # Operations for each byte of the tensors, above which a case counts as bound by compute.
 COMPUTE_BOUND = 20

@@ -12,20 +12,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from cases import dense_channels_last, scaled, suite
+from iree.compiler import ir
 from ptx_events import SECTOR_BYTES, Events, count_events
 
 import stridewise as sw
 from stridewise.passes import artifact
+from stridewise.passes.backends.cuda.heuristics import ranked_schedules
+from stridewise.passes.backends.cuda.products import TensorCoreProducts
+from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.standalone import compile_launches
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.builder import Value
-from stridewise.passes.kernels.cuda.heuristics import ranked_schedules
-from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.kernels.library import KernelDefinition, KernelLibrary
-from stridewise.passes.kernels.lowering import lower_product
-from stridewise.passes.kernels.problem import Problem
+from stridewise.passes.ir.launch import KernelLibrary, Launch
+from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.targets import Target
-from stridewise.passes.tuning.candidates import problems_in
+from stridewise.runtime_bench.tuning.candidates import problems_in
 
 LEAST_SECTOR_USE = 0.9
 COLUMNS = ("Case", "Schedule", "Registers", "Spills", "Serialized", "Conflicts", "Sectors", "Step")
@@ -93,15 +93,17 @@ def examine(
     """For each launch. Only the generator knows the grids: a binary computes them as it runs."""
     grids = {}
 
-    def lower(library: KernelLibrary, operands: list[Value]) -> Value:
+    def lower(library: KernelLibrary, operands: list[ir.Value]) -> list[ir.Value]:
         launch = library.launch
 
-        def noting(kernel: KernelDefinition, values: Sequence[Value]) -> Value:
+        def noting(kernel: Launch, values: Sequence[ir.Value]) -> list[ir.Value]:
             grids[kernel.dispatch.operands] = math.prod(kernel.body.workgroups)
             return launch(kernel, values)
 
         library.launch = noting
-        return lower_product(library, problem, schedule, operands)
+        return TensorCoreProducts(target, artifact.Options()).lower(
+            library, problem, schedule, operands
+        )
 
     built = compile_launches(problem.label, problem.operands, problem.result, target, lower)
     (ptx,) = re.findall(rb"\.version [^\0]+", built.binary)

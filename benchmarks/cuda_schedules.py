@@ -19,13 +19,13 @@ import torch
 from schedule_timing import problem_of, time_layers
 
 import stridewise as sw
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.cuda.costs import Rates, Work, cycles, work_of
-from stridewise.passes.kernels.cuda.heuristics import ranked_schedules
-from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.kernels.cuda.tiling import tiling_of
+from stridewise.passes.backends.cuda.costs import Rates, Work, cycles, work_of
+from stridewise.passes.backends.cuda.heuristics import ranked_schedules
+from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.backends.cuda.space import varied_schedules
+from stridewise.passes.backends.cuda.tiling import tiling_of
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.signatures.registry import signature_from_json
-from stridewise.passes.tuning.cuda_space import varied_schedules
 
 TIMES = Path(__file__).with_name("prototype_times.jsonl")
 TARGET = resolve_target("cuda:sm_90")

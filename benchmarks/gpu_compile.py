@@ -13,7 +13,7 @@ from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, REGISTERS, SPILL_BYT
 from stridewise.passes.compiler.parallel import Task, compile_all
 from stridewise.passes.signatures.tensors import dtype_name
 from stridewise.passes.targets import GpuTarget
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.devices.registry import find_target
 
 TARGETS = "cuda:sm_80,cuda:sm_90,rocm:gfx942,vulkan,metal"
 

@@ -20,14 +20,17 @@ from stridewise.passes.archive import read_artifact, read_index, write_archive
 from stridewise.passes.artifact import Manifest, Options
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.tensors import dtype_name, empty
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.devices.registry import device_for, device_name
+from stridewise.runtime_bench.devices.torch_gpu import TorchGpuSession
+from stridewise.runtime_bench.devices.torch_switches import fair_torch
+from stridewise.runtime_bench.devices.torch_trace import device_microseconds
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.environment import describe_environment
-from stridewise.runtime_bench.measure.peers import STOCK, eager_peer, fair_torch
-from stridewise.runtime_bench.measure.timing import Call, Effort
+from stridewise.runtime_bench.measure.peers import STOCK
+from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult
 from stridewise.runtime_bench.profiles.store import ProfileWriter
-from stridewise.runtime_bench.runtime.opening import device_name
-from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession, device_microseconds
 
 FOLDER = Path(__file__).resolve().parents[1]
 TYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -89,7 +92,7 @@ def check(arguments: argparse.Namespace) -> bool:
 
 def build(arguments: argparse.Namespace) -> bool:
     from stridewise.passes.compiler.parallel import Task, compile_all
-    from stridewise.runtime_bench.runtime.opening import find_target
+    from stridewise.runtime_bench.devices.registry import find_target
 
     target = find_target(arguments.target)
     stem = f"{'stock' if arguments.stock else 'gpu'}-suite-{target.name.replace(':', '-')}"
@@ -149,7 +152,9 @@ def run(arguments: argparse.Namespace) -> bool:
     print("| --- " * 7 + "|")
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
-        environment = describe_environment(device, first.target.name, first.flags, EFFORT)
+        environment = describe_environment(
+            device_for(first.target, None), device, first.target.name, first.flags, EFFORT
+        )
         output = arguments.output
         writer = output and stack.enter_context(ProfileWriter.create(output, environment))
         for number in numbers:
@@ -177,7 +182,8 @@ def run_case(kernel: sw.Kernel, signature: sw.ConvSignature, stock: Path | None)
         torch.manual_seed(0)
         inputs = [empty(spec, session.torch_device).normal_() for spec in signature.arguments]
         has_cudnn = isinstance(session, TorchGpuSession)
-        peers = eager_peer(session, signature, inputs) if has_cudnn else {}
+        with kernel.clock.fair_to_torch():
+            peers = {EAGER: kernel.clock.peer_call(signature.baseline, inputs)} if has_cudnn else {}
         peers |= stock_peer(stock, manifest, signature, inputs) if stock else {}
         case = profiling.measure(kernel, signature, inputs, EFFORT, peers)
         if not has_cudnn or case.status != "ok":

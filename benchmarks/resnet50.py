@@ -17,7 +17,8 @@ from pretrained import load
 
 import stridewise as sw
 from stridewise.machine import keep_freed_memory
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
 
 LAST = torch.channels_last

@@ -11,17 +11,17 @@ import torch
 
 import stridewise as sw
 from stridewise.passes.artifact import SPILL_BYTES, Options
-from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.kernels.lowering import schedule_to_text
-from stridewise.passes.kernels.problem import Problem
+from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.ops.generator import schedule_to_text
+from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import Target
-from stridewise.passes.tuning.candidates import compile_candidate, problems_in
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.devices.registry import find_target
+from stridewise.runtime_bench.devices.torch_trace import trace_device
 from stridewise.runtime_bench.measure.expectation import Expectation
-from stridewise.runtime_bench.measure.timing import Call
 from stridewise.runtime_bench.measure.verification import TOLERANCES
-from stridewise.runtime_bench.runtime.opening import find_target
-from stridewise.runtime_bench.runtime.torch_session import trace_device
+from stridewise.runtime_bench.tuning.candidates import compile_candidate, problems_in
 
 CALLS = 7
 EVICTED_BYTES = 2**27
@@ -67,7 +67,7 @@ def _time_layer(signature: sw.ConvSignature, schedules: Sequence[TensorCoreSched
     problem, kernels, faults = problem_of(signature, target), {}, {}
     for schedule in schedules:
         try:
-            kernel = sw.Kernel(compile_candidate(problem, target, schedule_to_text(schedule)))
+            kernel = sw.Kernel(compile_candidate(problem, target, TF32, schedule_to_text(schedule)))
             if spilled := max(d.resources.get(SPILL_BYTES, 0) for d in kernel.dispatches):
                 faults[schedule] = f"spills {spilled} bytes"
             kernel.session.require_open()

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from stridewise.backend import KernelCall, recorded_calls
+from stridewise.backend.recording import KernelCall, recorded_calls
 from stridewise.machine import keep_freed_memory
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
@@ -84,7 +84,7 @@ def print_kernels(way: str, calls: Sequence[KernelCall], count: int) -> None:
     rows = []
     for call in calls:
         kernel = call.kernel
-        times = kernel.session.time_kernels(kernel.placed(call.args), 3)
+        times = kernel.clock.time_kernels(kernel.placed(call.args), 3)
         for dispatch, samples in zip(kernel.dispatches, times):
             if samples:
                 rows.append((statistics.median(samples) / 1e3, kernel.name, dispatch))

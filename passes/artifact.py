@@ -1,15 +1,16 @@
 """A compiled program and all that is known about it. Needs neither torch nor IREE."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import Target
 
 ENTRY_POINT = "main"
+Kind = Literal["copy", "compute"]
 
 # Bytes, or what reads them from a bundle once they are needed.
 Blob = bytes | Callable[[], bytes]
@@ -57,7 +58,7 @@ class Dispatch:
     """One launch. `kind` is "copy" if it only moves, pads, fills or packs data."""
 
     name: str
-    kind: Literal["copy", "compute"]
+    kind: Kind
     source: str | None = None
     module: str | None = None
     schedule: str | None = None
@@ -69,6 +70,14 @@ class Dispatch:
     # What its algorithm cannot avoid, where that is less than the problem's `flops` and `bytes`.
     least_flops: int | None = None
     least_bytes: int | None = None
+    # How many of its operands it writes. In a kernel of ours they come last.
+    written: int = 1
+
+    @classmethod
+    def over(cls, name: str, kind: Kind, operands: Iterable[TensorSpec], **facts: Any) -> Self:
+        """One that moves each of its operands once."""
+        specs = tuple(operands)
+        return cls(name, kind, operands=specs, bytes=sum(spec.nbytes for spec in specs), **facts)
 
     @property
     def tuning(self) -> str | None:
@@ -96,8 +105,8 @@ class Listing:
 class Options:
     """Choices that change the binary. `stock` leaves everything to IREE, for comparison.
 
-    `baseline` takes the plain variant of a reorder, for the same purpose. The last two let f32
-    convolutions and matrix products round their factors to TF32, on targets that have it.
+    `baseline` takes the plain variant of a reorder, for the same purpose. The TF32 switches let
+    f32 convolutions and matrix products round their factors to TF32, on targets that have it.
     """
 
     winograd: bool = True
@@ -105,6 +114,13 @@ class Options:
     baseline: bool = False
     tf32_convs: bool = False
     tf32_matmuls: bool = False
+    # Passes or their names, in place of the default ones, and the files that define them. An
+    # artifact keeps neither: its source is the IR that they left.
+    passes: tuple[Any, ...] | None = None
+    plugins: tuple[str, ...] = ()
+
+    def without_passes(self) -> Self:
+        return replace(self, passes=None, plugins=())
 
 
 @dataclass(frozen=True)
@@ -130,7 +146,7 @@ class Manifest:
     intermediate_bytes: int | None = None
     # For a binary that serves many shapes, the integers that tell it this one.
     sizes: tuple[int, ...] = ()
-    # By the key of each problem, the tuned schedule that it was built with, or None.
+    # By the digests of each problem and its generator, the tuned schedule there was, or None.
     tunings: Mapping[str, str | None] = field(default_factory=dict)
 
 

@@ -31,26 +31,24 @@ class Plan(NamedTuple, Generic[T]):
 
 
 def largest_bytes(target: Target) -> int:
-    limit = None if isinstance(target, CpuTarget) else target.buffer_bytes
+    limit = target.buffer_bytes
     return min(1 << (limit.bit_length() - 1), _LARGEST_BYTES) if limit else _LARGEST_BYTES
 
 
-def chunk_elements(target: Target) -> int:
-    """What a workgroup reads in one turn."""
-    return 16 * (target.lanes if isinstance(target, CpuTarget) else GPU_THREADS)
-
-
-def readers(target: Target) -> int:
-    """Workgroups. A GPU's number is odd, so that each of them visits every chunk in time."""
-    return target.cores if isinstance(target, CpuTarget) else 16 * target.processors + 1
+def reading_of(target: Target) -> tuple[int, int, bool]:
+    """The elements a workgroup reads in a turn, the workgroups, and whether they keep apart."""
+    if isinstance(target, CpuTarget):
+        return 16 * target.lanes, target.cores, True
+    # An odd number, so that each of them visits every chunk in time.
+    return 16 * GPU_THREADS, 16 * target.processors + 1, False
 
 
 def read_plans(target: Target) -> list[tuple[int, Plan[int]]]:
     """Working sets that double, in bytes, each with the plan that covers it once."""
     plans = []
-    chunk, count = chunk_elements(target), readers(target)
+    chunk, count, apart = reading_of(target)
     for elements in (2**shift for shift in range(30)):
-        if isinstance(target, CpuTarget):
+        if apart:
             size, stream = 4 * elements * count, elements // CPU_STREAMS
             plan = Plan(elements // chunk, stream - 1, chunk // CPU_STREAMS, stream)
         else:

@@ -2,7 +2,7 @@
 
 import platform
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,21 @@ class CpuTarget:
     cores: int
     # The name of the device that it describes, unless it was only named.
     device_name: str = field(default="", compare=False)
+    backend: str = "cpu"
+
+    matrix_types: ClassVar[tuple[str, ...]] = ()
+    buffer_bytes: ClassVar[None] = None
+    # Whether schedules differ in how they pack frozen weights, which they do at load.
+    packs_weights: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
-        return f"cpu:{self.cpu}"
+        return f"{self.backend}:{self.cpu}"
 
     @property
-    def backend(self) -> str:
-        return "cpu"
+    def machine(self) -> str:
+        """What a schedule was planned for, in the key of a tuning."""
+        return f"{self.name} lanes={self.lanes} threads={self.cores}"
 
     @property
     def lanes(self) -> int:
@@ -45,7 +52,7 @@ class CpuTarget:
 class GpuTarget:
     """A GPU's architecture, with the limits that schedules keep to."""
 
-    backend: Literal["cuda", "rocm", "vulkan", "metal"]
+    backend: str
     arch: str
     subgroup_size: int
     # The most that one workgroup may have.
@@ -56,7 +63,8 @@ class GpuTarget:
     # The half types that kernels can load and store, and the types that matrix units multiply.
     half_types: tuple[str, ...]
     matrix_types: tuple[str, ...]
-    # Vulkan's optional features that kernels may use: see VULKAN_FEATURES.
+    # Vulkan's optional features that kernels may use. With "subgroups" come shuffles and
+    # arithmetic across exactly `subgroup_size` threads.
     features: tuple[str, ...] = ()
     # The most workgroups along each axis of a launch.
     workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
@@ -66,27 +74,20 @@ class GpuTarget:
     # What a CUDA binary's PTX is written for. The oldest bundles do not say.
     ptx: str | None = None
 
+    packs_weights: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         return f"{self.backend}:{self.arch}"
 
+    machine = name
+
 
 Target = CpuTarget | GpuTarget
 
+HALVES = ("float16", "bfloat16")
 # Among `matrix_types`: f32 with its significand rounded to 10 bits.
 TF32 = "tfloat32"
-
-# "subgroups" promises shuffles and arithmetic across exactly `subgroup_size` threads.
-VULKAN_FEATURES = (
-    "fp64",
-    "fp16",
-    "int64",
-    "int16",
-    "int8",
-    "storage16",
-    "storage8",
-    "subgroups",
-)
 
 
 def host_architecture() -> str:

@@ -10,6 +10,7 @@ from stridewise.errors import (
     DeviceError,
     FileFormatError,
     InvalidValueError,
+    PassError,
     SimulationError,
     StridewiseError,
     TooLargeError,
@@ -20,11 +21,14 @@ if TYPE_CHECKING:
     from stridewise import ops
     from stridewise.api import compile, export, load, profile, tune
     from stridewise.passes.export.program import Program
+    from stridewise.passes.ir.views import Op
     from stridewise.passes.signatures.batch_norm import BatchNormSignature
     from stridewise.passes.signatures.conv import ConvSignature
     from stridewise.passes.signatures.layer_norm import LayerNormSignature
     from stridewise.passes.signatures.matmul import MatmulSignature
     from stridewise.passes.signatures.permutation import Permutation
+    from stridewise.passes.transforms.base import Pass
+    from stridewise.passes.transforms.pipeline import default_passes
     from stridewise.runtime_bench.profiles.profile import Profile
     from stridewise.runtime_bench.runtime.kernel import Kernel
 
@@ -40,6 +44,9 @@ __all__ = [
     "Kernel",
     "LayerNormSignature",
     "MatmulSignature",
+    "Op",
+    "Pass",
+    "PassError",
     "Permutation",
     "Profile",
     "Program",
@@ -48,6 +55,7 @@ __all__ = [
     "TooLargeError",
     "UnsupportedError",
     "compile",
+    "default_passes",
     "export",
     "load",
     "ops",
@@ -62,10 +70,13 @@ _HOME_OF = {
     "Kernel": "runtime_bench.runtime.kernel",
     "LayerNormSignature": "passes.signatures.layer_norm",
     "MatmulSignature": "passes.signatures.matmul",
+    "Op": "passes.ir.views",
+    "Pass": "passes.transforms.base",
     "Permutation": "passes.signatures.permutation",
     "Profile": "runtime_bench.profiles.profile",
     "Program": "passes.export.program",
     "compile": "api",
+    "default_passes": "passes.transforms.pipeline",
     "export": "api",
     "load": "api",
     "profile": "api",

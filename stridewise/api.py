@@ -13,13 +13,14 @@ from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.devices.registry import check_if_present, find_target
+from stridewise.runtime_bench.devices.session import check_release
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.opening import check_if_present, find_target
 from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
-from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
     from stridewise.passes.export.program import Program
+    from stridewise.passes.transforms.base import Pass
     from stridewise.runtime_bench.profiles.profile import Profile
 
 Source: TypeAlias = "Signature | torch.nn.Module | Program"
@@ -57,17 +58,19 @@ def compile(
     device: str | None = None,
     winograd: bool = True,
     tf32: bool = False,
+    passes: Sequence[Pass | str] | None = None,
 ) -> Kernel:
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
     The default target is the one that `device` runs, or else the CPU.
-    `winograd=False` keeps to direct kernels, in which a NaN reaches only the outputs that read it.
+    `winograd=False` keeps to plain sums, in which a NaN reaches only the outputs that read it.
     `tf32=True` lets f32 convolutions and matrix products use TF32, on targets that have it.
+    `passes` run in place of `default_passes()`. One may be a name, of ours or of MLIR's.
     """
     resolved = find_target(target, device)
     from stridewise.passes.compiler.sources import compile_source
 
-    options = on_target(chosen_options(winograd, tf32), resolved)
+    options = on_target(chosen_options(winograd, tf32, passes), resolved)
     if isinstance(source, Signature) and args is None and kwargs is None:
         return Kernel(compile_source(source, resolved, options), device)
     program = export(source, args, kwargs)
@@ -84,6 +87,7 @@ def tune(
     winograd: bool = True,
     budget: float | None = None,
     tf32: bool = False,
+    passes: Sequence[Pass | str] | None = None,
 ) -> Kernel:
     """Search each kernel's schedules on the device, store the winners, and `compile` with them.
 
@@ -93,9 +97,11 @@ def tune(
     from stridewise.runtime_bench.tuning.programs import tune_program
 
     program = export(source, args, kwargs)
-    options = on_target(chosen_options(winograd, tf32), resolved)
+    options = on_target(chosen_options(winograd, tf32, passes), resolved)
     tune_program(program, resolved, options, device, budget)
-    return compile(program, target=target, device=device, winograd=winograd, tf32=tf32)
+    return compile(
+        program, target=target, device=device, winograd=winograd, tf32=tf32, passes=options.passes
+    )
 
 
 def load(

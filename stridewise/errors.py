@@ -17,6 +17,10 @@ class CompileError(StridewiseError):
     """Export, a pass or iree-compile failed."""
 
 
+class PassError(CompileError):
+    """A pass that is not one of stridewise's failed."""
+
+
 class DeviceError(StridewiseError):
     """A device is missing, does not match the binary, or failed during a call."""
 

@@ -43,7 +43,7 @@ def _convert(kind: Any, data: Any) -> Any:
                 return _convert(option, data)
             except TypeError:
                 continue
-    elif origin is tuple and isinstance(data, list):
+    elif origin is tuple and isinstance(data, list | tuple):
         return tuple(_convert(arguments[0], item) for item in data)
     elif origin is Mapping and isinstance(data, dict):
         return {key: _convert(arguments[1], item) for key, item in data.items()}

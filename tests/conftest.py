@@ -39,7 +39,7 @@ def own_cache(tmp_path, monkeypatch):
 def workers_in_this_process(monkeypatch):
     """Each takes seconds to start, which only the tests of their isolation need to pay."""
     from stridewise import workers
-    from stridewise.runtime_bench.runtime.simulated_host import serve
+    from stridewise.runtime_bench.devices.simulated_host import serve
 
     in_a_child = workers.Worker.call
 
@@ -84,6 +84,6 @@ def pytest_runtest_setup(item):
 
 
 def _present(target):
-    from stridewise.runtime_bench.runtime.opening import present_gpu
+    from stridewise.runtime_bench.devices.registry import present_gpu
 
     return present_gpu(target, None)

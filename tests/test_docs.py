@@ -3,13 +3,18 @@
 What needs a network, a GPU, a cluster or many minutes is only checked for its files and flags.
 """
 
+import argparse
+import importlib.util
 import re
 import runpy
 import shlex
 import shutil
 import sqlite3
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +28,7 @@ from stridewise.tui.app import Dashboard
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,8 +62,37 @@ def check_flags(words):
 
 
 def check_script(words):
-    source = (ROOT / words[0]).read_text()
-    assert all(f'"{word}"' in source for word in words[1:] if word.startswith("--")), words
+    """It has to import, and its own parser has to take the words."""
+    script, parse = ROOT / words[0], argparse.ArgumentParser.parse_args
+
+    def parse_and_leave(parser):
+        parse(parser, words[1:])
+        raise StopIteration
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(script.parent)
+        for name in PROJECT["project"]["optional-dependencies"]["benchmarks"]:
+            if not importlib.util.find_spec(name):
+                patch.setitem(sys.modules, name, mock.MagicMock())
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_leave)
+        if "parse_args" not in script.read_text():
+            assert "main" in runpy.run_path(str(script)) and not words[1:], words
+            return
+        with pytest.raises(StopIteration):
+            runpy.run_path(str(script), run_name="__main__")
+
+
+def check_other_program(program, words):
+    if program == "pip":
+        needed = " ".join(PROJECT["project"]["dependencies"])
+        assert words[0] == "install"
+        assert all(word in (".", "--no-deps") or word in needed for word in words[1:]), words
+    elif program == "dask":
+        importlib.import_module(f"distributed.cli.dask_{words[0]}").main.make_context("", words[1:])
+    else:
+        markers = PROJECT["tool"]["pytest"]["ini_options"]["markers"]
+        assert [program, words[0]] == ["pytest", "-m"]
+        assert words[1] in [marker.partition(":")[0] for marker in markers]
 
 
 def run_line(line):
@@ -84,7 +119,7 @@ def run_line(line):
     elif program == "make":
         subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
     else:
-        assert program in ("pip", "dask", "pytest"), line
+        check_other_program(program, words)
 
 
 @each_page
@@ -113,7 +148,7 @@ def test_blocks_run(page, request):
 def test_commands_and_links_in_the_text_exist(page):
     text = BLOCK.sub("", page.read_text())
     for program, rest in re.findall(r"`(stridewise|python) ([^`]+)`", text):
-        (check_flags if program == "stridewise" else check_script)(rest.split())
+        (check_flags if program == "stridewise" else check_script)(shlex.split(rest))
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = (page.parent / name if name else page).read_text()
         headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.compiler.targets import resolve_target
 from stridewise.passes.signatures.reorder import ReorderSignature
 
 DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]

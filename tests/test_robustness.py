@@ -90,4 +90,5 @@ def test_a_killed_compile_leaves_the_earlier_bundle_and_a_sound_cache(own_cache,
 @pytest.mark.parametrize("kind", KINDS)
 def test_damaged_files_raise_only_our_own_errors(kind, tmp_path):
     refused = [read_damaged(kind, random.Random(seed), tmp_path / "file") for seed in range(100)]
-    assert kind == "workload" or any(refused)
+    # Damage that nothing noticed, or that always broke the first byte, would test nothing.
+    assert 10 <= sum(refused) < 100

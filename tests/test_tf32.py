@@ -3,14 +3,11 @@ import torch
 from support.checks import invoke
 
 import stridewise as sw
-from stridewise.backend import recorded_calls
+from stridewise.backend.recording import recorded_calls
 from stridewise.passes.artifact import Options
+from stridewise.runtime_bench.devices.torch_switches import torch_switched_like, torchs_switches
 from stridewise.runtime_bench.measure.verification import verify
-from stridewise.runtime_bench.runtime.precision import (
-    torch_switched_like,
-    torchs_switches,
-    uses_tf32,
-)
+from stridewise.runtime_bench.runtime.precision import uses_tf32
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 

@@ -7,8 +7,9 @@ each tensor it still compiles that kernel for aligned memory, so an odd offset w
 from iree.compiler import ir
 from iree.compiler.dialects import arith, stream
 
-from stridewise.passes.compiler.executables import READS, WRITES, constant_of, descendants
-from stridewise.passes.kernels.index import round_up
+from stridewise.passes.ir.executables import READS, WRITES, constant_of
+from stridewise.passes.ir.index import round_up
+from stridewise.passes.ir.modules import descendants
 
 _ALIGNMENT = 64
 # The most that any GPU asks of a binding's offset.

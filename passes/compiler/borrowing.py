@@ -6,7 +6,8 @@ IREE updates a tensor in place at its last use, as in `slice_scatter`, even if i
 from iree.compiler import ir
 from iree.compiler.dialects import arith, stream
 
-from stridewise.passes.compiler.executables import WRITES, descendants, entry_of
+from stridewise.passes.ir.executables import WRITES, entry_of
+from stridewise.passes.ir.modules import descendants
 
 _TARGET_OPERAND = {"stream.cmd.copy": 3, "stream.cmd.fill": 0}
 

@@ -36,10 +36,9 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def source_digest(folder: str = "") -> str:
-    """Of the code in a folder of `passes`, or of all of it, so that no edit is missed."""
-    digest = hashlib.sha256()
-    root = Path(__file__).resolve().parents[1] / folder
+def source_digest() -> str:
+    """Of all the code in `passes`, so that no edit is missed."""
+    digest, root = hashlib.sha256(), Path(__file__).resolve().parents[1]
     for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

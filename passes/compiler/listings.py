@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stridewise.passes.artifact import Listing, Stage, plain_symbol
-from stridewise.passes.compiler.team import WORKGROUP_SUFFIX
 
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')
 _CODE_SUFFIXES = (".s", ".ptx", ".spv", ".rocmasm", ".metal")
-_DEBUG_LINE = re.compile(r"^\s*(\.loc\b|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTILINE)
 # Characters that a program keeps of its stages, and as many again of its listings.
 _TEXT_BUDGET = 4 * 2**20
 
@@ -18,21 +16,6 @@ _TEXT_BUDGET = 4 * 2**20
 def read_sources(folder: Path) -> dict[str, str]:
     sources = [path.read_text() for path in sorted(folder.glob("*.mlir"))]
     return {name: source for source in sources for name in _EXPORT.findall(source)}
-
-
-def read_assembly(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    text = "".join(path.read_text() for path in sorted(folder.glob("*.s")))
-    assembly = {}
-    for name in names:
-        label = rf'^"?{re.escape(name)}(?:{WORKGROUP_SUFFIX})?"?:.*?^\.Lfunc_end'
-        # The kernel is the longer of the two; the other is its launcher.
-        if bodies := re.findall(label, text, re.MULTILINE | re.DOTALL):
-            assembly[name] = without_debug_lines(max(bodies, key=len)).removesuffix(".Lfunc_end")
-    return assembly
-
-
-def without_debug_lines(assembly: str) -> str:
-    return _DEBUG_LINE.sub("", assembly)
 
 
 def abridged(

@@ -4,12 +4,14 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from stridewise.passes.artifact import Artifact, Dispatch, Interface, Options
+from stridewise.passes.artifact import Artifact, Interface, Options
+from stridewise.passes.backends.registry import backend_for
 from stridewise.passes.compiler.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.driver import build
-from stridewise.passes.export.program import Program, to_bytecode
-from stridewise.passes.kernels.ragged.program import CHECK, reorder_module
+from stridewise.passes.export.program import Program
+from stridewise.passes.ir.modules import to_bytecode
+from stridewise.passes.ops.ragged.program import CHECK, RaggedGenerator
 from stridewise.passes.reordering import Reordering, sizes_for
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.targets import Target
@@ -41,7 +43,7 @@ def compile_reorder(
     manifest = replace(
         shared.manifest,
         name=signature.name,
-        options=options,
+        options=options.without_passes(),
         interface=Interface(inputs, outputs),
         dispatches=dispatches,
         signature=signature.to_json(),
@@ -51,6 +53,7 @@ def compile_reorder(
 
 
 def _build(kind: Reordering, target: Target, dump: Path | None = None) -> Artifact:
-    program = Program(kind.name, Interface((), ()), to_bytecode(reorder_module(kind, target)))
-    kernels = {CHECK: Dispatch(CHECK, "compute"), kind.name: Dispatch(kind.name, "copy", flops=0)}
-    return build(program, Compilation(target, kernels=kernels), dump, passes=())
+    generator = backend_for(target).generator_for(kind)
+    assert isinstance(generator, RaggedGenerator)
+    program = Program(kind.name, Interface((), ()), to_bytecode(generator.module(kind)))
+    return build(program, Compilation(target), dump, passes=())

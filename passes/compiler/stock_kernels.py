@@ -9,9 +9,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from stridewise.passes.artifact import Dispatch
-from stridewise.passes.export.program import parse_module
+from stridewise.passes.ir.modules import parse_module
+from stridewise.passes.ir.torch_ir import ELEMENT_TYPES
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.transforms.torch_ir import ELEMENT_TYPES
 
 _BINDING = re.compile(r"binding\.subspan .*<(readonly|writeonly|readwrite):tensor<((?:\d+x)*)(\w+)")
 _DTYPES = {element.replace("si", "i"): dtype for dtype, element in ELEMENT_TYPES.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 
 from stridewise.passes.export.attention import attention, attention_backward
-from stridewise.passes.kernels.pooling import MOST_TAPS
+from stridewise.passes.ops.pooling import MOST_TAPS
 
 aten = torch.ops.aten
 

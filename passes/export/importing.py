@@ -7,8 +7,8 @@ from iree.compiler.extras.fx_importer import FxImporter
 
 from stridewise.errors import CompileError
 from stridewise.passes.artifact import Interface
-from stridewise.passes.export.program import to_bytecode
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.modules import to_bytecode
 
 
 def import_function(read: Callable[[FxImporter], ir.Operation], interface: Interface) -> bytes:

@@ -1,8 +1,6 @@
 """Models from files: `file.py:factory`, `.pt2` and torch-dialect `.mlir`."""
 
-import importlib.util
 import sys
-import traceback
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -14,18 +12,18 @@ import torch
 from iree.compiler import ir
 
 from stridewise.errors import InvalidValueError
+from stridewise.files import check_readable
 from stridewise.passes.artifact import ENTRY_POINT, Interface
 from stridewise.passes.export.exporter import export_module
-from stridewise.passes.export.program import Program, parse_module, to_bytecode
+from stridewise.passes.export.program import Program
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.transforms import torch_ir
+from stridewise.scripts import blaming, import_script
 
 
 def read_model(path: Path, factory: str | None) -> Program:
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
+    check_readable(path)
     if path.suffix.lower() == ".mlir":
         return _read_mlir(path)
     if path.suffix.lower() == ".pt2":
@@ -34,30 +32,13 @@ def read_model(path: Path, factory: str | None) -> Program:
         raise InvalidValueError(
             f"name the function that returns the module and its example arguments: {path}:build"
         )
-    # Standard output is for results.
+    with blaming(path):
+        function = getattr(import_script(path), factory, None)
+        made = function() if callable(function) else None
+    if not callable(function):
+        raise InvalidValueError(f"{path} has no function {factory!r}")
     with redirect_stdout(sys.stderr):
-        return export_module(*_example(_call_factory(path, factory), f"{path}:{factory}"))
-
-
-def _call_factory(path: Path, factory: str) -> Any:
-    file = path.resolve()
-    spec = importlib.util.spec_from_file_location(f"_stridewise_model_{path.stem}", file)
-    assert spec and spec.loader
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # As when Python runs it, the file may import its neighbours.
-    if str(file.parent) not in sys.path:
-        sys.path.insert(0, str(file.parent))
-    try:
-        spec.loader.exec_module(script)
-        if callable(function := getattr(script, factory, None)):
-            return function()
-    except (Exception, SystemExit) as error:  # It is the user's code, which may raise anything.
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(file)]
-        raise InvalidValueError(
-            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
-        ) from error
-    raise InvalidValueError(f"{path} has no function {factory!r}")
+        return export_module(*_example(made, f"{path}:{factory}"))
 
 
 def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Mapping[str, Any]]:
@@ -90,15 +71,14 @@ def _read_pt2(path: Path) -> Program:
 
 def _read_mlir(path: Path) -> Program:
     module = parse_module(path.read_bytes(), str(path))
-    functions = [op.operation for op in module.body if op.operation.name == "func.func"]
-    functions = [f for f in functions if len(f.regions[0].blocks)]
-    named = [f for f in functions if f.attributes["sym_name"].value == ENTRY_POINT]
-    if len(named or functions) != 1:
-        raise InvalidValueError(
-            f"{path} must hold one module, with one func.func or with one named @{ENTRY_POINT}"
-        )
-    (function,) = named or functions
-    function.attributes["sym_name"] = ir.StringAttr.get(ENTRY_POINT, module.context)
+    if not (function := graph_of(module.operation)):
+        functions = [f for f in torch_ir.functions(module.operation) if len(f.regions[0].blocks)]
+        if len(functions) != 1:
+            raise InvalidValueError(
+                f"{path} must hold one module, with one func.func or with one named @{ENTRY_POINT}"
+            )
+        (function,) = functions
+        function.attributes["sym_name"] = ir.StringAttr.get(ENTRY_POINT, module.context)
     interface = Interface(
         _specs(path, "input", list(torch_ir.body_of(function).arguments)),
         _specs(path, "output", list(torch_ir.terminator_of(function).operands)),

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stridewise.passes.signatures.tensors import empty
-
-if TYPE_CHECKING:
-    from stridewise.passes.signatures.conv import ConvSignature
 
 # torch's float64 convolution unfolds its whole batch at once, so the reference goes in slices.
 _UNFOLDED_ELEMENTS = 2**25
@@ -24,7 +21,7 @@ class ConvModule(torch.nn.Module):
     That applies to the "wide" tensor: the input, or the output of a transposed convolution.
     """
 
-    def __init__(self, signature: ConvSignature) -> None:
+    def __init__(self, signature: Any) -> None:
         super().__init__()
         self.signature = signature
         shared = [min(sides) for sides in signature.sides]

@@ -1,35 +1,50 @@
 """What a pass is, and what passes share during one compile."""
 
+import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from functools import cached_property
+from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Dispatch, Options
-from stridewise.passes.kernels.lowering import Scheduler, default_scheduler
+from stridewise.passes.artifact import Options
+from stridewise.passes.backends.base import Backend
+from stridewise.passes.backends.registry import backend_for
+from stridewise.passes.ops.generator import Generator
 from stridewise.passes.targets import Target
-from stridewise.passes.tuning.records import Key
 
 
 @dataclass
 class Compilation:
-    """The settings of one compile, and the kernels generated so far, by symbol."""
+    """The settings of one compile."""
 
     target: Target
     options: Options = field(default_factory=Options)
-    scheduler: Scheduler = default_scheduler
-    kernels: dict[str, Dispatch] = field(default_factory=dict)
-    # Gives the tuned schedule under a problem's key, if any. `tunings` keeps what it gave.
-    tuned: Callable[[Key], str | None] = lambda key: None
+    # Gives a problem's tuned schedule, if it has one. `tunings` is what the manifest says of them.
+    tuned: Callable[[Generator[Any, Any], Any], Any] = lambda generator, problem: None
     tunings: dict[str, str | None] = field(default_factory=dict)
+
+    @cached_property
+    def backend(self) -> Backend[Any]:
+        return backend_for(self.target, self.options)
 
 
 class Pass(ABC):
-    """Takes valid IR to valid IR."""
+    """Takes valid IR to valid IR. Its `name` is its class's, as `swap-gelu`, unless it has one."""
 
-    name: ClassVar[str]
+    name: str
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "-", cls.__name__).lower()
+
+    def summary(self) -> str:
+        """The first line of its docstring, or for one of ours of its file's."""
+        ours = self.__module__.startswith("stridewise.")
+        return ((sys.modules[self.__module__] if ours else self).__doc__ or "").partition("\n")[0]
 
     @abstractmethod
     def apply(self, module: ir.Operation, compilation: Compilation) -> None: ...

@@ -5,7 +5,7 @@ import re
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
 
 _IN_PLACE = re.compile(r"aten\._?(\w*scatter|\w*index_put|index_add|index_copy|\w*sort|topk)")
@@ -18,8 +18,6 @@ class CopyBeforeUpdates(Pass):
 
     It then moves the write ahead of earlier reads, or into a kernel that is still reading.
     """
-
-    name = "copy-before-updates"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in filter(_is_in_place, torch_ir.operations(module)):
@@ -34,8 +32,14 @@ def _is_in_place(op: ir.Operation) -> bool:
 
 def _is_private(base: ir.Value) -> bool:
     """Updates that fill one tensor piece by piece share the first one's copy."""
-    made_by_update = not isinstance(base.owner, ir.Block) and _is_in_place(base.owner.operation)
-    return made_by_update and _reads(base) == 1
+    maker = None if isinstance(base.owner, ir.Block) else base.owner.operation
+    return maker is not None and (_is_in_place(maker) or _is_copy(maker)) and _reads(base) == 1
+
+
+def _is_copy(op: ir.Operation) -> bool:
+    """One that this pass made when it ran before."""
+    converts = op.name == "torch_c.from_builtin_tensor"
+    return converts and torch_ir.producer(op.operands[0], "linalg.generic") is not None
 
 
 def _reads(value: ir.Value) -> int:

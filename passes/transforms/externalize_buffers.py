@@ -5,10 +5,9 @@ from iree.compiler.dialects import hal
 
 from stridewise.errors import CompileError
 from stridewise.passes.artifact import ENTRY_POINT
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.modules import WRAPPED, children, declare_entry, graph_of
 from stridewise.passes.transforms.base import Compilation, Pass
-
-_GRAPH = "graph"
 
 
 class ExternalizeBuffers(Pass):
@@ -18,50 +17,35 @@ class ExternalizeBuffers(Pass):
     with no elements get no buffer, because drivers refuse empty ones.
     """
 
-    name = "externalize-buffers"
-
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        graph = _entry_function(module)
-        graph.attributes["sym_name"] = ir.StringAttr.get(_GRAPH)
+        if any(
+            op.attributes["sym_name"].value == ENTRY_POINT for op in children(module, "util.func")
+        ):
+            return
+        if not (graph := graph_of(module)):
+            raise CompileError(f"externalize-buffers needs a func.func named @{ENTRY_POINT}")
+        graph.attributes["sym_name"] = ir.StringAttr.get(WRAPPED)
         graph.attributes["sym_visibility"] = ir.StringAttr.get("private")
         arguments = list(torch_ir.body_of(graph).arguments)
         results = list(torch_ir.terminator_of(graph).operands)
         filled = [value for value in (*arguments, *results) if _has_elements(value)]
         with ir.InsertionPoint(torch_ir.body_of(module)), graph.location:
-            entry = _declare_entry(len(filled) + 1, sum(map(_has_elements, results)))
+            kind = [ir.Type.parse("!hal.buffer")]
+            entry = declare_entry(kind * (len(filled) + 1), kind * sum(map(_has_elements, results)))
         *storage, arena = entry.arguments
         with ir.InsertionPoint(entry), graph.location:
             inputs = [_load(value, storage) for value in arguments]
-            callee = {"callee": ir.FlatSymbolRefAttr.get(_GRAPH)}
+            callee = {"callee": ir.FlatSymbolRefAttr.get(WRAPPED)}
             call = ir.Operation.create("func.call", [r.type for r in results], inputs, callee)
             outputs = filter(_has_elements, call.results)
             stored = [_store(value, buffer, arena) for value, buffer in zip(outputs, storage)]
             ir.Operation.create("util.return", [], stored)
 
 
-def _entry_function(module: ir.Operation) -> ir.Operation:
-    for function in torch_ir.functions(module):
-        if function.attributes["sym_name"].value == ENTRY_POINT:
-            return function
-    raise CompileError(f"externalize-buffers needs a func.func named @{ENTRY_POINT}")
-
-
 def _has_elements(value: ir.Value) -> bool:
     if not torch_ir.is_tensor(value):
         raise CompileError(f"arguments and results must be tensors of known shape: {value.type}")
     return 0 not in torch_ir.shape_of(value)
-
-
-def _declare_entry(buffers: int, results: int) -> ir.Block:
-    buffer = ir.Type.parse("!hal.buffer")
-    signature = ir.FunctionType.get([buffer] * buffers, [buffer] * results)
-    attributes = {
-        "sym_name": ir.StringAttr.get(ENTRY_POINT),
-        "function_type": ir.TypeAttr.get(signature),
-        "iree.abi.stub": ir.UnitAttr.get(),
-    }
-    function = ir.Operation.create("util.func", attributes=attributes, regions=1)
-    return function.regions[0].blocks.append(*signature.inputs)
 
 
 def _load(like: ir.Value, storage: list[ir.Value]) -> ir.Value:

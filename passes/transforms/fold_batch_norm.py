@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from iree.compiler import ir
 
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
 
 _INFERENCE = "aten._native_batch_norm_legit_no_training"
@@ -16,8 +16,6 @@ class FoldBatchNorm(Pass):
     Scaling the result rather than the filter keeps weights that are arguments out of a further
     pass, and half-precision ones from being rounded twice. Frozen statistics are combined at load.
     """
-
-    name = "fold-batch-norm"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in torch_ir.find(module, _INFERENCE, "aten.batch_norm"):

@@ -5,15 +5,13 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.products.op import ConvOp
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import ConvOp
 
 
 class FoldPad(Pass):
     """Both only move the image's edge, which the op's `padding` and shapes already describe."""
-
-    name = "fold-pad"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in torch_ir.find(module, ConvOp.name):

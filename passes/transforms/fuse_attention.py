@@ -1,15 +1,16 @@
-"""Two batched products with a softmax between them become `stridewise.attention`, on the CPU."""
+"""Two batched products with a softmax between them become `stridewise.attention`."""
 
 import math
 from contextlib import suppress
+from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.passes.backends.base import Backend
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.attention import AttentionOp
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.targets import CpuTarget
-from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import AttentionOp
 
 # Fewer queries leave most of a vector idle. With deeper heads, the scores are the small part.
 _LEAST_QUERIES, _MOST_DEPTH = 8, 256
@@ -19,17 +20,14 @@ _SCALINGS = {"aten.mul.Scalar": 1, "aten.div.Scalar": -1}
 class FuseAttention(Pass):
     """It matches what `scaled_dot_product_attention` decomposes into, and the same written out.
 
-    Where something else reads the scores or the weights, as a backward pass does, they stay.
+    Where something else reads the scores or the weights, as a backward pass does, they stay. So
+    do they where the backend has no kernel for them.
     """
 
-    name = "fuse-attention"
-
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        if not isinstance(compilation.target, CpuTarget):
-            return
         for op in torch_ir.find(module, "aten.bmm"):
             with suppress(_NoMatchError, torch_ir.NotConstantError), torch_ir.before(op):
-                _rewrite(op)
+                _rewrite(op, compilation.backend)
         torch_ir.erase_dead_ops(module)
 
 
@@ -83,7 +81,7 @@ def _keeps_matrices(op: ir.Operation) -> bool:
     )
 
 
-def _rewrite(second: ir.Operation) -> None:
+def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
     _require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
     walk = _Walk(second.operands[0])
     walk.skip(scalings=False)
@@ -117,13 +115,15 @@ def _rewrite(second: ir.Operation) -> None:
         source.skip(scalings=scalings)
     operands = [torch_ir.view(s.value, batch + torch_ir.shape_of(s.value)[-2:]) for s in sources]
     operands += [torch_ir.with_rank(mask, len(shape)) for mask in masks]
-    result = AttentionOp(
+    fused = AttentionOp(
         operands=tuple(operands),
         layouts=(Permutation.identity(len(shape)),) * (len(operands) + 1),
         shape=(*batch, queries, depths[1]),
         scale=math.prod(each.scale for each in (walk, *sources)),
         safe=int(guard is not None),
-    ).emit()
+    )
+    _require(any(backend.serving(fused.problem())))
+    result = fused.emit()
     # A view there and back would stand in the way of the result's layout.
     regrouped = torch_ir.only_user(second.result, "aten.view")
     last = regrouped if regrouped and regrouped.result.type == result.type else second

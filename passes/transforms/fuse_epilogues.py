@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.base import read_kernel_op
+from stridewise.passes.ops.products.op import ConvOp, MatmulOp, ProductOp
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import ConvOp, MatmulOp, ProductOp, read_kernel_op
 
 # An op's name and the values of its other operands.
 _ACTIVATIONS = {
@@ -33,8 +34,6 @@ _MOST_STEPS = 6
 
 class FuseEpilogues(Pass):
     """Runs once layouts are settled, so that a view between two ops changes nothing in memory."""
-
-    name = "fuse-epilogues"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in torch_ir.find(module, ConvOp.name, MatmulOp.name):

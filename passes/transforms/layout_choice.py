@@ -10,13 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from iree.compiler import ir
 
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.base import KERNEL_OPS, KernelOp
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms import layout_rules, torch_ir
-from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, ConvOp, PoolOp, ResizeOp
-
-# What a kernel loses in its less favoured order, as a share of a copy.
-_PRODUCT_VOTE, _POINTWISE_VOTE = 0.001, 0.9
-_POINTWISE = (PoolOp.name, ResizeOp.name)
+from stridewise.passes.transforms import layout_rules
 
 
 def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
@@ -39,7 +36,7 @@ class _Ballot:
         if order := torch_ir.reordering(op):
             self._link(op.operands[0], op.result, order.inverse())
         elif name in KERNEL_OPS:
-            self._consider_kernel(op, name)
+            self._consider_kernel(op, KERNEL_OPS[name])
         elif layout_rules.takes_any_order(op):
             rank = layout_rules.rank_of(op)
             tensors = (*op.results, *layout_rules.tensor_operands(op))
@@ -49,12 +46,12 @@ class _Ballot:
         elif name != torch_ir.LITERAL and not _feeds_cat(op):
             self.require_logical([*op.operands, *op.results])
 
-    def _consider_kernel(self, op: ir.Operation, name: str) -> None:
-        weight = _POINTWISE_VOTE if name in _POINTWISE else _PRODUCT_VOTE
+    def _consider_kernel(self, op: ir.Operation, kind: type[KernelOp]) -> None:
+        favoured = Permutation.channels_last if kind.spatial else Permutation.identity
         for value, layout in zip((*op.operands, op.result), op.attributes["layouts"]):
-            spatial = name in (ConvOp.name, *_POINTWISE)
-            favoured = (Permutation.channels_last if spatial else Permutation.identity)(len(layout))
-            self._vote(value, Permutation(layout).inverse() * favoured, weight)
+            self._vote(
+                value, Permutation(layout).inverse() * favoured(len(layout)), kind.layout_vote
+            )
 
     def require_logical(self, values: Sequence[ir.Value]) -> None:
         for value in filter(torch_ir.is_tensor, values):

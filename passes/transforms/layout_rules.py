@@ -6,8 +6,8 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.passes.ir import torch_ir
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms import torch_ir
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
 _ELEMENTWISE = frozenset(

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from stridewise.passes.kernels.problem import Role, operand_roles
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.products.op import ConvOp
+from stridewise.passes.ops.products.problem import Role, operand_roles
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import ConvOp
 
 
 class NormalizeConvs(Pass):
     """Convolutions of other types, or of dynamic shapes, are left to IREE."""
-
-    name = "normalize-convs"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         rewrites = {"aten.convolution": _forward, "aten.convolution_backward": _backward}

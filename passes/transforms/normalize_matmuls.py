@@ -4,16 +4,14 @@ from contextlib import suppress
 
 from iree.compiler import ir
 
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.products.op import MatmulOp
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import MatmulOp
 
 
 class NormalizeMatmuls(Pass):
     """Products of other types, or of empty or dynamic shapes, are left to IREE."""
-
-    name = "normalize-matmuls"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in torch_ir.find(module, "aten.mm", "aten.bmm", "aten.addmm"):

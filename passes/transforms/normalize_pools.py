@@ -5,10 +5,9 @@ from contextlib import suppress
 
 from iree.compiler import ir
 
-from stridewise.passes.kernels.pooling import MOST_TAPS, PoolKind
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.pooling import MOST_TAPS, PoolKind, PoolOp
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import PoolOp
 
 _BACKWARD = "stridewise.max_pool_backward"
 _MEAN = "aten.avg_pool2d"
@@ -16,8 +15,6 @@ _MEAN = "aten.avg_pool2d"
 
 class NormalizePools(Pass):
     """IREE's own pooling needs a padded copy, and takes NCHW only."""
-
-    name = "normalize-pools"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         maxima = ("aten.max_pool2d", "aten.max_pool2d_with_indices")

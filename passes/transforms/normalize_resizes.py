@@ -5,10 +5,9 @@ from fractions import Fraction
 
 from iree.compiler import ir
 
-from stridewise.passes.kernels.resizing import Sampling
-from stridewise.passes.transforms import torch_ir
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.resizing import ResizeOp, Sampling
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import ResizeOp
 
 _LINEAR, _NEAREST = "aten.upsample_bilinear2d.vec", "aten.upsample_nearest2d.vec"
 # A GPU kernel's indices have 32 bits.
@@ -17,8 +16,6 @@ _LARGEST_PLACE = 2**30
 
 class NormalizeResizes(Pass):
     """IREE has no bilinear resizing, and its nearest gathers single elements, in NCHW only."""
-
-    name = "normalize-resizes"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for op in torch_ir.find(module, _LINEAR, _NEAREST):

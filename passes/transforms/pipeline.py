@@ -1,19 +1,18 @@
-"""Runs our passes in MLIR's PassManager."""
+"""Which passes a compile runs, and running them."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from iree.compiler import ir
-from iree.compiler.passmanager import ExternalPass, PassManager
 
 from stridewise.errors import CompileError, InvalidValueError
-from stridewise.passes.artifact import Stage
-from stridewise.passes.export.program import to_listing
+from stridewise.passes.artifact import Options
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
 from stridewise.passes.transforms.fold_batch_norm import FoldBatchNorm
 from stridewise.passes.transforms.fold_pad import FoldPad
+from stridewise.passes.transforms.foreign import MlirPass, apply_foreign, plugin_passes
 from stridewise.passes.transforms.fuse_attention import FuseAttention
 from stridewise.passes.transforms.fuse_epilogues import FuseEpilogues
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
@@ -47,39 +46,55 @@ STOCK_PIPELINE: tuple[Pass, ...] = (
 )
 
 
-def passes_named(names: Sequence[str]) -> list[Pass]:
-    known = {step.name: step for step in PIPELINE}
-    for name in names:
-        if name not in known:
-            raise InvalidValueError(f"unknown pass {name!r}: the passes are {', '.join(known)}")
-    return [known[name] for name in names]
+# IREE can take nothing that has not been through these. Each leaves alone what already has.
+_NEEDED = (CopyBeforeUpdates(), ExternalizeBuffers(), LowerToKernels())
 
 
-def run_passes(module: ir.Module, passes: Sequence[Pass], compilation: Compilation) -> list[Stage]:
-    """Rewrite `module`, verifying it after each pass. Returns the IR before and after each."""
-    stages = [Stage("input", to_listing(module.operation))]
-    failures: list[BaseException] = []
+def default_passes() -> list[Pass]:
+    """Those that a compile runs unless it is given others, in order."""
+    return list(PIPELINE)
 
-    def run(step: Pass, op: ir.Operation, handle: ExternalPass) -> None:
-        try:
-            step.apply(op.operation, compilation)
-            op.operation.verify()
-            stages.append(Stage(step.name, to_listing(op.operation)))
-        except BaseException as error:  # It cannot unwind through C++, so it is raised below.
-            failures.append(error)
-            handle.signal_pass_failure()
 
-    with module.context, ir.Location.unknown():
-        manager = PassManager("builtin.module")
-        manager.enable_verifier(False)
-        for step in passes:
-            manager.add(partial(run, step), name=step.name)
-        try:
-            manager.run(module.operation)
-        except ir.MLIRError as error:
-            cause = failures.pop() if failures else error
-            if isinstance(cause, ir.MLIRError):
-                failed = passes[len(stages) - 1].name
-                raise CompileError(f"{failed} left invalid IR: {cause}") from None
-            raise cause from None
-    return stages
+def is_ours(step: Pass) -> bool:
+    return type(step) in map(type, PIPELINE)
+
+
+def chosen_passes(options: Options) -> list[Pass]:
+    """Unless the options name the passes, those of any plugins come before the default ones."""
+    added = [step for path in options.plugins for step in plugin_passes(Path(path))]
+    known = {step.name: [step] for step in (*PIPELINE, *added)} | {"default": default_passes()}
+    chosen = []
+    for item in (*added, *PIPELINE) if options.passes is None else options.passes:
+        if isinstance(item, str):
+            chosen += known.get(item) or [MlirPass(item, known)]
+        elif isinstance(item, Pass):
+            chosen.append(item)
+        else:
+            raise InvalidValueError(
+                f"a pass is an instance of stridewise.Pass, or a name; got {item!r}"
+            )
+    return chosen
+
+
+def whole_pipeline(options: Options) -> list[Pass]:
+    if options.stock:
+        return list(STOCK_PIPELINE)
+    chosen = chosen_passes(options)
+    return [*chosen, *(step for step in _NEEDED if type(step) not in map(type, chosen))]
+
+
+def run_passes(
+    module: ir.Module, passes: Sequence[Pass], compilation: Compilation
+) -> Iterator[Pass]:
+    """Rewrites `module`. Each pass is yielded once it has run, and what it left is verified."""
+    for step in passes:
+        with module.context, ir.Location.unknown():
+            if not is_ours(step):
+                apply_foreign(step, module.operation, compilation)
+            else:
+                try:
+                    step.apply(module.operation, compilation)
+                    module.operation.verify()
+                except ir.MLIRError as error:
+                    raise CompileError(f"{step.name} left invalid IR: {error}") from None
+        yield step

@@ -4,17 +4,16 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
 from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms import layout_rules, torch_ir
+from stridewise.passes.transforms import layout_rules
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.kernel_ops import KERNEL_OPS, read_kernel_op
 from stridewise.passes.transforms.layout_choice import choose_layouts
 
 
 class PropagatePermutations(Pass):
     """Any choice of layouts gives the right answer: a permute is emitted wherever two differ."""
-
-    name = "propagate-permutations"
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for function in torch_ir.functions(module):

@@ -12,16 +12,19 @@ from stridewise.errors import FileFormatError
 from stridewise.passes.archive import read_artifact, read_index, read_reference, read_source
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.presence import has_compiler, require_compiler
-from stridewise.passes.gpu_targets import named_gpu_target
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import CpuTarget, Target
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.devices.base import refusal
+from stridewise.runtime_bench.devices.registry import (
+    device_at,
+    device_for,
+    find_target,
+    present_gpu,
+)
+from stridewise.runtime_bench.devices.session import check_release
 from stridewise.runtime_bench.measure.jobs import Batch, Job
-from stridewise.runtime_bench.runtime.devices import SIMULATED
-from stridewise.runtime_bench.runtime.known_faults import known_fault, refusal
-from stridewise.runtime_bench.runtime.opening import find_target, present_gpu
 from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
-from stridewise.runtime_bench.runtime.session import check_release
 
 if TYPE_CHECKING:
     from stridewise.passes.archive import Entry
@@ -36,17 +39,14 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
     if (target_name or "auto").lower() in ("auto", stored, stored.partition(":")[0]):
         check_release(str(path), entries[0].iree_version)
         manifest = read_artifact(path, 0).manifest
-        target, flags, build = (
-            _today(manifest.target),
-            list(manifest.flags),
-            partial(_stored, device),
-        )
+        target = device_for(manifest.target, None).today(manifest.target)
+        flags, build = list(manifest.flags), partial(_stored, device)
     else:
         require_compiler(f"{path} is for {stored}, and rebuilding it")
-        from stridewise.passes.compiler.targets import compiler_flags
+        from stridewise.passes.backends.registry import backend_for
 
         target = find_target(target_name or stored, device)
-        flags, build = compiler_flags(target), _rebuilt
+        flags, build = backend_for(target).flags(), _rebuilt
     jobs = [
         Job(
             signature_from_json(entry.signature) if entry.signature else None,
@@ -83,7 +83,7 @@ def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) 
     """The stored one, unless it holds a kernel that is known to be wrong."""
     artifact = read_artifact(path, number)
     manifest = artifact.manifest
-    if not (fault := known_fault(manifest)):
+    if not (fault := device_for(manifest.target, None).known_fault(manifest)):
         return artifact
     quoted = shlex.quote(str(path))
     if not has_compiler():
@@ -94,7 +94,11 @@ def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) 
         stacklevel=3,
     )
     # Its PTX ran on any card from sm_80 on, which that of a new binary for its target may not.
-    present = None if device == SIMULATED else present_gpu("cuda", device)
+    present = (
+        None
+        if device and device_at(device).simulated
+        else present_gpu(manifest.target.backend, device)
+    )
     target = present or find_target(manifest.target.name, device)
     return _rebuilt(path, number, entry, target, manifest.options)
 
@@ -104,19 +108,12 @@ def _stored(
 ) -> Artifact:
     artifact = sound_artifact(path, number, entry, device)
     earlier = artifact.manifest.options
-    unwanted_winograd = earlier.winograd and target.backend == "cpu" and not options.winograd
+    transforms = any("winograd" in (each.schedule or "") for each in artifact.manifest.dispatches)
     lacks_tf32 = keeping_tf32(earlier, options) != earlier
-    if options.stock or options.baseline or unwanted_winograd or lacks_tf32:
+    other_passes = options.stock or options.baseline or options != options.without_passes()
+    if other_passes or lacks_tf32 or (transforms and not options.winograd):
         return _rebuilt(path, number, entry, target, options)
     return artifact
-
-
-def _today(target: Target) -> Target:
-    """An earlier release knew less of a CUDA card: not its TF32, nor its own PTX."""
-    if isinstance(target, CpuTarget) or target.backend != "cuda":
-        return target
-    known = named_gpu_target("cuda", target.arch)
-    return replace(known, processors=target.processors, device_name=target.device_name)
 
 
 def _rebuilt(path: Path, number: int, entry: "Entry", target: Target, options: Options) -> Artifact:

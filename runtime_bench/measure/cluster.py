@@ -8,6 +8,7 @@ from functools import partial
 from stridewise.errors import DeviceError, UnsupportedError
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.devices.registry import default_target, device_name, find_target
 from stridewise.runtime_bench.measure.dask_workers import (
     compiling_together,
     map_on_cluster,
@@ -18,7 +19,6 @@ from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failur
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
 from stridewise.runtime_bench.measure.local import build, run_in
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.runtime.opening import default_target, device_name, find_target
 from stridewise.runtime_bench.runtime.precision import on_target
 from stridewise.workers import WorkerLostError
 

@@ -8,26 +8,21 @@ from importlib import metadata
 import torch
 
 import stridewise
+from stridewise.runtime_bench.devices.base import Device
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import Environment
 
-_ON_A_GPU = (
-    "data stays on the device, inputs rotate past its L2 cache, and each call waits for "
-    "completion; kernels are timed by the device's clock"
-)
-
 
 def describe_environment(
-    device: str,
+    device: Device,
+    name: str,
     target: str,
     flags: Sequence[str],
     effort: Effort,
     options: Sequence[str] = (),
-    simulated: bool = False,
 ) -> Environment:
-    timing = str(effort) if target.startswith("cpu") else f"{effort}; {_ON_A_GPU}"
     return Environment(
-        device=device,
+        device=name,
         target=target,
         threads=torch.get_num_threads(),
         versions={
@@ -37,8 +32,8 @@ def describe_environment(
             "python": platform.python_version(),
         },
         flags=tuple(flags),
-        timing_method="simulated, not timed" if simulated else timing,
+        timing_method=device.timing_method(str(effort)),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         options=tuple(options),
-        simulated=simulated,
+        simulated=device.simulated,
     )

@@ -10,16 +10,9 @@ from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import unpack_reference
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
-from stridewise.runtime_bench.measure.verification import (
-    MODEL_TOLERANCE,
-    Verdict,
-    poisoned,
-    verify,
-)
+from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, Verdict, poisoned, verify
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
-from stridewise.runtime_bench.runtime.session import Session
-from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ def computed_expectation(
 ) -> Expectation:
     if isinstance(subject, Model):
         return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE)
-    device = reference_device(kernel.session)
+    device = kernel.session.reference_device()
     results = subject.reference(*(tensor.to(device) for tensor in inputs))
     return Expectation(inputs, results)
 
@@ -57,14 +50,3 @@ def stored_expectation(kernel: Kernel) -> Expectation | None:
         return None
     inputs, results = unpack_reference(contents(artifact.reference), artifact.manifest.interface)
     return Expectation(kernel.placed(inputs), results, MODEL_TOLERANCE)
-
-
-def reference_device(session: Session) -> torch.device:
-    """What fills a GPU would take a CPU minutes in float64, so Vulkan borrows torch's GPU."""
-    if (
-        isinstance(session, VulkanSession)
-        and not session.gpu.software
-        and torch.cuda.is_available()
-    ):
-        return torch.device("cuda")
-    return session.torch_device

@@ -84,9 +84,10 @@ class Settings:
     @property
     def flags(self) -> list[str]:
         """The options of `stridewise run` that change how a case runs, but for its target."""
-        device = ["--device", self.device] if self.device else []
-        winograd = [] if self.options.winograd else ["--no-winograd"]
-        return device + winograd + (["--tf32"] if allows_tf32(self.options) else [])
+        options, flags = self.options, ["--device", self.device] if self.device else []
+        flags += ["--no-winograd"] * (not options.winograd) + ["--tf32"] * allows_tf32(options)
+        flags += [word for path in options.plugins for word in ("--plugin", path)]
+        return flags if options.passes is None else [*flags, "--passes", ",".join(options.passes)]
 
 
 def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) -> CaseResult:

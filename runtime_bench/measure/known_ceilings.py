@@ -7,17 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from stridewise.errors import StridewiseError
 from stridewise.files import replacing
 from stridewise.passes.compiler.cache import cache_folder
 from stridewise.passes.compiler.presence import has_compiler
-from stridewise.passes.targets import CpuTarget, Target
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.devices.drivers import absent_cpu_features
+from stridewise.runtime_bench.devices.registry import device_for, find_target
 from stridewise.runtime_bench.measure.probes import measure_ceilings
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.runtime.devices import SIMULATED, absent_cpu_features
-from stridewise.runtime_bench.runtime.opening import device_name, find_target
 from stridewise.serialization import from_json, to_json
 
 
@@ -25,10 +23,9 @@ def known_ceilings(
     target: Target, device: str | None, tell: Callable[[str], None]
 ) -> Ceilings | None:
     """Probes the device if it has not been. A run goes on without ceilings if that fails."""
-    if device == SIMULATED:
+    if (found := device_for(target, device)).simulated:
         return None
-    name = device_name(target, device)
-    threads = torch.get_num_threads() if isinstance(target, CpuTarget) else None
+    name, threads = found.name_for(target), found.threads()
     with suppress(OSError, ValueError, TypeError):
         return from_json(Ceilings, json.loads(_path(name, target.backend, threads).read_bytes()))
     if os.environ.get("STRIDEWISE_PROBE") == "0" or not has_compiler():

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import partial
 
 import torch
 
@@ -13,8 +12,7 @@ from stridewise.machine import require_memory
 from stridewise.passes import probing
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.probing import LINKS_IN_A_TURN, Plan
-from stridewise.passes.signatures.tensors import empty
-from stridewise.passes.targets import CpuTarget
+from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.cache_levels import (
     Ring,
     implied_caches,
@@ -22,9 +20,7 @@ from stridewise.runtime_bench.measure.cache_levels import (
     link_rings,
     link_stripes,
 )
-from stridewise.runtime_bench.measure.timing import Call
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
-from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
 
 # Long beside a launch, and short enough that some samples meet no other load.
@@ -32,8 +28,6 @@ _SAMPLE_SECONDS = 0.002
 # A shared machine is slow for seconds at a time, so each figure is the best of several visits.
 _VISITS = 4
 _VISIT_SECONDS = 0.012
-# Mesa's software driver ends any loop after 65,535 turns, silently.
-_MOST_GPU_TURNS = 60_000
 _TOO_SLOW_TO_REVISIT = 0.05
 _ALIGNMENT_BYTES = 2**21
 
@@ -42,18 +36,12 @@ class _Loaded:
     """A kernel, with its data where it runs."""
 
     def __init__(self, kernel: Kernel, data: torch.Tensor) -> None:
-        self.kernel, self.session = kernel, kernel.session
-        interface = kernel.artifact.manifest.interface
-        if isinstance(self.session, GpuSession):
-            self._data = self.session.resident(len(interface.inputs) - 1, data)
-        else:
-            self._data, self._outputs = data, list(map(empty, interface.outputs))
+        self.kernel, self.clock = kernel, kernel.clock
+        self._data = self.clock.resident(len(kernel.artifact.manifest.interface.inputs) - 1, data)
 
     def bind(self, plan: Plan[int] | None) -> Call:
         plans = [torch.tensor(plan, dtype=torch.int32, device="cpu")] if plan else []
-        if isinstance(session := self.session, GpuSession):
-            return session.call_on([*(session.resident(0, each) for each in plans), self._data])
-        return partial(session.run, [*plans, self._data], self._outputs)
+        return self.clock.call_on([*(self.clock.resident(0, each) for each in plans), self._data])
 
 
 class _Probe:
@@ -67,7 +55,7 @@ class _Probe:
         """Takes more turns whenever a call proves too short to time: a stall can hide that."""
         if _TOO_SLOW_TO_REVISIT < self._best < math.inf:
             return
-        most = _MOST_GPU_TURNS if isinstance(self._loaded.session, GpuSession) else 2**30
+        most = self._loaded.clock.most_turns
         while True:
             self._best = min(self._best, *_samples(self._loaded.bind(self._plan), _VISIT_SECONDS))
             seconds = max(self._best - self._launch, self._launch / 4)
@@ -124,9 +112,9 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     rings = link_stripes(links.numpy(), caches[0] if caches else 2**15)
     stripes = _latencies(chase, links, rings, launch, peak)
     return Ceilings(
-        device=fma.session.device_name,
+        device=fma.device.name_for(target),
         target=target.name,
-        threads=torch.get_num_threads() if isinstance(target, CpuTarget) else None,
+        threads=fma.device.threads(),
         measured=datetime.now(UTC).isoformat(timespec="seconds"),
         peak_gflops=peak.rate(),
         dram_gbps=max(curve[-1].value, copy.rate()),

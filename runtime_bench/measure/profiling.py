@@ -17,6 +17,7 @@ from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import random_tensors
+from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.expectation import (
     Expectation,
@@ -24,8 +25,8 @@ from stridewise.runtime_bench.measure.expectation import (
     stored_expectation,
 )
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
-from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, torch_beside, torch_peer
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds, without_warm_up
+from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, torch_peer
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
 from stridewise.runtime_bench.profiles.profile import Profile
@@ -37,13 +38,8 @@ from stridewise.runtime_bench.profiles.results import (
     KernelResult,
     Timing,
 )
-from stridewise.runtime_bench.runtime.gpu_session import GpuSession
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
-from stridewise.runtime_bench.runtime.session import Session
-from stridewise.runtime_bench.runtime.simulated_session import SimulatedSession
-from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession
-from stridewise.runtime_bench.runtime.vulkan_session import VulkanSession
 from stridewise.serialization import to_json
 
 _TRACED_CALLS = range(3, 41)
@@ -87,12 +83,7 @@ def inputs_and_expectation(
 
 
 def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
-    """On a GPU it leaves out the transfers."""
-    session = kernel.session
-    if isinstance(session, GpuSession):
-        with session.lock:
-            return session.rotating(lambda: session.bind(inputs))
-    return lambda: kernel.run(inputs)
+    return kernel.clock.timed_call(kernel.run, inputs)
 
 
 def measure(
@@ -104,7 +95,7 @@ def measure(
     ceilings: Ceilings | None = None,
 ) -> CaseResult:
     """With nothing to verify against, the error stays unmeasured."""
-    manifest, session = kernel.artifact.manifest, kernel.session
+    manifest, session, clock = kernel.artifact.manifest, kernel.session, kernel.clock
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if isinstance(expected, Signature):
         expected = computed_expectation(kernel, expected, inputs)
@@ -119,7 +110,7 @@ def measure(
         intermediate_bytes=manifest.intermediate_bytes,
         tf32=allows_tf32(manifest.options) and any(map(_is_f32_product, manifest.dispatches)),
     )
-    if isinstance(session, SimulatedSession):
+    if kernel.device.simulated:
         if not expected:
             kernel.run(inputs)
         counted = zip(manifest.dispatches, session.counters)
@@ -130,18 +121,16 @@ def measure(
     if case.simulated:
         return case
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
-    on_torch_gpu = isinstance(session, TorchGpuSession)
-    # A pause would also let a GPU lower its clocks.
-    pause = not on_torch_gpu and not (session.uri == "cpu" and set(peers) <= ON_TORCHS_THREADS)
-    with session.lock, torch.no_grad(), torch_beside(session):
-        with session.watching(effort.most_calls) as watched:
+    pause = clock.needs_pause(set(peers) <= ON_TORCHS_THREADS)
+    with session.lock, torch.no_grad(), clock.fair_to_torch():
+        with clock.watching(effort.most_calls) as watched:
             timings = time_in_rounds(calls, effort, pause)
         if watched:
             times = [_thinned(without_warm_up(each, timings[DIRECT])) for each in watched]
         else:
-            times = _captured(session, inputs, timings[DIRECT], effort)
-        if isinstance(session, GpuSession):
-            moves = time_in_rounds({"": session.transfer(inputs)}, _TRANSFER_EFFORT, pause=False)
+            times = _captured(clock, inputs, timings[DIRECT], effort)
+        if transfer := clock.transfer(inputs):
+            moves = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)
     kernels = tuple(
         KernelResult(
@@ -163,13 +152,12 @@ def _thinned(samples: list[float]) -> list[float]:
 
 
 def _captured(
-    session: Session, inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
+    clock: Clock[Any], inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
 ) -> list[list[float]]:
-    if isinstance(session, VulkanSession) and len(session.manifest.dispatches) == 1:
-        # A capture would take another process, to tell apart only the launch's latency.
+    if clock.is_one_launch():
         return [_thinned(whole.samples)]
     wanted = int(effort.seconds / 3 * 1e6 / whole.median_us)
-    return session.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
+    return clock.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
 
 
 def _known_flops(manifest: Manifest) -> int | None:
@@ -189,17 +177,17 @@ def profile_kernel(
     if args is not None or kwargs is not None:
         given = kernel.conformed(args or (), dict(kwargs or {}))
     inputs, expected = inputs_and_expectation(kernel, subject, given)
-    peers, simulated = {}, isinstance(kernel.session, SimulatedSession)
+    peers, simulated = {}, kernel.device.simulated
     if subject and expected and not simulated and not (signature and signature.shares_binary):
         try:
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
     ceilings = known_ceilings(
-        manifest.target, kernel.session.uri, logging.getLogger("stridewise").info
+        manifest.target, kernel.device.uri, logging.getLogger("stridewise").info
     )
     case = measure(kernel, expected, inputs, effort, peers, ceilings)
-    device = kernel.session.device_name
+    device = kernel.device.name_for(manifest.target)
     extras = {EXTRA: {device: to_json(ceilings)}} if ceilings else {}
-    environment = describe_environment(device, kernel.target, manifest.flags, effort, (), simulated)
+    environment = describe_environment(kernel.device, device, kernel.target, manifest.flags, effort)
     return Profile(environment, [case], {case.key: code_of(manifest)}, extras=extras)

@@ -9,6 +9,7 @@ import torch
 from stridewise.errors import StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.reorder import ReorderSignature
+from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.expectation import Expectation, computed_expectation
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
@@ -22,10 +23,8 @@ from stridewise.runtime_bench.measure.peers import (
     require_right,
     torch_peer,
 )
-from stridewise.runtime_bench.measure.timing import Call
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, TF32_TOLERANCE
 from stridewise.runtime_bench.profiles.results import EAGER, Timing
-from stridewise.runtime_bench.runtime.devices import SIMULATED
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
@@ -44,7 +43,7 @@ def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outc
         code = profiling.code_of(manifest)
         inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
         for_peers = expected
-        if settings.splat is not None and settings.device != SIMULATED:
+        if settings.splat is not None and not kernel.device.simulated:
             inputs = [_splatted(tensor, settings.splat) for tensor in inputs]
             if subject := signature or job.model:
                 for_peers = computed_expectation(kernel, subject, inputs)
@@ -75,7 +74,7 @@ def _peers(
     expected: Expectation | None,
 ) -> tuple[dict[str, Call], list[str]]:
     """The peers that are right, and the names of those whose column is to show a dash."""
-    if settings.device == SIMULATED:
+    if kernel.device.simulated:
         return {}, []
     if {COMPILE, INDUCTOR} & set(settings.peers):
         # Cases share their code, and after a few shapes Dynamo would quietly run it eagerly.
@@ -90,7 +89,7 @@ def _peers(
                 other = Kernel(job.build(options), settings.device)
                 peers[way] = _rebuilt_peer(other, kernel, inputs, expected)
             elif isinstance(job.signature, ReorderSignature) and expected:
-                peers[way] = fbgemm_peer(kernel.session, job.signature, expected)
+                peers[way] = fbgemm_peer(kernel.clock, job.signature, expected)
             elif (subject := job.signature or job.model) and expected:
                 peers |= torch_peer(way, kernel, subject, expected)
             else:

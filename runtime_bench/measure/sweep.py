@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Outcome, Settings
 from stridewise.runtime_bench.measure.profiling import describe_case
@@ -17,7 +18,6 @@ from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.profiles.totals import Totals
-from stridewise.runtime_bench.runtime.devices import SIMULATED
 
 _MOST_LISTED = 1000
 
@@ -77,17 +77,18 @@ class Sweep:
     def _environment(self) -> Environment:
         batch, settings = self.batch, self.settings
         # Whoever runs a case again means their own processor, unless this run named another.
-        own = batch.target.backend == "cpu" and batch.target.device_name
-        options = ["--target", "cpu" if own else batch.target.name, *settings.flags]
-        notes, simulated = [], settings.device == SIMULATED
-        if (brief := settings.brief_effort) and not simulated:
+        device = device_for(batch.target, settings.device)
+        own = device.threads() and batch.target.device_name
+        options = ["--target", batch.target.backend if own else batch.target.name, *settings.flags]
+        notes = []
+        if (brief := settings.brief_effort) and not device.simulated:
             notes.append(f"for a reorder, {brief.rounds} rounds and {brief.seconds:.2g} s")
-        if settings.splat is not None and not simulated:
+        if settings.splat is not None and not device.simulated:
             notes.append(
                 f"verified on random inputs, timed on inputs that are all {settings.splat:g}"
             )
         described = describe_environment(
-            self.device, batch.target.name, batch.flags, settings.effort, options, simulated
+            device, self.device, batch.target.name, batch.flags, settings.effort, options
         )
         return replace(described, timing_method="; ".join([described.timing_method, *notes]))
 

@@ -2,13 +2,12 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.profiles.results import Timing
-
-Call = Callable[[], object]
 
 _MOST_CALLS_IN_A_ROUND = 50
 _FEWEST_ROUNDS = 3

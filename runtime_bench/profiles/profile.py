@@ -44,7 +44,7 @@ class Profile:
         )
 
     def __str__(self) -> str:
-        # The table imports this module, and Rich, which saving and loading can do without.
+        # The table imports Rich, which saving and loading can do without.
         from stridewise.runtime_bench.profiles.table import profile_lines
 
         return "\n".join(line.plain for line in profile_lines(self))

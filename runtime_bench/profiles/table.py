@@ -1,7 +1,7 @@
 """A profile as a table for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from typing import get_args
+from typing import Protocol, get_args
 
 from rich.text import Text
 
@@ -13,8 +13,7 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
-from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Status
+from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Environment, Status
 from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
@@ -24,8 +23,15 @@ FEW_CASES = 12
 _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yellow"}
 
 
+class Results(Protocol):
+    @property
+    def environment(self) -> Environment: ...
+    @property
+    def cases(self) -> Sequence[CaseResult]: ...
+
+
 def print_profile(
-    profile: Profile, *, kernels: bool | None = None, totals: Totals | None = None
+    profile: Results, *, kernels: bool | None = None, totals: Totals | None = None
 ) -> None:
     """Print to standard output. `kernels=None` shows them if the profile is small.
 
@@ -35,7 +41,7 @@ def print_profile(
 
 
 def profile_lines(
-    profile: Profile,
+    profile: Results,
     *,
     kernels: bool | None = None,
     totals: Totals | None = None,

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ from stridewise.passes.artifact import Artifact, Dispatch
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import pack_reference
 from stridewise.passes.export.trees import Tree, tensors_in
+from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.registry import device_for
+from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
-from stridewise.runtime_bench.runtime.opening import check_device, open_session
-from stridewise.runtime_bench.runtime.session import Session
 
 _opening = released_by_fork(threading.Lock())
 
@@ -36,7 +38,7 @@ class Kernel:
         self, artifact: Artifact, device: str | None = None, model: Model | None = None
     ) -> None:
         self.artifact, self.model = artifact, model
-        self._device = check_device(artifact.manifest.target, device)
+        self.device = device_for(artifact.manifest.target, device)
         self._session: Session | None = None
         interface = artifact.manifest.interface
         self._inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
@@ -65,8 +67,12 @@ class Kernel:
         if self._session is None:
             require_memory(sum(output.nbytes for output in self._outputs), "the results")
             with _opening:
-                self._session = self._session or open_session(self.artifact, self._device)
+                self._session = self._session or self.device.open(self.artifact)
         return self._session
+
+    @cached_property
+    def clock(self) -> Clock[Any]:
+        return self.device.clock(self.session)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle, which `stridewise.load` runs without the compiler."""

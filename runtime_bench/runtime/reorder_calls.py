@@ -13,11 +13,11 @@ from stridewise.passes.reordering import Reordering, Shape, sizes_for
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.reorder import VALUE_TYPES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.runtime_bench.devices.registry import device_for, find_target
+from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.torch_gpu import uri_of
 from stridewise.runtime_bench.runtime.arguments import is_at_hand, require_dense
-from stridewise.runtime_bench.runtime.opening import find_target, open_session
 from stridewise.runtime_bench.runtime.reorder_faults import find_fault
-from stridewise.runtime_bench.runtime.session import Session
-from stridewise.runtime_bench.runtime.torch_devices import uri_of
 
 _VARIANTS = ("optimized", "baseline")
 _VALUE_TYPES = frozenset(map(torch_dtype, VALUE_TYPES))
@@ -114,4 +114,4 @@ def _session(kind: Reordering, device: str) -> Session:
     from stridewise.passes.compiler.reorders import compile_reordering
 
     with _opening:
-        return open_session(compile_reordering(kind, target), device)
+        return device_for(target, device).open(compile_reordering(kind, target))

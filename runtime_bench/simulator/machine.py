@@ -10,14 +10,7 @@ from stridewise.runtime_bench.simulator.clocks import Clocks, History
 from stridewise.runtime_bench.simulator.global_memory import GlobalMemory
 from stridewise.runtime_bench.simulator.global_races import GlobalRaces
 from stridewise.runtime_bench.simulator.groups import Groups
-from stridewise.runtime_bench.simulator.lanes import (
-    WARP,
-    Array,
-    Mask,
-    forbid,
-    in_teams,
-    spread,
-)
+from stridewise.runtime_bench.simulator.lanes import WARP, Array, Mask, forbid, in_teams, spread
 from stridewise.runtime_bench.simulator.regions import Region
 from stridewise.runtime_bench.simulator.shared_memory import SharedMemory
 from stridewise.runtime_bench.simulator.spaces import LocalMemory, Request, Space

@@ -8,18 +8,21 @@ import torch
 from stridewise.errors import StridewiseError
 from stridewise.machine import require_memory
 from stridewise.passes.artifact import Artifact
-from stridewise.passes.tuning.operands import frozen_position, reference_result, sample_operands
-from stridewise.passes.tuning.tasks import Task
-from stridewise.runtime_bench.measure.expectation import Expectation, reference_device
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.profiling import VERIFYING_BYTES, timed_call
-from stridewise.runtime_bench.measure.timing import Call, Effort, time_in_rounds
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.profiles.results import Timing
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.torch_session import TorchGpuSession, device_microseconds
+from stridewise.runtime_bench.tuning.operands import (
+    frozen_position,
+    reference_result,
+    sample_operands,
+)
+from stridewise.runtime_bench.tuning.tasks import Task
 
 # More than a last-level cache holds.
 _MOST_EVICTED_BYTES = 2**26
-_CALLS_IN_A_ROUND = 10
 
 
 class _Bench:
@@ -38,7 +41,7 @@ class _Bench:
     def fault_of(self, artifact: Artifact) -> str | None:
         kernel = Kernel(artifact, self._device)
         if self._reference is None:
-            place = reference_device(kernel.session)
+            place = kernel.session.reference_device()
             operands = [operand.to(place) for operand in self._operands]
             self._reference = reference_result(self._task.problem, operands)
         return Expectation(kernel.placed(self._inputs), [self._reference]).check(kernel).fault
@@ -46,9 +49,11 @@ class _Bench:
     def race(self, artifacts: Sequence[Artifact], effort: Effort) -> list[Timing]:
         kernels = [Kernel(artifact, self._device) for artifact in artifacts]
         inputs = kernels[0].placed(self._inputs)
-        if isinstance(kernels[0].session, TorchGpuSession):
-            return _race_by_the_cards_clock(kernels, inputs, effort)
         calls = {str(number): timed_call(kernel, inputs) for number, kernel in enumerate(kernels)}
+        # A call may cost the host more than most kernels take, and vary by more than they differ.
+        if timer := kernels[0].clock.device_timer:
+            rounds = [[(timer(call),) for call in calls.values()] for _ in range(effort.rounds)]
+            return list(map(Timing, zip(*rounds)))
         before: Call | None = self._as_in_a_model if self._other_weights.numel() else None
         return list(time_in_rounds(calls, effort, pause=False, before=before).values())
 
@@ -56,18 +61,6 @@ class _Bench:
         """There a layer's weights have left the caches, while its input has just been written."""
         for tensor in self._other_weights, *self._inputs:
             tensor.sum()
-
-
-def _race_by_the_cards_clock(
-    kernels: Sequence[Kernel], inputs: Sequence[torch.Tensor], effort: Effort
-) -> list[Timing]:
-    """A call costs the host more than most kernels take, and varies by more than they differ."""
-    calls = [timed_call(kernel, inputs) for kernel in kernels]
-    rounds: list[list[tuple[float, ...]]] = [[] for _ in kernels]
-    for _ in range(effort.rounds):
-        for call, own in zip(calls, rounds):
-            own.append((device_microseconds(call, _CALLS_IN_A_ROUND),))
-    return [Timing(tuple(own)) for own in rounds]
 
 
 @functools.lru_cache(maxsize=1)

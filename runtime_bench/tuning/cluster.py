@@ -5,16 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from stridewise.errors import StridewiseError
-from stridewise.passes.tuning.records import Tuning, key_for
-from stridewise.passes.tuning.store import TuningFile, with_own_file
-from stridewise.passes.tuning.tasks import Task
-from stridewise.runtime_bench.measure.dask_workers import (
-    map_on_cluster,
-    own_worker,
-    timing_alone,
-)
-from stridewise.runtime_bench.runtime.opening import device_name, find_target
+from stridewise.passes.compiler.tuning_file import TuningFile, with_own_file
+from stridewise.passes.compiler.tunings import Tuning, key_for
+from stridewise.runtime_bench.devices.registry import device_name, find_target
+from stridewise.runtime_bench.measure.dask_workers import map_on_cluster, own_worker, timing_alone
 from stridewise.runtime_bench.runtime.precision import on_target
+from stridewise.runtime_bench.tuning.tasks import Task
 from stridewise.runtime_bench.tuning.tuner import Result, Tuner, keep, new_pool, share_of
 
 
@@ -49,7 +45,10 @@ def _search(
     """`stored` has the client's results for this problem, on any machine."""
     target = find_target(target_name, device)
     options = on_target(task.options, target)
-    name, key = device_name(target, device), key_for(task.problem, target, options)
+    from stridewise.passes.backends.registry import backend_for
+
+    generator = backend_for(target, options).generator_for(task.problem)
+    name, key = device_name(target, device), key_for(generator, task.problem)
     earlier = next((each for each in stored if (each.key, each.device) == (key, name)), None)
     with new_pool() as pool:
         own = replace(task, target=target, options=options, key=key)

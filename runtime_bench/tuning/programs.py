@@ -5,11 +5,11 @@ import warnings
 
 from stridewise.errors import StridewiseError
 from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.tuning_file import stored_tuning
 from stridewise.passes.export.program import Program
 from stridewise.passes.targets import Target
-from stridewise.passes.tuning.discovery import tasks_in
-from stridewise.passes.tuning.store import stored_tuning
-from stridewise.runtime_bench.runtime.devices import require_clock
+from stridewise.runtime_bench.devices.registry import require_clock
+from stridewise.runtime_bench.tuning.discovery import tasks_in
 from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
 
 _log = logging.getLogger("stridewise")

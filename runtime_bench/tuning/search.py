@@ -10,12 +10,12 @@ import torch
 
 from stridewise.errors import StridewiseError
 from stridewise.passes.artifact import Artifact
-from stridewise.passes.tuning.records import Rejection, Tuning
-from stridewise.passes.tuning.tasks import Task
+from stridewise.passes.compiler.tunings import Rejection, Tuning
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import Timing
 from stridewise.runtime_bench.tuning import bench
 from stridewise.runtime_bench.tuning.supply import Built, Supply
+from stridewise.runtime_bench.tuning.tasks import Task
 from stridewise.workers import Pool, WorkerLostError
 
 _GLANCE, _HEAT, _FINAL = Effort(0.01, rounds=2), Effort(0.08, rounds=8), Effort(0.3, rounds=20)

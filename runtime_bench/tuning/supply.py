@@ -8,7 +8,7 @@ from typing import Protocol
 from stridewise.errors import StridewiseError
 from stridewise.passes.archive import read_artifact
 from stridewise.passes.artifact import Artifact
-from stridewise.passes.tuning.tasks import Task
+from stridewise.runtime_bench.tuning.tasks import Task
 from stridewise.workers import Pool
 
 Built = Artifact | StridewiseError
@@ -28,7 +28,7 @@ class CompilingSupply:
     """First other kinds of schedule, and then more and more the neighbours of the best so far."""
 
     def __init__(self, task: Task, pool: Pool, earlier_winner: str | None) -> None:
-        from stridewise.passes.tuning.candidates import first_schedules
+        from stridewise.runtime_bench.tuning.candidates import first_schedules
 
         self._task, self._pool = task, pool
         self.default, *self._first = first_schedules(task.problem, task.target, task.options)
@@ -36,19 +36,20 @@ class CompilingSupply:
         self._nearby: dict[str, list[str]] = {}
 
     def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
-        from stridewise.passes.tuning.candidates import nearby_schedules
+        from stridewise.runtime_bench.tuning.candidates import nearby_schedules
 
         first = (schedule for schedule in self._first if schedule not in tried)
         if progress < 0.4:
             yield from first
         if best not in self._nearby:
-            self._nearby[best] = nearby_schedules(self._task.problem, self._task.target, best)
+            task = self._task
+            self._nearby[best] = nearby_schedules(task.problem, task.target, task.options, best)
         yield from self._nearby[best]
         yield from first
         yield from itertools.chain(*reversed(self._nearby.values()))
 
     def build(self, schedules: Sequence[str]) -> list[Built]:
-        from stridewise.passes.tuning.discovery import build_candidate
+        from stridewise.runtime_bench.tuning.discovery import build_candidate
 
         return list(self._pool.map(build_candidate, [(self._task, each) for each in schedules]))
 

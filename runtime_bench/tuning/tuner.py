@@ -8,12 +8,12 @@ from pathlib import Path
 
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.machine import usable_workers
-from stridewise.passes.tuning.records import Key, Tuning
-from stridewise.passes.tuning.store import stored_tuning, with_own_file
-from stridewise.passes.tuning.tasks import Task, merged
-from stridewise.runtime_bench.runtime.opening import device_name
+from stridewise.passes.compiler.tuning_file import stored_tuning, with_own_file
+from stridewise.passes.compiler.tunings import Key, Tuning
+from stridewise.runtime_bench.devices.registry import device_name
 from stridewise.runtime_bench.tuning.search import Search
 from stridewise.runtime_bench.tuning.supply import BundledSupply, CompilingSupply, Supply
+from stridewise.runtime_bench.tuning.tasks import Task, merged
 from stridewise.workers import Pool
 
 USUAL_SECONDS = 30

@@ -41,8 +41,7 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[
 
 
 def home_of(graph: fx.Graph) -> torch.device:
-    devices = (tensor.device for tensor in tensors_in(list(graph.nodes)))
-    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+    return next((t.device for t in tensors_in(list(graph.nodes)) if t.is_cuda), torch.device("cpu"))
 
 
 def _caller(segment: Segment, kernel: Kernel, home: torch.device) -> Callable[..., Any]:

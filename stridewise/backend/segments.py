@@ -10,11 +10,11 @@ from stridewise.backend.fallback import computes_nothing, obstacle, report
 from stridewise.backend.nodes import aten, form_of, is_item, is_view, producer_of
 from stridewise.backend.partition import Partition, Segment
 from stridewise.backend.settings import Settings
-from stridewise.errors import CompileError, StridewiseError, UnsupportedError
+from stridewise.errors import CompileError, PassError, StridewiseError, UnsupportedError
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.graphs import export_nodes
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.opening import find_target
 from stridewise.runtime_bench.tuning.programs import tune_program
 
 # They read storage, where a compiled program has only values.
@@ -78,6 +78,8 @@ class SegmentCompiler:
                 tuned = [d.tuned for d in artifact.manifest.dispatches if d.schedule]
                 _log.info("%s: %d of %d schedules are tuned", self._name, sum(tuned), len(tuned))
                 self._outcomes[segment] = Kernel(artifact, self._device)
+            except PassError:
+                raise
             except (CompileError, UnsupportedError) as error:
                 self._outcomes[segment] = error
         return self._outcomes[segment]

@@ -1,7 +1,7 @@
 """The `options=` of torch.compile."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -9,12 +9,18 @@ import torch
 from stridewise.errors import InvalidValueError
 from stridewise.passes.artifact import Options
 from stridewise.passes.targets import Target
-from stridewise.runtime_bench.runtime.devices import require_clock
-from stridewise.runtime_bench.runtime.opening import default_target, find_target
-from stridewise.runtime_bench.runtime.precision import has_tf32, on_target
-from stridewise.runtime_bench.runtime.torch_devices import uri_of
+from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
+from stridewise.runtime_bench.devices.torch_gpu import uri_of
+from stridewise.runtime_bench.runtime.precision import chosen_options, has_tf32, on_target
 
-_TYPES = {"strict": bool, "target": str, "device": str, "winograd": bool, "tune": float}
+_TYPES = {
+    "strict": bool,
+    "target": str,
+    "device": str,
+    "winograd": bool,
+    "tune": float,
+    "passes": list,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Settings:
     winograd: bool = True
     # Seconds for each graph, to tune the kernels that have not been.
     tune: float | None = None
+    passes: list[Any] | None = None
     # Not options: torch's own switches, as they stand when a graph runs.
     tf32_convs: bool = False
     tf32_matmuls: bool = False
@@ -36,7 +43,7 @@ class Settings:
                 raise InvalidValueError(
                     f"unknown option {name!r}: the options are {', '.join(_TYPES)}"
                 )
-            given = float(value) if type(value) is int else value
+            given = {int: float, tuple: list}.get(type(value), lambda same: same)(value)
             if not isinstance(given, _TYPES[name]) and value is not getattr(cls, name):
                 raise InvalidValueError(
                     f"option {name!r} must be a {_TYPES[name].__name__}, got {value!r}"
@@ -46,15 +53,17 @@ class Settings:
         return cls(**options)
 
     def options_for(self, target: Target) -> Options:
-        asked = Options(self.winograd, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls)
-        return on_target(asked, target)
+        asked = chosen_options(self.winograd, False, self.passes)
+        return on_target(
+            replace(asked, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls), target
+        )
 
     def may_use_tf32(self, home: torch.device) -> bool:
         return has_tf32(find_target(self.target, self.device_for(home)))
 
     def device_for(self, home: torch.device) -> str | None:
         """The device that runs a graph whose tensors are on `home`; None for the target's own."""
-        if self.device or home.type != "cuda":
+        if self.device or (uri := uri_of(home)) == "cpu":
             return self.device
-        asked, uri = (self.target or "auto").lower().partition(":")[0], uri_of(home)
+        asked = (self.target or "auto").lower().partition(":")[0]
         return uri if asked in ("auto", default_target(uri)) else None

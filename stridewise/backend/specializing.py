@@ -18,7 +18,7 @@ from stridewise.backend.settings import Settings
 from stridewise.forks import released_by_fork
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.strided import ON_STORAGE
-from stridewise.runtime_bench.runtime.precision import torchs_switches
+from stridewise.runtime_bench.devices.torch_switches import torchs_switches
 
 # torch's tracer keeps its state in globals.
 _compiling = released_by_fork(threading.RLock())

@@ -13,8 +13,9 @@ from stridewise.cli.common import complain
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
 from stridewise.passes.compiler.cache import binaries, cache_folder, parse_size, size_limit, trim
-from stridewise.passes.tuning.records import Tuning, kernel_generator
-from stridewise.passes.tuning.store import TuningFile, read_tunings, with_own_file
+from stridewise.passes.compiler.presence import has_compiler
+from stridewise.passes.compiler.tuning_file import TuningFile, read_tunings, with_own_file
+from stridewise.passes.compiler.tunings import Tuning
 from stridewise.runtime_bench.profiles import units
 from stridewise.serialization import to_json
 
@@ -122,7 +123,13 @@ def _matching(pattern: str | None) -> list[Tuning]:
 
 
 def _is_stale(tuning: Tuning) -> bool:
-    return tuning.key.generator != kernel_generator()
+    """Only the compiler knows."""
+    if not has_compiler():
+        return False
+    from stridewise.passes.backends.registry import BACKENDS
+
+    kinds = (kind for backend in BACKENDS.values() for kind in backend.generators)
+    return not any(tuning.key.generator in (k.digest(), *k.earlier_digests) for k in kinds)
 
 
 def _origin(tuning: Tuning) -> str:

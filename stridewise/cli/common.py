@@ -2,11 +2,16 @@
 
 import os
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stridewise.passes.compiler.presence import require_compiler
 from stridewise.text import printable
+
+if TYPE_CHECKING:
+    from stridewise.passes.artifact import Options
 
 # Exit statuses.
 FAILURE = 1
@@ -28,9 +33,21 @@ TargetName = Annotated[
         "vulkan[:arch], metal or auto."
     ),
 ]
-Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels as well as direct ones.")]
+Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels.")]
 Tf32 = Annotated[
     bool, typer.Option("--tf32", help="Let f32 products use TF32, on targets that have it.")
+]
+Passes = Annotated[
+    str | None,
+    typer.Option(help="The passes to run, with commas: ours, a plugin's, MLIR's, or default."),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin",
+        metavar="FILE.py",
+        help="Load this file's passes. Without --passes they run first.",
+    ),
 ]
 DeviceName = Annotated[
     str | None,
@@ -39,6 +56,21 @@ DeviceName = Annotated[
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]
+
+
+def asked_options(
+    winograd: bool, tf32: bool, passes: str | None, plugins: list[Path] | None
+) -> "Options":
+    """A wrong name or file is refused now, and not once for each case."""
+    from stridewise.runtime_bench.runtime.precision import chosen_options
+
+    options = chosen_options(winograd, tf32, passes, plugins or ())
+    if options != options.without_passes():
+        require_compiler("running passes")
+        from stridewise.passes.transforms.pipeline import chosen_passes
+
+        chosen_passes(options)
+    return options
 
 
 def complain(message: str) -> None:

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stridewise.cli.common import FAILURE, TargetName, Tf32, Winograd, WorkloadWords, complain
+from stridewise.cli.common import (
+    FAILURE,
+    Passes,
+    Plugins,
+    TargetName,
+    Tf32,
+    Winograd,
+    WorkloadWords,
+    asked_options,
+    complain,
+)
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
 
@@ -32,6 +42,8 @@ def compile(
         int | None,
         typer.Option(min=2, help="Add this many schedules for each kernel, for `tune` to race."),
     ] = None,
+    passes: Passes = None,
+    plugins: Plugins = None,
 ) -> None:
     """Compile every case into a bundle.
 
@@ -44,10 +56,10 @@ def compile(
 
     from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.progress import Steps
-    from stridewise.cli.static_report import print_static_report
     from stridewise.passes.archive import Member, read_index, unique_names, write_archive
-    from stridewise.runtime_bench.runtime.opening import find_target
+    from stridewise.runtime_bench.devices.registry import find_target
 
+    asked = asked_options(winograd, tf32, passes, plugins)
     sources, workload = read_sources(words, selection)
     if not target and (bundle := bundle_among(words)):
         target = read_index(bundle)[0].target
@@ -55,15 +67,14 @@ def compile(
     for op in workload.skipped:
         complain(f"{op.origin}: skipped {op.op}: {op.reason}")
 
+    from stridewise.cli.static_report import print_static_report
     from stridewise.passes.compiler.parallel import Task, compile_all
     from stridewise.passes.export.program import Program
-    from stridewise.passes.tuning.discovery import bundle_candidates, tasks_in
-    from stridewise.passes.tuning.tasks import merged
     from stridewise.runtime_bench.runtime.kernel import with_reference
-    from stridewise.runtime_bench.runtime.precision import chosen_options
+    from stridewise.runtime_bench.tuning.discovery import bundle_candidates, tasks_in
+    from stridewise.runtime_bench.tuning.tasks import merged
 
     names = unique_names([source.program.name for source in sources])
-    asked = chosen_options(winograd, tf32)
     tasks = [
         Task(source.program, resolved, source.options_for(resolved, asked), folder)
         for source, folder in zip(sources, _dump_folders(dump, names))

@@ -104,9 +104,9 @@ def read_input(
     words: Sequence[str], target_name: str | None, device: str | None, selection: Selection
 ) -> "Batch":
     from stridewise.passes.signatures.signature import Signature
+    from stridewise.runtime_bench.devices.registry import find_target
     from stridewise.runtime_bench.measure.bundled import bundle_batch
     from stridewise.runtime_bench.measure.jobs import Batch, Job
-    from stridewise.runtime_bench.runtime.opening import find_target
 
     if bundle := bundle_among(words):
         batch = bundle_batch(bundle, target_name, device)
@@ -114,8 +114,8 @@ def read_input(
     sources, workload = read_sources(words, selection)
     target = find_target(target_name, device)
 
+    from stridewise.passes.backends.registry import backend_for
     from stridewise.passes.compiler.sources import compile_source
-    from stridewise.passes.compiler.targets import compiler_flags
 
     def job_for(source: Source) -> Job:
         program, build = source.program, partial(compile_source, source.program, target)
@@ -124,4 +124,4 @@ def read_input(
         return Job(None, build, stored_name=program.name, model=program.model)
 
     jobs = list(map(job_for, sources))
-    return Batch(jobs, target, compiler_flags(target), workload.skipped, workload.errors)
+    return Batch(jobs, target, backend_for(target).flags(), workload.skipped, workload.errors)

@@ -31,12 +31,11 @@ def probe(
 
     from stridewise.passes import probing
     from stridewise.passes.archive import read_artifact, read_index, write_archive
+    from stridewise.runtime_bench.devices.registry import device_name, find_target, require_clock
     from stridewise.runtime_bench.measure.known_ceilings import remember
     from stridewise.runtime_bench.measure.probes import measure_ceilings
     from stridewise.runtime_bench.profiles.ceilings_table import ceilings_lines
     from stridewise.runtime_bench.profiles.grid import output_width, print_lines
-    from stridewise.runtime_bench.runtime.devices import require_clock
-    from stridewise.runtime_bench.runtime.opening import device_name, find_target
 
     require_clock(device, "probing")
     if bundle:

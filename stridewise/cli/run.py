@@ -52,6 +52,8 @@ def run(
         float, typer.Option(min=0.001, max=10**6, help="Seconds after which a case counts as hung.")
     ] = 1800,
     cluster: common.Cluster = None,
+    passes: common.Passes = None,
+    plugins: common.Plugins = None,
 ) -> None:
     """Compile, verify, time and profile each case, and print a table."""
     ways = [way.strip() for way in via.split(",")]
@@ -63,6 +65,7 @@ def run(
     from stridewise.cli.inputs import read_input
     from stridewise.cli.progress import Steps
     from stridewise.machine import keep_freed_memory
+    from stridewise.runtime_bench.devices.registry import device_name
     from stridewise.runtime_bench.measure.cluster import run_on_cluster
     from stridewise.runtime_bench.measure.jobs import Settings
     from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
@@ -71,13 +74,12 @@ def run(
     from stridewise.runtime_bench.measure.timing import Effort
     from stridewise.runtime_bench.profiles.ceilings import Ceilings
     from stridewise.runtime_bench.profiles.table import print_profile
-    from stridewise.runtime_bench.runtime.opening import device_name
-    from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
+    from stridewise.runtime_bench.runtime.precision import on_target
 
     keep_freed_memory()
+    options = common.asked_options(winograd, tf32, passes, plugins)
     work = read_input(words, target, device, selection)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
-    options = chosen_options(winograd, tf32)
     if not cluster:
         options = on_target(options, work.target)
     effort = Effort() if seconds is None else Effort(seconds)

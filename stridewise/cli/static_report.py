@@ -7,6 +7,7 @@ from rich.text import Text
 from stridewise.passes import artifact
 from stridewise.passes.archive import unique_names
 from stridewise.passes.artifact import Dispatch, Manifest
+from stridewise.passes.backends.registry import backend_for
 from stridewise.runtime_bench.profiles.grid import (
     Row,
     grid_lines,
@@ -21,7 +22,6 @@ _COLUMNS = {
     "shared memory (B)": artifact.SHARED_MEMORY_BYTES,
     "workgroup size": artifact.WORKGROUP_SIZE,
 }
-_MATRIX_UNITS = {"cuda": "mma.sync", "rocm": "MFMA"}
 
 
 def print_static_report(manifests: Sequence[Manifest]) -> None:
@@ -30,12 +30,13 @@ def print_static_report(manifests: Sequence[Manifest]) -> None:
 
 def _lines(manifests: Sequence[Manifest], width: int | None) -> Iterator[Text]:
     target = manifests[0].target
-    on_gpu = target.backend != "cpu"
+    backend = backend_for(target)
+    on_gpu = backend.reports_resources
     rows = []
     for name, manifest in zip(unique_names([m.name for m in manifests]), manifests):
         rows.append(Row(name, ()))
         for dispatch in manifest.dispatches:
-            cells = _cells(dispatch, _unit_of(manifest, dispatch)) if on_gpu else ()
+            cells = _cells(dispatch, backend.matrix_unit(dispatch)) if on_gpu else ()
             kind = ", ".join(filter(None, (dispatch.kind, dispatch.tuning)))
             rows.append(Row(f"  {dispatch.name}", cells, kind, style="dim"))
     titles = (*_COLUMNS, "matrix units") if on_gpu else ()
@@ -44,22 +45,10 @@ def _lines(manifests: Sequence[Manifest], width: int | None) -> Iterator[Text]:
     yield from grid_lines(Row("case and kernels", titles, "kind", style="bold"), rows, width)
     described = [d.resources for m in manifests for d in m.dispatches if d.resources]
     if any(artifact.REGISTERS not in resources for resources in described):
-        why = (
-            f"no ptxas that knows {target.name} was found (pip install nvidia-cuda-nvcc)"
-            if target.backend == "cuda"
-            else "the driver allocates registers when it loads a kernel"
-        )
         yield Text()
-        yield from paragraph(f"Registers and spills are unknown: {why}.", width)
-
-
-def _unit_of(manifest: Manifest, dispatch: Dispatch) -> str:
-    target = manifest.target
-    if (dispatch.schedule or "").startswith("wgmma"):
-        return "wgmma" + ", serialized" * (artifact.SERIALIZED_WGMMA in dispatch.resources)
-    if target.name.startswith("rocm:gfx11"):
-        return "WMMA"
-    return _MATRIX_UNITS.get(target.backend, "yes")
+        yield from paragraph(
+            f"Registers and spills are unknown: {backend.why_no_registers()}.", width
+        )
 
 
 def _cells(dispatch: Dispatch, unit: str) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stridewise.cli.inputs import Source
     from stridewise.passes.artifact import Options
     from stridewise.passes.targets import Target
-    from stridewise.passes.tuning.tasks import BundledTask, Task
+    from stridewise.runtime_bench.tuning.tasks import BundledTask, Task
     from stridewise.runtime_bench.workloads.selection import Selection
 
 
@@ -35,27 +35,28 @@ def tune(
         Path | None, typer.Option(help="Add the winners to this .swt file too, to carry elsewhere.")
     ] = None,
     cluster: common.Cluster = None,
+    passes: common.Passes = None,
+    plugins: common.Plugins = None,
 ) -> None:
     """Search each kernel's schedules, and store the winners."""
     from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.tuning_report import print_results, reporting_progress
-    from stridewise.passes.tuning.store import TuningFile, own_path
-    from stridewise.passes.tuning.tasks import bundled_tasks
-    from stridewise.runtime_bench.runtime.devices import require_clock
-    from stridewise.runtime_bench.runtime.opening import default_target, find_target
-    from stridewise.runtime_bench.runtime.precision import chosen_options
+    from stridewise.passes.compiler.tuning_file import TuningFile, own_path
+    from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
     from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
+    from stridewise.runtime_bench.tuning.tasks import bundled_tasks
     from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order
 
     require_clock(device, "tuning")
     check_budget(budget)
+    options = common.asked_options(winograd, tf32, passes, plugins)
     if output:
         check_writable(output)
         TuningFile(output).all()
     bundle, unread = bundle_among(words), False
     carried: Sequence[BundledTask]
     carried = bundled_tasks(bundle) if bundle and not (target or cluster) else ()
-    if bundle and carried and not _will_serve(bundle, carried, tf32):
+    if bundle and carried and (passes or plugins or not _will_serve(bundle, carried, tf32)):
         target = carried[0].task.target.name
         carried = ()
     if carried:
@@ -64,7 +65,7 @@ def tune(
     else:
         sources, workload = read_sources(words, selection)
         unread = bool(workload.errors)
-        found = _found_in(sources, find_target(target, device), chosen_options(winograd, tf32))
+        found = _found_in(sources, find_target(target, device), options)
         tasks = in_tuning_order(found, budget)
     if not tasks:
         raise InvalidValueError(f"{words[0]} holds no convolution or matrix product to tune")
@@ -93,19 +94,21 @@ def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> b
     """Whether a bundle's candidates can be raced, or others have to be compiled."""
     from stridewise.passes.archive import read_artifact
     from stridewise.passes.compiler.presence import has_compiler
-    from stridewise.runtime_bench.runtime.known_faults import known_fault, refusal
-    from stridewise.runtime_bench.runtime.precision import allows_tf32
+    from stridewise.runtime_bench.devices.base import refusal
+    from stridewise.runtime_bench.devices.registry import device_for
+    from stridewise.runtime_bench.runtime.precision import allows_tf32, has_tf32
 
-    if carried[0].task.target.backend != "cuda":
-        return True
+    target = carried[0].task.target
     for number in (number for each in carried for number in each.members.values()):
-        if fault := known_fault(read_artifact(bundle, number).manifest):
+        if fault := device_for(target, None).known_fault(read_artifact(bundle, number).manifest):
             if not has_compiler():
                 most = max(2, *(len(each.members) for each in carried))
                 raise refusal(str(bundle), fault, f"{shlex.quote(str(bundle))} --candidates {most}")
             complain(f"{bundle} holds {fault}, so its candidates are compiled afresh.")
             return False
-    return not tf32 or all(allows_tf32(each.task.options) for each in carried)
+    return not (tf32 and has_tf32(target)) or all(
+        allows_tf32(each.task.options) for each in carried
+    )
 
 
 def _found_in(
@@ -113,8 +116,8 @@ def _found_in(
 ) -> Iterator[list["Task"]]:
     """The costliest case first, as far as that is known without tracing it."""
     from stridewise.passes.signatures.signature import Signature
-    from stridewise.passes.tuning.discovery import tasks_in
-    from stridewise.passes.tuning.tasks import rough_cost
+    from stridewise.runtime_bench.tuning.discovery import tasks_in
+    from stridewise.runtime_bench.tuning.tasks import rough_cost
 
     def cost(source: "Source") -> int:
         if not isinstance(signature := source.program, Signature):

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from stridewise.cli.progress import Steps
 from stridewise.errors import StridewiseError
-from stridewise.passes.tuning.records import Tuning
-from stridewise.passes.tuning.tasks import Task
+from stridewise.passes.compiler.tunings import Tuning
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.grid import (
     Row,
@@ -17,6 +16,7 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
+from stridewise.runtime_bench.tuning.tasks import Task
 
 TITLES = ("default", "tuned", "speed-up", "tried", "rejected")
 

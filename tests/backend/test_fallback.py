@@ -5,7 +5,9 @@ import torch
 from torch.nn import functional
 
 import stridewise as sw
-from stridewise.backend import FallbackWarning, recorded_calls, segments
+from stridewise.backend import segments
+from stridewise.backend.recording import recorded_calls
+from stridewise.errors import FallbackWarning
 
 
 @torch.library.custom_op("stridewise_tests::reverse", mutates_args=())

@@ -6,7 +6,7 @@ from support.checks import run_python
 from torch import nn
 
 import stridewise as sw
-from stridewise.backend import recorded_calls
+from stridewise.backend.recording import recorded_calls
 
 CL = torch.channels_last
 

@@ -6,9 +6,8 @@ import pytest
 from support.checks import invoke
 
 import stridewise as sw
-from stridewise.passes.tuning.records import machine_of
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.profiles.comparison import differences
-from stridewise.runtime_bench.runtime.opening import find_target
 from stridewise.tui.commands import run_arguments
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
@@ -107,5 +106,5 @@ def test_a_recorded_command_runs_the_same_kernels(tmp_path):
 def test_this_processor_is_planned_for_alike_under_its_own_name():
     host = find_target("cpu")
     named = find_target(host.name)
-    assert (machine_of(named), named.device_name) == (machine_of(host), host.device_name)
+    assert (named.machine, named.device_name) == (host.machine, host.device_name)
     assert set(named.features) <= set(host.features)

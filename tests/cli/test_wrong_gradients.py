@@ -11,8 +11,8 @@ from support.checks import invoke
 import stridewise as sw
 from stridewise.passes.archive import read_artifact, read_index
 from stridewise.passes.artifact import Dispatch
-from stridewise.passes.gpu_targets import named_gpu_target
-from stridewise.runtime_bench.runtime.known_faults import known_fault
+from stridewise.passes.backends.cuda.known_faults import known_fault
+from stridewise.runtime_bench.devices.registry import device_at
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 
@@ -91,4 +91,4 @@ def test_which_delegated_kernels_count(name, wrong):
     dispatch = Dispatch(f"{name}_12345678", "compute", schedule="delegated splits(1)")
     manifest = replace(read_artifact(MODEL, 0).manifest, dispatches=(dispatch,))
     assert bool(known_fault(manifest)) == wrong
-    assert not known_fault(replace(manifest, target=named_gpu_target("rocm", "gfx942")))
+    assert not device_at("hip").known_fault(manifest)

@@ -20,7 +20,7 @@ def assert_matches_float64(signature, kernel=None, **settings):
 
 def compile_with(signature, target, schedule_for):
     """Compile with `schedule_for(problem)` in place of the heuristics."""
-    compilation = Compilation(target, scheduler=lambda problem, *_: schedule_for(problem))
+    compilation = Compilation(target, tuned=lambda generator, problem: schedule_for(problem))
     return sw.Kernel(build(sw.export(signature), compilation))
 
 

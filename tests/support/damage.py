@@ -8,10 +8,10 @@ from pathlib import Path
 
 import stridewise as sw
 from stridewise.passes.archive import read_artifact, read_index, read_source
-from stridewise.passes.tuning.store import read_tunings
-from stridewise.passes.tuning.tasks import bundled_tasks
+from stridewise.passes.compiler.tuning_file import read_tunings
 from stridewise.runtime_bench.profiles import exports
 from stridewise.runtime_bench.profiles.comparison import compare
+from stridewise.runtime_bench.tuning.tasks import bundled_tasks
 from stridewise.runtime_bench.workloads.reading import read_workload
 from stridewise.tui.open_profile import OpenProfile
 
@@ -75,8 +75,11 @@ def read_bundle(path):
 
 
 def read_cases(path):
-    for case in read_workload([str(path)]).cases:
+    workload = read_workload([str(path)])
+    for case in workload.cases:
         case.signature.name, case.signature.to_json(), case.signature.results
+    if workload.errors:
+        raise sw.InvalidValueError(workload.errors[0])
 
 
 KINDS = {

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 import stridewise as sw
-from stridewise.passes.kernels.cpu.heuristics import block_sizes
-from stridewise.passes.kernels.cpu.plan import Plan
-from stridewise.passes.kernels.cpu.schedule import CpuSchedule
-from stridewise.passes.kernels.cpu.tiles import lane_axes, tilings
-from stridewise.passes.kernels.gpu.heuristics import direct_schedule, gemm_schedules
-from stridewise.passes.kernels.nest import nest_of
+from stridewise.passes.backends.cpu.heuristics import block_sizes
+from stridewise.passes.backends.cpu.plan import Plan
+from stridewise.passes.backends.cpu.schedule import CpuSchedule
+from stridewise.passes.backends.cpu.tiles import lane_axes, tilings
+from stridewise.passes.backends.gpu.heuristics import direct_schedule, gemm_schedules
+from stridewise.passes.ops.products.nest import nest_of
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 

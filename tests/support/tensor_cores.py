@@ -7,13 +7,12 @@ import torch
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
+from stridewise.passes.backends.cuda.heuristics import ranked_schedules, suits_tensor_cores
+from stridewise.passes.backends.cuda.space import tensor_core_neighbours, varied_schedules
+from stridewise.passes.backends.registry import backend_for, resolve_target
 from stridewise.passes.compiler.driver import build
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.cuda.heuristics import ranked_schedules, suits_tensor_cores
-from stridewise.passes.kernels.lowering import default_scheduler
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.transforms.base import Compilation
-from stridewise.passes.tuning.cuda_space import tensor_core_neighbours, varied_schedules
 from support.several import Several, faults_of
 from support.strategies import channels_last, draw_layout, draw_signature
 
@@ -96,7 +95,7 @@ def draw_schedule(random, problem, target):
     """The default, or any that a search could reach."""
     kind = random.random()
     if kind < 0.2 or not suits_tensor_cores(problem, target, TF32):
-        return default_scheduler(problem, target, TF32)
+        return backend_for(target, TF32).generator_for(problem).default(problem)
     # With fewer processors, small problems get the schedules of large ones.
     target = replace(target, processors=random.choice([1, 4, target.processors]))
     schedule = random.choice(
@@ -108,7 +107,7 @@ def draw_schedule(random, problem, target):
 
 
 def compile_for(source, target, schedule_for, device="cuda-sim"):
-    compilation = Compilation(resolve_target(target), TF32, lambda p, t, _: schedule_for(p, t))
+    compilation = Compilation(resolve_target(target), TF32, lambda g, p: schedule_for(p, g.target))
     return sw.Kernel(build(sw.export(source), compilation), device)
 
 

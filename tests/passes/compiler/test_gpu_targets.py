@@ -7,10 +7,10 @@ import torch
 import stridewise as sw
 from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
 from stridewise.passes.artifact import Options
-from stridewise.passes.compiler import ptxas
+from stridewise.passes.backends.cuda import ptxas
+from stridewise.passes.backends.cuda.targets import runs_on
+from stridewise.passes.backends.registry import backend_for, resolve_target
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.compiler.targets import compiler_flags, resolve_target
-from stridewise.passes.gpu_targets import runs_on
 
 HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, layout="NHWC")
 
@@ -19,7 +19,7 @@ HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, la
     ("arch", "kib"), [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)]
 )
 def test_iree_is_told_each_cards_true_shared_memory(arch, kib):
-    flags = " ".join(compiler_flags(resolve_target(f"cuda:sm_{arch}")))
+    flags = " ".join(backend_for(resolve_target(f"cuda:sm_{arch}")).flags())
     assert f"max_workgroup_memory_bytes = {kib * 1024}," in flags
 
 

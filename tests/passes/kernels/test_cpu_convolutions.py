@@ -9,8 +9,8 @@ from support.several import Several, faults_by_seed, faults_of
 from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
 
 import stridewise as sw
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.cpu.slicing import batch_slice, can_slice
+from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
+from stridewise.passes.backends.registry import resolve_target
 
 
 def test_any_signature_matches_float64():

@@ -9,12 +9,17 @@ from support.several import Several, faults_by_seed, faults_of
 from support.strategies import DIRECTIONS, draw_gpu_schedule, draw_signature
 
 import stridewise as sw
-from stridewise.passes.compiler import driver
-from stridewise.passes.compiler.targets import compiler_flags, resolve_target
-from stridewise.passes.kernels.gpu.delegated import can_delegate
-from stridewise.passes.kernels.gpu.matrix_units import UNITS
-from stridewise.passes.kernels.gpu.schedule import DelegatedSchedule, GemmSchedule
-from stridewise.runtime_bench.runtime.opening import present_gpu
+from stridewise.passes.backends.cpu import products as cpu_products
+from stridewise.passes.backends.cpu.backend import CpuBackend
+from stridewise.passes.backends.gpu.matrix_units import UNITS
+from stridewise.passes.backends.gpu.schedule import GemmSchedule
+from stridewise.passes.backends.registry import backend_for, resolve_target
+from stridewise.passes.backends.rocm.delegated import (
+    DelegatedProducts,
+    DelegatedSchedule,
+    can_delegate,
+)
+from stridewise.runtime_bench.devices.registry import present_gpu
 
 
 @pytest.mark.vulkan
@@ -34,15 +39,17 @@ def test_both_generators_match_float64(generator):
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize(("unit", "direction"), [("mfma", "weight_grad"), ("wmma", "forward")])
-def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit, direction):
+@pytest.mark.parametrize("unit", ["mfma", "wmma"])
+def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit):
     monkeypatch.setitem(UNITS, unit, emulated(UNITS[unit], "float16"))
-    signature = sw.ConvSignature(
-        (2, 20, 9), (35, 20, 3), padding=1, bias=True, dtype="float16", direction=direction
-    )
+    settings = {"padding": 1, "bias": True, "dtype": "float16"}
+    signatures = [
+        sw.ConvSignature((2, 20, 9), (35, 20, 3), direction=each, **settings) for each in DIRECTIONS
+    ]
     schedule = GemmSchedule(block=(32, 32), tile=(32, 16), depth=16, unit=unit)
-    kernel = compile_with(signature, present_gpu("vulkan", None), lambda problem: schedule)
-    assert_matches_float64(signature, kernel)
+    kernel = compile_with(Several(signatures), present_gpu("vulkan", None), lambda _: schedule)
+    assert sum(unit in (each.schedule or "") for each in kernel.dispatches) == len(DIRECTIONS)
+    assert not faults_of(signatures, kernel)
 
 
 def test_narrow_groups_match_float64_on_the_simulated_cards_matrix_units():
@@ -57,8 +64,23 @@ def test_narrow_groups_match_float64_on_the_simulated_cards_matrix_units():
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_delegated_ops_match_float64_on_the_cpu(monkeypatch, direction):
-    lenient = ["--iree-llvmcpu-stack-allocation-limit=1mib"]
-    monkeypatch.setattr(driver, "compiler_flags", lambda target: compiler_flags(target) + lenient)
+    class OnTheCpu(DelegatedProducts):
+        def serves(self, problem):
+            return True
+
+        def lower(self, library, problem, schedule, operands):
+            self.target = resolve_target("rocm:gfx942")
+            return super().lower(library, problem, schedule, operands)
+
+        def _sum(self, problem, splits):
+            return cpu_products._sum(resolve_target("cpu"), problem, splits)
+
+    flags = [
+        *backend_for(resolve_target("cpu")).flags(),
+        "--iree-llvmcpu-stack-allocation-limit=1mib",
+    ]
+    monkeypatch.setattr(CpuBackend, "flags", lambda self: flags)
+    monkeypatch.setattr(CpuBackend, "generators", [OnTheCpu])
     signature = sw.ConvSignature(
         (2, 16, 8, 5),
         (19, 16, 3, 2),

@@ -7,7 +7,7 @@ import stridewise as sw
 from stridewise.passes import probing
 from stridewise.passes.compiler.standalone import compile_probes
 from stridewise.passes.probing import Plan
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.devices.registry import find_target
 
 RUNNING = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
 

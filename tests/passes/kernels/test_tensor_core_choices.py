@@ -6,13 +6,12 @@ import pytest
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
-from stridewise.passes.compiler.targets import resolve_target
-from stridewise.passes.kernels.cuda.costs import Rates
-from stridewise.passes.kernels.cuda.heuristics import is_valid, ranked_schedules
-from stridewise.passes.kernels.cuda.tiling import tiling_of
-from stridewise.passes.kernels.lowering import schedule_from_text
-from stridewise.passes.tuning.candidates import first_schedules, nearby_schedules, problems_in
-from stridewise.passes.tuning.records import key_for
+from stridewise.passes.backends.cuda.costs import Rates
+from stridewise.passes.backends.cuda.heuristics import is_valid, ranked_schedules
+from stridewise.passes.backends.cuda.tiling import tiling_of
+from stridewise.passes.backends.registry import backend_for, resolve_target
+from stridewise.passes.compiler.tunings import key_for
+from stridewise.runtime_bench.tuning.candidates import problems_in
 
 HOPPER = resolve_target("cuda:sm_90")
 
@@ -40,6 +39,10 @@ def test_the_last_wave_is_nearly_full_on_any_card(processors):
     assert waves / -(-waves // 1) > 0.85
 
 
+def key_under(options, problem):
+    return key_for(backend_for(HOPPER, options).generator_for(problem), problem)
+
+
 def test_a_reduction_is_split_only_where_tiles_are_few():
     few, many = (ranked_schedules(problem_of(batch, 512, 7), HOPPER)[0] for batch in (1, 256))
     assert few.splits > 1 == many.splits
@@ -48,9 +51,10 @@ def test_a_reduction_is_split_only_where_tiles_are_few():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
 def test_the_tuner_is_offered_only_what_the_card_can_hold(arch):
     problem, target = problem_of(32, 128, 28), resolve_target(f"cuda:{arch}")
-    first = first_schedules(problem, target, Options())
+    generator = backend_for(target).generator_for(problem)
     offered = [
-        schedule_from_text(t) for t in (*first, *nearby_schedules(problem, target, first[0]))
+        *generator.starts(problem),
+        *generator.neighbours(problem, generator.default(problem)),
     ]
     assert len({schedule.block for schedule in offered}) > 5
     assert {schedule.unit for schedule in offered} == {"wgmma" if arch == "sm_90" else "mma.sync"}
@@ -62,6 +66,6 @@ def test_the_tuner_is_offered_only_what_the_card_can_hold(arch):
 def test_a_schedule_tuned_for_tf32_never_serves_plain_f32():
     single, half = problem_of(2, 64, 8, dtype="float32"), problem_of(2, 64, 8)
     allowed, other_kind = Options(tf32_convs=True), Options(tf32_matmuls=True)
-    assert key_for(single, HOPPER, allowed) != key_for(single, HOPPER, Options())
-    assert key_for(single, HOPPER, other_kind) == key_for(single, HOPPER, Options())
-    assert key_for(half, HOPPER, allowed) == key_for(half, HOPPER, Options())
+    assert key_under(allowed, single) != key_under(Options(), single)
+    assert key_under(other_kind, single) == key_under(Options(), single)
+    assert key_under(allowed, half) == key_under(Options(), half)

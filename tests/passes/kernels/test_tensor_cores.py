@@ -9,10 +9,10 @@ from support.several import Several, faults_of
 from support.tensor_cores import Fused, compile_for, tensor_core_faults_by_seed
 
 import stridewise as sw
-from stridewise.passes.kernels.cuda import launches
-from stridewise.passes.kernels.cuda.heuristics import is_valid
-from stridewise.passes.kernels.cuda.ptx import PtxBuilder
-from stridewise.passes.kernels.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.backends.cuda import products
+from stridewise.passes.backends.cuda.heuristics import is_valid
+from stridewise.passes.backends.cuda.ptx import PtxBuilder
+from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 ON_HOPPER = {"target": "cuda:sm_90", "device": "cuda-sim"}
@@ -88,10 +88,10 @@ def test_the_epilogue_follows_the_sum_of_the_splits():
 
 
 def test_offsets_of_64_bits_give_the_same(monkeypatch):
-    def as_if_huge(threads, workgroups, _):
-        return PtxBuilder(threads, workgroups, 2**31)
+    def as_if_huge(threads, workgroups, _, scalars):
+        return PtxBuilder(threads, workgroups, 2**31, scalars)
 
-    monkeypatch.setattr(launches, "PtxBuilder", as_if_huge)
+    monkeypatch.setattr(products, "PtxBuilder", as_if_huge)
     schedule = TensorCoreSchedule("wgmma", (64, 64), (4, 1), 2, splits=2)
     assert_right_under(schedule, [layer(35, side=12, direction=each) for each in DIRECTIONS[::2]])
 

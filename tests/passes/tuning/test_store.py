@@ -9,16 +9,21 @@ from pathlib import Path
 import pytest
 from support.checks import invoke
 
+import stridewise as sw
+from stridewise.passes.artifact import Options
+from stridewise.passes.backends.cpu.products import CpuProducts
+from stridewise.passes.backends.registry import backend_for, resolve_target
 from stridewise.passes.compiler.cache import binaries
-from stridewise.passes.tuning.records import Key, Rejection, Tuning, kernel_generator
-from stridewise.passes.tuning.store import TuningFile, own_path, read_tunings, stored_tuning
+from stridewise.passes.compiler.sources import compile_source
+from stridewise.passes.compiler.tuning_file import TuningFile, own_path, read_tunings, stored_tuning
+from stridewise.passes.compiler.tunings import Key, Rejection, Tuning
 
 KEY = Key("0123", "cpu:x86-64 lanes=4 threads=8", "first")
 TUNING = Tuning(KEY, "Example CPU", 1e9, "conv", "{}", 80, 100, 12, (Rejection("[]", "wrong"),))
 WRITER = """
 import sys, time
-from stridewise.passes.tuning.records import *
-from stridewise.passes.tuning.store import *
+from stridewise.passes.compiler.tunings import *
+from stridewise.passes.compiler.tuning_file import *
 for n in range(10**6):
     key = Key(f"{sys.argv[1]}-{n}", "cpu", "first")
     with_own_file(lambda file: file.add([Tuning(key, "", time.time(), "conv", "x" * 9000, 1, 1)]))
@@ -72,7 +77,7 @@ def test_a_newer_format_is_left_alone():
 
 
 def test_results_are_exported_pruned_and_merged(tmp_path):
-    current = replace(TUNING, key=replace(KEY, generator=kernel_generator()), label="[b]current")
+    current = replace(TUNING, key=replace(KEY, generator=CpuProducts.digest()), label="[b]current")
     TuningFile(own_path()).add([TUNING, current])
     assert "[b]current" in invoke("cache").stdout
     invoke("cache", "export", tmp_path / "out.swt")
@@ -100,3 +105,19 @@ def test_the_least_recently_used_binaries_go_first(own_cache):
     invoke("cache", "prune", "--max-size", "1.5K")
     assert [Path(entry.path).name[0] for entry in binaries()] == ["b"]
     assert (folder / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["cpu:x86-64-v2", "vulkan:llvmpipe"])
+def test_what_the_release_tuned_still_applies(name):
+    """`stridewise tune` of release 0.1.0 wrote this file. Never write it again."""
+    invoke("cache", "merge", Path(__file__).with_name("release-0.1.0.swt"))
+    (tuning,) = (each for each in read_tunings(own_path()) if each.key.machine.startswith(name))
+    backend, _, arch = name.partition(":")
+    target = (
+        resolve_target(name) if backend == "cpu" else replace(resolve_target(backend), arch=arch)
+    )
+    signature = sw.ConvSignature((1, 8, 12, 12), (16, 8, 3, 3))
+    (launch,) = compile_source(signature, target, Options()).manifest.dispatches
+    generator = backend_for(target).generators[0](target, Options())
+    assert (launch.tuned, launch.schedule) == (True, str(generator.read_schedule(tuning.schedule)))
+    assert "stale" not in invoke("cache").stdout

@@ -6,11 +6,11 @@ from support.made_up import CEILINGS
 
 import stridewise as sw
 from stridewise.passes.artifact import Dispatch, Options
-from stridewise.passes.kernels.least_work import least_bytes, least_flops
-from stridewise.passes.tuning.discovery import tasks_in
+from stridewise.passes.ops.products.least_work import least_bytes, least_flops
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.measure.cache_levels import implied_caches, implied_line
 from stridewise.runtime_bench.profiles.ceilings import Point, ceilings_in
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.runtime_bench.tuning.discovery import tasks_in
 
 
 def problem_of(*shapes, **fields):

@@ -11,8 +11,8 @@ import pytest
 from support.faults import crash
 
 import stridewise as sw
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.compiler.targets import resolve_target
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.runtime_bench.measure.cluster import run_on_cluster
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Settings

@@ -9,8 +9,8 @@ import stridewise as sw
 from stridewise.errors import DeviceError
 from stridewise.passes.archive import read_artifact, read_index
 from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.runtime_bench.devices.registry import device_name
 from stridewise.runtime_bench.measure.profiling import check
-from stridewise.runtime_bench.runtime.opening import device_name
 
 pytestmark = pytest.mark.gpu
 

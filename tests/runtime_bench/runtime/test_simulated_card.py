@@ -13,10 +13,10 @@ import torch
 from support.checks import invoke
 
 import stridewise as sw
-from stridewise.passes.gpu_targets import named_gpu_target
-from stridewise.runtime_bench.runtime import simulated_session
-from stridewise.runtime_bench.runtime.opening import find_target, present_gpu
-from stridewise.runtime_bench.runtime.simulated_card import Card
+from stridewise.passes.backends.cuda.targets import cuda_target
+from stridewise.runtime_bench.devices import simulated
+from stridewise.runtime_bench.devices.registry import find_target, present_gpu
+from stridewise.runtime_bench.devices.simulated_card import Card
 
 SIGNATURE = sw.ConvSignature((1, 8, 6, 6), (16, 8, 3, 3), padding=1)
 ARGS = SIGNATURE.sample_args()
@@ -108,7 +108,7 @@ def test_a_block_may_not_exceed_the_kernels_own_bound(kernel):
 
 def test_a_binary_for_a_later_card_does_not_load(kernel):
     with pytest.raises(sw.DeviceError, match="PTX for sm_80 does not run on sm_75"):
-        described_as(kernel, target=named_gpu_target("cuda", "sm_75"))(*ARGS)
+        described_as(kernel, target=cuda_target("sm_75"))(*ARGS)
     assert is_right(kernel)
 
 
@@ -118,7 +118,7 @@ def test_a_binary_for_a_later_card_does_not_load(kernel):
 )
 def test_which_cards_run_which_ptx(ptx, runs_on):
     for number in 89, 90, 100, 103, 120:
-        card = Card(named_gpu_target("cuda", f"sm_{number}"))
+        card = Card(cuda_target(f"sm_{number}"))
         if number in runs_on:
             card.check_module(f".target {ptx}\n")
         else:
@@ -127,7 +127,7 @@ def test_which_cards_run_which_ptx(ptx, runs_on):
 
 
 def test_launch_limits():
-    card = Card(named_gpu_target("cuda", "sm_86"))
+    card = Card(cuda_target("sm_86"))
     ptx = ".version 7.6\n.target sm_80\n.address_size 64\n.visible .entry idle()\n{\nret;\n}\n"
     idle, one = card.function(ptx, "idle"), (1, 1, 1)
     for grid, block, shared, complaint in [
@@ -187,7 +187,7 @@ def test_threads_and_a_forked_child(kernel):
 
 def test_an_interrupted_call_does_not_answer_the_next(kernel):
     assert is_right(kernel)
-    os.kill(simulated_session._connection.worker._process.pid, signal.SIGSTOP)
+    os.kill(simulated._connection.worker._process.pid, signal.SIGSTOP)
     main = threading.main_thread().ident
     threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGUSR1)).start()
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)

@@ -1,4 +1,7 @@
-"""The CUDA and HIP code against stand-ins: IREE's CPU driver, and a made-up torch.cuda."""
+"""What the simulated card cannot show, since torch has no tensors on it: streams and clocks.
+
+Here IREE's CPU driver and a made-up torch.cuda stand in. test_simulated_card.py runs real binaries.
+"""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,14 +13,13 @@ import torch
 import stridewise as sw
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Options
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.compiler.targets import resolve_target
+from stridewise.runtime_bench.devices import torch_gpu
+from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.registry import device_at, device_name, present_gpu
 from stridewise.runtime_bench.measure import profiling
-from stridewise.runtime_bench.measure.peers import eager_peer
 from stridewise.runtime_bench.measure.timing import Effort
-from stridewise.runtime_bench.runtime import torch_session
-from stridewise.runtime_bench.runtime.gpu import Gpu
-from stridewise.runtime_bench.runtime.opening import device_name, find_gpu, present_gpu
 
 SIGNATURE = sw.ConvSignature((1, 3, 5, 5), (3, 3, 3, 3), padding=1, layout="NHWC")
 
@@ -43,7 +45,10 @@ def stream(monkeypatch):
 def kernel(stream):
     kernel = sw.Kernel(compile_source(SIGNATURE, resolve_target("cpu"), Options(stock=True)))
     gpu = Gpu("local-sync", "stand-in", resolve_target("cuda"), 4096, torch.device("cpu"))
-    kernel._session = torch_session.TorchGpuSession(kernel.artifact, gpu)
+    kernel.device, kernel._session = (
+        device_at("cuda"),
+        torch_gpu.TorchGpuSession(kernel.artifact, gpu),
+    )
     return kernel
 
 
@@ -60,14 +65,15 @@ def pretend(monkeypatch, hip=None, **card):
 def test_a_call_sees_what_torchs_stream_had_queued(kernel, stream):
     x, w = SIGNATURE.sample_args()
     late = torch.zeros_like(x)
+    assert not kernel(late, w).any()
     stream.append(lambda: late.copy_(x))
     torch.testing.assert_close(kernel(late, w), SIGNATURE.baseline(x, w)())
 
 
 def test_timed_calls_rotate_through_more_than_the_cache(kernel, monkeypatch):
     inputs, seen = SIGNATURE.sample_args(), []
-    call = profiling.timed_call(kernel, inputs)
     monkeypatch.setattr(kernel.session, "run", lambda given, _: seen.append(given[0].data_ptr()))
+    call = profiling.timed_call(kernel, inputs)
     for _ in range(50):
         call()
     assert (len(set(seen)) - 1) * sum(tensor.nbytes for tensor in inputs) >= 4096
@@ -84,9 +90,9 @@ def test_measuring_gives_torch_our_tf32_and_deals_out_the_launches(kernel, monke
         settings.append((cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark))
         return [("Memset (Device)", 9.0), *((n, i + 1.0) for i, n in enumerate(names))] * calls
 
-    monkeypatch.setattr(torch_session, "trace_device", trace)
+    monkeypatch.setattr(torch_gpu, "trace_device", trace)
     inputs = SIGNATURE.sample_args()
-    peers = eager_peer(kernel.session, SIGNATURE, inputs)
+    peers = {"eager": kernel.clock.peer_call(SIGNATURE.baseline, inputs)}
     case = profiling.measure(kernel, SIGNATURE, inputs, Effort(0.01), peers)
     assert (case.status, set(case.timings)) == ("ok", {"direct", "eager"})
     assert [k.median_us for k in case.kernels] == [i + 1.0 for i in range(len(names))]
@@ -100,10 +106,10 @@ def test_a_cuda_card_is_described_from_torch(monkeypatch):
     target = present_gpu("auto", None)
     assert (target.name, target.processors) == ("cuda:sm_90", 7)
     assert target.shared_memory_bytes == 200_000
-    assert find_gpu("cuda").torch_device == torch.device("cuda", 1)
-    assert find_gpu("cuda://0").uri == "cuda://0"
+    assert device_at("cuda").find().torch_device == torch.device("cuda", 1)
+    assert device_at("cuda://0").find().uri == "cuda://0"
     with pytest.raises(DeviceError, match="no device cuda://2"):
-        find_gpu("cuda://2")
+        device_at("cuda://2").find()
 
 
 def test_ptx_runs_on_later_cards_only(monkeypatch):

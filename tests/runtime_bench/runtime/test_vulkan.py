@@ -7,9 +7,9 @@ from support.checks import run_python
 
 import stridewise as sw
 from stridewise.errors import DeviceError, TooLargeError
+from stridewise.runtime_bench.devices.drivers import registry
+from stridewise.runtime_bench.devices.registry import device_at, present_gpu
 from stridewise.runtime_bench.measure.profiling import check
-from stridewise.runtime_bench.runtime.devices import registry
-from stridewise.runtime_bench.runtime.opening import find_gpu, present_gpu
 
 pytestmark = pytest.mark.vulkan
 
@@ -69,7 +69,7 @@ def test_a_binary_for_another_subgroup_size_is_refused(tmp_path):
 
 
 def test_the_devices_limits_are_enforced():
-    kernel, gpu = sw.compile(SIGNATURE, device="vulkan"), find_gpu("vulkan")
+    kernel, gpu = sw.compile(SIGNATURE, device="vulkan"), device_at("vulkan").find()
     with pytest.raises(TooLargeError, match="holds at most"):
         altered(kernel, arena_bytes=gpu.target.buffer_bytes + 1)(*SIGNATURE.sample_args())
     greedy = replace(kernel.dispatches[0], resources={"shared_memory_bytes": 2**20})
@@ -80,7 +80,7 @@ def test_the_devices_limits_are_enforced():
 def test_an_earlier_result_on_the_device_cannot_pass_verification(monkeypatch):
     kernel, inputs = sw.compile(SIGNATURE, target="vulkan"), SIGNATURE.sample_args()
     assert check(kernel, SIGNATURE, inputs).fault is None
-    monkeypatch.setattr(kernel.session, "_invoke", lambda buffers: None)
+    monkeypatch.setattr(kernel.session, "invoke", lambda buffers: None)
     assert "NaN" in check(kernel, SIGNATURE, inputs).fault
 
 
@@ -94,9 +94,9 @@ def test_a_profile_times_kernels_and_transfers_and_names_the_cpu_peer():
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
 def test_a_software_device_closes_with_its_last_kernel(in_a_cycle):
-    gpu, args = find_gpu("vulkan"), SIGNATURE.sample_args()
+    gpu, args = device_at("vulkan").find(), SIGNATURE.sample_args()
     first, second = (sw.compile(SIGNATURE, target="vulkan") for _ in range(2))
-    expected, call = first(*args), second.session.bind(args)
+    expected, call = first(*args), second.clock.bind(args)
     second.session.cycle = call if in_a_cycle else None
     del first, second
     call()
@@ -108,7 +108,7 @@ def test_a_software_device_closes_with_its_last_kernel(in_a_cycle):
 
 
 def test_auto_takes_no_software_driver():
-    if not find_gpu("vulkan").software:
+    if not device_at("vulkan").find().software:
         pytest.skip("the Vulkan device is real")
     chosen = present_gpu("auto", None)
     assert chosen is None or chosen.backend != "vulkan"
@@ -121,7 +121,7 @@ def test_exit_is_silent_with_kernels_and_bound_calls_alive(tmp_path):
         "import torch, stridewise as sw\n"
         "kernel = sw.load('conv.swb')\n"
         "args = torch.ones(1, 3, 5, 5), torch.ones(3, 3, 3, 3)\n"
-        "y, call = kernel(*args), kernel.session.bind(args)\n"
+        "y, call = kernel(*args), kernel.clock.bind(args)\n"
         "torch.cycle = [kernel, call]\n"
         "print(y.max().item())"
     )

@@ -10,12 +10,12 @@ from support.faults import CrashesOnArrival
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
-from stridewise.passes.tuning.candidates import compile_candidate, spread_of_schedules
-from stridewise.passes.tuning.discovery import tasks_in
-from stridewise.passes.tuning.records import Tuning
-from stridewise.passes.tuning.store import TuningFile, own_path, read_tunings
-from stridewise.runtime_bench.runtime.opening import find_target
+from stridewise.passes.compiler.tuning_file import TuningFile, own_path, read_tunings
+from stridewise.passes.compiler.tunings import Tuning
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.tuning import bench
+from stridewise.runtime_bench.tuning.candidates import compile_candidate, spread_of_schedules
+from stridewise.runtime_bench.tuning.discovery import tasks_in
 from stridewise.runtime_bench.tuning.search import Search
 from stridewise.runtime_bench.tuning.tuner import in_tuning_order
 from stridewise.workers import Pool
@@ -70,9 +70,11 @@ def test_a_second_process_compiles_with_the_winner_and_measures_nothing():
 def test_wrong_crashing_and_unbuilt_candidates_are_recorded_and_passed_over():
     task = task_of()
     (default,) = schedules_of(task, 1)
-    right = compile_candidate(task.problem, task.target, default)
+    right = compile_candidate(task.problem, task.target, task.options, default)
     # Quick enough to be worth verifying.
-    wrong = compile_candidate(replace(task.problem, epilogue=("relu",)), task.target, default)
+    wrong = compile_candidate(
+        replace(task.problem, epilogue=("relu",)), task.target, task.options, default
+    )
     built = {default: right, "a": sw.CompileError("no"), "b": CrashesOnArrival(), "c": wrong}
 
     class Supply:
@@ -115,7 +117,7 @@ def test_candidates_match_the_float64_reference(target, source):
         source = sw.export(torch.nn.Sequential(*layers).eval(), (torch.randn(1, 8, 9, 9),))
     task = task_of(source, target)
     for schedule in schedules_of(task, 6)[2::3]:
-        artifact = compile_candidate(task.problem, task.target, schedule)
+        artifact = compile_candidate(task.problem, task.target, task.options, schedule)
         assert bench.fault_of((task, None, torch.get_num_threads()), artifact) is None
 
 

@@ -69,11 +69,23 @@ def test_encodings_and_line_endings(read, encoding, ending):
     assert (case.label, case.origin) == ("caf\u00e9", "f:3")
 
 
-@pytest.mark.parametrize("chunk", range(1, 6))
-def test_chunks_may_end_anywhere(monkeypatch, chunk):
-    monkeypatch.setattr(lines, "_CHUNK_BYTES", chunk)
-    stream = io.BytesIO("a\u00e9\r\n\r\nb\r\nc".encode())
-    assert list(lines.numbered_lines(stream, "f")) == [(1, "a\u00e9"), (2, ""), (3, "b"), (4, "c")]
+@pytest.mark.parametrize("short", range(8))
+def test_a_buffer_may_end_anywhere(short):
+    first = "a" * (2 * limits.MAX_LINE_LENGTH - short)
+    stream = io.BytesIO(f"{first}\r\n\r\n\u00e9\r\r\nb\rc".encode())
+    assert list(lines.numbered_lines(stream, "f")) == list(
+        enumerate([first, "", "\u00e9", "b", "c"], 1)
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_title_in_another_script_hides_no_encoding(read, encoding):
+    assert len(read("\u6a21\u578b \u5c42\nc,k,h,r\n1,2,8,3\n".encode(encoding)).cases) == 1
+
+
+def test_a_windows_byte_in_utf8_spoils_neither(read):
+    (case,) = read("c,k,h,r,name\n1,2,8,3,\u00e9".encode() + b"\xe8\n").cases
+    assert case.label == "\u00e9\u00e8"
 
 
 @pytest.mark.parametrize(

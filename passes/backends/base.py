@@ -1,0 +1,107 @@
+"""All that the compiler knows of one kind of target."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from iree.compiler import ir
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import Dispatch, Options
+from stridewise.passes.ir.executables import Export
+from stridewise.passes.ir.launch import Launch
+from stridewise.passes.ops.generator import Generator
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import Target
+
+T = TypeVar("T", bound=Target)
+
+_COMMON_FLAGS = (
+    "--iree-input-type=torch",
+    # Otherwise 64-bit types are narrowed, and the call then fails on its own arguments.
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+    # Frozen weights are packed at load: evaluating at compile time rejects our kernels.
+    "--iree-opt-const-eval=false",
+    # A frozen bf16 tensor that is inlined into a kernel fails to compile for the CPU.
+    "--iree-flow-inline-constants-max-byte-length=0",
+    # Otherwise tensors in one buffer share a binding, at offsets that our SPIR-V cannot take.
+    "--iree-scheduling-optimize-bindings=false",
+    # Packing that grows the data would silently stay inside the call.
+    "--iree-opt-const-expr-max-size-increase-threshold=1073741824",
+)
+_DEBUG_LINE = re.compile(r"^\s*(\.loc\b|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTILINE)
+
+
+class Code(NamedTuple):
+    """A finished kernel. What `resources` lacks is unknown."""
+
+    assembly: str | None
+    resources: dict[str, int]
+
+
+class Backend(ABC, Generic[T]):
+    """For one target and one set of options."""
+
+    # What its targets' names begin with, and how an error message shows them.
+    name: ClassVar[str]
+    spelling: ClassVar[str]
+    # A problem goes to the first that serves it.
+    generators: ClassVar[list[type[Generator[Any, Any]]]]
+    # Whether `read_code` finds resources, for the static report.
+    reports_resources: ClassVar[bool] = False
+    # Mend IREE's own kernels, after the phases of iree-compile that they are named by.
+    repairs: ClassVar[Mapping[str, Callable[[ir.Module], None]]] = {}
+
+    def __init__(self, target: T, options: Options) -> None:
+        self.target, self.options = target, options
+
+    @staticmethod
+    @abstractmethod
+    def resolve(architecture: str | None, /) -> T:
+        """The target that a name stands for, from what follows its colon."""
+
+    def flags(self) -> list[str]:
+        """For iree-compile."""
+        return list(_COMMON_FLAGS)
+
+    def tools(self) -> object:
+        """What else its results depend on, for the key of the cache."""
+        return None
+
+    def check(self, spec: TensorSpec) -> None:
+        """Raises for an argument or a result that the target cannot take."""
+
+    def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
+        """Amends the translated kernels. Returns a manifest's `symbols` and `scratch_bytes`."""
+        return (), 0
+
+    @abstractmethod
+    def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
+        """By `plain_symbol`, from the files that iree-compile left in `dumps`."""
+
+    @abstractmethod
+    def probes(self) -> list[Launch]:
+        """A dispatch's `flops` and `bytes` are those of one turn of its loop."""
+
+    def matrix_unit(self, dispatch: Dispatch) -> str:
+        """For the static report: what a kernel's matrix instructions are called."""
+        return "yes"
+
+    def why_no_registers(self) -> str:
+        return "the driver allocates registers when it loads a kernel"
+
+    def serving(self, problem: object) -> Iterator[Generator[Any, T]]:
+        made = (kind(self.target, self.options) for kind in self.generators)
+        return (generator for generator in made if generator.serves(problem))
+
+    def generator_for(self, problem: object) -> Generator[Any, T]:
+        for generator in self.serving(problem):
+            return generator
+        raise UnsupportedError(f"{self.target.name} has no kernel for a {type(problem).__name__}")
+
+
+def without_debug_lines(assembly: str) -> str:
+    return _DEBUG_LINE.sub("", assembly)

@@ -1,0 +1,1 @@
+"""Processors, through LLVM."""

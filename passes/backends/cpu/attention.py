@@ -1,0 +1,185 @@
+"""Attention in one launch, with no matrix of scores in memory.
+
+Vectors run along the queries, so a softmax needs nothing across lanes. The keys pass by in chunks,
+and what has been summed is rescaled whenever a chunk raises a query's highest score.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from iree.compiler import ir
+
+from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
+from stridewise.passes.backends.cpu.copying import copy, fill_zeros
+from stridewise.passes.backends.cpu.microkernel import Point, accumulate, tile_points
+from stridewise.passes.backends.cpu.view import Epilogue, Panels, View
+from stridewise.passes.ir.builder import Buffer, Value
+from stridewise.passes.ir.index import Index, ceil_div, round_up, unflatten
+from stridewise.passes.ir.launch import KernelLibrary, Launch
+from stridewise.passes.ops.attention import AttentionProblem
+from stridewise.passes.ops.generator import Generator
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import CpuTarget
+
+# With heads of 64, a chunk's keys or values and its scores fit L1, and a block's queries L2.
+_KEYS_IN_A_CHUNK, _MOST_QUERIES_IN_A_BLOCK = 72, 192
+_VECTORS = 2
+# The two last axes of each operand: queries, keys, the depth that scores sum over, and values.
+_AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
+
+
+class CpuAttention(Generator[AttentionProblem, CpuTarget]):
+    family = AttentionProblem
+
+    def lower(
+        self,
+        library: KernelLibrary,
+        problem: AttentionProblem,
+        _: None,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
+        blocks = max(ceil_div(queries, _MOST_QUERIES_IN_A_BLOCK), ceil_div(4 * target.cores, heads))
+        block = round_up(ceil_div(queries, blocks), _VECTORS * target.lanes)
+        emit = partial(_emit, problem=problem, block=block, rows=target.registers * 3 // 8)
+        body = cpu_loops(target, heads * ceil_div(queries, block), emit)
+        return library.launch(Launch(problem, problem.dispatch, body), operands)
+
+
+def _emit(
+    b: CpuBuilder, *buffers: Buffer, problem: AttentionProblem, block: int, rows: int
+) -> None:
+    sizes = problem.sizes
+    grid = (*problem.batch, ceil_div(sizes["q"], block))
+    *head, number = unflatten(b.workgroup, grid)
+    query, key, value, *masks, result = (
+        _view_of(spec, buffer, head).at({"q": number * block})
+        for spec, buffer in zip((*problem.operands, problem.result), buffers)
+    )
+    work = _Block(b, problem, block, rows, b.min(block, sizes["q"] - number * block))
+    work.begin(query)
+    for start, count in b.pieces(sizes["k"], _KEYS_IN_A_CHUNK):
+        assert isinstance(count, int)
+        work.take_chunk(count, *(view.at({"k": start}) for view in (key, value, *masks)))
+    work.end(result)
+
+
+def _view_of(spec: TensorSpec, buffer: Buffer, head: Sequence[Index]) -> View:
+    *outer, row, column = (stride * (n > 1) for stride, n in zip(spec.strides, spec.shape))
+    offset = sum(at * stride for at, stride in zip(head, outer))
+    return View(buffer, offset, dict(zip(_AXES[spec.name], (row, column))))
+
+
+class _Block:
+    """The first `queries` of a block of one head's, in a thread's scratch."""
+
+    def __init__(
+        self, b: CpuBuilder, problem: AttentionProblem, block: int, rows: int, queries: Index
+    ) -> None:
+        self._b, self._problem, self._rows, self._queries = b, problem, rows, queries
+        self._width = _VECTORS * b.lanes
+        self._sizes = problem.sizes | {"q": block}
+        self._query, self._sums = self._by_tile("d"), self._by_tile("v")
+        self._key, self._value = (self._by_key(axis, self._sizes[axis]) for axis in "dv")
+        self._scores = self._by_key("q", self._width)
+        self._highest, self._total = (View(b.scratch(block), 0, {"q": 1}, True) for _ in range(2))
+
+    def _by_tile(self, axis: str) -> View:
+        """What one tile of queries needs lies together."""
+        buffer = self._b.scratch(self._sizes[axis] * self._sizes["q"])
+        panels = Panels("q", self._width, self._sizes[axis] * self._width)
+        return View(buffer, 0, {axis: self._width, "q": 1}, padded=True, panels=panels)
+
+    def _by_key(self, axis: str, size: int) -> View:
+        buffer = self._b.scratch(_KEYS_IN_A_CHUNK * size + self._b.lanes)
+        return View(buffer, 0, {"k": size, axis: 1}, padded=True)
+
+    def _products(
+        self, factors: Sequence[View], along: str, rows: Index, axis: str, steps: int
+    ) -> dict[Point, Value]:
+        """A register tile of `rows` by one tile of queries, summed over `axis`."""
+        assert isinstance(rows, int)
+        points = tile_points({along: rows, "q": self._width}, "q", self._b.lanes)
+        return accumulate(self._b, factors, points, "q", {axis: steps}, {axis: math.gcd(steps, 4)})
+
+    def _load(self, view: View) -> Value:
+        return view.load(self._b, "q", self._b.lanes)
+
+    def _store(self, value: Value, view: View) -> None:
+        view.store(self._b, value, "q", self._b.lanes)
+
+    def begin(self, query: View) -> None:
+        b, sizes = self._b, self._sizes
+        # Lanes past the last query are computed too, and leftovers there could be denormal.
+        for view, axis in (self._query, "d"), (self._sums, "v"):
+            fill_zeros(b, View(view.buffer, 0, {"all": 1}), {"all": sizes[axis] * sizes["q"]})
+        for q in b.loop(0, sizes["q"], step=b.lanes):
+            self._store(b.constant(-math.inf, b.lanes), self._highest.at({"q": q}))
+            self._store(b.constant(0, b.lanes), self._total.at({"q": q}))
+        copy(b, query, self._query, {"q": self._queries, "d": sizes["d"]})
+
+    def take_chunk(self, keys: int, key: View, value: View, mask: View | None = None) -> None:
+        b = self._b
+        copy(b, key, self._key, {"k": keys, "d": self._sizes["d"]})
+        copy(b, value, self._value, {"k": keys, "v": self._sizes["v"]})
+        for tile in b.loop((self._queries + self._width - 1) // self._width):
+            first = tile * self._width
+            self._score(keys, first, mask)
+            kept = {q: self._weigh(keys, first, q) for q in range(0, self._width, b.lanes)}
+            self._add_values(keys, first, kept)
+
+    def _score(self, keys: int, first: Index, mask: View | None) -> None:
+        b, depth = self._b, self._sizes["d"]
+        for k, count in b.pieces(keys, self._rows):
+            factors = self._key.at({"k": k}), self._query.at({"q": first})
+            for point, product in self._products(factors, "k", count, "d", depth).items():
+                score = b.mul(product, b.like(product, self._problem.scale))
+                self._store(score, self._scores.at({"k": k}).at(point.position))
+        if mask:
+            self._add_mask(keys, first, mask)
+
+    def _add_mask(self, keys: int, first: Index, mask: View) -> None:
+        extents = {"k": keys, "q": self._b.min(self._width, self._queries - first)}
+        addend = Epilogue(("add",), (self._scores,))
+        copy(self._b, mask.at({"q": first}), self._scores, extents, addend)
+
+    def _weigh(self, keys: int, first: Index, q: int) -> Value:
+        """Turns a vector's scores into weights. Returns the factor for what was summed before."""
+        b, scores = self._b, self._scores.at({"q": q})
+        highest, total = (view.at({"q": first + q}) for view in (self._highest, self._total))
+        before = self._load(highest)
+        found = {"highest": before}
+        for k in b.loop(keys, carried=found):
+            score = self._load(scores.at({"k": k}))
+            found["highest"] = b.select(b.below(found["highest"], score), score, found["highest"])
+        self._store(found["highest"], highest)
+        unseen = b.equal(found["highest"], b.like(before, -math.inf))
+        base = b.select(unseen, b.like(before, 0), found["highest"])
+        weights = {"sum": b.like(before, 0)}
+        for k in b.loop(keys, carried=weights):
+            weight = b.exp(b.sub(self._load(scores.at({"k": k})), base))
+            self._store(weight, scores.at({"k": k}))
+            weights["sum"] = b.add(weights["sum"], weight)
+        kept = b.exp(b.sub(before, base))
+        self._store(b.fma(self._load(total), kept, weights["sum"]), total)
+        return kept
+
+    def _add_values(self, keys: int, first: Index, kept: dict[int, Value]) -> None:
+        b = self._b
+        for v, count in b.pieces(self._sizes["v"], self._rows):
+            factors = self._value.at({"v": v}), self._scores
+            for point, product in self._products(factors, "v", count, "k", keys).items():
+                sums = self._sums.at({"v": v, "q": first}).at(point.position)
+                self._store(b.fma(self._load(sums), kept[point.position["q"]], product), sums)
+
+    def end(self, result: View) -> None:
+        b = self._b
+        for q in b.loop(0, self._sizes["q"], step=b.lanes):
+            total = self._load(self._total.at({"q": q}))
+            zero, one = b.like(total, 0), b.like(total, 1)
+            share = b.select(self._problem.safe and b.equal(total, zero), zero, b.div(one, total))
+            for v in b.loop(self._sizes["v"]):
+                sums = self._sums.at({"q": q, "v": v})
+                self._store(b.mul(self._load(sums), share), sums)
+        copy(b, self._sums, result, {"q": self._queries, "v": self._sizes["v"]})

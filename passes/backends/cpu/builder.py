@@ -1,0 +1,65 @@
+"""The builder that CPU kernels use."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, vector
+
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import UNBOUNDED, Index
+from stridewise.passes.ir.launch import Loops
+from stridewise.passes.targets import CpuTarget
+
+_TRANSLATION = "pipeline = #iree_cpu.pipeline<Default>"
+# These round to the exponents of zero and of infinity.
+_EXP_RANGE = (-88, 89)
+# Adding it leaves the nearest integer, with a float's bias, in the lowest bits.
+_ROUNDS_TO_AN_EXPONENT = 1.5 * 2**23 + 127
+# A minimax fit within ln(2) / 2 of zero, to a relative error of 1e-7.
+_EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705, 1.0)
+
+
+class CpuBuilder(Builder):
+    # Generators unroll as far as the registers allow, and LLVM going further spills them.
+    loop_attributes = {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}  # noqa: RUF012
+
+    def __init__(self, target: CpuTarget, workgroups: int, scalars: Sequence[ir.Value]) -> None:
+        super().__init__(scalars)
+        self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
+
+    def exp(self, value: Value) -> Value:
+        """Half the instructions of IREE's. It gives 0 below -87.7, and infinity from 88.4."""
+        low, high = (self.like(value, limit) for limit in _EXP_RANGE)
+        value = self.select(self.below(value, low), low, value)
+        value = self.select(self.below(high, value), high, value)
+        rounder = self.like(value, _ROUNDS_TO_AN_EXPONENT)
+        rounded = self.fma(value, self.like(value, 1 / math.log(2)), rounder)
+        rest = self.fma(self.sub(rounded, rounder), self.like(value, -math.log(2)), value)
+        series = self.like(value, _EXP_TERMS[0])
+        for term in _EXP_TERMS[1:]:
+            series = self.fma(series, rest, self.like(value, term))
+        words = self._shaped(ir.IntegerType.get_signless(32), value.lanes)
+        power = arith.shli(arith.bitcast(words, rounded), self.splat(words, 23))
+        return self.mul(series, Value(arith.bitcast(value.type, power)))
+
+    def prefetch(self, buffer: Buffer, at: Index) -> None:
+        """Into L2. It never faults, wherever `at` points."""
+        memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
+
+    def stream(self, value: Value, memory: ir.Value, at: Index) -> None:
+        """Stores a whole register past the caches. `at` has to be aligned to one."""
+        vector.store(value, memory, [self.address(at)], nontemporal=True, alignment=4 * self.lanes)
+
+    def scratch(self, elements: int) -> Buffer:
+        """Memory of this thread's own. It is not cleared between workgroups."""
+        return self.allocate(elements, "#iree_codegen.workgroup_local")
+
+
+def cpu_loops(target: CpuTarget, workgroups: int | None, emit: Callable[..., None]) -> Loops:
+    """`emit` takes a builder, then the buffers. With no `workgroups`, each launch says."""
+
+    def body(buffers: list[Buffer], scalars: list[ir.Value]) -> None:
+        emit(CpuBuilder(target, workgroups or UNBOUNDED, scalars), *buffers)
+
+    return Loops((workgroups,) if workgroups else (), _TRANSLATION, body)

@@ -1,0 +1,143 @@
+"""Chooses a CPU schedule from a problem's shape and a target's registers, caches and cores."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from stridewise.passes.backends.cpu.costs import LAST_LEVEL_BYTES, CostModel, Estimate
+from stridewise.passes.backends.cpu.schedule import CpuSchedule
+from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
+from stridewise.passes.backends.cpu.tiles import Tiling, lane_axes, tilings, widest_tiling
+from stridewise.passes.backends.cpu.winograd import OUTPUT_TILES
+from stridewise.passes.ir.index import ceil_div, round_up
+from stridewise.passes.ops.products.nest import Nest, nest_of
+from stridewise.passes.ops.products.problem import ConvProblem, Problem
+from stridewise.passes.targets import CpuTarget
+
+_TILINGS_FOR_EACH_LANE = 2
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> CpuSchedule:
+    whole = cheapest(problem, target, winograd)
+    wanted = ceil_div(whole.packed_bytes, LAST_LEVEL_BYTES * target.cores)
+    if wanted > 1 and isinstance(problem, ConvProblem) and problem.computes == "filter":
+        counts = (n for n in range(wanted, 4 * wanted) if can_slice(problem, n))
+        if slices := next(counts, None):
+            schedule = cheapest(batch_slice(problem, slices), target, winograd).schedule
+            if schedule.splits == 1:
+                return replace(schedule, slices=slices)
+    return whole.schedule
+
+
+def cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
+    best: Estimate | None = None
+    for least, tiling in promising_tilings(problem, target, winograd):
+        if best and least / target.cores > best.cycles:
+            break
+        for found in blockings(tiling, problem.frozen_filter):
+            best = found if not best or found.cycles < best.cycles else best
+    assert best
+    return best
+
+
+def promising_tilings(
+    problem: Problem, target: CpuTarget, winograd: bool, each: int = _TILINGS_FOR_EACH_LANE
+) -> list[tuple[float, Tiling]]:
+    """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
+    plain = nest_of(problem)
+    found = []
+    for outputs in (0, *(OUTPUT_TILES if winograd and plain.winograd_axes else ())):
+        nest = plain.with_winograd(outputs)
+        for lane in lane_axes(nest):
+            distinct = {
+                (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)
+            }
+            costed = [(_cycles_alone(tiling), tiling) for tiling in distinct.values()]
+            found += sorted(costed, key=lambda pair: pair[0])[:each]
+            if lane == "g" or not costed or len(costed[0][1].tile) == 1:
+                widest = widest_tiling(nest, target, lane)
+                found.append((_cycles_alone(widest), widest))
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def _cycles_alone(tiling: Tiling) -> float:
+    # Each tiled axis adds tails to the code, and takes freedom from the blocks.
+    return tiling.cycles({}) * (1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll))
+
+
+def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
+    """A locally best blocking for each order of visiting, and each choice of what to pack."""
+    nest = tiling.nest
+    ladders = {axis: block_sizes(tiling, axis) for axis in nest.blocked_axes}
+    choices = list(itertools.product((False, True), repeat=2))
+    if frozen_filter:
+        # A model's activations are not copied: that only pays where it saves transforming again.
+        choices = [(False, True), (True, True)] if nest.winograd else [(False, True)]
+
+    @functools.cache
+    def model(*block: tuple[str, int]) -> CostModel:
+        return CostModel(tiling, dict(block), frozen_filter)
+
+    def rate(packed: tuple[bool, ...], block: dict[str, int]) -> Estimate:
+        return model(*block.items()).estimate(packed)
+
+    for order, packed in itertools.product(_visiting_orders(nest), choices):
+        whole = {axis: ladders[axis][-1] for axis in order}
+        rows = {axis: ladders[axis][0] for axis in nest.windowed.memory_order if axis in "ndh"}
+        channels = {axis: ladders[axis][0] for axis in "gk"}
+        start = whole | (channels if order[0] in "gk" else rows)
+        yield _descend(start, ladders, functools.partial(rate, packed))
+
+
+def block_sizes(tiling: Tiling, axis: str) -> list[int]:
+    """Multiples of the tile, from the smallest up, that cut the axis into nearly equal blocks."""
+    nest = tiling.nest
+    extent = nest.extents[axis]
+    unit = tiling.tile.get(axis, 1) * tiling.unroll.get(axis, 1)
+    if axis in "ck" and (nest.winograd or axis not in tiling.tile):
+        # These are the lanes of a copy or a transform.
+        unit = max(unit, tiling.target.lanes) if axis == tiling.lane else tiling.target.lanes
+    counts = {*range(1, 9), *(n << shift for n in (5, 6, 7, 8) for shift in range(24))}
+    return sorted({min(extent, round_up(ceil_div(extent, count), unit)) for count in counts})
+
+
+def _visiting_orders(nest: Nest) -> list[list[str]]:
+    """With k innermost the windowed operand's block is used again, and otherwise the other's."""
+    positions = [axis for axis in nest.windowed.memory_order if axis in ("n", *nest.phases)]
+    if nest.computes_filter:
+        return [["g", "k", "c", *positions], [*positions, "g", "c", "k"]]
+    return [[*positions, "g", "k", "c"], ["g", "k", *positions, "c"]]
+
+
+def _descend(
+    block: dict[str, int],
+    ladders: dict[str, list[int]],
+    estimate_for: Callable[[dict[str, int]], Estimate],
+) -> Estimate:
+    """Take the best change to one axis, or to two in opposite directions, until none helps."""
+    seen: dict[tuple[int, ...], Estimate] = {}
+
+    def rate(candidate: dict[str, int]) -> Estimate:
+        key = tuple(candidate.values())
+        if key not in seen:
+            seen[key] = estimate_for(candidate)
+        return seen[key]
+
+    def moved(axis: str, factor: float) -> dict[str, int]:
+        wanted = block[axis] * factor
+        others = [n for n in ladders[axis] if (n - block[axis]) * (factor - 1) > 0]
+        return {axis: min(others, key=lambda n: max(n / wanted, wanted / n), default=block[axis])}
+
+    free = [axis for axis in block if len(ladders[axis]) > 1]
+    while True:
+        factors = (0.125, 0.5, 0.99, 1.01, 2, 8)
+        moves = [moved(axis, factor) for axis in free for factor in factors]
+        best = min((rate(block | move) for move in [{}, *moves]), key=lambda e: e.cycles)
+        if best.cycles > 0.998 * rate(block).cycles:
+            trades = [moved(up, 2) | moved(down, 0.5) for up in free for down in free if up != down]
+            best = min((rate(block | move) for move in [{}, *trades]), key=lambda e: e.cycles)
+        if best.cycles > 0.998 * rate(block).cycles:
+            return best
+        block = dict(best.schedule.block)

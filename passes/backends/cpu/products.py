@@ -1,0 +1,114 @@
+"""Products on the CPU: packing, the convolution itself, and the sum of its splits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.backends.cpu import conv
+from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
+from stridewise.passes.backends.cpu.heuristics import choose_cpu_schedule
+from stridewise.passes.backends.cpu.plan import Plan
+from stridewise.passes.backends.cpu.schedule import CpuSchedule
+from stridewise.passes.backends.cpu.slicing import each_slice
+from stridewise.passes.backends.cpu.space import cpu_neighbours, cpu_starts
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Part, flat_spec
+from stridewise.passes.ops.generator import Generator
+from stridewise.passes.ops.products.launches import (
+    FIRST_DIGEST,
+    add_splits,
+    conv_dispatch,
+    in_nest_order,
+    sum_of_splits,
+)
+from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.ops.products.problem import ConvProblem, Problem
+from stridewise.passes.targets import CpuTarget
+
+_SUMMED_BY_A_WORKGROUP = 8192
+
+
+class CpuProducts(Generator[Problem, CpuTarget]):
+    family, schedule_types, earlier_digests = Problem, (CpuSchedule,), (FIRST_DIGEST,)
+
+    def default(self, problem: Problem) -> CpuSchedule:
+        return choose_cpu_schedule(problem, self.target, self.options.winograd)
+
+    def starts(self, problem: Problem) -> list[CpuSchedule]:
+        return cpu_starts(problem, self.target, self.options.winograd)
+
+    def neighbours(self, problem: Problem, schedule: CpuSchedule) -> list[CpuSchedule]:
+        return cpu_neighbours(problem, self.target, schedule)
+
+    def allowances(self, problem: Problem) -> tuple[object, ...]:
+        return (self.options.winograd,)
+
+    def lower(
+        self,
+        library: KernelLibrary,
+        problem: Problem,
+        schedule: CpuSchedule,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        if schedule.slices == 1:
+            written = _launch(library, self.target, problem, schedule, operands)
+            if schedule.splits == 1:
+                return written
+            return library.launch(_sum(self.target, problem, schedule.splits), written)
+        assert isinstance(problem, ConvProblem)
+        so_far: list[ir.Value] = []
+        for part, starts in each_slice(problem, schedule.slices):
+            parts = map(Part, operands, starts)
+            so_far = _launch(library, self.target, part, schedule, [*parts, *so_far])
+        return so_far
+
+
+def _sum(target: CpuTarget, problem: Problem, splits: int) -> Launch:
+    elements, each = problem.result.elements, _SUMMED_BY_A_WORKGROUP
+
+    def emit(b: CpuBuilder, parts: Buffer, total: Buffer) -> None:
+        first = b.workgroup * each
+        for start, count in b.pieces(b.min(each, elements - first), b.lanes):
+            b.store(
+                add_splits(b, problem, splits, parts, first + start, b.lanes, count),
+                total,
+                first + start,
+                count,
+            )
+
+    return sum_of_splits(problem, splits, cpu_loops(target, ceil_div(elements, each), emit))
+
+
+def _launch(
+    library: KernelLibrary,
+    target: CpuTarget,
+    problem: Problem,
+    schedule: CpuSchedule,
+    operands: Sequence[ir.Value | Part],
+) -> list[ir.Value]:
+    nest = nest_of(problem).with_winograd(schedule.winograd)
+    plan = Plan(nest, schedule.lane, target.lanes, schedule.tile[schedule.lane], schedule.block)
+    values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
+    # IREE would pack every slice first, unless packing takes the sum so far as an operand.
+    awaited = slice(2, None if schedule.slices > 1 else 2)
+    for position, tensor in enumerate(nest.operands):
+        if schedule.placements[position] == "packed":
+            source = specs[position]
+            packed = flat_spec(f"packed {source.name}", conv.packed_elements(plan, tensor))
+            moved, bound = source.nbytes + packed.nbytes, (source, *specs[awaited], packed)
+            packing = Dispatch(f"pack_{source.name}", "copy", bytes=moved, operands=bound)
+            if nest.winograd:
+                packing = replace(packing, name=f"winograd_{source.name}", kind="compute")
+            emit = partial(conv.emit_pack, plan=plan, tensor=tensor)
+            body = cpu_loops(target, conv.packed_blocks(plan, tensor), emit)
+            kernel = Launch((problem, schedule, position), packing, body)
+            (values[position],) = library.launch(kernel, [values[position], *values[awaited]])
+            specs[position] = packed
+    emit = partial(conv.emit_conv, plan=plan, schedule=schedule, steps=problem.epilogue)
+    body = cpu_loops(target, schedule.workgroups, emit)
+    dispatch = conv_dispatch(problem, schedule, specs)
+    return library.launch(Launch((problem, schedule), dispatch, body), values)

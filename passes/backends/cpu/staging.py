@@ -1,0 +1,117 @@
+"""Moves one block of a tensor between its own memory and scratch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stridewise.passes.backends.cpu.builder import CpuBuilder
+from stridewise.passes.backends.cpu.copying import copy, fill_zeros
+from stridewise.passes.backends.cpu.plan import Layout, Plan
+from stridewise.passes.backends.cpu.view import Edge, Epilogue, View
+from stridewise.passes.backends.cpu.winograd import tile_extents, transform
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import Index, bounds
+from stridewise.passes.ops.products.nest import Tensor
+
+# Floats behind our own buffers, for vectors that are read past the end of the last row.
+SLACK = 64
+
+
+@dataclass(frozen=True)
+class Block:
+    """Loop positions: where the block starts, and how far it goes on each axis."""
+
+    numbers: Mapping[str, Index]
+    origin: Mapping[str, Index]
+    extents: Mapping[str, Index]
+
+    @classmethod
+    def at(cls, b: CpuBuilder, plan: Plan, numbers: Mapping[str, Index]) -> "Block":
+        whole = plan.nest.extents
+        origin = {axis: numbers.get(axis, 0) * plan.size(axis) for axis in whole}
+        extents = {axis: b.min(plan.size(axis), whole[axis] - origin[axis]) for axis in whole}
+        return cls(numbers, origin, extents)
+
+    def corner(self, tensor: Tensor) -> dict[str, Index]:
+        """The first element that the block touches, which may lie in the padding."""
+        return {axis: self.origin[axis] * a.step + a.low for axis, a in tensor.axes.items()}
+
+
+class Stager:
+    """Owns a thread's scratch, and hands out views of it."""
+
+    def __init__(self, b: CpuBuilder, plan: Plan, resident: list[Tensor], moved: list[Tensor]):
+        """`resident` tensors get a place in scratch, and `moved` ones pass through it."""
+        self._b, self._plan = b, plan
+        self._starts, end = {}, 0
+        for tensor in resident:
+            self._starts[tensor], end = end, end + plan.layout(tensor).elements
+        # Blocks on their way to or from Winograd's form take turns in one area.
+        self._transit = end
+        if plan.nest.winograd:
+            end += max((plan.staged_layout(tensor).elements for tensor in moved), default=0)
+        self._scratch = b.scratch(end + SLACK) if end else None
+
+    def place_of(self, tensor: Tensor) -> View:
+        return self._view(self._starts[tensor], self._plan.layout(tensor))
+
+    def _view(self, start: int, layout: Layout) -> View:
+        assert self._scratch
+        return layout.view(self._scratch, start)
+
+    def read(self, tensor: Tensor, source: Buffer, block: Block, target: View) -> None:
+        b, plan = self._b, self._plan
+        staged = (
+            self._view(self._transit, plan.staged_layout(tensor)) if plan.nest.winograd else target
+        )
+        wanted = self._spans(tensor, block)
+        corner = block.corner(tensor)
+        inside: dict[str, Index] = {}
+        for axis in plan.staged_layout(tensor).sizes:
+            first = b.clamp(-corner[axis], 0, wanted[axis])
+            beyond = self._inside_end(tensor, axis, corner[axis], first, wanted[axis])
+            for start, stop in (0, first), (beyond, wanted[axis]):
+                fill_zeros(b, staged.at(inside | {axis: start}), wanted | {axis: stop - start})
+            inside[axis], wanted[axis] = first, b.max(beyond - first, 0)
+        if all(bounds(span)[1] > 0 for span in wanted.values()):
+            copy(b, in_place(tensor, source, block).at(inside), staged.at(inside), wanted)
+        if plan.nest.winograd:
+            transform(b, plan, tensor, staged, target, block.extents)
+
+    def write(self, tensor: Tensor, target: View, block: Block, epilogue: Epilogue) -> None:
+        b, plan = self._b, self._plan
+        staged = self.place_of(tensor)
+        if plan.nest.winograd:
+            transformed, staged = staged, self._view(self._transit, plan.staged_layout(tensor))
+            transform(b, plan, tensor, staged, transformed, block.extents, inverse=True)
+        corner = block.corner(tensor)
+        extents = {
+            axis: self._inside_end(tensor, axis, corner[axis], 0, span)
+            for axis, span in self._spans(tensor, block).items()
+        }
+        copy(b, staged, target, extents, epilogue)
+
+    def _spans(self, tensor: Tensor, block: Block) -> dict[str, Index]:
+        positions = dict(block.extents)
+        if self._plan.nest.winograd:
+            positions |= tile_extents(self._plan, block.extents)
+        return {a: (positions[a] - 1) * at.step + at.span(1) for a, at in tensor.axes.items()}
+
+    def _inside_end(
+        self, tensor: Tensor, axis: str, corner: Index, first: Index, span: Index
+    ) -> Index:
+        access, plan = tensor.axes[axis], self._plan
+        positions = plan.nest.extents[axis]
+        if plan.nest.winograd and axis in plan.tile_counts:
+            positions = plan.counts[axis] * plan.size(axis)
+        if access.low + access.span(positions) <= access.size:
+            return span
+        return self._b.clamp(access.size - corner, first, span)
+
+
+def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    return View(buffer, 0, tensor.strides).at(block.corner(tensor))
+
+
+def in_place_with_edges(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    edges = [Edge(0, {axis: 1}, tensor.axes[axis].size) for axis in plan.overhanging(tensor)]
+    return View(buffer, 0, tensor.strides, edges=edges).at(block.corner(tensor))

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, and kernels for their tensor cores, written with inline PTX."""

@@ -1,0 +1,80 @@
+"""The CUDA backend."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import (
+    MATRIX_INSTRUCTIONS,
+    SERIALIZED_WGMMA,
+    SHARED_MEMORY_BYTES,
+    WORKGROUP_SIZE,
+    Dispatch,
+    plain_symbol,
+)
+from stridewise.passes.backends.base import Code, without_debug_lines
+from stridewise.passes.backends.cuda.products import TensorCoreProducts
+from stridewise.passes.backends.cuda.ptx import RESIDENT_WORKGROUPS
+from stridewise.passes.backends.cuda.ptxas import assemble, ptxas_path
+from stridewise.passes.backends.cuda.targets import cuda_target, ptx_architecture, ptx_version
+from stridewise.passes.backends.gpu.backend import MATRIX_FLAGS, GpuBackend
+from stridewise.passes.ir.executables import Export, exports_of
+
+_MMA_SYNC = {
+    "float16": "<NV_MMA_SYNC_F32_16x8x16_F16>",
+    "bfloat16": "<NV_MMA_SYNC_F32_16x8x16_BF16>",
+}
+_MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma)", re.MULTILINE)
+
+
+class CudaBackend(GpuBackend):
+    name, spelling = "cuda", "cuda[:sm_NN]"
+    generators: ClassVar = [TensorCoreProducts, *GpuBackend.generators]
+    resolve, tools = staticmethod(cuda_target), staticmethod(ptxas_path)
+
+    def flags(self) -> list[str]:
+        abilities = (
+            "compute = fp32|int32|fp64|fp16|int64|int16|int8, storage = b64|b32|b16|b8, "
+            "subgroup = shuffle|arithmetic, dot = dp4xi8toi32"
+        )
+        if units := [name for half, name in _MMA_SYNC.items() if half in self.target.matrix_types]:
+            abilities += f", mma = [{', '.join(units)}]"
+        ptx = ptx_architecture(self.target), f"+ptx{ptx_version(self.target)}"
+        device = self.spelled_out('"cuda", "cuda-nvptx-fb"', *ptx, abilities)
+        return [*super().flags(), device, *MATRIX_FLAGS]
+
+    def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
+        """Given only a workgroup's size, ptxas spills a few values to fit one more workgroup."""
+        for export in () if self.options.stock else exports_of(module):
+            attributes = ir.SymbolTable(export.code)[export.name].attributes
+            if RESIDENT_WORKGROUPS not in attributes:
+                attributes[RESIDENT_WORKGROUPS] = ir.Attribute.parse("1 : i32", module.context)
+        return super().finish(module)
+
+    def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
+        # ptxas does not see dynamic shared memory.
+        dynamic, code = {plain_symbol(each.name): each.local_memory_bytes for each in exports}, {}
+        for path in sorted(dumps.glob("*.ptx")):
+            assembled = assemble(path, self.target.ptx or self.target.arch)
+            for body, name in re.findall(
+                r"(?ms)^(\.visible \.entry (\w+)\(.*?^})", path.read_text()
+            ):
+                found = {MATRIX_INSTRUCTIONS: len(_MATRIX_INSTRUCTION.findall(body))}
+                if threads := re.search(r"\.(?:max|req)ntid ([\d, ]+)", body):
+                    found[WORKGROUP_SIZE] = math.prod(map(int, threads[1].split(",")))
+                found |= assembled.get(name, {})
+                found[SHARED_MEMORY_BYTES] = found.get(SHARED_MEMORY_BYTES, 0) + dynamic[name]
+                code[name] = Code(without_debug_lines(body), found)
+        return code
+
+    def matrix_unit(self, dispatch: Dispatch) -> str:
+        if (dispatch.schedule or "").startswith("wgmma"):
+            return "wgmma" + ", serialized" * (SERIALIZED_WGMMA in dispatch.resources)
+        return "mma.sync"
+
+    def why_no_registers(self) -> str:
+        return f"no ptxas that knows {self.target.name} was found (pip install nvidia-cuda-nvcc)"

@@ -1,0 +1,1 @@
+"""What GPUs share, with kernels that have one source for all of them."""

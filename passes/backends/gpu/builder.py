@@ -1,0 +1,84 @@
+"""The builder that GPU kernels use. Values are scalars; only loads and stores are wide."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import gpu, memref
+
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import Condition, Index, ceil_div
+from stridewise.passes.ir.launch import Loops
+from stridewise.passes.targets import GpuTarget
+
+# Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
+_GRID_SIDE = 65535
+
+
+class GpuBuilder(Builder):
+    def __init__(
+        self, threads: int, workgroups: int, largest_buffer: int, scalars: Sequence[ir.Value]
+    ) -> None:
+        super().__init__(scalars)
+        if largest_buffer < 2**30:
+            # GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
+            self.index_type = ir.IntegerType.get_signless(32)
+        self.thread = self.from_index(gpu.thread_id(gpu.Dimension.x), threads)
+        width, height = _grid(workgroups)
+        self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
+
+    def shared(self, elements: int, dtype: str = "float32") -> Buffer:
+        return self.allocate(elements, "#gpu.address_space<workgroup>", dtype)
+
+    def barrier(self) -> None:
+        ir.Operation.create("gpu.barrier")
+
+    def read(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """`buffer.width` neighbours from an aligned position, or zeros where it is not valid."""
+        return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
+
+    def read_stored(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """As `read`, without widening to f32."""
+        # Reading the first element instead of branching keeps the loads of a step together.
+        safe = self.choose(valid, at // buffer.width, 0)
+        raw = Value(memref.load(buffer.memref, [self.address(safe)]))
+        raw = self.select(
+            valid, raw, self.splat(raw.type, 0 if buffer.dtype == "bfloat16" else 0.0)
+        )
+        return [self.lane(raw, number) for number in range(buffer.width)]
+
+    def write_stored(self, raw: Value, buffer: Buffer, at: Index) -> None:
+        memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
+
+    def write(self, values: Sequence[Value], buffer: Buffer, at: Index) -> None:
+        self.write_stored(self._narrow(self.pack(values), buffer.dtype), buffer, at)
+
+
+def gpu_loops(
+    target: GpuTarget,
+    workgroups: int | None,
+    threads: int,
+    largest_buffer: int,
+    emit: Callable[..., None],
+    widths: Sequence[int] = (),
+    builder: type[GpuBuilder] = GpuBuilder,
+) -> Loops:
+    """`emit` takes a builder, then the buffers. With no `workgroups`, each launch says."""
+    most = workgroups or _GRID_SIDE
+
+    def body(buffers: list[Buffer], scalars: list[ir.Value]) -> None:
+        b = builder(threads, most, largest_buffer, scalars)
+        with b.when(b.less(b.workgroup, most)):
+            emit(b, *buffers)
+
+    how = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]"
+    if target.backend in ("cuda", "rocm"):
+        how += f" subgroup_size = {target.subgroup_size}"
+    # Vulkan promises only 128 bytes of constants.
+    integer = "i32" if largest_buffer < 2**30 else "index"
+    return Loops(_grid(most) if workgroups else (), how, body, widths, integer=integer)
+
+
+def _grid(workgroups: int) -> tuple[int, int]:
+    """It may hold a few more than were asked for."""
+    height = ceil_div(workgroups, _GRID_SIDE)
+    return ceil_div(workgroups, height), height

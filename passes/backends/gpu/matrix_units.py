@@ -1,0 +1,116 @@
+"""The matrix instructions of each GPU, and which lane of a subgroup holds which element.
+
+Each adds the product of two half-precision blocks, over a depth of 16, to a block of f32 sums.
+Side 0 is the first operand and the rows of the sums; side 1 is the second and their columns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from stridewise.passes.backends.gpu.builder import GpuBuilder
+from stridewise.passes.ir.builder import Value
+from stridewise.passes.ir.index import Index
+from stridewise.passes.targets import GpuTarget
+
+DEPTH = 16
+
+
+class MatrixUnit(ABC):
+    name: str
+    lanes: int
+    sides: tuple[int, int]
+    # The side along which a lane's sums are neighbours, and how many are.
+    run_side: int
+    run: int
+
+    @abstractmethod
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        """The (position, depth) of each element that `lane` passes, in register order."""
+
+    @abstractmethod
+    def held(self, side: int, lane: Index) -> list[Index]:
+        """A lane's sums are those of each of its rows with each of its columns, row by row."""
+
+    @abstractmethod
+    def multiply(
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        """The operands are as they are stored."""
+
+
+class MmaSync(MatrixUnit):
+    """NVIDIA's mma.sync.m16n8k16, from sm_80 on."""
+
+    name, lanes, sides, run_side, run = "mma.sync", 32, (16, 8), 1, 2
+
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        positions = range(0, self.sides[side], 8)
+        return [
+            (lane // 4 + position, lane % 4 * 2 + depth + element)
+            for depth in (0, 8)
+            for position in positions
+            for element in (0, 1)
+        ]
+
+    def held(self, side: int, lane: Index) -> list[Index]:
+        return [lane % 4 * 2, lane % 4 * 2 + 1] if side else [lane // 4, lane // 4 + 8]
+
+    def multiply(
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        operands = [_register(values, [len(values) // 2, 2]) for values in (first, second, sums)]
+        shape = {"mmaShape": ir.Attribute.parse(f"[16, 8, {DEPTH}]")}
+        result = ir.Operation.create("nvgpu.mma.sync", [operands[2].type], operands, shape).result
+        return [Value(vector.extract(result, [], [i // 2, i % 2])) for i in range(len(sums))]
+
+
+class Mfma(MatrixUnit):
+    """AMD CDNA's v_mfma_f32_16x16x16."""
+
+    name, lanes, sides, run_side, run = "mfma", 64, (16, 16), 0, 4
+
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        return [(lane % 16, lane // 16 * 4 + element) for element in range(4)]
+
+    def held(self, side: int, lane: Index) -> list[Index]:
+        return [lane % 16] if side else [lane // 16 * 4 + element for element in range(4)]
+
+    def multiply(
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        operands = [_register(values, [len(values)]) for values in (first, second, sums)]
+        shape = dict.fromkeys("mnk", ir.Attribute.parse("16 : i32"))
+        op = ir.Operation.create(f"amdgpu.{self.name}", [operands[2].type], operands, shape)
+        return [b.lane(Value(op.result), number) for number in range(len(sums))]
+
+
+class Wmma(Mfma):
+    """AMD RDNA 3's v_wmma_f32_16x16x16. Both halves of a subgroup pass the same operands."""
+
+    name, lanes, run = "wmma", 32, 1
+
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        return [(lane % 16, depth) for depth in range(DEPTH)]
+
+    def held(self, side: int, lane: Index) -> list[Index]:
+        return [lane % 16] if side else [lane // 16 + row for row in range(0, 16, 2)]
+
+
+UNITS: dict[str, MatrixUnit] = {unit.name: unit for unit in (MmaSync(), Mfma(), Wmma())}
+
+
+def matrix_unit(target: GpuTarget, dtype: str) -> MatrixUnit | None:
+    if dtype not in target.matrix_types:
+        return None
+    amd = "mfma" if target.subgroup_size == Mfma.lanes else "wmma"
+    return UNITS["mma.sync" if target.backend == "cuda" else amd]
+
+
+def _register(values: Sequence[Value], shape: list[int]) -> ir.Value:
+    packed = vector.from_elements(ir.VectorType.get(shape, values[0].type), list(values))
+    if isinstance(values[0].type, ir.IntegerType):
+        return arith.bitcast(ir.VectorType.get(shape, ir.BF16Type.get()), packed)
+    return packed

@@ -1,0 +1,85 @@
+"""The probes of a GPU."""
+
+from collections.abc import Callable
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.launch import Launch, flat_spec
+from stridewise.passes.ops.probes import (
+    PLAN,
+    chase_probe,
+    copy_dispatch,
+    fma_probe,
+    positions,
+    read_dispatch,
+    read_plan,
+)
+from stridewise.passes.probing import (
+    GPU_THREADS,
+    SHARED,
+    SHARED_ELEMENTS,
+    largest_bytes,
+    reading_of,
+)
+from stridewise.passes.targets import GpuTarget
+
+_VECTOR, _CHAINS = 4, 8
+
+
+def gpu_probes(target: GpuTarget) -> list[Launch]:
+    (chunk, readers, _), workgroups = reading_of(target), 16 * target.processors
+
+    def launch(
+        dispatch: Dispatch, count: int, threads: int, emit: Callable[..., None], *widths: int
+    ) -> Launch:
+        largest = max(spec.elements for spec in dispatch.operands)
+        return Launch(
+            dispatch.name, dispatch, gpu_loops(target, count, threads, largest, emit, widths)
+        )
+
+    def read(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        """The workgroups interleave."""
+        sums = {lane: b.constant(0) for lane in range(_VECTOR)}
+        for at in positions(b, read_plan(b, plan), b.workgroup * (chunk // _VECTOR), sums):
+            for offset in range(0, chunk // _VECTOR, GPU_THREADS):
+                for lane, value in enumerate(b.read(data, (at + b.thread + offset) * _VECTOR)):
+                    sums[lane] = b.add(sums[lane], value)
+        b.write([*sums.values()], results, (b.workgroup * GPU_THREADS + b.thread) * _VECTOR)
+
+    def copy(b: GpuBuilder, source: Buffer, written: Buffer) -> None:
+        first = b.workgroup * chunk + b.thread * _VECTOR
+        places = [first + at for at in range(0, chunk, GPU_THREADS * _VECTOR)]
+        for at, values in [(at, b.read(source, at)) for at in places]:
+            b.write(values, written, at)
+
+    def share(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        shared, thread = b.shared(SHARED_ELEMENTS), b.thread
+        for offset in range(0, SHARED_ELEMENTS, GPU_THREADS):
+            b.store(b.load(data, thread + offset), shared, thread + offset)
+        b.barrier()
+        sums = {chain: b.constant(0) for chain in range(_CHAINS)}
+        for at in positions(b, read_plan(b, plan), 0, sums):
+            for chain in range(_CHAINS):
+                sums[chain] = b.add(sums[chain], b.load(shared, at + thread + chain * GPU_THREADS))
+        for chain, value in sums.items():
+            b.store(value, results, (chain * workgroups + b.workgroup) * GPU_THREADS + thread)
+
+    sums = flat_spec("sums", _CHAINS * workgroups * GPU_THREADS)
+    operands = (PLAN, flat_spec("data", SHARED_ELEMENTS), sums)
+    reading, copiers = (
+        read_dispatch(target, GPU_THREADS * _VECTOR),
+        largest_bytes(target) // 8 // chunk,
+    )
+    return [
+        fma_probe(launch, workgroups, GPU_THREADS, 1, _CHAINS),
+        launch(reading, readers, GPU_THREADS, read, 1, _VECTOR, _VECTOR),
+        launch(copy_dispatch(target), copiers, GPU_THREADS, copy, _VECTOR, _VECTOR),
+        chase_probe(launch, target),
+        launch(
+            Dispatch(SHARED, "compute", bytes=sums.nbytes, operands=operands),
+            workgroups,
+            GPU_THREADS,
+            share,
+        ),
+    ]

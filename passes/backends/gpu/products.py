@@ -1,0 +1,94 @@
+"""Products on any GPU, from portable kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from iree.compiler import ir
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.backends.gpu.gemm import emit_gemm
+from stridewise.passes.backends.gpu.gemm_plan import Gemm, gemm_for
+from stridewise.passes.backends.gpu.heuristics import choose_portable_schedule
+from stridewise.passes.backends.gpu.output import Output
+from stridewise.passes.backends.gpu.schedule import DirectSchedule, GemmSchedule
+from stridewise.passes.backends.gpu.space import gpu_neighbours, gpu_starts
+from stridewise.passes.backends.gpu.unstaged import Unstaged, emit_unstaged
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, Structured
+from stridewise.passes.ops.generator import Generator
+from stridewise.passes.ops.products.launches import (
+    FIRST_DIGEST,
+    add_splits,
+    allows_tf32,
+    conv_dispatch,
+    in_nest_order,
+    sum_of_splits,
+)
+from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.ops.products.problem import Problem
+from stridewise.passes.targets import TF32, GpuTarget
+
+_SUMMING_THREADS = 128
+
+
+class PortableProducts(Generator[Problem, GpuTarget]):
+    family = Problem
+    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST,)
+    schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
+
+    def default(self, problem: Problem) -> Any:
+        return choose_portable_schedule(problem, self.target)
+
+    def starts(self, problem: Problem) -> Sequence[Any]:
+        return gpu_starts(problem, self.target)
+
+    def neighbours(self, problem: Problem, schedule: Any) -> Sequence[Any]:
+        return gpu_neighbours(problem, self.target, schedule)
+
+    def allowances(self, problem: Problem) -> tuple[object, ...]:
+        return (False, *[TF32] * allows_tf32(problem, self.target, self.options))
+
+    def lower(
+        self, library: KernelLibrary, problem: Problem, schedule: Any, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        if problem.dtype not in ("float32", *self.target.half_types):
+            raise UnsupportedError(
+                f"{self.target.name} cannot load or store {problem.dtype}: use float32"
+            )
+        dispatch = conv_dispatch(problem, schedule, in_nest_order(problem, problem.operands))
+        kernel = Launch((problem, schedule), dispatch, self.body(problem, schedule, dispatch))
+        written = library.launch(kernel, in_nest_order(problem, operands))
+        if schedule.splits == 1:
+            return written
+        return library.launch(self._sum(problem, schedule.splits), written)
+
+    def body(self, problem: Problem, schedule: Any, dispatch: Dispatch) -> Loops | Structured:
+        nest, is_gemm = nest_of(problem), isinstance(schedule, GemmSchedule)
+        plan = gemm_for(nest, self.target, schedule) if is_gemm else Unstaged(nest, schedule)
+
+        def emit(b: GpuBuilder, *buffers: Buffer) -> None:
+            output = Output(nest, buffers[-1], problem.epilogue, buffers[2:-1])
+            if isinstance(plan, Gemm):
+                emit_gemm(b, plan, buffers[:2], output)
+            else:
+                emit_unstaged(b, plan, buffers[:2], output)
+
+        first, second, result = map(plan.width, (*nest.operands, nest.result))
+        widths = (first, second, *(1 for _ in problem.extras), result)
+        largest = max(spec.elements for spec in dispatch.operands)
+        workgroups = math.prod(plan.grid.values())
+        return gpu_loops(self.target, workgroups, plan.threads, largest, emit, widths)
+
+    def _sum(self, problem: Problem, splits: int) -> Launch:
+        elements, threads = problem.result.elements, _SUMMING_THREADS
+
+        def emit(b: GpuBuilder, parts: Buffer, total: Buffer) -> None:
+            with b.when(b.less(at := b.workgroup * threads + b.thread, elements)):
+                b.store(add_splits(b, problem, splits, parts, at), total, at)
+
+        body = gpu_loops(self.target, ceil_div(elements, threads), threads, splits * elements, emit)
+        return sum_of_splits(problem, splits, body)

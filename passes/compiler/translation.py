@@ -1,0 +1,130 @@
+"""What our passes left, through iree-compile, with stops to read and amend it."""
+
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from iree.compiler import ir
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import Artifact, Listing, Manifest, Stage, plain_symbol
+from stridewise.passes.backends.base import Code
+from stridewise.passes.compiler.alignment import align_bindings
+from stridewise.passes.compiler.borrowing import protect_arguments
+from stridewise.passes.compiler.child import iree_version, run_compiler
+from stridewise.passes.compiler.launches import arena_bytes_of, check_assertions, launches_of
+from stridewise.passes.compiler.listings import abridged, read_sources, write_dump
+from stridewise.passes.export.program import Program
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.executables import exports_of
+from stridewise.passes.ir.launch import described_kernels, has_structured_kernels
+from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
+from stridewise.passes.transforms.base import Compilation
+
+# Between code generation and serialization.
+_HALFWAY = "executable-targets"
+_LOWERED_WRONGLY = {
+    "aten._embedding_bag": "ignores the weights of samples",
+    "aten.logcumsumexp": "overflows",
+    "aten._logcumsumexp": "overflows",
+}
+_COMPUTING = ("torch.aten.", "torch.operator", "torch.prims.", "linalg.")
+
+
+class Lowered(NamedTuple):
+    program: Program
+    module: ir.Module
+    stages: list[Stage]
+    source: bytes
+
+
+def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = None) -> Artifact:
+    (program, module, stages, source), backend = lowered, compilation.backend
+    hosts = [op for op in children(module.operation) if op.name != "stream.executable"]
+    ops = [*hosts, *(op for host in hosts for op in descendants(host))]
+    for name in map(torch_ir.name_of, ops):
+        if fault := next(
+            (text for op, text in _LOWERED_WRONGLY.items() if name.startswith(op)), None
+        ):
+            raise UnsupportedError(f"IREE's {name} {fault}")
+    # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
+    as_text = any(map(_holds_weights, ops))
+    left_to_iree = any(map(_computes, ops)) or has_structured_kernels(module.operation)
+    # Verifying after each of IREE's passes takes a third of a compile. It catches bad lowerings of
+    # torch's ops, while our own kernels are verified as they go in, and again halfway.
+    flags = [*backend.flags(), *["--verify=false"] * (not left_to_iree)]
+    ours = described_kernels(module.operation, compilation.target)
+    given, resuming = to_bytecode(module), list[str]()
+
+    def advance(to: str, *more: str) -> ir.Module:
+        form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
+        return parse_module(
+            run_compiler(given, [*flags, *resuming, f"--compile-to={to}", form, *more])
+        )
+
+    for phase, repair in backend.repairs.items() if left_to_iree else ():
+        repair(module := advance(phase))
+        given, resuming = _written(module, as_text), [f"--compile-from={phase}"]
+    with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
+        dumps = Path(folder)
+        module = advance(_HALFWAY, f"--iree-hal-dump-executable-sources-to={dumps}")
+        check_assertions(module)
+        protect_arguments(module)
+        align_bindings(module)
+        sources = read_sources(dumps)
+        symbols, scratch_bytes = backend.finish(module)
+        wanted = (
+            f"--iree-hal-dump-executable-{kind}-to={dumps}"
+            for kind in ("intermediates", "binaries")
+        )
+        binary = run_compiler(
+            _written(module, as_text), [*flags, f"--compile-from={_HALFWAY}", *wanted]
+        )
+        if dump:
+            write_dump(dump, stages, sources, dumps)
+        code = defaultdict(lambda: Code(None, {}), backend.read_code(dumps, exports_of(module)))
+    listings = {
+        name: Listing(text, code[plain_symbol(name)].assembly) for name, text in sources.items()
+    }
+    launches, intermediate_bytes = launches_of(module, ours, listings, program.interface)
+    stages, listings = abridged(stages, listings)
+    manifest = Manifest(
+        name=program.name,
+        target=compilation.target,
+        options=compilation.options,
+        iree_version=iree_version(),
+        flags=tuple(backend.flags()),
+        interface=program.interface,
+        dispatches=tuple(
+            replace(d, resources=code[plain_symbol(d.name)].resources) for d in launches
+        ),
+        arena_bytes=arena_bytes_of(module),
+        scratch_bytes=scratch_bytes,
+        symbols=symbols,
+        stages=tuple(stages),
+        listings=listings,
+        signature=program.signature,
+        intermediate_bytes=intermediate_bytes,
+        tunings=compilation.tunings,
+    )
+    return Artifact(manifest, binary, source)
+
+
+def _holds_weights(op: ir.Operation) -> bool:
+    for at in range(len(op.attributes)):
+        with suppress(ValueError):
+            return ir.DenseResourceElementsAttr(op.attributes[at].attr) is not None
+    return False
+
+
+def _computes(op: ir.Operation) -> bool:
+    return bool(op.name.startswith(_COMPUTING) and op.name != "torch.aten.view")
+
+
+def _written(module: ir.Module, as_text: bool) -> bytes:
+    if not as_text:
+        return to_bytecode(module)
+    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True))

@@ -1,0 +1,325 @@
+"""A small typed layer over MLIR's bindings, so that a generator reads as the loops it emits.
+
+`for i in b.loop(n)` runs its body once, to emit it. All arithmetic is in f32, whatever the storage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math, memref, scf, vector
+
+from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
+
+K = TypeVar("K")
+
+# bfloat16 is stored as bits, because not every backend has the type.
+STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16"}
+STORAGE_TYPES |= {f"int{bits}": f"i{bits}" for bits in (16, 32, 64)}
+
+
+class Value(ir.Value):  # type: ignore[misc]
+    """A scalar or a vector in a register. One of the wrong type raises where it is used."""
+
+    @property
+    def lanes(self) -> int:
+        return int(self.type.shape[0]) if isinstance(self.type, ir.VectorType) else 1
+
+    @property
+    def element(self) -> ir.Type:
+        return self.type.element_type if isinstance(self.type, ir.VectorType) else self.type
+
+
+def require_alike(first: Value, *others: Value) -> None:
+    if wrong := [other.type for other in others if other.type != first.type]:
+        raise TypeError(f"expected {first.type}, got {wrong[0]}")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat memory, indexed by element. A GPU kernel may see it as vectors of `width` elements."""
+
+    memref: ir.Value
+    dtype: str
+    width: int = 1
+
+
+class Builder(IndexMath):
+    """Emits into the current insertion point. One lane means a scalar."""
+
+    # Attributes for every loop; a backend may add its own.
+    loop_attributes: Mapping[str, str] = {}
+
+    # Where in the launch the code runs.
+    workgroup: Index
+    thread: Index = 0
+
+    def __init__(self, scalars: Sequence[ir.Value] = ()) -> None:
+        super().__init__()
+        self.f32 = ir.F32Type.get()
+        # Those of the launch: an Index, which is not negative, or a Value.
+        self.scalars: list[Any] = [
+            Value(each) if each.type == self.f32 else self.variable(each, 0, UNBOUNDED)
+            for each in scalars
+        ]
+
+    def workgroup_id(self, count: int, dimension: int = 0) -> Index:
+        index = ir.IndexType.get()
+        attributes = {"dimension": ir.IntegerAttr.get(index, dimension)}
+        op = ir.Operation.create("stream.dispatch.workgroup.id", [index], [], attributes)
+        return self.from_index(op.result, count)
+
+    def allocate(self, elements: int, space: str, dtype: str = "float32") -> Buffer:
+        kind = ir.Type.parse(f"memref<{elements}x{STORAGE_TYPES[dtype]}, {space}>")
+        return Buffer(memref.AllocOp(kind, [], [], alignment=64).result, dtype)
+
+    # Control flow
+
+    def loop(
+        self,
+        start: Index,
+        stop: Index | None = None,
+        carried: dict[Any, Value] | None = None,
+        step: Index = 1,
+    ) -> Iterator[Index]:
+        start, stop = (0, start) if stop is None else (start, stop)
+        if bounds(stop - start)[1] > 0:
+            with self.carrying(start, stop, carried or {}, step) as index:
+                yield index
+
+    def loops(self, extents: Mapping[K, Index]) -> Iterator[dict[K, Index]]:
+        """A nest of loops, the first outermost."""
+        if all(bounds(extent)[1] > 0 for extent in extents.values()):
+            with self.reduce(extents, {}) as position:
+                yield position
+
+    def pieces(
+        self, length: Index, step: int, tail: int | None = None
+    ) -> Iterator[tuple[Index, Index]]:
+        """(start, size) for a loop over whole steps, then for what remains.
+
+        `tail` says how much remains when anything does, where the caller knows.
+        """
+        whole = length // step
+        for piece in self.loop(whole):
+            yield piece * step, step
+        remainder = length % step
+        if tail != 0 and bounds(remainder)[1] > 0:
+            with self.when(self.less(0, remainder)):
+                yield whole * step, remainder if tail is None else tail
+
+    @contextmanager
+    def reduce(
+        self, extents: Mapping[K, Index], sums: dict[Any, Value]
+    ) -> Iterator[dict[K, Index]]:
+        """A nest of loops that carries `sums`. The body updates them in place."""
+        with ExitStack() as nest:
+            yield {
+                axis: nest.enter_context(self.carrying(0, extent, sums))
+                for axis, extent in extents.items()
+            }
+
+    @contextmanager
+    def carrying(
+        self, start: Index, stop: Index, values: dict[Any, Value], step: Index = 1
+    ) -> Iterator[Index]:
+        if bounds(stop - start) == (1, 1):
+            yield start
+            return
+        loop = scf.ForOp(self.value(start), self.value(stop), self.value(step), [*values.values()])
+        for name, attribute in self.loop_attributes.items():
+            loop.attributes[name] = ir.Attribute.parse(attribute)
+        with self.inside(loop.body):
+            values.update(zip(values, map(Value, loop.inner_iter_args)))
+            low = bounds(start)[0]
+            yield self.variable(loop.induction_variable, low, max(low, bounds(stop)[1] - 1))
+            _yield(values, loop.results)
+        values.update(zip(values, map(Value, loop.results)))
+
+    @contextmanager
+    def when(self, condition: Condition, values: dict[Any, Value] | None = None) -> Iterator[None]:
+        """The body runs only if `condition` holds, and only then are its `values` kept."""
+        if condition is True:
+            yield
+            return
+        values = {} if values is None else values
+        unchanged = [*values.values()]
+        kinds = [value.type for value in unchanged]
+        branch = ir.Operation.create("scf.if", kinds, [self._flag(condition)], regions=2)
+        with self.inside(branch.regions[0].blocks.append()):
+            yield
+            _yield(values, branch.results)
+        if values:
+            with self.inside(branch.regions[1].blocks.append()):
+                scf.YieldOp(unchanged)
+        values.update(zip(values, map(Value, branch.results)))
+
+    def _flag(self, condition: Condition) -> ir.Value:
+        if isinstance(condition, bool):
+            return arith.constant(ir.IntegerType.get_signless(1), int(condition))
+        return condition
+
+    # Memory
+
+    def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
+        """`lanes` neighbours. With `count`, only that many are read, and the rest are zero."""
+        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[buffer.dtype]), lanes)
+        where = (buffer.memref, [self.address(at)])
+        if lanes == 1:
+            raw = memref.load(*where)
+        elif count is None or count == lanes:
+            raw = vector.load(stored, *where)
+        else:
+            zero = 0 if buffer.dtype == "bfloat16" else 0.0
+            raw = vector.maskedload(
+                stored, *where, self._mask(count, lanes), self.splat(stored, zero)
+            )
+        return self.widen(Value(raw), buffer.dtype)
+
+    def load_index(self, buffer: Buffer, at: Index) -> Index:
+        """From int32 that is not negative."""
+        number = memref.load(buffer.memref, [self.address(at)])
+        if number.type != self.index_type:
+            number = arith.index_castui(self.index_type, number)
+        return self.variable(number, 0, 2**31)
+
+    def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
+        """With `count`, only that many lanes are written."""
+        lanes, raw = value.lanes, self._narrow(value, buffer.dtype)
+        where = (buffer.memref, [self.address(at)])
+        if lanes == 1:
+            memref.store(raw, *where)
+        elif count is None or count == lanes:
+            vector.store(raw, *where)
+        else:
+            vector.maskedstore(*where, self._mask(count, lanes), raw)
+
+    def _mask(self, count: Index, lanes: int) -> ir.Value:
+        kind = self._shaped(ir.IntegerType.get_signless(1), lanes)
+        return self.once(
+            ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
+        )
+
+    def widen(self, raw: Value, dtype: str) -> Value:
+        floats = self._shaped(self.f32, raw.lanes)
+        if dtype == "float16":
+            return Value(arith.extf(floats, raw))
+        if dtype == "bfloat16":
+            words = self._shaped(ir.IntegerType.get_signless(32), raw.lanes)
+            high = arith.shli(arith.extui(words, raw), self.splat(words, 16))
+            return Value(arith.bitcast(floats, high))
+        return raw
+
+    def _narrow(self, value: Value, dtype: str) -> Value:
+        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[dtype]), value.lanes)
+        if dtype == "bfloat16":
+            return Value(arith.trunci(stored, self._floats(self._round_to_high_half, value)))
+        return self._floats(lambda x: arith.truncf(stored, x) if dtype == "float16" else x, value)
+
+    def _round_to_high_half(self, value: Value) -> ir.Value:
+        """To nearest, ties to even. A NaN stays one, where rounding would carry into the sign."""
+        words = self._shaped(ir.IntegerType.get_signless(32), value.lanes)
+        bits, sixteen = arith.bitcast(words, value), self.splat(words, 16)
+        odd = arith.andi(arith.shrui(bits, sixteen), self.splat(words, 1))
+        rounded = arith.shrui(arith.addi(arith.addi(bits, self.splat(words, 0x7FFF)), odd), sixteen)
+        is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
+        return arith.select(is_nan, self.splat(words, 0x7FC0), rounded)
+
+    # Arithmetic
+
+    def constant(self, number: float, lanes: int = 1) -> Value:
+        return self.splat(self._shaped(self.f32, lanes), float(number))
+
+    def like(self, value: Value, number: float) -> Value:
+        return self.constant(number, value.lanes)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._floats(arith.addf, a, b)
+
+    def sub(self, a: Value, b: Value) -> Value:
+        return self._floats(arith.subf, a, b)
+
+    def mul(self, a: Value, b: Value) -> Value:
+        return self._floats(arith.mulf, a, b)
+
+    def fma(self, a: Value, b: Value, addend: Value) -> Value:
+        return self._floats(math.fma if a.lanes == 1 else vector.fma, a, b, addend)
+
+    def div(self, a: Value, b: Value) -> Value:
+        return self._floats(arith.divf, a, b)
+
+    def abs(self, value: Value) -> Value:
+        return self._floats(math.absf, value)
+
+    def exp(self, value: Value) -> Value:
+        return self._floats(math.exp, value)
+
+    def to_float(self, index: Index) -> Value:
+        word, value = ir.IntegerType.get_signless(32), self.value(index)
+        narrow = value if value.type == word else arith.index_cast(word, value)
+        return Value(arith.sitofp(self.f32, narrow))
+
+    def below(self, a: Value, b: Value) -> Value:
+        return self._floats(partial(arith.cmpf, arith.CmpFPredicate.OLT), a, b)
+
+    def equal(self, a: Value, b: Value) -> Value:
+        return self._floats(partial(arith.cmpf, arith.CmpFPredicate.OEQ), a, b)
+
+    def overtakes(self, value: Value, best: Value) -> Value:
+        """Whether `value` replaces a running maximum. A NaN does, and then stays."""
+        is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
+        return Value(arith.ori(self.below(best, value), is_nan))
+
+    def select(self, condition: Condition, a: Value, b: Value) -> Value:
+        require_alike(a, b)
+        if isinstance(condition, bool):
+            return a if condition else b
+        return Value(arith.select(condition, a, b))
+
+    def broadcast(self, scalar: Value, lanes: int) -> Value:
+        kind = self._shaped(scalar.type, lanes)
+        return scalar if lanes == 1 else Value(vector.broadcast(kind, scalar))
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """Lanes of `a` followed by `b`, by number."""
+        return Value(vector.shuffle(a, b, list(picks)))
+
+    def lane(self, value: Value, number: int) -> Value:
+        return value if value.lanes == 1 else Value(vector.extract(value, [], [number]))
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        return self._floats(
+            lambda *x: vector.from_elements(self._shaped(self.f32, len(x)), x), *scalars
+        )
+
+    def _floats(self, op: Callable[..., ir.Value], *operands: Value) -> Value:
+        require_alike(*operands)
+        if operands[0].element != self.f32:
+            raise TypeError(f"arithmetic is in f32, got {operands[0].type}")
+        return Value(op(*operands))
+
+    def _shaped(self, element: ir.Type, lanes: int) -> ir.Type:
+        return element if lanes == 1 else ir.VectorType.get([lanes], element)
+
+    def splat(self, kind: ir.Type, number: float) -> Value:
+        def emit() -> ir.Value:
+            if not isinstance(kind, ir.VectorType):
+                return arith.constant(kind, number)
+            scalar = ir.FloatAttr if isinstance(number, float) else ir.IntegerAttr
+            element = scalar.get(kind.element_type, number)
+            return arith.constant(kind, ir.DenseElementsAttr.get_splat(kind, element))
+
+        return Value(self.once((kind, number), emit))
+
+
+def _yield(values: Mapping[Any, Value], results: Sequence[ir.Value]) -> None:
+    for result, value in zip(results, values.values()):
+        require_alike(result, value)
+    scf.YieldOp([*values.values()])

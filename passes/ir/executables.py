@@ -1,0 +1,52 @@
+"""Reads a module in which IREE has translated each kernel but not yet serialized it."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.passes.ir.modules import children
+
+# The bits of a binding's access.
+READS, WRITES = 1, 2
+
+_LOCAL_MEMORY = "workgroup_local_memory"
+
+
+@dataclass(frozen=True)
+class Export:
+    """A kernel: its declaration, and the module that holds its code."""
+
+    declaration: ir.Operation
+    code: ir.Operation
+
+    @property
+    def name(self) -> str:
+        return str(self.declaration.attributes["sym_name"].value)
+
+    @property
+    def local_memory_bytes(self) -> int:
+        attributes = self.declaration.attributes
+        return int(attributes[_LOCAL_MEMORY].value) if _LOCAL_MEMORY in attributes else 0
+
+    def clear_local_memory(self) -> None:
+        if self.local_memory_bytes:
+            del self.declaration.attributes[_LOCAL_MEMORY]
+
+
+def constant_of(value: ir.Value) -> int | None:
+    known = getattr(value.owner, "name", None) == "arith.constant"
+    return int(value.owner.attributes["value"].value) if known else None
+
+
+def exports_of(module: ir.Module) -> list[Export]:
+    return [
+        Export(declaration, next(children(variant, "builtin.module")))
+        for executable in children(module.operation, "hal.executable")
+        for variant in children(executable, "hal.executable.variant")
+        for declaration in children(variant, "hal.executable.export")
+    ]
+
+
+def entry_of(module: ir.Module) -> ir.Operation:
+    return ir.SymbolTable(module.operation)[ENTRY_POINT].operation

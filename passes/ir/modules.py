@@ -1,0 +1,93 @@
+"""Whole modules: reading, writing and walking them, and the attributes of their ops."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.artifact import ENTRY_POINT
+
+WRAPPED = "graph"
+
+
+def parse_module(source: str | bytes, origin: str = "the program") -> ir.Module:
+    """Parse text or bytecode in a context of its own."""
+    context = ir.Context()
+    # A thread pool would only stand between Python passes and the interpreter lock.
+    context.enable_multithreading(False)
+    try:
+        return ir.Module.parse(source, context)
+    except ir.MLIRError as error:
+        raise InvalidValueError(f"{origin} is not valid MLIR: {error}") from None
+
+
+def to_bytecode(module: ir.Module, version: int | None = None) -> bytes:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream, desired_version=version)
+    return stream.getvalue()
+
+
+def to_listing(op: ir.Operation) -> str:
+    """Text for people, without the weights."""
+    return str(op.get_asm(large_elements_limit=16, large_resource_limit=16, assume_verified=True))
+
+
+def children(op: ir.Operation, name: str | None = None) -> Iterator[ir.Operation]:
+    for region in op.regions:
+        for block in region:
+            yield from (c.operation for c in block if name in (None, c.operation.name))
+
+
+def descendants(op: ir.Operation, name: str | None = None) -> Iterator[ir.Operation]:
+    for child in children(op):
+        if name in (None, child.name):
+            yield child
+        yield from descendants(child, name)
+
+
+def graph_of(module: ir.Operation) -> ir.Operation | None:
+    """The function on torch tensors: the entry point, or the one that it has come to wrap."""
+    symbols = ir.SymbolTable(module)
+    found = (symbols[name].operation for name in (ENTRY_POINT, WRAPPED) if name in symbols)
+    return next((op for op in found if op.name == "func.func" and len(op.regions[0].blocks)), None)
+
+
+def declare_entry(arguments: Sequence[ir.Type], results: Sequence[ir.Type]) -> ir.Block:
+    """The function that the runtime calls. IREE puts no wrapper around it."""
+    attributes = {
+        "sym_name": ir.StringAttr.get(ENTRY_POINT),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(arguments, results)),
+        "iree.abi.stub": ir.UnitAttr.get(),
+    }
+    return region_of_new("util.func", attributes, arguments)
+
+
+def region_of_new(
+    name: str, attributes: dict[str, ir.Attribute], arguments: Sequence[ir.Type] = ()
+) -> ir.Block:
+    op = ir.Operation.create(name, attributes=attributes, regions=1)
+    return op.regions[0].blocks.append(*arguments)
+
+
+def to_attribute(value: Any) -> ir.Attribute:
+    """From numbers and strings, and tuples, lists and dicts of them."""
+    if isinstance(value, dict):
+        return ir.DictAttr.get({k: to_attribute(v) for k, v in value.items() if v is not None})
+    if isinstance(value, tuple | list):
+        if value and isinstance(value[0], int):
+            return ir.DenseI64ArrayAttr.get(list(value))
+        return ir.ArrayAttr.get(list(map(to_attribute, value)))
+    if type(value) is int:
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    scalars = {bool: ir.BoolAttr.get, float: ir.FloatAttr.get_f64, str: ir.StringAttr.get}
+    return scalars[type(value)](value)
+
+
+def from_attribute(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: from_attribute(entry.attr) for entry in attribute}
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(from_attribute, attribute))
+    return tuple(attribute) if isinstance(attribute, ir.DenseI64ArrayAttr) else attribute.value

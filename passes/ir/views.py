@@ -1,0 +1,101 @@
+"""A torch graph as values that `match` can take apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.ir import torch_ir
+
+
+class Op:
+    """A tensor, and the op that makes it. `Op("aten.relu", [Op("aten.mm", [a, b])])` is a pattern.
+
+    `args` has an `Op` for each tensor, and a Python value for each constant.
+    """
+
+    __match_args__ = ("name", "args")
+
+    def __init__(self, value: ir.Value) -> None:
+        self.value = value
+        self.operation = None if isinstance(value.owner, ir.Block) else value.owner.operation
+        self._added: list[ir.Operation] = []
+
+    @classmethod
+    def all_in(cls, module: ir.Operation) -> list[Op]:
+        """The tensors that ops make, in program order."""
+        values = (value for op in torch_ir.operations(module) for value in op.results)
+        return [cls(value) for value in values if torch_ir.is_tensor(value)]
+
+    @property
+    def name(self) -> str:
+        """Such as `aten.relu`. One of the function's own tensors is an `argument`."""
+        return torch_ir.name_of(self.operation) if self.operation else "argument"
+
+    @property
+    def args(self) -> list[Any]:
+        return list(map(_viewed, self.operation.operands)) if self.operation else []
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return torch_ir.shape_of(self.value)
+
+    @property
+    def dtype(self) -> str:
+        return torch_ir.dtype_of(self.value)
+
+    @property
+    def users(self) -> int:
+        return sum(1 for _ in self.value.uses)
+
+    def new(
+        self, name: str, *args: Any, shape: Sequence[int] | None = None, dtype: str | None = None
+    ) -> Op:
+        """Adds an op after this one. Its result has this one's type, unless it is told another."""
+        with self._place, self.value.location:
+            kind = torch_ir.tensor_type(self.shape if shape is None else shape, dtype or self.dtype)
+            made = Op(torch_ir.emit(name, kind, *map(self._operand, args)))
+        self._added.append(made.operation)
+        return made
+
+    def replace_with(self, other: Op) -> None:
+        """Its readers read `other`, but for those that `new` added."""
+        if other.value.type != self.value.type:
+            raise InvalidValueError(f"{self} cannot be replaced with {other}")
+        self.value.replace_all_uses_except(other.value, self._added)
+
+    @cached_property
+    def _place(self) -> ir.InsertionPoint:
+        if self.operation:
+            return ir.InsertionPoint.after(self.operation)
+        return ir.InsertionPoint.at_block_begin(self.value.owner)
+
+    def _operand(self, arg: Any) -> Any:
+        if isinstance(arg, list | tuple) and any(isinstance(item, Op) for item in arg):
+            kind = ir.Type.parse("!torch.list<vtensor>")
+            tensors = torch_ir.emit(torch_ir.LIST, kind, *(item.value for item in arg))
+            self._added.append(tensors.owner.operation)
+            return tensors
+        return arg.value if isinstance(arg, Op) else arg
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.value.type}>"
+
+
+def _viewed(value: ir.Value) -> Any:
+    if items := torch_ir.producer(value, torch_ir.LIST):
+        return list(map(_viewed, items.operands))
+    try:
+        return torch_ir.constant_of(value)
+    except torch_ir.NotConstantError:
+        return Op(value)

@@ -1,1 +1,0 @@
-"""Kernel generators and the builder that they share."""

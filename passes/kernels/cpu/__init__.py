@@ -1,1 +1,0 @@
-"""The CPU convolution generator."""

@@ -1,1 +1,0 @@
-"""Kernels for the tensor cores of NVIDIA GPUs, written with inline PTX."""

@@ -1,1 +1,0 @@
-"""Kernels for CUDA, ROCm, Vulkan and Metal, from one source."""

@@ -1,0 +1,87 @@
+"""What turns one family's problems into launches, on one backend."""
+
+import functools
+import hashlib
+import inspect
+import json
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from iree.compiler import ir
+
+from stridewise.errors import FileFormatError
+from stridewise.passes.artifact import Options
+from stridewise.passes.ir.launch import KernelLibrary
+from stridewise.passes.targets import Target
+from stridewise.serialization import from_json, to_json
+
+P = TypeVar("P")
+T = TypeVar("T", bound=Target)
+
+_MAKES_KERNELS = tuple(f"stridewise.passes.{layer}" for layer in ("backends", "ops", "ir"))
+_IMPORT = re.compile(r"^from (\S+) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+class Generator(ABC, Generic[P, T]):
+    """A schedule is a dataclass of its choices. One with nothing to choose has only `lower`."""
+
+    # The type of its problems, and those of its schedules.
+    family: ClassVar[Any]
+    schedule_types: ClassVar[tuple[type, ...]] = ()
+    # Digests of its earlier code, whose tuned schedules still give the same kernels.
+    earlier_digests: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, target: T, options: Options) -> None:
+        self.target, self.options = target, options
+
+    def serves(self, problem: Any) -> bool:
+        return isinstance(problem, self.family)
+
+    @abstractmethod
+    def lower(
+        self, library: KernelLibrary, problem: P, schedule: Any, operands: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
+        """Emits the launches, and returns the results."""
+
+    def default(self, problem: P) -> Any:
+        return None
+
+    def starts(self, problem: P) -> Sequence[Any]:
+        """Schedules that differ in kind, the most promising first."""
+        return ()
+
+    def neighbours(self, problem: P, schedule: Any) -> Sequence[Any]:
+        """Those that differ from one in a single choice, the most promising first."""
+        return ()
+
+    def allowances(self, problem: P) -> tuple[object, ...]:
+        """What the options let its schedules use. A tuning holds only where they are the same."""
+        return (False,)
+
+    @classmethod
+    @functools.cache
+    def digest(cls) -> str:
+        """Of its file and the kernel code that it imports: a time holds for that code only."""
+        sources, waiting = dict[str, str](), [cls.__module__]
+        while waiting:
+            if (name := waiting.pop()) not in sources and name in sys.modules:
+                sources[name] = inspect.getsource(sys.modules[name])
+                for origin, names in _IMPORT.findall(sources[name]):
+                    if origin.startswith(_MAKES_KERNELS):
+                        waiting += [origin, *(f"{origin}.{n}" for n in re.findall(r"\w+", names))]
+        return hashlib.sha256("".join(sorted(sources.values())).encode()).hexdigest()[:12]
+
+    def read_schedule(self, text: str) -> Any:
+        kinds = {kind.__name__: kind for kind in self.schedule_types}
+        try:
+            ((name, fields),) = json.loads(text).items()
+            return from_json(kinds[name], fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise FileFormatError(f"a stored schedule cannot be read: {error}") from None
+
+
+def schedule_to_text(schedule: Any) -> str:
+    return json.dumps({type(schedule).__name__: to_json(schedule)})

@@ -1,0 +1,83 @@
+"""Kernels in which each element of the result is computed by itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import Condition, Index
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
+from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.ops.generator import Generator, T
+from stridewise.passes.signatures.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of the result, or on a CPU a vector of `count` channels from it on."""
+
+    b: Builder
+    position: Sequence[Index]
+    specs: Sequence[TensorSpec]
+    buffers: Sequence[Buffer]
+    lanes: int = 1
+    count: Index | None = None
+
+    def constant(self, number: float) -> Value:
+        return self.b.constant(number, self.lanes)
+
+    def read(self, operand: int, spatial: Sequence[Index]) -> tuple[Value, Condition]:
+        """At this batch and channel. The value is arbitrary unless the position exists."""
+        b, spec = self.b, self.specs[operand]
+        pairs = list(zip(spatial, spec.shape[2:]))
+        position = (*self.position[:2], *(b.clamp(at, 0, size - 1) for at, size in pairs))
+        value = b.load(self.buffers[operand], _offset(spec, position), self.lanes, self.count)
+        return value, b.all(*(b.within(at, size) for at, size in pairs))
+
+    def write(self, value: Value) -> None:
+        self.b.store(value, self.buffers[-1], _offset(self.specs[-1], self.position), self.count)
+
+
+Formula = Callable[[Element], Value]
+# Takes a dispatch, whose tensors all have one batch and channels, its formula and its inputs.
+Launcher = Callable[[Dispatch, Formula, Sequence[ir.Value]], ir.Value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointwiseOp(KernelOp):
+    spatial, layout_vote = True, 0.9
+
+
+class PointwiseProblem(ABC):
+    """A family of these needs no generators: every backend has one for them all."""
+
+    @abstractmethod
+    def lower(self, launch: Launcher, operands: Sequence[ir.Value]) -> ir.Value: ...
+
+
+class PointwiseGenerator(Generator[PointwiseProblem, T]):
+    family = PointwiseProblem
+
+    @abstractmethod
+    def loops(self, specs: Sequence[TensorSpec], formula: Formula) -> Loops:
+        """`specs` ends with the result."""
+
+    def lower(
+        self,
+        library: KernelLibrary,
+        problem: PointwiseProblem,
+        _: None,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        def launch(dispatch: Dispatch, formula: Formula, inputs: Sequence[ir.Value]) -> ir.Value:
+            body = self.loops(dispatch.operands, formula)
+            return library.launch(Launch((problem, dispatch.name), dispatch, body), inputs)[0]
+
+        return [problem.lower(launch, operands)]
+
+
+def _offset(spec: TensorSpec, position: Sequence[Index]) -> Index:
+    return sum(at * stride for at, stride in zip(position, spec.strides))

@@ -1,0 +1,75 @@
+"""Describes the launches of a convolution, alike for every target."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from stridewise.passes.artifact import Dispatch, Options
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.launch import Launch, Loops, flat_spec
+from stridewise.passes.ops.products.least_work import least_bytes, least_flops
+from stridewise.passes.ops.products.problem import ConvProblem, Problem
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import TF32, Target
+
+T = TypeVar("T")
+# Of the generators in release 0.1.0.
+FIRST_DIGEST = "fb8d967b59dc"
+
+
+class Splitting(Protocol):
+    @property
+    def splits(self) -> int: ...
+
+
+def in_nest_order(problem: Problem, operands: Sequence[T]) -> list[T]:
+    """A nest takes its windowed operand first, and for an input gradient that is the features."""
+    first, second, *extras = operands
+    backward = isinstance(problem, ConvProblem) and problem.computes == "image"
+    return [second, first, *extras] if backward else list(operands)
+
+
+def conv_dispatch(
+    problem: Problem, schedule: Splitting, operands: Sequence[TensorSpec]
+) -> Dispatch:
+    written = partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
+    return Dispatch(
+        problem.label,
+        "compute",
+        schedule=str(schedule),
+        flops=problem.flops,
+        bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
+        operands=(*operands, written),
+        least_flops=least_flops(problem, getattr(schedule, "winograd", 0)),
+        least_bytes=least_bytes(problem),
+    )
+
+
+def partial_sums(problem: Problem, splits: int) -> TensorSpec:
+    return flat_spec("partial sums", splits * problem.result.elements)
+
+
+def sum_of_splits(problem: Problem, splits: int, body: Loops) -> Launch:
+    operands = (partial_sums(problem, splits), problem.result)
+    return Launch(operands, Dispatch.over("sum_splits", "compute", operands), body)
+
+
+def add_splits(
+    b: Builder,
+    problem: Problem,
+    splits: int,
+    parts: Buffer,
+    at: Index,
+    lanes: int = 1,
+    count: Index = 1,
+) -> Value:
+    sums = {0: b.constant(0, lanes)}
+    with b.carrying(0, splits, sums) as split:
+        part = b.load(parts, split * problem.result.elements + at, lanes, count)
+        sums[0] = b.add(sums[0], part)
+    return sums[0]
+
+
+def allows_tf32(problem: Problem, target: Target, options: Options) -> bool:
+    asked = options.tf32_convs if isinstance(problem, ConvProblem) else options.tf32_matmuls
+    return asked and TF32 in target.matrix_types and problem.dtype == "float32"

@@ -1,1 +1,0 @@
-"""What can be tuned, its candidates, and the file that keeps the winners."""

@@ -1,0 +1,1 @@
+"""Where programs run: a file for each kind of device, which opens it, calls and clocks."""

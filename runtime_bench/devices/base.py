@@ -1,0 +1,83 @@
+"""All that the runtime knows of one kind of device."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, cast
+
+from stridewise.errors import DeviceError, FileFormatError
+from stridewise.passes.artifact import Artifact, Manifest
+from stridewise.passes.targets import GpuTarget, Target
+from stridewise.runtime_bench.devices import drivers
+from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.session import Session
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A line of `stridewise devices`: a device's name, or why its driver has none."""
+
+    uri: str
+    name: str | None
+    problem: str | None = None
+
+
+class Device(ABC):
+    """What a URI names. It need not be present."""
+
+    # What its URIs begin with, the usual one first, and the backend whose binaries it runs.
+    schemes: ClassVar[tuple[str, ...]]
+    backend: ClassVar[str]
+    # Such a device verifies and counts, and never times.
+    simulated: ClassVar[bool] = False
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    @abstractmethod
+    def name_for(self, target: Any) -> str:
+        """Raises `DeviceError` if it is absent, or cannot run the target."""
+
+    @abstractmethod
+    def open(self, artifact: Artifact) -> Session: ...
+
+    def clock(self, session: Any) -> Clock[Any]:
+        return Clock(session)
+
+    def own_target(self) -> GpuTarget | None:
+        """Where the backend cannot tell it from a name alone. Raises if the device is absent."""
+        return None
+
+    def is_emulated(self) -> bool:
+        """Then only a user who asks for it gets it."""
+        return self.simulated
+
+    def threads(self) -> int | None:
+        """Where its speed depends on how many it is given."""
+        return None
+
+    def timing_method(self, effort: str) -> str:
+        return effort
+
+    def known_fault(self, manifest: Manifest) -> str | None:
+        """Why a binary from an earlier release would give wrong results, if it would."""
+        return None
+
+    def today(self, target: Any) -> Target:
+        """A stored target, with what has been learnt of it since."""
+        return cast(Target, target)
+
+    def listed(self) -> list[DeviceInfo]:
+        try:
+            found = drivers.open_driver(self.uri).query_available_devices()
+        except (DeviceError, RuntimeError) as error:
+            reason = drivers.first_line(error).rpartition("is unavailable: ")[2]
+            return [DeviceInfo(self.uri, None, reason)]
+        listed = [DeviceInfo(f"{self.uri}://{each['path']}", each["name"]) for each in found]
+        return listed or [DeviceInfo(self.uri, None, "the driver found no device")]
+
+
+def refusal(subject: str, fault: str, rebuild: str = "OLD.swb") -> FileFormatError:
+    return FileFormatError(
+        f"{subject} holds {fault}. Rebuild it where iree-base-compiler is installed: "
+        f"stridewise compile {rebuild} --output NEW.swb"
+    )

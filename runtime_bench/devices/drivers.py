@@ -1,0 +1,129 @@
+"""IREE's drivers and devices, opened once in a process. Needs no torch."""
+
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+from iree import _runtime_libs
+
+from stridewise.errors import DeviceError
+
+THREADLESS = "local-sync"
+# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
+ANY_ACCESS = int(rt.MemoryAccess.ALL)
+
+
+def driver_of(device: str) -> str:
+    return device.partition("://")[0]
+
+
+def call_arguments(buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """What a binary's entry point takes. The arena is the last of `buffers`."""
+    arguments = rt.VmVariantList(len(buffers) + len(sizes))
+    for buffer in buffers:
+        arguments.push_ref(buffer)
+    for size in sizes:
+        arguments.push_int(size)
+    return arguments
+
+
+def first_line(error: Exception) -> str:
+    """IREE's message without its source file and call stack."""
+    return re.sub(r"^.*?\.\w+:\d+: (UNAVAILABLE; )?", "", str(error).splitlines()[0])
+
+
+@dataclass(frozen=True, eq=False)
+class OpenDevice:
+    """IREE's device closes with the last reference to this. Its buffers have to be gone by then."""
+
+    handle: Any
+
+
+class _Registry:
+    """Holds every IREE object that sessions share, so that exit can release them in order."""
+
+    def __init__(self) -> None:
+        self.instance: Any = None
+        self.drivers: dict[str, Any] = {}
+        self.devices = weakref.WeakValueDictionary[str, OpenDevice]()
+        self.kept_open: set[OpenDevice] = set()
+        # Drivers that a parent process had opened before it forked this one.
+        self.lost: set[str] = set()
+
+    def clear(self) -> None:
+        self.kept_open.clear()
+        self.drivers.clear()
+        self.instance = None
+
+
+registry = _Registry()
+
+
+def vm_instance() -> Any:
+    registry.instance = registry.instance or rt.VmInstance()
+    return registry.instance
+
+
+def lost_in_fork(device: str) -> DeviceError:
+    return DeviceError(
+        f"device {device} was in use when this process was forked, and cannot be used in it: "
+        "start processes with the spawn method"
+    )
+
+
+def open_driver(name: str) -> Any:
+    if name in registry.lost:
+        raise lost_in_fork(name)
+    if name not in registry.drivers:
+        if name not in rt.query_available_drivers():
+            raise DeviceError(f"this build of the IREE runtime has no {name} driver")
+        if name == "hip":
+            _share_hip_runtime()
+        try:
+            registry.drivers[name] = _runtime_libs._runtime.create_hal_driver(name)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"the {name} driver is unavailable: {first_line(error)}") from None
+    return registry.drivers[name]
+
+
+def _share_hip_runtime() -> None:
+    """torch may bring its own HIP runtime, and a second one would not know torch's pointers."""
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.origin:
+        library = Path(spec.origin).with_name("lib") / "libamdhip64.so"
+        if library.exists():
+            os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")
+
+
+def open_device(uri: str, keep_open: bool) -> OpenDevice:
+    driver = open_driver(driver_of(uri))
+    if not (device := registry.devices.get(uri)):
+        try:
+            has_path = bool(uri.partition("://")[2])
+            made = driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise DeviceError(f"cannot open device {uri}: {first_line(error)}") from None
+        device = registry.devices[uri] = OpenDevice(made)
+    if keep_open:
+        registry.kept_open.add(device)
+    return device
+
+
+def runtime_tool(name: str) -> str:
+    """The binary itself; its console script costs a Python start."""
+    return str(Path(_runtime_libs.__file__).parent / name)
+
+
+@functools.cache
+def absent_cpu_features() -> frozenset[str]:
+    """Features, by LLVM's names, that IREE knows of and that this processor lacks."""
+    table = subprocess.run([runtime_tool("iree-cpuinfo")], capture_output=True, text=True).stdout
+    return frozenset(re.findall(r"^(\S+)\s+0$", table, re.MULTILINE))

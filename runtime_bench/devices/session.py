@@ -1,0 +1,135 @@
+"""A binary loaded on a device."""
+
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, TypeVar
+
+import iree.runtime as rt
+import torch
+
+from stridewise.errors import DeviceError, FileFormatError
+from stridewise.passes.artifact import ENTRY_POINT, Manifest
+from stridewise.runtime_bench.devices import drivers
+from stridewise.runtime_bench.devices.borrowing import borrow
+from stridewise.runtime_bench.devices.lifetime import open_sessions
+from stridewise.runtime_bench.profiles.counters import Counters
+
+T = TypeVar("T")
+
+
+class Session(ABC):
+    """Runs one call at a time, on tensors that already have the binary's layouts."""
+
+    # Where the tensors that `run` takes must be.
+    torch_device = torch.device("cpu")
+    # Of the last call, for each of its dispatches, on a device that counts.
+    counters: Sequence[Counters | None] = ()
+    _abandoned = _closed = False
+
+    def __init__(self, manifest: Manifest, uri: str) -> None:
+        check_release(manifest.name, manifest.iree_version)
+        self.manifest, self.uri = manifest, uri
+        # A binary that serves many shapes may be given others between calls.
+        self.sizes: Sequence[int] = manifest.sizes
+        self.lock = threading.RLock()
+        open_sessions.add(self)
+
+    @abstractmethod
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Compute `outputs`, and return when they are ready."""
+
+    def reference_device(self) -> torch.device:
+        """Where torch computes what its results are checked against."""
+        return self.torch_device
+
+    def poison(self) -> None:  # noqa: B027
+        """Fill any storage of the session's own that results pass through with NaN."""
+
+    def require_open(self) -> None:
+        if self._abandoned:
+            raise drivers.lost_in_fork(self.uri)
+        if self._closed:
+            raise DeviceError("the runtime has shut down, because the interpreter is exiting")
+
+    def abandon(self) -> None:
+        """In a forked child, where it cannot work."""
+        self._abandoned, self.lock = True, threading.RLock()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class IreeSession(Session):
+    """One whose device is open in this process. As it stands, it works in torch's memory."""
+
+    def __init__(self, manifest: Manifest, uri: str, keep_device_open: bool = True) -> None:
+        super().__init__(manifest, uri)
+        self._context: Any = None
+        self._function: Any = None
+        self._arena: Any = None
+        self._arena_memory: torch.Tensor | None = None
+        self._opened: drivers.OpenDevice | None = drivers.open_device(uri, keep_device_open)
+        self._device = self._opened.handle
+
+    def _load(self, binary: bytes) -> None:
+        instance = drivers.vm_instance()
+        try:
+            module = rt.VmModule.copy_buffer(instance, binary)
+            modules = [rt.create_hal_module(instance, self._device), module]
+            self._context = rt.VmContext(instance, modules)
+            self._function = module.lookup_function(ENTRY_POINT)
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = drivers.first_line(error)
+            raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
+
+    def _borrow_arena(self) -> None:
+        nbytes = max(self.manifest.arena_bytes, 1)
+        self._arena_memory = torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+        self._arena = borrow(self._device, self._arena_memory)
+
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        self.invoke([borrow(self._device, each) for each in (*inputs, *outputs) if each.numel()])
+
+    def invoke(self, buffers: Sequence[Any]) -> None:
+        arguments = drivers.call_arguments([*buffers, self._arena], self.sizes)
+        try:
+            self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
+        except (RuntimeError, ValueError, IndexError) as error:
+            reason = drivers.first_line(error)
+            raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
+
+    def close(self) -> None:
+        """Buffers go first: one that outlives its device crashes the process."""
+        super().close()
+        self._arena = self._function = self._context = None
+        self._device = self._opened = self._arena_memory = None
+
+
+def by_dispatch(dispatches: Sequence[str], launches: Sequence[tuple[str, T]]) -> list[list[T]]:
+    """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
+    dealt: list[list[T]] = [[] for _ in dispatches]
+    turns: defaultdict[str, deque[list[T]]] = defaultdict(deque)
+    for name, samples in zip(dispatches, dealt):
+        turns[name].append(samples)
+    for name, sample in launches:
+        if waiting := turns[name]:
+            waiting[0].append(sample)
+            waiting.rotate(-1)
+    return dealt
+
+
+@functools.cache
+def check_release(name: str, iree_version: str) -> None:
+    installed = metadata.version("iree-base-runtime")
+    if iree_version.split(".")[:2] != installed.split(".")[:2]:
+        raise FileFormatError(
+            f"{name} was compiled with IREE {iree_version}, and the runtime here is {installed}. "
+            "Rebuild it: stridewise compile OLD.swb --output NEW.swb"
+        )

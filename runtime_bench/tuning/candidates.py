@@ -1,0 +1,79 @@
+"""The problems in a program, the schedules worth trying for each, and their binaries."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from stridewise.passes.artifact import Artifact, Options
+from stridewise.passes.backends.registry import backend_for
+from stridewise.passes.compiler.standalone import compile_launches
+from stridewise.passes.export.program import Program
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.launch import KernelLibrary, tensor_type
+from stridewise.passes.ir.modules import parse_module
+from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
+from stridewise.passes.ops.generator import schedule_to_text
+from stridewise.passes.ops.products.problem import Problem
+from stridewise.passes.targets import Target
+from stridewise.passes.transforms.base import Compilation
+from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
+from stridewise.passes.transforms.pipeline import run_passes, whole_pipeline
+from stridewise.runtime_bench.tuning.operands import frozen_position, sample_operands
+
+
+def problems_in(program: Program, target: Target, options: Options) -> Counter[Problem]:
+    """Each distinct one that has schedules, and how many layers it serves."""
+    module, compilation = parse_module(program.bytecode, program.name), Compilation(target, options)
+    passes = itertools.takewhile(
+        lambda step: not isinstance(step, LowerToKernels), whole_pipeline(options)
+    )
+    list(run_passes(module, list(passes), compilation))
+    with module.context:
+        ops = torch_ir.find(module.operation, *KERNEL_OPS)
+        found: list[Any] = [read_kernel_op(op).problem() for op in ops]
+    return Counter(each for each in found if compilation.backend.generator_for(each).schedule_types)
+
+
+def first_schedules(problem: Problem, target: Target, options: Options) -> list[str]:
+    """The default, then others that differ in kind, the most promising first."""
+    generator = backend_for(target, options).generator_for(problem)
+    schedules = generator.default(problem), *generator.starts(problem)
+    return list(dict.fromkeys(map(schedule_to_text, schedules)))
+
+
+def nearby_schedules(problem: Problem, target: Target, options: Options, text: str) -> list[str]:
+    generator = backend_for(target, options).generator_for(problem)
+    return list(map(schedule_to_text, generator.neighbours(problem, generator.read_schedule(text))))
+
+
+def spread_of_schedules(problem: Problem, target: Target, options: Options) -> Iterator[str]:
+    """For a search that cannot follow its results: other kinds, and the default's neighbours."""
+    first = first_schedules(problem, target, options)
+    nearby = [
+        text for text in nearby_schedules(problem, target, options, first[0]) if text not in first
+    ]
+    while first or nearby:
+        yield from (queue.pop(0) for queue in (first, first, nearby) if queue)
+
+
+def compile_candidate(problem: Problem, target: Target, options: Options, text: str) -> Artifact:
+    """The problem alone. A frozen filter is a constant in it, and so is packed at load."""
+    frozen = frozen_position(problem, target)
+    generator = backend_for(target, options).generator_for(problem)
+
+    def launch(library: KernelLibrary, operands: list[ir.Value]) -> Sequence[ir.Value]:
+        if frozen is not None:
+            spec = problem.operands[frozen]
+            memory = spec.permutation(sample_operands(problem)[frozen])
+            kind = tensor_type(spec)
+            data = memory.flatten().view(torch.uint8).numpy()
+            operands.insert(frozen, arith.constant(kind, ir.DenseElementsAttr.get(data, type=kind)))
+        return generator.lower(library, problem, generator.read_schedule(text), operands)
+
+    inputs = [spec for position, spec in enumerate(problem.operands) if position != frozen]
+    return compile_launches(problem.label, inputs, problem.result, target, launch)

@@ -1,0 +1,95 @@
+"""Finds what there is to tune in a workload, and builds its candidates for a bundle."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from stridewise.errors import StridewiseError
+from stridewise.machine import usable_workers
+from stridewise.passes.artifact import Artifact, Options
+from stridewise.passes.backends.registry import backend_for
+from stridewise.passes.compiler.tunings import key_for
+from stridewise.passes.export.exporter import export_signature
+from stridewise.passes.export.program import Program
+from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.matmul import MatmulSignature
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.tuning.candidates import (
+    compile_candidate,
+    problems_in,
+    spread_of_schedules,
+)
+from stridewise.runtime_bench.tuning.operands import frozen_position
+from stridewise.runtime_bench.tuning.tasks import BundledTask, Task
+from stridewise.workers import Pool
+
+
+def tasks_in(
+    source: Signature | Program, count: int, target: Target, options: Options
+) -> list[Task]:
+    """Of the signatures, only convolutions and matrix products have schedules."""
+    if isinstance(source, Signature) and not isinstance(source, ConvSignature | MatmulSignature):
+        return []
+    program = export_signature(source) if isinstance(source, Signature) else source
+    problems = problems_in(program, target, options)
+    weights = sum(
+        layers * problem.operands[position].nbytes
+        for problem, layers in problems.items()
+        if (position := frozen_position(problem, target)) is not None
+    )
+    return [
+        Task(
+            problem,
+            target,
+            options.without_passes(),
+            key_for(backend_for(target, options).generator_for(problem), problem),
+            program.name
+            if program.signature
+            else " ".join([problem.label, *getattr(problem, "epilogue", ())]),
+            count * layers,
+            weights,
+        )
+        for problem, layers in problems.items()
+    ]
+
+
+def build_candidate(work: tuple[Task, str]) -> Artifact | StridewiseError:
+    task, schedule = work
+    try:
+        return compile_candidate(task.problem, task.target, task.options, schedule)
+    except StridewiseError as error:
+        return error
+
+
+def bundle_candidates(
+    tasks: Sequence[Task],
+    most: int,
+    first_member: int,
+    workers: int | None,
+    progress: Callable[[int], AbstractContextManager[Callable[[str], None]]],
+    complain: Callable[[str], None],
+) -> tuple[list[BundledTask], list[Artifact]]:
+    work = [
+        (task, schedule)
+        for task in tasks
+        for schedule in itertools.islice(
+            spread_of_schedules(task.problem, task.target, task.options), most
+        )
+    ]
+    artifacts: list[Artifact] = []
+    bundled = []
+    with Pool(workers or usable_workers(len(work))) as pool, progress(len(work)) as announce:
+        results = zip(work, pool.map(build_candidate, work))
+        for task, own in itertools.groupby(results, lambda pair: pair[0][0]):
+            members: dict[str, int] = {}
+            for number, ((_, schedule), result) in enumerate(own):
+                announce(f"candidate {number + 1} for {task.label}")
+                if isinstance(result, StridewiseError):
+                    complain(f"{task.label}: candidate {number + 1} is left out: {result}")
+                elif members or not number:
+                    members[schedule] = first_member + len(artifacts)
+                    artifacts.append(result)
+            # Without the default there is nothing to race against.
+            bundled += [BundledTask(task, members)] if members else []
+    return bundled, artifacts

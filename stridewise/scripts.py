@@ -1,0 +1,43 @@
+"""Users' Python files: models and plugins."""
+
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from stridewise.errors import InvalidValueError
+from stridewise.files import check_readable
+
+
+def import_script(path: Path) -> types.ModuleType:
+    """From its source: Python's bytecode would hide an edit that was made within a second."""
+    file = path.resolve()
+    script = types.ModuleType(f"_stridewise_script_{path.stem}")
+    script.__file__, sys.modules[script.__name__] = str(file), script
+    # As when Python runs it, the file may import its neighbours.
+    if str(file.parent) not in sys.path:
+        sys.path.insert(0, str(file.parent))
+    exec(compile(file.read_bytes(), file, "exec"), vars(script))
+    return script
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For running a script. What it prints goes to standard error, since output is for results."""
+    check_readable(path)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:  # It is the user's code, which may raise anything.
+        raise InvalidValueError(located(error, str(path))) from error
+
+
+def located(error: BaseException, path: str) -> str:
+    """With the last line of that file that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [
+        f":{at.lineno}" for at in frames if Path(at.filename).resolve() == Path(path).resolve()
+    ]
+    return f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"

@@ -1,0 +1,149 @@
+"""A backend, a device and a kernel family from outside the package, which is left as it is."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+import torch
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+from support.checks import run_python
+
+import stridewise as sw
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.backends.cpu.backend import CpuBackend
+from stridewise.passes.backends.cpu.builder import cpu_loops
+from stridewise.passes.backends.registry import BACKENDS
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.launch import Launch
+from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.ops.generator import Generator
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.runtime_bench.devices import registry
+from stridewise.runtime_bench.devices.cpu import CpuDevice, CpuSession
+
+
+@dataclass(frozen=True)
+class SquareProblem:
+    operands: tuple[TensorSpec, ...]
+    result: TensorSpec
+    label, flops = "square", 1
+
+    def reference(self, x):
+        return x * x
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquareOp(KernelOp):
+    name = "toy.square"
+
+    def problem(self):
+        source, result = self.specs("x", "squares")
+        return SquareProblem((source,), result)
+
+
+@dataclass(frozen=True)
+class Shares:
+    workgroups: int
+
+
+class Squares(Generator):
+    """It writes two tensors, and takes an offset as a scalar."""
+
+    family, schedule_types = SquareProblem, (Shares,)
+
+    def default(self, problem):
+        return Shares(1)
+
+    def starts(self, problem):
+        return [Shares(2)]
+
+    def lower(self, library, problem, schedule, operands):
+        each = problem.result.elements // schedule.workgroups
+
+        def emit(b, source, copy, squares):
+            for at in b.loop(b.workgroup * each, (b.workgroup + 1) * each):
+                b.store(x := b.load(source, at), copy, at)
+                b.store(b.mul(x, b.load(source, at + b.scalars[0])), squares, at)
+
+        specs = (*problem.operands, problem.result, problem.result)
+        dispatch = Dispatch.over("square", "compute", specs, schedule=str(schedule), written=2)
+        kernel = Launch(
+            (problem, schedule), dispatch, cpu_loops(self.target, schedule.workgroups, emit)
+        )
+        return library.launch(kernel, operands, [arith.constant(ir.IndexType.get(), 0)])[1:]
+
+
+class FindSquares(sw.Pass):
+    def apply(self, module, compilation):
+        for op in sw.Op.all_in(module):
+            match op:
+                case sw.Op("aten.mul.Tensor", [a, b]) if a == b:
+                    with torch_ir.before(op.operation):
+                        op.replace_with(sw.Op(SquareOp.in_logical_order(op.value, a.value).emit()))
+
+
+class ToyBackend(CpuBackend):
+    name = spelling = "toy"
+    generators: ClassVar = [Squares, *CpuBackend.generators]
+
+    @staticmethod
+    def resolve(architecture):
+        return replace(CpuBackend.resolve(architecture), backend="toy")
+
+
+class ToyDevice(CpuDevice):
+    schemes, backend = ("toybox",), "toy"
+
+    def open(self, artifact):
+        return CpuSession(artifact, "local-sync")
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return (x * x) @ x
+
+
+X, PASSES = torch.randn(8, 8), [FindSquares(), *sw.default_passes()]
+
+
+@pytest.fixture
+def toys(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "toy", ToyBackend)
+    monkeypatch.setattr(registry, "DEVICES", [*registry.DEVICES, ToyDevice])
+
+
+@pytest.mark.usefixtures("toys", "own_cache", "workers_in_this_process")
+def test_a_toy_backend_compiles_tunes_runs_and_profiles_a_toy_family():
+    kernel = sw.tune(Model(), (X,), device="toybox", passes=PASSES, budget=20)
+    torch.testing.assert_close(kernel(X), Model()(X))
+    square, product = kernel.dispatches[0], kernel.dispatches[-1]
+    assert kernel.target.startswith("toy:")
+    assert (square.name[:7], square.tuned, product.name[:7]) == ("square_", True, "matmul_")
+    (case,) = sw.profile(kernel).cases
+    assert case.status == "ok"
+    assert all(each.median_us for each in case.kernels)
+
+
+def test_a_backend_without_the_family_says_so():
+    with pytest.raises(sw.UnsupportedError, match="has no kernel for a SquareProblem"):
+        sw.compile(Model(), (X,), passes=PASSES)
+
+
+def test_editing_a_gpu_generator_leaves_the_keys_of_cpu_tunings_alone(tmp_path):
+    shutil.copytree(Path(sw.__file__).parent, tmp_path / "stridewise")
+    code = (
+        "from stridewise.passes.backends.registry import BACKENDS\n"
+        "print(*(BACKENDS[name].generators[0].digest() for name in ('cpu', 'vulkan', 'cuda')))"
+    )
+
+    def changed_by(name):
+        before = run_python(code, cwd=tmp_path).stdout.split()
+        with (tmp_path / "stridewise" / "passes" / name).open("a") as file:
+            file.write("# edited\n")
+        return [a != b for a, b in zip(before, run_python(code, cwd=tmp_path).stdout.split())]
+
+    assert changed_by("backends/gpu/gemm.py") == [False, True, True]
+    assert changed_by("backends/cpu/microkernel.py") == [True, False, False]
