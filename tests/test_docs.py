@@ -65,6 +65,8 @@ def check_script(words):
     """It has to import, and its own parser has to take the words."""
     script, parse = ROOT / words[0], argparse.ArgumentParser.parse_args
 
+    source = script.read_text()
+
     def parse_and_leave(parser):
         parse(parser, words[1:])
         raise StopIteration
@@ -72,10 +74,10 @@ def check_script(words):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(script.parent)
         for name in PROJECT["project"]["optional-dependencies"]["benchmarks"]:
-            if not importlib.util.find_spec(name):
+            if re.search(rf"(import|from) {name}\b", source) and not importlib.util.find_spec(name):
                 patch.setitem(sys.modules, name, mock.MagicMock())
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_leave)
-        if "parse_args" not in script.read_text():
+        if "parse_args" not in source:
             assert "main" in runpy.run_path(str(script)) and not words[1:], words
             return
         with pytest.raises(StopIteration):
