@@ -1,6 +1,6 @@
 """A profile that the dashboard has open, and follows while a run adds to it."""
 
-import math
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,14 +32,13 @@ class Totals:
         costs = [cost_us(case) or 0 for case in cases]
         traced = [(t, c.copy_share) for t, c in zip(costs, cases) if c.copy_share is not None]
         traced_us = sum(cost for cost, _ in traced)
-        speeds = (case.speed_against_torch for case in cases)
-        logs = [math.log(speed) for speed in speeds if speed and speed > 0]
+        speeds = [speed for case in cases if (speed := case.speed_against_torch) and speed > 0]
         return cls(
             Counter(case.status for case in cases),
             sum(costs) or None,
             max(costs, default=0) or None,
             sum(cost * share for cost, share in traced) / traced_us if traced_us else None,
-            math.exp(sum(logs) / len(logs)) if logs else None,
+            statistics.geometric_mean(speeds) if speeds else None,
         )
 
 

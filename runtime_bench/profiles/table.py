@@ -57,12 +57,11 @@ def profile_lines(
     if kernels is None:
         kernels = count <= FEW_CASES
     ways = totals.ways
-    titles: tuple[str, ...]
-    titles = ("median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways))
     if environment.simulated:
-        titles = ("error",)
+        titles = ["error"]
         rows = [row for case in cases for row in _simulated_rows(case, kernels)]
     else:
+        titles = ["median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways)]
         rows = [row for case in cases for row in _case_rows(case, ways, kernels)]
     if rows:
         yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)

@@ -1,6 +1,5 @@
 """Changes and narrows the cases of a workload, for a sweep."""
 
-import dataclasses
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +77,7 @@ class Selection:
         changes: dict[str, Any] = {"dtype": self.dtype} if self.dtype else {}
         if self.batch and isinstance(signature, ConvSignature):
             changes["input_shape"] = (self.batch, *signature.input_shape[1:])
-        changed: Signature = dataclasses.replace(signature, **changes)
+        changed: Signature = replace(signature, **changes)
         return changed
 
 

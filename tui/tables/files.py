@@ -29,13 +29,9 @@ class FileRow:
 
 def file_rows(folder: Path) -> list[FileRow]:
     """The folder's profiles, the latest run first, and then the sample."""
-    rows = [_read(path) for path in sorted(folder.glob("*.swp")) if not _is_swap_file(path)]
+    # Vim gives its hidden swap files the same suffix.
+    rows = [_read(path) for path in sorted(folder.glob("[!.]*.swp"))]
     return [*sorted(rows, key=lambda row: row.started, reverse=True), _read(SAMPLE)]
-
-
-def _is_swap_file(path: Path) -> bool:
-    """Vim gives its hidden swap files the same suffix."""
-    return path.name.startswith(".")
 
 
 def _read(path: Path) -> FileRow:
