@@ -32,9 +32,9 @@ class Collector:
             kind = added if _PRECEDENCE[added] > _PRECEDENCE[kind] else kind
         self.workload.lines[kind] += 1
 
-    def warn(self, line: int | None, message: str) -> None:
-        """Keeps each message once, with the first line that it applies to."""
-        if message not in self._warned:
+    def warn(self, line: int | None, message: str, once: bool = True) -> None:
+        """With `once`, a message is kept only for the first line that it applies to."""
+        if not once or message not in self._warned:
             self._warned.add(message)
             self.workload.warnings.append(f"{self._origin(line)}: {message}")
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,17 @@ _COLUMN_OF = {folded(name): key for key, others in _COLUMNS.items() for name in 
 _DELIMITERS = ",;\t| "
 _PLACEHOLDERS = ("-", "na", "n/a", "#n/a", "nan", "null", "none")
 _MAX_LINES_IN_CELL = 20
+# The whole label of a row that sums up others. An underscore or a dot makes it a layer's name.
+_SUMMARY = re.compile(
+    r"""
+    (grand|overall|weighted|geo(metric)?)? [\s_-]*
+    ((sub[\s_-]?)?totals? | sums? | averages? | avg | means? | median | overall)
+    (\s*\(.* | \s*:\s.* | \s+(of|for|over|all|per)\s.*)?
+    # As spreadsheets label a group's: "Stage 1 Total".
+    | (.*\s)? (sub-?)?totals? (\s.*)?
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +89,13 @@ def read_table(lines: Iterator[Line], collector: Collector) -> None:
             cells = _split_over_lines(text, ahead, header.delimiter)
         if cells is None:
             collector.add(number, [Broken("a quote is not closed")])
+        elif label := _summary_label(header, cells):
+            message = (
+                f"the row {quoted(label)} is passed over as a total or an average; "
+                "if it is a layer, rename it"
+            )
+            collector.warn(number, message, once=False)
+            collector.add(number, ())
         else:
             collector.add(number, _row_outcomes(header, cells))
 
@@ -152,15 +171,26 @@ def _split_over_lines(start: str, ahead: deque[Line], delimiter: str) -> tuple[s
     return None
 
 
+def _summary_label(header: _Header, cells: tuple[str, ...]) -> str | None:
+    """The name, or else the first cell that is filled, if it says that the row sums up others."""
+    by_column = dict(zip(header.columns, cells))
+    first = next((cell for cell in cells if cell.strip("-")), "")
+    for label in (by_column.get("name", ""), first):
+        if _SUMMARY.fullmatch(label.strip("*:.=' ")):
+            # Sum and mean are ops too, and the rows of other ops are counted as skipped.
+            op = folded(by_column.get("op", ""))
+            if not op or op in PARSERS or "total" in label.lower():
+                return label
+    return None
+
+
 def _row_outcomes(header: _Header, cells: tuple[str, ...]) -> Sequence[Outcome]:
-    """Empty for a blank row, a rule, a total, and a note or a subtitle alone on its row."""
+    """Empty for a blank row, a rule, and a note or a subtitle alone on its row."""
     filled = [cell for cell in cells if cell.strip("-:=")]
     # One cell with many separators is more likely a row that uses the wrong one.
     if not filled or (len(filled) == 1 and sum(map(filled[0].count, ",;\t|")) < 3):
         return ()
-    outcome = _parse_row(header, cells)
-    is_total = isinstance(outcome, Broken) and folded(filled[0]) in ("total", "totals", "sum")
-    return () if is_total else [outcome]
+    return [_parse_row(header, cells)]
 
 
 @parser

@@ -17,7 +17,6 @@ SIGNATURE = ConvSignature((1, 64, 14, 14), (1024, 64, 3, 3), padding=1)
         f"Layers, by size\nsep=,\n\n{HEADER}\n,,,,,\n# note\n{ROW}\n\nTotal,64,,,,\nMade in May",
         f"# {CLEAN}",
         f"Conv\n{CLEAN}",
-        CLEAN.replace("first", "sum"),
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("64", "64.0").replace("14", "1.4E+01"),
         CLEAN.replace("1024", '"1,024"'),
@@ -32,6 +31,45 @@ SIGNATURE = ConvSignature((1, 64, 14, 14), (1024, 64, 3, 3), padding=1)
 )
 def test_tables_as_people_save_them(only, content):
     assert only(content) == SIGNATURE
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        *("Total", "TOTALS", "total:", "Subtotal", "Sub-total", "Grand Total", "grand_total"),
+        *("Sum", "Sum of layers", "Average", "avg.", "Mean:", "Geomean", "**Total**"),
+        *("Stage 1 Total", "Total (all layers)", "Mean (5 layers)"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("header", "row", "total"),
+    [
+        (HEADER, ROW, "{},1091,2176,294,11,4"),
+        ("n,c,k,h,r,pad", "1,64,1024,14,3,1", "{},1091,2176,294,11,4"),
+        ("c,k,h,r,pad,name", "64,1024,14,3,1,first", "1091,2176,294,11,4,{}"),
+        (f"op,{HEADER}", f"conv,{ROW}", ",{},1091.5,2176,294,11,4"),
+    ],
+)
+def test_each_total_is_passed_over_and_named(read, only, label, header, row, total):
+    content = "\n".join([header, row, total.format(label), row, total.format(label)])
+    assert only(content) == SIGNATURE
+    assert [warning.partition(" as a total")[0] for warning in read(content).warnings] == [
+        f"f:{line}: the row {label!r} is passed over" for line in (3, 5)
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["total_conv", "sum_1", "mean_head", "conv_total", "head.mean", "Sum:0", "avg pool"]
+)
+def test_a_layer_with_such_a_word_in_its_name_is_read(read, name):
+    workload = read(CLEAN.replace("first", name))
+    assert ([case.label for case in workload.cases], workload.warnings) == ([name], [])
+
+
+def test_sum_and_mean_as_ops_are_not_totals(read):
+    workload = read("op,name,c,k,h,r\nsum,a,2,,8,\nReduceMean,mean,2,,8,\nTotal,,4,4,16,3")
+    assert [skip.op for skip in workload.skipped] == ["sum", "reducemean"]
+    assert len(workload.warnings) == 1
 
 
 def test_every_column(read):
