@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from support.faults import crash
 
 import stridewise as sw
@@ -31,8 +32,8 @@ def jobs(count):
     return [Job(s, partial(compile_source, s, resolve_target("cpu"))) for s in signatures]
 
 
-def sweep(some, path, runner, device="a processor", **options):
-    run = Sweep(Batch(some, resolve_target("cpu"), ()), QUICK, device).run
+def sweep(some, path, runner, device="a processor", settings=QUICK, flags=(), **options):
+    run = Sweep(Batch(some, resolve_target("cpu"), flags), settings, device).run
     return run(runner, lambda total: nullcontext(print), path, **options)[0]
 
 
@@ -51,12 +52,36 @@ def test_an_interrupted_sweep_resumes_and_a_finished_one_runs_again(tmp_path):
     path, some, ran = tmp_path / "run.swp", jobs(5), []
     with pytest.raises(KeyboardInterrupt):
         sweep(some, path, pretending(ran, stop_after=2))
-    with pytest.raises(sw.InvalidValueError, match="another device"):
+    with pytest.raises(sw.InvalidValueError, match="device differs: a processor before, another"):
         sweep(some, path, pretending(ran), device="another")
     profile = sweep(some, path, pretending(ran))
     assert ran == [job.name for job in some] == [case.name for case in profile.cases]
     sweep(some, path, pretending(ran))
     assert (len(ran), len(sw.Profile.load(path).cases)) == (10, 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"settings": replace(QUICK, effort=Effort(seconds=2, rounds=1))},
+            r"\(the timing method differs: about 0 s for each way before, about 2 s [a-z ]+\)",
+        ),
+        ({"flags": ["--fast"]}, "compiler flags differs: none before, --fast after"),
+        (
+            {"settings": replace(QUICK, options=replace(QUICK.options, winograd=False))},
+            "options differs: --target cpu before, --target cpu --no-winograd after",
+        ),
+        ({}, r"\(the number of threads differs: \d+ before, 999 after\)"),
+    ],
+)
+def test_a_refusal_to_resume_says_what_differs(tmp_path, monkeypatch, change, message):
+    with pytest.raises(KeyboardInterrupt):
+        sweep(jobs(2), tmp_path / "run.swp", pretending([], stop_after=1))
+    if not change:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 999)
+    with pytest.raises(sw.InvalidValueError, match=message):
+        sweep(jobs(2), tmp_path / "run.swp", pretending([]), **change)
 
 
 def test_other_files_are_replaced_only_on_request(tmp_path):
