@@ -1,9 +1,10 @@
-"""Writing files so that a reader never sees half of one."""
+"""Writing files so that a reader never sees half of one, and two runs never share one."""
 
+import fcntl
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from stridewise.errors import InvalidValueError
@@ -11,6 +12,14 @@ from stridewise.errors import InvalidValueError
 
 def check_writable(path: Path) -> None:
     """Fail before long work, rather than after it, if its result could not be saved."""
+    check_folder(path)
+    for lock in _locks_of(path):
+        with suppress(OSError), lock.open("rb") as file:
+            _take(file.fileno(), fcntl.LOCK_SH, path)
+
+
+def check_folder(path: Path) -> None:
+    """As `check_writable`, for a caller that may itself be the `sole_writer`."""
     if path.is_dir():
         raise InvalidValueError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
@@ -28,6 +37,65 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse every other run that would write `path` during the block. Readers are not affected.
+
+    The lock is on a file beside it, since `path` gets replaced and SQLite has its own locks there.
+    It ends with its process, so the file that a killed run leaves blocks nobody.
+    """
+    check_folder(path)
+    with ExitStack() as stack:
+        try:
+            for lock in _locks_of(path):
+                stack.enter_context(_holding(lock, path))
+        except OSError as error:
+            raise InvalidValueError(f"cannot write {path}: {error.strerror}") from None
+        yield
+
+
+def _locks_of(path: Path) -> list[Path]:
+    """A link has two: resuming writes through it, and starting afresh replaces the link itself."""
+    names = {path.parent.resolve() / path.name, Path(os.path.realpath(path))}
+    return [p.with_name(f".{p.name}.lock") for p in sorted(names) if os.access(p.parent, os.W_OK)]
+
+
+@contextmanager
+def _holding(lock: Path, path: Path) -> Iterator[None]:
+    while True:
+        # NFS locks only what is open for writing, which another user's leftover may not allow.
+        mode = os.O_RDONLY if lock.exists() and not os.access(lock, os.W_OK) else os.O_RDWR
+        descriptor = os.open(lock, mode | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            _take(descriptor, fcntl.LOCK_EX, path)
+            # Otherwise its last holder removed it after we opened it, and it guards nothing.
+            if _is_at(descriptor, lock):
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):
+                        lock.unlink()
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _take(descriptor: int, kind: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InvalidValueError(
+            f"another run is writing {path}: wait for it to end, or choose another --output"
+        ) from None
 
 
 def check_readable(path: Path) -> None:

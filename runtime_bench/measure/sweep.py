@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stridewise.files import sole_writer
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Outcome, Settings
@@ -58,6 +59,7 @@ class Sweep:
         with ExitStack() as stack:
             writer = None
             if output:
+                stack.enter_context(sole_writer(output))
                 tell = self.settings.complain
                 opened = open_profile(output, environment, self._id(keys), {*keys}, overwrite, tell)
                 writer = stack.enter_context(opened)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from stridewise.databases import connect
 from stridewise.errors import StridewiseError
-from stridewise.files import check_writable, replacing
+from stridewise.files import check_folder, replacing
 from stridewise.runtime_bench.profiles import schema
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Environment
@@ -43,7 +43,7 @@ class ProfileWriter:
     def resume(cls, path: str | os.PathLike[str]) -> Self:
         """Go on with a profile. The caller checks that its workload and environment still apply."""
         reader = ProfileReader(path)
-        check_writable(reader.path)
+        check_folder(reader.path)
         return cls(reader.path, reader.environment, reader.workload_id)
 
     def __enter__(self) -> Self:
@@ -75,7 +75,7 @@ def write_profile(
     extras: Mapping[str, Any],
 ) -> None:
     """Write a whole profile, or leave what is at `path` as it was."""
-    check_writable(path)
+    check_folder(path)
     with _reporting_failure(path), replacing(path) as draft:
         with closing(connect(draft, "rwc")) as database:
             database.executescript(f"BEGIN; {schema.SCHEMA} COMMIT;")

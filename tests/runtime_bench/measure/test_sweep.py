@@ -12,6 +12,7 @@ import torch
 from support.faults import crash
 
 import stridewise as sw
+from stridewise.files import check_writable
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.signatures.reorder import ReorderSignature
@@ -82,6 +83,41 @@ def test_a_refusal_to_resume_says_what_differs(tmp_path, monkeypatch, change, me
         monkeypatch.setattr(torch, "get_num_threads", lambda: 999)
     with pytest.raises(sw.InvalidValueError, match=message):
         sweep(jobs(2), tmp_path / "run.swp", pretending([]), **change)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_second_run_on_one_output_is_refused_and_costs_the_first_nothing(tmp_path, overwrite):
+    path, link, some = tmp_path / "run.swp", tmp_path / "link.swp", jobs(3)
+    link.symlink_to(path)
+
+    def runner(some, settings, announce):
+        for done, job in enumerate(some):
+            for name in path, link:
+                with pytest.raises(sw.InvalidValueError, match="another run is writing"):
+                    sweep(some, name, pretending([]), overwrite=overwrite)
+            so_far = sw.Profile.load(path)
+            assert len(so_far.cases) == done
+            # The command line checks before it loads or probes anything.
+            for write in check_writable, so_far.save:
+                with pytest.raises(sw.InvalidValueError, match="another run is writing"):
+                    write(path)
+            yield job.case, None
+
+    sweep(some, path, runner)
+    assert len(sw.Profile.load(path).cases) == 3
+    assert set(tmp_path.iterdir()) == {path, link}
+
+
+def test_a_killed_run_does_not_block_the_next(tmp_path):
+    path = tmp_path / "run.swp"
+    script = (
+        "import pathlib, signal, sys; from stridewise.files import sole_writer\n"
+        "with sole_writer(pathlib.Path(sys.argv[1])): signal.raise_signal(signal.SIGKILL)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
+    check_writable(path)
+    assert len(sweep(jobs(2), path, pretending([])).cases) == 2
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_other_files_are_replaced_only_on_request(tmp_path):
