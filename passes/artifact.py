@@ -124,6 +124,14 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Check:
+    """Something that a call verifies of its data, and what to say if that fails."""
+
+    kind: Literal["index", "divisor"]
+    message: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Everything about a compiled program but its two large blobs."""
 
@@ -148,6 +156,13 @@ class Manifest:
     sizes: tuple[int, ...] = ()
     # By the digests of each problem and its generator, the tuned schedule there was, or None.
     tunings: Mapping[str, str | None] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def written(self) -> tuple[TensorSpec, ...]:
+        """The results, and with checks the number of one that failed, from 1."""
+        failed = TensorSpec("failed check", (1,), "int32", (0,))
+        return (*self.interface.outputs, *[failed] * bool(self.checks))
 
 
 @dataclass(frozen=True)

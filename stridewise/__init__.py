@@ -10,11 +10,13 @@ from stridewise.errors import (
     DeviceError,
     FileFormatError,
     InvalidValueError,
+    OutOfRangeError,
     PassError,
     SimulationError,
     StridewiseError,
     TooLargeError,
     UnsupportedError,
+    ZeroDivisorError,
 )
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ __all__ = [
     "LayerNormSignature",
     "MatmulSignature",
     "Op",
+    "OutOfRangeError",
     "Pass",
     "PassError",
     "Permutation",
@@ -54,6 +57,7 @@ __all__ = [
     "StridewiseError",
     "TooLargeError",
     "UnsupportedError",
+    "ZeroDivisorError",
     "compile",
     "default_passes",
     "export",

@@ -29,6 +29,14 @@ class SimulationError(StridewiseError):
     """A simulated kernel did what a card may get wrong, or what the simulator does not know."""
 
 
+class OutOfRangeError(StridewiseError, IndexError, RuntimeError):
+    """A call was given an index that its tensor does not have. torch raises either base."""
+
+
+class ZeroDivisorError(StridewiseError, ZeroDivisionError, RuntimeError):
+    """A call divided an integer by zero."""
+
+
 class TooLargeError(StridewiseError, ValueError):
     """The tensors do not fit in memory."""
 

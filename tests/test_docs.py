@@ -13,6 +13,7 @@ import sqlite3
 import subprocess
 import sys
 import tomllib
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest import mock
 
@@ -75,7 +76,7 @@ def check_script(words):
         patch.syspath_prepend(script.parent)
         for name in PROJECT["project"]["optional-dependencies"]["benchmarks"]:
             if re.search(rf"(import|from) {name}\b", source) and not importlib.util.find_spec(name):
-                patch.setitem(sys.modules, name, mock.MagicMock())
+                patch.setitem(sys.modules, name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_leave)
         if "parse_args" not in source:
             assert "main" in runpy.run_path(str(script)) and not words[1:], words

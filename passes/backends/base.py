@@ -50,6 +50,8 @@ class Backend(ABC, Generic[T]):
     spelling: ClassVar[str]
     # A problem goes to the first that serves it.
     generators: ClassVar[list[type[Generator[Any, Any]]]]
+    # The tensors that IREE's runtime binds to one kernel.
+    most_bindings: ClassVar[int] = 32
     # Whether `read_code` finds resources, for the static report.
     reports_resources: ClassVar[bool] = False
     # Mend IREE's own kernels, after the phases of iree-compile that they are named by.

@@ -28,7 +28,13 @@ _LASTING_BYTECODE = 4
 def compile_program(
     program: Program, target: Target, options: Options, dump: Path | None = None
 ) -> Artifact:
-    identity = (program.bytecode, program.name, program.interface, program.signature)
+    identity = (
+        program.bytecode,
+        program.name,
+        program.interface,
+        program.signature,
+        program.traced,
+    )
     return compile_identified(identity, lambda: program, target, options, dump)
 
 

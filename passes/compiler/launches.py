@@ -9,8 +9,8 @@ from iree.compiler import ir
 from stridewise.errors import CompileError
 from stridewise.passes.artifact import Dispatch, Interface, Listing
 from stridewise.passes.compiler.stock_kernels import read_stock_kernel
-from stridewise.passes.export.locations import origin_of
 from stridewise.passes.ir.executables import constant_of, entry_of
+from stridewise.passes.ir.locations import origin_of
 from stridewise.passes.ir.modules import descendants
 
 _ARENA_SIZE = "iree.abi.transients.size.constant"
@@ -33,6 +33,16 @@ def check_assertions(module: ir.Module) -> None:
         if constant_of(op.operands[0]) == 0:
             where = " at ".join(filter(None, origin_of(op.location))) or "an op"
             raise CompileError(f"IREE cannot lower {where}: {op.attributes['msg'].value}")
+
+
+def check_bindings(module: ir.Module, most: int) -> None:
+    """IREE compiles a kernel with more than its own runtime loads."""
+    for op in descendants(module.operation, "stream.cmd.dispatch"):
+        if (count := len(op.opview.resources)) > most:
+            where = " at ".join(filter(None, origin_of(op.location))) or "an op"
+            raise CompileError(
+                f"the kernel for {where} takes {count} tensors, and at most {most} can be bound"
+            )
 
 
 def launches_of(

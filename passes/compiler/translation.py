@@ -1,7 +1,9 @@
 """What our passes left, through iree-compile, with stops to read and amend it."""
 
 import tempfile
+import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,22 +17,24 @@ from stridewise.passes.backends.base import Code
 from stridewise.passes.compiler.alignment import align_bindings
 from stridewise.passes.compiler.borrowing import protect_arguments
 from stridewise.passes.compiler.child import iree_version, run_compiler
-from stridewise.passes.compiler.launches import arena_bytes_of, check_assertions, launches_of
+from stridewise.passes.compiler.launches import (
+    arena_bytes_of,
+    check_assertions,
+    check_bindings,
+    launches_of,
+)
 from stridewise.passes.compiler.listings import abridged, read_sources, write_dump
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.launch import described_kernels, has_structured_kernels
-from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
+from stridewise.passes.ir.locations import origin_of
+from stridewise.passes.ir.modules import checks_in, children, descendants, parse_module, to_bytecode
+from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.transforms.base import Compilation
 
 # Between code generation and serialization.
 _HALFWAY = "executable-targets"
-_LOWERED_WRONGLY = {
-    "aten._embedding_bag": "ignores the weights of samples",
-    "aten.logcumsumexp": "overflows",
-    "aten._logcumsumexp": "overflows",
-}
 _COMPUTING = ("torch.aten.", "torch.operator", "torch.prims.", "linalg.")
 
 
@@ -45,11 +49,8 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
     (program, module, stages, source), backend = lowered, compilation.backend
     hosts = [op for op in children(module.operation) if op.name != "stream.executable"]
     ops = [*hosts, *(op for host in hosts for op in descendants(host))]
-    for name in map(torch_ir.name_of, ops):
-        if fault := next(
-            (text for op, text in _LOWERED_WRONGLY.items() if name.startswith(op)), None
-        ):
-            raise UnsupportedError(f"IREE's {name} {fault}")
+    if not compilation.options.stock:
+        _require_known(filter(_computes, ops), program.traced)
     # Halfway, weights sit inside attributes that bytecode holds as text, which loses their data.
     as_text = any(map(_holds_weights, ops))
     left_to_iree = any(map(_computes, ops)) or has_structured_kernels(module.operation)
@@ -57,7 +58,7 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
     # torch's ops, while our own kernels are verified as they go in, and again halfway.
     flags = [*backend.flags(), *["--verify=false"] * (not left_to_iree)]
     ours = described_kernels(module.operation, compilation.target)
-    given, resuming = to_bytecode(module), list[str]()
+    checks, given, resuming = checks_in(module.operation), to_bytecode(module), list[str]()
 
     def advance(to: str, *more: str) -> ir.Module:
         form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
@@ -72,6 +73,7 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
         dumps = Path(folder)
         module = advance(_HALFWAY, f"--iree-hal-dump-executable-sources-to={dumps}")
         check_assertions(module)
+        check_bindings(module, backend.most_bindings)
         protect_arguments(module)
         align_bindings(module)
         sources = read_sources(dumps)
@@ -109,8 +111,21 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
         signature=program.signature,
         intermediate_bytes=intermediate_bytes,
         tunings=compilation.tunings,
+        checks=checks,
     )
     return Artifact(manifest, binary, source)
+
+
+def _require_known(ops: Iterable[ir.Operation], refuse: bool) -> None:
+    for op in (op for op in ops if op.name.startswith("torch.")):
+        dtypes = {
+            torch_ir.dtype_of(v) for v in (*op.operands, *op.results) if torch_ir.is_tensor(v)
+        }
+        if reason := why_unknown(name := torch_ir.name_of(op), dtypes, lowered=True):
+            subject = " at ".join(filter(None, (name, origin_of(op.location)[1])))
+            if refuse:
+                raise UnsupportedError(f"{subject} cannot be compiled: {reason}")
+            warnings.warn(f"{subject} is left to IREE, though {reason}", stacklevel=1)
 
 
 def _holds_weights(op: ir.Operation) -> bool:

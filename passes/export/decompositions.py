@@ -10,28 +10,24 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 
 from stridewise.passes.export.attention import attention, attention_backward
+from stridewise.passes.export.rewrites import REWRITES, unpooled
+from stridewise.passes.ops.known import is_ours
 from stridewise.passes.ops.pooling import MOST_TAPS
 
 aten = torch.ops.aten
 
-# Our passes fuse these whole.
-_KEPT = (
-    aten.hardswish.default,
-    aten.silu.default,
-    aten._native_batch_norm_legit_no_training.default,
-)
-# IREE cannot lower these.
-_ALSO_DECOMPOSED = (
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten.adaptive_max_pool2d,
-    aten.grid_sampler_2d,
-    aten.native_batch_norm,
-    aten.native_batch_norm_backward,
-    aten.native_group_norm_backward,
-    aten.native_layer_norm_backward,
-    aten.upsample_bilinear2d.default,
-)
+# torch's own rewrites of these give ops that are known, beyond those of its core set.
+_ALSO_DECOMPOSED = [
+    getattr(aten, name)
+    for name in """
+    _euclidean_dist _native_batch_norm_legit addmv amin aminmax angle bucketize diag_embed dist frexp
+    grid_sampler_2d hypot isneginf isposinf linalg_cross linalg_vector_norm logaddexp logaddexp2 logit
+    max_pool2d_with_indices_backward native_batch_norm nextafter norm reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d sinc std std_mean upsample_bicubic2d
+    upsample_linear1d upsample_trilinear3d var var_mean xlogy
+    """.split()  # noqa: SIM905
+]
+_BILINEAR = aten.upsample_bilinear2d
 _NEAREST = (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 
 _library = torch.library.Library("stridewise", "DEF")
@@ -56,7 +52,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
-    table |= get_decompositions(_ALSO_DECOMPOSED)
+    table |= get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
+    table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
+    table |= REWRITES
     # It does not legalize, and unbatched convolutions decompose into it.
     table[aten.squeeze.dims] = _squeeze_as_view
     # torch's takes a remainder, which IREE cannot lower.
@@ -64,15 +62,14 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table[aten._scaled_dot_product_flash_attention_for_cpu.default] = attention
     table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = attention_backward
     table[aten.max_pool2d_with_indices_backward.default] = _pool_backward_without_indices
-    # IREE's variance is in f64, which is slow on a CPU and absent from many GPUs.
-    table[aten.var_mean.correction] = _variance_and_mean
-    table[aten.var.correction] = lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0]
     for op, gather in get_decompositions(_NEAREST).items():
         table[op] = functools.partial(_nearest_as_gather, gather)
-    # IREE never finishes these for a tensor with no axes.
-    for op in aten._softmax.default, aten._log_softmax.default:
-        table[op] = functools.partial(_scalar_as_vector, op)
-    return {op: rewrite for op, rewrite in table.items() if op not in _KEPT}
+    return table
+
+
+def _is_ours(op: Any) -> bool:
+    """One that torch defines by other ops never reaches a backend, and export must not keep it."""
+    return is_ours(str(op).removesuffix(".default")) and not op._can_decompose()
 
 
 def _nearest_as_gather(
@@ -82,10 +79,6 @@ def _nearest_as_gather(
     ratios = factors or [new / old for new, old in zip(size or (), x.shape[2:])]
     whole = x.dim() == 4 and all(ratio % 1 == 0 for ratio in ratios)
     return NotImplemented if whole else gather(x, size, factors)
-
-
-def _scalar_as_vector(op: Callable[..., Tensor], x: Tensor, *args: object) -> Any:
-    return NotImplemented if x.dim() else op(x.view(1), *args).view(())
 
 
 def _squeeze_as_view(tensor: Tensor, dims: Sequence[int]) -> Tensor:
@@ -103,23 +96,6 @@ def _roll_as_slices(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) 
     return torch.cat([x])
 
 
-def _variance_and_mean(
-    x: Tensor,
-    dim: list[int] | None = None,
-    *,
-    correction: float | None = None,
-    keepdim: bool = False,
-) -> tuple[Tensor, Tensor]:
-    axes = dim if dim and x.dim() else list(range(x.dim()))
-    count = math.prod(x.shape[axis] for axis in axes)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = wide.sum(axes, keepdim=True) / count
-    centred = wide - mean
-    squares = (centred.conj() * centred).sum(axes, keepdim=keepdim).real
-    variance = squares / torch.sym_max(count - (1 if correction is None else correction), 0)
-    return variance.to(x.dtype.to_real()), mean.view(variance.shape).to(x.dtype)
-
-
 def _pool_backward_without_indices(
     dy: Tensor,
     x: Tensor,
@@ -127,7 +103,8 @@ def _pool_backward_without_indices(
     stride: list[int],
     padding: list[int],
     dilation: list[int],
-    *_: object,
+    ceil_mode: bool,
+    indices: Tensor,
 ) -> Any:
     """Finding each maximum again is cheaper than writing and keeping 64-bit indices."""
     size, stride, padding, dilation = (
@@ -135,5 +112,5 @@ def _pool_backward_without_indices(
     )
     reach = math.prod((taps - 1) * spacing + 1 for taps, spacing in zip(size, dilation))
     if x.dim() != 4 or x.dtype == torch.float64 or reach > MOST_TAPS:
-        return NotImplemented
+        return unpooled(2, dy, x, indices)
     return torch.ops.stridewise.max_pool_backward(dy, x, size, stride, padding, dilation)

@@ -12,10 +12,10 @@ from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import check_pure, keep_tensors
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.importing import import_function
-from stridewise.passes.export.locations import label_nodes
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.program import Program
 from stridewise.passes.export.strided import storage_decompositions
+from stridewise.passes.ir.locations import label_nodes
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 
@@ -42,7 +42,9 @@ def export_module(
     check_pure(exported)
     interface = keep_tensors(exported)
     bytecode = _import(exported, interface)
-    return Program(type(module).__name__, interface, bytecode, model=Model(module, args, kwargs))
+    return Program(
+        type(module).__name__, interface, bytecode, model=Model(module, args, kwargs), traced=True
+    )
 
 
 def _unshared(example: Any) -> Any:

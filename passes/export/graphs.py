@@ -9,8 +9,8 @@ from torch import fx
 
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.importing import import_function
-from stridewise.passes.export.locations import label_nodes
 from stridewise.passes.export.program import Program
+from stridewise.passes.ir.locations import label_nodes
 from stridewise.passes.signatures.tensors import spec_of
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def export_nodes(
     )
     graph = _extract(nodes, inputs, outputs)
     bytecode = import_function(lambda importer: importer.import_stateless_graph(graph), interface)
-    return Program(name, interface, bytecode)
+    return Program(name, interface, bytecode, traced=True)
 
 
 def source_of(node: fx.Node) -> str | None:

@@ -17,7 +17,7 @@ from stridewise.passes.artifact import ENTRY_POINT, Interface
 from stridewise.passes.export.exporter import export_module
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode
+from stridewise.passes.ir.modules import checks_in, graph_of, parse_module, to_bytecode
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.scripts import blaming, import_script
 
@@ -79,9 +79,10 @@ def _read_mlir(path: Path) -> Program:
             )
         (function,) = functions
         function.attributes["sym_name"] = ir.StringAttr.get(ENTRY_POINT, module.context)
+    results = list(torch_ir.terminator_of(function).operands)
     interface = Interface(
         _specs(path, "input", list(torch_ir.body_of(function).arguments)),
-        _specs(path, "output", list(torch_ir.terminator_of(function).operands)),
+        _specs(path, "output", results[:-1] if checks_in(module.operation) else results),
     )
     if not interface.outputs:
         raise InvalidValueError(f"the function in {path} returns no tensor")

@@ -20,6 +20,8 @@ class Program:
     # What to verify it against: the module that it came from, or what its bundle stored.
     model: Model | None = field(default=None, repr=False, compare=False)
     reference: bytes | None = field(default=None, repr=False)
+    # MLIR that was read from a file may hold ops that tracing never gives. They get a warning.
+    traced: bool = False
 
     @property
     def mlir(self) -> str:

@@ -15,12 +15,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref, scf, vector
 
 from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
+from stridewise.passes.ir.torch_ir import GENERATED_TYPES
 
 K = TypeVar("K")
 
 # bfloat16 is stored as bits, because not every backend has the type.
 STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16"}
-STORAGE_TYPES |= {f"int{bits}": f"i{bits}" for bits in (16, 32, 64)}
+STORAGE_TYPES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
+STORAGE_TYPES |= {"float64": "f64", "uint8": "i8", "bool": "i8"}
 
 
 class Value(ir.Value):  # type: ignore[misc]
@@ -175,9 +177,9 @@ class Builder(IndexMath):
         elif count is None or count == lanes:
             raw = vector.load(stored, *where)
         else:
-            zero = 0 if buffer.dtype == "bfloat16" else 0.0
+            zero = 0.0 if buffer.dtype.startswith("float") else 0
             raw = vector.maskedload(
-                stored, *where, self._mask(count, lanes), self.splat(stored, zero)
+                stored, *where, self.mask(count, lanes), self.splat(stored, zero)
             )
         return self.widen(Value(raw), buffer.dtype)
 
@@ -197,9 +199,9 @@ class Builder(IndexMath):
         elif count is None or count == lanes:
             vector.store(raw, *where)
         else:
-            vector.maskedstore(*where, self._mask(count, lanes), raw)
+            vector.maskedstore(*where, self.mask(count, lanes), raw)
 
-    def _mask(self, count: Index, lanes: int) -> ir.Value:
+    def mask(self, count: Index, lanes: int) -> ir.Value:
         kind = self._shaped(ir.IntegerType.get_signless(1), lanes)
         return self.once(
             ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
@@ -217,6 +219,8 @@ class Builder(IndexMath):
 
     def _narrow(self, value: Value, dtype: str) -> Value:
         stored = self._shaped(ir.Type.parse(STORAGE_TYPES[dtype]), value.lanes)
+        if dtype not in GENERATED_TYPES and value.type == stored:
+            return value
         if dtype == "bfloat16":
             return Value(arith.trunci(stored, self._floats(self._round_to_high_half, value)))
         return self._floats(lambda x: arith.truncf(stored, x) if dtype == "float16" else x, value)

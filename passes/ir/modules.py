@@ -7,9 +7,10 @@ from typing import Any
 from iree.compiler import ir
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.passes.artifact import ENTRY_POINT, Check
+from stridewise.serialization import from_json
 
-WRAPPED = "graph"
+WRAPPED, CHECKS = "graph", "stridewise.checks"
 
 
 def parse_module(source: str | bytes, origin: str = "the program") -> ir.Module:
@@ -52,6 +53,12 @@ def graph_of(module: ir.Operation) -> ir.Operation | None:
     symbols = ir.SymbolTable(module)
     found = (symbols[name].operation for name in (ENTRY_POINT, WRAPPED) if name in symbols)
     return next((op for op in found if op.name == "func.func" and len(op.regions[0].blocks)), None)
+
+
+def checks_in(module: ir.Operation) -> tuple[Check, ...]:
+    """If there are any, the graph's last result says which failed."""
+    found = from_attribute(module.attributes[CHECKS]) if CHECKS in module.attributes else ()
+    return from_json(tuple[Check, ...], found)
 
 
 def declare_entry(arguments: Sequence[ir.Type], results: Sequence[ir.Type]) -> ir.Block:

@@ -7,7 +7,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.ir.modules import children, to_attribute
+from stridewise.passes.ir.modules import children, descendants, to_attribute
 from stridewise.passes.signatures.permutation import Permutation
 
 ELEMENT_TYPES = {
@@ -25,8 +25,8 @@ ELEMENT_TYPES = {
 LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
 
 GENERATED_TYPES = ("float32", "float16", "bfloat16")
-# torch's own numbers for the types that we convert to.
-_SCALAR_TYPES = {"float16": 5, "float32": 6, "float64": 7, "bfloat16": 15}
+# torch's own numbers for those types.
+_SCALAR_TYPES = dict(zip(ELEMENT_TYPES, (11, 0, 1, 2, 3, 4, 5, 15, 6, 7)))
 # In a graph of values, these change nothing if they keep the shape.
 _ALIASES = (
     "aten.clone",
@@ -73,9 +73,12 @@ def with_shape(value: ir.Value, shape: Sequence[int]) -> ir.Type:
     return tensor_type(shape, dtype_of(value))
 
 
+def element_type(dtype: str) -> ir.Type:
+    return ir.Type.parse(ELEMENT_TYPES[dtype].removeprefix("s").removeprefix("u"))
+
+
 def builtin_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    element = ELEMENT_TYPES[dtype].removeprefix("s").removeprefix("u")
-    return ir.RankedTensorType.get(list(shape), ir.Type.parse(element))
+    return ir.RankedTensorType.get(list(shape), element_type(dtype))
 
 
 def functions(module: ir.Operation) -> list[ir.Operation]:
@@ -136,9 +139,18 @@ def constant_of(value: ir.Value) -> Any:
         return [constant_of(item) for item in op.operands]
     if op := producer(value, "constant.int", "constant.float", "constant.bool", "constant.str"):
         return op.attributes["value"].value
-    if producer(value, "constant.none"):
+    if producer(value, "constant.none", "constant.device"):
         return None
     raise NotConstantError
+
+
+def tensor_or_constant(value: ir.Value) -> Any:
+    """The same for each item of a list. A number that the importer wrapped is a number again."""
+    if op := producer(value, LIST):
+        return list(map(tensor_or_constant, op.operands))
+    if op := producer(value, "prim.NumToTensor.Scalar", "derefine"):
+        return tensor_or_constant(op.operands[0])
+    return value if is_tensor(value) else constant_of(value)
 
 
 def is_none(value: ir.Value) -> bool:
@@ -250,5 +262,14 @@ def erase_dead_ops(module: ir.Operation) -> None:
     """Exported graphs are functional, so a torch op whose results go unused does nothing."""
     for op in reversed(operations(module)):
         unused = len(op.results) > 0 and not any(any(result.uses) for result in op.results)
-        if unused and op.name.startswith("torch"):
+        if unused and op.name.startswith(("torch", "linalg.", "tensor.")):
             op.erase()
+
+
+def depending_on_arguments(module: ir.Operation) -> set[ir.Value]:
+    """IREE computes the others once, when the program loads."""
+    found = {value for function in functions(module) for value in body_of(function).arguments}
+    for op in operations(module):
+        if any(value in found for inner in (op, *descendants(op)) for value in inner.operands):
+            found.update(op.results)
+    return found

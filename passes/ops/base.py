@@ -30,6 +30,8 @@ class KernelOp(ABC):
     # Whether its kernels favour channels-last, and what they lose otherwise, as a share of a copy.
     spatial: ClassVar[bool] = False
     layout_vote: ClassVar[float] = 0.001
+    # Such an op has no `layouts`: like torch's elementwise ones, it is restated in another order.
+    has_one_order: ClassVar[bool] = False
 
     operands: tuple[ir.Value, ...]
     layouts: tuple[Permutation, ...]

@@ -8,7 +8,7 @@ from iree.compiler.dialects import arith, linalg, tensor
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.transforms.base import Compilation, Pass
 
-_IN_PLACE = re.compile(r"aten\._?(\w*scatter|\w*index_put|index_add|index_copy|\w*sort|topk)")
+_IN_PLACE = re.compile(r"aten\._?(\w*scatter|\w*index_put|index_add|index_copy)")
 _VIEWS = ("aten.slice.Tensor", "aten.select.int", "aten.view", "aten.permute")
 _TAKE_ONLY_A_SHAPE = ("aten.copy", "aten.full_like")
 

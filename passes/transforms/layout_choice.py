@@ -35,7 +35,7 @@ class _Ballot:
         name = torch_ir.name_of(op)
         if order := torch_ir.reordering(op):
             self._link(op.operands[0], op.result, order.inverse())
-        elif name in KERNEL_OPS:
+        elif layout_rules.has_layouts(op):
             self._consider_kernel(op, KERNEL_OPS[name])
         elif layout_rules.takes_any_order(op):
             rank = layout_rules.rank_of(op)

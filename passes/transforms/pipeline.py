@@ -7,6 +7,7 @@ from iree.compiler import ir
 
 from stridewise.errors import CompileError, InvalidValueError
 from stridewise.passes.artifact import Options
+from stridewise.passes.transforms.add_checks import AddChecks
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
@@ -15,11 +16,17 @@ from stridewise.passes.transforms.fold_pad import FoldPad
 from stridewise.passes.transforms.foreign import MlirPass, apply_foreign, plugin_passes
 from stridewise.passes.transforms.fuse_attention import FuseAttention
 from stridewise.passes.transforms.fuse_epilogues import FuseEpilogues
+from stridewise.passes.transforms.fuse_folds import FuseFolds
+from stridewise.passes.transforms.lower_elementwise import LowerElementwise
+from stridewise.passes.transforms.lower_indexing import LowerIndexing
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
 from stridewise.passes.transforms.normalize_matmuls import NormalizeMatmuls
+from stridewise.passes.transforms.normalize_norms import LeaveFoldsToIree, NormalizeNorms
 from stridewise.passes.transforms.normalize_pools import NormalizePools
+from stridewise.passes.transforms.normalize_reductions import NormalizeReductions
 from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
+from stridewise.passes.transforms.normalize_windows import NormalizeWindows
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
 
 PIPELINE: tuple[Pass, ...] = (
@@ -28,26 +35,44 @@ PIPELINE: tuple[Pass, ...] = (
     NormalizeMatmuls(),
     NormalizePools(),
     NormalizeResizes(),
+    NormalizeWindows(),
+    NormalizeNorms(),
+    NormalizeReductions(),
+    AddChecks(),
     FoldPad(),
     FoldBatchNorm(),
     PropagatePermutations(),
     # Again, for the pads that a permute stood behind.
     FoldPad(),
     FuseEpilogues(),
+    FuseFolds(),
     CopyBeforeUpdates(),
+    LowerIndexing(),
+    LowerElementwise(),
     ExternalizeBuffers(),
     LowerToKernels(),
 )
-# IREE cannot lower the batch norm that torch exports.
+# IREE cannot lower most of the norms that torch exports.
 STOCK_PIPELINE: tuple[Pass, ...] = (
     FoldBatchNorm(),
+    NormalizeNorms(),
+    LeaveFoldsToIree(),
     CopyBeforeUpdates(),
     ExternalizeBuffers(),
 )
 
 
-# IREE can take nothing that has not been through these. Each leaves alone what already has.
-_NEEDED = (CopyBeforeUpdates(), ExternalizeBuffers(), LowerToKernels())
+# A program is right without these. Each of the others leaves alone what has been through it.
+_FOR_SPEED = (
+    NormalizeConvs,
+    FuseAttention,
+    NormalizeMatmuls,
+    NormalizePools,
+    FoldPad,
+    PropagatePermutations,
+    FuseEpilogues,
+    FuseFolds,
+)
 
 
 def default_passes() -> list[Pass]:
@@ -56,7 +81,7 @@ def default_passes() -> list[Pass]:
 
 
 def is_ours(step: Pass) -> bool:
-    return type(step) in map(type, PIPELINE)
+    return type(step) in map(type, (*PIPELINE, *STOCK_PIPELINE))
 
 
 def chosen_passes(options: Options) -> list[Pass]:
@@ -80,7 +105,14 @@ def whole_pipeline(options: Options) -> list[Pass]:
     if options.stock:
         return list(STOCK_PIPELINE)
     chosen = chosen_passes(options)
-    return [*chosen, *(step for step in _NEEDED if type(step) not in map(type, chosen))]
+    # One that is missing goes in front of the next that is there, or else last.
+    place = len(chosen)
+    for step in reversed([each for each in PIPELINE if not isinstance(each, _FOR_SPEED)]):
+        if type(step) in (kinds := list(map(type, chosen))):
+            place = min(place, kinds.index(type(step)))
+        else:
+            chosen.insert(place, step)
+    return chosen
 
 
 def run_passes(

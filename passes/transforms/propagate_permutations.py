@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
+from stridewise.passes.ops.base import read_kernel_op
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import layout_rules
 from stridewise.passes.transforms.base import Compilation, Pass
@@ -42,7 +42,7 @@ class _Rewriter:
         if order := torch_ir.reordering(op):
             source = self._find(op.operands[0])
             self._stored[op.result] = _Stored(source.value, source.layout * order.inverse())
-        elif torch_ir.name_of(op) in KERNEL_OPS:
+        elif layout_rules.has_layouts(op):
             self._absorb(op)
         elif layout_rules.takes_any_order(op):
             self._restate(op)
@@ -69,15 +69,10 @@ class _Rewriter:
         self._stored[op.result] = _Stored(result, layout)
 
     def _restate(self, op: ir.Operation) -> None:
-        tensors, rank = layout_rules.tensor_operands(op), layout_rules.rank_of(op)
-        if len(torch_ir.shape_of(op.results[0])) == rank:
-            layout = self._layout_for(op.results[0])
-        else:
-            layout = self._find(tensors[0]).layout
-        results, order = layout_rules.restate(
-            op, layout, [self._in_order(v, layout) for v in tensors]
-        )
-        self._stored |= {old: _Stored(new, order) for old, new in zip(op.results, results)}
+        layout = self._layout_for(op.results[0])
+        tensors = [self._in_order(value, layout) for value in layout_rules.tensor_operands(op)]
+        results = layout_rules.restate(op, layout, tensors)
+        self._stored |= {old: _Stored(new, layout) for old, new in zip(op.results, results)}
 
     def _in_order(self, value: ir.Value, wanted: Permutation) -> ir.Value:
         """A tensor of a lower rank gains leading axes, as in broadcasting."""

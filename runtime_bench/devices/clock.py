@@ -73,4 +73,4 @@ class Clock(Generic[S]):
     @cached_property
     def _outputs(self) -> list[torch.Tensor]:
         """Shared by bound calls, as torch's allocator would give them all the same block."""
-        return [empty(spec, self.session.torch_device) for spec in self.manifest.interface.outputs]
+        return [empty(spec, self.session.torch_device) for spec in self.manifest.written]

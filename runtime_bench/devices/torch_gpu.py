@@ -134,7 +134,7 @@ class TorchGpuClock(GpuClock[TorchGpuSession]):
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
         there = [(self.resident(at, tensor), tensor.cpu()) for at, tensor in enumerate(inputs)]
-        moves = [*there, *zip(map(empty, self.manifest.interface.outputs), self._outputs)]
+        moves = [*there, *zip(map(empty, self.manifest.written), self._outputs)]
 
         def call() -> None:
             for destination, source in moves:

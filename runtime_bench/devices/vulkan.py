@@ -76,13 +76,13 @@ class VulkanSession(GpuSession):
         manifest = artifact.manifest
         self._held: weakref.WeakSet[_Buffers] = weakref.WeakSet()
         _check_size("the intermediates", manifest.arena_bytes, gpu)
-        for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
+        for spec in (*manifest.interface.inputs, *manifest.written):
             _check_size(repr(spec.name), spec.nbytes, gpu)
         super().__init__(manifest, gpu)
         self.binary = artifact.binary
         self._load(artifact.binary)
         self._arena = self._allocate(_ON_DEVICE, [manifest.arena_bytes])[0]
-        inputs, outputs = manifest.interface.inputs, manifest.interface.outputs
+        inputs, outputs = manifest.interface.inputs, manifest.written
         self._sizes: list[int] = []
         self._fit([spec.nbytes for spec in inputs], [spec.nbytes for spec in outputs])
 
@@ -199,7 +199,7 @@ class VulkanClock(GpuClock[VulkanSession]):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         session, manifest = self.session, self.manifest
         contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
-        sizes = [*(s.nbytes for s in manifest.interface.outputs if s.nbytes), manifest.arena_bytes]
+        sizes = [*(s.nbytes for s in manifest.written if s.nbytes), manifest.arena_bytes]
         try:
             launches = trace_launches(
                 session.binary, session.uri, contents, sizes, session.sizes, calls

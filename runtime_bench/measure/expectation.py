@@ -1,18 +1,25 @@
 """Inputs, and the results that any way of computing a case must give for them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from stridewise.errors import UnsupportedError
 from stridewise.passes.archive import contents
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import unpack_reference
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import empty
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.tensors import empty, torch_dtype
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, Verdict, poisoned, verify
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
+
+# The second is for results that the first would take out of their type's range.
+_SCALES = (10, 0.01)
+_BEHIND_TORCH = 10
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Expectation:
     results: Sequence[torch.Tensor]
     # A long chain of ops may be further from float64 than its dtype alone would allow.
     least_tolerance: float = 0
+    # What gave the results, and can give others.
+    subject: Signature | Model | None = None
 
     def judge(self, results: Sequence[torch.Tensor], tf32: bool = False) -> Verdict:
         return verify(results, self.results, self.least_tolerance, tf32)
@@ -33,14 +42,56 @@ class Expectation:
         return self.judge(kernel.run(self.inputs, outputs), uses_tf32(kernel.artifact))
 
 
+def thorough_verdict(kernel: Kernel, expected: Expectation) -> Verdict:
+    """Zero-mean inputs hide sums that stall, overflow or cancel, so it tries others too.
+
+    Those may suit a model badly. They count only where torch's own result does much better.
+    """
+    verdict, subject = expected.check(kernel), expected.subject
+    first = next((tensor for tensor in expected.inputs if tensor.is_floating_point()), None)
+    if verdict.fault or not subject or first is None or getattr(subject, "shares_binary", False):
+        return verdict
+    for scale in _SCALES:
+        inputs = [
+            (t + 1) * scale if t.is_floating_point() and t.shape == first.shape else t
+            for t in expected.inputs
+        ]
+        try:
+            moved = computed_expectation(kernel, subject, kernel.placed(inputs))
+        except UnsupportedError:
+            continue
+        if all(map(_fits, moved.results, kernel.artifact.manifest.interface.outputs)):
+            other = moved.check(kernel)
+            if other.fault and not (
+                isinstance(subject, Model) and _torch_is_as_far(subject, moved, other)
+            ):
+                return Verdict(
+                    other.error, f"on inputs with a mean and a spread of {scale:g}, {other.fault}"
+                )
+            break
+    return verdict
+
+
+def _fits(result: torch.Tensor, spec: TensorSpec) -> bool:
+    if not (result.is_floating_point() and result.numel()):
+        return True
+    return bool(result.abs().max() < torch.finfo(torch_dtype(spec.dtype)).max / 2)
+
+
+def _torch_is_as_far(model: Model, expected: Expectation, ours: Verdict) -> bool:
+    with torch.no_grad():
+        theirs = expected.judge(model.module().cpu()(*(tensor.cpu() for tensor in expected.inputs)))
+    return bool(theirs.fault) or (ours.error or math.inf) < _BEHIND_TORCH * (theirs.error or 0)
+
+
 def computed_expectation(
     kernel: Kernel, subject: Signature | Model, inputs: Sequence[torch.Tensor]
 ) -> Expectation:
     if isinstance(subject, Model):
-        return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE)
+        return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE, subject)
     device = kernel.session.reference_device()
     results = subject.reference(*(tensor.to(device) for tensor in inputs))
-    return Expectation(inputs, results)
+    return Expectation(inputs, results, subject=subject)
 
 
 def stored_expectation(kernel: Kernel) -> Expectation | None:

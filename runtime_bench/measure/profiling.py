@@ -23,6 +23,7 @@ from stridewise.runtime_bench.measure.expectation import (
     Expectation,
     computed_expectation,
     stored_expectation,
+    thorough_verdict,
 )
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
 from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, torch_peer
@@ -99,7 +100,7 @@ def measure(
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if isinstance(expected, Signature):
         expected = computed_expectation(kernel, expected, inputs)
-    verdict = expected.check(kernel) if expected else Verdict(None)
+    verdict = thorough_verdict(kernel, expected) if expected else Verdict(None)
     case = replace(
         describe_case(manifest.name, manifest.signature),
         error=verdict.error,

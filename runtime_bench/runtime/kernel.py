@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stridewise.errors import InvalidValueError, UnsupportedError
+from stridewise.errors import InvalidValueError, OutOfRangeError, UnsupportedError, ZeroDivisorError
 from stridewise.files import check_writable
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
@@ -40,7 +40,7 @@ class Kernel:
         self.artifact, self.model = artifact, model
         self.device = device_for(artifact.manifest.target, device)
         self._session: Session | None = None
-        interface = artifact.manifest.interface
+        interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
         self._inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
         self._outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
         self._input_tree, self._output_tree = (
@@ -108,13 +108,28 @@ class Kernel:
                 outputs.append(parameter.empty(device))
         with session.lock:
             session.require_open()
-            session.run(inputs, outputs)
+            if self._checks:
+                self._run_checked(session, inputs, outputs)
+            else:
+                session.run(inputs, outputs)
         if wanted:
             _deliver(outputs, wanted)
             return list(wanted)
         if given and given[0].device != device:
             return [output.to(given[0].device) for output in outputs]
         return outputs
+
+    def _run_checked(
+        self, session: Session, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
+        session.run(inputs, [*outputs, self._failed])
+        if number := int(self._failed):
+            check = self._checks[number - 1]
+            raise (OutOfRangeError if check.kind == "index" else ZeroDivisorError)(check.message)
+
+    @cached_property
+    def _failed(self) -> torch.Tensor:
+        return torch.empty(1, dtype=torch.int32, device=self.session.torch_device)
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""

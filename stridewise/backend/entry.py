@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
@@ -26,10 +27,10 @@ def compile_graph(
 
     if mode is not None:
         raise InvalidValueError(f"the stridewise backend has no mode {mode!r}: use options=")
-    settings = Settings.parse(options or {})
+    settings, default_dtype = Settings.parse(options or {}), torch.get_default_dtype()
 
     def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
-        return SpecializingGraph(name, graph, settings)
+        return SpecializingGraph(name, graph, settings, default_dtype)
 
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from stridewise.backend.nodes import aten, operands_of, tensors_in
 from stridewise.errors import FallbackWarning, UnsupportedError
 from stridewise.passes.export.graphs import source_of
+from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.signatures.tensors import dtype_name
 
@@ -51,7 +52,8 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
     for tensor in (*filter(torch.Tensor.dim, operands_of(node)), *tensors_in(node)):
         if tensor.device != home:
             return f"it has a tensor on {tensor.device}, and the graph runs on {home}"
-    return None
+    dtypes = {dtype_name(tensor.dtype) for tensor in (*operands_of(node), *tensors_in(node))}
+    return why_unknown(str(op).removesuffix(".default"), dtypes)
 
 
 def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:

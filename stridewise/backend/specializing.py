@@ -1,13 +1,15 @@
 """A graph that compiles itself for the sizes that it is called with."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, statically_known_true
@@ -30,13 +32,19 @@ class SpecializingGraph:
     So does each setting of torch's TF32 switches, not all of which torch.compile guards.
     """
 
-    def __init__(self, name: str, module: fx.GraphModule, settings: Settings) -> None:
+    def __init__(
+        self, name: str, module: fx.GraphModule, settings: Settings, default_dtype: torch.dtype
+    ) -> None:
         # Asks for the arguments in one list. torch's wrappers do not copy a class attribute.
         self._boxed_call = True
         self._name, self._module, self._settings = name, module, settings
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         # torch.compile's guards hold the other arguments fixed, so a call need not look at them.
-        self._varying = [position for position, value in enumerate(values) if _varies(value)]
+        # But not where a tensor starts in its storage, which an op on storage counts from.
+        on_storage = any(node.target in ON_STORAGE for node in module.graph.nodes)
+        self._varying = [at for at, value in enumerate(values) if on_storage or _varies(value)]
+        self._key_of = _key_with_offset if on_storage else _key_of
+        self._default_dtype = default_dtype
         self._versions: dict[Hashable, Callable[..., Any]] = {}
 
     @cached_property
@@ -45,16 +53,32 @@ class SpecializingGraph:
 
     def __call__(self, args: list[Any]) -> Any:
         convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
-        key = (convs, matmuls, *[_key_of(args[position]) for position in self._varying])
+        key = (convs, matmuls, *[self._key_of(args[position]) for position in self._varying])
         if key not in self._versions:
             with _compiling:
                 if key not in self._versions:
-                    static = _retrace(self._module, args)
+                    with _tracing_alone(self._default_dtype):
+                        static = _retrace(self._module, args)
                     settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
                     self._versions[key] = assemble(self._name, static, settings)
         results = self._versions[key](*args)
         args.clear()
         return results
+
+
+@contextmanager
+def _tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
+    """As when the graph was captured, whatever is set now, and as Dynamo's own compiles do it.
+
+    Otherwise a compiled function on another thread would take itself to be traced.
+    """
+    with compile_lock, ExitStack() as undo:
+        undo.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler.is_compiling())
+        torch.compiler._is_compiling_flag = True
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(default_dtype)
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            yield
 
 
 def _varies(value: Any) -> bool:
@@ -64,7 +88,11 @@ def _varies(value: Any) -> bool:
 
 
 def _key_of(value: Any) -> Hashable:
-    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _key_with_offset(value: Any) -> Hashable:
+    return _key_of(value), isinstance(value, torch.Tensor) and value.storage_offset()
 
 
 def _retrace(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
@@ -79,7 +107,7 @@ def _retrace(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
     def run(*values: Any) -> Any:
         return _Retracer(module).run(*values)
 
-    with torch.inference_mode(False), torch.no_grad(), fx.traceback.preserve_node_meta():
+    with fx.traceback.preserve_node_meta():
         fakes = [stand_in(value) for value in args]
         static: fx.GraphModule = make_fx(run, decompositions(), tracing_mode="fake")(*fakes)
     static.graph.eliminate_dead_code()

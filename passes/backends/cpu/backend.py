@@ -10,10 +10,12 @@ from iree.compiler import ir
 from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.backends.base import Backend, Code, without_debug_lines
 from stridewise.passes.backends.cpu.attention import CpuAttention
+from stridewise.passes.backends.cpu.folds import CpuFolds
 from stridewise.passes.backends.cpu.pointwise import CpuPointwise
 from stridewise.passes.backends.cpu.probes import cpu_probes
 from stridewise.passes.backends.cpu.products import CpuProducts
 from stridewise.passes.backends.cpu.ragged import CpuRagged
+from stridewise.passes.backends.cpu.scattering import CpuScatters
 from stridewise.passes.backends.cpu.targets import cpu_flags, cpu_target
 from stridewise.passes.backends.cpu.team import WORKGROUP_SUFFIX, join_team
 from stridewise.passes.ir.executables import Export
@@ -23,7 +25,14 @@ from stridewise.passes.targets import CpuTarget
 
 class CpuBackend(Backend[CpuTarget]):
     name, spelling = "cpu", "cpu, cpu:<llvm cpu name>"
-    generators: ClassVar = [CpuProducts, CpuPointwise, CpuAttention, CpuRagged]
+    generators: ClassVar = [
+        CpuProducts,
+        CpuPointwise,
+        CpuAttention,
+        CpuFolds,
+        CpuScatters,
+        CpuRagged,
+    ]
     resolve = staticmethod(cpu_target)
 
     def flags(self) -> list[str]:

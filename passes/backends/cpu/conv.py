@@ -7,6 +7,7 @@ from stridewise.passes.backends.cpu.block_product import Destination, multiply_b
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.prefetching import Upcoming
+from stridewise.passes.backends.cpu.redoing import Redo
 from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule, Placement
 from stridewise.passes.backends.cpu.staging import (
     SLACK,
@@ -18,15 +19,21 @@ from stridewise.passes.backends.cpu.staging import (
 from stridewise.passes.backends.cpu.view import NO_EPILOGUE, Epilogue, View
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, spread
-from stridewise.passes.ops.products.nest import Tensor
+from stridewise.passes.ops.products.nest import Nest, Tensor
 
 
 def emit_conv(
-    b: CpuBuilder, *buffers: Buffer, plan: Plan, schedule: CpuSchedule, steps: Sequence[str]
+    b: CpuBuilder,
+    *buffers: Buffer,
+    plan: Plan,
+    plain: Nest,
+    schedule: CpuSchedule,
+    steps: Sequence[str],
 ) -> None:
     """Each workgroup takes a stretch of the result's blocks, and sums each over its chunks.
 
-    `buffers` holds the two operands, the epilogue's tensors, and the result once for each split.
+    `buffers` holds the two operands, the epilogue's tensors, those that are `also_unpacked`, and
+    the result once for each split. `plain` is the nest without Winograd.
     """
     nest = plan.nest
     *inputs, output = buffers
@@ -35,6 +42,9 @@ def emit_conv(
     stager = Stager(b, plan, staged, staged)
     epilogue = Epilogue(steps, [View(extra, 0, at) for extra, at in zip(inputs[2:], nest.extras)])
 
+    unpacked = dict(enumerate(inputs[:2])) | dict(
+        zip(also_unpacked(schedule), inputs[2 + len(nest.extras) :])
+    )
     counts = {"split": schedule.splits} | plan.counts_of(nest.result)
     first, beyond = _share(b.workgroup, schedule.workgroups, counts)
     for item in b.loop(first, beyond):
@@ -72,7 +82,13 @@ def emit_conv(
             ]
             multiply_block(b, plan, schedule, operands, to, block.extents, upcoming)
         if nest.result in staged:
-            stager.write(nest.result, target, home, finish)
+            redo = Redo(b, plan, plain, [*unpacked.values()], numbers, (first_chunk, beyond_chunk))
+            stager.write(nest.result, target, home, finish, redo.where_not_finite)
+
+
+def also_unpacked(schedule: CpuSchedule) -> list[int]:
+    """The operands that a Winograd kernel takes a second time, to redo sums from."""
+    return [at for at in (0, 1) if schedule.winograd and schedule.placements[at] == "packed"]
 
 
 def _upcoming(

@@ -1,12 +1,15 @@
 """Vectorized copies between any two memory orders."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.view import NO_EPILOGUE, Epilogue, View
 from stridewise.passes.ir.builder import Value
-from stridewise.passes.ir.index import Index, bounds
+from stridewise.passes.ir.index import Condition, Index, bounds
 
 _LONGEST_UNROLLED_ROW = 8
 
@@ -62,6 +65,29 @@ def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> Non
     for at in _other_axes(b, extents, [run], target):
         for start, count in _vectors(b, run.length):
             target.at({**at, run.lane: start}).store(b, b.constant(0, b.lanes), run.lane, count)
+
+
+def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Condition:
+    """x - x is 0 or NaN. Their bits are ORed, which unlike a sum need not wait for the last."""
+    extents, source = _without_units(extents), replace(source, padded=False)
+    run = _run(min(extents, key=source.stride), extents, [source])
+    words = ir.VectorType.get([b.lanes], ir.IntegerType.get_signless(32))
+    seen = {0: b.splat(words, 0)}
+
+    def take(at: Mapping[str, Index], start: Index, count: Index) -> None:
+        value = source.at({**at, run.lane: start}).load(b, run.lane, count)
+        seen[0] = Value(arith.ori(seen[0], arith.bitcast(words, b.sub(value, value))))
+
+    others = sorted((axis for axis in extents if axis not in run.axes), key=source.stride)
+    with b.reduce({axis: extents[axis] for axis in reversed(others)}, seen) as at:
+        whole, rest = run.length // b.lanes, run.length % b.lanes
+        for piece in b.loop(0, whole, seen):
+            take(at, piece * b.lanes, b.lanes)
+        if bounds(rest)[1]:
+            with b.when(b.less(0, rest), seen):
+                take(at, whole * b.lanes, rest)
+    together = Value(arith.bitcast(b.f32, vector.reduction(words.element_type, "or", seen[0])))
+    return b.equal(together, together)
 
 
 def _copy_transposing(

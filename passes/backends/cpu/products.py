@@ -25,7 +25,7 @@ from stridewise.passes.ops.products.launches import (
     in_nest_order,
     sum_of_splits,
 )
-from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, nest_of, tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget
 
@@ -45,7 +45,12 @@ class CpuProducts(Generator[Problem, CpuTarget]):
         return cpu_neighbours(problem, self.target, schedule)
 
     def allowances(self, problem: Problem) -> tuple[object, ...]:
-        return (self.options.winograd,)
+        nest = nest_of(problem)
+        # Earlier code took Winograd along such an axis too.
+        barred = self.options.winograd and any(
+            nest.extents[tap_axis(a)] == WINOGRAD_TAPS for a in nest.causal_axes
+        )
+        return (self.options.winograd, *["causal"] * barred)
 
     def lower(
         self,
@@ -93,6 +98,7 @@ def _launch(
     nest = nest_of(problem).with_winograd(schedule.winograd)
     plan = Plan(nest, schedule.lane, target.lanes, schedule.tile[schedule.lane], schedule.block)
     values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
+    plain_values, plain_specs = values[:2], specs[:2]
     # IREE would pack every slice first, unless packing takes the sum so far as an operand.
     awaited = slice(2, None if schedule.slices > 1 else 2)
     for position, tensor in enumerate(nest.operands):
@@ -108,7 +114,12 @@ def _launch(
             kernel = Launch((problem, schedule, position), packing, body)
             (values[position],) = library.launch(kernel, [values[position], *values[awaited]])
             specs[position] = packed
-    emit = partial(conv.emit_conv, plan=plan, schedule=schedule, steps=problem.epilogue)
+    for position in conv.also_unpacked(schedule):
+        values.append(plain_values[position])
+        specs.append(plain_specs[position])
+    emit = partial(
+        conv.emit_conv, plan=plan, plain=nest_of(problem), schedule=schedule, steps=problem.epilogue
+    )
     body = cpu_loops(target, schedule.workgroups, emit)
     dispatch = conv_dispatch(problem, schedule, specs)
     return library.launch(Launch((problem, schedule), dispatch, body), values)

@@ -1,6 +1,6 @@
 """Moves one block of a tensor between its own memory and scratch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder
@@ -77,7 +77,15 @@ class Stager:
         if plan.nest.winograd:
             transform(b, plan, tensor, staged, target, block.extents)
 
-    def write(self, tensor: Tensor, target: View, block: Block, epilogue: Epilogue) -> None:
+    def write(
+        self,
+        tensor: Tensor,
+        target: View,
+        block: Block,
+        epilogue: Epilogue,
+        mend: Callable[..., None],
+    ) -> None:
+        """`mend` gets what Winograd gave, with its corner and extents, before the epilogue."""
         b, plan = self._b, self._plan
         staged = self.place_of(tensor)
         if plan.nest.winograd:
@@ -88,6 +96,8 @@ class Stager:
             axis: self._inside_end(tensor, axis, corner[axis], 0, span)
             for axis, span in self._spans(tensor, block).items()
         }
+        if plan.nest.winograd:
+            mend(staged, corner, extents)
         copy(b, staged, target, extents, epilogue)
 
     def _spans(self, tensor: Tensor, block: Block) -> dict[str, Index]:

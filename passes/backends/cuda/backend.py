@@ -33,6 +33,7 @@ _MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma)", re.MUL
 
 class CudaBackend(GpuBackend):
     name, spelling = "cuda", "cuda[:sm_NN]"
+    most_bindings = 16
     generators: ClassVar = [TensorCoreProducts, *GpuBackend.generators]
     resolve, tools = staticmethod(cuda_target), staticmethod(ptxas_path)
 

@@ -7,11 +7,13 @@ from typing import ClassVar
 from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.backends.base import Backend, Code
+from stridewise.passes.backends.gpu.folds import GpuFolds
 from stridewise.passes.backends.gpu.loop_order import match_loop_orders
 from stridewise.passes.backends.gpu.pointwise import GpuPointwise
 from stridewise.passes.backends.gpu.probes import gpu_probes
 from stridewise.passes.backends.gpu.products import PortableProducts
 from stridewise.passes.backends.gpu.ragged import GpuRagged
+from stridewise.passes.backends.gpu.scattering import GpuScatters
 from stridewise.passes.backends.gpu.spirv import read_spirv
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
@@ -30,7 +32,7 @@ _LARGEST_SPIRV_BYTES = 2**31
 
 
 class GpuBackend(Backend[GpuTarget]):
-    generators: ClassVar = [PortableProducts, GpuPointwise, GpuRagged]
+    generators: ClassVar = [PortableProducts, GpuPointwise, GpuFolds, GpuScatters, GpuRagged]
     reports_resources = True
 
     def absent_types(self) -> set[str]:

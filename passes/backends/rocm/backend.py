@@ -26,6 +26,7 @@ _REGISTER_BYTES = 4
 
 class RocmBackend(GpuBackend):
     name, spelling = "rocm", "rocm:<gfx>"
+    most_bindings = 16
     generators: ClassVar = [DelegatedProducts, *GpuBackend.generators]
     resolve = staticmethod(rocm_target)
 

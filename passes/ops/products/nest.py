@@ -118,6 +118,22 @@ class Nest:
         return ["n", "g", "k", "c", *self.phases]
 
     @cached_property
+    def causal_axes(self) -> list[str]:
+        """Along these no result may feel a later value, not even in its rounding.
+
+        A lone axis of taps with no padding counts, since its caller may have padded one side.
+        """
+        tapped = [axis for axis in self.phases if self.extents[tap_axis(axis)] > 1]
+        found = []
+        for axis in () if self.computes_filter else tapped:
+            reads, forward = self.windowed.axes[axis], self.phases[axis][0].tap_step > 0
+            lone, keeps_size = len(tapped) == 1, self.plain.axes[axis].size <= reads.size
+            unpadded = forward and lone and reads.stays_inside(self.extents[axis])
+            if unpadded or (reads.high <= 0 and (forward or lone or keeps_size)):
+                found.append(axis)
+        return found
+
+    @cached_property
     def winograd_axes(self) -> tuple[str, ...]:
         """The last two spatial axes at most, where they suit Winograd; or none."""
         dense = all(len(phases) == 1 for phases in self.phases.values())
@@ -126,6 +142,7 @@ class Nest:
             for axis, (phase, *_) in self.phases.items()
             if phase.taps == WINOGRAD_TAPS == self.extents[tap_axis(axis)]
             and self.windowed.axes[axis].step == self.plain.axes[axis].step == 1
+            and axis not in self.causal_axes
         ]
         return tuple(fitting[-2:]) if dense else ()
 

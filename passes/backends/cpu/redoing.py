@@ -1,0 +1,97 @@
+"""Winograd mixes the inputs of a tile, and so spreads a NaN or an infinity. This takes it back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler.dialects import arith
+
+from stridewise.passes.backends.cpu.builder import CpuBuilder
+from stridewise.passes.backends.cpu.copying import is_finite
+from stridewise.passes.backends.cpu.plan import Plan
+from stridewise.passes.backends.cpu.staging import Block
+from stridewise.passes.backends.cpu.view import View
+from stridewise.passes.ir.builder import Buffer, Value
+from stridewise.passes.ir.index import Condition, Index, spread
+from stridewise.passes.ops.products.addressing import addressing, loop_extents
+from stridewise.passes.ops.products.nest import Nest
+from stridewise.passes.ops.products.problem import Phase
+
+
+@dataclass(frozen=True)
+class Redo:
+    """For one block of the result, which sums the reduction's `chunks` from the first to beyond."""
+
+    b: CpuBuilder
+    plan: Plan
+    plain: Nest
+    operands: Sequence[Buffer]
+    numbers: Mapping[str, Index]
+    chunks: tuple[Index, Index]
+
+    def where_not_finite(
+        self, staged: View, corner: Mapping[str, Index], extents: Mapping[str, Index]
+    ) -> None:
+        """Each such element is summed again, plainly. A finite one has met no such input."""
+        b = self.b
+        with b.when(_negated(is_finite(b, staged, extents))):
+            for at in b.loops(extents):
+                value = b.load(staged.buffer, offset := staged.at(at).offset)
+                with b.when(_negated(b.below(b.abs(value), b.constant(math.inf)))):
+                    b.store(self._sum({a: corner[a] + at[a] for a in at}), staged.buffer, offset)
+
+    def _sum(self, position: Mapping[str, Index]) -> Value:
+        b, plan, plain = self.b, self.plan, self.plain
+        whole, total = loop_extents(plain, self._phases), {0: b.constant(0)}
+        for chunk in b.loop(*self.chunks, total):
+            block = Block.at(b, plan, {**self.numbers, **spread(chunk, plan.chunk_counts)})
+            ranges: dict[str, tuple[Index, Index]] = {}
+            for axis in sorted(
+                whole.keys() - position.keys(), key=lambda axis: (whole[axis], axis)
+            ):
+                step = plan.nest.plain.axes[axis].step if axis in plan.nest.transformed else 1
+                first, count = (
+                    (block.origin[axis], block.extents[axis])
+                    if axis in plan.chunk_counts
+                    else (0, whole[axis])
+                )
+                ranges[axis] = first * step, b.min((first + count) * step, whole[axis])
+            total[0] = b.add(total[0], self._over(ranges, position))
+        return total[0]
+
+    def _over(
+        self, ranges: Mapping[str, tuple[Index, Index]], position: Mapping[str, Index]
+    ) -> Value:
+        """A sum stops at its first NaN, so that an input full of them is not slow."""
+        b = self.b
+        if not ranges:
+            return self._product(position)
+        (axis, (first, beyond)), *inner = ranges.items()
+        total = {0: b.constant(0)}
+        for at in b.loop(first, beyond, total):
+            with b.when(b.equal(total[0], total[0]) if inner else True, total):
+                total[0] = b.add(total[0], self._over(dict(inner), {**position, axis: at}))
+        return total[0]
+
+    def _product(self, position: Mapping[str, Index]) -> Value:
+        """Padding is zeros. An input gradient has none: there the product does not exist."""
+        b, zero, factors, inside = self.b, self.b.constant(0), [], []
+        for tensor, buffer in zip(self.plain.operands, self.operands):
+            where = addressing(self.plain, tensor, self._phases)
+            inside.append(exists := where.exists(b, position))
+            factors.append(
+                b.select(
+                    exists, b.load(buffer, b.choose(exists, where.offset.at(position), 0)), zero
+                )
+            )
+        backward = any(phase.tap_step < 0 for phase in self._phases.values())
+        return b.select(b.all(*inside) if backward else True, b.mul(*factors), zero)
+
+    @property
+    def _phases(self) -> dict[str, Phase]:
+        return {axis: phases[0] for axis, phases in self.plain.phases.items()}
+
+
+def _negated(flag: Any) -> Condition:
+    return arith.xori(flag, arith.constant(flag.type, 1))

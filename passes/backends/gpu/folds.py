@@ -1,0 +1,118 @@
+"""Folds on a GPU. Several threads share each group, and combine what they found as a tree."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.ir.builder import Buffer, Value
+from stridewise.passes.ir.index import Condition, ceil_div, unflatten
+from stridewise.passes.ir.launch import Loops
+from stridewise.passes.ir.terms import Term
+from stridewise.passes.ops.folds.generator import FoldGenerator
+from stridewise.passes.ops.folds.kernel import FoldKernel, Spot, Step
+from stridewise.passes.ops.folds.problem import Fold
+from stridewise.passes.targets import GpuTarget
+
+_THREADS, _NEIGHBOURS, _FAN_IN = 256, 32, 16
+# Elements for one thread: the fewest worth its part in the tree, a usual share, and the most that
+# it adds in one chain.
+_LEAST_EACH, _USUAL_EACH, _MOST_EACH = 4, 16, 128
+
+
+class GpuFolds(FoldGenerator[GpuTarget]):
+    def chunk_size(self, fold: Fold, forced: bool) -> int | None:
+        sharers, threads = self._sharers(fold), self._threads
+        each, workgroups = fold.group_size // sharers, math.prod(fold.parts) * sharers // threads
+        idle = workgroups < self.target.processors and each > 2 * _USUAL_EACH
+        return sharers * _USUAL_EACH if forced or idle or each > _MOST_EACH else None
+
+    def loops(self, fold: Fold) -> Loops:
+        sharers, threads = self._sharers(fold), self._threads
+        workgroups = ceil_div(math.prod(fold.parts) * sharers, threads)
+
+        def emit(b: GpuBuilder, *buffers: Buffer) -> None:
+            _Kernel(b, fold, buffers, threads, sharers).emit()
+
+        return gpu_loops(self.target, workgroups, threads, math.prod(fold.shape), emit)
+
+    @property
+    def _threads(self) -> int:
+        return min(_THREADS, self.target.workgroup_threads)
+
+    def _sharers(self, fold: Fold) -> int:
+        """Neighbouring threads read neighbouring elements, in one group or in as many."""
+        if fold.scans:
+            return 1
+        if fold.spans[-1] > 1:
+            wanted = max(fold.group_size // _LEAST_EACH, min(fold.group_size, _NEIGHBOURS))
+            return min(_power_of_two(wanted), self._threads)
+        abreast = min(_power_of_two(math.prod(fold.parts)), _NEIGHBOURS)
+        return min(_power_of_two(fold.group_size // _LEAST_EACH), self._threads // abreast)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+class _Kernel(FoldKernel):
+    b: GpuBuilder
+
+    def __init__(
+        self, b: GpuBuilder, fold: Fold, buffers: Sequence[Buffer], threads: int, sharers: int
+    ) -> None:
+        super().__init__(b, fold, buffers)
+        self._threads, self._sharers, abreast = threads, sharers, threads // sharers
+        if fold.spans[-1] > 1:
+            seat, self._sharer, self._pitch = b.thread // sharers, b.thread % sharers, 1
+        else:
+            seat, self._sharer, self._pitch = b.thread % abreast, b.thread // abreast, abreast
+        number, groups = b.workgroup * abreast + seat, math.prod(fold.parts)
+        # A thread with no group repeats the last one, since all have to meet at the barriers.
+        self._exists, self._group = b.less(number, groups), b.min(number, groups - 1)
+
+    def groups(self) -> Iterator[Spot]:
+        parts = unflatten(self._group, self.fold.parts)
+        yield Spot(parts, [part * span for part, span in zip(parts, self.fold.spans)])
+
+    def leads(self) -> Condition:
+        return self.b.all(self._exists, self.b.less(self._sharer, 1))
+
+    def elements(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
+        with self.b.when(self._exists):
+            yield from self._share(group, carried)
+
+    def reduce(self, group: Spot, reductions: Sequence[Term], step: Step) -> list[Value]:
+        b, left = self.b, self._sharers
+        totals = {r: self.start_of(r, 1) for r in reductions}
+        for spot in self._share(group, totals):
+            totals |= {r: self.combined(r, totals[r], v) for r, v in zip(reductions, step(spot))}
+        first = b.thread - self._sharer * self._pitch
+        while left > 1:
+            memories = {r: b.shared(self._threads, r.dtype) for r in reductions}
+            for reduction, memory in memories.items():
+                b.store(totals[reduction], memory, b.thread)
+            b.barrier()
+            ways = min(left, _FAN_IN)
+            left //= ways
+            places = [
+                first + (self._sharer % left + way * left) * self._pitch for way in range(ways)
+            ]
+            totals = {
+                r: self._tree(r, [b.load(memories[r], at) for at in places]) for r in reductions
+            }
+        return [*totals.values()]
+
+    def _tree(self, reduction: Term, values: list[Value]) -> Value:
+        while len(values) > 1:
+            values = [self.combined(reduction, *pair) for pair in zip(values[::2], values[1::2])]
+        return values[0]
+
+    def _share(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
+        """Only the outermost axis of a group can be cut short."""
+        b, spans = self.b, self.fold.spans
+        size = functools.reduce(b.times, (self.extent(group, axis) for axis in range(len(spans))))
+        for number in b.loop(self._sharer, size, carried, self._sharers):
+            offsets = unflatten(number, spans)
+            yield Spot(group.parts, [at + by for at, by in zip(group.position, offsets)])

@@ -1,0 +1,126 @@
+"""Terms as MLIR ops, on scalars and on vectors alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, math, vector
+
+from stridewise.passes.ir.terms import FLOATS, Term, computed_in, walk, where
+from stridewise.passes.ir.torch_ir import element_type
+
+# For floats, signed integers, and unsigned ones and bools.
+_ARITHMETIC = {
+    "add": (arith.addf, arith.addi, arith.addi),
+    "sub": (arith.subf, arith.subi, arith.subi),
+    "mul": (arith.mulf, arith.muli, arith.muli),
+    "div": (arith.divf, arith.divsi, arith.divui),
+    "rem": (arith.remf, arith.remsi, arith.remui),
+    "shr": (None, arith.shrsi, arith.shrui),
+}
+_COMPARISONS = {"lt": "OLT slt ult", "le": "OLE sle ule", "eq": "OEQ eq eq", "ne": "UNE ne ne"}
+_OTHERS: dict[str, Callable[..., ir.Value]] = {
+    "and": arith.andi,
+    "or": arith.ori,
+    "xor": arith.xori,
+    "shl": arith.shli,
+    "shr_unsigned": arith.shrui,
+    "mul_high_unsigned": lambda a, b: arith.mului_extended(a, b)[1],
+    "select": arith.select,
+    "neg": arith.negf,
+    "abs": math.absf,
+    "rough_exp": math.exp,
+}
+
+
+def evaluate(
+    terms: Sequence[Term], known: dict[Term, ir.Value], special: Callable[..., ir.Value | None]
+) -> list[ir.Value]:
+    """`special` takes a term and its arguments' values, and emits those that read the world.
+
+    What is emitted joins `known`. A scalar beside a vector is broadcast.
+    """
+    for term in walk(terms, known.__contains__):
+        if term not in known:
+            args = [known[arg] for arg in term.args]
+            lanes = max(map(lanes_of, args), default=1)
+            args = [with_lanes(arg, lanes) for arg in args]
+            value = special(term, *args)
+            known[term] = _emit(term, args, lanes) if value is None else value
+    return [known[term] for term in terms]
+
+
+def lanes_of(value: ir.Value) -> int:
+    return int(value.type.shape[0]) if isinstance(value.type, ir.VectorType) else 1
+
+
+def with_lanes(value: ir.Value, lanes: int) -> ir.Value:
+    if lanes_of(value) == lanes:
+        return value
+    return vector.broadcast(ir.VectorType.get([lanes], value.type), value)
+
+
+def unrounded(term: Term) -> Term:
+    """For a store, which rounds to a half type by itself."""
+    rounds = term.op == "cast" and term.args[0].dtype == computed_in(term.dtype)
+    return term.args[0] if rounds else term
+
+
+def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
+    op, kind = term.op, _register(computed_in(term.dtype), lanes)
+    if op == "constant":
+        return arith.constant(
+            kind, term.number - 256 * (term.dtype == "uint8" and term.number > 127)
+        )
+    source = term.args[0].dtype
+    column = 0 if source in FLOATS else 1 if source.startswith("int") else 2
+    if op == "cast":
+        return _cast(args[0], computed_in(source), term.dtype, lanes)
+    if op == "bitcast":
+        return arith.bitcast(kind, args[0])
+    if op in _COMPARISONS:
+        compare, kinds = (
+            (arith.cmpi, arith.CmpIPredicate) if column else (arith.cmpf, arith.CmpFPredicate)
+        )
+        return compare(kinds[_COMPARISONS[op].split()[column]], *args)
+    emit: Any = (
+        _ARITHMETIC[op][column] if op in _ARITHMETIC else _OTHERS.get(op) or getattr(math, op)
+    )
+    return emit(*args)
+
+
+def _register(dtype: str, lanes: int) -> ir.Type:
+    return element_type(dtype) if lanes == 1 else ir.VectorType.get([lanes], element_type(dtype))
+
+
+def _cast(value: ir.Value, source: str, dtype: str, lanes: int) -> ir.Value:
+    if source == dtype:
+        return value
+    kind, given = _register(computed_in(dtype), lanes), Term("operand", source)
+    if dtype == "bool":
+        return _applied(given.ne(0), given, value)
+    if computed_in(dtype) != dtype:
+        value, given = _cast(value, source, "float32", lanes), Term("operand", "float32")
+        if dtype == "float16":
+            return arith.extf(kind, arith.truncf(_register(dtype, lanes), value))
+        bits = given.bits_as("int32")
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & -(2**16)
+        return _applied(where(given.is_nan(), given, nearest.bits_as("float32")), given, value)
+    widens, signed = (
+        element_type(dtype).width > element_type(source).width,
+        source.startswith("int"),
+    )
+    if source in FLOATS and dtype in FLOATS:
+        return (arith.extf if widens else arith.truncf)(kind, value)
+    if source in FLOATS:
+        whole = "int64" if dtype == "int64" else "int32"
+        return _cast(arith.fptosi(_register(whole, lanes), value), whole, dtype, lanes)
+    if dtype in FLOATS:
+        return (arith.sitofp if signed else arith.uitofp)(kind, value)
+    if widens:
+        return (arith.extsi if signed else arith.extui)(kind, value)
+    return value if value.type == kind else arith.trunci(kind, value)
+
+
+def _applied(formula: Term, given: Term, value: ir.Value) -> ir.Value:
+    return evaluate([formula], {given: value}, lambda *_: None)[0]

@@ -1,0 +1,1 @@
+"""torch's elementwise ops, as terms."""

@@ -1,0 +1,1 @@
+"""Reductions, scans and norms: one family, whose formulas are terms."""

@@ -1,0 +1,173 @@
+"""A fold in the IR, and how a pass writes one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from iree.compiler import ir
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.modules import from_attribute, to_attribute
+from stridewise.passes.ir.terms import (
+    Term,
+    from_text,
+    operand,
+    substituted,
+    to_text,
+    walk,
+)
+from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.ops.elementwise.reading import CASTS
+from stridewise.passes.ops.folds.problem import (
+    COMBINE,
+    Fold,
+    Shape,
+    dense,
+    identity,
+    levels,
+    renumbered,
+    without_spreads,
+)
+from stridewise.passes.signatures.permutation import Permutation
+
+Result = tuple[Term, Sequence[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldOp(KernelOp):
+    """`shape` is that of the grid. Every tensor has its rank, and its axes in the same order."""
+
+    name, has_one_order = "stridewise.fold", True
+
+    layouts: tuple[Permutation, ...] = ()
+    label: str
+    spans: Shape
+    terms: tuple[Term, ...]
+    results: tuple[Shape, ...]
+
+    @classmethod
+    def read(cls, op: ir.Operation) -> Self:
+        facts = {key: from_attribute(op.attributes[key]) for key in ("label", "shape", "spans")}
+        terms, results = from_text(op.attributes["terms"].value), map(torch_ir.shape_of, op.results)
+        return cls(operands=tuple(op.operands), terms=terms, results=tuple(results), **facts)
+
+    def emit_all(self) -> list[ir.Value]:
+        fold, places = self.problem().pruned()
+        facts = {"name": self.name, "label": self.label, "shape": self.shape, "spans": self.spans}
+        attributes = {
+            key: to_attribute(v) for key, v in (facts | {"terms": to_text(fold.terms)}).items()
+        }
+        kinds = [torch_ir.tensor_type(spec.shape, spec.dtype) for spec in fold.results]
+        operands = [self.operands[place] for place in places]
+        return list(ir.Operation.create("torch.operator", kinds, operands, attributes).results)
+
+    def reordered(self, layout: Permutation, operands: Sequence[ir.Value]) -> Self:
+        return replace(
+            self,
+            operands=tuple(operands),
+            shape=layout(self.shape),
+            spans=layout(self.spans),
+            terms=renumbered(self.terms, dict(enumerate(layout.inverse()))),
+            results=tuple(map(layout, self.results)),
+        )
+
+    def problem(self) -> Fold:
+        operands = (
+            dense(f"input{n}", torch_ir.shape_of(v), torch_ir.dtype_of(v))
+            for n, v in enumerate(self.operands)
+        )
+        results = (
+            dense(f"result{n}", s, t.dtype)
+            for n, (s, t) in enumerate(zip(self.results, self.terms))
+        )
+        return Fold(self.label, self.shape, self.spans, tuple(operands), tuple(results), self.terms)
+
+    def as_linalg(self) -> list[ir.Value]:
+        """For a comparison with IREE's own kernels, and for tensors with no elements."""
+        empty = 0 in self.shape
+        fold = self.problem() if empty else self.problem().merged()
+        tensors, terms = Operands(), without_spreads(fold.terms)
+        tensors.values = [
+            torch_ir.view(v, spec.shape) for v, spec in zip(self.operands, fold.operands)
+        ]
+        known = {t: t.like(fold.group_size) for t in walk(terms) if t.op == "count"}
+        for term in itertools.chain(*levels(terms)):
+            known[term] = identity(term.op, term.dtype)
+            if not empty:
+                start, (element,) = (
+                    tensors.tabulate(known[term], fold.parts),
+                    substituted(term.args, known),
+                )
+                step = COMBINE[term.op](operand(len(tensors.values), term.dtype), element)
+                known[term] = tensors.read(tensors.tabulate(step, fold.shape, start))
+        made = map(
+            tensors.tabulate, substituted(terms, known), (spec.shape for spec in fold.results)
+        )
+        return list(map(torch_ir.view, made, self.results))
+
+
+class Folding(Operands):
+    """Collects the operands of a fold while its terms are written."""
+
+    def __init__(self, label: str, shape: Sequence[int], axes: Iterable[int] = ()) -> None:
+        """The groups span `axes`, unless `spans` is then changed."""
+        super().__init__()
+        self.label, self.shape = label, tuple(shape) or (1,)
+        reduced = {axis % len(self.shape) for axis in axes}
+        self.spans = [size if axis in reduced else 1 for axis, size in enumerate(self.shape)]
+
+    @property
+    def kept(self) -> Shape:
+        """The shape of a tensor with an element for each group."""
+        return tuple(size // span if span else 1 for size, span in zip(self.shape, self.spans))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.spans)
+
+    def input(self, value: ir.Value, shape: Sequence[int] | None = None) -> Term:
+        """Seen in this shape, and widened."""
+        cast = torch_ir.producer(value, *CASTS)
+        if (
+            cast
+            and torch_ir.dtype_of(value) == "float32"
+            and torch_ir.holds_floats(cast.operands[0])
+        ):
+            value = cast.operands[0]
+        value = (
+            torch_ir.with_rank(value, len(self.shape))
+            if shape is None
+            else torch_ir.view(value, shape)
+        )
+        return self.read(value).widened()
+
+    def emit(self, *results: Result) -> list[ir.Value]:
+        terms, shapes = (term for term, _ in results), (tuple(shape) for _, shape in results)
+        op = FoldOp(
+            operands=tuple(self.values),
+            shape=self.shape,
+            label=self.label,
+            spans=tuple(self.spans),
+            terms=tuple(terms),
+            results=tuple(shapes),
+        )
+        return op.as_linalg() if 0 in self.shape else op.emit_all()
+
+    def replace(self, olds: Iterable[ir.Value], *results: Result) -> None:
+        """Each of `olds` that is read becomes a result, in its own shape and type."""
+        wanted = [
+            (old, new)
+            for old, new in zip(olds, results)
+            if any(old.uses) and torch_ir.is_tensor(old)
+        ]
+        if wanted:
+            made = self.emit(
+                *((term.to(torch_ir.dtype_of(old)), shape) for old, (term, shape) in wanted)
+            )
+            for (old, _), new in zip(wanted, made):
+                old.replace_all_uses_with(torch_ir.view(new, torch_ir.shape_of(old)))

@@ -1,0 +1,147 @@
+"""Updates put into the rows of a tensor, in place and in order, so that repeats are no race."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.evaluation import evaluate
+from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
+from stridewise.passes.ir.terms import Term, constant, index_type, operand
+from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.ops.folds.problem import COMBINE
+from stridewise.passes.ops.generator import Generator, T
+from stridewise.passes.signatures.spec import TensorSpec
+
+# Mesa's software driver ends any loop after 65,535 turns.
+_MOST_TURNS = 2**15
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The updates are a grid of (outer, turns, inner) rows. Only those along `turns` can collide."""
+
+    base: TensorSpec
+    rows: TensorSpec
+    updates: TensorSpec
+    grid: tuple[int, ...]
+    combining: str
+
+    @property
+    def width(self) -> int:
+        return self.updates.elements // self.rows.elements
+
+    @property
+    def owners(self) -> int:
+        return self.grid[0] * self.grid[2]
+
+    def turns(self, b: Builder, owner: Index, rows: Buffer) -> Iterator[tuple[Index, Index]]:
+        """For this launch's share of an owner's updates: the number of each, and its row."""
+        _, turns, inner = self.grid
+        for turn in b.loop(b.scalars[0], b.min(b.scalars[0] + _MOST_TURNS, turns)):
+            number = (owner // inner * turns + turn) * inner + owner % inner
+            row = b.load(rows, number)
+            row = row if row.type == b.index_type else arith.index_cast(b.index_type, row)
+            yield number, b.variable(row, 0, self.base.elements // self.width - 1)
+
+    def put(
+        self,
+        b: Builder,
+        updates: Buffer,
+        source: Index,
+        base: Buffer,
+        at: Index,
+        lanes: int = 1,
+        count: Index | None = None,
+    ) -> None:
+        value = b.load(updates, source, lanes, count)
+        if self.combining:
+            old, new = (operand(n, "uint8" if base.dtype == "bool" else base.dtype) for n in (0, 1))
+            known = {old: b.load(base, at, lanes, count), new: value}
+            value = Value(evaluate([COMBINE[self.combining](old, new)], known, lambda *_: None)[0])
+        b.store(value, base, at, count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScatterOp(KernelOp):
+    """Its operands are flat: the base, a row for each update, and the updates."""
+
+    name = "stridewise.scatter"
+
+    grid: tuple[int, ...]
+    combining: str
+
+    def problem(self) -> Scatter:
+        base, rows, updates, _ = self.specs("base", "rows", "updates", "result")
+        return Scatter(base, rows, updates, self.grid, self.combining)
+
+
+class ScatterGenerator(Generator[Scatter, T]):
+    family = Scatter
+
+    @abstractmethod
+    def loops(self, problem: Scatter) -> Loops:
+        """Its buffers are the rows, the updates and the base."""
+
+    def lower(
+        self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        base, *others = operands
+        name = f"scatter_{problem.rows.elements}x{problem.width}"
+        moved = problem.rows.nbytes + (2 + bool(problem.combining)) * problem.updates.nbytes
+        launches = range(0, problem.grid[1], _MOST_TURNS)
+        dispatch = Dispatch(
+            name,
+            "copy",
+            flops=0,
+            bytes=moved // len(launches),
+            operands=(problem.rows, problem.updates, problem.base),
+        )
+        kernel = Launch(problem, dispatch, self.loops(problem))
+        for first in launches:
+            (base,) = library.launch(
+                kernel, [*others, base], [arith.constant(ir.IndexType.get(), first)]
+            )
+        return [base]
+
+
+def scattered(
+    base: ir.Value,
+    tensors: Operands,
+    coordinates: Sequence[Term],
+    updates: ir.Value,
+    combining: str = "",
+    axis: int | None = None,
+) -> ir.Value:
+    """`coordinates` are along the base's leading axes, for each place along those of `updates`.
+
+    With an `axis`, only updates that differ along it alone can meet.
+    """
+    shape, sizes = torch_ir.shape_of(base), torch_ir.shape_of(updates)
+    if 0 in (*sizes, *shape):
+        return base
+    grid, row = (
+        sizes[: len(sizes) - len(shape) + len(coordinates)],
+        constant(0, index_type(math.prod(shape))),
+    )
+    for size, coordinate in zip(shape, coordinates):
+        row = row * size + coordinate.to(row.dtype)
+    flat = [
+        torch_ir.view(v, [math.prod(torch_ir.shape_of(v))])
+        for v in (base, tensors.tabulate(row, grid), updates)
+    ]
+    pieces = (
+        [(), grid, ()] if axis is None else [grid[:axis], grid[axis : axis + 1], grid[axis + 1 :]]
+    )
+    op = ScatterOp.in_logical_order(
+        flat[0], *flat, grid=tuple(map(math.prod, pieces)), combining=combining
+    )
+    return torch_ir.view(op.emit(), shape)

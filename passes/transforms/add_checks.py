@@ -1,0 +1,99 @@
+"""A program that indexes, or divides integers, gets one more result: the check that failed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from iree.compiler import ir
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import ENTRY_POINT, Check
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.locations import origin_of
+from stridewise.passes.ir.modules import CHECKS, checks_in, children, graph_of, to_attribute
+from stridewise.passes.ir.terms import FLOATS, Term, constant, where
+from stridewise.passes.ops.elementwise.reading import arguments_of, is_elementwise
+from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.transforms import lower_indexing
+from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.rewriting import stem
+from stridewise.serialization import to_json
+
+_CHECKED = "stridewise.checked"
+_DIVIDING = ("div", "floor_divide", "fmod", "remainder")
+
+Found = tuple[ir.Value, Callable[[Term], Term], Check]
+
+
+class AddChecks(Pass):
+    """The result is the check's number, from 1, and the runtime raises for it."""
+
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        if not (graph := graph_of(module)):
+            return
+        found = [
+            (op, *each)
+            for op in children(graph)
+            if _CHECKED not in op.attributes
+            for each in _checks_of(op)
+        ]
+        if not found:
+            return
+        checks, end = list(checks_in(module)), torch_ir.terminator_of(graph)
+        if not checks and graph.attributes["sym_name"].value != ENTRY_POINT:
+            raise UnsupportedError("an op that needs a check was added after externalize-buffers")
+        results, computed = list(end.operands), torch_ir.depending_on_arguments(module)
+        failed = results.pop() if checks else None
+        # Those of constants come first, so that they run once, at load.
+        for op, value, is_wrong, check in sorted(found, key=lambda each: each[1] in computed):
+            op.attributes[_CHECKED] = ir.UnitAttr.get()
+            checks.append(check)
+            with torch_ir.before(end, op.location):
+                f = Folding("check", shape := torch_ir.shape_of(value), range(len(shape)))
+                number = where(is_wrong(f.input(value)), constant(len(checks), "int32"), 0).apply(
+                    "max"
+                )
+                if failed is not None:
+                    number = where(f.input(failed, f.kept) > 0, f.input(failed, f.kept), number)
+                failed = torch_ir.view(f.emit((number, f.kept))[0], [1])
+        with torch_ir.before(end):
+            ir.Operation.create(end.name, [], [*results, failed])
+        end.erase()
+        torch_ir.update_function_type(graph)
+        module.attributes[CHECKS] = to_attribute(to_json(checks))
+
+
+def _checks_of(op: ir.Operation) -> Iterator[Found]:
+    name = torch_ir.name_of(op)
+    if name in lower_indexing.rules and "_unsafe" not in name:
+        with suppress(torch_ir.NotConstantError):
+            how = lower_indexing.indexing_of(op) or lower_indexing.Indexing((), {}, False)
+            for axis, index in how.indices.items():
+                size, low = how.shape[axis], -how.shape[axis] * how.wraps
+                message = f"an index is out of range in {_place(op)}: axis {axis} has size {size}"
+                if 0 not in torch_ir.shape_of(index):
+                    yield index, partial(_is_outside, low, size), Check("index", message)
+    elif (
+        stem(op) in _DIVIDING and is_elementwise(op) and torch_ir.dtype_of(op.result) not in FLOATS
+    ):
+        divisor, message = (
+            arguments_of(op)[1],
+            f"ZeroDivisionError: an integer divisor is 0 in {_place(op)}",
+        )
+        if not isinstance(divisor, ir.Value):
+            if constant(divisor, torch_ir.dtype_of(op.result)).known == 0:
+                raise UnsupportedError(message)
+        elif 0 not in torch_ir.shape_of(op.result):
+            yield (
+                divisor,
+                lambda b: b.to(torch_ir.dtype_of(op.result)).eq(0),
+                Check("divisor", message),
+            )
+
+
+def _is_outside(low: int, size: int, index: Term) -> Term:
+    return (index < low) | (index >= size)
+
+
+def _place(op: ir.Operation) -> str:
+    return " at ".join(filter(None, (torch_ir.name_of(op), origin_of(op.location)[1])))

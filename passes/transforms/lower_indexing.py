@@ -1,0 +1,184 @@
+"""Gathers and scatters, with indices that wrap where torch's do and never leave their tensor."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from iree.compiler import ir
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.terms import (
+    Term,
+    computed_in,
+    constant,
+    maximum,
+    minimum,
+    position,
+    where,
+)
+from stridewise.passes.ir.torch_ir import dtype_of, shape_of
+from stridewise.passes.ops.scattering import scattered
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+
+rules = Rules()
+_COMBINING = {
+    "add": "sum",
+    "multiply": "prod",
+    "sum": "sum",
+    "prod": "prod",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+class LowerIndexing(Rewriting):
+    """An index out of range is clamped here, and reported by `add-checks`."""
+
+    rules = rules
+
+
+class Indexing(NamedTuple):
+    """The tensors that pick along a base's axes."""
+
+    shape: tuple[int, ...]
+    indices: dict[int, ir.Value]
+    wraps: bool
+
+
+def indexing_of(op: ir.Operation) -> Indexing | None:
+    """None for masks, whose results' sizes depend on the data."""
+    base, second, *others = map(torch_ir.tensor_or_constant, op.operands)
+    shape = shape_of(base) or (1,)
+    if isinstance(second, list):
+        indices = {axis: index for axis, index in enumerate(second) if index is not None}
+    else:
+        indices = {0: second} if stem(op) == "embedding" else {second % len(shape): others[0]}
+    whole = all(dtype_of(index).startswith("int") for index in indices.values())
+    return Indexing(shape, indices, isinstance(second, list)) if whole else None
+
+
+def _inside(index: Term, size: int, wraps: bool) -> Term:
+    index = where(index < 0, index + size, index) if wraps else index
+    return minimum(maximum(index, 0), size - 1)
+
+
+def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
+    """The shape that is picked from the axes up to the last indexed one, and the coordinates.
+
+    The indices' own axes stand where they pick, or first if another axis lies between them.
+    """
+    first, last = min(how.indices), max(how.indices)
+    own = torch.broadcast_shapes(*map(shape_of, how.indices.values()))
+    whole = [axis for axis in range(last) if axis not in how.indices]
+    start = first if len(whole) == first else 0
+    places = [n + len(own) * (n >= start) for n in range(len(whole))]
+    shape = [how.shape[axis] for axis in whole]
+    shape[start:start] = own
+    coordinates = dict(zip(whole, map(position, places)))
+    for axis, index in how.indices.items():
+        padding = len(own) - len(shape_of(index))
+        at = [
+            position(start + padding + n) if size > 1 else constant(0, "int32")
+            for n, size in enumerate(shape_of(index))
+        ]
+        coordinates[axis] = _inside(tensors.fetch(index, at), how.shape[axis], how.wraps)
+    return shape, [coordinates[axis] for axis in range(last + 1)]
+
+
+def _along(tensors: Operands, how: Indexing) -> tuple[tuple[int, ...], list[Term]]:
+    """The same for `gather` and `scatter`, whose index has the base's rank."""
+    ((axis, index),) = how.indices.items()
+    shape = shape_of(index) or (1,)
+    coordinates = list(map(position, range(len(shape))))
+    coordinates[axis : axis + 1] = [_inside(tensors.read(index), how.shape[axis], False)]
+    return shape, coordinates
+
+
+@rules("embedding", "index_select", "index.Tensor", "_unsafe_index.Tensor", "gather")
+def _gather(op: ir.Operation, base: ir.Value, *_: object) -> None:
+    if not (how := indexing_of(op)):
+        return
+    tensors = Operands()
+    shape, coordinates = (_along if stem(op) == "gather" else _picked)(tensors, how)
+    rest = how.shape[len(coordinates) :]
+    coordinates += [position(len(shape) + n) for n in range(len(rest))]
+    element = tensors.fetch(torch_ir.view(base, how.shape), coordinates)
+    if 0 in (*how.shape, *shape):
+        element, shape, rest = element.like(0), shape_of(op.result), ()
+    give(op.result, tensors.tabulate(element, (*shape, *rest)))
+
+
+def _put(
+    op: ir.Operation,
+    how: Indexing,
+    tensors: Operands,
+    coordinates: list[Term],
+    update: Term,
+    shape: Sequence[int],
+    combining: str | None,
+) -> None:
+    """Sums of a half type are held in f32 until all are in."""
+    base = torch_ir.view(op.operands[0], how.shape)
+    dtype = computed_in(dtype_of(base)) if combining else dtype_of(base)
+    combining = "max" if (combining, dtype) == ("sum", "bool") else combining or ""
+    axis = next(iter(how.indices)) if "scatter" in stem(op) else None
+    updates = tensors.tabulate(update.to(dtype_of(base)).to(dtype), shape)
+    give(
+        op.result,
+        scattered(torch_ir.convert(base, dtype), tensors, coordinates, updates, combining, axis),
+    )
+
+
+@rules("index_put", "_unsafe_index_put")
+def _put_at(
+    op: ir.Operation, _: ir.Value, indices: object, values: ir.Value, accumulate: bool
+) -> None:
+    if how := indexing_of(op):
+        tensors = Operands()
+        shape, coordinates = _picked(tensors, how)
+        shape += how.shape[len(coordinates) :]
+        values = torch_ir.view(
+            values, shape_of(values)[max(len(shape_of(values)) - len(shape), 0) :]
+        )
+        _put(
+            op,
+            how,
+            tensors,
+            coordinates,
+            tensors.read(values),
+            shape,
+            "sum" if accumulate else None,
+        )
+
+
+@rules(
+    "scatter.src",
+    "scatter.value",
+    "scatter.reduce",
+    "scatter.value_reduce",
+    "scatter_add",
+    "scatter_reduce.two",
+)
+def _put_along(
+    op: ir.Operation,
+    base: ir.Value,
+    axis: int,
+    index: ir.Value,
+    source: Any,
+    reduction: str | None = None,
+    with_base: bool = True,
+) -> None:
+    reduction = "sum" if stem(op) == "scatter_add" else reduction
+    if 0 in shape_of(index):
+        give(op.result, base)
+    elif (how := indexing_of(op)) and with_base and reduction != "mean":
+        tensors = Operands()
+        shape, coordinates = _along(tensors, how)
+        if isinstance(source, ir.Value):
+            update = tensors.fetch(
+                torch_ir.with_rank(source, len(shape)), [*map(position, range(len(shape)))]
+            )
+        else:
+            update = constant(source, dtype_of(base))
+        _put(op, how, tensors, coordinates, update, shape, reduction and _COMBINING[reduction])

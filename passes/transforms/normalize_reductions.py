@@ -1,0 +1,145 @@
+"""Sums, extremes, variances, softmax, scans and sorts become `stridewise.fold`."""
+
+import math
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import tensor
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.terms import (
+    Term,
+    index_type,
+    limits,
+    position,
+    where,
+)
+from stridewise.passes.ir.torch_ir import dtype_of, shape_of
+from stridewise.passes.ops.elementwise.functions import log
+from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.ops.folds.problem import SCANS, SPREAD, identity
+from stridewise.passes.ops.scattering import scattered
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+
+rules = Rules()
+
+
+class NormalizeReductions(Rewriting):
+    """IREE adds in one chain, in the tensor's own type, and loses a NaN among extremes."""
+
+    rules = rules
+
+
+def _over(op: ir.Operation, x: ir.Value, axes: int | list[int] | None) -> Folding:
+    every = range(len(shape_of(x)))
+    return Folding(stem(op), shape_of(x), [axes] if isinstance(axes, int) else axes or every)
+
+
+def wide(term: Term) -> Term:
+    """Integers are reduced in at least 32 bits."""
+    return term.widened() if term.is_float or term.dtype == "int64" else term.to("int32")
+
+
+@rules("sum.dim_IntList", "mean.dim", "prod.dim_int")
+def _total(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> None:
+    f = _over(op, x, axes)
+    total = wide(f.input(x).to(dtype_of(op.result))).apply("prod" if stem(op) == "prod" else "sum")
+    f.replace(op.results, (total / f.count if stem(op) == "mean" else total, f.kept))
+
+
+@rules("sum", "mean", "prod")
+def _whole_total(op: ir.Operation, x: ir.Value, *_: object) -> None:
+    _total(op, x)
+
+
+@rules("any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
+def _truth(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> None:
+    f = Folding(stem(op), shape_of(x)) if axes == [] else _over(op, x, axes)
+    flags = f.input(x).to("bool").to("int32")
+    f.replace(op.results, (flags.apply("max" if stem(op) == "any" else "min") > 0, f.kept))
+
+
+@rules("amax", "amin", "max", "min", "max.dim", "min.dim", "argmax", "argmin")
+def _extreme(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> None:
+    """Of equal ones the first counts, and so does the first NaN."""
+    if (finds := stem(op).startswith("arg")) and axes is None:
+        x, axes = torch_ir.view(x, [math.prod(shape_of(x))]), 0
+    f = _over(op, x, axes)
+    best = (value := wide(f.input(x))).apply(stem(op)[-3:])
+    results = [] if finds else [(best, f.kept)]
+    if isinstance(axes, int):
+        at = position(axes % len(f.shape), index_type(f.count))
+        first = where(value.eq(best) | value.is_nan(), at, limits(at.dtype)[1]).apply("min")
+        results.append((first, f.kept))
+    f.replace(op.results, *results)
+
+
+@rules("var.correction", "var_mean.correction")
+def _variance(op: ir.Operation, x: ir.Value, axes: Any, correction: float | None, _: bool) -> None:
+    f = _over(op, x, axes)
+    value, freedom = f.input(x), max(f.count - (1 if correction is None else correction), 0)
+    f.replace(
+        op.results, (value.apply(SPREAD) / freedom, f.kept), (value.apply("sum") / f.count, f.kept)
+    )
+
+
+@rules("_softmax", "_log_softmax")
+def _softmax(op: ir.Operation, x: ir.Value, axis: int, _: bool) -> None:
+    f = _over(op, x, axis)
+    shifted = f.input(x) - f.input(x).apply("max")
+    total = (weight := shifted.apply("rough_exp")).apply("sum")
+    f.replace(
+        op.results,
+        (weight * (1 / total) if stem(op) == "softmax" else shifted - log(total), f.shape),
+    )
+
+
+@rules("_softmax_backward_data", "_log_softmax_backward_data")
+def _softmax_gradient(op: ir.Operation, dy: ir.Value, y: ir.Value, axis: int, _: int) -> None:
+    f = _over(op, y, axis)
+    given, result = f.input(dy), f.input(y)
+    if "log" in stem(op):
+        f.replace(op.results, (given - result.apply("rough_exp") * given.apply("sum"), f.shape))
+    else:
+        f.replace(op.results, (result * (given - (given * result).apply("sum")), f.shape))
+
+
+@rules("cumsum", "cumprod")
+def _scan(op: ir.Operation, x: ir.Value, axis: int, _: object) -> None:
+    f = _over(op, x, axis)
+    value = wide(f.input(x).to(dtype_of(op.result)))
+    scanned = value.apply(stem(op), identity(SCANS[stem(op)], value.dtype))
+    f.replace(op.results, (scanned if f.count > 1 else value, f.shape))
+
+
+@rules("sort", "sort.stable", "topk")
+def _sort(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
+    """An element's place is the number of those that come before it. A NaN is the largest."""
+    axis, descending = settings[1:3] if stem(op) == "topk" else settings[-2:]
+    shape = shape_of(x) or (1,)
+    axis %= len(shape)
+    outer, size, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    f = Folding("rank", (outer, size, size, inner), [2])
+    own, other = (
+        wide(f.input(x, (outer, size, 1, inner))),
+        wide(f.input(x, (outer, 1, size, inner))),
+    )
+    low, high = (own, other) if descending else (other, own)
+    tied = own.eq(other) | (own.is_nan() & other.is_nan())
+    ahead = where(tied, position(2) < position(1), (low < high) | high.is_nan())
+    (ranks,) = f.emit((ahead.to("int32").apply("sum"), f.kept))
+    tensors, grid = Operands(), (outer, size, inner)
+    places = [position(0), tensors.read(torch_ir.view(ranks, grid)), position(2)]
+    unwritten = torch_ir.from_builtin(
+        tensor.empty(list(grid), torch_ir.element_type("int32")),
+        torch_ir.tensor_type(grid, "int32"),
+    )
+    order = scattered(unwritten, tensors, places, tensors.tabulate(position(1), grid), axis=1)
+    origin, taken = (
+        tensors.fetch(order, [*map(position, range(3))]),
+        (outer, (shape_of(op.results[0]) or (1,))[axis], inner),
+    )
+    value = tensors.fetch(torch_ir.view(x, grid), [position(0), origin, position(2)])
+    for old, term in zip(op.results, (value, origin)):
+        give(old, tensors.tabulate(term, taken))

@@ -1,0 +1,213 @@
+"""Adaptive pooling, and any other that `normalize-pools` left, becomes gathers and folds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.terms import (
+    FLOATS,
+    Term,
+    index_type,
+    limits,
+    maximum,
+    minimum,
+    position,
+    where,
+)
+from stridewise.passes.ir.torch_ir import dtype_of, shape_of
+from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.transforms.normalize_reductions import wide
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+
+rules = Rules()
+
+
+class NormalizeWindows(Rewriting):
+    """One axis at a time, so that a large window costs its side and not its area."""
+
+    rules = rules
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Along one axis. Without a `stride` they are adaptive."""
+
+    axis: int
+    size: int
+    outputs: int
+    taps: int
+    stride: int = 0
+    pad: int = 0
+    dilation: int = 1
+
+    @property
+    def integer(self) -> str:
+        return index_type((self.size + self.taps + 1) * (self.stride or self.outputs + 1))
+
+    def start(self, output: Term) -> Term:
+        return output * self.stride - self.pad if self.stride else output * self.size / self.outputs
+
+    def end(self, output: Term) -> Term:
+        if self.stride:
+            return minimum(
+                self.start(output) + (self.taps - 1) * self.dilation + 1, self.size + self.pad
+            )
+        return ((output + 1) * self.size + self.outputs - 1) / self.outputs
+
+    def count(self, output: Term, with_padding: bool) -> Term:
+        start, end = self.start(output), self.end(output)
+        return end - start if with_padding else minimum(end, self.size) - maximum(start, 0)
+
+    def read(self) -> tuple[int, Term, Term, Term]:
+        """The taps, and for each its output, its place in the image, and whether that exists."""
+        output = position(self.axis + 1, self.integer)
+        place = self.start(output) + position(0, self.integer) * self.dilation
+        return (
+            self.taps,
+            output,
+            place,
+            (place >= 0) & (place < minimum(self.end(output), self.size)),
+        )
+
+    def read_back(self) -> tuple[int, Term, Term, Term]:
+        """The same for a gradient: the outputs whose windows may hold a place."""
+        place = position(self.axis + 1, self.integer)
+        if self.stride:
+            taps, first = (
+                ceil_div(self.taps, self.stride),
+                maximum(place + (self.pad - self.taps + self.stride), 0) / self.stride,
+            )
+        else:
+            taps, first = ceil_div(self.outputs, self.size) + 1, place * self.outputs / self.size
+        output = first + position(0, self.integer)
+        return (
+            taps,
+            output,
+            output,
+            (output < self.outputs) & (self.start(output) <= place) & (place < self.end(output)),
+        )
+
+
+def _windows(
+    op: ir.Operation, image: ir.Value, pooled: ir.Value, *settings: list[int]
+) -> list[_Windows]:
+    """`settings` are the size, stride, padding and dilation. The innermost axis comes first."""
+    rank, sizes, outputs = 3 if "3d" in stem(op) else 2, shape_of(image), shape_of(pooled)
+    found = []
+    for number, axis in enumerate(range(len(sizes) - rank, len(sizes))):
+        size, count = sizes[axis], outputs[axis]
+        own = [(each or settings[0])[number % len(each or settings[0])] for each in settings]
+        found.append(
+            _Windows(axis, size, count, *own or [min(ceil_div(size, max(count, 1)) + 1, size)])
+        )
+    return found[::-1]
+
+
+def _gathered(
+    x: ir.Value, axis: int, size: int, taps: int, place: Term, finish: Callable[[Term], Term]
+) -> ir.Value:
+    """The taps are a new first axis."""
+    tensors, shape = Operands(), list(shape_of(x))
+    coordinates = [position(n + 1) for n in range(len(shape))]
+    coordinates[axis], shape[axis] = minimum(maximum(place, 0), shape[axis] - 1), size
+    return tensors.tabulate(finish(tensors.fetch(x, coordinates)), (taps, *shape))
+
+
+def _averaged(
+    op: ir.Operation,
+    x: ir.Value,
+    windows: Sequence[_Windows],
+    with_padding: bool = True,
+    divisor: int | None = None,
+) -> None:
+    backward = stem(op).endswith("backward")
+    for each in windows:
+        taps, output, place, exists = each.read_back() if backward else each.read()
+        share = (
+            (divisor if each is windows[0] else 1)
+            if divisor
+            else maximum(each.count(output, with_padding), 1)
+        )
+
+        def finish(value: Term, exists: Term = exists, share: Term | int = share) -> Term:
+            value = value.widened()
+            return where(
+                exists, value / (share.to(value.dtype) if isinstance(share, Term) else share), 0
+            )
+
+        x = _gathered(x, each.axis, each.size if backward else each.outputs, taps, place, finish)
+        f = Folding("mean_pool", shape_of(x), [0])
+        x = torch_ir.view(f.emit((f.input(x).apply("sum"), f.kept))[0], f.shape[1:])
+    give(op.result, x)
+
+
+@rules("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def _adaptive_mean(op: ir.Operation, x: ir.Value, _: object) -> None:
+    pairs = list(zip(shape_of(x), shape_of(op.result)))
+    if any(not new or old % new for old, new in pairs):
+        _averaged(op, x, _windows(op, x, op.result))
+        return
+    f = Folding("mean_pool", shape_of(x))
+    f.spans = [old // new for old, new in pairs]
+    f.replace(op.results, (f.input(x).apply("sum") / f.count, f.kept))
+
+
+@rules("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def _adaptive_mean_gradient(op: ir.Operation, dy: ir.Value, x: ir.Value) -> None:
+    _averaged(op, dy, _windows(op, x, dy))
+
+
+@rules("avg_pool2d", "avg_pool3d")
+def _mean(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
+    if dtype_of(x) in FLOATS:
+        _averaged(op, x, _windows(op, x, op.result, *settings[:3]), *settings[4:])
+
+
+@rules("avg_pool2d_backward", "avg_pool3d_backward")
+def _mean_gradient(op: ir.Operation, dy: ir.Value, x: ir.Value, *settings: Any) -> None:
+    _averaged(op, dy, _windows(op, x, dy, *settings[:3]), *settings[4:])
+
+
+@rules(
+    "max_pool2d",
+    "max_pool2d_with_indices",
+    "max_pool3d",
+    "max_pool3d_with_indices",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+)
+def _maximum(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
+    wanted, pitch = any(any(value.uses) for value in list(op.results)[1:]), 1
+    found = [x]
+    for each in _windows(op, x, op.results[0], *settings[: 0 if "adaptive" in stem(op) else 4]):
+        found = _maximum_along(each, pitch if wanted else None, *found)
+        pitch *= each.size
+    for old, new in zip(op.results, found):
+        give(old, new)
+
+
+def _maximum_along(
+    windows: _Windows, pitch: int | None, x: ir.Value, indices: ir.Value | None = None
+) -> list[ir.Value]:
+    """With a `pitch` also the index, which as in torch is of the first maximum or the last NaN."""
+    taps, _, place, exists = windows.read()
+    gather = partial(_gathered, axis=windows.axis, size=windows.outputs, taps=taps, place=place)
+    values = gather(x, finish=lambda v: where(exists, wide(v), limits(v.dtype)[0]))
+    f = Folding("max_pool", shape_of(values), [0])
+    results = [best := (value := f.input(values)).apply("max")]
+    if pitch:
+        moved = place.to("int64" if pitch * windows.size >= 2**31 else "int32") * pitch
+
+        def index(inner: Term) -> Term:
+            return where(exists, moved if indices is None else moved + inner.to(moved.dtype), -1)
+
+        at = f.input(gather(x if indices is None else indices, finish=index))
+        first = where(value.eq(best) & (at >= 0), at, limits(at.dtype)[1]).apply("min")
+        results.append(where(best.is_nan(), where(value.is_nan(), at, -1).apply("max"), first))
+    return [torch_ir.view(v, f.shape[1:]) for v in f.emit(*((term, f.kept) for term in results))]
