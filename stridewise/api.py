@@ -63,7 +63,7 @@ def compile(
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
     The default target is the one that `device` runs, or else the CPU.
-    `winograd=False` keeps to plain sums, in which a NaN reaches only the outputs that read it.
+    `winograd=False` keeps to plain sums, which round a little less.
     `tf32=True` lets f32 convolutions and matrix products use TF32, on targets that have it.
     `passes` run in place of `default_passes()`. One may be a name, of ours or of MLIR's.
     """

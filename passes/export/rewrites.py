@@ -82,6 +82,10 @@ def _put_under_a_mask(
     return torch.empty_like(x).copy_(torch.where(mask, x + value if accumulate else value, x))
 
 
+# The importer takes an axis with no index only in the checked op.
+REWRITES[aten._unsafe_index_put.default] = aten.index_put
+
+
 def _without_wrapping(
     x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool
 ) -> Tensor:

@@ -139,6 +139,8 @@ def constant_of(value: ir.Value) -> Any:
         return [constant_of(item) for item in op.operands]
     if op := producer(value, "constant.int", "constant.float", "constant.bool", "constant.str"):
         return op.attributes["value"].value
+    if op := producer(value, "aten.Int.bool"):
+        return constant_of(op.operands[0])
     if producer(value, "constant.none", "constant.device"):
         return None
     raise NotConstantError

@@ -19,7 +19,7 @@ REWRITTEN = _aten("""
     _adaptive_avg_pool3d_backward _log_softmax _log_softmax_backward_data
     _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _softmax _softmax_backward_data _unsafe_index.Tensor
-    _unsafe_index_put adaptive_max_pool2d adaptive_max_pool3d all all.dim all.dims amax amin any
+    adaptive_max_pool2d adaptive_max_pool3d addmm bmm mm all all.dim all.dims amax amin any
     any.dim any.dims arange.start_step argmax argmin avg_pool2d avg_pool2d_backward avg_pool3d
     avg_pool3d_backward convolution_backward copy cumprod cumsum embedding empty.memory_format
     empty_permuted empty_strided fill.Scalar full full_like gather index.Tensor index_put

@@ -130,7 +130,7 @@ def _put(
     )
 
 
-@rules("index_put", "_unsafe_index_put")
+@rules("index_put")
 def _put_at(
     op: ir.Operation, _: ir.Value, indices: object, values: ir.Value, accumulate: bool
 ) -> None:

@@ -9,6 +9,7 @@ from iree.compiler.dialects import tensor
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.terms import (
+    FLOATS,
     Term,
     index_type,
     limits,
@@ -103,6 +104,24 @@ def _softmax_gradient(op: ir.Operation, dy: ir.Value, y: ir.Value, axis: int, _:
         f.replace(op.results, (given - result.apply("rough_exp") * given.apply("sum"), f.shape))
     else:
         f.replace(op.results, (result * (given - (given * result).apply("sum")), f.shape))
+
+
+@rules("mm", "bmm", "addmm")
+def _product(op: ir.Operation, *operands: Any) -> None:
+    """Of integers, or over nothing, on which IREE crashes."""
+    *addends, a, b = (each for each in operands if isinstance(each, ir.Value))
+    *batch, rows, depth = shape_of(a)
+    if (dtype_of(a) in FLOATS and 0 not in (*shape_of(a), *shape_of(b))) or any(
+        n != 1 for n in operands[3:]
+    ):
+        return
+    f = Folding("product", (*batch, rows, depth, columns := shape_of(b)[-1]), [-2])
+    factors = f.input(a, (*batch, rows, depth, 1)), f.input(b, (*batch, 1, depth, columns))
+    total = (wide(factors[0]) * wide(factors[1])).apply("sum")
+    for addend in addends:
+        height, width = (1, 1, *shape_of(addend))[-2:]
+        total += wide(f.input(addend, (height, 1, width)))
+    f.replace(op.results, (total, f.kept))
 
 
 @rules("cumsum", "cumprod")

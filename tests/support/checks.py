@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+import torch
 from typer.testing import CliRunner
 
 import stridewise as sw
@@ -9,6 +11,8 @@ from stridewise.cli.app import app
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.transforms.base import Compilation
 from stridewise.runtime_bench.measure.profiling import check
+
+DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan), "cuda-sim"]
 
 
 def assert_matches_float64(signature, kernel=None, **settings):
@@ -41,3 +45,12 @@ def run_without_compiler(*words, cache=None):
 def invoke(*words, input=None):
     """The command in this process, which saves the seconds of importing torch again."""
     return CliRunner().invoke(app, list(map(str, words)), input, catch_exceptions=False)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)

@@ -6,6 +6,7 @@ graph then runs again on extreme values, and with an index out of range.
 
 import functools
 import itertools
+import logging
 import math
 import random
 import warnings
@@ -111,6 +112,8 @@ def subjects():
 
 def check(name, seed=0, count=2, kinds=KINDS, target="cpu", device=None):
     """`count` samples of each kind, and twice as many in f32."""
+    # It would print each error input that torch refuses.
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True
     outcome, samples, subject = Outcome(), [], subjects()[name]
     with warnings.catch_warnings(action="ignore"):
         for kind in kinds:
@@ -212,9 +215,10 @@ def _runs_in_eager(sample):
 
 def _is_traceable(sample):
     """Where it is not, torch.compile breaks the graph and runs the op in eager."""
+    tensors = sample.tensors
     try:
         with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            sample([mode.from_tensor(tensor) for tensor in sample.tensors])
+            sample([mode.from_tensor(tensor) for tensor in tensors])
     except Exception:
         return False
     return True

@@ -2,22 +2,13 @@
 
 import pytest
 import torch
+from support.checks import DEVICES, Function
 from torch.nn import functional
 
 import stridewise as sw
 from stridewise.runtime_bench.measure.verification import verify
 
 aten = torch.ops.aten
-DEVICES = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan), "cuda-sim"]
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def checked(function, *args, device="cpu"):
