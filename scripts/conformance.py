@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -27,9 +28,12 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--output", type=Path, help="add a line of JSON for each name")
+    parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each name; resumes")
     given = parser.parse_args()
     names = [name for name in conformance.subjects() if re.search(given.filter, name)]
+    lines = given.output.read_text().splitlines() if given.output.exists() else []
+    rows = {row["name"]: row for row in map(json.loads, lines)}
+    names = [name for name in names if name not in rows]
     check = partial(
         conformance.check,
         seed=given.seed,
@@ -38,24 +42,31 @@ def main() -> None:
         target=given.target,
         device=given.device,
     )
-    tried, compiled, faulty = Counter[tuple[str, str]](), Counter[tuple[str, str]](), 0
-    with Pool(given.jobs, 600) as pool:
+    with Pool(given.jobs, 600) as pool, given.output.open("a") as file:
         for name, outcome in zip(names, pool.map(check, names)):
             if isinstance(outcome, WorkerLostError):
                 outcome = conformance.Outcome(faults=[str(outcome)])
-            for kind, whole in outcome.compiled.items():
-                key = "modules" if name.startswith("module") else "ops", kind
-                tried[key], compiled[key] = tried[key] + 1, compiled[key] + whole
-            faulty += bool(outcome.faults)
-            for fault in outcome.faults[:3]:
-                print(f"{name}: {fault}", flush=True)
-            if given.output:
-                with given.output.open("a") as file:
-                    print(json.dumps({"name": name, **vars(outcome)}, default=sorted), file=file)
+            rows[name] = {"name": name, **vars(outcome)}
+            print(json.dumps(rows[name], default=sorted), file=file, flush=True)
+    sys.exit(bool(report(list(rows.values()))))
+
+
+def report(rows: list[dict[str, Any]]) -> int:
+    """Returns the number of names with a fault."""
+    tried, compiled = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for row in rows:
+        for kind, whole in row["compiled"].items():
+            key = "modules" if row["name"].startswith("module") else "ops", kind
+            tried[key], compiled[key] = tried[key] + 1, compiled[key] + whole
+        for fault in row["faults"][:3]:
+            print(f"{row['name']}: {fault}")
     for key in sorted(tried):
         print(f"{' '.join(key)}: {compiled[key]} of {tried[key]} compile whole")
-    print(f"{len(names)} checked, {faulty} faulty")
-    sys.exit(bool(faulty))
+    left = {each.split(": ")[0].split(".")[1] for row in rows for each in row["in_torch"]}
+    faulty = sum(bool(row["faults"]) for row in rows)
+    print(f"In torch for some sample: {' '.join(sorted(left))}")
+    print(f"{len(rows)} checked in {sum(row['runs'] for row in rows):,} calls, {faulty} faulty")
+    return faulty
 
 
 if __name__ == "__main__":

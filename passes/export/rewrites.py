@@ -82,6 +82,16 @@ def _put_under_a_mask(
     return torch.empty_like(x).copy_(torch.where(mask, x + value if accumulate else value, x))
 
 
+@_rewrites(aten.constant_pad_nd.default)
+def _cropped_first(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
+    if min(pads, default=0) >= 0:
+        return NotImplemented
+    x = aten.constant_pad_nd(x, [max(pad, 0) for pad in pads], value)
+    for axis, before, after in zip(range(-1, -x.dim() - 1, -1), pads[::2], pads[1::2]):
+        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    return x.clone()
+
+
 # The importer takes an axis with no index only in the checked op.
 REWRITES[aten._unsafe_index_put.default] = aten.index_put
 

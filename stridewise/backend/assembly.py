@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from stridewise.backend.nodes import tensors_in
+from stridewise.backend.nodes import is_item, producer_of, tensors_in
 from stridewise.backend.partition import Segment
 from stridewise.backend.recording import record
 from stridewise.backend.segments import SegmentCompiler
@@ -27,12 +27,19 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[
             copies[node] = graph.node_copy(node, value_of)
         return copies[node]
 
+    def argument_of(node: fx.Node) -> fx.Node:
+        """torch traces some of its ops' lesser results, such as statistics, in another type."""
+        value = value_of(node)
+        if is_item(value) and isinstance(producer_of(value).target, torch._ops.OpOverload):
+            return graph.call_method("to", (value, node.meta["val"].dtype))
+        return value
+
     for step in SegmentCompiler(name, module.graph, home, settings).steps():
         if isinstance(step, fx.Node):
             value_of(step)
             continue
         segment, kernel = step
-        args = tuple(map(value_of, segment.inputs))
+        args = tuple(map(argument_of, segment.inputs))
         call = graph.call_function(_caller(segment, kernel, home), args)
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))

@@ -51,6 +51,8 @@ LARGEST_SAMPLE = 20_000
 UNINITIALIZED = ("empty", "new_empty", "resize")
 # A float beyond an integer type's range converts to anything.
 TO_INTEGERS = ("byte", "char", "short", "int", "long")
+# torch rewrites this before any backend sees it, and rounds otherwise than its own kernel.
+REWRITTEN_BY_TORCH = ("nn.functional.interpolate.bilinear", "nn.functional.upsample_bilinear")
 
 
 @dataclass
@@ -140,6 +142,8 @@ def check(name, seed=0, count=2, kinds=KINDS, target="cpu", device=None):
 
 def _samples(name, subject, kind):
     dtype, gradient = getattr(torch, "float32" if kind == GRADIENT else kind), kind == GRADIENT
+    if name in REWRITTEN_BY_TORCH and dtype == torch.uint8:
+        return
     if name.startswith("module"):
         for training in (False, True) if dtype.is_floating_point else ():
             for each in subject.module_inputs_func(subject, "cpu", dtype, gradient, training):
@@ -206,7 +210,9 @@ def _runs_in_eager(sample):
         return False
     try:
         copies, state = [tensor.clone() for tensor in sample.tensors], torch.get_rng_state()
-        results = sample(copies)
+        # torch's samples of random ops seed the generator, and then put it back.
+        with mock.patch("torch.manual_seed"), mock.patch("torch.set_rng_state"):
+            results = sample(copies)
     except Exception:
         return False
     pure = torch.equal(state, torch.get_rng_state()) and not any(t._version for t in copies)
