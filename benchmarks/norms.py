@@ -9,6 +9,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch._functorch.config
 from cases import suite
 from torch import nn
 

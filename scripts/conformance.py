@@ -62,7 +62,7 @@ def report(rows: list[dict[str, Any]]) -> int:
             print(f"{row['name']}: {fault}")
     for key in sorted(tried):
         print(f"{' '.join(key)}: {compiled[key]} of {tried[key]} compile whole")
-    left = {each.split(": ")[0].split(".")[1] for row in rows for each in row["in_torch"]}
+    left = {re.split("[.:]", op.removeprefix("aten."))[0] for r in rows for op in r["in_torch"]}
     faulty = sum(bool(row["faults"]) for row in rows)
     print(f"In torch for some sample: {' '.join(sorted(left))}")
     print(f"{len(rows)} checked in {sum(row['runs'] for row in rows):,} calls, {faulty} faulty")

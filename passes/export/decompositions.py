@@ -21,10 +21,11 @@ _ALSO_DECOMPOSED = [
     getattr(aten, name)
     for name in """
     _euclidean_dist _native_batch_norm_legit addmv amin aminmax angle bucketize diag_embed dist
-    grid_sampler_2d hypot isneginf isposinf linalg_cross linalg_vector_norm logaddexp logaddexp2 logit
-    max_pool2d_with_indices_backward native_batch_norm nextafter norm reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d sinc std std_mean upsample_bicubic2d
-    upsample_linear1d upsample_trilinear3d var var_mean xlogy
+    grid_sampler_2d isneginf isposinf linalg_cross linalg_vector_norm logaddexp logaddexp2 logit
+    max_pool2d_with_indices_backward native_batch_norm norm reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d sinc narrow_copy
+    permute_copy view_copy upsample_bicubic2d upsample_linear1d upsample_trilinear3d var var_mean
+    xlogy
     """.split()  # noqa: SIM905
 ]
 _BILINEAR = aten.upsample_bilinear2d

@@ -1,7 +1,8 @@
 """Ops, and forms of ops, that no pass takes, in terms of those that one does."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, cast
 
 import torch
@@ -83,7 +84,9 @@ def _put_under_a_mask(
 
 
 @_rewrites(aten.constant_pad_nd.default)
-def _cropped_first(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
+def _padded_or_cropped(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
+    if isinstance(value, bool):
+        return aten.constant_pad_nd(x, pads, int(value))
     if min(pads, default=0) >= 0:
         return NotImplemented
     x = aten.constant_pad_nd(x, [max(pad, 0) for pad in pads], value)
@@ -118,15 +121,15 @@ REWRITES[aten.index_copy.default] = partial(_without_wrapping, accumulate=False)
 
 @_rewrites(aten.scatter_reduce.two)
 def _reduce_at(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+    x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True
 ) -> Any:
-    if include_self and reduce != "mean":
+    if include_self and how != "mean":
         return NotImplemented
     if not include_self:
         low, high = limits(dtype_name(x.dtype))
-        x = x.scatter(dim, index, {"prod": 1, "amax": low, "amin": high}.get(reduce, 0))
-    if reduce != "mean":
-        return x.scatter_reduce(dim, index, source, reduce)
+        x = x.scatter(dim, index, {"prod": 1, "amax": low, "amin": high}.get(how, 0))
+    if how != "mean":
+        return x.scatter_reduce(dim, index, source, how)
     ones = torch.ones_like(source, dtype=torch.int32)
     counts = torch.full_like(x, include_self, dtype=torch.int32).scatter_add(dim, index, ones)
     rounding = None if x.is_floating_point() else "floor"
@@ -135,3 +138,89 @@ def _reduce_at(
         .div(counts.clamp_min(1), rounding_mode=rounding)
         .to(x.dtype)
     )
+
+
+
+
+@_rewrites(aten.std_mean.correction)
+def _deviation_and_mean(
+    x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Huge values are scaled down, since their variance overflows where its root does not."""
+    wide, scale = x.to(torch.promote_types(x.dtype, torch.float32)), x.new_ones((), dtype=torch.int8)
+    if x.numel() and x.dtype in (torch.float32, torch.bfloat16):
+        scale = torch.where(wide.abs().amax(dim or (), keepdim=True) > 2.0**48, 2.0**-80, 1.0)
+        wide = wide * scale
+    variance, mean = torch.var_mean(wide, dim, correction=correction, keepdim=keepdim)
+    scale = scale.reshape(mean.shape) if scale.dim() else scale
+    return (variance.sqrt() / scale).to(x.real.dtype), (mean / scale).to(x.dtype)
+
+
+REWRITES[aten.std.correction] = lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0]
+
+
+
+
+@_rewrites(aten.hypot.default)
+def _hypotenuse(a: Tensor, b: Tensor) -> Tensor:
+    dtype = torch.result_type(a, b)
+    a, b = (each.to(torch.promote_types(dtype, torch.float32)).abs() for each in (a, b))
+    long, short = torch.maximum(a, b), torch.minimum(a, b)
+    length = torch.where(long == 0, 0, long * (1 + (short / long).square()).sqrt())
+    return torch.where(a.isinf() | b.isinf(), math.inf, length).to(dtype)
+
+
+
+
+@_rewrites(aten.addbmm.default)
+def _sum_of_products(addend: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    return torch.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+@_rewrites(aten._trilinear.default)
+def _sum_of_triples(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """Each tensor gets its new axes, and the product is summed over the fourth list's."""
+    x, y, z = (
+        reduce(torch.unsqueeze, sorted(own), each.to(torch.promote_types(a.dtype, torch.float32)))
+        for each, own in zip((a, b, c), axes)
+    )
+    return (x * y * z).sum(axes[3]).to(a.dtype)
+
+
+@_rewrites(aten.ldexp.Tensor)
+def _times_power_of_two(x: Tensor, power: Tensor) -> Any:
+    """A whole power is applied in thirds, which overflow only where the result does."""
+    if x.dtype == power.dtype == torch.float32:
+        return x * power.exp2()
+    if x.dtype != torch.float32 or power.is_floating_point():
+        return NotImplemented
+    third = (power := power.long().clamp(-300, 300)) // 3
+    return x * third.float().exp2() * third.float().exp2() * (power - 2 * third).float().exp2()
+
+
+@_rewrites(
+    aten.replication_pad1d_backward.default,
+    aten.replication_pad2d_backward.default,
+    aten.replication_pad3d_backward.default,
+)
+def _gradient_of_edges(dy: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
+    for axis, before in zip(range(x.dim() - 1, -1, -1), pads[::2]):
+        places = torch.arange(-before, dy.shape[axis] - before, device=x.device)
+        zeros = dy.new_zeros(*dy.shape[:axis], x.shape[axis], *dy.shape[axis + 1 :])
+        dy = zeros.index_add(axis, places.clamp(0, x.shape[axis] - 1), dy)
+    return torch.empty_like(x).copy_(dy)
+
+
+@_rewrites(aten.masked_scatter.default)
+def _fill_in_order(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if not source.numel():
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp_min(0)
+    return torch.where(mask, source.flatten().gather(0, places).view(x.shape), x).contiguous()
+
+
+REWRITES[aten.new_empty_strided.default] = lambda x, size, stride, **given: torch.empty_strided(
+    size, stride, dtype=given.get("dtype") or x.dtype, device=given.get("device") or x.device
+)
+REWRITES[aten._efficientzerotensor.default] = torch.zeros

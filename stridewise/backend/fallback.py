@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from stridewise.backend.nodes import aten, operands_of, tensors_in
+from stridewise.backend.nodes import aten, is_view, operands_of, tensors_in
 from stridewise.errors import FallbackWarning, UnsupportedError
 from stridewise.passes.export.graphs import source_of
 from stridewise.passes.ops.known import why_unknown
@@ -48,12 +48,18 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
             return f"stridewise does not support {dtype_name(tensor.dtype)}"
         if tensor.layout != torch.strided:
             return f"stridewise does not support {tensor.layout}"
+    if not is_view(node) and any(map(_repeats_itself, tensors_in(node))):
+        return "elements of its result share memory"
     # torch lets an operand with no axes stay on the CPU.
     for tensor in (*filter(torch.Tensor.dim, operands_of(node)), *tensors_in(node)):
         if tensor.device != home:
             return f"it has a tensor on {tensor.device}, and the graph runs on {home}"
     dtypes = {dtype_name(tensor.dtype) for tensor in (*operands_of(node), *tensors_in(node))}
     return why_unknown(str(op).removesuffix(".default"), dtypes)
+
+
+def _repeats_itself(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:

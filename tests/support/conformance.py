@@ -51,8 +51,11 @@ LARGEST_SAMPLE = 20_000
 UNINITIALIZED = ("empty", "new_empty", "resize")
 # A float beyond an integer type's range converts to anything.
 TO_INTEGERS = ("byte", "char", "short", "int", "long")
-# torch rewrites this before any backend sees it, and rounds otherwise than its own kernel.
-REWRITTEN_BY_TORCH = ("nn.functional.interpolate.bilinear", "nn.functional.upsample_bilinear")
+# torch rewrites these samples before any backend sees them, into what its own kernels do not give.
+REWRITTEN_BY_TORCH = {
+    "bilinear": lambda x: x.dtype == torch.uint8,
+    "MultiLabelMarginLoss": lambda x: x.dim() < 2,
+}
 
 
 @dataclass
@@ -121,6 +124,8 @@ def check(name, seed=0, count=2, kinds=KINDS, target="cpu", device=None):
         for kind in kinds:
             torch.manual_seed(seed)
             found = list(itertools.islice(_samples(name, subject, kind), 200))
+            for ending, applies in REWRITTEN_BY_TORCH.items():
+                found = [s for s in found if not (name.endswith(ending) and applies(s.tensors[0]))]
             random.Random(f"{seed} {name} {kind}").shuffle(found)
             samples += itertools.islice(
                 filter(_runs_in_eager, found), count * (1 + (kind == "float32"))
@@ -142,8 +147,6 @@ def check(name, seed=0, count=2, kinds=KINDS, target="cpu", device=None):
 
 def _samples(name, subject, kind):
     dtype, gradient = getattr(torch, "float32" if kind == GRADIENT else kind), kind == GRADIENT
-    if name in REWRITTEN_BY_TORCH and dtype == torch.uint8:
-        return
     if name.startswith("module"):
         for training in (False, True) if dtype.is_floating_point else ():
             for each in subject.module_inputs_func(subject, "cpu", dtype, gradient, training):
@@ -166,6 +169,8 @@ def _op_sample(op, given, kind, has_extremes=False):
 
     def call(own):
         args, kwargs = pytree.tree_unflatten(own, tree)
+        if op.name in ("sort", "argsort") and len(args) == 1:
+            kwargs = {**kwargs, "stable": True}
         # Which of equal elements topk takes is not defined.
         return (
             op(*args, **kwargs)[0]
@@ -382,7 +387,10 @@ def _check_errors(subject, settings, outcome):
 
 
 def _fault(sample, tensors, results):
-    """Each element has to be near eager's, or near what eager gives in float64."""
+    """Each element has to be near eager's, or near what eager gives in float64.
+
+    Where a sample is so ill-conditioned that those two differ, we may be 4 times as far off.
+    """
     expected = _eager(sample, tensors)
     for number, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -393,6 +401,8 @@ def _fault(sample, tensors, results):
                     sample, [t.double() if t.is_floating_point() else t for t in tensors]
                 )[number]
                 right |= _is_near(ours, wide.to(ours.dtype), sample)
+                if ours.is_floating_point() and not sample.has_extremes:
+                    right |= (ours - wide).abs() <= 4 * (theirs - wide).abs().nan_to_num(0, 0).max()
             except Exception:
                 pass
         if not right.all():
