@@ -5,6 +5,7 @@ import itertools
 import re
 import statistics
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 from unittest import mock
 
@@ -84,7 +85,7 @@ def directions(module: nn.Module, x: torch.Tensor) -> Iterator[Callable[[], obje
 
 def print_speeds(pattern: str) -> None:
     torch._functorch.config.donated_buffer = False
-    print("| Case | us | x eager |\n| --- | --- | --- |")
+    print("| Case | us | x eager | x aot_eager |\n| --- | --- | --- | --- |")
     ratios = []
     for (kind, (make, shapes)), layout in itertools.product(NORMS.items(), LAYOUTS):
         for shape in shapes:
@@ -92,15 +93,18 @@ def print_speeds(pattern: str) -> None:
                 continue
             torch.compiler.reset()
             module, x = make(shape[1]), torch.randn(shape).contiguous(memory_format=LAYOUTS[layout])
-            compiled = torch.compile(module, backend="stridewise", options={"strict": True})
-            calls = (directions(each, x.requires_grad_()) for each in (compiled, module))
-            for direction, ours, theirs in zip(("forward", "backward"), *calls):
-                speed, microseconds = ratio(ours, theirs)
-                ratios.append(speed)
-                print(f"| {name} {direction} | {microseconds:.0f} | {speed:.2f} |", flush=True)
-    print(
-        f"\n{len(ratios)} cases: {statistics.geometric_mean(ratios):.2f}x eager, at worst {min(ratios):.2f}x"
-    )
+            compiled = torch.compile(deepcopy(module), backend="stridewise", options={"strict": True})
+            # torch's own kernels, behind the same Python wrappers as ours.
+            wrapped = torch.compile(deepcopy(module), backend="aot_eager")
+            calls = (directions(each, x.requires_grad_()) for each in (compiled, module, wrapped))
+            for direction, ours, *peers in zip(("forward", "backward"), *calls):
+                speeds, times = zip(*(ratio(ours, theirs) for theirs in peers))
+                ratios.append(speeds)
+                cells = " | ".join(f"{speed:.2f}" for speed in speeds)
+                print(f"| {name} {direction} | {times[0]:.0f} | {cells} |", flush=True)
+    for peer, own in zip(("eager", "aot_eager"), zip(*ratios)):
+        mean, behind = statistics.geometric_mean(own), sum(speed < 1 for speed in own)
+        print(f"\n{mean:.2f}x {peer}; {behind} of {len(own)} behind, at worst {min(own):.2f}x")
 
 
 class Sums(nn.Module):
@@ -108,20 +112,24 @@ class Sums(nn.Module):
         return [function(x) for function in SUMS.values()]
 
 
+def errors_of(kernel: sw.Kernel, x: torch.Tensor) -> list[list[float]]:
+    errors = []
+    for function, ours in zip(SUMS.values(), kernel(x)):
+        right = function(x.double())
+        errors.append([float((each - right).norm() / right.norm()) for each in (ours, function(x))])
+    return errors
+
+
 def print_errors(most: int) -> None:
-    """Relative to float64, in units of f32's rounding, 2 ** -24."""
+    """The median of several draws, relative to float64, in units of f32's rounding, 2 ** -24."""
     print("| Elements | Mean | " + " | ".join(f"{name}: ours, eager" for name in SUMS) + " |")
     print("| --- " * (2 + len(SUMS)) + "|")
     for elements in (10**4, 10**6 + 3, most):
         kernel = sw.compile(Sums(), (x := torch.empty(elements),))
         for mean in (0, 1, 100):
-            cells = []
-            for function, ours in zip(SUMS.values(), kernel(x.normal_(mean))):
-                right = function(x.double())
-                errors = (
-                    (each - right).norm() / right.norm() * 2**24 for each in (ours, function(x))
-                )
-                cells.append(", ".join(f"{error:.1f}" for error in errors))
+            draws = [errors_of(kernel, x.normal_(mean)) for _ in range(min(most // elements, 20) + 2)]
+            errors = torch.tensor(draws).median(0).values * 2**24
+            cells = [f"{ours:.1f}, {theirs:.1f}" for ours, theirs in errors.tolist()]
             print(f"| {elements:,} | {mean} | " + " | ".join(cells) + " |", flush=True)
 
 

@@ -28,7 +28,9 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each name; resumes")
+    parser.add_argument(
+        "--output", type=Path, required=True, help="a line of JSON for each name; resumes"
+    )
     given = parser.parse_args()
     names = [name for name in conformance.subjects() if re.search(given.filter, name)]
     lines = given.output.read_text().splitlines() if given.output.exists() else []

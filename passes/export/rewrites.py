@@ -140,14 +140,15 @@ def _reduce_at(
     )
 
 
-
-
 @_rewrites(aten.std_mean.correction)
 def _deviation_and_mean(
     x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Huge values are scaled down, since their variance overflows where its root does not."""
-    wide, scale = x.to(torch.promote_types(x.dtype, torch.float32)), x.new_ones((), dtype=torch.int8)
+    wide, scale = (
+        x.to(torch.promote_types(x.dtype, torch.float32)),
+        x.new_ones((), dtype=torch.int8),
+    )
     if x.numel() and x.dtype in (torch.float32, torch.bfloat16):
         scale = torch.where(wide.abs().amax(dim or (), keepdim=True) > 2.0**48, 2.0**-80, 1.0)
         wide = wide * scale
@@ -159,8 +160,6 @@ def _deviation_and_mean(
 REWRITES[aten.std.correction] = lambda *args, **kwargs: _deviation_and_mean(*args, **kwargs)[0]
 
 
-
-
 @_rewrites(aten.hypot.default)
 def _hypotenuse(a: Tensor, b: Tensor) -> Tensor:
     dtype = torch.result_type(a, b)
@@ -168,8 +167,6 @@ def _hypotenuse(a: Tensor, b: Tensor) -> Tensor:
     long, short = torch.maximum(a, b), torch.minimum(a, b)
     length = torch.where(long == 0, 0, long * (1 + (short / long).square()).sqrt())
     return torch.where(a.isinf() | b.isinf(), math.inf, length).to(dtype)
-
-
 
 
 @_rewrites(aten.addbmm.default)

@@ -26,6 +26,7 @@ from stridewise.passes.transforms.normalize_norms import LeaveFoldsToIree, Norma
 from stridewise.passes.transforms.normalize_pools import NormalizePools
 from stridewise.passes.transforms.normalize_reductions import NormalizeReductions
 from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
+from stridewise.passes.transforms.normalize_transposes import NormalizeTransposes
 from stridewise.passes.transforms.normalize_windows import NormalizeWindows
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
 
@@ -46,6 +47,7 @@ PIPELINE: tuple[Pass, ...] = (
     FoldPad(),
     FuseEpilogues(),
     FuseFolds(),
+    NormalizeTransposes(),
     CopyBeforeUpdates(),
     LowerIndexing(),
     LowerElementwise(),
@@ -72,6 +74,7 @@ _FOR_SPEED = (
     PropagatePermutations,
     FuseEpilogues,
     FuseFolds,
+    NormalizeTransposes,
 )
 
 

@@ -18,6 +18,7 @@ from stridewise.passes.backends.cpu.ragged import CpuRagged
 from stridewise.passes.backends.cpu.scattering import CpuScatters
 from stridewise.passes.backends.cpu.targets import cpu_flags, cpu_target
 from stridewise.passes.backends.cpu.team import WORKGROUP_SUFFIX, join_team
+from stridewise.passes.backends.cpu.transposing import CpuTransposes
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
 from stridewise.passes.targets import CpuTarget
@@ -31,6 +32,7 @@ class CpuBackend(Backend[CpuTarget]):
         CpuAttention,
         CpuFolds,
         CpuScatters,
+        CpuTransposes,
         CpuRagged,
     ]
     resolve = staticmethod(cpu_target)

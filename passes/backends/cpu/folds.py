@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
+from stridewise.passes.backends.cpu.prefetching import LINE_BYTES
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index, bounds, ceil_div, unflatten
 from stridewise.passes.ir.launch import Loops
@@ -15,6 +16,7 @@ from stridewise.passes.ir.terms import Term
 from stridewise.passes.ops.folds.generator import FoldGenerator, chunked
 from stridewise.passes.ops.folds.kernel import FoldKernel, Spot, Step
 from stridewise.passes.ops.folds.problem import Fold, levels
+from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.targets import CpuTarget
 
 # No sum takes more terms than twice this before it joins a sum of sums.
@@ -23,6 +25,7 @@ _BLOCK = 32
 _CHUNK, _LEAST_FOR_A_WORKGROUP = 4096, 16384
 # The rows of a strip are far apart, and the prefetcher follows only so many.
 _ROWS_IN_A_CHUNK, _MOST_ROWS = 32, 1024
+_STRIPS_AHEAD, _ELEMENTS_AHEAD = 4, 2048
 
 
 class CpuFolds(FoldGenerator[CpuTarget]):
@@ -125,6 +128,7 @@ class _Kernel(FoldKernel):
         self, axes: Sequence[int], spot: Spot, reductions: Sequence[Term], step: Step
     ) -> list[Value]:
         if not axes:
+            self._fetch_ahead(spot)
             return step(spot)
         b, axis, width = self.b, axes[0], self._width
         stride, extent = width if axis == self._row else 1, self.extent(spot, axis)
@@ -155,6 +159,14 @@ class _Kernel(FoldKernel):
                     ),
                 )
         return [*totals.values()]
+
+    def _fetch_ahead(self, spot: Spot) -> None:
+        """The processor's own prefetcher stops at each page, and loses track of a strip's rows."""
+        ahead = _STRIPS_AHEAD * self._width if self._row is None else _ELEMENTS_AHEAD
+        for spec, buffer in zip(self.fold.operands, self._buffers):
+            if spec.shape == self.fold.shape:
+                for line in range(0, spot.lanes, LINE_BYTES // ELEMENT_BYTES[spec.dtype]):
+                    self.b.prefetch(buffer, self._offset(spec, spot) + ahead + line)
 
     def elements(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
         row = None if carried else self._row

@@ -15,6 +15,7 @@ from stridewise.passes.backends.gpu.products import PortableProducts
 from stridewise.passes.backends.gpu.ragged import GpuRagged
 from stridewise.passes.backends.gpu.scattering import GpuScatters
 from stridewise.passes.backends.gpu.spirv import read_spirv
+from stridewise.passes.backends.gpu.transposing import GpuTransposes
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
 from stridewise.passes.signatures.spec import TensorSpec
@@ -32,7 +33,14 @@ _LARGEST_SPIRV_BYTES = 2**31
 
 
 class GpuBackend(Backend[GpuTarget]):
-    generators: ClassVar = [PortableProducts, GpuPointwise, GpuFolds, GpuScatters, GpuRagged]
+    generators: ClassVar = [
+        PortableProducts,
+        GpuPointwise,
+        GpuFolds,
+        GpuScatters,
+        GpuTransposes,
+        GpuRagged,
+    ]
     reports_resources = True
 
     def absent_types(self) -> set[str]:

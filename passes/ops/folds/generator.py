@@ -10,7 +10,7 @@ from iree.compiler.dialects import flow
 
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, tensor_type
-from stridewise.passes.ir.terms import Term, operand, substituted, walk
+from stridewise.passes.ir.terms import Term, operand, substituted, walk, where
 from stridewise.passes.ops.folds.problem import (
     REDUCTIONS,
     SCANS,
@@ -133,7 +133,7 @@ class FoldGenerator(Generator[Fold, T]):
         (scan,), fine = fold.scans, replace(fold, spans=chunked(fold.spans, _SCANNED_CHUNK))
         (element, start), each = scan.args, (dense("chunks", fine.parts, scan.dtype),)
         totals = replace(
-            fine, label=f"{fold.label}_chunks", results=each, terms=(element.apply(SCANS[scan.op]),)
+            fine, label=f"{fold.label}_chunks", results=each, terms=(_total_for(scan),)
         )
         stored, specs = operand(len(operands), scan.dtype), fold.operands + each
         spans = tuple(n if span > 1 else 1 for n, span in zip(fine.parts, fold.spans))
@@ -154,6 +154,17 @@ class FoldGenerator(Generator[Fold, T]):
         return self._launch(
             library, replace(fine, operands=specs, terms=terms), [*operands, *starts]
         )
+
+
+def _total_for(scan: Term) -> Term:
+    """Of a chunk. The leading bits of its floats are added apart, where no sum of them rounds."""
+    element = scan.args[0]
+    if scan.op != "cumsum" or not scan.is_float:
+        return element.apply(SCANS[scan.op])
+    largest = abs(element).apply("max")
+    shift = where(largest < 2.0**100, largest * (4 * _SCANNED_CHUNK), 0)
+    leading = where(shift > 0, element + shift - shift, 0)
+    return leading.apply("sum") + (element - leading).apply("sum")
 
 
 def chunked(spans: Shape, most: int) -> Shape:
