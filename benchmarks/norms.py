@@ -93,7 +93,9 @@ def print_speeds(pattern: str) -> None:
                 continue
             torch.compiler.reset()
             module, x = make(shape[1]), torch.randn(shape).contiguous(memory_format=LAYOUTS[layout])
-            compiled = torch.compile(deepcopy(module), backend="stridewise", options={"strict": True})
+            compiled = torch.compile(
+                deepcopy(module), backend="stridewise", options={"strict": True}
+            )
             # torch's own kernels, behind the same Python wrappers as ours.
             wrapped = torch.compile(deepcopy(module), backend="aot_eager")
             calls = (directions(each, x.requires_grad_()) for each in (compiled, module, wrapped))
@@ -127,7 +129,9 @@ def print_errors(most: int) -> None:
     for elements in (10**4, 10**6 + 3, most):
         kernel = sw.compile(Sums(), (x := torch.empty(elements),))
         for mean in (0, 1, 100):
-            draws = [errors_of(kernel, x.normal_(mean)) for _ in range(min(most // elements, 20) + 2)]
+            draws = [
+                errors_of(kernel, x.normal_(mean)) for _ in range(min(most // elements, 20) + 2)
+            ]
             errors = torch.tensor(draws).median(0).values * 2**24
             cells = [f"{ours:.1f}, {theirs:.1f}" for ours, theirs in errors.tolist()]
             print(f"| {elements:,} | {mean} | " + " | ".join(cells) + " |", flush=True)

@@ -5,6 +5,7 @@ python scripts/conformance.py --output outcomes.jsonl
 
 import argparse
 import json
+import random
 import re
 import sys
 from collections import Counter
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--filter", default="", help="a regex for the names to take")
     parser.add_argument("--kinds", nargs="+", default=conformance.KINDS)
     parser.add_argument("--samples", type=int, default=2, help="of each kind; twice as many in f32")
+    parser.add_argument("--slice", type=int, help="take only this many names, at random")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device")
@@ -33,6 +35,7 @@ def main() -> None:
     )
     given = parser.parse_args()
     names = [name for name in conformance.subjects() if re.search(given.filter, name)]
+    names = random.Random(given.seed).sample(names, given.slice) if given.slice else names
     lines = given.output.read_text().splitlines() if given.output.exists() else []
     rows = {row["name"]: row for row in map(json.loads, lines)}
     names = [name for name in names if name not in rows]

@@ -74,8 +74,12 @@ def check_script(words):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(script.parent)
+        siblings = (script.with_name(f"{name}.py") for name in re.findall(r"from (\w+) ", source))
+        imports = source + "".join(path.read_text() for path in siblings if path.exists())
         for name in PROJECT["project"]["optional-dependencies"]["benchmarks"]:
-            if re.search(rf"(import|from) {name}\b", source) and not importlib.util.find_spec(name):
+            if re.search(rf"(import|from) {name}\b", imports) and not importlib.util.find_spec(
+                name
+            ):
                 patch.setitem(sys.modules, name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_leave)
         if "parse_args" not in source:

@@ -1,13 +1,15 @@
 """Inputs on which IREE's own lowering, or a shortcut of ours, once differed from torch."""
 
 import math
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from random import Random
+from pathlib import Path
 
 import pytest
 import torch
-from support import conformance
 from support.checks import DEVICES, Function, compile_with, invoke
 from torch import nn, tensor
 from torch.nn import functional
@@ -211,8 +213,9 @@ def test_every_rewritten_op_is_on_the_list():
     assert {name for step in passes for name in step.rules} - {"aten.cat"} <= known.REWRITTEN
 
 
-@pytest.mark.parametrize("number", range(8))
-def test_a_seeded_slice_of_torchs_own_samples(number):
-    names = sorted(conformance.subjects())
-    name = Random(0).sample(names, 8)[number]
-    assert conformance.check(name, count=1).faults == []
+def test_a_seeded_slice_of_torchs_own_samples(tmp_path):
+    """In a process of its own, since importing them freezes torch's switches."""
+    script = Path(__file__).parents[1] / "scripts/conformance.py"
+    options = ["--slice", "12", "--samples", "1", "--jobs", "1", "--output", tmp_path / "out"]
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert re.search(r"^12 checked in [1-9]\d+ calls, 0 faulty$", done.stdout, re.M), done.stdout

@@ -24,8 +24,7 @@ _ALSO_DECOMPOSED = [
     grid_sampler_2d isneginf isposinf linalg_cross linalg_vector_norm logaddexp logaddexp2 logit
     max_pool2d_with_indices_backward native_batch_norm norm reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d sinc narrow_copy
-    permute_copy view_copy upsample_bicubic2d upsample_linear1d upsample_trilinear3d var var_mean
-    xlogy
+    permute_copy view_copy upsample_bicubic2d upsample_linear1d upsample_trilinear3d xlogy
     """.split()  # noqa: SIM905
 ]
 _BILINEAR = aten.upsample_bilinear2d
@@ -53,7 +52,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
-    table |= get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
+    more = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
+    table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
     table |= REWRITES
     # It does not legalize, and unbatched convolutions decompose into it.

@@ -25,7 +25,6 @@ _OTHERS: dict[str, Callable[..., ir.Value]] = {
     "xor": arith.xori,
     "shl": arith.shli,
     "shr_unsigned": arith.shrui,
-    "mul_high_unsigned": lambda a, b: arith.mului_extended(a, b)[1],
     "select": arith.select,
     "neg": arith.negf,
     "abs": math.absf,
@@ -76,6 +75,10 @@ def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
     column = 0 if source in FLOATS else 1 if source.startswith("int") else 2
     if op == "cast":
         return _cast(args[0], computed_in(source), term.dtype, lanes)
+    if source == "uint8" and op in ("div", "rem", "shr"):
+        # IREE's SPIR-V has no unsigned ops on bytes.
+        wide = _ARITHMETIC[op][1](*(_cast(arg, source, "int32", lanes) for arg in args))
+        return _cast(wide, "int32", source, lanes)
     if op == "bitcast":
         return arith.bitcast(kind, args[0])
     if op in _COMPARISONS:

@@ -34,20 +34,15 @@ REWRITTEN = _aten("""
 _MOVING = _aten("""
     _assert_tensor_metadata _unsafe_view alias as_strided cat clone constant_pad_nd detach diagonal
     expand flip lift_fresh lift_fresh_copy new_zeros permute repeat reshape select.int
-    select_scatter slice.Tensor slice_scatter split_with_sizes squeeze.dim t transpose.int unsqueeze view
+    select_scatter slice.Tensor slice_scatter split_with_sizes squeeze.dim t transpose.int unfold
+    unsqueeze view
 """)
 # And these, in the types that our own kernels lack.
 _PRODUCTS = _aten("addmm bmm convolution convolution_backward mm")
-# IREE has no functions of f64, beyond those that a processor has.
-_APPROXIMATED = (
-    frozenset(
-        """
-    _log_softmax _log_softmax_backward_data _softmax acos acosh asin asinh atan atan2 atanh cos cosh
-    elu erf erfc exp exp2 expm1 gelu log log10 log1p log2 sigmoid silu sin sinh tan tanh
-    """.split()  # noqa: SIM905
-    )
-    & frozenset()
-)
+# In f64 these would take a library of functions, which IREE lacks.
+_WITHOUT_F64 = _aten("""
+    acos asin atan atan2 cos erf erfc floor_divide fmod gelu remainder sin tan tanh
+""")
 
 
 def is_ours(name: str) -> bool:
@@ -56,7 +51,7 @@ def is_ours(name: str) -> bool:
 
 def why_unknown(name: str, dtypes: Set[str], lowered: bool = False) -> str | None:
     """`dtypes` are those of its tensors. Once the passes have `lowered` a graph, only IREE is left."""
-    if "float64" in dtypes and stem_of(name) in _APPROXIMATED:
+    if "float64" in dtypes and f"aten.{stem_of(name)}" in _WITHOUT_F64:
         return "it is not known to match torch in float64"
     if name in _PRODUCTS:
         return "it is not known to match torch on bools" if "bool" in dtypes else None

@@ -133,8 +133,11 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
 def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.Operation]:
     """`guard` has to be torch's: where(all(scores == -inf), 0, weights)."""
     empty, zeros = _Walk(guard.operands[0]), _Walk(guard.operands[1])
-    steps = ("aten.logical_not", "aten.any.dim", "aten.logical_not", "aten.eq.Scalar")
-    _, along, _, equal = map(empty.expect, steps)
+    # Release 0.1.0 exported all(x) as not any(not x).
+    negated = empty.take("aten.logical_not")
+    along = empty.expect("aten.any.dim" if negated else "aten.all.dim")
+    _require(not negated or empty.take("aten.logical_not"))
+    equal = empty.expect("aten.eq.Scalar")
     filled = zeros.expect("aten.full_like")
     settings = (*list(along.operands)[1:], equal.operands[1], filled.operands[1])
     axis, *others = map(torch_ir.constant_of, settings)

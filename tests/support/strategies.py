@@ -74,7 +74,7 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
     placements = tuple(
         random.choice(
             ["staged"]
-            + ["direct"] * plan.allows_direct(tensor)
+            + ["direct"] * plan.allows_in_place(tensor)
             + ["packed"] * (tensor is not nest.result)
         )
         for tensor in (*nest.operands, nest.result)

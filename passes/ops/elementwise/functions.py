@@ -116,7 +116,7 @@ def sine(x: Term, quarters: int = 0) -> Term:
         a << shift | b.apply("shr_unsigned", 1).apply("shr_unsigned", 31 - shift)
         for a, b in itertools.pairwise(words)
     )
-    turn = significand * high + significand.apply("mul_high_unsigned", low)
+    turn = significand * high + _high_word(significand, low)
     finer = (significand * low).apply("shr_unsigned", 8).to(x.dtype) * 2.0**-24
     angle = ((turn << 2 >> 2).to(x.dtype) + finer) * (math.tau / 2**32)
     is_small = abs(x) < math.pi / 4
@@ -133,6 +133,14 @@ def sine(x: Term, quarters: int = 0) -> Term:
     value = where(quarter & 1, even, angle * odd)
     flips = (quarter & 2).to("bool") if quarters else (quarter & 2).to("bool") ^ is_negative(x)
     return where(abs(x) < INF, where(flips, -value, value), NAN)
+
+
+def _high_word(a: Term, b: Term) -> Term:
+    """Of an unsigned product, from halves. IREE cannot vectorize the op for it."""
+    (a0, a1), (b0, b1) = ((x & 0xFFFF, x.apply("shr_unsigned", 16)) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0).apply("shr_unsigned", 16)
+    carried = (middle & 0xFFFF) + a0 * b1
+    return a1 * b1 + middle.apply("shr_unsigned", 16) + carried.apply("shr_unsigned", 16)
 
 
 def atan2(y: Term, x: Term) -> Term:

@@ -1,4 +1,4 @@
-// RUN: stridewise opt %s --passes normalize-transposes | FileCheck %s
+// PASSES: normalize-transposes
 
 // CHECK-LABEL: func.func @main
 // CHECK: torch.operator "stridewise.transpose"(%arg0)

@@ -9,6 +9,10 @@ from support.random_graphs import graph_faults_by_seed
 from torch import nn
 
 import stridewise as sw
+from stridewise.passes.artifact import Options
+from stridewise.passes.backends.registry import resolve_target
+from stridewise.passes.compiler.driver import build
+from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.runtime_bench.measure.verification import verify
 
@@ -269,5 +273,6 @@ def test_a_window_far_beyond_the_image_needs_no_padded_copy():
 
 
 def test_a_program_that_could_only_fail_is_refused_when_it_compiles():
+    program = sw.export(Graph(lambda f, x: f(x), nn.AdaptiveMaxPool2d(5)), (randn(1, 2, 12, 12),))
     with pytest.raises(sw.CompileError, match=r"cannot lower layers\.0"):
-        sw.compile(Graph(lambda pool, x: pool(x), nn.AdaptiveMaxPool2d(5)), (randn(1, 2, 12, 12),))
+        build(program, Compilation(resolve_target("cpu"), Options(stock=True)))
