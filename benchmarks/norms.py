@@ -156,7 +156,8 @@ def print_costs(pattern: str) -> None:
     own = statistics.geometric_mean(costs)
     whole = own ** (len(costs) / len(cases))
     print(
-        f"Winograd check: {own - 1:+.1%} of its {len(costs)} cases, {whole - 1:+.1%} of all {len(cases)}"
+        f"Winograd check: {own - 1:+.1%} of its {len(costs)} cases, "
+        f"{whole - 1:+.1%} of all {len(cases)}"
     )
 
 

@@ -52,7 +52,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
-    more = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
+    more: dict[Any, Any] = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
     table |= REWRITES

@@ -142,7 +142,7 @@ def _reduce_at(
 
 @_rewrites(aten.std_mean.correction)
 def _deviation_and_mean(
-    x: Tensor, dim: Sequence[int] | None = None, *, correction: Any = None, keepdim: bool = False
+    x: Tensor, dim: list[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Huge values are scaled down, since their variance overflows where its root does not."""
     wide, scale = (

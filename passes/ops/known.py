@@ -50,7 +50,7 @@ def is_ours(name: str) -> bool:
 
 
 def why_unknown(name: str, dtypes: Set[str], lowered: bool = False) -> str | None:
-    """`dtypes` are those of its tensors. Once the passes have `lowered` a graph, only IREE is left."""
+    """`dtypes` are those of its tensors. Once a graph is `lowered`, only IREE is left."""
     if "float64" in dtypes and f"aten.{stem_of(name)}" in _WITHOUT_F64:
         return "it is not known to match torch in float64"
     if name in _PRODUCTS:

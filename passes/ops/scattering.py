@@ -27,7 +27,7 @@ _MOST_TURNS = 2**15
 
 @dataclass(frozen=True)
 class Scatter:
-    """The updates are a grid of (outer, turns, inner) rows. Only those along `turns` can collide."""
+    """The updates are a grid of (outer, turns, inner) rows. Only those along `turns` collide."""
 
     base: TensorSpec
     rows: TensorSpec

@@ -16,7 +16,7 @@ from stridewise.passes.signatures.spec import TensorSpec
 
 @dataclass(frozen=True)
 class Transposing:
-    """Two layouts of one shape. The source is read along its rows, and written along its columns."""
+    """Two layouts of one shape. It is read along its rows, and written along its columns."""
 
     source: TensorSpec
     result: TensorSpec

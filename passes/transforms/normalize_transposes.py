@@ -1,4 +1,4 @@
-"""The permutes that are left, where they change the innermost axis, become `stridewise.transpose`."""
+"""Permutes that are left, and change the innermost axis, become `stridewise.transpose`."""
 
 import math
 

@@ -161,7 +161,8 @@ def _samples(name, subject, kind):
             yield _op_sample(subject, each, kind, extreme)
 
 
-ORDERING = "amax amin aminmax argsort clamp cumprod cumsum log_softmax logsumexp max min msort softmax sort topk".split()  # noqa: SIM905
+ORDERING = {"amax", "amin", "aminmax", "argsort", "clamp", "cumprod", "cumsum", "log_softmax"}
+ORDERING |= {"logsumexp", "max", "min", "msort", "softmax", "sort", "topk"}
 
 
 def _op_sample(op, given, kind, has_extremes=False):
@@ -410,7 +411,8 @@ def _fault(sample, tensors, results):
             given = [
                 t.expand(ours.shape).flatten()[at].item() for t in tensors if t.shape == ours.shape
             ]
-            return f"result {number} has {ours.flatten()[at].item()} for {theirs.flatten()[at].item()} at {at}, from {given}"
+            found, wanted = (each.flatten()[at].item() for each in (ours, theirs))
+            return f"result {number} has {found} for {wanted} at {at}, from {given}"
     return None
 
 

@@ -19,7 +19,8 @@ class CpuTransposes(TransposeGenerator[CpuTarget]):
         workgroups, pitches = min(tiles, 8 * self.target.cores), problem.pitches
 
         def emit(b: CpuBuilder, source: Buffer, result: Buffer) -> None:
-            for number in b.loop(*((b.workgroup + end) * tiles // workgroups for end in (0, 1))):
+            first, beyond = ((b.workgroup + end) * tiles // workgroups for end in (0, 1))
+            for number in b.loop(first, beyond):
                 row, column, read, written = problem.tile(number, _SIDE)
                 copy(
                     b,

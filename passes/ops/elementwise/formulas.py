@@ -132,15 +132,11 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "trunc": _rounded(f.trunc),
     "round": _rounded(f.nearest),
     **{
-        f"{kind}_{name}": rule
+        f"{kind}_{name.strip('_')}": getattr(operator, name)
         for kind in ("bitwise", "logical")
-        for name, rule in {
-            "and": operator.and_,
-            "or": operator.or_,
-            "xor": operator.xor,
-            "not": operator.invert,
-        }.items()
+        for name in ("and_", "or_", "xor")
     },
+    **dict.fromkeys(("bitwise_not", "logical_not"), operator.invert),
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], partial(_shifted, left=True)),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], partial(_shifted, left=False)),
     "sqrt": f.sqrt,
