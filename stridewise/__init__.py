@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from stridewise.passes.signatures.permutation import Permutation
     from stridewise.passes.transforms.base import Pass
     from stridewise.passes.transforms.pipeline import default_passes
+    from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
     from stridewise.runtime_bench.profiles.profile import Profile
     from stridewise.runtime_bench.runtime.kernel import Kernel
 
@@ -41,6 +42,7 @@ __all__ = [
     "CompileError",
     "ConvSignature",
     "DeviceError",
+    "DeviceTensor",
     "FileFormatError",
     "InvalidValueError",
     "Kernel",
@@ -71,6 +73,7 @@ __all__ = [
 _HOME_OF = {
     "BatchNormSignature": "passes.signatures.batch_norm",
     "ConvSignature": "passes.signatures.conv",
+    "DeviceTensor": "runtime_bench.devices.device_tensor",
     "Kernel": "runtime_bench.runtime.kernel",
     "LayerNormSignature": "passes.signatures.layer_norm",
     "MatmulSignature": "passes.signatures.matmul",

@@ -1,12 +1,13 @@
 """IREE's drivers and devices, opened once in a process. Needs no torch."""
 
+import ctypes
 import functools
-import importlib.util
 import os
 import re
 import subprocess
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import iree.runtime as rt
 from iree import _runtime_libs
 
 from stridewise.errors import DeviceError
+from stridewise.runtime_bench.devices.cuda_driver import installed_look_up
+from stridewise.runtime_bench.devices.stand_in_library import load_stand_in
 
 THREADLESS = "local-sync"
 # The default leaves out DISCARD, which a fill or a copy into the buffer needs.
@@ -85,8 +88,8 @@ def open_driver(name: str) -> Any:
     if name not in registry.drivers:
         if name not in rt.query_available_drivers():
             raise DeviceError(f"this build of the IREE runtime has no {name} driver")
-        if name == "hip":
-            _share_hip_runtime()
+        if prepare := {"hip": _share_hip_runtime, "cuda": _supply_cuda_library}.get(name):
+            prepare()
         try:
             registry.drivers[name] = _runtime_libs._runtime.create_hal_driver(name)
         except (RuntimeError, ValueError) as error:
@@ -96,22 +99,34 @@ def open_driver(name: str) -> Any:
 
 def _share_hip_runtime() -> None:
     """torch may bring its own HIP runtime, and a second one would not know torch's pointers."""
-    spec = importlib.util.find_spec("torch")
-    if spec and spec.origin:
-        library = Path(spec.origin).with_name("lib") / "libamdhip64.so"
-        if library.exists():
-            os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{library}")
+    # It is loaded by now, whether from torch's folder, from AMD's wheels or from the system.
+    mapped = re.search(r"/.*/libamdhip64\.so\S*", Path("/proc/self/maps").read_text())
+    if mapped:
+        os.environ.setdefault("IREE_HIP_DYLIB_PATH", f"file:{mapped[0]}")
 
 
-def open_device(uri: str, keep_open: bool) -> OpenDevice:
-    driver = open_driver(driver_of(uri))
-    if not (device := registry.devices.get(uri)):
+def _supply_cuda_library() -> None:
+    """IREE opens only libcuda.so, which containers often lack, and takes one symbol from it."""
+    with suppress(OSError):
         try:
-            has_path = bool(uri.partition("://")[2])
-            made = driver.create_device_by_uri(uri) if has_path else driver.create_default_device()
+            ctypes.CDLL("libcuda.so")
+        except OSError:
+            load_stand_in("libcuda.so", "cuGetProcAddress", installed_look_up())
+
+
+def open_device(uri: str, keep_open: bool, stream: int = 0) -> OpenDevice:
+    """With a `stream`, which only HIP takes, a device of its own that works on it."""
+    driver, path = open_driver(driver_of(uri)), uri.partition("://")[2]
+    if not (device := registry.devices.get(key := f"{uri} {stream}" if stream else uri)):
+        try:
+            if stream:
+                found = driver.query_available_devices()[int(path)]
+                made = driver.create_device(found, params={"hip_external_stream": str(stream)})
+            else:
+                made = driver.create_device_by_uri(uri) if path else driver.create_default_device()
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(f"cannot open device {uri}: {first_line(error)}") from None
-        device = registry.devices[uri] = OpenDevice(made)
+        device = registry.devices[key] = OpenDevice(made)
     if keep_open:
         registry.kept_open.add(device)
     return device

@@ -14,7 +14,7 @@ from stridewise.passes.artifact import SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Mani
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices.base import Device
 from stridewise.runtime_bench.devices.clock import Call, Clock
-from stridewise.runtime_bench.devices.session import IreeSession, by_dispatch
+from stridewise.runtime_bench.devices.session import IreeSession, Session, by_dispatch
 
 _MOST_COPIES = 256
 
@@ -69,17 +69,18 @@ class GpuDevice(Device):
 
 
 class GpuSession(IreeSession):
-    def __init__(self, manifest: Manifest, gpu: Gpu) -> None:
-        _check_resources(manifest, gpu)
+    def __init__(self, manifest: Manifest, gpu: Gpu, stream: int = 0) -> None:
+        check_resources(manifest, gpu)
         self.gpu, self.torch_device = gpu, gpu.torch_device
         # While one of Mesa's software devices is open, a thread of each of its queues spins.
-        super().__init__(manifest, gpu.uri, keep_device_open=not gpu.software)
+        super().__init__(manifest, gpu.uri, not gpu.software, stream)
 
 
-G = TypeVar("G", bound=GpuSession)
+G = TypeVar("G", bound=Session)
 
 
 class GpuClock(Clock[G]):
+    session: Any
     # Mesa's software driver ends any loop after 65,535 turns, silently.
     most_turns = 60_000
 
@@ -110,7 +111,7 @@ class GpuClock(Clock[G]):
         return by_dispatch(names, latest[::-1])
 
 
-def _check_resources(manifest: Manifest, gpu: Gpu) -> None:
+def check_resources(manifest: Manifest, gpu: Gpu) -> None:
     """Vulkan does not check these, and exceeding them is undefined."""
     limits = {
         SHARED_MEMORY_BYTES: (gpu.target.shared_memory_bytes, "bytes of shared memory"),

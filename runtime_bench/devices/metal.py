@@ -1,16 +1,35 @@
-"""Apple's GPUs."""
+"""Apple's GPUs, where IREE's runtime has a driver for them."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
 
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuDevice, GpuSession
+from stridewise.passes.backends.metal.targets import APPLE
+from stridewise.runtime_bench.devices import drivers
+from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.gpu import Gpu, GpuDevice
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.staged import StagedClock, StagedSession
+
+# Metal does not tell. This is the system cache of a Max chip.
+_CACHE_BYTES = 48 * 2**20
 
 
 class MetalDevice(GpuDevice):
     schemes, backend = ("metal",), "metal"
 
     def find(self) -> Gpu:
-        raise DeviceError("stridewise compiles for Metal, but cannot run on it")
+        if not (found := drivers.open_driver("metal").query_available_devices()):
+            raise DeviceError("the metal driver found no device")
+        name = found[0]["name"]
+        target = replace(APPLE, device_name=name)
+        return Gpu(self.uri, name, target, _CACHE_BYTES, torch.device("cpu"))
 
     def open(self, artifact: Artifact) -> Session:
-        return GpuSession(artifact.manifest, self.gpu_for(artifact.manifest.target))
+        return StagedSession(artifact, self.gpu_for(artifact.manifest.target))
+
+    def clock(self, session: Any) -> Clock[Any]:
+        return StagedClock(session)

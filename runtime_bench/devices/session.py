@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import iree.runtime as rt
 import torch
 
-from stridewise.errors import DeviceError, FileFormatError
+from stridewise.errors import DeviceError, FileFormatError, OutOfRangeError, ZeroDivisorError
 from stridewise.passes.artifact import ENTRY_POINT, Manifest
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.borrowing import borrow
@@ -28,6 +28,10 @@ class Session(ABC):
     torch_device = torch.device("cpu")
     # Of the last call, for each of its dispatches, on a device that counts.
     counters: Sequence[Counters | None] = ()
+    # Whether calls that repeat may be launched as one graph, on a device that has them.
+    uses_graphs = False
+    # Whether it has tensors of its own, beside torch's.
+    has_own_tensors = False
     _abandoned = _closed = False
 
     def __init__(self, manifest: Manifest, uri: str) -> None:
@@ -40,7 +44,13 @@ class Session(ABC):
 
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        """Compute `outputs`, and return when they are ready."""
+        """Compute `outputs`, as far as whatever torch does next can tell."""
+
+    def raise_if_failed(self, failed: torch.Tensor) -> None:
+        """`failed` is the last of `manifest.written`."""
+        if number := int(failed):
+            check = self.manifest.checks[number - 1]
+            raise (OutOfRangeError if check.kind == "index" else ZeroDivisorError)(check.message)
 
     def reference_device(self) -> torch.device:
         """Where torch computes what its results are checked against."""
@@ -69,13 +79,15 @@ class Session(ABC):
 class IreeSession(Session):
     """One whose device is open in this process. As it stands, it works in torch's memory."""
 
-    def __init__(self, manifest: Manifest, uri: str, keep_device_open: bool = True) -> None:
+    def __init__(
+        self, manifest: Manifest, uri: str, keep_device_open: bool = True, stream: int = 0
+    ) -> None:
         super().__init__(manifest, uri)
         self._context: Any = None
         self._function: Any = None
         self._arena: Any = None
         self._arena_memory: torch.Tensor | None = None
-        self._opened: drivers.OpenDevice | None = drivers.open_device(uri, keep_device_open)
+        self._opened: drivers.OpenDevice | None = drivers.open_device(uri, keep_device_open, stream)
         self._device = self._opened.handle
 
     def _load(self, binary: bytes) -> None:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from stridewise.errors import DeviceError, SimulationError
 from stridewise.passes.targets import GpuTarget
+from stridewise.runtime_bench.devices.cuda_plan import Triple
 from stridewise.runtime_bench.profiles.counters import Counters
 
 Bytes = NDArray[np.uint8]
-Triple = tuple[int, int, int]
 
 # All ones is a NaN in every floating-point type.
 POISON = 0xFF
@@ -31,27 +31,42 @@ class Memory:
 
     def __init__(self) -> None:
         self._allocations: dict[int, Bytes] = {}
+        self.shared_with_host: set[int] = set()
+        # Memory that is never touched takes no room.
+        self.poisons = True
 
     def allocate(self, nbytes: int) -> int:
         # The simulator aligns an array that owns its data, as a card would an allocation.
-        allocation = np.full(nbytes, POISON, np.uint8)
+        allocation = (
+            np.full(nbytes, POISON, np.uint8) if self.poisons else np.empty(nbytes, np.uint8)
+        )
         self._allocations[address := int(allocation.ctypes.data)] = allocation
+        return address
+
+    def allocate_shared(self, nbytes: int) -> int:
+        self.shared_with_host.add(address := self.allocate(nbytes))
         return address
 
     def register(self, address: int, nbytes: int) -> None:
         """Host memory, such as a binary's constants, becomes visible to the card."""
         lent = (ctypes.c_uint8 * nbytes).from_address(address)
         self._allocations[address] = np.frombuffer(memoryview(lent), np.uint8)
+        self.shared_with_host.add(address)
 
     def free(self, address: int) -> None:
         del self._allocations[address]
+        self.shared_with_host.discard(address)
 
-    def onward(self, address: int) -> Bytes:
-        """From there to the end of its allocation. Empty if it lies in none."""
+    def holding(self, address: int) -> tuple[int, Bytes]:
+        """The allocation that it lies in, and that one's start. Empty if there is none."""
         for start, allocation in list(self._allocations.items()):
             if 0 <= address - start < allocation.size:
-                return allocation[address - start :]
-        return np.empty(0, np.uint8)
+                return start, allocation
+        return address, np.empty(0, np.uint8)
+
+    def onward(self, address: int) -> Bytes:
+        start, allocation = self.holding(address)
+        return allocation[address - start :]
 
     def span(self, address: int, nbytes: int) -> Bytes:
         if (room := self.onward(address)).size < nbytes:
@@ -100,6 +115,17 @@ class Card:
                 f"{self.target.arch} has {limit}"
             )
         function.most_shared_bytes = nbytes
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        self.memory.span(to, nbytes)[:] = self.memory.span(source, nbytes)
+
+    def upload(self, to: int, data: bytes) -> None:
+        self.memory.span(to, len(data))[:] = np.frombuffer(data, np.uint8)
+
+    def fill(self, width: int, to: int, value: int, count: int) -> None:
+        if to % width:
+            raise SimulationError(f"a fill of {width}-byte elements is misaligned")
+        self.memory.span(to, count * width).view(f"u{width}").fill(value)
 
     def launch(
         self,

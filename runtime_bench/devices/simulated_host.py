@@ -1,10 +1,15 @@
-"""IREE's CUDA driver over the stand-in, in a process of their own. It needs no torch."""
+"""IREE's CUDA driver over the stand-in, in a process of their own. It needs no torch.
+
+There a binary is planned, for a real card too, and run on the simulated one.
+"""
 
 import atexit
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import iree.runtime as rt
@@ -14,8 +19,19 @@ from stridewise.errors import DeviceError, SimulationError, StridewiseError, Too
 from stridewise.passes.artifact import ENTRY_POINT
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.simulated_card import POISON, Bytes, Card, readable_bytes
+from stridewise.runtime_bench.devices.cuda_driver import Driver
+from stridewise.runtime_bench.devices.cuda_launcher import Launcher
+from stridewise.runtime_bench.devices.cuda_plan import Plan
+from stridewise.runtime_bench.devices.cuda_recording import Recorder
+from stridewise.runtime_bench.devices.simulated_card import (
+    POISON,
+    Bytes,
+    Card,
+    Memory,
+    readable_bytes,
+)
 from stridewise.runtime_bench.devices.stand_in_driver import StandInDriver
+from stridewise.runtime_bench.devices.stand_in_library import load_stand_in
 from stridewise.runtime_bench.profiles.counters import Counters
 
 _MANAGED = (
@@ -33,6 +49,8 @@ class Binary:
     card: GpuTarget
     arena_bytes: int
     extents: Mapping[str, Sequence[int]]
+    # The bytes of each tensor of a call, where a plan may stand for IREE's runtime.
+    tensor_bytes: Sequence[int] | None
 
 
 @dataclass(frozen=True)
@@ -53,11 +71,25 @@ class Reply:
     launches: Sequence[tuple[str, Counters]]
 
 
+# Takes a call's buffers, their contents, and its sizes.
+_Runner = Callable[[Sequence[Any], Sequence[Bytes], Sequence[int]], None]
+
+
+class _Allocation:
+    def __init__(self, memory: Memory, nbytes: int) -> None:
+        self._address = memory.allocate(nbytes)
+        weakref.finalize(self, memory.free, self._address)
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
 class _Host:
     def __init__(self, card: GpuTarget) -> None:
         self._driver = StandInDriver(Card(card))
+        load_stand_in("libcuda.so", "cuGetProcAddress", self._driver.look_up)
         self._device = drivers.open_device("cuda://0", keep_open=True).handle
-        self._loaded: dict[int, tuple[Binary, Any, Any]] = {}
+        self._loaded: dict[int, tuple[Binary, _Runner, int]] = {}
         # Closing the device would wait for threads that need the interpreter.
         atexit.register(os._exit, 0)
 
@@ -65,12 +97,46 @@ class _Host:
         for session in request.closed:
             self._loaded.pop(session, None)
         if binary := request.binary:
+            plan = self.plan(binary)
             with self._as_card_for(binary):
-                self._loaded[request.session] = binary, *self._load(binary.module)
-        binary, context, function = self._loaded[request.session]
+                runner = self._replaying(plan, binary) if plan else self._load(binary.module)
+            self._loaded[request.session] = binary, runner, (plan or binary).arena_bytes
+        binary, runner, arena_bytes = self._loaded[request.session]
         with self._as_card_for(binary) as card:
-            outputs = self._call(context, function, request, binary.arena_bytes)
+            outputs = self._call(runner, request, arena_bytes)
         return Reply(outputs, card.launches)
+
+    def plan(self, binary: Binary) -> Plan | None:
+        if binary.tensor_bytes is None:
+            return None
+        sizes, allocator = (
+            [*binary.tensor_bytes, max(binary.arena_bytes, 1)],
+            self._device.allocator,
+        )
+        with self._as_card_for(binary) as card, ExitStack() as undo:
+            undo.callback(setattr, card.memory, "poisons", True)
+            undo.callback(setattr, self._driver, "worker", card)
+            card.memory.poisons = False
+            # Mapping them is the only way to learn their addresses.
+            buffers = [allocator.allocate_buffer(*_MANAGED, size) for size in sizes if size]
+            starts = (_contents(buffer, 1).ctypes.data for buffer in buffers)
+            recorder = Recorder(card.memory, [next(starts) if size else None for size in sizes])
+            self._driver.worker = recorder
+            run = self._load(binary.module)
+            run(buffers, (), ())
+            last_call = len(recorder.steps)
+            run(buffers, (), ())
+        return recorder.plan(last_call, binary.arena_bytes)
+
+    def _replaying(self, plan: Plan, binary: Binary) -> _Runner:
+        allocate = partial(_Allocation, self._driver.card.memory)
+        launcher = Launcher(Driver(self._driver.look_up, 0), plan, allocate, 0)
+
+        def run(_: object, contents: Sequence[Bytes], sizes: object) -> None:
+            starts = (memory.ctypes.data for memory in contents)
+            launcher([next(starts) if size else 0 for size in (*(binary.tensor_bytes or ()), 1)], 0)
+
+        return run
 
     @contextmanager
     def _as_card_for(self, binary: Binary) -> Iterator[Card]:
@@ -84,16 +150,19 @@ class _Host:
             # It is the cause of whatever IREE went on to report.
             self._driver.raise_any_fault()
 
-    def _load(self, binary: bytes) -> tuple[Any, Any]:
+    def _load(self, binary: bytes) -> _Runner:
         instance = drivers.vm_instance()
         renamed = binary.replace(_as_stored(_INITIALIZER), _as_stored(_DEFERRED))
         module = rt.VmModule.copy_buffer(instance, renamed)
         context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
         if initializer := module.lookup_function(_DEFERRED):
             context.invoke(initializer, rt.VmVariantList(0), rt.VmVariantList(0))
-        return context, module.lookup_function(ENTRY_POINT)
+        function = module.lookup_function(ENTRY_POINT)
+        return lambda buffers, _, sizes: context.invoke(
+            function, drivers.call_arguments(buffers, sizes), rt.VmVariantList(len(buffers))
+        )
 
-    def _call(self, context: Any, function: Any, request: Request, arena_bytes: int) -> list[bytes]:
+    def _call(self, runner: _Runner, request: Request, arena_bytes: int) -> list[bytes]:
         """Each call gets new buffers, so that none finds the results of the one before."""
         sizes = [*map(len, request.inputs), *request.output_bytes, max(arena_bytes, 1)]
         rooms = list(map(readable_bytes, sizes))
@@ -101,8 +170,7 @@ class _Host:
         contents = list(map(_contents, buffers, rooms))
         for memory, given in zip(contents, request.inputs):
             memory[: len(given)] = np.frombuffer(given, np.uint8)
-        arguments = drivers.call_arguments(buffers, request.sizes)
-        context.invoke(function, arguments, rt.VmVariantList(len(buffers)))
+        runner(buffers, contents, request.sizes)
         names = ", ".join(dict(self._driver.card.launches))
         if any((memory[size:] != POISON).any() for memory, size in zip(contents, sizes)):
             raise SimulationError(f"a tensor was written to past its end, by one of {names}")
@@ -126,13 +194,15 @@ def _as_stored(name: str) -> bytes:
 _host: _Host | None = None
 
 
-def serve(request: Request) -> Reply | StridewiseError:
+def serve(request: Request | Binary) -> Reply | Plan | StridewiseError | None:
+    """A binary by itself is only planned."""
     global _host
     try:
         if not _host:
-            assert request.binary
-            _host = _Host(request.binary.card)
-        return _host.serve(request)
+            binary = request if isinstance(request, Binary) else request.binary
+            assert binary
+            _host = _Host(binary.card)
+        return _host.plan(request) if isinstance(request, Binary) else _host.serve(request)
     except MemoryError:
         return TooLargeError("the simulated card ran out of host memory: use a smaller batch")
     except StridewiseError as error:

@@ -1,17 +1,16 @@
-"""The part of CUDA's driver API that IREE calls, over a simulated card. Work is done at once."""
+"""The part of CUDA's driver API that we and IREE call, over a simulated card. Work is done at once."""
 
 import ctypes
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from stridewise.errors import SimulationError
+from stridewise.runtime_bench.devices.cuda_recording import Recorder
 from stridewise.runtime_bench.devices.simulated_card import Card, Function
-from stridewise.runtime_bench.devices.stand_in_library import load_stand_in
 
 _SUCCESS, _OUT_OF_MEMORY, _UNKNOWN = 0, 2, 999
 _ERROR_NAMES = {_OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY", _UNKNOWN: b"CUDA_ERROR_UNKNOWN"}
@@ -24,15 +23,19 @@ _CREATING = ("cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuEventCreate")
 _WITHOUT_EFFECT = (
     *("cuInit", "cuCtxSetCurrent", "cuDevicePrimaryCtxRelease", "cuMemPrefetchAsync"),
     *("cuStreamDestroy", "cuStreamSynchronize", "cuStreamWaitEvent", "cuDeviceGetUuid"),
+    *("cuCtxPushCurrent", "cuCtxPopCurrent"),
     *("cuEventDestroy", "cuEventQuery", "cuEventRecord", "cuEventSynchronize"),
 )
 
 
 class StandInDriver:
-    """Making one takes the name libcuda.so for the rest of this process's life."""
-
     def __init__(self, card: Card) -> None:
         self.card = card
+        self.calls = Counter[str]()
+        self.worker: Card | Recorder = card
+        # The work that a stream is capturing, and that of each graph.
+        self._captured: list[Callable[[], None]] | None = None
+        self._graphs: dict[int, list[Callable[[], None]]] = {}
         self._fault: Exception | None = None
         self._handles = itertools.count(1)
         self._modules: dict[int, tuple[str, list[int]]] = {}
@@ -41,7 +44,8 @@ class StandInDriver:
         self._define_device()
         self._define_memory()
         self._define_kernels()
-        load_stand_in("libcuda.so", "cuGetProcAddress", self._address_of("cuGetProcAddress"))
+        self._define_graphs()
+        self.look_up = self._address_of("cuGetProcAddress")
 
     def raise_any_fault(self) -> None:
         fault, self._fault = self._fault, None
@@ -52,6 +56,7 @@ class StandInDriver:
         """`types` are those of the leading parameters, as far as `action` needs them."""
 
         def call(*arguments: Any) -> int:
+            self.calls[name] += 1
             try:
                 action(*arguments)
             except Exception as error:  # It cannot travel through IREE's frames.
@@ -61,17 +66,19 @@ class StandInDriver:
 
         self._callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(call)
 
-    def _define_queued(self, name: str, action: Callable[..., object], *types: Any) -> None:
+    def _define_queued(self, name: str, work: Callable[..., Any], *types: Any) -> None:
+        """`work` reads the arguments, and gives what is to be done."""
+        self._define(name, lambda *arguments: self._queue(work(*arguments)), *types)
+
+    def _queue(self, action: Callable[[], None]) -> None:
         """A fault is kept from IREE, whose queue would never work again. Later work is dropped."""
-
-        def call(*arguments: Any) -> None:
-            try:
-                if not self._fault:
-                    action(*arguments)
-            except Exception as error:
-                self._fault = error
-
-        self._define(name, call, *types)
+        try:
+            if self._captured is not None:
+                self._captured.append(action)
+            elif not self._fault:
+                action()
+        except Exception as error:
+            self._fault = error
 
     def _address_of(self, name: str) -> int:
         if name not in self._callbacks:
@@ -111,19 +118,18 @@ class StandInDriver:
     def _define_memory(self) -> None:
         memory = self.card.memory
 
-        def copy(to: int, source: int, nbytes: int) -> None:
-            memory.span(to, nbytes)[:] = memory.span(source, nbytes)
+        def copy(*arguments: int) -> Callable[[], None]:
+            return partial(self.worker.copy, *arguments)
 
-        def upload(to: int, source: int, nbytes: int) -> None:
-            memory.span(to, nbytes)[:] = np.frombuffer(ctypes.string_at(source, nbytes), np.uint8)
+        def upload(to: int, source: int, nbytes: int) -> Callable[[], None]:
+            return partial(self.worker.upload, to, ctypes.string_at(source, nbytes))
 
-        def fill(width: int, to: int, value: int, count: int) -> None:
-            if to % width:
-                raise SimulationError(f"a fill of {width}-byte elements is misaligned")
-            memory.span(to, count * width).view(f"u{width}").fill(value)
+        def fill(*arguments: int) -> Callable[[], None]:
+            return partial(self.worker.fill, *arguments)
 
-        for name in "cuMemAlloc", "cuMemAllocManaged", "cuMemHostAlloc":
-            self._define_giving(name, memory.allocate, _ADDRESS, c_size_t)
+        self._define_giving("cuMemAlloc", memory.allocate, _ADDRESS, c_size_t)
+        for name in "cuMemAllocManaged", "cuMemHostAlloc":
+            self._define_giving(name, memory.allocate_shared, _ADDRESS, c_size_t)
         self._define("cuMemHostRegister", memory.register, _ADDRESS, c_size_t)
         for name in "cuMemFree", "cuMemFreeHost", "cuMemHostUnregister":
             self._define(name, memory.free, _ADDRESS)
@@ -142,6 +148,24 @@ class StandInDriver:
         self._define("cuFuncSetAttribute", self._set_attribute, c_uint64, c_int, c_int)
         sizes = [c_uint] * 7
         self._define_queued("cuLaunchKernel", self._launch, c_uint64, *sizes, c_void_p, _OUT)
+
+    def _define_graphs(self) -> None:
+        def end(_: int, out: Any) -> None:
+            out[0] = next(self._handles)
+            self._graphs[out[0]], self._captured = self._captured or [], None
+
+        def instantiate(graph: int) -> int:
+            self._graphs[handle := next(self._handles)] = self._graphs[graph]
+            return handle
+
+        self._define("cuStreamBeginCapture", lambda: setattr(self, "_captured", []))
+        self._define("cuStreamEndCapture", end, c_uint64, _OUT)
+        self._define_giving("cuGraphInstantiateWithFlags", instantiate, c_uint64, c_uint64)
+        self._define(
+            "cuGraphLaunch", lambda graph: [*map(self._queue, self._graphs[graph])], c_uint64
+        )
+        for name in "cuGraphDestroy", "cuGraphExecDestroy":
+            self._define(name, self._graphs.pop, c_uint64)
 
     def _load(self, image: bytes) -> int:
         self.card.check_module(ptx := image.decode())
@@ -164,14 +188,14 @@ class StandInDriver:
             _refuse(f"function attribute {attribute}")
         self.card.allow_shared_memory(self._functions[handle], value)
 
-    def _launch(self, handle: int, *rest: Any) -> None:
+    def _launch(self, handle: int, *rest: Any) -> Callable[[], None]:
         grid, block, (shared_bytes, _, places) = rest[:3], rest[3:6], rest[6:]
         function = self._functions[handle]
         parameters = [
             (c_uint64 if bits == 64 else c_uint).from_address(places[position]).value
             for position, bits in enumerate(function.parameters)
         ]
-        self.card.launch(function, grid, block, shared_bytes, parameters)
+        return partial(self.worker.launch, function, grid, block, shared_bytes, parameters)
 
 
 def _put(out: Any, value: int) -> None:

@@ -60,7 +60,10 @@ class TorchGpuDevice(GpuDevice):
     def open(self, artifact: Artifact) -> Session:
         if fault := self.known_fault(artifact.manifest):
             raise refusal(artifact.manifest.name, fault)
-        return TorchGpuSession(artifact, self.gpu_for(artifact.manifest.target))
+        return self.session_on(artifact, self.gpu_for(artifact.manifest.target))
+
+    @abstractmethod
+    def session_on(self, artifact: Artifact, gpu: Gpu) -> Session: ...
 
     def clock(self, session: Any) -> Clock[Any]:
         return TorchGpuClock(session)
@@ -86,22 +89,27 @@ def _index(driver: str, uri: str) -> int:
 
 
 class TorchGpuSession(GpuSession):
-    """IREE has a stream of its own. A call waits for torch's, then for IREE's, so the two agree."""
+    """Through IREE's runtime, which returns when the results are ready.
 
-    def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
-        self.gpu = gpu
+    It works on `stream`, or on one of its own. Where torch is on another, a call first waits for it.
+    """
+
+    def __init__(self, artifact: Artifact, gpu: Gpu, stream: int = 0) -> None:
+        self.gpu, self._stream = gpu, 0
         with self._after_torch():
-            super().__init__(artifact.manifest, gpu)
+            super().__init__(artifact.manifest, gpu, stream)
             self._load(artifact.binary)
             self._borrow_arena()
             # Work on this stream may still be using the memory that torch has just handed out.
             torch.cuda.current_stream().synchronize()
+        self._stream = stream
 
     @contextmanager
     def _after_torch(self) -> Iterator[None]:
         """Waiting also makes the device's context current on this thread, as IREE needs."""
         with torch.cuda.device(self.gpu.torch_device.index):
-            torch.cuda.current_stream().synchronize()
+            if not self._stream or torch.cuda.current_stream().cuda_stream != self._stream:
+                torch.cuda.current_stream().synchronize()
             yield
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -109,12 +117,19 @@ class TorchGpuSession(GpuSession):
             super().run(inputs, outputs)
 
 
-class TorchGpuClock(GpuClock[TorchGpuSession]):
+class TorchGpuClock(GpuClock[Session]):
     device_timer = staticmethod(device_microseconds)
 
     def resident(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
         spec = self.manifest.interface.inputs[position]
         return empty(spec, self.session.torch_device).copy_(tensor.detach())
+
+    def call_on(self, residents: Sequence[Any]) -> Call:
+        call, stream = (
+            super().call_on(residents),
+            torch.cuda.current_stream(self.session.torch_device),
+        )
+        return lambda: [step() for step in (call, stream.synchronize)]
 
     def peer_call(self, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]) -> Call:
         stream = torch.cuda.current_stream(self.session.torch_device)

@@ -1,55 +1,21 @@
-"""Vulkan's devices. torch has no tensors there, so every call copies in and out."""
+"""Vulkan's devices."""
 
 import ctypes
-import itertools
 import warnings
-import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import iree.runtime as rt
-import numpy as np
 import torch
 
-from stridewise.errors import DeviceError, TooLargeError
+from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.targets import GpuTarget
-from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.clock import Call, Clock
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuClock, GpuDevice, GpuSession
+from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.gpu import Gpu, GpuDevice
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.staged import StagedClock, StagedSession
 from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu
 from stridewise.runtime_bench.devices.vulkan_trace import trace_launches
-
-# IREE maps only whole pages.
-_PAGE_BYTES = 4096
-# All ones is a NaN in every floating-point type.
-_NAN_BYTE = 0xFF
-
-_ON_DEVICE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
-_ON_HOST = (
-    int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE),
-    int(rt.BufferUsage.TRANSFER) | int(rt.BufferUsage.MAPPING),
-)
-
-
-class _Buffers(list[Any]):
-    """A list that can be referred to weakly, so that closing reaches those that calls hold."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
-
-    def __init__(self, buffers: Sequence[Any], device: drivers.OpenDevice | None) -> None:
-        super().__init__(buffers)
-        self._device = device
-
-    def close(self) -> None:
-        self.clear()
-        self._device = None
-
-    # The collector clears weak references first, and then frees a cycle in any order.
-    __del__ = close
 
 
 class VulkanDevice(GpuDevice):
@@ -65,137 +31,13 @@ class VulkanDevice(GpuDevice):
         return f"lacks {', '.join(missing)}" if missing else None
 
     def open(self, artifact: Artifact) -> Session:
-        return VulkanSession(artifact, self.gpu_for(artifact.manifest.target))
+        return StagedSession(artifact, self.gpu_for(artifact.manifest.target))
 
     def clock(self, session: Any) -> Clock[Any]:
         return VulkanClock(session)
 
 
-class VulkanSession(GpuSession):
-    def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
-        manifest = artifact.manifest
-        self._held: weakref.WeakSet[_Buffers] = weakref.WeakSet()
-        _check_size("the intermediates", manifest.arena_bytes, gpu)
-        for spec in (*manifest.interface.inputs, *manifest.written):
-            _check_size(repr(spec.name), spec.nbytes, gpu)
-        super().__init__(manifest, gpu)
-        self.binary = artifact.binary
-        self._load(artifact.binary)
-        self._arena = self._allocate(_ON_DEVICE, [manifest.arena_bytes])[0]
-        inputs, outputs = manifest.interface.inputs, manifest.written
-        self._sizes: list[int] = []
-        self._fit([spec.nbytes for spec in inputs], [spec.nbytes for spec in outputs])
-
-    def _fit(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Allocates for tensors of these many bytes, unless the last call's take the same pages."""
-        earlier, self._sizes = self._sizes, [size for size in (*inputs, *outputs) if size]
-        self._first_output = sum(map(bool, inputs))
-        if earlier and list(map(_pages, earlier)) == list(map(_pages, self._sizes)):
-            return
-        try:
-            self._allocate_tensors()
-        except TooLargeError:
-            self._sizes = []
-            raise
-
-    def _allocate_tensors(self) -> None:
-        _check_size("a tensor", max(self._sizes, default=0), self.gpu)
-        self._buffers = self._allocate(_ON_DEVICE, self._sizes)
-        self._staging = self._allocate(_ON_HOST, self._sizes)
-        self._mappings = self._hold([buffer.map() for buffer in self._staging])
-        self._addresses = [m.asarray((1,), np.dtype("uint8")).ctypes.data for m in self._mappings]
-
-    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        if self.sizes:
-            self._fit([tensor.nbytes for tensor in inputs], [tensor.nbytes for tensor in outputs])
-        self._upload(inputs, self._buffers)
-        self.invoke(self._buffers)
-        self._download(outputs)
-
-    def reference_device(self) -> torch.device:
-        """What fills a GPU would take a CPU minutes in float64, so it borrows torch's GPU."""
-        borrows = not self.gpu.software and torch.cuda.is_available()
-        return torch.device("cuda") if borrows else self.torch_device
-
-    def move(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        self._upload(inputs, self._buffers)
-        self._download(outputs)
-
-    def poison(self) -> None:
-        with self.lock:
-            for slot in range(self._first_output, len(self._sizes)):
-                ctypes.memset(self._addresses[slot], _NAN_BYTE, self._sizes[slot])
-                self._copy(self._staging[slot], self._buffers[slot])
-
-    def resident(self, position: int, tensor: torch.Tensor) -> _Buffers:
-        """An empty tensor has no buffer."""
-        buffers = self._allocate(_ON_DEVICE, [tensor.nbytes] * bool(tensor.nbytes))
-        slot = sum(spec.nbytes > 0 for spec in self.manifest.interface.inputs[:position])
-        self._upload([tensor], buffers, slot)
-        return buffers
-
-    def call_on(self, residents: Sequence[_Buffers]) -> Call:
-        buffers = self._hold([*itertools.chain(*residents), *self._buffers[self._first_output :]])
-        return lambda: self.invoke(buffers)
-
-    def close(self) -> None:
-        for held in list(self._held):
-            held.close()
-        super().close()
-
-    def _hold(self, objects: Sequence[Any]) -> _Buffers:
-        held = _Buffers(objects, self._opened)
-        self._held.add(held)
-        return held
-
-    def _allocate(self, kind: tuple[int, int], sizes: Sequence[int]) -> _Buffers:
-        pages = list(map(_pages, sizes))
-        try:
-            allocator = self._device.allocator
-            return self._hold([allocator.allocate_buffer(*kind, n * _PAGE_BYTES) for n in pages])
-        except (RuntimeError, ValueError, MemoryError) as error:
-            raise TooLargeError(
-                f"cannot allocate {sum(sizes):,} bytes on {self.gpu.name}: "
-                f"{drivers.first_line(error)}"
-            ) from None
-
-    def _upload(
-        self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any], first: int = 0
-    ) -> None:
-        for slot, tensor in enumerate(filter(torch.numel, inputs), first):
-            ctypes.memmove(self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
-            self._copy(self._staging[slot], buffers[slot - first])
-
-    def _download(self, outputs: Sequence[torch.Tensor]) -> None:
-        for slot, tensor in enumerate(filter(torch.numel, outputs), self._first_output):
-            self._copy(self._buffers[slot], self._staging[slot])
-            ctypes.memmove(tensor.data_ptr(), self._addresses[slot], self._sizes[slot])
-
-    def _copy(self, source: Any, destination: Any) -> None:
-        try:
-            done = self._device.create_semaphore(0)
-            self._device.queue_copy(source, destination, [], [(done, 1)])
-            done.wait(1)
-        except (RuntimeError, ValueError) as error:
-            raise DeviceError(f"a copy failed on {self.uri}: {drivers.first_line(error)}") from None
-
-
-class VulkanClock(GpuClock[VulkanSession]):
-    runs_torch = False
-
-    def resident(self, position: int, tensor: torch.Tensor) -> Any:
-        return self.session.resident(position, tensor)
-
-    def call_on(self, residents: Sequence[Any]) -> Call:
-        return self.session.call_on(residents)
-
-    def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
-        return partial(self.session.move, inputs, self._outputs)
-
-    def is_one_launch(self) -> bool:
-        """A capture would take another process, to tell apart only the launch's latency."""
-        return len(self.manifest.dispatches) == 1
-
+class VulkanClock(StagedClock):
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         session, manifest = self.session, self.manifest
         contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
@@ -209,17 +51,3 @@ class VulkanClock(GpuClock[VulkanSession]):
             warnings.warn(f"kernels cannot be timed on {session.gpu.name}: {error}", stacklevel=1)
             launches = []
         return self._deal(launches, calls)
-
-
-def _pages(nbytes: int) -> int:
-    return max(-(-nbytes // _PAGE_BYTES), 1)
-
-
-def _check_size(what: str, nbytes: int, gpu: Gpu) -> None:
-    """Past the limit a kernel would read zeros and drop its writes, without an error."""
-    limit = gpu.target.buffer_bytes
-    if limit and nbytes > limit:
-        raise TooLargeError(
-            f"{what} would take {nbytes / 2**20:,.1f} MiB, but a buffer on {gpu.name} holds "
-            f"at most {limit / 2**20:,.0f} MiB: use a smaller batch"
-        )

@@ -21,7 +21,9 @@ def require_dense(label: str, value: Any) -> torch.Tensor:
 
 def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
     """Whether a kernel on `device` can use its memory, given the right strides."""
-    aligned = tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+    # A subclass that only wraps its data has no address.
+    address = tensor.data_ptr()
+    aligned = address % _ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
     return aligned and tensor.device == device and not tensor.is_neg()
 
 
@@ -56,12 +58,14 @@ class Parameter:
 
     def fits(self, tensor: torch.Tensor, device: torch.device) -> bool:
         """Whether the kernel can use this tensor's memory as it is."""
+        return self.has_layout(tensor) and is_at_hand(tensor, device)
+
+    def has_layout(self, tensor: torch.Tensor) -> bool:
         strides = tensor.stride()
-        placed = strides == self.strides or all(
+        return strides == self.strides or all(
             size == 1 or given == wanted
             for size, given, wanted in zip(self.shape, strides, self.strides)
         )
-        return placed and is_at_hand(tensor, device)
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)

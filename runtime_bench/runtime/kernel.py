@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stridewise.errors import InvalidValueError, OutOfRangeError, UnsupportedError, ZeroDivisorError
+from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
@@ -21,8 +21,10 @@ from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import pack_reference
 from stridewise.passes.export.trees import Tree, tensors_in
 from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.staged import StagedSession
 from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
 
 _opening = released_by_fork(threading.Lock())
@@ -95,6 +97,8 @@ class Kernel:
         """A call on flat lists of tensors, whose shapes and dtypes are known to be right."""
         session = self.session
         device = session.torch_device
+        if session.has_own_tensors and not wanted and any(map(_is_on_device, given)):
+            return self._run_on_device(session, given)
         inputs = [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
         outputs: list[torch.Tensor] = []
         for position, parameter in enumerate(self._outputs):
@@ -106,30 +110,43 @@ class Kernel:
                 outputs.append(wanted[position])
             else:
                 outputs.append(parameter.empty(device))
-        with session.lock:
-            session.require_open()
-            if self._checks:
-                self._run_checked(session, inputs, outputs)
-            else:
-                session.run(inputs, outputs)
+        self._call(session, inputs, outputs)
         if wanted:
             _deliver(outputs, wanted)
             return list(wanted)
-        if given and given[0].device != device:
-            return [output.to(given[0].device) for output in outputs]
+        if given and given[0] is not inputs[0] and (home := _home_of(given)) != device:
+            return [output.to(home) for output in outputs]
         return outputs
 
-    def _run_checked(
+    def _call(
         self, session: Session, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
     ) -> None:
-        session.run(inputs, [*outputs, self._failed])
-        if number := int(self._failed):
-            check = self._checks[number - 1]
-            raise (OutOfRangeError if check.kind == "index" else ZeroDivisorError)(check.message)
+        with session.lock:
+            session.require_open()
+            if self._checks:
+                failed = torch.empty(1, dtype=torch.int32, device=session.torch_device)
+                session.run(inputs, [*outputs, failed])
+                session.raise_if_failed(failed)
+            else:
+                session.run(inputs, outputs)
 
-    @cached_property
-    def _failed(self) -> torch.Tensor:
-        return torch.empty(1, dtype=torch.int32, device=self.session.torch_device)
+    def _run_on_device(self, session: Any, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [
+            tensor
+            if session.holds(tensor) and parameter.has_layout(tensor)
+            else parameter.conform(tensor, session.torch_device)
+            for parameter, tensor in zip(self._inputs, given)
+        ]
+        outputs = [session.empty(parameter.spec) for parameter in self._outputs]
+        self._call(session, inputs, outputs)
+        return outputs
+
+    def upload(self, *args: Any, **kwargs: Any) -> Any:
+        """A call's tensors, flat and on the device. Results stay where a call's arguments are."""
+        placed, session = self.conformed(args, kwargs), self.session
+        if isinstance(session, StagedSession):
+            placed = [session.upload(p.spec, tensor) for p, tensor in zip(self._inputs, placed)]
+        return placed[0] if len(placed) == 1 else tuple(placed)
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
@@ -187,6 +204,15 @@ def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
     except UnsupportedError as error:
         warnings.warn(f"the bundle cannot be verified: {error}", stacklevel=3)
         return artifact
+
+
+def _is_on_device(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DeviceTensor)
+
+
+def _home_of(given: Sequence[torch.Tensor]) -> torch.device:
+    """As in torch, a number in a host tensor has no say."""
+    return next((each for each in given if each.dim() or not each.is_cpu), given[0]).device
 
 
 def _deliver(outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> None:

@@ -39,6 +39,8 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[
             value_of(step)
             continue
         segment, kernel = step
+        if settings.graphs:
+            kernel.session.uses_graphs = True
         args = tuple(map(argument_of, segment.inputs))
         call = graph.call_function(_caller(segment, kernel, home), args)
         for position, node in enumerate(segment.outputs):

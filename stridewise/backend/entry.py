@@ -25,9 +25,12 @@ def compile_graph(
     from stridewise.backend.specializing import SpecializingGraph
     from stridewise.passes.export.decompositions import decompositions
 
-    if mode is not None:
-        raise InvalidValueError(f"the stridewise backend has no mode {mode!r}: use options=")
-    settings, default_dtype = Settings.parse(options or {}), torch.get_default_dtype()
+    if mode not in (None, "default", "reduce-overhead"):
+        raise InvalidValueError(
+            f"the stridewise backend has no mode {mode!r}: use reduce-overhead, or options="
+        )
+    settings = Settings.parse({"graphs": mode == "reduce-overhead", **(options or {})})
+    default_dtype = torch.get_default_dtype()
 
     def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
         return SpecializingGraph(name, graph, settings, default_dtype)

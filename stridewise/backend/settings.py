@@ -18,6 +18,7 @@ _TYPES = {
     "target": str,
     "device": str,
     "winograd": bool,
+    "graphs": bool,
     "tune": float,
     "passes": list,
 }
@@ -29,6 +30,7 @@ class Settings:
     target: str | None = None
     device: str | None = None
     winograd: bool = True
+    graphs: bool = False
     # Seconds for each graph, to tune the kernels that have not been.
     tune: float | None = None
     passes: list[Any] | None = None

@@ -8,10 +8,10 @@ from typing import ClassVar
 from stridewise.errors import InvalidValueError
 from stridewise.passes.backends.base import Code
 from stridewise.passes.backends.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.backends.metal.targets import APPLE
 from stridewise.passes.ir.executables import Export
-from stridewise.passes.targets import HALVES, GpuTarget
+from stridewise.passes.targets import GpuTarget
 
-_TARGET = GpuTarget("metal", "apple", 32, 32 * 1024, 1024, 16, HALVES, ())
 _ABILITIES = (
     "compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
     "subgroup = shuffle|arithmetic, dot = dp4xi8toi32"
@@ -24,9 +24,9 @@ class MetalBackend(SpirvBackend):
 
     @staticmethod
     def resolve(architecture: str | None) -> GpuTarget:
-        if architecture not in (None, _TARGET.arch):
+        if architecture not in (None, APPLE.arch):
             raise InvalidValueError(f"metal takes no architecture, got {architecture!r}")
-        return _TARGET
+        return APPLE
 
     def flags(self) -> list[str]:
         # IREE's own target is SPIR-V 1.3, in which one condition cannot select between vectors.

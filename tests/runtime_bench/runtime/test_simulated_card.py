@@ -14,9 +14,9 @@ from support.checks import invoke
 
 import stridewise as sw
 from stridewise.passes.backends.cuda.targets import cuda_target
-from stridewise.runtime_bench.devices import simulated
 from stridewise.runtime_bench.devices.registry import find_target, present_gpu
 from stridewise.runtime_bench.devices.simulated_card import Card
+from stridewise.runtime_bench.devices.stand_in_process import connection
 
 SIGNATURE = sw.ConvSignature((1, 8, 6, 6), (16, 8, 3, 3), padding=1)
 ARGS = SIGNATURE.sample_args()
@@ -187,7 +187,7 @@ def test_threads_and_a_forked_child(kernel):
 
 def test_an_interrupted_call_does_not_answer_the_next(kernel):
     assert is_right(kernel)
-    os.kill(simulated._connection.worker._process.pid, signal.SIGSTOP)
+    os.kill(connection().worker._process.pid, signal.SIGSTOP)
     main = threading.main_thread().ident
     threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGUSR1)).start()
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
