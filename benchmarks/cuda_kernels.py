@@ -110,10 +110,10 @@ def examine(
     examined = []
     for dispatch in built.manifest.dispatches:
         known = dict(dispatch.resources)
-        sizes = known[artifact.WORKGROUP_SIZE], known[artifact.SHARED_MEMORY_BYTES]
-        buffers = [spec.nbytes for spec in dispatch.operands]
+        sizes = (known[artifact.WORKGROUP_SIZE], 1, 1), known[artifact.SHARED_MEMORY_BYTES]
+        buffers = [range(spec.nbytes) for spec in dispatch.operands]
         name, blocks = artifact.plain_symbol(dispatch.name), grids[dispatch.operands]
-        examined.append((known, count_events(ptx.decode(), name, blocks, *sizes, buffers)))
+        examined.append((known, count_events(ptx.decode(), name, (blocks, 1, 1), *sizes, buffers)))
     return examined
 
 

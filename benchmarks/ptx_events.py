@@ -1,5 +1,6 @@
 """Simulates a sample of a launch's blocks, and tells its main loop from the rest."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,13 +30,20 @@ class Events:
 
 
 def count_events(
-    ptx: str, name: str, blocks: int, threads: int, shared_bytes: int, buffers: Sequence[int]
+    ptx: str,
+    name: str,
+    grid: Sequence[int],
+    block: Sequence[int],
+    shared_bytes: int,
+    parameters: Sequence[range | int],
 ) -> Events:
+    """A range among the `parameters` stands for a buffer of that many zero bytes."""
     # Neighbours, so that every phase of a stride is among them.
+    blocks = math.prod(grid)
     sample = range(blocks)[max(blocks - SAMPLED_BLOCKS, 0) // 2 :][:SAMPLED_BLOCKS]
-    arguments = [np.zeros(nbytes, np.uint8) for nbytes in buffers]
+    arguments = [np.zeros(len(p), np.uint8) if isinstance(p, range) else p for p in parameters]
     counted: dict[int, Counters] = {}
-    sizes = (blocks, 1, 1), (threads, 1, 1), shared_bytes
+    sizes = grid, block, shared_bytes
     launch(ptx, name, *sizes, arguments, blocks=sample, by_line=counted)
     lines = dict(enumerate(ptx.splitlines(), 1))
     loop = {at: counted[at] for at in main_loop(lines) if at in counted}

@@ -50,10 +50,15 @@ class Backend(ABC, Generic[T]):
     spelling: ClassVar[str]
     # A problem goes to the first that serves it.
     generators: ClassVar[list[type[Generator[Any, Any]]]]
+    # The bytes that a binding's offset has to be a multiple of.
+    alignment: ClassVar[int] = 64
     # The tensors that IREE's runtime binds to one kernel.
     most_bindings: ClassVar[int] = 32
     # Whether `read_code` finds resources, for the static report.
     reports_resources: ClassVar[bool] = False
+    # Whether neighbouring threads must touch neighbouring memory, which IREE's kernels for
+    # broadcasts do not, nor a pointwise one of ours between two layouts.
+    coalesces: ClassVar[bool] = False
     # Mend IREE's own kernels, after the phases of iree-compile that they are named by.
     repairs: ClassVar[Mapping[str, Callable[[ir.Module], None]]] = {}
 
@@ -75,6 +80,10 @@ class Backend(ABC, Generic[T]):
 
     def check(self, spec: TensorSpec) -> None:
         """Raises for an argument or a result that the target cannot take."""
+        self.check_size(spec)
+
+    def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:
+        """The same for any tensor that a kernel binds."""
 
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
         """Amends the translated kernels. Returns a manifest's `symbols` and `scratch_bytes`."""

@@ -11,25 +11,26 @@ from stridewise.passes.ir.executables import READS, WRITES, constant_of
 from stridewise.passes.ir.index import round_up
 from stridewise.passes.ir.modules import descendants
 
-_ALIGNMENT = 64
 # The most that any GPU asks of a binding's offset.
 _SPACING = 256
 
 
-def align_bindings(module: ir.Module) -> None:
+def align_bindings(module: ir.Module, alignment: int) -> None:
     """A kernel gets a copy in a spare buffer, in place of a range that is not aligned."""
     with module.context:
         hosts = [op.operation for op in module.body if op.operation.name != "hal.executable"]
         for execution in [op for host in hosts for op in descendants(host, "stream.cmd.execute")]:
             dispatches = list(descendants(execution, "stream.cmd.dispatch"))
-            if odd := [(op, positions) for op in dispatches if (positions := _unaligned(op))]:
+            if odd := [
+                (op, positions) for op in dispatches if (positions := _unaligned(op, alignment))
+            ]:
                 with execution.location:
                     _reroute(execution, odd)
 
 
-def _unaligned(dispatch: ir.Operation) -> list[int]:
+def _unaligned(dispatch: ir.Operation, alignment: int) -> list[int]:
     offsets = map(constant_of, dispatch.opview.resource_offsets)
-    return [position for position, offset in enumerate(offsets) if offset and offset % _ALIGNMENT]
+    return [position for position, offset in enumerate(offsets) if offset and offset % alignment]
 
 
 def _room(dispatch: ir.Operation, position: int) -> int:

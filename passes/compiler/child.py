@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import shlex
 import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -55,6 +57,8 @@ def _timeout() -> float:
 def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> CompileError:
     lines = log.decode(errors="replace").splitlines()
     reason = next((f": {line.strip()[:300]}" for line in lines if "error" in line.lower()), "")
+    if place := _place_of(reason):
+        what += f" on {place}"
     try:
         folder = Path(tempfile.mkdtemp(prefix="stridewise-failure-"))
         (folder / "input.mlirbc").write_bytes(source)
@@ -68,3 +72,13 @@ def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> Comp
         f"iree-compile {what}{reason}\n"
         f"The IR and the log are in {folder}. To reproduce: sh {folder / 'reproduce.sh'}"
     )
+
+
+def _place_of(error: str) -> str | None:
+    """The user's module and line. An error in a kernel points into the file that it was dumped to."""
+    text = error.removeprefix(": ")
+    if dumped := re.match(r"(\S+\.mlir):(\d+):", text):
+        with suppress(OSError):
+            text = "".join(Path(dumped[1]).read_text().splitlines()[int(dumped[2]) - 1 :])
+    found = re.search(r'(?:^|")([^"@]*)@([^"]+?)"?:(\d+):', text)
+    return found and " at ".join(filter(None, (found[1], f"{found[2]}:{found[3]}")))

@@ -46,6 +46,15 @@ class Lowered(NamedTuple):
 
 
 def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = None) -> Artifact:
+    with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
+        try:
+            return _translate(lowered, compilation, Path(folder))
+        finally:
+            if dump:
+                write_dump(dump, lowered.stages, read_sources(Path(folder)), Path(folder))
+
+
+def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artifact:
     (program, module, stages, source), backend = lowered, compilation.backend
     hosts = [op for op in children(module.operation) if op.name != "stream.executable"]
     ops = [*hosts, *(op for host in hosts for op in descendants(host))]
@@ -69,29 +78,31 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
     for phase, repair in backend.repairs.items() if left_to_iree else ():
         repair(module := advance(phase))
         given, resuming = _written(module, as_text), [f"--compile-from={phase}"]
-    with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
-        dumps = Path(folder)
-        module = advance(_HALFWAY, f"--iree-hal-dump-executable-sources-to={dumps}")
-        check_assertions(module)
-        check_bindings(module, backend.most_bindings)
-        protect_arguments(module)
-        align_bindings(module)
-        sources = read_sources(dumps)
-        symbols, scratch_bytes = backend.finish(module)
-        wanted = (
-            f"--iree-hal-dump-executable-{kind}-to={dumps}"
-            for kind in ("intermediates", "binaries")
-        )
-        binary = run_compiler(
-            _written(module, as_text), [*flags, f"--compile-from={_HALFWAY}", *wanted]
-        )
-        if dump:
-            write_dump(dump, stages, sources, dumps)
-        code = defaultdict(lambda: Code(None, {}), backend.read_code(dumps, exports_of(module)))
+    module = advance(_HALFWAY, f"--iree-hal-dump-executable-sources-to={dumps}")
+    check_assertions(module)
+    check_bindings(module, backend.most_bindings)
+    protect_arguments(module)
+    align_bindings(module, backend.alignment)
+    sources = read_sources(dumps)
+    symbols, scratch_bytes = backend.finish(module)
+    wanted = (
+        f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in ("intermediates", "binaries")
+    )
+    binary = run_compiler(
+        _written(module, as_text), [*flags, f"--compile-from={_HALFWAY}", *wanted]
+    )
+    code = defaultdict(lambda: Code(None, {}), backend.read_code(dumps, exports_of(module)))
     listings = {
         name: Listing(text, code[plain_symbol(name)].assembly) for name, text in sources.items()
     }
     launches, intermediate_bytes = launches_of(module, ours, listings, program.interface)
+    for dispatch in launches:
+        for spec in dispatch.operands:
+            backend.check_size(
+                spec,
+                dispatch.source
+                and f"a tensor of {dispatch.module or 'an op'} at {dispatch.source}",
+            )
     stages, listings = abridged(stages, listings)
     manifest = Manifest(
         name=program.name,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from stridewise.passes.export.attention import attention, attention_backward
+from stridewise.passes.export.attention import BACKWARD, attention_rewrites, plain_backward
 from stridewise.passes.export.rewrites import REWRITES, unpooled
 from stridewise.passes.ops.known import is_ours
 from stridewise.passes.ops.pooling import MOST_TAPS
@@ -45,8 +45,17 @@ def _pool_backward_in_torch(dy: Tensor, x: Tensor, *window: list[int]) -> Any:
     return aten.max_pool2d_with_indices_backward(dy, x, *window, False, indices)
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(_table())
+def decompositions(
+    fuses_gradients: Callable[[Tensor, Tensor], bool] = lambda query, value: False,
+) -> dict[Any, Callable[..., Any]]:
+    """`fuses_gradients` says of an attention whether its backward pass stays one op."""
+
+    def backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+        if fuses_gradients(query, value):
+            return NotImplemented
+        return plain_backward(gradient, query, key, value, *rest)
+
+    return _table() | {BACKWARD: backward}
 
 
 @functools.cache
@@ -60,8 +69,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table[aten.squeeze.dims] = _squeeze_as_view
     # torch's takes a remainder, which IREE cannot lower.
     table[aten.roll.default] = _roll_as_slices
-    table[aten._scaled_dot_product_flash_attention_for_cpu.default] = attention
-    table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = attention_backward
+    table |= attention_rewrites()
     table[aten.max_pool2d_with_indices_backward.default] = _pool_backward_without_indices
     for op, gather in get_decompositions(_NEAREST).items():
         table[op] = functools.partial(_nearest_as_gather, gather)

@@ -77,6 +77,8 @@ class Tree:
     def flatten_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """What stands where the example had tensors. All else must equal the example."""
         positional, keywords = self._root["children"]
+        if not (kwargs or keywords["children"]) and positional["children"] == [_TENSOR] * len(args):
+            return list(args)
         return [*_flatten(positional, args, "args"), *_flatten(keywords, kwargs, "kwargs")]
 
 

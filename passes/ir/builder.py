@@ -192,7 +192,7 @@ class Builder(IndexMath):
 
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
         """With `count`, only that many lanes are written."""
-        lanes, raw = value.lanes, self._narrow(value, buffer.dtype)
+        lanes, raw = value.lanes, self.narrow(value, buffer.dtype)
         where = (buffer.memref, [self.address(at)])
         if lanes == 1:
             memref.store(raw, *where)
@@ -217,7 +217,7 @@ class Builder(IndexMath):
             return Value(arith.bitcast(floats, high))
         return raw
 
-    def _narrow(self, value: Value, dtype: str) -> Value:
+    def narrow(self, value: Value, dtype: str) -> Value:
         stored = self._shaped(ir.Type.parse(STORAGE_TYPES[dtype]), value.lanes)
         if dtype not in GENERATED_TYPES and value.type == stored:
             return value

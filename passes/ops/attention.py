@@ -1,24 +1,42 @@
 """softmax(scale * query @ key + mask) @ value."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from iree.compiler import ir
 
 from stridewise.passes.artifact import Dispatch
+from stridewise.passes.ir.modules import from_attribute, to_attribute
+from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
+
+MOST_GRADIENT_DEPTH = 128
+# The order in memory of the gradients that torch's ops return, and of most models' heads.
+TOKENS_FIRST = Permutation((0, 2, 1, 3))
 
 
 @dataclass(frozen=True)
 class AttentionProblem:
     """The operands are query, key, value and perhaps a mask, which is broadcast.
 
-    With `safe`, a query whose scores are all minus infinity gets zeros, and otherwise NaN.
+    With `safe`, a query whose scores are all minus infinity gets zeros, and otherwise NaN. With
+    `causal`, a query sees no key of a higher number than its own.
     """
 
     operands: tuple[TensorSpec, ...]
     result: TensorSpec
     scale: float
     safe: bool
+    causal: bool = False
+
+    @property
+    def group(self) -> int:
+        """The heads of queries that share one of keys and values."""
+        return self.batch[-1] // self.operands[1].shape[-3]
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -31,10 +49,38 @@ class AttentionProblem:
 
     @property
     def dispatch(self) -> Dispatch:
-        heads, (queries, depth, keys, values) = math.prod(self.batch), self.sizes.values()
-        name = f"attention_{heads}x{queries}x{keys}x{depth}"
-        flops = 2 * heads * queries * keys * (depth + values)
-        return Dispatch.over(name, "compute", (*self.operands, self.result), flops=flops)
+        return self.step("attention", (*self.operands, self.result), "dv")
+
+    def step(
+        self, name: str, specs: Sequence[TensorSpec], depths: str, written: int = 1
+    ) -> Dispatch:
+        """A launch with a product for each of `depths`. Hidden scores are not among its least."""
+        heads, sizes = math.prod(self.batch), self.sizes
+        each, pairs = 2 * heads * sum(sizes[axis] for axis in depths), sizes["q"] * sizes["k"]
+        seen = sum(min(n + 1, sizes["k"]) for n in range(sizes["q"])) if self.causal else None
+        name += f"_{heads}x{sizes['q']}x{sizes['k']}x{sizes['d']}"
+        facts = {"flops": each * pairs, "least_flops": seen and each * seen, "written": written}
+        return Dispatch.over(name, "compute", specs, **facts)
+
+
+@dataclass(frozen=True)
+class AttentionGradients:
+    """`operands` are query, key, value, the result's gradient, a shift and perhaps a mask.
+
+    The shift is the sum of the result times its gradient, for each query.
+    """
+
+    forward: AttentionProblem
+    operands: tuple[TensorSpec, ...]
+
+    @property
+    def dispatches(self) -> tuple[Dispatch, Dispatch]:
+        query, *others = (replace(s, name=f"{s.name} gradient") for s in self.operands[:3])
+        found = TensorSpec("statistics", (*query.shape[:-1], 2), "float32", (0, 1, 2, 3))
+        return (
+            self.forward.step("attention_dq", (*self.operands, query, found), "ddvd", 2),
+            self.forward.step("attention_dkv", (*self.operands, found, *others), "dvvd", 2),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +91,45 @@ class AttentionOp(KernelOp):
 
     scale: float
     safe: int
+    causal: int = 0
 
     def problem(self) -> AttentionProblem:
         names = ("query", "key", "value", "mask")[: len(self.operands)]
         *operands, result = self.specs(*names, "result")
-        return AttentionProblem(tuple(operands), result, self.scale, bool(self.safe))
+        return AttentionProblem(
+            tuple(operands), result, self.scale, bool(self.safe), bool(self.causal)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionGradientsOp(KernelOp):
+    """Its tensors are typed in the order `TOKENS_FIRST`, but for the mask."""
+
+    name, has_one_order = "stridewise.attention_gradients", True
+
+    layouts: tuple[Permutation, ...] = ()
+    shape: tuple[int, ...] = ()
+    scale: float
+    causal: int
+
+    @classmethod
+    def read(cls, op: ir.Operation) -> Self:
+        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
+        return cls(operands=tuple(op.operands), **settings)
+
+    def emit_all(self) -> list[ir.Value]:
+        facts = {name: to_attribute(getattr(self, name)) for name in ("name", *self._settings())}
+        kinds = [value.type for value in self.operands[:3]]
+        return list(ir.Operation.create("torch.operator", kinds, self.operands, facts).results)
+
+    def problem(self) -> AttentionGradients:
+        orders = dict.fromkeys(("query", "key", "value", "gradient", "shift"), TOKENS_FIRST)
+        orders |= {"key": Permutation((0, 3, 1, 2)), "mask": Permutation.identity(4)}
+        specs = tuple(
+            TensorSpec(name, order.inverse()(shape_of(value)), dtype_of(value), order.axes)
+            for (name, order), value in zip(orders.items(), self.operands)
+        )
+        forward = AttentionProblem(
+            (*specs[:3], *specs[5:]), specs[3], self.scale, True, bool(self.causal)
+        )
+        return AttentionGradients(forward, specs)

@@ -60,7 +60,8 @@ class KernelOp(ABC):
     def read(cls, op: ir.Operation) -> Self:
         layouts = tuple(map(Permutation, op.attributes["layouts"]))
         shape = layouts[-1].inverse()(torch_ir.shape_of(op.result))
-        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
+        given = (name for name in cls._settings() if name in op.attributes)
+        settings = {name: from_attribute(op.attributes[name]) for name in given}
         return cls(operands=tuple(op.operands), layouts=layouts, shape=shape, **settings)
 
     def emit(self) -> ir.Value:
@@ -87,3 +88,10 @@ class KernelOp(ABC):
 
 def read_kernel_op(op: ir.Operation) -> KernelOp:
     return KERNEL_OPS[torch_ir.name_of(op)].read(op)
+
+
+def is_stored(value: ir.Value) -> bool:
+    """Whether it lies in memory in any case, as an argument or the result of a kernel of ours."""
+    while op := torch_ir.producer(value, "aten.view"):
+        value = op.operands[0]
+    return isinstance(value.owner, ir.Block) or bool(torch_ir.producer(value, *KERNEL_OPS))

@@ -29,7 +29,7 @@ REWRITTEN = _aten("""
     scalar_tensor scatter.reduce scatter.src scatter.value scatter.value_reduce scatter_add
     scatter_reduce.two sort sort.stable sum sum.dim_IntList topk upsample_bilinear2d.vec
     upsample_nearest2d.vec var.correction var_mean.correction
-""") | {*CASTS, "stridewise.max_pool_backward"}
+""") | {*CASTS, "stridewise.attention_backward", "stridewise.max_pool_backward"}
 # IREE lowers these, which only move elements.
 _MOVING = _aten("""
     _assert_tensor_metadata _unsafe_view alias as_strided cat clone constant_pad_nd detach diagonal

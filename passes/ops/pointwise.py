@@ -17,7 +17,7 @@ from stridewise.passes.signatures.spec import TensorSpec
 
 @dataclass(frozen=True)
 class Element:
-    """One element of the result, or on a CPU a vector of `count` channels from it on."""
+    """One element of the result, or a vector of `count` channels from it on."""
 
     b: Builder
     position: Sequence[Index]

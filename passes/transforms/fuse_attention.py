@@ -1,5 +1,6 @@
 """Two batched products with a softmax between them become `stridewise.attention`."""
 
+import itertools
 import math
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from iree.compiler import ir
 from stridewise.passes.backends.base import Backend
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.attention import AttentionOp
+from stridewise.passes.ops.elementwise.reading import CASTS
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms.base import Compilation, Pass
 
@@ -58,6 +60,28 @@ class _Walk:
         _require(op)
         return op
 
+    def take_cast(self) -> ir.Operation | None:
+        """One from a float to another."""
+        op = torch_ir.producer(self.value, *CASTS)
+        floats = op and torch_ir.holds_floats(op.operands[0]) and torch_ir.holds_floats(op.result)
+        return self.take(torch_ir.name_of(op)) if op and floats else None
+
+    def take_repeated_heads(self, batch: tuple[int, ...]) -> bool:
+        """Where each head was given a new axis, and was expanded along it."""
+        trial, shape = _Walk(self.value), torch_ir.shape_of(self.value)
+        if len(batch) != 2 or (shape[0], math.prod(shape[1:3]), len(shape)) != (*batch, 5):
+            return False
+        if trial.take("aten.expand"):
+            while (op := torch_ir.producer(trial.value, "aten.slice.Tensor")) and (
+                op.operands[0].type == op.result.type
+            ):
+                trial.take("aten.slice.Tensor")
+            spread = torch_ir.shape_of(trial.value)
+            if trial.take("aten.unsqueeze") and spread == (*shape[:2], 1, *shape[3:]):
+                self.value = torch_ir.view(trial.value, (*shape[:2], *shape[3:]))
+                return True
+        return False
+
     def skip(self, *, scalings: bool) -> None:
         """Passes aliases, and views that only regroup the batch axes."""
         while not isinstance(self.value.owner, ir.Block):
@@ -85,6 +109,7 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
     _require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
     walk = _Walk(second.operands[0])
     walk.skip(scalings=False)
+    walk.take_cast()
     guard = walk.take("aten.where.self", operand=2)
     softmax = walk.expect("aten._softmax")
     shape = torch_ir.shape_of(softmax.result)
@@ -92,6 +117,7 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
     if guard:
         walk.passed += _ops_that_zero_empty_rows(guard, walk.value)
     masks = []
+    walk.take_cast()
     if added := walk.take("aten.add.Tensor"):
         _require(torch_ir.constant_of(added.operands[2]) == 1)
         _require(added.operands[0].type == added.result.type)
@@ -103,31 +129,85 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
 
     tensors = (*first.operands, second.operands[1], *masks)
     _require(all(map(torch_ir.holds_floats, tensors)))
-    _require(
-        {torch_ir.dtype_of(tensor) for tensor in tensors} == {torch_ir.dtype_of(second.result)}
-    )
     batch, queries = shape[:-2], shape[-2]
     depths = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
-    _require(queries >= _LEAST_QUERIES and max(depths) <= _MOST_DEPTH)
-
-    sources = [_Walk(tensor) for tensor in tensors[:3]]
-    for source, scalings in zip(sources, (True, True, False)):
-        source.skip(scalings=scalings)
-    operands = [torch_ir.view(s.value, batch + torch_ir.shape_of(s.value)[-2:]) for s in sources]
-    operands += [torch_ir.with_rank(mask, len(shape)) for mask in masks]
-    fused = AttentionOp(
-        operands=tuple(operands),
-        layouts=(Permutation.identity(len(shape)),) * (len(operands) + 1),
-        shape=(*batch, queries, depths[1]),
-        scale=math.prod(each.scale for each in (walk, *sources)),
-        safe=int(guard is not None),
-    )
-    _require(any(backend.serving(fused.problem())))
-    result = fused.emit()
+    _require(batch and queries >= _LEAST_QUERIES and max(depths) <= _MOST_DEPTH)
     # A view there and back would stand in the way of the result's layout.
     regrouped = torch_ir.only_user(second.result, "aten.view")
-    last = regrouped if regrouped and regrouped.result.type == result.type else second
-    last.result.replace_all_uses_with(torch_ir.view(result, torch_ir.shape_of(last.result)))
+    whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, depths[1])
+    last = regrouped if regrouped and whole else second
+    narrowing = torch_ir.only_user(last.result, *CASTS)
+
+    # torch widens halves and repeats shared heads, which a kernel need not.
+    for end, plain in itertools.product(filter(None, (narrowing, last)), (False, True)):
+        sources = [
+            _source(t, batch, n, end is narrowing, not plain) for n, t in enumerate(tensors[:3])
+        ]
+        operands = [value for value, _ in sources]
+        if torch_ir.shape_of(operands[1])[:-2] != torch_ir.shape_of(operands[2])[:-2]:
+            continue
+        if {torch_ir.dtype_of(value) for value in operands} != {torch_ir.dtype_of(end.result)}:
+            continue
+        causal = not plain and any(_is_causal(mask, shape) for mask in masks)
+        operands += [torch_ir.with_rank(mask, len(shape)) for mask in masks if not causal]
+        fused = AttentionOp(
+            operands=tuple(operands),
+            layouts=(Permutation.identity(len(shape)),) * (len(operands) + 1),
+            shape=(*batch, queries, depths[1]),
+            scale=walk.scale * math.prod(scale for _, scale in sources),
+            safe=int(guard is not None),
+            causal=int(causal),
+        )
+        if any(backend.serving(fused.problem())):
+            result = torch_ir.view(fused.emit(), torch_ir.shape_of(end.result))
+            end.result.replace_all_uses_with(result)
+            return
+
+
+def _source(
+    value: ir.Value, batch: tuple[int, ...], number: int, narrow: bool, shared: bool
+) -> tuple[ir.Value, float]:
+    """The query, the key or the value, by `number`, and the scale that it was given."""
+    walk = _Walk(value)
+    walk.skip(scalings=number < 2)
+    turned = False
+    if number == 1 and (narrow or shared) and not isinstance(walk.value.owner, ir.Block):
+        order = torch_ir.reordering(op := walk.value.owner.operation)
+        if order and order.axes == (*range(len(order) - 2), len(order) - 1, len(order) - 2):
+            turned = bool(walk.take(torch_ir.name_of(op)))
+            walk.skip(scalings=False)
+    grouped = False
+    # The cast may stand on either side of the repeating.
+    for _ in range(2):
+        if (
+            narrow
+            and torch_ir.dtype_of(walk.value) == "float32"
+            and walk.take_cast()
+            and not grouped
+        ):
+            walk.skip(scalings=False)
+        grouped = grouped or (shared and number > 0 and walk.take_repeated_heads(batch))
+    sizes = torch_ir.shape_of(walk.value)
+    found = walk.value if grouped else torch_ir.view(walk.value, (*batch, *sizes[-2:]))
+    turn = Permutation((*range(len(batch)), len(batch) + 1, len(batch)))
+    return torch_ir.permute(found, turn) if turned else found, walk.scale
+
+
+def _is_causal(mask: ir.Value, scores: tuple[int, ...]) -> bool:
+    """Whether it is the one that `export/attention.py` writes."""
+    with suppress(_NoMatchError, torch_ir.NotConstantError):
+        keys, seen, hidden = map(_Walk, _Walk(mask).expect("aten.where.self").operands)
+        queries = _Walk(keys.expect("aten.le.Tensor").operands[1])
+        column = queries.expect("aten.view")
+        ranges = (each.expect("aten.arange.start_step").operands for each in (queries, keys))
+        found = [[torch_ir.constant_of(v) for v in list(operands)[:3]] for operands in ranges]
+        fills = [each.expect("aten.full").operands[1] for each in (seen, hidden)]
+        return (
+            found == [[0, size, 1] for size in scores[-2:]]
+            and torch_ir.shape_of(column.result) == (scores[-2], 1)
+            and list(map(torch_ir.constant_of, fills)) == [0, -math.inf]
+        )
+    return False
 
 
 def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.Operation]:

@@ -11,6 +11,7 @@ from stridewise.passes.transforms.add_checks import AddChecks
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
+from stridewise.passes.transforms.flatten_channels_last import FlattenChannelsLast
 from stridewise.passes.transforms.fold_batch_norm import FoldBatchNorm
 from stridewise.passes.transforms.fold_pad import FoldPad
 from stridewise.passes.transforms.foreign import MlirPass, apply_foreign, plugin_passes
@@ -20,19 +21,21 @@ from stridewise.passes.transforms.fuse_folds import FuseFolds
 from stridewise.passes.transforms.lower_elementwise import LowerElementwise
 from stridewise.passes.transforms.lower_indexing import LowerIndexing
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
+from stridewise.passes.transforms.normalize_attention import NormalizeAttention
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
+from stridewise.passes.transforms.normalize_copies import NormalizeCopies
 from stridewise.passes.transforms.normalize_matmuls import NormalizeMatmuls
 from stridewise.passes.transforms.normalize_norms import LeaveFoldsToIree, NormalizeNorms
 from stridewise.passes.transforms.normalize_pools import NormalizePools
 from stridewise.passes.transforms.normalize_reductions import NormalizeReductions
 from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
-from stridewise.passes.transforms.normalize_transposes import NormalizeTransposes
 from stridewise.passes.transforms.normalize_windows import NormalizeWindows
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
 
 PIPELINE: tuple[Pass, ...] = (
     NormalizeConvs(),
     FuseAttention(),
+    NormalizeAttention(),
     NormalizeMatmuls(),
     NormalizePools(),
     NormalizeResizes(),
@@ -42,12 +45,13 @@ PIPELINE: tuple[Pass, ...] = (
     AddChecks(),
     FoldPad(),
     FoldBatchNorm(),
+    FlattenChannelsLast(),
     PropagatePermutations(),
     # Again, for the pads that a permute stood behind.
     FoldPad(),
     FuseEpilogues(),
     FuseFolds(),
-    NormalizeTransposes(),
+    NormalizeCopies(),
     CopyBeforeUpdates(),
     LowerIndexing(),
     LowerElementwise(),
@@ -71,10 +75,11 @@ _FOR_SPEED = (
     NormalizeMatmuls,
     NormalizePools,
     FoldPad,
+    FlattenChannelsLast,
     PropagatePermutations,
     FuseEpilogues,
     FuseFolds,
-    NormalizeTransposes,
+    NormalizeCopies,
 )
 
 

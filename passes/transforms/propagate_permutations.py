@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.base import read_kernel_op
+from stridewise.passes.ops.pointwise import PointwiseOp
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import layout_rules
 from stridewise.passes.transforms.base import Compilation, Pass
@@ -17,7 +18,7 @@ class PropagatePermutations(Pass):
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for function in torch_ir.functions(module):
-            rewriter = _Rewriter(choose_layouts(function))
+            rewriter = _Rewriter(choose_layouts(function), compilation.backend.coalesces)
             for op in [op.operation for op in torch_ir.body_of(function)]:
                 with torch_ir.before(op):
                     rewriter.visit(op)
@@ -33,8 +34,8 @@ class _Stored:
 
 
 class _Rewriter:
-    def __init__(self, chosen: dict[ir.Value, Permutation]) -> None:
-        self._chosen = chosen
+    def __init__(self, chosen: dict[ir.Value, Permutation], coalesces: bool) -> None:
+        self._chosen, self._coalesces = chosen, coalesces
         self._stored: dict[ir.Value, _Stored] = {}
         self._copies: dict[tuple[ir.Value, Permutation], ir.Value] = {}
 
@@ -62,6 +63,8 @@ class _Rewriter:
     def _absorb(self, op: ir.Operation) -> None:
         kernel, layout = read_kernel_op(op), self._layout_for(op.result)
         stored = [self._find(value) for value in op.operands]
+        if self._coalesces and isinstance(kernel, PointwiseOp):
+            stored = [_Stored(self._in_order(value, layout), layout) for value in op.operands]
         orders = (*(each.layout for each in stored), layout)
         layouts = tuple(order * own for order, own in zip(orders, kernel.layouts))
         operands = tuple(each.value for each in stored)

@@ -34,7 +34,7 @@ class Launcher:
         self._driver, self._stream, self._popped = driver, c_void_p(stream), byref(c_void_p())
         self._push, self._pop = map(driver.function, ("cuCtxPushCurrent", "cuCtxPopCurrent"))
         self._cells: defaultdict[int, dict[int, c_uint64]] = defaultdict(dict)
-        self._addresses: Sequence[int] = ()
+        self._addresses: dict[int, int] = {}
         self._graphs: dict[tuple[int, ...], c_void_p | None] = {}
         self._capturing: c_void_p | None = None
         memory = {number: allocate(nbytes) for number, nbytes in plan.regions.items()}
@@ -52,11 +52,9 @@ class Launcher:
 
     def __call__(self, addresses: Sequence[int], stream: int, as_graph: bool = False) -> None:
         """The tensors' addresses, and then the arena's."""
-        if addresses != self._addresses:
-            for number, address in enumerate(addresses):
-                for offset, cell in self._cells[number].items():
-                    cell.value = address + offset
-            self._addresses = addresses
+        for number, address in enumerate(addresses):
+            if address != self._addresses.get(number):
+                self._move(number, address)
         self._stream.value = stream
         # This thread may have another card's context, or none yet.
         self._push(self._driver.context)
@@ -78,6 +76,7 @@ class Launcher:
                 raise self._driver.error(subject, status)
 
     def _move(self, region: int, address: int) -> None:
+        self._addresses[region] = address
         for offset, cell in self._cells[region].items():
             cell.value = address + offset
 

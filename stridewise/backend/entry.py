@@ -38,6 +38,7 @@ def compile_graph(
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),
-        decompositions=decompositions(),
+        # Which target runs it is known only at the call.
+        decompositions=decompositions(lambda query, value: True),
     )
     return backend(module, example_inputs)

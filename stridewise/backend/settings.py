@@ -61,7 +61,10 @@ class Settings:
         )
 
     def may_use_tf32(self, home: torch.device) -> bool:
-        return has_tf32(find_target(self.target, self.device_for(home)))
+        return has_tf32(self.target_for(home))
+
+    def target_for(self, home: torch.device) -> Target:
+        return find_target(self.target, self.device_for(home))
 
     def device_for(self, home: torch.device) -> str | None:
         """The device that runs a graph whose tensors are on `home`; None for the target's own."""

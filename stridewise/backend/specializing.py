@@ -20,6 +20,8 @@ from stridewise.backend.settings import Settings
 from stridewise.forks import released_by_fork
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.strided import ON_STORAGE
+from stridewise.passes.ops.attention import MOST_GRADIENT_DEPTH
+from stridewise.passes.signatures.tensors import dtype_name
 from stridewise.runtime_bench.devices.torch_switches import torchs_switches
 
 # torch's tracer keeps its state in globals.
@@ -51,6 +53,14 @@ class SpecializingGraph:
     def _heeds_switches(self) -> bool:
         return self._settings.may_use_tf32(home_of(self._module.graph))
 
+    def _fuses_gradients(self, query: torch.Tensor, value: torch.Tensor) -> bool:
+        target = self._settings.target_for(home_of(self._module.graph))
+        fits = (
+            query.numel() * value.numel()
+            and max(query.shape[3], value.shape[3]) <= MOST_GRADIENT_DEPTH
+        )
+        return bool(fits) and dtype_name(query.dtype) in target.matrix_types
+
     def __call__(self, args: list[Any]) -> Any:
         convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
         key = (convs, matmuls, *[self._key_of(args[position]) for position in self._varying])
@@ -58,7 +68,7 @@ class SpecializingGraph:
             with _compiling:
                 if key not in self._versions:
                     with _tracing_alone(self._default_dtype):
-                        static = _retrace(self._module, args)
+                        static = _retrace(self._module, args, decompositions(self._fuses_gradients))
                     settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
                     self._versions[key] = assemble(self._name, static, settings)
         results = self._versions[key](*args)
@@ -95,7 +105,7 @@ def _key_with_offset(value: Any) -> Hashable:
     return _key_of(value), isinstance(value, torch.Tensor) and value.storage_offset()
 
 
-def _retrace(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
+def _retrace(module: fx.GraphModule, args: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
     """The same graph with these arguments' sizes, strides and ints as constants."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
@@ -109,7 +119,7 @@ def _retrace(module: fx.GraphModule, args: Sequence[Any]) -> fx.GraphModule:
 
     with fx.traceback.preserve_node_meta():
         fakes = [stand_in(value) for value in args]
-        static: fx.GraphModule = make_fx(run, decompositions(), tracing_mode="fake")(*fakes)
+        static: fx.GraphModule = make_fx(run, table, tracing_mode="fake")(*fakes)
     static.graph.eliminate_dead_code()
     return static
 

@@ -21,9 +21,16 @@ def wmma():
     return operand, operand, lambda lane, register: (register * 2 + lane // 16, lane % 16)
 
 
+def wmma12():
+    def operand(position, k):
+        return position + k // 8 * 16, k % 8
+
+    return operand, operand, lambda lane, register: (lane // 16 * 8 + register, lane % 16)
+
+
 def emulated(unit, dtype):
-    *holders, sum_in = {"mfma": mfma, "wmma": wmma}[unit.name]()
-    memories = {}
+    *holders, sum_in = {"mfma": mfma, "wmma": wmma, "wmma12": wmma12}[unit.name]()
+    memories, exchanged = {}, {}
 
     def multiply(b, first, second, sums):
         lane = b.thread % unit.lanes
@@ -45,11 +52,19 @@ def emulated(unit, dtype):
         b.barrier()
         return list(totals.values())
 
+    def exchange(b, value, apart):
+        b.store(value, memory := exchanged[b], b.thread)
+        b.barrier()
+        theirs = b.load(memory, b.thread + apart - b.thread // apart % 2 * 2 * apart)
+        b.barrier()
+        return theirs
+
     def held(side, lane):
         if not isinstance(lane, int) and lane.math not in memories:
             memories[lane.math] = lane.math.shared(128 * 32, dtype)
+            exchanged[lane.math] = lane.math.shared(256)
         return unit.held(side, lane)
 
     stand_in = copy.copy(unit)
-    stand_in.multiply, stand_in.held = multiply, held
+    stand_in.multiply, stand_in.held, stand_in.exchange = multiply, held, exchange
     return stand_in

@@ -37,4 +37,6 @@ def events(problem, schedule):
     b = emit.Emitter(conv.buffers(layer, its))
     conv.convolve(b, layer, its)
     _, ptx = emit.compile_module(b.module())
-    return common, count_events(ptx, "k", b.blocks, b.threads, b.shared_bytes, b.buffers)
+    return common, count_events(
+        ptx, "k", (b.blocks, 1, 1), (b.threads, 1, 1), b.shared_bytes, [*map(range, b.buffers)]
+    )

@@ -7,6 +7,7 @@ and what has been summed is rescaled whenever a chunk raises a query's highest s
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from iree.compiler import ir
 
@@ -31,6 +32,10 @@ _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"
 
 class CpuAttention(Generator[AttentionProblem, CpuTarget]):
     family = AttentionProblem
+
+    def serves(self, problem: Any) -> bool:
+        """It takes a causal mask as any other, and shared heads once they are repeated."""
+        return super().serves(problem) and not problem.causal and problem.group == 1
 
     def lower(
         self,

@@ -17,6 +17,7 @@ from stridewise.passes.artifact import (
     plain_symbol,
 )
 from stridewise.passes.backends.base import Code, without_debug_lines
+from stridewise.passes.backends.cuda.attention import TensorCoreAttention
 from stridewise.passes.backends.cuda.products import TensorCoreProducts
 from stridewise.passes.backends.cuda.ptx import RESIDENT_WORKGROUPS
 from stridewise.passes.backends.cuda.ptxas import assemble, ptxas_path
@@ -34,7 +35,7 @@ _MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma)", re.MUL
 class CudaBackend(GpuBackend):
     name, spelling = "cuda", "cuda[:sm_NN]"
     most_bindings = 16
-    generators: ClassVar = [TensorCoreProducts, *GpuBackend.generators]
+    generators: ClassVar = [TensorCoreProducts, TensorCoreAttention, *GpuBackend.generators]
     resolve, tools = staticmethod(cuda_target), staticmethod(ptxas_path)
 
     def flags(self) -> list[str]:

@@ -15,7 +15,7 @@ from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div, spread
 from stridewise.passes.ops.products.addressing import Linear
 
-THREADS = 256
+THREADS, _WORD_BYTES = 256, 4
 _CHUNKS_FOR_A_THREAD, _MOST_STRETCH_BYTES = 4, 2**15
 
 # Gives the source's element at an offset as it is stored, or zero where it is not valid.
@@ -30,6 +30,12 @@ class Packer:
         self._source_elements = packing.source_elements
         self._size, self._chunk = element_bytes, CHUNK_BYTES // element_bytes
         self._chunks = self.run.padded_run // self._chunk
+        if not self._stretch and len(self.run.run) > 1:
+            # Where a run is pixels of a few planes, neighbouring threads take neighbouring pixels.
+            *_, (pixels, _), (_, planes) = self.run.run.items()
+            if self._where.offset.scales[pixels] == 1 and self._chunk % planes == 0:
+                self._chunk = max(planes, _WORD_BYTES // element_bytes)
+                self._chunks = self.run.padded_run // self._chunk
 
     @property
     def workgroups(self) -> int:

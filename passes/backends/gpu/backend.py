@@ -15,6 +15,7 @@ from stridewise.passes.backends.gpu.products import PortableProducts
 from stridewise.passes.backends.gpu.ragged import GpuRagged
 from stridewise.passes.backends.gpu.scattering import GpuScatters
 from stridewise.passes.backends.gpu.spirv import read_spirv
+from stridewise.passes.backends.gpu.splicing import GpuSplices
 from stridewise.passes.backends.gpu.transposing import GpuTransposes
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
@@ -38,15 +39,17 @@ class GpuBackend(Backend[GpuTarget]):
         GpuPointwise,
         GpuFolds,
         GpuScatters,
+        GpuSplices,
         GpuTransposes,
         GpuRagged,
     ]
-    reports_resources = True
+    reports_resources = coalesces = True
 
     def absent_types(self) -> set[str]:
         return set(HALVES) - set(self.target.half_types)
 
     def check(self, spec: TensorSpec) -> None:
+        super().check(spec)
         if spec.dtype in self.absent_types():
             raise UnsupportedError(
                 f"{spec.name!r} is {spec.dtype}, which {self.target.name} does not support"
@@ -78,11 +81,10 @@ class GpuBackend(Backend[GpuTarget]):
 class SpirvBackend(GpuBackend):
     repairs: ClassVar = {"stream": match_loop_orders}
 
-    def check(self, spec: TensorSpec) -> None:
-        super().check(spec)
+    def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:
         if spec.nbytes > _LARGEST_SPIRV_BYTES:
             raise UnsupportedError(
-                f"{spec.name!r} takes {spec.nbytes / 2**30:,.1f} GiB, and a kernel for "
+                f"{subject or repr(spec.name)} takes {spec.nbytes / 2**30:,.1f} GiB, and a kernel for "
                 f"{self.target.name} can address 2 GiB: use a smaller batch"
             )
 

@@ -1,4 +1,4 @@
-"""The builder that GPU kernels use. Values are scalars; only loads and stores are wide."""
+"""The builder that GPU kernels use. On SPIR-V, values are scalars."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,10 +8,12 @@ from iree.compiler.dialects import gpu, memref
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
 from stridewise.passes.ir.launch import Loops
+from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import GpuTarget
 
 # Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
 _GRID_SIDE = 65535
+_VECTOR_BYTES, _MOST_LANES = 16, 8
 
 
 class GpuBuilder(Builder):
@@ -32,6 +34,19 @@ class GpuBuilder(Builder):
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
 
+    def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
+        """From a buffer of vectors, one of them."""
+        if buffer.width == 1:
+            return super().load(buffer, at, lanes, count)
+        raw = memref.load(buffer.memref, [self.address(at // buffer.width)])
+        return self.widen(Value(raw), buffer.dtype)
+
+    def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
+        if buffer.width == 1:
+            super().store(value, buffer, at, count)
+        else:
+            self.write_stored(self.narrow(value, buffer.dtype), buffer, at)
+
     def read(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
         """`buffer.width` neighbours from an aligned position, or zeros where it is not valid."""
         return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
@@ -50,7 +65,7 @@ class GpuBuilder(Builder):
         memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
 
     def write(self, values: Sequence[Value], buffer: Buffer, at: Index) -> None:
-        self.write_stored(self._narrow(self.pack(values), buffer.dtype), buffer, at)
+        self.write_stored(self.narrow(self.pack(values), buffer.dtype), buffer, at)
 
 
 def gpu_loops(
@@ -76,6 +91,13 @@ def gpu_loops(
     # Vulkan promises only 128 bytes of constants.
     integer = "i32" if largest_buffer < 2**30 else "index"
     return Loops(_grid(most) if workgroups else (), how, body, widths, integer=integer)
+
+
+def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:
+    """The elements that a thread takes from each of these at once, and computes on as a vector."""
+    if target.backend not in ("cuda", "rocm"):
+        return 1
+    return min(_VECTOR_BYTES // max(ELEMENT_BYTES[spec.dtype] for spec in specs), _MOST_LANES)
 
 
 def _grid(workgroups: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, vector
+from iree.compiler.dialects import arith, gpu, vector
 
 from stridewise.passes.backends.gpu.builder import GpuBuilder
 from stridewise.passes.ir.builder import Value
@@ -39,6 +39,11 @@ class MatrixUnit(ABC):
         self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
     ) -> list[Value]:
         """The operands are as they are stored."""
+
+    def exchange(self, b: GpuBuilder, value: Value, apart: int) -> Value:
+        """The value of the lane whose number differs in the bit `apart`."""
+        numbers = (arith.constant(ir.IntegerType.get_signless(32), n) for n in (apart, self.lanes))
+        return Value(gpu.ShuffleOp(value, *numbers, gpu.ShuffleMode.XOR).shuffleResult)
 
 
 class MmaSync(MatrixUnit):
@@ -83,7 +88,7 @@ class Mfma(MatrixUnit):
     ) -> list[Value]:
         operands = [_register(values, [len(values)]) for values in (first, second, sums)]
         shape = dict.fromkeys("mnk", ir.Attribute.parse("16 : i32"))
-        op = ir.Operation.create(f"amdgpu.{self.name}", [operands[2].type], operands, shape)
+        op = ir.Operation.create(f"amdgpu.{self.name[:4]}", [operands[2].type], operands, shape)
         return [b.lane(Value(op.result), number) for number in range(len(sums))]
 
 
@@ -99,13 +104,25 @@ class Wmma(Mfma):
         return [lane % 16] if side else [lane // 16 + row for row in range(0, 16, 2)]
 
 
-UNITS: dict[str, MatrixUnit] = {unit.name: unit for unit in (MmaSync(), Mfma(), Wmma())}
+class Wmma12(Mfma):
+    """RDNA 4's, in which each half of a subgroup passes half of the depth."""
+
+    name, lanes, run = "wmma12", 32, 4
+
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        return [(lane % 16, lane // 16 * 8 + element) for element in range(8)]
+
+    def held(self, side: int, lane: Index) -> list[Index]:
+        return [lane % 16] if side else [lane // 16 * 8 + element for element in range(8)]
+
+
+UNITS: dict[str, MatrixUnit] = {unit.name: unit for unit in (MmaSync(), Mfma(), Wmma(), Wmma12())}
 
 
 def matrix_unit(target: GpuTarget, dtype: str) -> MatrixUnit | None:
     if dtype not in target.matrix_types:
         return None
-    amd = "mfma" if target.subgroup_size == Mfma.lanes else "wmma"
+    amd = {"gfx11": "wmma", "gfx12": "wmma12"}.get(target.arch[:5], "mfma")
     return UNITS["mma.sync" if target.backend == "cuda" else amd]
 
 

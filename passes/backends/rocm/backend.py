@@ -15,6 +15,7 @@ from stridewise.passes.artifact import (
     plain_symbol,
 )
 from stridewise.passes.backends.base import Code, without_debug_lines
+from stridewise.passes.backends.gpu.attention import GpuAttention
 from stridewise.passes.backends.gpu.backend import MATRIX_FLAGS, GpuBackend
 from stridewise.passes.backends.rocm.delegated import DelegatedProducts
 from stridewise.passes.backends.rocm.targets import rocm_target
@@ -27,7 +28,7 @@ _REGISTER_BYTES = 4
 class RocmBackend(GpuBackend):
     name, spelling = "rocm", "rocm:<gfx>"
     most_bindings = 16
-    generators: ClassVar = [DelegatedProducts, *GpuBackend.generators]
+    generators: ClassVar = [DelegatedProducts, GpuAttention, *GpuBackend.generators]
     resolve = staticmethod(rocm_target)
 
     def flags(self) -> list[str]:
@@ -35,7 +36,7 @@ class RocmBackend(GpuBackend):
         return [*super().flags(), *own, *MATRIX_FLAGS]
 
     def matrix_unit(self, dispatch: Dispatch) -> str:
-        return "WMMA" if self.target.arch.startswith("gfx11") else "MFMA"
+        return "WMMA" if self.target.arch.startswith("gfx1") else "MFMA"
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         return dict(kernel for path in dumps.glob("*.rocmasm") for kernel in _kernels(path))

@@ -3,15 +3,27 @@
 from stridewise.errors import InvalidValueError
 from stridewise.passes.targets import HALVES, GpuTarget
 
-# Wavefront size and compute units.
-_CARDS = {"gfx90a": (64, 104), "gfx942": (64, 304), "gfx1100": (32, 96)}
+# Wavefront size, compute units, and KiB of shared memory.
+_CARDS = {
+    "gfx908": (64, 120, 64),
+    "gfx90a": (64, 104, 64),
+    "gfx942": (64, 304, 64),
+    "gfx950": (64, 256, 160),
+    "gfx1100": (32, 96, 64),
+    "gfx1101": (32, 60, 64),
+    "gfx1151": (32, 40, 64),
+    "gfx1200": (32, 32, 64),
+    "gfx1201": (32, 64, 64),
+}
 
 
 def rocm_target(arch: str | None) -> GpuTarget:
     if arch not in _CARDS:
         problem = f"unknown ROCm architecture {arch!r}" if arch else "no supported AMD GPU is here"
         raise InvalidValueError(f"{problem}: use {', '.join(f'rocm:{name}' for name in _CARDS)}")
-    (wavefront, processors), counts = _CARDS[arch], (2**31 - 1, 65535, 65535)
+    # The first MFMA takes bf16 only in a shallower form.
+    multiplied = HALVES[:1] if arch == "gfx908" else HALVES
+    (wavefront, processors, kib), counts = _CARDS[arch], (2**31 - 1, 65535, 65535)
     return GpuTarget(
-        "rocm", arch, wavefront, 64 * 1024, 1024, processors, HALVES, HALVES, (), counts
+        "rocm", arch, wavefront, kib * 1024, 1024, processors, HALVES, multiplied, (), counts
     )

@@ -9,6 +9,8 @@ from stridewise.passes.backends.vulkan.targets import vulkan_target
 class VulkanBackend(SpirvBackend):
     name, spelling = "vulkan", "vulkan[:arch]"
     generators: ClassVar = [*GpuBackend.generators]
+    # The most that any device may ask, so that a binary runs on them all.
+    alignment = 256
     resolve = staticmethod(vulkan_target)
 
     def flags(self) -> list[str]:
@@ -21,7 +23,8 @@ class VulkanBackend(SpirvBackend):
         abilities = f"compute = {compute}, storage = {'|'.join(storage)}, subgroup = {subgroup}"
         # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
-        return [*super().flags(), self.spelled_out(*device)]
+        aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"
+        return [*super().flags(), self.spelled_out(*device), aligned]
 
     def absent_types(self) -> set[str]:
         needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features

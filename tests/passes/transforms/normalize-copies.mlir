@@ -1,4 +1,4 @@
-// PASSES: normalize-transposes
+// PASSES: normalize-copies
 
 // CHECK-LABEL: func.func @main
 // CHECK: torch.operator "stridewise.transpose"(%arg0)

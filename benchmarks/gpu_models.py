@@ -1,0 +1,229 @@
+"""Whole models on GPUs.
+
+compile: every architecture, small, for five targets, with nothing left to torch.
+verify:  small ones against float64, and a training step of each.
+kernels: at full size in f16 for sm_90: matrix instructions, spills, sectors and copies.
+time:    on a card, at full size, beside eager and Inductor.
+"""
+
+import argparse
+import copy
+import math
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from architectures import ARCHITECTURES, build
+from ptx_events import SECTOR_BYTES, count_events
+
+import stridewise as sw
+from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, plain_symbol
+from stridewise.runtime_bench.devices.cuda_plan import Launch, Place
+from stridewise.runtime_bench.devices.stand_in_process import binary_of, connection
+
+TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942", "vulkan:ampere", "metal")
+LEAST_ON_MATRIX_UNITS, LEAST_SECTOR_USE = 0.95, 0.9
+# A launch's own latency is longer than moving this much.
+LEAST_BOUND_BY_MEMORY = 2**20
+# Operations for each byte, below which an H100 waits for memory without its tensor cores.
+BOUND_BY_MEMORY = 20
+# Against float64, an error may be this many times eager's own, or else this small.
+BEHIND_EAGER, SMALL_ERROR = 4, 2e-5
+
+# Cells for a table, and whether they are good.
+Rows = Iterator[tuple[list[object], bool]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--filter", default="", help="a regular expression for the architectures")
+    parser.add_argument("--dtypes", nargs="+", default=["float16", "float32"])
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
+    parser.add_argument("--devices", nargs="+", default=["cuda-sim", "vulkan"], help="to verify on")
+    given, faults = parser.parse_args(), 0
+    transformers.logging.set_verbosity_error()
+    if given.part == "time" and not torch.cuda.is_available():
+        sys.exit("timing needs a card, and torch finds none")
+    print(torch.cuda.get_device_name() if given.part == "time" else "Not timed", end="\n\n")
+    for name in filter(partial(re.search, given.filter), ARCHITECTURES):
+        try:
+            for cells, good in PARTS[given.part](name, given):
+                faults += not good
+                print(
+                    "|",
+                    " | ".join(map(str, (name, *cells, "ok" if good else "FAILS"))),
+                    "|",
+                    flush=True,
+                )
+        except sw.StridewiseError as error:
+            faults += 1
+            print(f"| {name} | FAILS: {error} |", flush=True)
+    sys.exit(f"{faults} fail" if faults else 0)
+
+
+def compiled(name: str, given: argparse.Namespace) -> Rows:
+    for dtype in given.dtypes:
+        program = sw.export(*build(name, True, getattr(torch, dtype)))
+        counts = (len(sw.compile(program, target=target).dispatches) for target in given.targets)
+        yield [dtype, *(f"{t}: {n} launches" for t, n in zip(given.targets, counts))], True
+
+
+def error_of(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found.double() - exact).norm() / exact.norm())
+
+
+def judged(ours: torch.Tensor, eager: torch.Tensor, exact: torch.Tensor) -> tuple[str, bool]:
+    errors = error_of(ours, exact), error_of(eager, exact)
+    good = errors[0] <= max(BEHIND_EAGER * errors[1], SMALL_ERROR)
+    return "error {:.1e}, eager's {:.1e}".format(*errors), good
+
+
+def gradients(model: torch.nn.Module, args: Any, autocast: bool, device: str | None = None) -> Any:
+    """Of a training step, without dropout, whose numbers would differ."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        module.training = isinstance(module, torch.nn.BatchNorm2d)
+    options = {"device": device, "strict": True}
+    torch.compiler.reset()
+    call = torch.compile(model, backend="stridewise", options=options) if device else model
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        result = call(*args)
+    weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
+    result.backward(weights.to(result.dtype))
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def verified(name: str, given: argparse.Namespace) -> Rows:
+    def widened(model: torch.nn.Module, args: Any) -> Any:
+        return copy.deepcopy(model).double(), [
+            t.double() if t.is_floating_point() else t for t in args
+        ]
+
+    for dtype in given.dtypes:
+        model, args = build(name, True, getattr(torch, dtype))
+        program, (wide, wide_args) = sw.export(model, args), widened(model, args)
+        for device in given.devices:
+            with torch.no_grad():
+                ours = sw.compile(program, device=device)(*args)
+                text, good = judged(ours, model(*args), wide(*wide_args))
+            yield [dtype, device, text], good
+    model, args = build(name, True, torch.float32)
+    exact = gradients(*widened(model, args), False)
+    for device in given.devices:
+        for autocast in (False, True) if device.startswith("cuda") else (False,):
+            found = (gradients(model, args, autocast, each) for each in (device, None))
+            text, good = judged(*found, exact)
+            yield ["training" + " under autocast" * autocast, device, text], good
+
+
+def sector_use(kernel: sw.Kernel, wanted: set[str]) -> dict[str, float]:
+    """Of a sample of each kernel's blocks, on zeros."""
+    binary, uses = binary_of(kernel.artifact), {}
+    plan = connection().plan(binary)
+    room = dict(enumerate([*binary.tensor_bytes, plan.arena_bytes])) | plan.regions
+    for step in plan.call:
+        if isinstance(step, Launch) and step.name in wanted - uses.keys():
+            values = [
+                range(room[p.region] - p.offset) if isinstance(p, Place) else p
+                for p in step.parameters
+            ]
+            events = count_events(
+                step.ptx, step.name, step.grid, step.block, step.shared_bytes, values
+            )
+            uses[step.name] = events.used_bytes / (events.sectors * SECTOR_BYTES)
+    return uses
+
+
+def is_depthwise(dispatch: Any) -> bool:
+    weights = next((s for s in dispatch.operands if s.name in ("filter", "weight")), None)
+    return (
+        dispatch.name.startswith("conv")
+        and bool(weights)
+        and weights.shape[1] == 1
+        and dispatch.schedule.startswith("direct")
+    )
+
+
+def examined(name: str, given: argparse.Namespace) -> Rows:
+    kernel = sw.compile(*build(name, False, torch.float16), target="cuda:sm_90")
+    launches = kernel.dispatches
+    products = [
+        d for d in launches if re.search("conv|matmul|attention", d.name) and not is_depthwise(d)
+    ]
+    on_units = [d for d in products if d.resources[MATRIX_INSTRUCTIONS]]
+    share = sum(d.flops for d in on_units) / sum(d.flops for d in products)
+    spills = {d.name for d in launches if d.resources.get(SPILL_BYTES)}
+    bound = {
+        plain_symbol(d.name)
+        for d in launches
+        if d.bytes >= LEAST_BOUND_BY_MEMORY and (d.flops or 0) < BOUND_BY_MEMORY * d.bytes
+    }
+    uses = sector_use(kernel, bound)
+    wasteful = {symbol: f"{use:.0%}" for symbol, use in uses.items() if use < LEAST_SECTOR_USE}
+    first = launches.index(products[0])
+    copies = [d for d in launches[first:] if d.kind == "copy"]
+    cells = [f"{len(launches)} launches", f"{share:.1%} on matrix units", f"{len(spills)} spill"]
+    cells += [
+        f"sectors {min(uses.values()):.0%} used",
+        f"{len(copies)} copies",
+        *spills,
+        *wasteful.items(),
+    ]
+    yield (
+        cells,
+        share >= LEAST_ON_MATRIX_UNITS
+        and not (spills or wasteful or (copies and name == "resnet")),
+    )
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    """Calls follow each other with no wait, as in a loop of the user's."""
+    times = []
+    for _ in range(7):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(10):
+            call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 10)
+    return statistics.median(times[2:])
+
+
+@torch.no_grad()
+def timed(name: str, given: argparse.Namespace) -> Rows:
+    torch.backends.cudnn.benchmark = True
+    for dtype in given.dtypes:
+        model, args = build(name, False, getattr(torch, dtype))
+        order = torch.channels_last
+        model = model.to("cuda", memory_format=order)
+        args = [
+            t.cuda().contiguous(memory_format=order) if t.dim() == 4 else t.cuda() for t in args
+        ]
+        torch.compiler.reset()
+        ours = torch.compile(model, backend="stridewise", options={"strict": True})
+        exact = copy.deepcopy(model).double()(
+            *(t.double() if t.is_floating_point() else t for t in args)
+        )
+        text, good = judged(ours(*args), model(*args), exact)
+        calls = {"ours": ours, "eager": model, "Inductor": torch.compile(model)}
+        times = {
+            peer: milliseconds(partial(call, *args)) if good else math.nan
+            for peer, call in calls.items()
+        }
+        ratios = (f"{times[peer] / times['ours']:.2f}x {peer}" for peer in ("eager", "Inductor"))
+        yield [dtype, text, f"{times['ours']:.2f} ms", *ratios], good
+
+
+PARTS = {"compile": compiled, "verify": verified, "kernels": examined, "time": timed}
+
+if __name__ == "__main__":
+    main()

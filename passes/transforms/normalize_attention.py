@@ -1,0 +1,38 @@
+"""The gradients of attention become `stridewise.attention_gradients`."""
+
+from iree.compiler import ir
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ops.attention import TOKENS_FIRST, AttentionGradientsOp
+from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.transforms.rewriting import Rewriting, Rules
+
+
+def _gradients(
+    op: ir.Operation,
+    gradient: ir.Value,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    result: ir.Value,
+    mask: ir.Value | None,
+    causal: bool,
+    scale: float,
+) -> None:
+    *operands, gradient, result = (
+        torch_ir.permute(tensor, TOKENS_FIRST) for tensor in (query, key, value, gradient, result)
+    )
+    f = Folding("attention_shift", torch_ir.shape_of(result), [3])
+    shift = f.emit(((f.input(gradient) * f.input(result)).apply("sum"), f.kept))
+    masks = [] if mask is None else [torch_ir.with_rank(mask, 4)]
+    fused = AttentionGradientsOp(
+        operands=(*operands, gradient, *shift, *masks), scale=scale, causal=int(causal)
+    )
+    for old, new in zip(op.results, fused.emit_all()):
+        old.replace_all_uses_with(torch_ir.permute(new, TOKENS_FIRST))
+
+
+class NormalizeAttention(Rewriting):
+    """A graph has this op only where its target has the kernels."""
+
+    rules = Rules({"stridewise.attention_backward": _gradients})
