@@ -107,6 +107,8 @@ def verified(name: str, given: argparse.Namespace) -> Rows:
             t.double() if t.is_floating_point() else t for t in args
         ]
 
+    # The CPU's eager, which sets the bound, has no TF32.
+    torch.backends.cudnn.allow_tf32 = False
     for dtype in given.dtypes:
         model, args = build(name, True, getattr(torch, dtype))
         program, (wide, wide_args) = sw.export(model, args), widened(model, args)

@@ -197,3 +197,8 @@ def from_text(text: str) -> tuple[Term, ...]:
 def index_type(size: int) -> str:
     """Not every GPU has 64 bits."""
     return "int32" if size < 2**31 else "int64"
+
+
+def clamped_index(index: Term, size: int, wraps: bool) -> Term:
+    index = where(index < 0, index + size, index) if wraps else index
+    return minimum(maximum(index, 0), size - 1)

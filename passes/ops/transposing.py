@@ -1,4 +1,4 @@
-"""A copy in which another axis becomes the innermost."""
+"""A copy into another order of the axes."""
 
 from abc import abstractmethod
 from collections.abc import Sequence

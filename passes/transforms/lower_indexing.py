@@ -10,12 +10,10 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.terms import (
     Term,
+    clamped_index,
     computed_in,
     constant,
-    maximum,
-    minimum,
     position,
-    where,
 )
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.ops.scattering import scattered
@@ -58,11 +56,6 @@ def indexing_of(op: ir.Operation) -> Indexing | None:
     return Indexing(shape, indices, isinstance(second, list)) if whole else None
 
 
-def _inside(index: Term, size: int, wraps: bool) -> Term:
-    index = where(index < 0, index + size, index) if wraps else index
-    return minimum(maximum(index, 0), size - 1)
-
-
 def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
     """The shape that is picked from the axes up to the last indexed one, and the coordinates.
 
@@ -82,7 +75,7 @@ def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
             position(start + padding + n) if size > 1 else constant(0, "int32")
             for n, size in enumerate(shape_of(index))
         ]
-        coordinates[axis] = _inside(tensors.fetch(index, at), how.shape[axis], how.wraps)
+        coordinates[axis] = clamped_index(tensors.fetch(index, at), how.shape[axis], how.wraps)
     return shape, [coordinates[axis] for axis in range(last + 1)]
 
 
@@ -91,7 +84,7 @@ def _along(tensors: Operands, how: Indexing) -> tuple[tuple[int, ...], list[Term
     ((axis, index),) = how.indices.items()
     shape = shape_of(index) or (1,)
     coordinates = list(map(position, range(len(shape))))
-    coordinates[axis : axis + 1] = [_inside(tensors.read(index), how.shape[axis], False)]
+    coordinates[axis : axis + 1] = [clamped_index(tensors.read(index), how.shape[axis], False)]
     return shape, coordinates
 
 

@@ -1,4 +1,4 @@
-"""Large copies that IREE does badly become `stridewise.transpose` and `stridewise.splice`."""
+"""Large copies that IREE does badly become ops of ours, where the backend has kernels for them."""
 
 import math
 from contextlib import suppress
@@ -9,10 +9,12 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.ops.base import KernelOp, is_stored
 from stridewise.passes.ops.elementwise.reading import is_elementwise
+from stridewise.passes.ops.lookups import LookupOp
 from stridewise.passes.ops.splicing import SpliceOp
 from stridewise.passes.ops.transposing import TransposeOp
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.lower_indexing import indexing_of
 
 # Below these, IREE does better by fusing the copy into its neighbour.
 _FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**14, 8
@@ -39,7 +41,9 @@ def _transpose(op: ir.Operation) -> KernelOp | None:
         return None
     source, layouts = op.operands[0], (Permutation.identity(len(order)), order)
     kernel = TransposeOp(operands=(source,), layouts=layouts, shape=shape_of(source))
-    return kernel if min(kernel.problem().sides) >= _SHORTEST_SIDE else None
+    problem = kernel.problem()
+    long = all(side == 1 or side >= _SHORTEST_SIDE for side in problem.sides)
+    return kernel if long and len(problem.axes) > 1 else None
 
 
 def _splice(op: ir.Operation, parts: list[ir.Value], axis: int, start: int = 0) -> KernelOp | None:
@@ -60,10 +64,14 @@ def _splice(op: ir.Operation, parts: list[ir.Value], axis: int, start: int = 0) 
     )
 
 
+def _is_computed(value: ir.Value) -> bool:
+    return not is_stored(value) and is_elementwise(value.owner.operation)
+
+
 def _concatenation(op: ir.Operation) -> KernelOp | None:
     """IREE writes a part that it computes straight into the whole."""
     parts, axis = map(torch_ir.tensor_or_constant, op.operands)
-    return _splice(op, parts, axis) if any(map(is_stored, parts)) else None
+    return _splice(op, parts, axis) if not all(map(_is_computed, parts)) else None
 
 
 def _slice(op: ir.Operation) -> KernelOp | None:
@@ -75,4 +83,18 @@ def _slice(op: ir.Operation) -> KernelOp | None:
     return _splice(op, [source], axis, range(shape_of(source)[axis])[start:].start)
 
 
+def _lookup(op: ir.Operation) -> KernelOp | None:
+    how, table = indexing_of(op), op.operands[0]
+    if (
+        not how
+        or [*how.indices] != [0]
+        or 0 in how.shape
+        or math.prod(how.shape[1:]) < _SHORTEST_SIDE
+    ):
+        return None
+    index = torch_ir.with_rank(how.indices[0], max(len(shape_of(how.indices[0])), 1))
+    return LookupOp.in_logical_order(op.result, table, index, wraps=int(how.wraps))
+
+
 _READERS = {"aten.permute": _transpose, "aten.cat": _concatenation, "aten.slice.Tensor": _slice}
+_READERS |= dict.fromkeys(("aten.embedding", "aten.index_select", "aten.index.Tensor"), _lookup)

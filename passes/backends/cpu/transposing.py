@@ -1,6 +1,7 @@
 """Transposes, in tiles that stay in L1."""
 
 import math
+from typing import Any
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.backends.cpu.copying import copy
@@ -14,6 +15,10 @@ _SIDE = 64
 
 
 class CpuTransposes(TransposeGenerator[CpuTarget]):
+    def serves(self, problem: Any) -> bool:
+        """IREE copies whole rows well, and fuses them."""
+        return super().serves(problem) and problem.sides[0] > 1
+
     def loops(self, problem: Transposing) -> Loops:
         tiles, (rows, columns) = math.prod(problem.tiles(_SIDE)), problem.sides
         workgroups, pitches = min(tiles, 8 * self.target.cores), problem.pitches

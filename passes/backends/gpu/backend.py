@@ -8,6 +8,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.backends.gpu.folds import GpuFolds
+from stridewise.passes.backends.gpu.lookups import GpuLookups
 from stridewise.passes.backends.gpu.loop_order import match_loop_orders
 from stridewise.passes.backends.gpu.pointwise import GpuPointwise
 from stridewise.passes.backends.gpu.probes import gpu_probes
@@ -40,6 +41,7 @@ class GpuBackend(Backend[GpuTarget]):
         GpuFolds,
         GpuScatters,
         GpuSplices,
+        GpuLookups,
         GpuTransposes,
         GpuRagged,
     ]

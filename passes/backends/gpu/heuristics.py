@@ -47,12 +47,14 @@ _COMPUTING_THREADS, _STREAMING_THREADS = 256, 1024
 _LONGEST_SUM = 2**14
 _SHORTEST_SPLIT = 64
 _MOST_SUMS = 36
+# For each tap of a group. With fewer, a matrix unit would multiply little but zeros.
+_FEWEST_WEIGHTS = 16
 
 
 def choose_portable_schedule(problem: Problem, target: GpuTarget) -> GpuSchedule:
     nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
     groups, inputs, outputs = (nest.extents[axis] for axis in "gck")
-    if unit and min(inputs, outputs) > 1 and inputs * outputs >= 64:
+    if unit and min(inputs, outputs) > 1 and inputs * outputs >= _FEWEST_WEIGHTS:
         candidates = gemm_schedules(nest, target, unit.name)
     elif outputs > (2 * VECTOR if groups > 1 else VECTOR):
         candidates = gemm_schedules(nest, target)

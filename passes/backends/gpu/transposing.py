@@ -2,8 +2,9 @@
 
 import math
 
-from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops, widest_access
 from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import ceil_div, unflatten
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ops.transposing import TransposeGenerator, Transposing
 from stridewise.passes.targets import GpuTarget
@@ -13,6 +14,8 @@ _SIDE, _THREADS = 32, 128
 
 class GpuTransposes(TransposeGenerator[GpuTarget]):
     def loops(self, problem: Transposing) -> Loops:
+        if problem.sides[0] == 1:
+            return self._whole_rows(problem)
         (rows, columns), (row_pitch, column_pitch) = problem.sides, problem.pitches
 
         def emit(b: GpuBuilder, source: Buffer, result: Buffer) -> None:
@@ -31,3 +34,19 @@ class GpuTransposes(TransposeGenerator[GpuTarget]):
 
         tiles = math.prod(problem.tiles(_SIDE))
         return gpu_loops(self.target, tiles, _THREADS, problem.source.elements, emit)
+
+    def _whole_rows(self, problem: Transposing) -> Loops:
+        """A thread takes a vector, in the result's order."""
+        *outer, (length, _, _) = sorted(problem.axes, key=lambda axis: -axis[2])
+        width = math.gcd(widest_access(self.target, [problem.source]), length)
+        elements = problem.source.elements
+
+        def emit(b: GpuBuilder, source: Buffer, result: Buffer) -> None:
+            number = b.workgroup * _THREADS + b.thread
+            *row, vector = unflatten(number, [*(size for size, _, _ in outer), length // width])
+            start = sum(at * stride for at, (_, stride, _) in zip(row, outer))
+            with b.when(b.less(number, elements // width)):
+                b.store(b.load(source, start + vector * width, width), result, number * width)
+
+        workgroups = ceil_div(elements, width * _THREADS)
+        return gpu_loops(self.target, workgroups, _THREADS, elements, emit, (width, width))

@@ -73,3 +73,13 @@ def test_long_sums_stay_near_float64():
     torch.testing.assert_close(total.double(), x.double().sum(), rtol=2e-7, atol=0)
     torch.testing.assert_close(variance.double(), x.double().var(), rtol=1e-6, atol=0)
     torch.testing.assert_close(running.double(), x.double().cumsum(0), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_halves_in_vectors_on_the_simulated_card(channels_last):
+    def norms(x, w):
+        batch = functional.batch_norm(x, None, None, w, w, training=True)
+        return functional.silu(functional.group_norm(x, 2, w)), batch, x.softmax(1), x.argmax(3)
+
+    x = images(2, 16, 25, 24, channels_last=channels_last).half()
+    checked(norms, x, torch.randn(16).half(), device="cuda-sim")
