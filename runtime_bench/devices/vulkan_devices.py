@@ -21,9 +21,9 @@ _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
 )
 
 # Byte offsets in VkPhysicalDeviceProperties, and positions in VkPhysicalDeviceFeatures.
-_TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 16, 20, 324, 512
+_VENDOR, _TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 8, 16, 20, 324, 512
 _CORE_FEATURES = {"fp64": 39, "int64": 40, "int16": 41}
-_INSTANCE_CREATE_INFO = 1
+_INSTANCE_CREATE_INFO, _NVIDIA = 1, 0x10DE
 _INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = 1, 2, 3, 4
 _BEST_FIRST = (_DISCRETE, _INTEGRATED, _VIRTUAL, 0, _CPU)
 
@@ -45,6 +45,7 @@ class _Core:
     """What IREE does not report of a device."""
 
     kind: int
+    vendor: int
     buffer_bytes: int
     shared_memory_bytes: int
     workgroup_counts: tuple[int, ...]
@@ -92,6 +93,9 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     fixed_size = facts["minSubgroupSize"] == facts["maxSubgroupSize"]
     if fixed_size and operations == _SHUFFLES_AND_ARITHMETIC:
         features += ("subgroups",)
+        # Only this vendor's are known to take 16x16x16 halves, in subgroups of a fixed size.
+        if facts.get("cooperativeMatrix") == "yes" and core.vendor == _NVIDIA:
+            features += ("cooperative",)
     target = GpuTarget(
         backend="vulkan",
         arch="-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(.*?\)", "", name.lower()))),
@@ -137,6 +141,7 @@ def _read_core(loader: ctypes.CDLL, handle: c_void_p) -> tuple[str, _Core]:
     shared, *counts, threads = struct.unpack_from("5I", raw, _COMPUTE_LIMITS)
     return raw[_NAME:].partition(b"\0")[0].decode(errors="replace"), _Core(
         kind=struct.unpack_from("I", raw, _TYPE)[0],
+        vendor=struct.unpack_from("I", raw, _VENDOR)[0],
         buffer_bytes=struct.unpack_from("I", raw, _STORAGE_BUFFER_RANGE)[0],
         shared_memory_bytes=shared,
         # IREE holds these as signed 32-bit integers.

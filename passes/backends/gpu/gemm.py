@@ -23,8 +23,7 @@ def emit_gemm(b: GpuBuilder, gemm: Gemm, operands: Sequence[Buffer], output: Out
     for phases in select_phase(b, gemm.nest, place["phase"]):
         block = _Block(b, gemm, tile, phases, place, memory, operands)
         steps = ceil_div(ceil_div(block.size(DEPTH), schedule.depth), schedule.splits)
-        points = itertools.product(range(len(tile.held[ROWS])), range(len(tile.held[COLUMNS])))
-        sums = {point: b.constant(0) for point in points}
+        sums = tile.zeros()
         if steps:
             block.share(block.fetch(place["split"] * steps), half=0)
             b.barrier()
@@ -34,7 +33,7 @@ def emit_gemm(b: GpuBuilder, gemm: Gemm, operands: Sequence[Buffer], output: Out
                 block.share(following, half=(step + 1) % 2)
                 b.barrier()
             block.multiply(sums, half=(steps - 1) % 2)
-        block.store(sums, output)
+        block.store(tile.finished(sums), output)
 
 
 @dataclass(frozen=True)
@@ -102,12 +101,12 @@ class _Block:
                     self.b.write_stored(value, self.memory[piece.side], start + offset)
 
     def multiply(self, sums: Sums, half: Index) -> None:
-        def read(side: str, position: Index, depth: Index) -> Value:
+        def locate(side: str, position: Index, depth: Index) -> tuple[Buffer, Index]:
             panel = self.gemm.panels[side]
             offset = position * panel.pitches[side] + depth * panel.pitches[DEPTH]
-            return self.b.read_stored(self.memory[side], half * panel.elements + offset)[0]
+            return self.memory[side], half * panel.elements + offset
 
-        self.tile.multiply(read, sums)
+        self.tile.multiply(locate, sums)
 
     def store(self, sums: Sums, output: Output) -> None:
         gemm, held, width = self.gemm, self.tile.held, output.buffer.width

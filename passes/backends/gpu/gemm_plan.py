@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.passes.backends.gpu.matrix_units import UNITS, MatrixUnit
+from stridewise.passes.backends.gpu.matrix_units import UNITS, Cooperative, MatrixUnit
 from stridewise.passes.backends.gpu.schedule import GemmSchedule
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ops.products.addressing import VECTOR, phase_count, vector_width
@@ -115,8 +115,16 @@ class Gemm:
         return panels
 
     @property
+    def staged_sums(self) -> int:
+        """Those that pass through workgroup memory together, on their way out."""
+        if not isinstance(self.unit, Cooperative):
+            return 0
+        return self.threads // self.unit.lanes * math.prod(self.unit.sides)
+
+    @property
     def shared_bytes(self) -> int:
-        return 2 * (2 if self.unit else 4) * sum(panel.elements for panel in self.panels.values())
+        elements = sum(panel.elements for panel in self.panels.values())
+        return 2 * (2 if self.unit else 4) * elements + 4 * self.staged_sums
 
 
 def gemm_for(nest: Nest, target: GpuTarget, schedule: GemmSchedule) -> Gemm:

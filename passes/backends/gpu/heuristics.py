@@ -122,7 +122,7 @@ def direct_schedule(nest: Nest, target: GpuTarget) -> DirectSchedule:
         tile = {"g": VECTOR}
     spatial = [axis for axis in nest.windowed.memory_order if axis in nest.phases]
     sliding = next((axis for axis in reversed(spatial) if axis != nest.windowed.innermost), None)
-    slide = {sliding: min(extents[sliding], 4)} if sliding else {}
+    slide = {sliding: _slide(nest, sliding, "g" in tile)} if sliding else {}
     taps: dict[str, int] = {}
     for axis in sorted(nest.phases, key=lambda axis: axis != sliding):
         if math.prod((*tile.values(), *taps.values(), extents[tap_axis(axis)])) <= _MOST_SUMS:
@@ -141,9 +141,23 @@ def direct_schedule(nest: Nest, target: GpuTarget) -> DirectSchedule:
     # Channels-last tiles are neighbours in memory, so a subgroup's worth go side by side.
     abreast = 1 if nest.windowed.innermost in unstaged.reduction else min(32, _power_of_two(tiles))
     sharers = max(1, min(threads // abreast, _power_of_two(steps)))
+    if "g" in tile and nest.dtype != "float32" and tiles > abreast:
+        # As many side by side as leave none spare in the last workgroup.
+        even = ceil_div(tiles, ceil_div(tiles, abreast))
+        more = replace(schedule, sharers=2 * sharers, threads=2 * sharers * even)
+        fits = Unstaged(nest, more).shared_bytes <= target.shared_memory_bytes
+        sharers *= 1 + (fits and sharers < steps and more.threads <= 3 * threads // 2)
+        schedule = replace(schedule, threads=sharers * even)
     wanted = _STREAMING_THREADS * target.processors
     splits = _splits(nest, tiles * sharers, wanted, 8 * ceil_div(steps, sharers))
     return replace(schedule, sharers=sharers, splits=splits)
+
+
+def _slide(nest: Nest, axis: str, in_vectors: bool) -> int:
+    """The positions that share their loads. Halves, each of which is also widened, take more."""
+    extent, wide = nest.extents[axis], nest.extents[tap_axis(axis)] > 3 or nest.computes_filter
+    lengths = (8, 7) if in_vectors and wide and nest.dtype != "float32" else (4,)
+    return min(extent, min(lengths, key=lambda length: -extent % length))
 
 
 def _power_of_two(most: int) -> int:

@@ -11,7 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, vector
 
 from stridewise.passes.backends.gpu.builder import GpuBuilder
-from stridewise.passes.ir.builder import Value
+from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.targets import GpuTarget
 
@@ -116,10 +116,57 @@ class Wmma12(Mfma):
         return [lane % 16] if side else [lane // 16 * 8 + element for element in range(8)]
 
 
-UNITS: dict[str, MatrixUnit] = {unit.name: unit for unit in (MmaSync(), Mfma(), Wmma(), Wmma12())}
+class Cooperative(MatrixUnit):
+    """Vulkan's cooperative matrices, which do not say which lane holds what.
+
+    So a block is one value, loaded from workgroup memory and stored there. Lanes then read sums back.
+    """
+
+    name, lanes, sides, run_side, run = "cooperative", 32, (16, 16), 1, 4
+
+    def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
+        return []
+
+    def held(self, side: int, lane: Index) -> list[Index]:
+        return [lane % 4 * 4 + n for n in range(4)] if side else [lane // 4, lane // 4 + 8]
+
+    def multiply(
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        return [Value(gpu.subgroup_mma_compute(*first, *second, *sums))]
+
+    def zeros(self, b: GpuBuilder) -> list[Value]:
+        return [Value(gpu.subgroup_mma_constant_matrix(_matrix("f32", "C"), b.constant(0)))]
+
+    def order_of(self, side: int, pitches: tuple[int, int]) -> tuple[int, bool]:
+        """From pitches along the side and along the depth, which is the second operand's rows."""
+        return max(pitches), (pitches[1] == 1) == bool(side)
+
+    def load(
+        self, b: GpuBuilder, side: int, memory: Buffer, at: Index, pitches: tuple[int, int]
+    ) -> list[Value]:
+        lead, by_columns = self.order_of(side, pitches)
+        kind, place = _matrix("f16", "AB"[side]), [b.address(at)]
+        made = gpu.SubgroupMmaLoadMatrixOp(kind, memory.memref, place, lead, transpose=by_columns)
+        return [Value(made.result)]
+
+    def store(self, b: GpuBuilder, sums: Sequence[Value], memory: Buffer, at: Index) -> None:
+        """Row by row, with no gaps."""
+        gpu.subgroup_mma_store_matrix(*sums, memory.memref, [b.address(at)], self.sides[1])
+
+
+def _matrix(element: str, role: str) -> ir.Type:
+    return ir.Type.parse(f'!gpu.mma_matrix<16x16x{element}, "{role}Op">')
+
+
+UNITS: dict[str, MatrixUnit] = {
+    unit.name: unit for unit in (MmaSync(), Mfma(), Wmma(), Wmma12(), Cooperative())
+}
 
 
 def matrix_unit(target: GpuTarget, dtype: str) -> MatrixUnit | None:
+    if Cooperative.name in target.features and dtype == "float16":
+        return UNITS[Cooperative.name]
     if dtype not in target.matrix_types:
         return None
     amd = {"gfx11": "wmma", "gfx12": "wmma12"}.get(target.arch[:5], "mfma")

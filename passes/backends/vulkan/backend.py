@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from stridewise.passes.artifact import Dispatch
 from stridewise.passes.backends.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.backends.vulkan.targets import vulkan_target
 
@@ -21,10 +22,16 @@ class VulkanBackend(SpirvBackend):
         storage += ["b64"] if has & {"fp64", "int64"} else []
         subgroup = "shuffle|arithmetic" if "subgroups" in has else "none"
         abilities = f"compute = {compute}, storage = {'|'.join(storage)}, subgroup = {subgroup}"
+        abilities += ", mma = [<NV_WMMA_F32_16x16x16_F16>]" * (
+            "cooperative" in has and not self.options.stock
+        )
         # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
         aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"
         return [*super().flags(), self.spelled_out(*device), aligned]
+
+    def matrix_unit(self, dispatch: Dispatch) -> str:
+        return "cooperative"
 
     def absent_types(self) -> set[str]:
         needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features

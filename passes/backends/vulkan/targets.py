@@ -5,13 +5,14 @@ from stridewise.passes.targets import HALVES, GpuTarget
 
 _SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
 _DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
+_NVIDIA = (*_DESKTOP, "subgroups", "cooperative")
 # Subgroup size, KiB of shared memory, threads, processors and features. Only where the subgroup
 # size cannot vary are subgroups used: a sum over a subgroup of another size is silently wrong.
 _CARDS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
-    "turing": (32, 48, 1024, 40, (*_DESKTOP, "subgroups")),
-    "ampere": (32, 48, 1024, 82, (*_DESKTOP, "subgroups")),
-    "ada": (32, 48, 1024, 128, (*_DESKTOP, "subgroups")),
+    "turing": (32, 48, 1024, 40, _NVIDIA),
+    "ampere": (32, 48, 1024, 82, _NVIDIA),
+    "ada": (32, 48, 1024, 128, _NVIDIA),
     "rdna2": (64, 32, 1024, 72, _DESKTOP),
     "rdna3": (64, 32, 1024, 96, _DESKTOP),
     "valhall4": (16, 32, 512, 10, _SMALL_TYPES),

@@ -39,7 +39,7 @@ def test_both_generators_match_float64(generator):
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize("unit", ["mfma", "wmma"])
+@pytest.mark.parametrize("unit", ["mfma", "wmma", "wmma12", "cooperative"])
 def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit):
     monkeypatch.setitem(UNITS, unit, emulated(UNITS[unit], "float16"))
     settings = {"padding": 1, "bias": True, "dtype": "float16"}
@@ -117,3 +117,19 @@ def test_half_types_take_the_matrix_units_in_one_launch(target, dtype, fields):
     (dispatch,) = sw.compile(signature, target=target).dispatches
     assert dispatch.resources["matrix_instructions"] > 0
     assert not dispatch.resources.get("spill_bytes")
+
+
+@pytest.mark.parametrize("target", ["vulkan:ampere", "rocm:gfx908", "rocm:gfx950", "rocm:gfx1201"])
+def test_halves_compile_to_each_targets_matrix_instruction(target):
+    signature = sw.ConvSignature((2, 64, 9, 9), (64, 16, 3, 3), groups=4, dtype="float16")
+    (dispatch,) = sw.compile(signature, target=target).dispatches
+    assert dispatch.resources["matrix_instructions"] > 0
+
+
+def test_depthwise_halves_whose_channels_do_not_fill_a_warp():
+    settings = {"groups": 144, "padding": 2, "dtype": "float16", "layout": "NHWC"}
+    signatures = [
+        sw.ConvSignature((2, 144, 5, 15), (144, 1, 3, 5), direction=each, **settings)
+        for each in DIRECTIONS
+    ]
+    assert not faults_of(signatures, sw.compile(Several(signatures), device="cuda-sim"))
