@@ -8,7 +8,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +17,8 @@ from stridewise.errors import CompileError, InvalidValueError
 
 _TIMEOUT_VARIABLE = "STRIDEWISE_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 900
+# A module's path and a line of source, as `label_nodes` writes them.
+_ORIGIN = re.compile(r": ([^@\s]*)@(.+?:\d+):\d+")
 
 
 @functools.cache
@@ -42,6 +43,9 @@ def run_compiler(source: bytes, flags: Sequence[str]) -> bytes:
         what = f"crashed ({signal.strsignal(-done.returncode)})"
         raise _failure(what, source, flags, done.stderr)
     if done.returncode > 0:
+        if b"/module_" in done.stderr and _without_dumps(flags) != flags:
+            # Its locations are in the kernels' dumps. Without those, they are in the user's code.
+            run_compiler(source, _without_dumps(flags))
         raise _failure("failed", source, flags, done.stderr)
     return done.stdout
 
@@ -56,14 +60,15 @@ def _timeout() -> float:
 
 def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> CompileError:
     lines = log.decode(errors="replace").splitlines()
-    reason = next((f": {line.strip()[:300]}" for line in lines if "error" in line.lower()), "")
-    if place := _place_of(reason):
-        what += f" on {place}"
+    reason = next((f": {line.strip()[:400]}" for line in lines if "error" in line.lower()), "")
+    if found := _ORIGIN.match(reason):
+        what += " on " + " at ".join(filter(None, found.groups()))
+        reason = reason[found.end() :]
     try:
         folder = Path(tempfile.mkdtemp(prefix="stridewise-failure-"))
         (folder / "input.mlirbc").write_bytes(source)
         (folder / "stderr.txt").write_bytes(log)
-        kept = [flag for flag in flags if not flag.startswith("--iree-hal-dump")]
+        kept = _without_dumps(flags)
         command = [compiler_path(), str(folder / "input.mlirbc"), *kept, "-o", str(folder / "out")]
         (folder / "reproduce.sh").write_text(shlex.join(command) + "\n")
     except OSError as error:
@@ -74,11 +79,5 @@ def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> Comp
     )
 
 
-def _place_of(error: str) -> str | None:
-    """The user's module and line. An error in a kernel points into the file that it was dumped to."""
-    text = error.removeprefix(": ")
-    if dumped := re.match(r"(\S+\.mlir):(\d+):", text):
-        with suppress(OSError):
-            text = "".join(Path(dumped[1]).read_text().splitlines()[int(dumped[2]) - 1 :])
-    found = re.search(r'(?:^|")([^"@]*)@([^"]+?)"?:(\d+):', text)
-    return found and " at ".join(filter(None, (found[1], f"{found[2]}:{found[3]}")))
+def _without_dumps(flags: Sequence[str]) -> list[str]:
+    return [flag for flag in flags if not flag.startswith("--iree-hal-dump")]

@@ -221,3 +221,15 @@ REWRITES[aten.new_empty_strided.default] = lambda x, size, stride, **given: torc
     size, stride, dtype=given.get("dtype") or x.dtype, device=given.get("device") or x.device
 )
 REWRITES[aten._efficientzerotensor.default] = torch.zeros
+
+
+
+
+@_rewrites(aten._weight_norm_interface_backward.default)
+def _gradients_of_direction_and_length(
+    dw: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    dw, unit = dw.to(norms.dtype), direction / norms
+    along = (dw * unit).sum_to_size(norms.shape)
+    d_direction = length / norms * (dw - unit * along)
+    return d_direction.to(direction.dtype), along.to(length.dtype).view(length.shape)

@@ -1,4 +1,4 @@
-// PASSES: flatten-channels-last propagate-permutations
+// PASSES: flatten-channels-last,propagate-permutations
 
 // A channels-last image is its tokens already.
 // CHECK-LABEL: func.func @main
