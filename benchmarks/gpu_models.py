@@ -173,8 +173,12 @@ def examined(name: str, given: argparse.Namespace) -> Rows:
     first = launches.index(products[0])
     copies = [d for d in launches[first:] if d.kind == "copy"]
     cells = [f"{len(launches)} launches", f"{share:.1%} on matrix units", f"{len(spills)} spill"]
+    weights = [
+        (d.bytes, uses[symbol]) for d in launches if (symbol := plain_symbol(d.name)) in uses
+    ]
+    overall = sum(n for n, _ in weights) / sum(n / use for n, use in weights)
     cells += [
-        f"sectors {min(uses.values()):.0%} used",
+        f"sectors {overall:.0%} used, at least {min(uses.values()):.0%}",
         f"{len(copies)} copies",
         *spills,
         *wasteful.items(),

@@ -223,8 +223,6 @@ REWRITES[aten.new_empty_strided.default] = lambda x, size, stride, **given: torc
 REWRITES[aten._efficientzerotensor.default] = torch.zeros
 
 
-
-
 @_rewrites(aten._weight_norm_interface_backward.default)
 def _gradients_of_direction_and_length(
     dw: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int

@@ -12,10 +12,10 @@ from stridewise.passes.backends.cuda.dimension import divide
 from stridewise.passes.backends.cuda.operands import CHUNK_BYTES, Packing
 from stridewise.passes.backends.cuda.ptx import PtxBuilder
 from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Condition, Index, ceil_div, spread
+from stridewise.passes.ir.index import Condition, Index, ceil_div, round_up, spread
 from stridewise.passes.ops.products.addressing import Linear
 
-THREADS, _WORD_BYTES = 256, 4
+THREADS, _WORD_BYTES, _SECTOR_BYTES = 256, 4, 32
 _CHUNKS_FOR_A_THREAD, _MOST_STRETCH_BYTES = 4, 2**15
 
 # Gives the source's element at an offset as it is stored, or zero where it is not valid.
@@ -30,12 +30,16 @@ class Packer:
         self._source_elements = packing.source_elements
         self._size, self._chunk = element_bytes, CHUNK_BYTES // element_bytes
         self._chunks = self.run.padded_run // self._chunk
+        self._idle = 0
         if not self._stretch and len(self.run.run) > 1:
             # Where a run is pixels of a few planes, neighbouring threads take neighbouring pixels.
             *_, (pixels, _), (_, planes) = self.run.run.items()
             if self._where.offset.scales[pixels] == 1 and self._chunk % planes == 0:
                 self._chunk = max(planes, _WORD_BYTES // element_bytes)
-                self._chunks = self.run.padded_run // self._chunk
+                # Some stand idle, so that the others start on a sector despite the padding.
+                sector = _SECTOR_BYTES // element_bytes
+                self._idle = self._where.offset.constant % sector * planes // self._chunk
+                self._chunks = round_up(self._idle + self.run.padded_run // self._chunk, sector)
 
     @property
     def workgroups(self) -> int:
@@ -115,13 +119,13 @@ class Packer:
         work = self._scattered_work
         at = spread(b.workgroup * THREADS + b.thread, work)
         level = at["outer"] * work["inner"] + at["inner"]
-        first = (at["pair"] * work["chunk"] + at["chunk"]) * self._chunk
+        first = (at["pair"] * work["chunk"] + at["chunk"] - self._idle) * self._chunk
 
         def read(at: Index, valid: Condition) -> Value:
             return b.read_stored(source, at, valid)[0]
 
-        with b.when(b.all(b.less(level, self.stack.size), b.less(first, self.run.padded_run))):
-            self._gather(b, read, packed, level, first)
+        with b.when(b.all(b.less(level, self.stack.size), b.within(first, self.run.padded_run))):
+            self._gather(b, read, packed, level, b.max(first, 0) // self._chunk * self._chunk)
 
     def _gather(
         self, b: PtxBuilder, read: _Reader, packed: Buffer, level: Index, first: Index

@@ -31,7 +31,9 @@ class GpuFolds(FoldGenerator[GpuTarget]):
         steps, sharers = _in_vectors(fold, lanes), self._sharers(_in_vectors(fold, lanes))
         each, threads = steps.group_size // sharers, math.prod(steps.parts) * sharers
         idle = threads // self._threads < self.target.processors and each > 2 * _USUAL_EACH
-        size = sharers * _USUAL_EACH * fold.group_size // steps.group_size
+        # Longer chunks leave fewer totals, as long as they still fill the card.
+        plenty = threads * each >= 4 * _USUAL_EACH * self._threads * self.target.processors
+        size = sharers * _USUAL_EACH * (1 + plenty) * fold.group_size // steps.group_size
         return size if forced or idle or each > _MOST_EACH else None
 
     def loops(self, fold: Fold) -> Loops:
@@ -52,8 +54,7 @@ class GpuFolds(FoldGenerator[GpuTarget]):
         rows = [spec for spec in specs if spec.shape[-1] == size]
         if not rows or fold.scans or math.prod(fold.shape) < _FEWEST_FOR_VECTORS:
             return 1
-        largest = max(spec.elements for spec in rows)
-        widest = widest_access(self.target, [spec for spec in rows if spec.elements == largest])
+        widest = widest_access(self.target, rows)
         return math.gcd(widest, size, span if span > 1 else _KEPT_LANES * (fold.group_size > 1))
 
     @property
