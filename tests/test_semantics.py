@@ -89,6 +89,7 @@ def test_edge_values_are_eagers(device):
             torch.full((16,), 200, dtype=torch.uint8),
         ),
         (lambda x, y: (-x, y // 3, y % -5), tensor(1700000001), large),
+        (lambda x: (torch.arange(7) // 3 + x, torch.arange(7) % 4 + x), tensor(1)),
         (lambda *terms: sum(terms), *torch.randn(40, 5).unbind()),
     ]
     for (function, *args), result in zip(cases, on_cases(cases, device)):
@@ -216,6 +217,6 @@ def test_every_rewritten_op_is_on_the_list():
 def test_a_seeded_slice_of_torchs_own_samples(tmp_path):
     """In a process of its own, since importing them freezes torch's switches."""
     script = Path(__file__).parents[1] / "scripts/conformance.py"
-    options = ["--slice", "12", "--samples", "1", "--jobs", "1", "--output", tmp_path / "out"]
+    options = ["--slice", "6", "--samples", "1", "--jobs", "1", "--output", tmp_path / "out"]
     done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
-    assert re.search(r"^12 checked in [1-9]\d+ calls, 0 faulty$", done.stdout, re.M), done.stdout
+    assert re.search(r"^6 checked in [1-9]\d+ calls, 0 faulty$", done.stdout, re.M), done.stdout

@@ -1,8 +1,8 @@
 """torch's fused attention ops in plain ones, fit for training.
 
-Its own decomposition of the CPU's returns the weights in place of the log-sum-exp, from which the backward op
-would compute wrong gradients. Its result also lies in another order than the op's, so that a
-`view` which holds in eager fails.
+Its own decomposition of the CPU's returns the weights in place of the log-sum-exp, from which the
+backward op would compute wrong gradients. Its result also lies in another order than the op's, so
+that a `view` which holds in eager fails.
 """
 
 import math
@@ -55,7 +55,7 @@ def _slopes(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the scores' gradient. With them computed again, a forward pass keeps neither."""
+    """The weights and the scores' gradient. A forward pass keeps neither."""
     mask, gradient = _whole_mask(query, key, mask, causal), _widened(gradient)
     weights = aten._safe_softmax(_scores(query, key, mask, scale), -1)
     d_weights = gradient @ _for_each_head(value, query).mT
@@ -79,7 +79,7 @@ _library.impl(
 
 
 def attention_rewrites() -> dict[Any, Callable[..., Any]]:
-    """Backward ops become ours, which `plain_backward` takes apart unless the target has kernels."""
+    """Backward ops become ours, which `plain_backward` takes apart for some targets."""
     names = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
     ops = (
         getattr(aten, f"_scaled_dot_product_{name}{end}")
@@ -104,10 +104,9 @@ def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
         operands = args[0], query, key, value, given["out"], mask, causal, scale
         if "efficient" not in name:
             return BACKWARD(*operands)
-        learns_mask = mask is not None and given["grad_input_mask"][3]
-        d_mask = (
-            _slopes(*operands)[1].sum_to_size(mask.shape).to(mask.dtype) if learns_mask else None
-        )
+        d_mask = None
+        if mask is not None and given["grad_input_mask"][3]:
+            d_mask = _slopes(*operands)[1].sum_to_size(mask.shape).to(mask.dtype)
         return *BACKWARD(*operands), d_mask
     order = TOKENS_FIRST.axes if "efficient" in name else query.dim_order()
     result, logsumexp = _forward(query, key, value, mask, causal, given["scale"], order)

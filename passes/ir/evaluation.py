@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
-from stridewise.passes.ir.terms import FLOATS, Term, computed_in, walk, where
+from stridewise.passes.ir.terms import FLOATS, Term, computed_in, operand, walk, where
 from stridewise.passes.ir.torch_ir import element_type
 
 # For floats, signed integers, and unsigned ones and bools.
@@ -77,8 +77,15 @@ def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
         return _cast(args[0], computed_in(source), term.dtype, lanes)
     if source == "uint8" and op in ("div", "rem", "shr"):
         # IREE's SPIR-V has no unsigned ops on bytes.
-        wide = _ARITHMETIC[op][1](*(_cast(arg, source, "int32", lanes) for arg in args))
-        return _cast(wide, "int32", source, lanes)
+        wide = [_cast(arg, source, "int32", lanes) for arg in args]
+        return _cast(
+            _emit(Term(op, "int32", (operand(0, "int32"),)), wide, lanes), "int32", source, lanes
+        )
+    if column == 1 and op in ("div", "rem"):
+        # IREE makes it unsigned where it knows the sign, and then cannot lower it to SPIR-V. It
+        # cannot tell that this is 0, while the compilers after it can.
+        one = with_lanes(arith.constant(element_type(source), 1), lanes)
+        args[0] = arith.addi(args[0], arith.shrsi(math.absi(arith.andi(args[0], one)), one))
     if op == "bitcast":
         return arith.bitcast(kind, args[0])
     if op in _COMPARISONS:

@@ -39,12 +39,16 @@ class FuseFolds(Pass):
             is_elementwise, torch_ir.operations(module) if compilation.backend.coalesces else ()
         ):
             if _is_live(op) and op.result not in weights and _broadcasts(op, weights):
-                with torch_ir.before(op):
-                    f = Folding("elementwise", shape_of(op.result))
-                    term = term_of(op, lambda v, f=f: f.read(torch_ir.with_rank(v, len(f.shape))))
-                    op.result.replace_all_uses_with(made := f.emit((term, f.shape))[0])
-                _Fusion(made.owner.operation, weights).run()
+                _Fusion(_as_fold(op), weights).run()
         torch_ir.erase_dead_ops(module)
+
+
+def _as_fold(op: ir.Operation) -> ir.Operation:
+    with torch_ir.before(op):
+        f = Folding("elementwise", shape_of(op.result))
+        term = term_of(op, lambda value: f.read(torch_ir.with_rank(value, len(f.shape))))
+        op.result.replace_all_uses_with(made := f.emit((term, f.shape))[0])
+    return made.owner.operation
 
 
 def _is_live(op: ir.Operation) -> bool:

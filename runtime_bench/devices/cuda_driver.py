@@ -19,7 +19,7 @@ def installed_look_up() -> int:
 
 
 class Driver:
-    """For one card, in the context that torch uses too. Modules stay, since graphs may hold them."""
+    """For one card, in torch's own context. Modules stay, since graphs may hold them."""
 
     def __init__(self, look_up: int, index: int) -> None:
         """`look_up` is the address of cuGetProcAddress."""

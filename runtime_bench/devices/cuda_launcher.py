@@ -1,4 +1,4 @@
-"""Runs a plan on the caller's stream, and never waits for the card. Needs neither torch nor IREE."""
+"""Runs a plan on the caller's stream, and never waits. Needs neither torch nor IREE."""
 
 import ctypes
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What IREE's runtime asks of a card, at load and in a call, in terms that hold for any addresses."""
+"""What IREE's runtime asks of a card, at load and in a call, whatever the addresses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Takes the simulated card's place behind IREE's driver, and writes down the work in place of it."""
+"""Takes the simulated card's place behind IREE's driver, and writes the work down."""
 
 from collections.abc import Sequence
 

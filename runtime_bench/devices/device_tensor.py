@@ -32,7 +32,7 @@ class DeviceTensor(torch.Tensor):
         self.owner.fetch(self, host := empty(self.spec))
         return host
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({self.spec.shape}, {self.spec.dtype}, on {self.owner.uri})"
 
     @classmethod

@@ -1,11 +1,11 @@
-"""GPUs on which torch has no tensors. Those of the host pass through buffers that both can reach."""
+"""GPUs on which torch has no tensors. The host's pass through buffers that both can reach."""
 
 import ctypes
 import itertools
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import iree.runtime as rt
 import numpy as np
@@ -211,7 +211,7 @@ class StagedClock(GpuClock[StagedSession]):
         return self.session.resident(position, tensor)
 
     def call_on(self, residents: Sequence[Any]) -> Call:
-        return self.session.call_on(residents)
+        return cast(Call, self.session.call_on(residents))
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
         return partial(self.session.move, inputs, self._outputs)

@@ -1,4 +1,4 @@
-"""The part of CUDA's driver API that we and IREE call, over a simulated card. Work is done at once."""
+"""What we and IREE call of CUDA's driver, over a simulated card. Work is done at once."""
 
 import ctypes
 import itertools

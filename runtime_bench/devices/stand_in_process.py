@@ -1,4 +1,4 @@
-"""The child process in which the stand-in driver can neither hide a real one nor be hidden by it."""
+"""The process in which the stand-in driver can neither hide a real one nor be hidden by it."""
 
 import atexit
 import os

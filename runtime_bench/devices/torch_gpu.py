@@ -91,7 +91,7 @@ def _index(driver: str, uri: str) -> int:
 class TorchGpuSession(GpuSession):
     """Through IREE's runtime, which returns when the results are ready.
 
-    It works on `stream`, or on one of its own. Where torch is on another, a call first waits for it.
+    It works on `stream`, or on one of its own. Where torch is on another, a call waits for it.
     """
 
     def __init__(self, artifact: Artifact, gpu: Gpu, stream: int = 0) -> None:

@@ -12,7 +12,7 @@ from stridewise.passes.backends.cuda.dimension import divide
 from stridewise.passes.backends.cuda.operands import CHUNK_BYTES, Packing
 from stridewise.passes.backends.cuda.ptx import PtxBuilder
 from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Condition, Index, ceil_div, round_up, spread
+from stridewise.passes.ir.index import Condition, Index, bounds, ceil_div, round_up, spread
 from stridewise.passes.ops.products.addressing import Linear
 
 THREADS, _WORD_BYTES, _SECTOR_BYTES = 256, 4, 32
@@ -38,7 +38,7 @@ class Packer:
                 self._chunk = max(planes, _WORD_BYTES // element_bytes)
                 # Some stand idle, so that the others start on a sector despite the padding.
                 sector = _SECTOR_BYTES // element_bytes
-                self._idle = self._where.offset.constant % sector * planes // self._chunk
+                self._idle = bounds(self._where.offset.constant)[0] % sector * planes // self._chunk
                 self._chunks = round_up(self._idle + self.run.padded_run // self._chunk, sector)
 
     @property

@@ -280,7 +280,7 @@ class AttentionKernel:
         ]
 
     def _slopes(self, scores: Grid, pulls: Grid, known: Callable[..., Any]) -> tuple[Grid, Grid]:
-        """The weights and the scores' gradients. `known` gives a query's peak, 1 / total and shift."""
+        """Weights and scores' gradients. `known` gives a query's peak, 1 / total and shift."""
         b, weights, slopes = self.b, Grid(), Grid()
         for point, score in scores.items():
             peak, inverse, shift = known(*point)

@@ -1,7 +1,7 @@
 """What attention asks of a subgroup: blocks of 16 by 16, multiplied from workgroup memory.
 
 A block's rows are the subgroup's *own* positions, and its columns *other* ones. A lane's sums are
-those of each of its own with each of its others. As they lie, they can be the next product's operand.
+those of each of its own with each of its others. As they lie, they are a product's operand.
 """
 
 from abc import ABC, abstractmethod

@@ -86,8 +86,8 @@ class SpirvBackend(GpuBackend):
     def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:
         if spec.nbytes > _LARGEST_SPIRV_BYTES:
             raise UnsupportedError(
-                f"{subject or repr(spec.name)} takes {spec.nbytes / 2**30:,.1f} GiB, and a kernel for "
-                f"{self.target.name} can address 2 GiB: use a smaller batch"
+                f"{subject or repr(spec.name)} takes {spec.nbytes / 2**30:,.1f} GiB, and a "
+                f"kernel for {self.target.name} can address 2 GiB: use a smaller batch"
             )
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:

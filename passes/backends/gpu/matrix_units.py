@@ -119,7 +119,7 @@ class Wmma12(Mfma):
 class Cooperative(MatrixUnit):
     """Vulkan's cooperative matrices, which do not say which lane holds what.
 
-    So a block is one value, loaded from workgroup memory and stored there. Lanes then read sums back.
+    So a block is one value, loaded from workgroup memory, and stored there for lanes to read.
     """
 
     name, lanes, sides, run_side, run = "cooperative", 32, (16, 16), 1, 4
