@@ -13,10 +13,12 @@ from support.matrix_emulation import emulated
 import stridewise as sw
 from stridewise.backend import settings
 from stridewise.backend.recording import recorded_calls
-from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES
+from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, Options
 from stridewise.passes.backends.gpu import attention, attention_kernels, attention_warps
 from stridewise.passes.backends.gpu.matrix_units import UNITS
+from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.backends.vulkan.backend import VulkanBackend
+from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.runtime_bench.measure.verification import verify
 
@@ -127,3 +129,13 @@ def test_cudas_own_ops_are_rewritten_to_the_same_values(name):
     torch.testing.assert_close(
         ours[0], F.scaled_dot_product_attention(*args, is_causal=True), atol=2e-3, rtol=2e-3
     )
+
+
+def test_a_warp_takes_two_bands_where_that_still_fills_the_card():
+    args = [heads(1, tokens, 16, torch.half).detach() for tokens in (520, 70, 70)]
+    function = Function(partial(F.scaled_dot_product_attention, is_causal=True))
+    small = replace(resolve_target("cuda:sm_90"), processors=1)
+    kernel = sw.Kernel(compile_program(sw.export(function, args), small, Options()), "cuda-sim")
+    assert verify([kernel(*args)], [function(*(x.double() for x in args))]).fault is None
+    # Workgroups, tiles, products, blocks of queries and of keys, and halves of a block.
+    assert kernel.session.counters[0].matrix_instructions == 5 * 2 * 2 * 8 * 4 * 2
