@@ -9,8 +9,11 @@ from support.several import Several, faults_by_seed, faults_of
 from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
 
 import stridewise as sw
+from stridewise.passes.artifact import Options
 from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.backends.registry import resolve_target
+from stridewise.passes.ops.products.nest import nest_of
+from stridewise.runtime_bench.tuning.candidates import problems_in
 
 
 def test_any_signature_matches_float64():
@@ -22,14 +25,20 @@ def test_any_signature_matches_float64():
 def test_every_algorithm_and_lane_axis_matches_float64(winograd, lane):
     random, target = Random(f"{winograd} {lane}"), resolve_target("cpu")
     shape = {"taps": 3, "stride": 1} if winograd else {}
-    signatures = [draw_signature(random, direction=each, **shape) for each in DIRECTIONS * 2]
+
+    def draw(direction):
+        """Again, if its padding makes it causal, which rules out Winograd."""
+        signature = draw_signature(random, direction=direction, **shape)
+        (problem,) = problems_in(sw.export(signature), target, Options())
+        return draw(direction) if winograd and not nest_of(problem).winograd_axes else signature
+
+    signatures = list(map(draw, DIRECTIONS * 2))
     kernel = compile_with(
         Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
     )
     assert not faults_of(signatures, kernel)
     algorithms = [d.schedule.split()[0] for d in kernel.dispatches if d.schedule]
-    # A drawn padding may make an axis causal.
-    assert algorithms.count(f"winograd{winograd}" if winograd else "direct") >= len(signatures) - 1
+    assert algorithms == [f"winograd{winograd}" if winograd else "direct"] * len(signatures)
 
 
 @pytest.mark.parametrize(
