@@ -101,12 +101,11 @@ def gradients(model: torch.nn.Module, args: Any, autocast: bool, device: str | N
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-def verified(name: str, given: argparse.Namespace) -> Rows:
-    def widened(model: torch.nn.Module, args: Any) -> Any:
-        return copy.deepcopy(model).double(), [
-            t.double() if t.is_floating_point() else t for t in args
-        ]
+def widened(model: torch.nn.Module, args: Any) -> Any:
+    return copy.deepcopy(model).double(), [t.double() if t.is_floating_point() else t for t in args]
 
+
+def verified(name: str, given: argparse.Namespace) -> Rows:
     # The CPU's eager, which sets the bound, has no TF32.
     torch.backends.cudnn.allow_tf32 = False
     for dtype in given.dtypes:
@@ -216,10 +215,8 @@ def timed(name: str, given: argparse.Namespace) -> Rows:
         ]
         torch.compiler.reset()
         ours = torch.compile(model, backend="stridewise", options={"strict": True})
-        exact = copy.deepcopy(model).double()(
-            *(t.double() if t.is_floating_point() else t for t in args)
-        )
-        text, good = judged(ours(*args), model(*args), exact)
+        wide, wide_args = widened(model, args)
+        text, good = judged(ours(*args), model(*args), wide(*wide_args))
         calls = {"ours": ours, "eager": model, "Inductor": torch.compile(model)}
         times = {
             peer: milliseconds(partial(call, *args)) if good else math.nan

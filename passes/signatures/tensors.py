@@ -40,3 +40,8 @@ def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor
     for tensor in filter(torch.is_floating_point, tensors):
         tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32))
     return tensors
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether some axis repeats one element."""
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))

@@ -35,12 +35,11 @@ class FuseFolds(Pass):
             if weights.isdisjoint(op.results):
                 _Fusion(op, weights).run()
         torch_ir.erase_dead_ops(module)
-        for op in filter(
-            is_elementwise, torch_ir.operations(module) if compilation.backend.coalesces else ()
-        ):
-            if _is_live(op) and op.result not in weights and _broadcasts(op, weights):
-                _Fusion(_as_fold(op), weights).run()
-        torch_ir.erase_dead_ops(module)
+        if compilation.backend.coalesces:
+            for op in filter(is_elementwise, torch_ir.operations(module)):
+                if op.result not in weights and _broadcasts(op, weights) and _is_live(op):
+                    _Fusion(_as_fold(op), weights).run()
+            torch_ir.erase_dead_ops(module)
 
 
 def _as_fold(op: ir.Operation) -> ir.Operation:

@@ -36,6 +36,8 @@ class StreamSession(Session):
         check_resources(manifest, gpu)
         self.gpu, self.torch_device, self._streams = gpu, gpu.torch_device, streams
         self._arena_bytes, self._known_streams = plan.arena_bytes, {streams.current()}
+        messages = dict.fromkeys(check.message for check in manifest.checks)
+        self._failure = "; or ".join(messages)[:_LONGEST_MESSAGE]
         try:
             self._launcher = Launcher(driver, plan, self._allocate, streams.current())
         except DeviceError as error:
@@ -59,8 +61,7 @@ class StreamSession(Session):
 
     def raise_if_failed(self, failed: torch.Tensor) -> None:
         """As torch's own kernels do: the card asserts, and the next wait for it raises."""
-        message = "; or ".join(dict.fromkeys(check.message for check in self.manifest.checks))
-        torch._assert_async(failed.logical_not(), message[:_LONGEST_MESSAGE])
+        torch._assert_async(failed.logical_not(), self._failure)
 
     def close(self) -> None:
         if launcher := vars(self).pop("_launcher", None):

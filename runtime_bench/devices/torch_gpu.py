@@ -125,20 +125,16 @@ class TorchGpuClock(GpuClock[Session]):
         return empty(spec, self.session.torch_device).copy_(tensor.detach())
 
     def call_on(self, residents: Sequence[Any]) -> Call:
-        call, stream = (
-            super().call_on(residents),
-            torch.cuda.current_stream(self.session.torch_device),
-        )
-        return lambda: [step() for step in (call, stream.synchronize)]
+        return self._waited_for(super().call_on(residents))
 
     def peer_call(self, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]) -> Call:
+        return self.rotating(
+            lambda: self._waited_for(bind(*(tensor.detach().clone() for tensor in inputs)))
+        )
+
+    def _waited_for(self, call: Call) -> Call:
         stream = torch.cuda.current_stream(self.session.torch_device)
-
-        def on_a_copy() -> Call:
-            call = bind(*(tensor.detach().clone() for tensor in inputs))
-            return lambda: [step() for step in (call, stream.synchronize)]
-
-        return self.rotating(on_a_copy)
+        return lambda: [step() for step in (call, stream.synchronize)]
 
     def fair_to_torch(self) -> AbstractContextManager[None]:
         return fair_torch(self.manifest.options)

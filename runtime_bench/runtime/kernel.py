@@ -20,6 +20,7 @@ from stridewise.passes.artifact import Artifact, Dispatch
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import pack_reference
 from stridewise.passes.export.trees import Tree, tensors_in
+from stridewise.passes.signatures.tensors import is_expanded
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.registry import device_for
@@ -183,9 +184,7 @@ class Kernel:
             )
         tensors = [parameter.check(value) for parameter, value in zip(self._outputs, values)]
         for parameter, tensor in zip(self._outputs, tensors):
-            if tensor.numel() and any(
-                n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())
-            ):
+            if tensor.numel() and is_expanded(tensor):
                 raise InvalidValueError(
                     f"{parameter.label} is expanded, so it cannot hold a result"
                 )

@@ -11,7 +11,7 @@ from stridewise.errors import FallbackWarning, UnsupportedError
 from stridewise.passes.export.graphs import source_of
 from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
-from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.signatures.tensors import dtype_name, is_expanded
 
 _NAMESPACES = ("aten", "prims", "stridewise")
 
@@ -48,7 +48,7 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
             return f"stridewise does not support {dtype_name(tensor.dtype)}"
         if tensor.layout != torch.strided:
             return f"stridewise does not support {tensor.layout}"
-    if not is_view(node) and any(map(_repeats_itself, tensors_in(node))):
+    if not is_view(node) and any(map(is_expanded, tensors_in(node))):
         return "elements of its result share memory"
     # torch lets an operand with no axes stay on the CPU.
     for tensor in (*filter(torch.Tensor.dim, operands_of(node)), *tensors_in(node)):
@@ -56,10 +56,6 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
             return f"it has a tensor on {tensor.device}, and the graph runs on {home}"
     dtypes = {dtype_name(tensor.dtype) for tensor in (*operands_of(node), *tensors_in(node))}
     return why_unknown(str(op).removesuffix(".default"), dtypes)
-
-
-def _repeats_itself(tensor: torch.Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:

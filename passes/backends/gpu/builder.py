@@ -14,6 +14,7 @@ from stridewise.passes.targets import GpuTarget
 # Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
 _GRID_SIDE = 65535
 _VECTOR_BYTES, _MOST_LANES = 16, 8
+_THREADS = 128
 
 
 class GpuBuilder(Builder):
@@ -91,6 +92,23 @@ def gpu_loops(
     # Vulkan promises only 128 bytes of constants.
     integer = "i32" if largest_buffer < 2**30 else "index"
     return Loops(_grid(most) if workgroups else (), how, body, widths, integer=integer)
+
+
+def thread_for_each(
+    target: GpuTarget,
+    count: int,
+    specs: Sequence[TensorSpec],
+    widths: Sequence[int],
+    emit: Callable[..., None],
+) -> Loops:
+    """`emit` takes a builder, the thread's number below `count`, then the buffers."""
+
+    def guarded(b: GpuBuilder, *buffers: Buffer) -> None:
+        with b.when(b.less(number := b.workgroup * _THREADS + b.thread, count)):
+            emit(b, number, *buffers)
+
+    largest = max(spec.elements for spec in specs)
+    return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths)
 
 
 def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:

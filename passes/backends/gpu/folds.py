@@ -27,8 +27,8 @@ _FEWEST_FOR_VECTORS, _KEPT_LANES = 2**12, 4
 
 class GpuFolds(FoldGenerator[GpuTarget]):
     def chunk_size(self, fold: Fold, forced: bool) -> int | None:
-        lanes = self._lanes(fold)
-        steps, sharers = _in_vectors(fold, lanes), self._sharers(_in_vectors(fold, lanes))
+        steps = _in_vectors(fold, self._lanes(fold))
+        sharers = self._sharers(steps)
         each, threads = steps.group_size // sharers, math.prod(steps.parts) * sharers
         idle = threads // self._threads < self.target.processors and each > 2 * _USUAL_EACH
         # Longer chunks leave fewer totals, as long as they still fill the card.

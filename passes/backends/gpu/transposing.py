@@ -2,9 +2,14 @@
 
 import math
 
-from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops, widest_access
+from stridewise.passes.backends.gpu.builder import (
+    GpuBuilder,
+    gpu_loops,
+    thread_for_each,
+    widest_access,
+)
 from stridewise.passes.ir.builder import Buffer
-from stridewise.passes.ir.index import ceil_div, unflatten
+from stridewise.passes.ir.index import Index, unflatten
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ops.transposing import TransposeGenerator, Transposing
 from stridewise.passes.targets import GpuTarget
@@ -39,14 +44,11 @@ class GpuTransposes(TransposeGenerator[GpuTarget]):
         """A thread takes a vector, in the result's order."""
         *outer, (length, _, _) = sorted(problem.axes, key=lambda axis: -axis[2])
         width = math.gcd(widest_access(self.target, [problem.source]), length)
-        elements = problem.source.elements
 
-        def emit(b: GpuBuilder, source: Buffer, result: Buffer) -> None:
-            number = b.workgroup * _THREADS + b.thread
+        def emit(b: GpuBuilder, number: Index, source: Buffer, result: Buffer) -> None:
             *row, vector = unflatten(number, [*(size for size, _, _ in outer), length // width])
             start = sum(at * stride for at, (_, stride, _) in zip(row, outer))
-            with b.when(b.less(number, elements // width)):
-                b.store(b.load(source, start + vector * width, width), result, number * width)
+            b.store(b.load(source, start + vector * width, width), result, number * width)
 
-        workgroups = ceil_div(elements, width * _THREADS)
-        return gpu_loops(self.target, workgroups, _THREADS, elements, emit, (width, width))
+        vectors = problem.source.elements // width
+        return thread_for_each(self.target, vectors, [problem.source], (width, width), emit)
