@@ -106,14 +106,15 @@ def examine(
         )
 
     built = compile_launches(problem.label, problem.operands, problem.result, target, lower)
-    (ptx,) = re.findall(rb"\.version [^\0]+", built.binary)
+    modules = [text.decode() for text in re.findall(rb"\.version [^\0]+", built.binary)]
     examined = []
     for dispatch in built.manifest.dispatches:
         known = dict(dispatch.resources)
         sizes = (known[artifact.WORKGROUP_SIZE], 1, 1), known[artifact.SHARED_MEMORY_BYTES]
         buffers = [range(spec.nbytes) for spec in dispatch.operands]
         name, blocks = artifact.plain_symbol(dispatch.name), grids[dispatch.operands]
-        examined.append((known, count_events(ptx.decode(), name, (blocks, 1, 1), *sizes, buffers)))
+        ptx = next(text for text in modules if name in text)
+        examined.append((known, count_events(ptx, name, (blocks, 1, 1), *sizes, buffers)))
     return examined
 
 

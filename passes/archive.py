@@ -1,7 +1,7 @@
 """Artifacts in a zip file: the format of bundles and of cache entries.
 
-The index and each case's source must stay readable by every later release, because they are all
-that rebuilding needs. Add fields with defaults, and never rename one.
+The index and each case's source and weights must stay readable by every later release, because
+they are all that rebuilding needs. Add fields with defaults, and never rename one.
 """
 
 import json
@@ -16,17 +16,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import FileFormatError, InvalidValueError
+from stridewise.errors import FileFormatError, InvalidValueError, TooLargeError
 from stridewise.files import replacing
 from stridewise.passes.artifact import Artifact, Blob, Interface, Manifest
+from stridewise.passes.weights import Weights
 from stridewise.serialization import from_json, to_json
 
 FORMAT = "stridewise-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".swb"
 
 _INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
-_REFERENCE = "reference.bin"
+_REFERENCE, _WEIGHTS = "reference.bin", "weights.irpa"
 _CANDIDATES = "candidates"
 # Weights do not compress, and inflating them would dominate a load.
 _LARGEST_DEFLATED = 4 * 2**20
@@ -68,7 +69,10 @@ def write_archive(
     members = [case if isinstance(case, Member) else Member(case) for case in cases]
     names = unique_names([member.artifact.manifest.name for member in members])
     entries = [_entry(name, member) for name, member in zip(names, members)]
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+    with (
+        replacing(path) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
         index = {"format": FORMAT, "version": FORMAT_VERSION, "cases": to_json(entries)}
         archive.writestr(_INDEX, json.dumps(index | {_CANDIDATES: to_json(candidate_index)}))
         named = [(name, member.artifact) for name, member in zip(names, members)]
@@ -87,6 +91,10 @@ def write_archive(
                 blob = contents(stored)
                 method = zipfile.ZIP_STORED if len(blob) > _LARGEST_DEFLATED else None
                 archive.writestr(f"{number}/{part}", blob, method)
+            if artifact.weights:
+                member = zipfile.ZipInfo(f"{number}/{_WEIGHTS}")
+                with archive.open(member, "w", force_zip64=True) as stream:
+                    artifact.weights.write(stream)
     return entries
 
 
@@ -104,7 +112,8 @@ def unique_names(names: Sequence[str]) -> list[str]:
 
 def _entry(name: str, member: Member) -> Entry:
     manifest = member.artifact.manifest
-    built = (manifest.target.name, manifest.iree_version, manifest.interface, manifest.signature)
+    interface = (manifest.varying or manifest).interface
+    built = (manifest.target.name, manifest.iree_version, interface, manifest.signature)
     return Entry(name, *built, member.count, member.label)
 
 
@@ -149,7 +158,21 @@ def read_artifact(path: Path, number: int) -> Artifact:
             return _Unread(path, archive, name) if large else archive.read(name)
 
         reference = blob(_REFERENCE) if f"{number}/{_REFERENCE}" in archive.namelist() else None
-        return Artifact(manifest, archive.read(f"{number}/{_BINARY}"), blob(_SOURCE), reference)
+        binary = archive.read(f"{number}/{_BINARY}")
+        return Artifact(manifest, binary, blob(_SOURCE), reference, _weights(archive, number))
+
+
+def read_weights(path: Path, number: int) -> Weights | None:
+    with _opened(path) as (archive, _):
+        return _weights(archive, number)
+
+
+def _weights(archive: zipfile.ZipFile, number: int) -> Weights | None:
+    """A copy, since a bundle that was overwritten would change a mapping of it."""
+    if (name := f"{number}/{_WEIGHTS}") not in archive.namelist():
+        return None
+    with archive.open(name) as stream:
+        return Weights.read(stream)
 
 
 def read_reference(path: Path, number: int) -> bytes | None:
@@ -210,7 +233,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
 def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except FileFormatError:
+    except (FileFormatError, TooLargeError):
         raise
     except (
         zipfile.BadZipFile,

@@ -1,6 +1,8 @@
 """A compiled program and all that is known about it. Needs neither torch nor IREE."""
 
+import functools
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -8,6 +10,8 @@ from typing import Any, Literal, Self
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import Target
+from stridewise.passes.weights import Weights
+from stridewise.sizes import Symbol, ends, example, with_sizes
 
 ENTRY_POINT = "main"
 Kind = Literal["copy", "compute"]
@@ -33,6 +37,23 @@ def plain_symbol(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
+def kernel_number(name: str) -> int:
+    """Under which a CPU kernel reports its time. An earlier release counted them from 0."""
+    return 2**32 + zlib.crc32(name.encode())
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a call's sizes have to meet: `margin` is not negative."""
+
+    margin: int
+    message: str
+
+    @property
+    def always_holds(self) -> bool:
+        return ends(self.margin)[0] >= 0
+
+
 @dataclass(frozen=True)
 class Interface:
     """The tensors of a call, flattened, and how they nest (see `export/trees.py`).
@@ -44,12 +65,19 @@ class Interface:
     outputs: tuple[TensorSpec, ...]
     input_tree: str | None = None
     output_tree: str | None = None
+    # Of the sizes that change, in the order in which the binary takes them.
+    symbols: tuple[Symbol, ...] = ()
+    needs: tuple[Need, ...] = ()
 
     def __post_init__(self) -> None:
         """One that comes from a file may hold anything."""
         for spec in (*self.inputs, *self.outputs):
             ordered = sorted(spec.order) == list(range(len(spec.shape)))
-            if spec.dtype not in ELEMENT_BYTES or not ordered or min(spec.shape, default=0) < 0:
+            if (
+                spec.dtype not in ELEMENT_BYTES
+                or not ordered
+                or min(map(example, spec.shape), default=0) < 0
+            ):
                 raise InvalidValueError(f"{spec.name!r} has an impossible type, shape or order")
 
 
@@ -78,6 +106,11 @@ class Dispatch:
         """One that moves each of its operands once."""
         specs = tuple(operands)
         return cls(name, kind, operands=specs, bytes=sum(spec.nbytes for spec in specs), **facts)
+
+    @property
+    def origin(self) -> str:
+        """For a message."""
+        return " at ".join(filter(None, (self.module, self.source))) or self.name
 
     @property
     def tuning(self) -> str | None:
@@ -132,8 +165,52 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Block:
+    """A tensor in the arena. It starts where the last of the earlier blocks `below` it ends."""
+
+    nbytes: int
+    below: tuple[int, ...]
+
+
+def block_starts(blocks: Iterable[Block], maximum: Callable[..., Any] = max) -> list[Any]:
+    starts: list[Any] = []
+    tops: list[Any] = []
+    for block in blocks:
+        starts.append(
+            functools.reduce(maximum, (tops[n] for n in block.below)) if block.below else 0
+        )
+        tops.append(starts[-1] + block.nbytes)
+    return starts
+
+
+@dataclass(frozen=True)
+class Placing:
+    """A launch's grid, the arena's block for each operand that has one, and its numbers."""
+
+    grid: tuple[int, ...]
+    blocks: tuple[int | None, ...]
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Varying:
+    """The parts of a manifest that hold sizes that change. The last block marks the arena's end."""
+
+    interface: Interface
+    dispatches: tuple[Dispatch, ...]
+    blocks: tuple[Block, ...]
+    placings: tuple[Placing, ...]
+
+    def named(self, sizes: Iterable[int]) -> dict[str, int]:
+        return dict(zip(map(str, self.interface.symbols), sizes, strict=True))
+
+    def arena_bytes(self, sizes: Iterable[int]) -> int:
+        return int(block_starts(with_sizes(self.blocks, self.named(sizes)))[-1])
+
+
+@dataclass(frozen=True)
 class Manifest:
-    """Everything about a compiled program but its two large blobs."""
+    """Everything about a compiled program but its large blobs, at one set of sizes."""
 
     name: str
     target: Target
@@ -145,7 +222,7 @@ class Manifest:
     arena_bytes: int
     # Private working memory for each CPU thread, apart from the arena.
     scratch_bytes: int
-    # CPU kernels by the number under which they report their times.
+    # CPU kernels, which report their times by number.
     symbols: tuple[str, ...]
     stages: tuple[Stage, ...]
     listings: Mapping[str, Listing]
@@ -157,6 +234,25 @@ class Manifest:
     # By the digests of each problem and its generator, the tuned schedule there was, or None.
     tunings: Mapping[str, str | None] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
+    varying: Varying | None = None
+    # The weights that only loading reads.
+    packed_weights: tuple[str, ...] = ()
+
+    def at(self, sizes: Iterable[int]) -> Self:
+        """For other values of the symbols."""
+        assert self.varying
+        values = self.varying.named(sizes)
+        interface, dispatches = with_sizes(
+            (self.varying.interface, self.varying.dispatches), values
+        )
+        return replace(
+            self,
+            interface=replace(interface, symbols=(), needs=()),
+            dispatches=dispatches,
+            arena_bytes=self.varying.arena_bytes(values.values()),
+            intermediate_bytes=sum(b.nbytes for b in with_sizes(self.varying.blocks, values)),
+            sizes=tuple(values.values()),
+        )
 
     @property
     def written(self) -> tuple[TensorSpec, ...]:
@@ -176,3 +272,4 @@ class Artifact:
     binary: bytes = field(repr=False)
     source: Blob = field(repr=False)
     reference: Blob | None = field(default=None, repr=False)
+    weights: Weights | None = field(default=None, repr=False)

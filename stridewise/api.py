@@ -27,9 +27,16 @@ Source: TypeAlias = "Signature | torch.nn.Module | Program"
 
 
 def export(
-    source: Source, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
+    source: Source,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
 ) -> Program:
-    """Trace a signature, or a module on example arguments whose strides give the layouts."""
+    """Trace a signature, or a module on example arguments whose strides give the layouts.
+
+    `dynamic_shapes` says which of a module's sizes may change, as for `torch.export.export`.
+    """
     require_compiler()
     from stridewise.passes.export.exporter import export_module, export_signature
     from stridewise.passes.export.program import Program
@@ -37,14 +44,14 @@ def export(
     if isinstance(source, torch.nn.Module):
         if args is None and kwargs is None:
             raise InvalidValueError("a module needs example arguments, such as (images,)")
-        return export_module(source, () if args is None else args, kwargs or {})
+        return export_module(source, () if args is None else args, kwargs or {}, dynamic_shapes)
     if not isinstance(source, Signature | Program):
         raise InvalidValueError(
             f"expected a signature, a torch.nn.Module or a program, got {type(source).__name__}"
         )
-    if args is not None or kwargs is not None:
+    if args is not None or kwargs is not None or dynamic_shapes is not None:
         raise InvalidValueError(
-            f"{source.name} fixes its own shapes, and takes no example arguments"
+            f"{source.name} fixes its own shapes, and takes no example arguments or dynamic_shapes"
         )
     return export_signature(source) if isinstance(source, Signature) else source
 
@@ -59,6 +66,7 @@ def compile(
     winograd: bool = True,
     tf32: bool = False,
     passes: Sequence[Pass | str] | None = None,
+    dynamic_shapes: Any = None,
 ) -> Kernel:
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
@@ -71,9 +79,9 @@ def compile(
     from stridewise.passes.compiler.sources import compile_source
 
     options = on_target(chosen_options(winograd, tf32, passes), resolved)
-    if isinstance(source, Signature) and args is None and kwargs is None:
+    if isinstance(source, Signature) and args is None and kwargs is None and dynamic_shapes is None:
         return Kernel(compile_source(source, resolved, options), device)
-    program = export(source, args, kwargs)
+    program = export(source, args, kwargs, dynamic_shapes=dynamic_shapes)
     return Kernel(compile_source(program, resolved, options), device, program.model)
 
 
@@ -88,6 +96,7 @@ def tune(
     budget: float | None = None,
     tf32: bool = False,
     passes: Sequence[Pass | str] | None = None,
+    dynamic_shapes: Any = None,
 ) -> Kernel:
     """Search each kernel's schedules on the device, store the winners, and `compile` with them.
 
@@ -96,7 +105,7 @@ def tune(
     resolved = find_target(target, device)
     from stridewise.runtime_bench.tuning.programs import tune_program
 
-    program = export(source, args, kwargs)
+    program = export(source, args, kwargs, dynamic_shapes=dynamic_shapes)
     options = on_target(chosen_options(winograd, tf32, passes), resolved)
     tune_program(program, resolved, options, device, budget)
     return compile(

@@ -6,6 +6,8 @@ import gc
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from stridewise.errors import TooLargeError
@@ -47,15 +49,32 @@ def require_memory(nbytes: int, purpose: str) -> None:
         )
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_workers(tasks: int) -> int:
     """How many processes it pays to compile in, which may be none."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES)
+    return min(
+        usable_cores(), tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES
+    )
 
 
 def collect_seldom() -> None:
     """At Python's own rate, collections take a sixth of the time of importing torch and IREE."""
     gc.set_threshold(50_000)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A compile makes many objects and little garbage, while a collection walks all of torch."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def keep_freed_memory() -> bool:

@@ -7,6 +7,8 @@ import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from stridewise.sizes import Size, read_size
+
 T = TypeVar("T")
 
 _SCALARS = (str, int, float)
@@ -16,6 +18,8 @@ def to_json(value: Any) -> Any:
     """Plain lists and dicts for a tree of dataclasses, tuples and mappings."""
     if value is None or isinstance(value, _SCALARS):
         return value
+    if isinstance(value, Size):
+        return {"size": repr(value)}
     if dataclasses.is_dataclass(value):
         return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -34,6 +38,8 @@ _field_types = functools.cache(typing.get_type_hints)
 
 
 def _convert(kind: Any, data: Any) -> Any:
+    if type(data) is kind:
+        return data
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any or (origin is typing.Literal and data in arguments):
         return data
@@ -43,6 +49,8 @@ def _convert(kind: Any, data: Any) -> Any:
                 return _convert(option, data)
             except TypeError:
                 continue
+    elif kind is int and isinstance(data, dict) and isinstance(data.get("size"), str):
+        return read_size(data["size"])
     elif origin is tuple and isinstance(data, list | tuple):
         return tuple(_convert(arguments[0], item) for item in data)
     elif origin is Mapping and isinstance(data, dict):

@@ -15,6 +15,7 @@ from stridewise.passes.ir.launch import Launch
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import Target
+from stridewise.sizes import LARGEST_SIZE
 
 T = TypeVar("T", bound=Target)
 
@@ -54,11 +55,17 @@ class Backend(ABC, Generic[T]):
     alignment: ClassVar[int] = 64
     # The tensors that IREE's runtime binds to one kernel.
     most_bindings: ClassVar[int] = 32
+    # The kinds of file that `read_code` has iree-compile dump.
+    dumped: ClassVar[tuple[str, ...]] = ("intermediates", "binaries")
     # Whether `read_code` finds resources, for the static report.
     reports_resources: ClassVar[bool] = False
-    # Whether neighbouring threads must touch neighbouring memory, which IREE's kernels for
-    # broadcasts do not, nor a pointwise one of ours between two layouts.
+    # Whether neighbouring threads must touch neighbouring memory, which a pointwise kernel between
+    # two layouts does not.
     coalesces: ClassVar[bool] = False
+    # Whether a call of fixed sizes is recorded at load, and then only given its buffers.
+    records_once: ClassVar[bool] = False
+    # Of a tensor whose size changes: kernels may index it in 32 bits.
+    most_changing_elements: ClassVar[int] = LARGEST_SIZE
     # Mend IREE's own kernels, after the phases of iree-compile that they are named by.
     repairs: ClassVar[Mapping[str, Callable[[ir.Module], None]]] = {}
 

@@ -30,8 +30,8 @@ def compiler_path() -> str:
     return str(find_tool("iree-compile"))
 
 
-def run_compiler(source: bytes, flags: Sequence[str]) -> bytes:
-    """Compile `source` and return the output. A failure leaves a reproducer on disk."""
+def run_compiler(source: bytes, flags: Sequence[str], subject: str = "") -> bytes:
+    """Returns the output. A failure names `subject`, and leaves a reproducer."""
     seconds = _timeout()
     command = [compiler_path(), "-", *flags]
     try:
@@ -40,13 +40,13 @@ def run_compiler(source: bytes, flags: Sequence[str]) -> bytes:
         what = f"timed out after {seconds:g} s ({_TIMEOUT_VARIABLE} sets the limit)"
         raise _failure(what, source, flags, expired.stderr or b"") from None
     if done.returncode < 0:
-        what = f"crashed ({signal.strsignal(-done.returncode)})"
+        what = f"crashed ({signal.strsignal(-done.returncode)}){subject and f' on {subject}'}"
         raise _failure(what, source, flags, done.stderr)
     if done.returncode > 0:
         if b"/module_" in done.stderr and _without_dumps(flags) != flags:
             # Its locations are in the kernels' dumps. Without those, they are in the user's code.
-            run_compiler(source, _without_dumps(flags))
-        raise _failure("failed", source, flags, done.stderr)
+            run_compiler(source, _without_dumps(flags), subject)
+        raise _failure(f"failed{subject and f' on {subject}'}", source, flags, done.stderr)
     return done.stdout
 
 

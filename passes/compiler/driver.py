@@ -2,23 +2,33 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stridewise.errors import FileFormatError
+from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Artifact, Options, Stage
-from stridewise.passes.compiler.cache import cache_key, cached
+from stridewise.passes.cache import cache_key, cached, find_piece, keep_piece
 from stridewise.passes.compiler.child import iree_version
-from stridewise.passes.compiler.translation import Lowered, translate
+from stridewise.passes.compiler.kernels import KernelCompiler
+from stridewise.passes.compiler.linking import link
+from stridewise.passes.compiler.lowered import Lowered
+from stridewise.passes.compiler.planning import Plan, plan_of
+from stridewise.passes.compiler.translation import translate
 from stridewise.passes.compiler.tuning_file import stored_tuning
 from stridewise.passes.compiler.tunings import Key, key_for
 from stridewise.passes.export.program import Program
-from stridewise.passes.ir.modules import parse_module, to_bytecode, to_listing
-from stridewise.passes.ops.generator import Generator
+from stridewise.passes.ir.launch import described_kernels
+from stridewise.passes.ir.locations import place_of
+from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode, to_listing
+from stridewise.passes.ir.torch_ir import name_of
+from stridewise.passes.ops.generator import Generator, schedule_to_text
 from stridewise.passes.targets import Target
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.pipeline import is_ours, run_passes, whole_pipeline
+from stridewise.sizes import NotFixedError, with_sizes
 
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
@@ -35,7 +45,9 @@ def compile_program(
         program.signature,
         program.traced,
     )
-    return compile_identified(identity, lambda: program, target, options, dump)
+    # The binary does not depend on the weights.
+    artifact = compile_identified(identity, lambda: program, target, options, dump)
+    return replace(artifact, weights=program.weights)
 
 
 def compile_identified(
@@ -52,24 +64,25 @@ def compile_identified(
     # The key of the cache covers only our own code.
     if dump or not all(_is_ours(kind) for kind in (type(backend), *backend.generators)):
         return build(program(), compilation, dump, passes)
-    names = [step.name for step in passes]
-    settings = (
-        target,
-        compilation.options,
-        backend.flags(),
-        iree_version(),
-        backend.tools(),
-        names,
+    settings = cache_key(
+        b"", target, compilation.options, backend.flags(), iree_version(), backend.tools()
     )
-    if all(map(is_ours, passes)):
-        key = cache_key(*identity, *settings)
-        return cached(
-            key, lambda: build(program(), compilation, None, passes), partial(_is_current, target)
+    compilation.default = partial(_default, settings)
+    names = [step.name for step in passes]
+    with KernelCompiler(backend, settings, None) as compiler, collector_paused():
+        if all(map(is_ours, passes)):
+            compilation.defer = compiler.defer
+            return cached(
+                cache_key(*identity, settings, names),
+                lambda: _finish(_lower(program(), compilation, passes), compilation, compiler),
+                partial(_is_current, target),
+            )
+        # A user's pass may depend on anything, so what counts is the IR that it leaves.
+        lowered = _lower(program(), compilation, passes)
+        key = cache_key(
+            lowered.source + to_bytecode(lowered.module), *identity[1:], settings, names
         )
-    # A user's pass may depend on anything, so what counts is the IR that it leaves.
-    lowered = _lower(program(), compilation, passes)
-    key = cache_key(lowered.source + to_bytecode(lowered.module), *identity[1:], *settings)
-    return cached(key, lambda: translate(lowered, compilation))
+        return cached(key, lambda: _finish(lowered, compilation, compiler))
 
 
 def build(
@@ -80,13 +93,42 @@ def build(
 ) -> Artifact:
     """Compile afresh. The folder `dump` gets the IR after each pass, and the kernels' code."""
     passes = whole_pipeline(compilation.options) if passes is None else passes
-    return translate(_lower(program, compilation, passes), compilation, dump)
+    with KernelCompiler(compilation.backend, None, dump) as compiler:
+        artifact = _finish(_lower(program, compilation, passes), compilation, compiler, dump)
+    return replace(artifact, weights=program.weights)
+
+
+def _finish(
+    lowered: Lowered, compilation: Compilation, compiler: KernelCompiler, dump: Path | None = None
+) -> Artifact:
+    module = lowered.module.operation
+    with module.context:
+        graph = None if compilation.options.stock else graph_of(module)
+        plan = graph and plan_of(graph, described_kernels(module, compilation.target))
+    if isinstance(plan, Plan):
+        return link(lowered, plan, compilation, compiler, dump)
+    if lowered.program.interface.symbols:
+        subject = place_of(name_of(plan), plan.location) if plan else "IREE alone"
+        raise NotFixedError(f"{subject} cannot take sizes that change: it has no kernel of ours")
+    compiler.write_into(lowered.module)
+    return translate(lowered, compilation, dump)
+
+
+def _default(settings: str, generator: Generator[Any, Any], problem: object) -> Any:
+    """Choosing one takes as long as compiling it."""
+    if not generator.schedule_types:
+        return generator.default(problem)
+    key = cache_key(repr(problem).encode(), settings)
+    if text := find_piece(key, str):
+        return generator.read_schedule(text)
+    keep_piece(key, schedule_to_text(schedule := generator.default(problem)))
+    return schedule
 
 
 def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -> Lowered:
     """An artifact's source is what the last foreign pass left, so a rebuild needs none of them."""
     for spec in (*program.interface.inputs, *program.interface.outputs):
-        compilation.backend.check(spec)
+        compilation.backend.check(with_sizes(spec))
     module = parse_module(program.bytecode, program.name)
     source, stages = (
         to_bytecode(module, _LASTING_BYTECODE),

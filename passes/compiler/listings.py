@@ -48,7 +48,7 @@ def _cut(text: str, limit: int) -> str:
 
 
 def write_dump(
-    folder: Path, stages: Sequence[Stage], sources: Mapping[str, str], dumped: Path
+    folder: Path, stages: Sequence[Stage], sources: Mapping[str, str], dumped: Path | None
 ) -> None:
     """Our passes' IR, each kernel's IR, and the code among the files in `dumped`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,6 +56,6 @@ def write_dump(
         (folder / f"{number}-{stage.name}.mlir").write_text(stage.ir)
     for name, source in sources.items():
         (folder / f"kernel-{plain_symbol(name)}.mlir").write_text(source)
-    for path in dumped.iterdir():
+    for path in dumped.iterdir() if dumped else ():
         if path.suffix in _CODE_SUFFIXES:
             shutil.copyfile(path, folder / (plain_symbol(path.stem) + path.suffix))

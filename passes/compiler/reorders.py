@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stridewise.passes.artifact import Artifact, Interface, Options
 from stridewise.passes.backends.registry import backend_for
-from stridewise.passes.compiler.cache import cache_key, cached
+from stridewise.passes.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.export.program import Program

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from stridewise.passes.artifact import ENTRY_POINT, Artifact, Interface
 from stridewise.passes.backends.registry import backend_for
-from stridewise.passes.compiler.cache import cache_key, cached
+from stridewise.passes.cache import cache_key, cached
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.export.program import Program
@@ -17,6 +17,7 @@ from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import Target
 from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.externalize_buffers import ExternalizeBuffers
+from stridewise.passes.weights import Weights
 
 
 def compile_launches(
@@ -25,6 +26,7 @@ def compile_launches(
     output: TensorSpec,
     target: Target,
     launch: Callable[[KernelLibrary, list[ir.Value]], Sequence[ir.Value]],
+    weights: Weights | None = None,
 ) -> Artifact:
     """`launch` emits whatever takes the inputs to the output."""
     module = parse_module(f"func.func @{ENTRY_POINT}() {{ return }}")
@@ -32,13 +34,15 @@ def compile_launches(
     terminator = torch_ir.terminator_of(function)
     with module.context, torch_ir.before(terminator):
         *kinds, result = (torch_ir.tensor_type(s.memory_shape, s.dtype) for s in (*inputs, output))
-        arguments = [torch_ir.body_of(function).add_argument(k, function.location) for k in kinds]
+        body = torch_ir.body_of(function)
+        arguments = [body.add_argument(kind.in_mlir, function.location) for kind in kinds]
         library = KernelLibrary(module.operation, target)
         (written,) = launch(library, list(map(torch_ir.to_builtin, arguments)))
         ir.Operation.create("func.return", [], [torch_ir.from_builtin(written, result)])
         terminator.erase()
         torch_ir.update_function_type(function)
-    program = Program(name, Interface(tuple(inputs), (output,)), to_bytecode(module))
+    interface = Interface(tuple(inputs), (output,))
+    program = Program(name, interface, to_bytecode(module), weights=weights)
     return build(program, Compilation(target), passes=[ExternalizeBuffers()])
 
 

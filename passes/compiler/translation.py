@@ -1,4 +1,4 @@
-"""What our passes left, through iree-compile, with stops to read and amend it."""
+"""A graph with ops that are left to IREE, through all of iree-compile, with stops to amend it."""
 
 import tempfile
 import warnings
@@ -7,42 +7,35 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from iree.compiler import ir
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.artifact import Artifact, Listing, Manifest, Stage, plain_symbol
+from stridewise.passes.artifact import Artifact, Listing, plain_symbol
 from stridewise.passes.backends.base import Code
 from stridewise.passes.compiler.alignment import align_bindings
 from stridewise.passes.compiler.borrowing import protect_arguments
-from stridewise.passes.compiler.child import iree_version, run_compiler
+from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.launches import (
     arena_bytes_of,
     check_assertions,
     check_bindings,
     launches_of,
 )
-from stridewise.passes.compiler.listings import abridged, read_sources, write_dump
-from stridewise.passes.export.program import Program
+from stridewise.passes.compiler.listings import read_sources, write_dump
+from stridewise.passes.compiler.lowered import Lowered
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.executables import exports_of
+from stridewise.passes.ir.frozen import weights_as_parameters
 from stridewise.passes.ir.launch import described_kernels, has_structured_kernels
 from stridewise.passes.ir.locations import origin_of
-from stridewise.passes.ir.modules import checks_in, children, descendants, parse_module, to_bytecode
+from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
 from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.transforms.base import Compilation
 
 # Between code generation and serialization.
 _HALFWAY = "executable-targets"
 _COMPUTING = ("torch.aten.", "torch.operator", "torch.prims.", "linalg.")
-
-
-class Lowered(NamedTuple):
-    program: Program
-    module: ir.Module
-    stages: list[Stage]
-    source: bytes
 
 
 def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = None) -> Artifact:
@@ -55,7 +48,9 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
 
 
 def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artifact:
-    (program, module, stages, source), backend = lowered, compilation.backend
+    (program, module, _, source), backend = lowered, compilation.backend
+    with module.context, ir.Location.unknown():
+        weights_as_parameters(module.operation)
     hosts = [op for op in children(module.operation) if op.name != "stream.executable"]
     ops = [*hosts, *(op for host in hosts for op in descendants(host))]
     if not compilation.options.stock:
@@ -67,7 +62,7 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     # torch's ops, while our own kernels are verified as they go in, and again halfway.
     flags = [*backend.flags(), *["--verify=false"] * (not left_to_iree)]
     ours = described_kernels(module.operation, compilation.target)
-    checks, given, resuming = checks_in(module.operation), to_bytecode(module), list[str]()
+    given, resuming = to_bytecode(module), list[str]()
 
     def advance(to: str, *more: str) -> ir.Module:
         form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
@@ -85,9 +80,7 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     align_bindings(module, backend.alignment)
     sources = read_sources(dumps)
     symbols, scratch_bytes = backend.finish(module)
-    wanted = (
-        f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in ("intermediates", "binaries")
-    )
+    wanted = (f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in backend.dumped)
     binary = run_compiler(
         _written(module, as_text), [*flags, f"--compile-from={_HALFWAY}", *wanted]
     )
@@ -103,26 +96,16 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
                 dispatch.source
                 and f"a tensor of {dispatch.module or 'an op'} at {dispatch.source}",
             )
-    stages, listings = abridged(stages, listings)
-    manifest = Manifest(
-        name=program.name,
-        target=compilation.target,
-        options=compilation.options,
-        iree_version=iree_version(),
-        flags=tuple(backend.flags()),
-        interface=program.interface,
+    manifest = lowered.manifest(
+        compilation,
+        listings,
         dispatches=tuple(
             replace(d, resources=code[plain_symbol(d.name)].resources) for d in launches
         ),
         arena_bytes=arena_bytes_of(module),
+        intermediate_bytes=intermediate_bytes,
         scratch_bytes=scratch_bytes,
         symbols=symbols,
-        stages=tuple(stages),
-        listings=listings,
-        signature=program.signature,
-        intermediate_bytes=intermediate_bytes,
-        tunings=compilation.tunings,
-        checks=checks,
     )
     return Artifact(manifest, binary, source)
 

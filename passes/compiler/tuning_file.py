@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from stridewise.databases import connect, is_cut_short
 from stridewise.errors import FileFormatError, InvalidValueError, StridewiseError
-from stridewise.passes.compiler.cache import cache_folder
+from stridewise.passes.cache import cache_folder
 from stridewise.passes.compiler.tunings import Key, Tuning
 from stridewise.serialization import from_json, to_json
 

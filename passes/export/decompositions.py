@@ -1,7 +1,9 @@
 """The ops that torch rewrites before IREE sees a graph."""
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch._decomp import get_decompositions
 
 from stridewise.passes.export.attention import BACKWARD, attention_rewrites, plain_backward
 from stridewise.passes.export.rewrites import REWRITES, unpooled
+from stridewise.passes.export.symbolic import is_surely
 from stridewise.passes.ops.known import is_ours
 from stridewise.passes.ops.pooling import MOST_TAPS
 
@@ -65,14 +68,18 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
     table |= REWRITES
+    # torch's are views of storage.
+    for op in aten.unfold.default, aten.diagonal.default:
+        table.pop(op, None)
     # It does not legalize, and unbatched convolutions decompose into it.
     table[aten.squeeze.dims] = _squeeze_as_view
     # torch's takes a remainder, which IREE cannot lower.
     table[aten.roll.default] = _roll_as_slices
+    table[aten.split_with_sizes.default] = _split_as_slices
     table |= attention_rewrites()
     table[aten.max_pool2d_with_indices_backward.default] = _pool_backward_without_indices
-    for op, gather in get_decompositions(_NEAREST).items():
-        table[op] = functools.partial(_nearest_as_gather, gather)
+    for nearest, gather in get_decompositions(_NEAREST).items():
+        table[nearest] = functools.partial(_nearest_as_gather, gather)
     return table
 
 
@@ -85,14 +92,20 @@ def _nearest_as_gather(
     gather: Callable[..., Tensor], x: Tensor, size: list[int] | None, factors: list[float] | None
 ) -> Any:
     """IREE rounds to other elements than torch. Images that grow by whole factors are ours."""
-    ratios = factors or [new / old for new, old in zip(size or (), x.shape[2:])]
-    whole = x.dim() == 4 and all(ratio % 1 == 0 for ratio in ratios)
+    rests = [n % 1 for n in factors] if factors else map(operator.mod, size or (), x.shape[2:])
+    whole = x.dim() == 4 and all(is_surely(rest == 0) for rest in rests)
     return NotImplemented if whole else gather(x, size, factors)
 
 
 def _squeeze_as_view(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     dropped = {dim % max(tensor.dim(), 1) for dim in dims}
-    return tensor.view([n for axis, n in enumerate(tensor.shape) if n != 1 or axis not in dropped])
+    return tensor.view([n for axis, n in enumerate(tensor.shape) if axis not in dropped or n != 1])
+
+
+def _split_as_slices(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    edges = [0, *itertools.accumulate(sizes)]
+    torch._check(edges[-1] == x.shape[dim], lambda: f"{sizes} do not add up to {x.shape[dim]}")
+    return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise(edges)]
 
 
 def _roll_as_slices(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:

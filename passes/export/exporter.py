@@ -1,23 +1,31 @@
 """Signatures and modules to programs."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from stridewise.errors import CompileError, InvalidValueError, StridewiseError
+from stridewise.errors import CompileError, InvalidValueError, StridewiseError, UnsupportedError
+from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Interface
-from stridewise.passes.export.boundary import check_pure, keep_tensors
+from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
-from stridewise.passes.export.importing import import_function
-from stridewise.passes.export.model import Model
+from stridewise.passes.export.guards import guards_of, tracing_any_size
+from stridewise.passes.export.model import Model, copy_of
 from stridewise.passes.export.program import Program
+from stridewise.passes.export.recording import record
+from stridewise.passes.export.size_one import admit_ones
 from stridewise.passes.export.strided import storage_decompositions
-from stridewise.passes.ir.locations import label_nodes
+from stridewise.passes.export.symbolic import Symbols
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
+from stridewise.passes.weights import Weights
 
 
 def export_signature(signature: Signature) -> Program:
@@ -27,24 +35,66 @@ def export_signature(signature: Signature) -> Program:
     if signature.needs_decomposing:
         exported = _decomposed(exported)
     interface = Interface(signature.arguments, signature.results)
-    return Program(signature.name, interface, _import(exported, interface), signature.to_json())
+    program = _traced(exported).program(signature.name, interface)
+    return replace(program, signature=signature.to_json(), traced=False)
 
 
+@collector_paused()
 def export_module(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any = None,
 ) -> Program:
     """Freeze the module's weights, and read layouts from the strides of the examples."""
     if not isinstance(args, tuple | list):
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
-    exported = _decomposed(_trace(module, *_unshared((tuple(args), dict(kwargs)))))
-    check_pure(exported)
-    interface = keep_tensors(exported)
-    bytecode = _import(exported, interface)
-    return Program(
-        type(module).__name__, interface, bytecode, model=Model(module, args, kwargs), traced=True
-    )
+    example = _unshared((tuple(args), dict(kwargs)))
+    traced: Traced | None
+    if dynamic_shapes is not None:
+        traced = _for_changing_sizes(module, example, dynamic_shapes)
+    else:
+        try:
+            traced = record(module, args, kwargs)
+        except Exception:  # What it cannot record, torch.export may, and otherwise says why.
+            traced = None
+        traced = traced or _traced(_decomposed(_trace(module, example[0], example[1])))
+    program = traced.program(type(module).__name__)
+    # The kernel's weights are frozen, so training on must not change what it is compared with. A
+    # module that refuses to be copied is used as it is.
+    with suppress(RuntimeError, TypeError):
+        module = copy_of(module, _snapshot(traced, program.weights))
+    return replace(program, model=Model(module, args, kwargs))
+
+
+def _for_changing_sizes(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> Traced:
+    with tracing_any_size() as idle:
+        exported = _decomposed(_trace(module, example[0], example[1], dynamic_shapes))
+    if symbols := _symbols(exported.graph.find_nodes(op="placeholder")):
+        idle = admit_ones(module, exported, example, symbols.env, idle)
+    return _traced(exported, idle)
+
+
+def _snapshot(
+    traced: Traced, weights: Weights | None
+) -> Callable[[torch.Tensor], torch.Tensor | None]:
+    """Gives a tensor's frozen self from the archive, which takes no memory until it is read."""
+    memory, places = (weights.mapped(), weights.places) if weights else (None, {})
+    found = {_memory_of(t): places[n.name] for n, t in traced.frozen.items() if n.name in places}
+
+    def frozen(tensor: torch.Tensor) -> torch.Tensor | None:
+        if not (tensor.is_cpu and tensor.is_contiguous() and (at := found.get(_memory_of(tensor)))):
+            return None
+        flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=at.start)
+        return flat.as_strided(tensor.shape, tensor.stride())
+
+    return frozen
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _unshared(example: Any) -> Any:
@@ -66,33 +116,52 @@ def _decomposed(exported: torch.export.ExportedProgram) -> torch.export.Exported
 
 
 def _trace(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any = None
 ) -> torch.export.ExportedProgram:
     try:
-        return torch.export.export(module, args, kwargs)
+        return torch.export.export(
+            module,
+            args,
+            kwargs,
+            dynamic_shapes=shapes,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
 
 
-def _import(exported: torch.export.ExportedProgram, interface: Interface) -> bytes:
-    _alias_listed_weights(exported)
-    label_nodes(exported.graph)
-    # The importer looks only here for a buffer, even one that is not persistent.
-    for name in exported.graph_signature.non_persistent_buffers:
-        exported.state_dict[name] = exported.constants[name]
-    return import_function(lambda importer: importer.import_frozen_program(exported), interface)
+def _traced(exported: torch.export.ExportedProgram, idle: Collection[Any] = ()) -> Traced:
+    """`idle` has the guards that a call need not meet."""
+    graph, names = exported.graph, exported.graph_signature
+    if len(names.user_outputs) != len(names.output_specs):
+        raise UnsupportedError(
+            "the module changes a buffer or an argument in place: with batch norm, call .eval(), "
+            'or train through torch.compile(backend="stridewise")'
+        )
+    state, arguments, frozen = {**exported.state_dict, **exported.constants}, [], {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), names.input_specs):
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(node)
+        elif isinstance(tensor := state.get(spec.target or ""), torch.Tensor):
+            frozen[node] = tensor
+    results: Any = graph.output_node().args[0]
+    trees, symbols = (exported.call_spec.in_spec, exported.call_spec.out_spec), _symbols(arguments)
+    needs = (
+        tuple(symbols.needs(g for g in guards_of(symbols.env) if g not in idle)) if symbols else ()
+    )
+    return Traced(graph, frozen, arguments, results, trees, symbols or Symbols(), needs)
 
 
-def _alias_listed_weights(exported: torch.export.ExportedProgram) -> None:
-    """The importer freezes a weight only where it is an op's own operand, not one of a list."""
-    graph, inputs = exported.graph, exported.graph_signature.user_inputs
-    weights = {node for node in graph.find_nodes(op="placeholder") if node.name not in inputs}
-    for node in [node for node in graph.nodes if node.op == "call_function"]:
-        lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
-        for weight in [each for each in node.all_input_nodes if each in weights]:
-            if any(weight in items for items in lists):
-                with graph.inserting_before(node):
-                    alias = graph.call_function(torch.ops.aten.alias.default, (weight,))
-                alias.meta = node.meta | {"val": weight.meta["val"]}
-                alias.meta.pop("tensor_meta", None)
-                node.replace_input_with(weight, alias)
+def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:
+    """Each is called as its `Dim` is, or else after the first axis that has it."""
+    names, env = dict[Any, str](), None
+    for node in arguments:
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt):
+                env = size.node.shape_env
+                for symbol in size.node.expr.free_symbols - names.keys():
+                    given = env.source_name_to_debug_name
+                    own = (given.get(source.name) for source in env.var_to_sources[symbol])
+                    name = next((n for n in own if n and n.isidentifier() and n != "max"), None)
+                    names[symbol] = name or f"{node.name}_axis{axis}"
+    return Symbols(env, names) if names else None

@@ -1,17 +1,26 @@
-"""Nodes of a static, functional ATen graph to a program."""
+"""Nodes of a functional ATen graph to a program."""
 
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from stridewise.passes.artifact import Interface
-from stridewise.passes.export.importing import import_function
+from stridewise.errors import UnsupportedError
+from stridewise.passes.artifact import Interface, Need
+from stridewise.passes.export.importing import TYPES, import_graph
 from stridewise.passes.export.program import Program
+from stridewise.passes.export.strided import ON_STORAGE
+from stridewise.passes.export.symbolic import SYMBOLIC, Symbols
 from stridewise.passes.ir.locations import label_nodes
-from stridewise.passes.signatures.tensors import spec_of
+from stridewise.passes.ir.terms import to_text
+from stridewise.passes.ir.torch_ir import TensorType
+from stridewise.passes.signatures.tensors import bytes_of, dtype_name, spec_of
+from stridewise.passes.weights import Weights
+from stridewise.sizes import NotFixedError, is_fixed, symbols_in
 
 aten = torch.ops.aten
 
@@ -21,17 +30,42 @@ _LABEL = re.compile(r'File "[^"@]*@([^"]+)", line (\d+)')
 _PATH_NOISE = re.compile(r"getattr\(|^[LG]\['\w+'\]|(?<=\()[LG]\['\w+'\]|\b_modules\b")
 
 
+_library = torch.library.Library("stridewise", "FRAGMENT")
+for _schema in "weight(str key) -> Tensor", "size(str text) -> SymInt", "float(str text) -> float":
+    _library.define(_schema)
+_ASSERTIONS = ("_assert_scalar", "sym_constrain_range", "_assert_tensor_metadata")
+
+
 def export_nodes(
-    name: str, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    name: str,
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    symbols: Symbols | None = None,
+    frozen: Mapping[fx.Node, torch.Tensor] | None = None,
+    interface: Interface | None = None,
 ) -> Program:
-    """`nodes` compute `outputs` from `inputs`. Each one's `meta["val"]` gives its layout."""
-    interface = Interface(
-        tuple(spec_of(node.name, node.meta["val"]) for node in inputs),
-        tuple(spec_of(node.name, node.meta["val"]) for node in outputs),
+    """`nodes` compute `outputs` from `inputs`, and from the weights that are `frozen`.
+
+    Each one's `meta["val"]` gives its layout, unless the `interface` does.
+    """
+    symbols = symbols or Symbols()
+    if not interface:
+        given, made = ([symbols.spec(n.name, n.meta["val"]) for n in s] for s in (inputs, outputs))
+        interface = Interface(tuple(given), tuple(made))
+    copier = _Copier(symbols, frozen or {})
+    graph = copier.extract(nodes, inputs, outputs)
+    found = symbols_in((interface, copier.sizes))
+    needs = [Need(n - 1, "a tensor would be empty") for n in copier.dimensions]
+    interface = replace(interface, symbols=tuple(found), needs=(*interface.needs, *needs))
+    weights = {key: bytes_of(tensor) for key, tensor in copier.weights.items()}
+    return Program(
+        name,
+        interface,
+        import_graph(graph, interface),
+        traced=True,
+        weights=Weights.of(weights) if weights else None,
     )
-    graph = _extract(nodes, inputs, outputs)
-    bytecode = import_function(lambda importer: importer.import_stateless_graph(graph), interface)
-    return Program(name, interface, bytecode, traced=True)
 
 
 def source_of(node: fx.Node) -> str | None:
@@ -44,26 +78,94 @@ def source_of(node: fx.Node) -> str | None:
     return f"{found[1]}:{found[2]}" if found else None
 
 
-def _extract(
-    nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
-) -> fx.Graph:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in inputs:
-        copies[node] = graph.placeholder(node.name)
-        copies[node].meta = {"val": node.meta["val"]}
-    for node in nodes:
+class _Copier:
+    """To a graph in which a weight is a key, and a number that follows from sizes is its text."""
+
+    def __init__(self, symbols: Symbols, frozen: Mapping[fx.Node, torch.Tensor]) -> None:
+        self._symbols, self._frozen, self._graph = symbols, frozen, fx.Graph()
+        self._copies: dict[fx.Node, Any] = {}
+        self.weights: dict[str, torch.Tensor] = {}
+        self.sizes: list[object] = []
+        self.dimensions: dict[int, None] = {}
+
+    def extract(
+        self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    ) -> fx.Graph:
+        for node in inputs:
+            self._copies[node] = self._graph.placeholder(node.name)
+            self._copies[node].meta = {"val": node.meta["val"]}
+        for node in nodes:
+            if node.op == "call_function" and not (_is_number(node) or is_assertion(node.target)):
+                self._copies[node] = self._copy(node)
+        self._graph.output(tuple(map(self._operand, outputs)))
+        label_nodes(self._graph)
+        return self._graph
+
+    def _copy(self, node: fx.Node) -> Any:
         if node.target in _IDENTITIES:
-            copies[node] = copies[node.all_input_nodes[0]]
-            continue
-        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            return self._operand(node.all_input_nodes[0])
+        if (
+            not isinstance(node.target, torch._ops.OpOverload)
+            and node.target is not operator.getitem
+        ):
+            subject = " at ".join(filter(None, (str(node.target), source_of(node))))
+            raise UnsupportedError(f"{subject} cannot be compiled: it is not an ATen op")
+        copy = self._graph.node_copy(node, self._operand)
         copy.meta = _portable_meta(node)
-        if node.target is aten.lift_fresh_copy.default:
-            # The importer wants a literal here, and the constant has become an argument.
-            copy.target = aten.clone.default
-    graph.output(tuple(copies[node] for node in outputs))
-    label_nodes(graph)
-    return graph
+        value = node.meta.get("val")
+        results = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(n, torch.SymInt) for each in results for n in getattr(each, "shape", ())):
+            kinds = copy.meta[TYPES] = list(map(self._type, results))
+            changing = [n for kind in kinds if kind for n in kind.shape if not is_fixed(n)]
+            if changing and node.target in ON_STORAGE:
+                raise NotFixedError(f"{node.target} cannot take sizes that change")
+            self.sizes += changing
+            self.dimensions |= dict.fromkeys(changing)
+        return copy
+
+    def _type(self, value: object) -> TensorType | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return TensorType(tuple(map(self._symbols.size, value.shape)), dtype_name(value.dtype))
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node not in self._copies:
+            self._copies[node] = self._number(node) if _is_number(node) else self._weight(node)
+        return self._copies[node]
+
+    def _number(self, node: fx.Node) -> Any:
+        value, own = node.meta["val"], torch.ops.stridewise
+        if isinstance(value, torch.SymBool):
+            raise NotFixedError(f"an op takes the condition {value}")
+        if isinstance(value, torch.SymFloat):
+            self.sizes.append(term := self._symbols.term(value))
+            return self._call(own.float.default, value, to_text([term]))
+        self.sizes.append(size := self._symbols.size(value))
+        return size if is_fixed(size) else self._call(own.size.default, value, repr(size))
+
+    def _weight(self, node: fx.Node) -> fx.Node:
+        if node not in self._frozen:
+            raise UnsupportedError(f"{node.target} cannot be compiled: it is not an ATen op")
+        tensor, value = self._frozen[node], node.meta["val"]
+        spec_of(node.name, tensor)
+        if not tensor.numel():
+            return self._call(aten.empty.memory_format, value, list(tensor.shape))
+        key = next((key for key, other in self.weights.items() if other is tensor), node.name)
+        self.weights[key] = tensor
+        return self._call(torch.ops.stridewise.weight.default, value, key)
+
+    def _call(self, op: Any, value: object, argument: Any) -> fx.Node:
+        node = self._graph.call_function(op, (argument,))
+        node.meta["val"] = value
+        return node
+
+
+def is_assertion(target: object) -> bool:
+    return any(name in str(target) for name in _ASSERTIONS)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), SYMBOLIC | int | float)
 
 
 def _portable_meta(node: fx.Node) -> dict[str, Any]:

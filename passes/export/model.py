@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,18 +13,27 @@ from stridewise.errors import UnsupportedError
 from stridewise.passes.export.trees import tensors_in
 
 
+def copy_of(
+    module: torch.nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor | None]
+) -> torch.nn.Module:
+    """Its parameters and buffers are copied too, but for those that have a `stand_in`."""
+    memo = {}
+    for tensor in (*module.parameters(), *module.buffers()):
+        if (other := stand_in(tensor)) is not None:
+            wraps = isinstance(tensor, torch.nn.Parameter) and other is not tensor
+            memo[id(tensor)] = torch.nn.Parameter(other, tensor.requires_grad) if wraps else other
+    with warnings.catch_warnings():
+        # torch warns about its own use of a deprecated pytree class.
+        warnings.simplefilter("ignore", FutureWarning)
+        return copy.deepcopy(module, memo)
+
+
 class Model:
     """Like a signature, it takes and gives flat tensors."""
 
     def __init__(
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        # The kernel's weights are frozen, so training on must not change what it is compared
-        # with. A module that refuses to be copied is used as it is.
-        with suppress(RuntimeError, TypeError), warnings.catch_warnings():
-            # torch warns about its own use of a deprecated pytree class.
-            warnings.simplefilter("ignore", FutureWarning)
-            module = copy.deepcopy(module)
         self._flat = _Flat(module, (tuple(args), dict(kwargs)))
         self._examples = tuple(t.detach().clone() for t in tensors_in((tuple(args), dict(kwargs))))
 

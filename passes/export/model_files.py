@@ -17,9 +17,10 @@ from stridewise.passes.artifact import ENTRY_POINT, Interface
 from stridewise.passes.export.exporter import export_module
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.modules import checks_in, graph_of, parse_module, to_bytecode
+from stridewise.passes.ir.modules import checks_in, graph_of, parse_module
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.scripts import blaming, import_script
+from stridewise.sizes import symbols_in
 
 
 def read_model(path: Path, factory: str | None) -> Program:
@@ -86,7 +87,8 @@ def _read_mlir(path: Path) -> Program:
     )
     if not interface.outputs:
         raise InvalidValueError(f"the function in {path} returns no tensor")
-    return Program(path.stem, interface, to_bytecode(module))
+    interface = replace(interface, symbols=tuple(symbols_in(interface)))
+    return Program.from_module(path.stem, interface, module)
 
 
 def _specs(path: Path, role: str, values: Sequence[ir.Value]) -> tuple[TensorSpec, ...]:

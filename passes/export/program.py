@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from iree.compiler import ir
 
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.model import Model
-from stridewise.passes.ir.modules import parse_module
+from stridewise.passes.ir.frozen import lift_literals, weights_as_literals
+from stridewise.passes.ir.modules import parse_module, to_bytecode
+from stridewise.passes.ir.torch_ir import erase_dead_ops
+from stridewise.passes.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,21 @@ class Program:
     reference: bytes | None = field(default=None, repr=False)
     # MLIR that was read from a file may hold ops that tracing never gives. They get a warning.
     traced: bool = False
+    weights: Weights | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_module(cls, name: str, interface: Interface, module: ir.Module, **more: Any) -> Self:
+        """Weights that are written out in it leave it."""
+        with module.context:
+            more["weights"] = more.get("weights") or lift_literals(module.operation)
+        return cls(name, interface, to_bytecode(module), **more)
 
     @property
     def mlir(self) -> str:
-        return str(parse_module(self.bytecode))
+        """With the weights written out."""
+        module = parse_module(self.bytecode)
+        if self.weights:
+            with module.context:
+                weights_as_literals(module.operation, self.weights)
+                erase_dead_ops(module.operation)
+        return str(module)

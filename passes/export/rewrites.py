@@ -205,7 +205,7 @@ def _gradient_of_edges(dy: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
         places = torch.arange(-before, dy.shape[axis] - before, device=x.device)
         zeros = dy.new_zeros(*dy.shape[:axis], x.shape[axis], *dy.shape[axis + 1 :])
         dy = zeros.index_add(axis, places.clamp(0, x.shape[axis] - 1), dy)
-    return torch.empty_like(x).copy_(dy)
+    return aten.copy(torch.empty_like(x), dy)  # type: ignore[no-any-return]
 
 
 @_rewrites(aten.masked_scatter.default)

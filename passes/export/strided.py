@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.export.symbolic import is_surely
 from stridewise.passes.signatures.permutation import Permutation
 
 
@@ -20,7 +21,7 @@ def as_strided(
     if not _covers(base, shape, strides, offset):
         return None
     result = _unflatten(base.permute(_order(base.shape, base.stride()).axes), shape, strides)
-    return result if result.stride() == tuple(strides) else None
+    return result if all(is_surely(a == b) for a, b in zip(result.stride(), strides)) else None
 
 
 def as_strided_scatter(
@@ -40,24 +41,32 @@ def as_strided_scatter(
 def _covers(
     base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> bool:
-    numbers = (*base.shape, *base.stride(), base.storage_offset(), *shape, *strides, offset or 0)
     return (
-        all(isinstance(number, int) for number in numbers)
+        is_surely(base.numel() == math.prod(shape))
+        and not is_surely(base.numel() == 0)
         and offset in (None, base.storage_offset())
-        and base.numel() == math.prod(shape) > 0
         and _is_dense(base.shape, base.stride())
         and _is_dense(shape, strides)
     )
 
 
+def _usual(size: Any) -> int:
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
 def _order(shape: Sequence[int], strides: Sequence[int]) -> Permutation:
     """Outermost first, with axes of size 1 where a dense tensor would give them these strides."""
-    return Permutation(sorted(range(len(shape)), key=lambda a: (-strides[a], shape[a] == 1)))
+    return Permutation(
+        sorted(range(len(shape)), key=lambda a: (-_usual(strides[a]), is_surely(shape[a] == 1)))
+    )
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    dense = _order(shape, strides).strides(shape)
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense))
+    order = _order(shape, strides)
+    dense = order.inverse()([math.prod(order(shape)[at + 1 :]) for at in range(len(shape))])
+    return all(
+        is_surely(size == 1) or is_surely(a == b) for size, a, b in zip(shape, strides, dense)
+    )
 
 
 def _unflatten(stored: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref, scf, vector
 
 from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
 from stridewise.passes.ir.torch_ir import GENERATED_TYPES
+from stridewise.sizes import Symbol
 
 K = TypeVar("K")
 
@@ -51,6 +52,16 @@ class Buffer:
     width: int = 1
 
 
+class Numbers(NamedTuple):
+    """What a kernel takes beside its buffers."""
+
+    scalars: Sequence[ir.Value] = ()
+    symbols: Mapping[Symbol, ir.Value] | None = None
+
+
+NO_NUMBERS = Numbers()
+
+
 class Builder(IndexMath):
     """Emits into the current insertion point. One lane means a scalar."""
 
@@ -61,13 +72,13 @@ class Builder(IndexMath):
     workgroup: Index
     thread: Index = 0
 
-    def __init__(self, scalars: Sequence[ir.Value] = ()) -> None:
-        super().__init__()
-        self.f32 = ir.F32Type.get()
+    def __init__(self, numbers: Numbers = NO_NUMBERS, index_type: ir.Type | None = None) -> None:
+        super().__init__(numbers.symbols)
+        self.f32, self.index_type = ir.F32Type.get(), index_type or self.index_type
         # Those of the launch: an Index, which is not negative, or a Value.
         self.scalars: list[Any] = [
-            Value(each) if each.type == self.f32 else self.variable(each, 0, UNBOUNDED)
-            for each in scalars
+            Value(each) if each.type == self.f32 else self.from_index(each, UNBOUNDED)
+            for each in numbers.scalars
         ]
 
     def workgroup_id(self, count: int, dimension: int = 0) -> Index:
@@ -183,6 +194,10 @@ class Builder(IndexMath):
             )
         return self.widen(Value(raw), buffer.dtype)
 
+    def takes_vectors(self, buffer: Buffer) -> bool:
+        """Whether `load` can read several neighbours from it."""
+        return True
+
     def load_index(self, buffer: Buffer, at: Index) -> Index:
         """From int32 that is not negative."""
         number = memref.load(buffer.memref, [self.address(at)])
@@ -264,9 +279,24 @@ class Builder(IndexMath):
         return self._floats(math.exp, value)
 
     def to_float(self, index: Index) -> Value:
-        word, value = ir.IntegerType.get_signless(32), self.value(index)
-        narrow = value if value.type == word else arith.index_cast(word, value)
-        return Value(arith.sitofp(self.f32, narrow))
+        return Value(
+            arith.sitofp(self.f32, self.to_integer(index, ir.IntegerType.get_signless(32)))
+        )
+
+    def to_integer(self, index: Index, kind: ir.Type) -> Value:
+        value = self.value(index)
+        if value.type == kind:
+            return Value(value)
+        return Value(
+            (arith.index_cast if isinstance(value.type, ir.IndexType) else arith.extsi)(kind, value)
+        )
+
+    def from_integer(self, value: ir.Value, count: int) -> Index:
+        """One that is known to lie from 0 to below `count`."""
+        if value.type != self.index_type:
+            wide = isinstance(self.index_type, ir.IndexType)
+            value = (arith.index_cast if wide else arith.trunci)(self.index_type, value)
+        return self.variable(value, 0, count - 1)
 
     def below(self, a: Value, b: Value) -> Value:
         return self._floats(partial(arith.cmpf, arith.CmpFPredicate.OLT), a, b)

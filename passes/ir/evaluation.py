@@ -65,6 +65,16 @@ def unrounded(term: Term) -> Term:
     return term.args[0] if rounds else term
 
 
+def as_stored(terms: Sequence[Term]) -> list[Term]:
+    """For a kernel on flat memory, where bools are bytes."""
+    new: dict[Term, Term] = {}
+    for t in walk(terms):
+        flag = t.op in ("operand", "fetch") and t.dtype == "bool"
+        made = Term(t.op, "uint8" if flag else t.dtype, map(new.__getitem__, t.args), t.number)
+        new[t] = made.to(t.dtype)
+    return [new[t].to("uint8") if t.dtype == "bool" else unrounded(new[t]) for t in terms]
+
+
 def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
     op, kind = term.op, _register(computed_in(term.dtype), lanes)
     if op == "constant":

@@ -25,6 +25,10 @@ class Export:
         return str(self.declaration.attributes["sym_name"].value)
 
     @property
+    def executable(self) -> str:
+        return str(self.declaration.parent.parent.attributes["sym_name"].value)
+
+    @property
     def local_memory_bytes(self) -> int:
         attributes = self.declaration.attributes
         return int(attributes[_LOCAL_MEMORY].value) if _LOCAL_MEMORY in attributes else 0

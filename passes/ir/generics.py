@@ -1,4 +1,4 @@
-"""Terms over whole tensors, as linalg ops that IREE fuses and compiles."""
+"""Terms over whole tensors as linalg ops, for a comparison with IREE's own kernels."""
 
 from collections.abc import Sequence
 
@@ -7,46 +7,17 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.evaluation import evaluate, unrounded
-from stridewise.passes.ir.terms import Term, computed_in, operand, walk
+from stridewise.passes.ir.terms import Term, computed_in, walk
 
 
-class Operands:
-    """Numbers the tensors that some terms read."""
-
-    def __init__(self) -> None:
-        self.values: list[ir.Value] = []
-
-    def read(self, value: ir.Value) -> Term:
-        """The element at the same position, with broadcasting."""
-        if value not in self.values:
-            self.values.append(value)
-        return operand(self.values.index(value), torch_ir.dtype_of(value))
-
-    def fetch(self, value: ir.Value, coordinates: Sequence[Term]) -> Term:
-        """The element at these coordinates, which have to exist."""
-        element = self.read(value)
-        return Term("fetch", element.dtype, coordinates, element.number)
-
-    def tabulate(
-        self, term: Term, shape: Sequence[int], so_far: ir.Value | None = None
-    ) -> ir.Value:
-        """A tensor of this shape. With `so_far`, the operand after the last is its running value.
-
-        That has the same rank, and is folded along its axes of size 1.
-        """
-        kind = torch_ir.tensor_type(shape, term.dtype)
-        if 0 in shape:
-            return torch_ir.from_builtin(
-                tensor.empty(list(shape), torch_ir.element_type(term.dtype)), kind
-            )
-        return _generic(self.values, term, tuple(shape), so_far)
-
-
-def _generic(
-    values: Sequence[ir.Value], term: Term, shape: tuple[int, ...], so_far: ir.Value | None
+def generic(
+    values: Sequence[ir.Value], term: Term, shape: Sequence[int], so_far: ir.Value | None = None
 ) -> ir.Value:
+    """A tensor of this shape. With `so_far`, the operand after the last is its running value.
+
+    That has the same rank, and is folded along its axes of size 1.
+    """
     steps, element = walk([term]), torch_ir.element_type(term.dtype)
-    fetched = {t.number: torch_ir.to_builtin(values[t.number]) for t in steps if t.op == "fetch"}
     places = [t.number for t in steps if t.op == "operand" and t.number < len(values)]
     # IREE fuses a broadcast only if its axes of size 1 are left out.
     inputs, maps = [], []
@@ -62,17 +33,9 @@ def _generic(
 
     def body(*items: ir.Value) -> ir.Value:
         def special(step: Term, *args: ir.Value) -> ir.Value | None:
-            if step.op == "position":
-                return arith.index_cast(
-                    torch_ir.element_type(step.dtype), linalg.IndexOp(step.number).result
-                )
-            if step.op == "fetch":
-                indices = [arith.index_cast(ir.IndexType.get(), arg) for arg in args]
-                item = tensor.extract(fetched[step.number], indices)
-            elif step.op == "operand":
-                item = items[[*places, len(values)].index(step.number)]
-            else:
+            if step.op != "operand":
                 return None
+            item = items[[*places, len(values)].index(step.number)]
             return (
                 item
                 if computed_in(step.dtype) == step.dtype

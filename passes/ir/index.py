@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from stridewise.sizes import Size, Symbol, ends, is_fixed
+
 # The range of a size that is known only at run time.
 UNBOUNDED = 2**62
 
@@ -27,7 +29,8 @@ class Variable:
 class Affine:
     """A sum of scaled variables and a constant.
 
-    The constant is added last, so that it folds into the addressing mode of a load.
+    The constant is added last, so that it folds into the addressing mode of a load. It, and each
+    scale, may be a `Size`.
     """
 
     math: IndexMath
@@ -35,7 +38,7 @@ class Affine:
     constant: int
 
     def __add__(self, other: Index) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Affine):
             return Affine(self.math, self.terms, self.constant + other)
         scales = dict(self.terms)
         for variable, scale in other.terms:
@@ -46,7 +49,9 @@ class Affine:
 
     __radd__ = __add__
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: Index) -> Index:
+        if isinstance(factor, Affine):
+            return self.math.times(self, factor)
         terms = tuple((variable, scale * factor) for variable, scale in self.terms)
         return Affine(self.math, terms, self.constant * factor) if factor else 0
 
@@ -61,21 +66,26 @@ class Affine:
     def __rsub__(self, other: int) -> Index:
         return -self + other
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Index) -> Index:
         """For values that are not negative, as is `%`."""
-        low, high = bounds(self)
-        if all(scale % divisor == 0 for _, scale in self.terms):
+        if not isinstance(divisor, Affine) and self._steps_by(divisor):
             terms = tuple((variable, scale // divisor) for variable, scale in self.terms)
             return Affine(self.math, terms, self.constant // divisor)
-        return self.math.apply(arith.divui, self, divisor, max(low, 0) // divisor, high // divisor)
+        return self.math.quotient(self, divisor)
+
+    def __rfloordiv__(self, dividend: int) -> Index:
+        return self.math.quotient(dividend, self)
 
     def __mod__(self, divisor: int) -> Index:
-        low, high = bounds(self)
-        if all(scale % divisor == 0 for _, scale in self.terms):
+        if self._steps_by(divisor):
             return self.constant % divisor
-        if low >= 0 and high < divisor:
-            return self
-        return self.math.apply(arith.remui, self, divisor, 0, divisor - 1)
+        low, high = bounds(self)
+        inside = low >= 0 and high < bounds(divisor)[0]
+        return self if inside else self.math.remainder(self, divisor)
+
+    def _steps_by(self, divisor: int) -> bool:
+        whole = all(scale % divisor == 0 for _, scale in self.terms)
+        return whole and (is_fixed(divisor) or not self.constant)
 
 
 Index: TypeAlias = int | Affine
@@ -84,14 +94,23 @@ Condition: TypeAlias = bool | ir.Value
 
 
 def bounds(index: Index) -> tuple[int, int]:
-    if isinstance(index, int):
-        return index, index
-    ends = [sorted((v.low * scale, v.high * scale)) for v, scale in index.terms]
-    return index.constant + sum(e[0] for e in ends), index.constant + sum(e[1] for e in ends)
+    if not isinstance(index, Affine):
+        return ends(index)
+    low, high = ends(index.constant)
+    for variable, scale in index.terms:
+        corners = [end * n for end in (variable.low, variable.high) for n in ends(scale)]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+def fixed_part(index: Index) -> int:
+    """What can be written into an instruction."""
+    constant = index.constant if isinstance(index, Affine) else index
+    return constant if is_fixed(constant) else 0
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    return (dividend + divisor - 1) // divisor if dividend != divisor or not divisor else 1
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -115,7 +134,8 @@ def spread(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
 class IndexMath:
     """Emits index operations, each once in the innermost region that needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Mapping[Symbol, ir.Value] | None = None) -> None:
+        self._symbols = symbols or {}
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self.index_type = ir.IndexType.get()
 
@@ -133,13 +153,14 @@ class IndexMath:
         return self._scopes[-1].setdefault(key, emit())
 
     def variable(self, value: ir.Value, low: int, high: int) -> Index:
+        low, high = ends(low)[0], ends(high)[1]
         return low if low == high else Affine(self, ((Variable(value, low, high), 1),), 0)
 
-    def from_index(self, value: ir.Value, count: int) -> Index:
-        """A value of MLIR's index type, which may be wider than ours, below `count`."""
+    def from_index(self, value: ir.Value, count: int, low: int = 0) -> Index:
+        """A value below `count`, whose type may be wider or narrower than ours."""
         narrow = value.type != self.index_type
         return self.variable(
-            arith.index_castui(self.index_type, value) if narrow else value, 0, count - 1
+            arith.index_castui(self.index_type, value) if narrow else value, low, count - 1
         )
 
     def address(self, index: Index) -> ir.Value:
@@ -147,15 +168,21 @@ class IndexMath:
         wide = ir.IndexType.get()
         if self.index_type == wide:
             return self.value(index)
-        constant = index if isinstance(index, int) else index.constant
+        constant = fixed_part(index)
         rest = index - constant
         base = self.once(("wide", _key(rest)), lambda: arith.index_cast(wide, self.value(rest)))
         return arith.addi(base, arith.constant(wide, constant)) if constant else base
 
     def value(self, index: Index) -> ir.Value:
+        if isinstance(index, Size):
+            return self.once(index, lambda: self.value(index.computed(self._symbol, self.max)))
         if isinstance(index, int):
             return self.once(("index", index), lambda: arith.constant(self.index_type, index))
         return self.once(_key(index), lambda: self._materialize(index))
+
+    def _symbol(self, symbol: Symbol) -> Index:
+        given = self._symbols[symbol]
+        return self.once(symbol, lambda: self.from_index(given, symbol.high + 1, symbol.low))  # type: ignore[no-any-return]
 
     def _materialize(self, index: Affine) -> ir.Value:
         *outer, (variable, scale) = index.terms
@@ -175,18 +202,18 @@ class IndexMath:
         return result
 
     def times(self, a: Index, b: Index) -> Index:
-        if isinstance(a, int):
-            return b * a
-        if isinstance(b, int):
+        if not (isinstance(a, Affine) and isinstance(b, Affine)):
             return a * b
-        return self.apply(arith.muli, a, b, -UNBOUNDED, UNBOUNDED)
+        corners = [x * y for x in bounds(a) for y in bounds(b)]
+        return self.apply(arith.muli, a, b, min(corners), max(corners))
 
     def quotient(self, a: Index, b: Index) -> Index:
         """For values that are not negative, as is `remainder`."""
-        return self.apply(arith.divui, a, b, 0, UNBOUNDED)
+        (low, high), (fewest, most) = bounds(a), bounds(b)
+        return self.apply(arith.divui, a, b, max(low, 0) // max(most, 1), high // max(fewest, 1))
 
     def remainder(self, a: Index, b: Index) -> Index:
-        return self.apply(arith.remui, a, b, 0, UNBOUNDED)
+        return self.apply(arith.remui, a, b, 0, bounds(b)[1] - 1)
 
     def min(self, a: Index, b: Index) -> Index:
         return self._extreme(arith.minsi, min, a, b)
@@ -231,8 +258,8 @@ class IndexMath:
         if isinstance(condition, bool):
             return a if condition else b
         chosen = arith.select(condition, self.value(a), self.value(b))
-        ends = (*bounds(a), *bounds(b))
-        return self.variable(chosen, min(ends), max(ends))
+        both = (*bounds(a), *bounds(b))
+        return self.variable(chosen, min(both), max(both))
 
     def lookup(self, table: Sequence[int], position: Index) -> Index:
         """`table[position]`, as arithmetic."""
@@ -247,7 +274,7 @@ class IndexMath:
 
 
 def _key(index: Index) -> Hashable:
-    return index if isinstance(index, int) else (index.terms, index.constant)
+    return (index.terms, index.constant) if isinstance(index, Affine) else index
 
 
 def _combine(op: Any, neutral: bool, conditions: Sequence[Condition]) -> Condition:
@@ -258,3 +285,8 @@ def _combine(op: Any, neutral: bool, conditions: Sequence[Condition]) -> Conditi
         elif condition != neutral:
             return condition
     return result
+
+
+def share_of(taker: Index, takers: int, items: int) -> tuple[Index, Index]:
+    """The first of a contiguous and nearly equal part of the items, and the one beyond its last."""
+    return taker * items // takers, (taker + 1) * items // takers

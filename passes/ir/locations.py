@@ -32,3 +32,8 @@ def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
     """The module path and the `file:line` that `label_nodes` recorded, where it did."""
     found = _LOCATION.search(str(location))
     return (found[1] or None, f"{found[2]}:{found[3]}") if found else (None, None)
+
+
+def place_of(name: str, location: ir.Location) -> str:
+    """An op, for a message."""
+    return " at ".join(filter(None, (name, origin_of(location)[1])))

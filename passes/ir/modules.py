@@ -1,16 +1,24 @@
 """Whole modules: reading, writing and walking them, and the attributes of their ops."""
 
 import io
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from iree.compiler import ir
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import ENTRY_POINT, Check
-from stridewise.serialization import from_json
+from stridewise.passes.artifact import ENTRY_POINT, Check, Need
+from stridewise.serialization import from_json, to_json
+from stridewise.sizes import Size, read_size
 
-WRAPPED, CHECKS = "graph", "stridewise.checks"
+WRAPPED, CHECKS, _NEEDS = "graph", "stridewise.checks", "stridewise.needs"
+
+# The bindings try to import a module for the dialect of each op and type that they hand out, and
+# remember only success. Failing for these took two thirds of the time of our passes.
+for _dialect in "torch", "torch_c":
+    sys.modules.setdefault(_name := f"iree.compiler.dialects.{_dialect}", ModuleType(_name))
 
 
 def parse_module(source: str | bytes, origin: str = "the program") -> ir.Module:
@@ -61,6 +69,18 @@ def checks_in(module: ir.Operation) -> tuple[Check, ...]:
     return from_json(tuple[Check, ...], found)
 
 
+def needs_in(module: ir.Operation) -> tuple[Need, ...]:
+    found = from_attribute(module.attributes[_NEEDS]) if _NEEDS in module.attributes else ()
+    return from_json(tuple[Need, ...], to_json(found))
+
+
+def add_needs(module: ir.Operation, needs: Iterable[Need]) -> None:
+    if new := [need for need in needs if not need.always_holds]:
+        module.attributes[_NEEDS] = to_attribute(
+            to_json([*dict.fromkeys((*needs_in(module), *new))])
+        )
+
+
 def declare_entry(arguments: Sequence[ir.Type], results: Sequence[ir.Type]) -> ir.Block:
     """The function that the runtime calls. IREE puts no wrapper around it."""
     attributes = {
@@ -79,11 +99,13 @@ def region_of_new(
 
 
 def to_attribute(value: Any) -> ir.Attribute:
-    """From numbers and strings, and tuples, lists and dicts of them."""
+    """From numbers, sizes and strings, and tuples, lists and dicts of them."""
+    if isinstance(value, Size):
+        value = to_json(value)
     if isinstance(value, dict):
         return ir.DictAttr.get({k: to_attribute(v) for k, v in value.items() if v is not None})
     if isinstance(value, tuple | list):
-        if value and isinstance(value[0], int):
+        if value and all(isinstance(item, int) for item in value):
             return ir.DenseI64ArrayAttr.get(list(value))
         return ir.ArrayAttr.get(list(map(to_attribute, value)))
     if type(value) is int:
@@ -94,7 +116,8 @@ def to_attribute(value: Any) -> ir.Attribute:
 
 def from_attribute(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.DictAttr):
-        return {entry.name: from_attribute(entry.attr) for entry in attribute}
+        entries = {entry.name: from_attribute(entry.attr) for entry in attribute}
+        return read_size(entries["size"]) if [*entries] == ["size"] else entries
     if isinstance(attribute, ir.ArrayAttr):
         return tuple(map(from_attribute, attribute))
     return tuple(attribute) if isinstance(attribute, ir.DenseI64ArrayAttr) else attribute.value

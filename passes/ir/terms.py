@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.targets import HALVES
+from stridewise.sizes import Size, example, read_size
 
 FLOATS = ("float32", "float64", *HALVES)
 Like: TypeAlias = "Term | float"
@@ -80,6 +81,10 @@ class Term:
     def __repr__(self) -> str:
         return to_text([self])
 
+    def with_each_size(self, change: Callable[[Size], int]) -> Term:
+        sizes = (term for term in walk([self]) if term.op == "size")
+        return substituted([self], {t: constant(change(t.number), t.dtype) for t in sizes})[0]
+
     @property
     def is_float(self) -> bool:
         return self.dtype in FLOATS
@@ -116,8 +121,12 @@ def computed_in(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
-def constant(number: float, dtype: str) -> Term:
-    """Integers wrap, as torch's do."""
+def constant(number: Like, dtype: str) -> Term:
+    """Integers wrap, as torch's do. A size is a constant for the length of a call."""
+    if isinstance(number, Size):
+        number = Term("size", index_type(number), number=number)
+    if isinstance(number, Term):
+        return number.to(dtype)
     if dtype == "bool":
         return Term("constant", dtype, number=int(bool(number)))
     if dtype in HALVES:
@@ -182,21 +191,26 @@ def substituted(terms: Sequence[Term], changes: Mapping[Term, Term]) -> tuple[Te
 def to_text(terms: Sequence[Term]) -> str:
     """Steps such as `add float32 null 0 1`, which name earlier ones by number, then the results."""
     place = {term: str(number) for number, term in enumerate(walk(terms))}
-    steps = ([t.op, t.dtype, json.dumps(t.number), *map(place.__getitem__, t.args)] for t in place)
+    steps = ([t.op, t.dtype, _spelled(t.number), *map(place.__getitem__, t.args)] for t in place)
     return "; ".join(map(" ".join, [*steps, [place[term] for term in terms]]))
+
+
+def _spelled(number: object) -> str:
+    return repr(number) if isinstance(number, Size) else json.dumps(number)
 
 
 def from_text(text: str) -> tuple[Term, ...]:
     *steps, results = map(str.split, text.split(";"))
     terms: list[Term] = []
     for op, dtype, number, *args in steps:
-        terms.append(Term(op, dtype, (terms[int(arg)] for arg in args), json.loads(number)))
+        read = read_size if op == "size" else json.loads
+        terms.append(Term(op, dtype, (terms[int(arg)] for arg in args), read(number)))
     return tuple(terms[int(number)] for number in results)
 
 
 def index_type(size: int) -> str:
-    """Not every GPU has 64 bits."""
-    return "int32" if size < 2**31 else "int64"
+    """Not every GPU has 64 bits. A call is refused whose tensors outgrow the example's type."""
+    return "int32" if example(size) < 2**31 else "int64"
 
 
 def clamped_index(index: Term, size: int, wraps: bool) -> Term:

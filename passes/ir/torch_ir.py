@@ -1,14 +1,19 @@
 """Reading and writing the torch dialect, which has no Python bindings."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
+from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import children, descendants, to_attribute
+from stridewise.passes.ir.terms import from_text
 from stridewise.passes.signatures.permutation import Permutation
+from stridewise.sizes import NotFixedError, Size, is_fixed, read_size
 
 ELEMENT_TYPES = {
     "bool": "i1",
@@ -23,6 +28,11 @@ ELEMENT_TYPES = {
     "float64": "f64",
 }
 LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
+# Each takes a string: a key in the program's weights, a `Size`, and a float's term in sizes.
+WEIGHT, SIZE, FLOAT = "stridewise.weight", "stridewise.size", "stridewise.float"
+FROZEN = LITERAL, WEIGHT
+# Types have `?` for a size that changes. This spells out an op's results or a function's arguments.
+SHAPES = "stridewise.shapes"
 
 GENERATED_TYPES = ("float32", "float16", "bfloat16")
 # torch's own numbers for those types.
@@ -37,13 +47,74 @@ _ALIASES = (
     "aten.expand",
 )
 _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
-_STATIC_TENSOR = re.compile(r"!torch\.vtensor<\[([\d,]*)\],(\w+)>")
+_TENSOR = re.compile(r"!torch\.vtensor<\[([\d,?]*)\],(\w+)>")
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def in_mlir(self) -> ir.Type:
+        sizes = ",".join(str(size) if is_fixed(size) else "?" for size in self.shape)
+        return ir.Type.parse(f"!torch.vtensor<[{sizes}],{ELEMENT_TYPES[self.dtype]}>")
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: str, shape: str | None = None) -> TensorType | None:
+    if not (found := _TENSOR.fullmatch(text)) or found[2] not in _DTYPES:
+        return None
+    sizes = shape.split() if shape else found[1].replace(",", " ").split()
+    return None if "?" in sizes else TensorType(tuple(map(read_size, sizes)), _DTYPES[found[2]])
+
+
+def _type_if_known(value: ir.Value) -> TensorType | None:
+    if "?" not in (text := str(value.type)):
+        return _parsed(text)
+    if isinstance(value.owner, ir.Block):
+        op, number = value.owner.owner, ir.BlockArgument(value).arg_number
+    else:
+        op, number = value.owner, ir.OpResult(value).result_number
+    return _parsed(text, op.attributes[SHAPES][number].value) if SHAPES in op.attributes else None
+
+
+def type_of(value: ir.Value) -> TensorType:
+    found = _type_if_known(value)
+    assert found, value.type
+    return found
 
 
 def is_tensor(value: ir.Value) -> bool:
     """Whether this is a tensor of a known shape and of a type that we handle."""
-    found = _STATIC_TENSOR.fullmatch(str(value.type))
-    return found is not None and found[2] in _DTYPES
+    return _type_if_known(value) is not None
+
+
+def same_type(a: ir.Value, b: ir.Value) -> bool:
+    return bool(a.type == b.type) and _type_if_known(a) == _type_if_known(b)
+
+
+def set_types(op: ir.Operation, values: Sequence[ir.Value], kinds: Sequence[object]) -> None:
+    """Of all the results of `op`, or all its arguments. What is no `TensorType` stays."""
+    shapes = [kind.shape if isinstance(kind, TensorType) else () for kind in kinds]
+    for value, kind in zip(values, kinds):
+        if isinstance(kind, TensorType):
+            value.set_type(kind.in_mlir)
+    if not all(is_fixed(*shape) for shape in shapes):
+        op.attributes[SHAPES] = to_attribute([" ".join(map(repr, shape)) for shape in shapes])
+
+
+def create(
+    name: str,
+    kinds: Sequence[TensorType | ir.Type],
+    operands: Sequence[ir.Value],
+    attributes: dict[str, ir.Attribute] | None = None,
+) -> list[ir.Value]:
+    """Emits any op, and gives its results."""
+    types = [kind.in_mlir if isinstance(kind, TensorType) else kind for kind in kinds]
+    op = ir.Operation.create(name, types, list(operands), attributes)
+    if any(isinstance(kind, TensorType) and not is_fixed(*kind.shape) for kind in kinds):
+        set_types(op, op.results, kinds)
+    return list(op.results)
 
 
 def holds_floats(value: ir.Value) -> bool:
@@ -52,24 +123,18 @@ def holds_floats(value: ir.Value) -> bool:
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
-    return tuple(int(size) for size in _parts(value)[1].split(",") if size)
+    return type_of(value).shape
 
 
 def dtype_of(value: ir.Value) -> str:
-    return _DTYPES[_parts(value)[2]]
+    return type_of(value).dtype
 
 
-def _parts(value: ir.Value) -> re.Match[str]:
-    found = _STATIC_TENSOR.fullmatch(str(value.type))
-    assert found, value.type
-    return found
+def tensor_type(shape: Sequence[int], dtype: str) -> TensorType:
+    return TensorType(tuple(shape), dtype)
 
 
-def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    return ir.Type.parse(f"!torch.vtensor<[{','.join(map(str, shape))}],{ELEMENT_TYPES[dtype]}>")
-
-
-def with_shape(value: ir.Value, shape: Sequence[int]) -> ir.Type:
+def with_shape(value: ir.Value, shape: Sequence[int]) -> TensorType:
     return tensor_type(shape, dtype_of(value))
 
 
@@ -78,7 +143,25 @@ def element_type(dtype: str) -> ir.Type:
 
 
 def builtin_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), element_type(dtype))
+    sizes = [size if is_fixed(size) else ir.ShapedType.get_dynamic_size() for size in shape]
+    return ir.RankedTensorType.get(sizes, element_type(dtype))
+
+
+def builtin_size(size: int, kind: ir.Type | None = None) -> ir.Value:
+    """Only our own linker reads one that changes."""
+    kind = kind or ir.IndexType.get()
+    if is_fixed(size):
+        return arith.constant(kind, size)
+    return create("builtin.unrealized_conversion_cast", [kind], [constant(size)])[0]
+
+
+def changing_sizes(shape: Sequence[int]) -> list[ir.Value]:
+    return [builtin_size(size) for size in shape if not is_fixed(size)]
+
+
+def unwritten(kind: TensorType) -> ir.Value:
+    (empty,) = create("tensor.empty", [builtin_type(*kind)], changing_sizes(kind.shape))
+    return from_builtin(empty, kind)
 
 
 def functions(module: ir.Operation) -> list[ir.Operation]:
@@ -102,7 +185,8 @@ def update_function_type(function: ir.Operation) -> None:
 
 def find(module: ir.Operation, *names: str) -> list[ir.Operation]:
     """The ops with one of these names, in program order."""
-    return [op for op in operations(module) if name_of(op) in names]
+    wanted = set(names)
+    return [op for op in operations(module) if name_of(op) in wanted]
 
 
 def operations(module: ir.Operation) -> list[ir.Operation]:
@@ -111,16 +195,16 @@ def operations(module: ir.Operation) -> list[ir.Operation]:
 
 def name_of(op: ir.Operation) -> str:
     """A short name: `aten.relu`, or the name inside a `torch.operator`."""
-    name = op.attributes["name"].value if op.name == "torch.operator" else op.name
+    if (name := op.name) == "torch.operator":
+        name = op.attributes["name"].value
     return str(name).removeprefix("torch.")
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     """The op that makes this value, if it has one of these names."""
-    if isinstance(value.owner, ir.Block):
+    if isinstance(owner := value.owner, ir.Block):
         return None
-    op = value.owner.operation
-    return op if name_of(op) in names else None
+    return op if name_of(op := owner.operation) in names else None
 
 
 def only_user(value: ir.Value, *names: str) -> ir.Operation | None:
@@ -134,24 +218,31 @@ class NotConstantError(Exception):
 
 
 def constant_of(value: ir.Value) -> Any:
-    """The Python value of a constant scalar, string, None or list."""
-    if op := producer(value, LIST):
-        return [constant_of(item) for item in op.operands]
-    if op := producer(value, "constant.int", "constant.float", "constant.bool", "constant.str"):
+    """The Python value of a constant scalar, size, string, None or list."""
+    if isinstance(owner := value.owner, ir.Block):
+        raise NotConstantError
+    name = name_of(op := owner.operation)
+    if name in ("constant.int", "constant.float", "constant.bool", "constant.str"):
         return op.attributes["value"].value
-    if op := producer(value, "aten.Int.bool"):
-        return constant_of(op.operands[0])
-    if producer(value, "constant.none", "constant.device"):
+    if name == LIST:
+        return [constant_of(item) for item in op.operands]
+    if name in ("aten.Int.bool", SIZE):
+        inner = constant_of(op.operands[0])
+        return read_size(inner) if name == SIZE else inner
+    if name in ("constant.none", "constant.device"):
         return None
     raise NotConstantError
 
 
 def tensor_or_constant(value: ir.Value) -> Any:
-    """The same for each item of a list. A number that the importer wrapped is a number again."""
-    if op := producer(value, LIST):
-        return list(map(tensor_or_constant, op.operands))
-    if op := producer(value, "prim.NumToTensor.Scalar", "derefine"):
-        return tensor_or_constant(op.operands[0])
+    """The same for each item of a list. A number that the importer wrapped is a number again.
+
+    A float that follows from sizes is a term.
+    """
+    if op := producer(value, LIST, FLOAT, "prim.NumToTensor.Scalar", "derefine"):
+        inner = list(map(tensor_or_constant, op.operands))
+        name = name_of(op)
+        return inner if name == LIST else from_text(*inner)[0] if name == FLOAT else inner[0]
     return value if is_tensor(value) else constant_of(value)
 
 
@@ -163,16 +254,20 @@ def constant(value: Any) -> ir.Value:
     """Emit a scalar, a string, None or a list of integers."""
     if isinstance(value, list | tuple):
         return emit(LIST, ir.Type.parse("!torch.list<int>"), *value)
+    if isinstance(value, Size):
+        return emit("operator", ir.Type.parse("!torch.int"), repr(value), name=to_attribute(SIZE))
     if value is None:
         return emit("constant.none", ir.Type.parse("!torch.none"))
     kind = type(value).__name__
     return emit(f"constant.{kind}", ir.Type.parse(f"!torch.{kind}"), value=to_attribute(value))
 
 
-def emit(name: str, result: ir.Type, /, *operands: Any, **attributes: ir.Attribute) -> ir.Value:
+def emit(
+    name: str, result: TensorType | ir.Type, /, *operands: Any, **attributes: ir.Attribute
+) -> ir.Value:
     """Emit a torch op with one result. Python operands become constants."""
     values = [item if isinstance(item, ir.Value) else constant(item) for item in operands]
-    return ir.Operation.create(f"torch.{name}", [result], values, attributes).result
+    return create(f"torch.{name}", [result], values, attributes)[0]
 
 
 def permute(value: ir.Value, order: Permutation) -> ir.Value:
@@ -201,7 +296,7 @@ def convert(value: ir.Value, dtype: str) -> ir.Value:
 
 
 def zeros(like: ir.Value, of_same_dtype: ir.Value) -> ir.Value:
-    return emit("aten.new_zeros", like.type, of_same_dtype, shape_of(like), *[None] * 4)
+    return emit("aten.new_zeros", type_of(like), of_same_dtype, shape_of(like), *[None] * 4)
 
 
 def reordering(op: ir.Operation) -> Permutation | None:
@@ -211,7 +306,7 @@ def reordering(op: ir.Operation) -> Permutation | None:
         return None
     if not (is_tensor(op.operands[0]) and is_tensor(op.result) and shape_of(op.result)):
         return None
-    if name in _ALIASES and op.operands[0].type != op.result.type:
+    if name in _ALIASES and not same_type(op.operands[0], op.result):
         return None
     axes = list(range(len(shape_of(op.result))))
     try:
@@ -234,9 +329,10 @@ def pad_sides(pad: ir.Operation) -> list[tuple[int, int]]:
 
 def is_frozen(value: ir.Value) -> bool:
     """Whether this is a weight, or a rearrangement of one."""
-    while op := producer(value, "aten.view", "aten.permute", "aten.expand", "aten.unsqueeze"):
+    moves = "aten.view", "aten.permute", "aten.expand", "aten.unsqueeze", "stridewise.map"
+    while (op := producer(value, *moves)) and sum(map(is_tensor, op.operands)) == 1:
         value = op.operands[0]
-    return producer(value, LITERAL) is not None
+    return producer(value, *FROZEN) is not None
 
 
 def to_builtin(value: ir.Value) -> ir.Value:
@@ -244,15 +340,19 @@ def to_builtin(value: ir.Value) -> ir.Value:
     return ir.Operation.create("torch_c.to_builtin_tensor", [result], [value]).result
 
 
-def from_builtin(value: ir.Value, result: ir.Type) -> ir.Value:
-    return ir.Operation.create("torch_c.from_builtin_tensor", [result], [value]).result
+def from_builtin(value: ir.Value, result: TensorType) -> ir.Value:
+    return create("torch_c.from_builtin_tensor", [result], [value])[0]
 
 
 @contextmanager
 def before(op: ir.Operation, location: ir.Location | None = None) -> Iterator[None]:
     """New ops go in front of `op`, and inherit its source line."""
     with ir.InsertionPoint(op), location or op.location:
-        yield
+        try:
+            yield
+        except NotFixedError as error:
+            subject = place_of(name_of(op), op.location)
+            raise NotFixedError(f"{subject} cannot take sizes that change: {error}") from None
 
 
 def replace(op: ir.Operation, value: ir.Value) -> None:
@@ -264,14 +364,19 @@ def erase_dead_ops(module: ir.Operation) -> None:
     """Exported graphs are functional, so a torch op whose results go unused does nothing."""
     for op in reversed(operations(module)):
         unused = len(op.results) > 0 and not any(any(result.uses) for result in op.results)
-        if unused and op.name.startswith(("torch", "linalg.", "tensor.")):
+        if unused and op.name.startswith(("torch", "linalg.", "tensor.", "builtin.unrealized")):
             op.erase()
 
 
 def depending_on_arguments(module: ir.Operation) -> set[ir.Value]:
-    """IREE computes the others once, when the program loads."""
+    """Or on their sizes. The others are computed once, when the program loads."""
     found = {value for function in functions(module) for value in body_of(function).arguments}
     for op in operations(module):
-        if any(value in found for inner in (op, *descendants(op)) for value in inner.operands):
+        inside = (op, *descendants(op)) if len(op.regions) else (op,)
+        if (
+            name_of(op) in (SIZE, FLOAT)
+            or SHAPES in op.attributes
+            or any(value in found for inner in inside for value in inner.operands)
+        ):
             found.update(op.results)
     return found

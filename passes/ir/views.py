@@ -64,7 +64,7 @@ class Op:
 
     def replace_with(self, other: Op) -> None:
         """Its readers read `other`, but for those that `new` added."""
-        if other.value.type != self.value.type:
+        if not torch_ir.same_type(other.value, self.value):
             raise InvalidValueError(f"{self} cannot be replaced with {other}")
         self.value.replace_all_uses_except(other.value, self._added)
 

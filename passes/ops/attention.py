@@ -9,10 +9,11 @@ from iree.compiler import ir
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.ir.modules import from_attribute, to_attribute
-from stridewise.passes.ir.torch_ir import dtype_of, shape_of
+from stridewise.passes.ir.torch_ir import create, dtype_of, shape_of, type_of
 from stridewise.passes.ops.base import KernelOp
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import dimensions, is_fixed
 
 MOST_GRADIENT_DEPTH = 128
 # The order in memory of the gradients that torch's ops return, and of most models' heads.
@@ -57,8 +58,9 @@ class AttentionProblem:
         """A launch with a product for each of `depths`. Hidden scores are not among its least."""
         heads, sizes = math.prod(self.batch), self.sizes
         each, pairs = 2 * heads * sum(sizes[axis] for axis in depths), sizes["q"] * sizes["k"]
-        seen = sum(min(n + 1, sizes["k"]) for n in range(sizes["q"])) if self.causal else None
-        name += f"_{heads}x{sizes['q']}x{sizes['k']}x{sizes['d']}"
+        counted = self.causal and is_fixed(pairs)
+        seen = sum(min(n + 1, sizes["k"]) for n in range(sizes["q"])) if counted else None
+        name += f"_{dimensions((heads, sizes['q'], sizes['k'], sizes['d']))}"
         facts = {"flops": each * pairs, "least_flops": seen and each * seen, "written": written}
         return Dispatch.over(name, "compute", specs, **facts)
 
@@ -119,8 +121,8 @@ class AttentionGradientsOp(KernelOp):
 
     def emit_all(self) -> list[ir.Value]:
         facts = {name: to_attribute(getattr(self, name)) for name in ("name", *self._settings())}
-        kinds = [value.type for value in self.operands[:3]]
-        return list(ir.Operation.create("torch.operator", kinds, self.operands, facts).results)
+        kinds = list(map(type_of, self.operands[:3]))
+        return create("torch.operator", kinds, self.operands, facts)
 
     def problem(self) -> AttentionGradients:
         orders = dict.fromkeys(("query", "key", "value", "gradient", "shift"), TOKENS_FIRST)

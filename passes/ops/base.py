@@ -88,10 +88,3 @@ class KernelOp(ABC):
 
 def read_kernel_op(op: ir.Operation) -> KernelOp:
     return KERNEL_OPS[torch_ir.name_of(op)].read(op)
-
-
-def is_stored(value: ir.Value) -> bool:
-    """Whether it lies in memory in any case, as an argument or the result of a kernel of ours."""
-    while op := torch_ir.producer(value, "aten.view"):
-        value = op.operands[0]
-    return isinstance(value.owner, ir.Block) or bool(torch_ir.producer(value, *KERNEL_OPS))

@@ -49,6 +49,10 @@ class Generator(ABC, Generic[P, T]):
     def default(self, problem: P) -> Any:
         return None
 
+    def generalized(self, problem: P, schedule: Any) -> Any:
+        """For a problem whose sizes change, from a schedule for its typical ones."""
+        return schedule
+
     def starts(self, problem: P) -> Sequence[Any]:
         """Schedules that differ in kind, the most promising first."""
         return ()

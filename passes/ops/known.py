@@ -25,15 +25,16 @@ REWRITTEN = _aten("""
     empty_permuted empty_strided fill.Scalar full full_like gather index.Tensor index_put
     index_select max max.dim max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices
     mean mean.dim min min.dim native_batch_norm_backward native_group_norm
-    native_group_norm_backward native_layer_norm native_layer_norm_backward prod prod.dim_int
+    native_group_norm_backward native_layer_norm native_layer_norm_backward new_zeros
+    prod prod.dim_int
     scalar_tensor scatter.reduce scatter.src scatter.value scatter.value_reduce scatter_add
     scatter_reduce.two sort sort.stable sum sum.dim_IntList topk upsample_bilinear2d.vec
     upsample_nearest2d.vec var.correction var_mean.correction
 """) | {*CASTS, "stridewise.attention_backward", "stridewise.max_pool_backward"}
-# IREE lowers these, which only move elements.
+# These only move elements. IREE lowers any that `lower-moves` does not.
 _MOVING = _aten("""
     _assert_tensor_metadata _unsafe_view alias as_strided cat clone constant_pad_nd detach diagonal
-    expand flip lift_fresh lift_fresh_copy new_zeros permute repeat reshape select.int
+    expand flip lift_fresh lift_fresh_copy permute repeat reshape select.int
     select_scatter slice.Tensor slice_scatter split_with_sizes squeeze.dim t transpose.int unfold
     unsqueeze view
 """)

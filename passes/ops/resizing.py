@@ -63,6 +63,6 @@ def _sample(problem: ResizeProblem, chosen: Sequence[Index], at: Element) -> Val
     if not problem.linear:
         return near
     far = _sample(problem, [*chosen, place // unit + 1], at)
-    share = b.mul(b.to_float(place % unit), b.constant(1 / unit))
+    share = b.mul(b.to_float(place % unit), b.div(b.constant(1), b.to_float(unit)))
     rest = b.sub(b.constant(1), share)
     return b.fma(far, b.broadcast(share, at.lanes), b.mul(near, b.broadcast(rest, at.lanes)))

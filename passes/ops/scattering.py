@@ -6,23 +6,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.evaluation import evaluate
-from stridewise.passes.ir.generics import Operands
-from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.index import Index, ceil_div, share_of
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.ir.terms import Term, constant, index_type, operand
 from stridewise.passes.ops.base import KernelOp
 from stridewise.passes.ops.folds.problem import COMBINE
 from stridewise.passes.ops.generator import Generator, T
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import dimensions, example
 
 # Mesa's software driver ends any loop after 65,535 turns.
-_MOST_TURNS = 2**15
+MOST_TURNS = 2**15
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,16 @@ class Scatter:
     def owners(self) -> int:
         return self.grid[0] * self.grid[2]
 
+    @property
+    def launches(self) -> int:
+        return ceil_div(example(self.grid[1]), MOST_TURNS)
+
     def turns(self, b: Builder, owner: Index, rows: Buffer) -> Iterator[tuple[Index, Index]]:
         """For this launch's share of an owner's updates: the number of each, and its row."""
         _, turns, inner = self.grid
-        for turn in b.loop(b.scalars[0], b.min(b.scalars[0] + _MOST_TURNS, turns)):
+        for turn in b.loop(*share_of(b.scalars[0], self.launches, turns)):
             number = (owner // inner * turns + turn) * inner + owner % inner
-            row = b.load(rows, number)
-            row = row if row.type == b.index_type else arith.index_cast(b.index_type, row)
-            yield number, b.variable(row, 0, self.base.elements // self.width - 1)
+            yield number, b.from_integer(b.load(rows, number), self.base.elements // self.width)
 
     def put(
         self,
@@ -95,9 +97,9 @@ class ScatterGenerator(Generator[Scatter, T]):
         self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
         base, *others = operands
-        name = f"scatter_{problem.rows.elements}x{problem.width}"
+        name = f"scatter_{dimensions((problem.rows.elements, problem.width))}"
         moved = problem.rows.nbytes + (2 + bool(problem.combining)) * problem.updates.nbytes
-        launches = range(0, problem.grid[1], _MOST_TURNS)
+        launches = range(problem.launches)
         dispatch = Dispatch(
             name,
             "copy",
@@ -106,10 +108,8 @@ class ScatterGenerator(Generator[Scatter, T]):
             operands=(problem.rows, problem.updates, problem.base),
         )
         kernel = Launch(problem, dispatch, self.loops(problem))
-        for first in launches:
-            (base,) = library.launch(
-                kernel, [*others, base], [arith.constant(ir.IndexType.get(), first)]
-            )
+        for number in launches:
+            (base,) = library.launch(kernel, [*others, base], [number])
         return [base]
 
 

@@ -12,6 +12,7 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.ops.base import KernelOp
 from stridewise.passes.ops.generator import Generator, T
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import dimensions
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Transposing:
         """The size and the two strides of each, in the source's order, with neighbours merged."""
         merged: list[tuple[int, int, int]] = []
         for size, read, written in (self._axis(axis) for axis in self.source.order):
-            if size > 1:
+            if size != 1:
                 joins = merged and merged[-1][2] == size * written
                 merged.append((size * (merged.pop()[0] if joins else 1), read, written))
         return merged
@@ -76,6 +77,6 @@ class TransposeGenerator(Generator[Transposing, T]):
     def lower(
         self, library: KernelLibrary, problem: Transposing, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        name = f"transpose_{'x'.join(str(size) for size, _, _ in problem.axes)}"
+        name = f"transpose_{dimensions(size for size, _, _ in problem.axes)}"
         dispatch = Dispatch.over(name, "copy", (problem.source, problem.result), flops=0)
         return library.launch(Launch(problem, dispatch, self.loops(problem)), operands)

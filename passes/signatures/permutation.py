@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Permutation:
         object.__setattr__(self, "axes", order)
 
     @classmethod
+    @functools.cache
     def identity(cls, rank: int) -> Permutation:
         """torch's contiguous order."""
         return cls(range(rank))
@@ -88,7 +90,7 @@ class Permutation:
         strides, step = [0] * len(self), 1
         for axis in reversed(self.axes):
             strides[axis] = step
-            step *= max(shape[axis], 1)
+            step *= shape[axis] or 1
         return tuple(strides)
 
     def same_layout(self, other: Permutation, shape: Sequence[int]) -> bool:

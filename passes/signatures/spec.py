@@ -1,6 +1,7 @@
 """A tensor's shape, type and layout, without torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise.passes.signatures.layout import layout_name
@@ -52,3 +53,8 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return self.elements * ELEMENT_BYTES[self.dtype]
+
+
+def dense(name: str, shape: Sequence[int], dtype: str) -> TensorSpec:
+    """One in row-major order."""
+    return TensorSpec(name, tuple(shape), dtype, tuple(range(len(shape))))

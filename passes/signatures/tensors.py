@@ -44,4 +44,11 @@ def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor
 
 def is_expanded(tensor: torch.Tensor) -> bool:
     """Whether some axis repeats one element."""
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
+    steps = zip(tensor.shape, tensor.stride())
+    return any(isinstance(stride, int) and not stride and size > 1 for size, stride in steps)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Its elements in row-major order. They are copied only if they do not lie so on the host."""
+    flat = tensor.detach().cpu().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import ENTRY_POINT, Check
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.locations import origin_of
+from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import CHECKS, checks_in, children, graph_of, to_attribute
 from stridewise.passes.ir.terms import FLOATS, Term, constant, where
 from stridewise.passes.ops.elementwise.reading import arguments_of, is_elementwise
@@ -96,4 +96,4 @@ def _is_outside(low: int, size: int, index: Term) -> Term:
 
 
 def _place(op: ir.Operation) -> str:
-    return " at ".join(filter(None, (torch_ir.name_of(op), origin_of(op.location)[1])))
+    return place_of(torch_ir.name_of(op), op.location)

@@ -13,6 +13,7 @@ from iree.compiler import ir
 from stridewise.passes.artifact import Options
 from stridewise.passes.backends.base import Backend
 from stridewise.passes.backends.registry import backend_for
+from stridewise.passes.ir.launch import Definition
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.targets import Target
 
@@ -26,6 +27,10 @@ class Compilation:
     # Gives a problem's tuned schedule, if it has one. `tunings` is what the manifest says of them.
     tuned: Callable[[Generator[Any, Any], Any], Any] = lambda generator, problem: None
     tunings: dict[str, str | None] = field(default_factory=dict)
+    # Gives the schedule of a problem that has no tuned one.
+    default: Callable[[Generator[Any, Any], Any], Any] = lambda own, problem: own.default(problem)
+    # If it is set, kernels are only declared, and this gets what defines each.
+    defer: Callable[[Definition], None] | None = None
 
     @cached_property
     def backend(self) -> Backend[Any]:

@@ -67,4 +67,4 @@ def _lasting_copy(value: ir.Value) -> ir.Value:
     loops = linalg.generic(
         [source], [tensor.empty(shape, element)], maps, ["parallel"] * len(shape)
     )
-    return torch_ir.from_builtin(loops(element_of_copy), value.type)
+    return torch_ir.from_builtin(loops(element_of_copy), torch_ir.type_of(value))

@@ -14,7 +14,8 @@ class ExternalizeBuffers(Pass):
     """Wraps the graph in an entry point that takes inputs, results and the arena as buffers.
 
     IREE's torch pipeline ignores `iree.abi.output`, so the wrapper is written out here. Tensors
-    with no elements get no buffer, because drivers refuse empty ones.
+    with no elements get no buffer, because drivers refuse empty ones. Sizes that change are left
+    to our linker, which writes an entry point with the same arguments.
     """
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
@@ -24,6 +25,8 @@ class ExternalizeBuffers(Pass):
             return
         if not (graph := graph_of(module)):
             raise CompileError(f"externalize-buffers needs a func.func named @{ENTRY_POINT}")
+        if any(torch_ir.SHAPES in op.attributes for op in (graph, *children(graph))):
+            return
         graph.attributes["sym_name"] = ir.StringAttr.get(WRAPPED)
         graph.attributes["sym_visibility"] = ir.StringAttr.get("private")
         arguments = list(torch_ir.body_of(graph).arguments)
@@ -55,7 +58,7 @@ def _load(like: ir.Value, storage: list[ir.Value]) -> ir.Value:
         tensor = hal.TensorImportOp(kind, storage.pop(0), ir.TypeAttr.get(kind), []).result
     else:
         tensor = ir.Operation.create("tensor.empty", [kind]).result
-    return torch_ir.from_builtin(tensor, like.type)
+    return torch_ir.from_builtin(tensor, torch_ir.type_of(like))
 
 
 def _store(value: ir.Value, buffer: ir.Value, arena: ir.Value) -> ir.Value:

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.products.op import ConvOp
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.sizes import example, is_fixed
 
 
 class FoldPad(Pass):
@@ -28,7 +29,7 @@ def _fold_pad(op: ir.Operation) -> ir.Operation | None:
     if pad is None or torch_ir.constant_of(pad.operands[2]) != 0:
         return None
     sides = conv.layouts[0].inverse()(torch_ir.pad_sides(pad))
-    if min(map(min, sides)) < 0 or any(sides[0] + sides[1]):
+    if not all(is_fixed(n) and n >= 0 for pair in sides for n in pair) or any(sides[0] + sides[1]):
         return None
     padding = tuple(pad + before for pad, (before, _) in zip(conv.padding, sides[2:]))
     with torch_ir.before(op):
@@ -41,16 +42,16 @@ def _fold_pad(op: ir.Operation) -> ir.Operation | None:
 def _fold_crop(op: ir.Operation) -> ir.Operation | None:
     conv = ConvOp.read(op)
     crop = torch_ir.only_user(op.result, "aten.slice.Tensor")
-    if crop is None or any(max(extra.shape[2:]) > 1 for extra in conv.problem().extras):
+    if crop is None or any(set(extra.shape[2:]) != {1} for extra in conv.problem().extras):
         return None
-    position, *bounds = map(torch_ir.constant_of, crop.operands[1:])
-    axis = conv.layouts[-1][position]
-    kept = range(conv.shape[axis])[slice(*bounds)]
-    if axis < 2 or kept.step != 1 or not kept:
+    position, start, _, step = map(torch_ir.constant_of, crop.operands[1:])
+    axis, kept = conv.layouts[-1][position], torch_ir.shape_of(crop.result)[position]
+    start = (start or 0) + conv.shape[axis] * (example(start or 0) < 0)
+    if axis < 2 or step != 1 or not kept or not is_fixed(start):
         return None
     shape, padding = list(conv.shape), list(conv.padding)
-    shape[axis] = len(kept)
-    padding[axis - 2] += kept.start
+    shape[axis] = kept
+    padding[axis - 2] += max(start, 0)
     with torch_ir.before(op):
         folded = replace(conv, shape=tuple(shape), padding=tuple(padding)).emit()
     torch_ir.replace(crop, folded)

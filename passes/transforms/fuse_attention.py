@@ -13,6 +13,7 @@ from stridewise.passes.ops.attention import AttentionOp
 from stridewise.passes.ops.elementwise.reading import CASTS
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.sizes import is_fixed
 
 # Fewer queries leave most of a vector idle. With deeper heads, the scores are the small part.
 _LEAST_QUERIES, _MOST_DEPTH = 8, 256
@@ -73,7 +74,7 @@ class _Walk:
             return False
         if trial.take("aten.expand"):
             while (op := torch_ir.producer(trial.value, "aten.slice.Tensor")) and (
-                op.operands[0].type == op.result.type
+                torch_ir.same_type(op.operands[0], op.result)
             ):
                 trial.take("aten.slice.Tensor")
             spread = torch_ir.shape_of(trial.value)
@@ -88,7 +89,7 @@ class _Walk:
             op = self.value.owner.operation
             name = torch_ir.name_of(op)
             if scalings and name in _SCALINGS and (factor := torch_ir.constant_of(op.operands[1])):
-                _require(op.operands[0].type == op.result.type)
+                _require(is_fixed(factor) and torch_ir.same_type(op.operands[0], op.result))
                 self.scale *= factor ** _SCALINGS[name]
             elif not _keeps_matrices(op):
                 return
@@ -120,7 +121,7 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
     walk.take_cast()
     if added := walk.take("aten.add.Tensor"):
         _require(torch_ir.constant_of(added.operands[2]) == 1)
-        _require(added.operands[0].type == added.result.type)
+        _require(torch_ir.same_type(added.operands[0], added.result))
         masks = [added.operands[1]]
     walk.skip(scalings=True)
     first = walk.expect("aten.bmm")
@@ -131,7 +132,8 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
     _require(all(map(torch_ir.holds_floats, tensors)))
     batch, queries = shape[:-2], shape[-2]
     depths = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
-    _require(batch and queries >= _LEAST_QUERIES and max(depths) <= _MOST_DEPTH)
+    _require(batch and is_fixed(*depths) and max(depths) <= _MOST_DEPTH)
+    _require(not is_fixed(queries) or queries >= _LEAST_QUERIES)
     # A view there and back would stand in the way of the result's layout.
     regrouped = torch_ir.only_user(second.result, "aten.view")
     whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, depths[1])
@@ -222,5 +224,5 @@ def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.
     settings = (*list(along.operands)[1:], equal.operands[1], filled.operands[1])
     axis, *others = map(torch_ir.constant_of, settings)
     _require(axis in (-1, len(torch_ir.shape_of(scores)) - 1) and others == [True, -math.inf, 0])
-    _require(empty.value == scores and guard.result.type == scores.type)
+    _require(empty.value == scores and torch_ir.same_type(guard.result, scores))
     return [*empty.passed, *zeros.passed]

@@ -95,7 +95,7 @@ def _as_extra(product: ProductOp, other: ir.Value, seen_as: tuple[int, ...]) -> 
         return None
     if shape == seen_as:
         return torch_ir.view(other, stored)
-    varying = {axis for axis, size in zip(_axes(seen_as), shape) if size > 1}
+    varying = {axis for axis, size in zip(_axes(seen_as), shape) if size != 1}
     sizes = [size if (size, stride) in varying else 1 for size, stride in _axes(stored)]
     return torch_ir.view(other, sizes) if math.prod(sizes) == math.prod(shape) else None
 

@@ -1,32 +1,27 @@
 """Elementwise ops before and after a fold join it: casts, squares, scales and activations."""
 
-import math
 from dataclasses import replace
 
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.terms import Term, substituted, walk
 from stridewise.passes.ir.torch_ir import depending_on_arguments, shape_of
-from stridewise.passes.ops.base import KERNEL_OPS, is_stored
+from stridewise.passes.ops.base import KERNEL_OPS
 from stridewise.passes.ops.elementwise.reading import CASTS, arguments_of, is_elementwise, term_of
-from stridewise.passes.ops.folds.op import Folding, FoldOp
+from stridewise.passes.ops.folds.op import FoldOp
 from stridewise.passes.ops.folds.problem import levels, without_spreads
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.transforms.base import Compilation, Pass
 
 _MOST_TENSORS, _MOST_TERMS = 10, 120
 # In each pass over the elements an operand is computed again.
 _MOST_TERMS_REPEATED = 8
 _DEEPEST_MOVE = 6
-_FEWEST_ELEMENTS = 2**14
 
 
 class FuseFolds(Pass):
-    """Runs once layouts are settled, and after the products have taken their epilogues.
-
-    On a GPU, an op that broadcasts is made a fold too, with groups of one.
-    """
+    """Runs once layouts are settled, and after the products have taken their epilogues."""
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         computed = depending_on_arguments(module)
@@ -35,42 +30,6 @@ class FuseFolds(Pass):
             if weights.isdisjoint(op.results):
                 _Fusion(op, weights).run()
         torch_ir.erase_dead_ops(module)
-        if compilation.backend.coalesces:
-            for op in filter(is_elementwise, torch_ir.operations(module)):
-                if op.result not in weights and _broadcasts(op, weights) and _is_live(op):
-                    _Fusion(_as_fold(op), weights).run()
-            torch_ir.erase_dead_ops(module)
-
-
-def _as_fold(op: ir.Operation) -> ir.Operation:
-    with torch_ir.before(op):
-        f = Folding("elementwise", shape_of(op.result))
-        term = term_of(op, lambda value: f.read(torch_ir.with_rank(value, len(f.shape))))
-        op.result.replace_all_uses_with(made := f.emit((term, f.shape))[0])
-    return made.owner.operation
-
-
-def _is_live(op: ir.Operation) -> bool:
-    """One that has joined a fold is still read by others that have."""
-    waiting, seen = [op], {op}
-    while waiting:
-        for user in {use.owner.operation for use in waiting.pop().result.uses} - seen:
-            if not is_elementwise(user):
-                return True
-            waiting.append(user)
-            seen.add(user)
-    return False
-
-
-def _broadcasts(op: ir.Operation, weights: set[ir.Value]) -> bool:
-    """Whether it is large, repeats an operand, and reads no view that IREE would fuse into it."""
-    elements = math.prod(shape_of(op.result))
-    sizes = {v: math.prod(shape_of(v)) for v in arguments_of(op) if isinstance(v, ir.Value)}
-    whole = (v for v, size in sizes.items() if size == elements and v not in weights)
-    in_memory = all(is_stored(v) or is_elementwise(v.owner.operation) for v in whole)
-    return (
-        elements >= _FEWEST_ELEMENTS and in_memory and any(1 < n < elements for n in sizes.values())
-    )
 
 
 class _Fusion:

@@ -14,6 +14,7 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.base import KERNEL_OPS, KernelOp
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.transforms import layout_rules
+from stridewise.sizes import example
 
 
 def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
@@ -43,7 +44,7 @@ class _Ballot:
             first, *others = (v for v in tensors if len(torch_ir.shape_of(v)) == rank)
             for other in others:
                 self._link(first, other, Permutation.identity(rank))
-        elif name != torch_ir.LITERAL and not _feeds_cat(op):
+        elif name not in torch_ir.FROZEN and not _feeds_cat(op):
             self.require_logical([*op.operands, *op.results])
 
     def _consider_kernel(self, op: ir.Operation, kind: type[KernelOp]) -> None:
@@ -60,7 +61,9 @@ class _Ballot:
     def _vote(self, value: ir.Value, layout: Permutation, weight: float) -> None:
         """One copy serves every op that wants the same order."""
         votes = self._votes[value]
-        votes[layout] = max(votes.get(layout, 0), weight * math.prod(torch_ir.shape_of(value)))
+        votes[layout] = max(
+            votes.get(layout, 0), weight * math.prod(map(example, torch_ir.shape_of(value)))
+        )
 
     def _link(self, a: ir.Value, b: ir.Value, axes: Permutation) -> None:
         self._links[a].append((b, axes))
@@ -72,7 +75,9 @@ class _Ballot:
             if root not in chosen:
                 group = self._group_of(root)
                 candidates = dict.fromkeys(self._candidates(group))
-                winner = max(candidates, key=lambda layout: self._support(group, layout))
+                winner = next(iter(candidates))
+                if len(candidates) > 1:
+                    winner = max(candidates, key=lambda layout: self._support(group, layout))
                 chosen |= {value: winner * axes for value, axes in group.items()}
         return chosen
 

@@ -29,7 +29,9 @@ def tensor_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 def takes_any_order(op: ir.Operation) -> bool:
-    name, tensors = torch_ir.name_of(op), tensor_operands(op)
+    if not (name := torch_ir.name_of(op)).startswith(("aten.", "prims.", FoldOp.name)):
+        return False
+    tensors = tensor_operands(op)
     if not (tensors and len(op.results)) or not all(
         map(torch_ir.is_tensor, (*tensors, *op.results))
     ):
@@ -66,4 +68,4 @@ def restate(op: ir.Operation, layout: Permutation, tensors: Sequence[ir.Value]) 
     kinds = [torch_ir.with_shape(value, layout(torch_ir.shape_of(value))) for value in op.results]
     values = [v if isinstance(v, ir.Value) else torch_ir.constant(v) for v in operands]
     attributes = {key: op.attributes[key] for key in op.attributes}
-    return list(ir.Operation.create(op.name, kinds, values, attributes).results)
+    return torch_ir.create(op.name, kinds, values, attributes)

@@ -1,13 +1,12 @@
 """Gathers and scatters, with indices that wrap where torch's do and never leave their tensor."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.terms import (
     Term,
     clamped_index,
@@ -16,6 +15,7 @@ from stridewise.passes.ir.terms import (
     position,
 )
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.ops.scattering import scattered
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
 
@@ -62,7 +62,8 @@ def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
     The indices' own axes stand where they pick, or first if another axis lies between them.
     """
     first, last = min(how.indices), max(how.indices)
-    own = torch.broadcast_shapes(*map(shape_of, how.indices.values()))
+    sizes = itertools.zip_longest(*(shape_of(v)[::-1] for v in how.indices.values()), fillvalue=1)
+    own = [next((n for n in each if n != 1), 1) for each in sizes][::-1]
     whole = [axis for axis in range(last) if axis not in how.indices]
     start = first if len(whole) == first else 0
     places = [n + len(own) * (n >= start) for n in range(len(whole))]
@@ -72,7 +73,7 @@ def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
     for axis, index in how.indices.items():
         padding = len(own) - len(shape_of(index))
         at = [
-            position(start + padding + n) if size > 1 else constant(0, "int32")
+            position(start + padding + n) if size != 1 else constant(0, "int32")
             for n, size in enumerate(shape_of(index))
         ]
         coordinates[axis] = clamped_index(tensors.fetch(index, at), how.shape[axis], how.wraps)

@@ -99,5 +99,5 @@ def _backward(op: ir.Operation) -> None:
     if any(db.uses) and _is_given(db):
         axes = [axis for axis in range(len(torch_ir.shape_of(dy))) if axis != 1]
         db.replace_all_uses_with(
-            torch_ir.emit("aten.sum.dim_IntList", db.type, dy, axes, False, None)
+            torch_ir.emit("aten.sum.dim_IntList", torch_ir.type_of(db), dy, axes, False, None)
         )

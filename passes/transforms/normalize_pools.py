@@ -8,6 +8,7 @@ from iree.compiler import ir
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.pooling import MOST_TAPS, PoolKind, PoolOp
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.sizes import ends, is_fixed
 
 _BACKWARD = "stridewise.max_pool_backward"
 _MEAN = "aten.avg_pool2d"
@@ -40,10 +41,12 @@ def _rewrite(op: ir.Operation) -> None:
         kind, others = "mean" if counts_padding else "mean_inside", [[1]]
     settings = {"size": size, "stride": stride or size, "padding": padding, "dilation": others[0]}
     pairs = {key: (*values, *values)[:2] for key, values in settings.items()}
+    if not all(is_fixed(*values) for values in pairs.values()):
+        return
     if kind == "mean_inside":
         # Some models pool globally with a window far larger than the image.
         reaches = zip(pairs["size"], torch_ir.shape_of(tensors[0])[-2:], pairs["padding"])
-        pairs["size"] = tuple(min(taps, image + pad) for taps, image, pad in reaches)
+        pairs["size"] = tuple(min(taps, ends(image)[1] + pad) for taps, image, pad in reaches)
     if name == _BACKWARD and 0 in torch_ir.shape_of(result):
         result.replace_all_uses_with(tensors[0])
     elif (

@@ -4,15 +4,14 @@ import math
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import tensor
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.terms import (
     FLOATS,
     Term,
     index_type,
     limits,
+    maximum,
     position,
     where,
 )
@@ -20,8 +19,10 @@ from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.ops.elementwise.functions import log
 from stridewise.passes.ops.folds.op import Folding
 from stridewise.passes.ops.folds.problem import SCANS, SPREAD, identity
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.ops.scattering import scattered
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+from stridewise.sizes import is_fixed
 
 rules = Rules()
 
@@ -79,7 +80,10 @@ def _extreme(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> Non
 @rules("var.correction", "var_mean.correction")
 def _variance(op: ir.Operation, x: ir.Value, axes: Any, correction: float | None, _: bool) -> None:
     f = _over(op, x, axes)
-    value, freedom = f.input(x), max(f.count - (1 if correction is None else correction), 0)
+    value, lost = f.input(x), 1 if correction is None else correction
+    freedom = (
+        max(f.count - lost, 0) if is_fixed(f.count) else maximum(value.like(f.count) - lost, 0)
+    )
     f.replace(
         op.results, (value.apply(SPREAD) / freedom, f.kept), (value.apply("sum") / f.count, f.kept)
     )
@@ -129,7 +133,7 @@ def _scan(op: ir.Operation, x: ir.Value, axis: int, _: object) -> None:
     f = _over(op, x, axis)
     value = wide(f.input(x).to(dtype_of(op.result)))
     scanned = value.apply(stem(op), identity(SCANS[stem(op)], value.dtype))
-    f.replace(op.results, (scanned if f.count > 1 else value, f.shape))
+    f.replace(op.results, (scanned if f.count != 1 else value, f.shape))
 
 
 @rules("sort", "sort.stable", "topk")
@@ -150,11 +154,8 @@ def _sort(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
     (ranks,) = f.emit((ahead.to("int32").apply("sum"), f.kept))
     tensors, grid = Operands(), (outer, size, inner)
     places = [position(0), tensors.read(torch_ir.view(ranks, grid)), position(2)]
-    unwritten = torch_ir.from_builtin(
-        tensor.empty(list(grid), torch_ir.element_type("int32")),
-        torch_ir.tensor_type(grid, "int32"),
-    )
-    order = scattered(unwritten, tensors, places, tensors.tabulate(position(1), grid), axis=1)
+    numbers = tensors.tabulate(position(1), grid)
+    order = scattered(numbers, tensors, places, numbers, axis=1)
     origin, taken = (
         tensors.fetch(order, [*map(position, range(3))]),
         (outer, (shape_of(op.results[0]) or (1,))[axis], inner),

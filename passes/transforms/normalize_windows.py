@@ -8,7 +8,6 @@ from typing import Any
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.generics import Operands
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.terms import (
     FLOATS,
@@ -22,8 +21,10 @@ from stridewise.passes.ir.terms import (
 )
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.transforms.normalize_reductions import wide
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+from stridewise.sizes import smallest
 
 rules = Rules()
 
@@ -104,7 +105,7 @@ def _windows(
         size, count = sizes[axis], outputs[axis]
         own = [(each or settings[0])[number % len(each or settings[0])] for each in settings]
         found.append(
-            _Windows(axis, size, count, *own or [min(ceil_div(size, max(count, 1)) + 1, size)])
+            _Windows(axis, size, count, *own or [smallest(ceil_div(size, count or 1) + 1, size)])
         )
     return found[::-1]
 
@@ -202,7 +203,7 @@ def _maximum_along(
     f = Folding("max_pool", shape_of(values), [0])
     results = [best := (value := f.input(values)).apply("max")]
     if pitch:
-        moved = place.to("int64" if pitch * windows.size >= 2**31 else "int32") * pitch
+        moved = place.to(index_type(pitch * windows.size)) * pitch
 
         def index(inner: Term) -> Term:
             return where(exists, moved if indices is None else moved + inner.to(moved.dtype), -1)

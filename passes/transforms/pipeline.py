@@ -20,6 +20,7 @@ from stridewise.passes.transforms.fuse_epilogues import FuseEpilogues
 from stridewise.passes.transforms.fuse_folds import FuseFolds
 from stridewise.passes.transforms.lower_elementwise import LowerElementwise
 from stridewise.passes.transforms.lower_indexing import LowerIndexing
+from stridewise.passes.transforms.lower_moves import LowerMoves
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.normalize_attention import NormalizeAttention
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
@@ -52,9 +53,10 @@ PIPELINE: tuple[Pass, ...] = (
     FuseEpilogues(),
     FuseFolds(),
     NormalizeCopies(),
-    CopyBeforeUpdates(),
     LowerIndexing(),
     LowerElementwise(),
+    LowerMoves(),
+    CopyBeforeUpdates(),
     ExternalizeBuffers(),
     LowerToKernels(),
 )

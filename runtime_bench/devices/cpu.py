@@ -8,7 +8,7 @@ import torch
 
 from stridewise.errors import DeviceError
 from stridewise.machine import cpu_name, require_memory
-from stridewise.passes.artifact import Artifact
+from stridewise.passes.artifact import Artifact, kernel_number
 from stridewise.passes.targets import CpuTarget, host_architecture
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.base import Device, DeviceInfo
@@ -63,8 +63,8 @@ class CpuSession(IreeSession):
         self.team = Team(mode, manifest.scratch_bytes)
         # Loading already runs kernels: those that pack frozen weights.
         self.team.prepare()
-        self._load(self.team.link(artifact.binary))
-        self._borrow_arena()
+        self._load(self.team.link(artifact.binary), artifact.weights, manifest.packed_weights)
+        self._make_arena(manifest.arena_bytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         self.team.prepare()
@@ -94,5 +94,7 @@ class CpuClock(Clock[CpuSession]):
         times += self._deal(launches)
 
     def _deal(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
-        named = [(self.manifest.symbols[number], time) for number, time in launches]
+        symbols = self.manifest.symbols
+        names = dict(enumerate(symbols)) | {kernel_number(name): name for name in symbols}
+        named = [(names[number], time) for number, time in launches]
         return by_dispatch([d.name for d in self.manifest.dispatches], named)

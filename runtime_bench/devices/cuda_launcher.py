@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, Protocol
 
+from stridewise.passes.artifact import Varying
 from stridewise.runtime_bench.devices.cuda_driver import Driver
 from stridewise.runtime_bench.devices.cuda_plan import (
     Copy,
@@ -14,11 +15,12 @@ from stridewise.runtime_bench.devices.cuda_plan import (
     Place,
     Plan,
     Step,
+    call_at,
     places_of,
 )
 
 _NON_BLOCKING, _CAPTURE_RELAXED = 1, 2
-_MOST_GRAPHS = 16
+_MOST_GRAPHS, _MOST_SIZES = 16, 64
 
 
 class Allocation(Protocol):
@@ -36,6 +38,9 @@ class Launcher:
         self._cells: defaultdict[int, dict[int, c_uint64]] = defaultdict(dict)
         self._addresses: dict[int, int] = {}
         self._graphs: dict[tuple[int, ...], c_void_p | None] = {}
+        self._plan, self._sizes = plan, tuple[int, ...]()
+        # The cells, addresses and steps of each set of sizes that has come lately.
+        self._by_sizes: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
         self._capturing: c_void_p | None = None
         memory = {number: allocate(nbytes) for number, nbytes in plan.regions.items()}
         driver.call("cuCtxPushCurrent", driver.context)
@@ -50,6 +55,21 @@ class Launcher:
         read = {place.region for step in plan.call for place in places_of(step)}
         self.constants = [allocation for number, allocation in memory.items() if number in read]
 
+    def resize(self, varying: Varying, sizes: tuple[int, ...]) -> None:
+        if sizes == self._sizes:
+            return
+        if not (found := self._by_sizes.pop(sizes, None)):
+            own = {number: self._addresses[number] for number in self._plan.regions}
+            self._cells, self._addresses = defaultdict(dict), {}
+            steps = list(map(self._prepared, call_at(self._plan, varying, sizes)))
+            for number, address in own.items():
+                self._move(number, address)
+            found = self._cells, self._addresses, steps
+            if len(self._by_sizes) >= _MOST_SIZES:
+                del self._by_sizes[next(iter(self._by_sizes))]
+        self._cells, self._addresses, self._steps = self._by_sizes[sizes] = found
+        self._sizes = sizes
+
     def __call__(self, addresses: Sequence[int], stream: int, as_graph: bool = False) -> None:
         """The tensors' addresses, and then the arena's."""
         for number, address in enumerate(addresses):
@@ -59,7 +79,7 @@ class Launcher:
         # This thread may have another card's context, or none yet.
         self._push(self._driver.context)
         try:
-            if as_graph and (graph := self._graph_for(tuple(addresses))):
+            if as_graph and (graph := self._graph_for((*addresses, *self._sizes))):
                 self._driver.call("cuGraphLaunch", graph, self._stream)
             else:
                 self._issue(self._steps)

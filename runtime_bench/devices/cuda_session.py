@@ -47,6 +47,11 @@ class StreamSession(Session):
     def _allocate(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
 
+    def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
+        assert self.manifest.varying
+        self._launcher.resize(self.manifest.varying, sizes)
+        self.sizes, self._arena_bytes = sizes, arena_bytes
+
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         tensors = [*inputs, *outputs]
         if self._arena_bytes:

@@ -16,6 +16,7 @@ import iree.runtime as rt
 from iree import _runtime_libs
 
 from stridewise.errors import DeviceError
+from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices.cuda_driver import installed_look_up
 from stridewise.runtime_bench.devices.stand_in_library import load_stand_in
 
@@ -36,6 +37,17 @@ def call_arguments(buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
     for size in sizes:
         arguments.push_int(size)
     return arguments
+
+
+def load(
+    device: Any, binary: bytes, weights: Weights | None, streamed: Sequence[str] = ()
+) -> tuple[Any, Any]:
+    """A context in which the binary has run its initializers, and its module there."""
+    instance = vm_instance()
+    modules = [rt.create_hal_module(instance, device), rt.VmModule.copy_buffer(instance, binary)]
+    if weights:
+        modules.insert(1, rt.create_io_parameters_module(instance, weights.provider(streamed)))
+    return rt.VmContext(instance, modules), modules[-1]
 
 
 def first_line(error: Exception) -> str:

@@ -12,7 +12,9 @@ import iree.runtime as rt
 import torch
 
 from stridewise.errors import DeviceError, FileFormatError, OutOfRangeError, ZeroDivisorError
+from stridewise.machine import require_memory
 from stridewise.passes.artifact import ENTRY_POINT, Manifest
+from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.borrowing import borrow
 from stridewise.runtime_bench.devices.lifetime import open_sessions
@@ -39,12 +41,17 @@ class Session(ABC):
         self.manifest, self.uri = manifest, uri
         # A binary that serves many shapes may be given others between calls.
         self.sizes: Sequence[int] = manifest.sizes
+        self.arena_bytes = manifest.arena_bytes
         self.lock = threading.RLock()
         open_sessions.add(self)
 
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Compute `outputs`, as far as whatever torch does next can tell."""
+
+    def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
+        """For the calls that follow. The arena keeps the most room that any has needed."""
+        self.sizes, self.arena_bytes = sizes, max(self.arena_bytes, arena_bytes)
 
     def raise_if_failed(self, failed: torch.Tensor) -> None:
         """`failed` is the last of `manifest.written`."""
@@ -90,21 +97,24 @@ class IreeSession(Session):
         self._opened: drivers.OpenDevice | None = drivers.open_device(uri, keep_device_open, stream)
         self._device = self._opened.handle
 
-    def _load(self, binary: bytes) -> None:
-        instance = drivers.vm_instance()
+    def _load(self, binary: bytes, weights: Weights | None, streamed: Sequence[str] = ()) -> None:
         try:
-            module = rt.VmModule.copy_buffer(instance, binary)
-            modules = [rt.create_hal_module(instance, self._device), module]
-            self._context = rt.VmContext(instance, modules)
+            self._context, module = drivers.load(self._device, binary, weights, streamed)
             self._function = module.lookup_function(ENTRY_POINT)
         except (RuntimeError, ValueError, IndexError) as error:
             reason = drivers.first_line(error)
             raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
 
-    def _borrow_arena(self) -> None:
-        nbytes = max(self.manifest.arena_bytes, 1)
-        self._arena_memory = torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
-        self._arena = borrow(self._device, self._arena_memory)
+    def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
+        if arena_bytes > self.arena_bytes:
+            self._make_arena(arena_bytes)
+        super().resize(sizes, arena_bytes)
+
+    def _make_arena(self, nbytes: int) -> None:
+        if self.torch_device.type == "cpu":
+            require_memory(nbytes, "the intermediates")
+        memory = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.torch_device)
+        self._arena, self._arena_memory = borrow(self._device, memory), memory
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         self.invoke([borrow(self._device, each) for each in (*inputs, *outputs) if each.numel()])

@@ -6,9 +6,9 @@ There a binary is planned, for a real card too, and run on the simulated one.
 import atexit
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ import iree.runtime as rt
 import numpy as np
 
 from stridewise.errors import DeviceError, SimulationError, StridewiseError, TooLargeError
-from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.passes.artifact import ENTRY_POINT, Manifest, plain_symbol
 from stridewise.passes.targets import GpuTarget
+from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.cuda_driver import Driver
 from stridewise.runtime_bench.devices.cuda_launcher import Launcher
@@ -46,9 +47,9 @@ _INITIALIZER, _DEFERRED = "__init", "__late"
 @dataclass(frozen=True)
 class Binary:
     module: bytes
+    weights: Weights | None
     card: GpuTarget
-    arena_bytes: int
-    extents: Mapping[str, Sequence[int]]
+    manifest: Manifest
     # The bytes of each tensor of a call, where a plan may stand for IREE's runtime.
     tensor_bytes: Sequence[int] | None
 
@@ -99,9 +100,12 @@ class _Host:
         if binary := request.binary:
             plan = self.plan(binary)
             with self._as_card_for(binary):
-                runner = self._replaying(plan, binary) if plan else self._load(binary.module)
-            self._loaded[request.session] = binary, runner, (plan or binary).arena_bytes
+                runner = self._replaying(plan, binary) if plan else self._load(binary)
+            self._loaded[request.session] = binary, runner, (plan or binary.manifest).arena_bytes
         binary, runner, arena_bytes = self._loaded[request.session]
+        if binary.manifest.varying:
+            binary = replace(binary, manifest=binary.manifest.at(request.sizes))
+            arena_bytes = binary.manifest.arena_bytes
         with self._as_card_for(binary) as card:
             outputs = self._call(runner, request, arena_bytes)
         return Reply(outputs, card.launches)
@@ -110,7 +114,7 @@ class _Host:
         if binary.tensor_bytes is None:
             return None
         sizes, allocator = (
-            [*binary.tensor_bytes, max(binary.arena_bytes, 1)],
+            [*binary.tensor_bytes, max(binary.manifest.arena_bytes, 1)],
             self._device.allocator,
         )
         with self._as_card_for(binary) as card, ExitStack() as undo:
@@ -122,17 +126,19 @@ class _Host:
             starts = (_contents(buffer, 1).ctypes.data for buffer in buffers)
             recorder = Recorder(card.memory, [next(starts) if size else None for size in sizes])
             self._driver.worker = recorder
-            run = self._load(binary.module)
-            run(buffers, (), ())
+            run = self._load(binary)
+            run(buffers, (), binary.manifest.sizes)
             last_call = len(recorder.steps)
-            run(buffers, (), ())
-        return recorder.plan(last_call, binary.arena_bytes)
+            run(buffers, (), binary.manifest.sizes)
+        return recorder.plan(last_call, binary.manifest.arena_bytes)
 
     def _replaying(self, plan: Plan, binary: Binary) -> _Runner:
         allocate = partial(_Allocation, self._driver.card.memory)
         launcher = Launcher(Driver(self._driver.look_up, 0), plan, allocate, 0)
 
-        def run(_: object, contents: Sequence[Bytes], sizes: object) -> None:
+        def run(_: object, contents: Sequence[Bytes], sizes: Sequence[int]) -> None:
+            if varying := binary.manifest.varying:
+                launcher.resize(varying, tuple(sizes))
             starts = (memory.ctypes.data for memory in contents)
             launcher([next(starts) if size else 0 for size in (*(binary.tensor_bytes or ()), 1)], 0)
 
@@ -141,7 +147,7 @@ class _Host:
     @contextmanager
     def _as_card_for(self, binary: Binary) -> Iterator[Card]:
         card = self._driver.card
-        card.target, card.extents, card.launches = binary.card, binary.extents, []
+        card.target, card.extents, card.launches = binary.card, _extents(binary.manifest), []
         try:
             yield card
         except (RuntimeError, ValueError, IndexError) as error:
@@ -150,11 +156,9 @@ class _Host:
             # It is the cause of whatever IREE went on to report.
             self._driver.raise_any_fault()
 
-    def _load(self, binary: bytes) -> _Runner:
-        instance = drivers.vm_instance()
-        renamed = binary.replace(_as_stored(_INITIALIZER), _as_stored(_DEFERRED))
-        module = rt.VmModule.copy_buffer(instance, renamed)
-        context = rt.VmContext(instance, [rt.create_hal_module(instance, self._device), module])
+    def _load(self, binary: Binary) -> _Runner:
+        renamed = binary.module.replace(_as_stored(_INITIALIZER), _as_stored(_DEFERRED))
+        context, module = drivers.load(self._device, renamed, binary.weights)
         if initializer := module.lookup_function(_DEFERRED):
             context.invoke(initializer, rt.VmVariantList(0), rt.VmVariantList(0))
         function = module.lookup_function(ENTRY_POINT)
@@ -179,6 +183,18 @@ class _Host:
             if found[position] != given:
                 raise SimulationError(f"input {position} was written to, by one of {names}")
         return found[len(request.inputs) : -1]
+
+
+def _extents(manifest: Manifest) -> dict[str, list[int]]:
+    """A kernel of ours binds its operands in order. IREE's own may bind them in any."""
+    return {
+        plain_symbol(dispatch.name): [
+            *(readable_bytes(spec.nbytes) for spec in dispatch.operands[:-1]),
+            dispatch.operands[-1].nbytes,
+        ]
+        for dispatch in manifest.dispatches
+        if dispatch.operands and "_dispatch_" not in dispatch.name
+    }
 
 
 def _contents(buffer: Any, nbytes: int) -> Bytes:

@@ -58,18 +58,21 @@ class StagedSession(GpuSession):
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
         manifest = artifact.manifest
         self._held: weakref.WeakSet[_Buffers] = weakref.WeakSet()
-        _check_size("the intermediates", manifest.arena_bytes, gpu)
         for spec in (*manifest.interface.inputs, *manifest.written):
             _check_size(repr(spec.name), spec.nbytes, gpu)
         super().__init__(manifest, gpu)
-        self.binary = artifact.binary
-        self._load(artifact.binary)
-        self._arena = self._allocate(_ON_DEVICE, [manifest.arena_bytes])[0]
+        self.artifact = artifact
+        self._load(artifact.binary, artifact.weights)
+        self._make_arena(manifest.arena_bytes)
         inputs, outputs = manifest.interface.inputs, manifest.written
         self._sizes: list[int] = []
         # The slots whose buffer on the device holds what their staging buffer does.
         self._current: set[int] = set()
         self._fit([spec.nbytes for spec in inputs], [spec.nbytes for spec in outputs])
+
+    def _make_arena(self, nbytes: int) -> None:
+        _check_size("the intermediates", nbytes, self.gpu)
+        self._arena = self._allocate(_ON_DEVICE, [nbytes])[0]
 
     def _fit(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         """Allocates for tensors of these many bytes, unless the last call's take the same pages."""

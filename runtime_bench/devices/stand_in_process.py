@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise.errors import InvalidValueError, StridewiseError
-from stridewise.passes.artifact import Artifact, Manifest, plain_symbol
+from stridewise.passes.artifact import Artifact
 from stridewise.passes.backends.cuda.targets import cuda_target
 from stridewise.runtime_bench.devices.cuda_plan import Plan
 from stridewise.runtime_bench.devices.lifetime import keep_for_ever
-from stridewise.runtime_bench.devices.simulated_card import readable_bytes
 from stridewise.runtime_bench.devices.simulated_host import Binary, Reply, Request, serve
 from stridewise.workers import Worker
 
@@ -76,23 +75,12 @@ def connection() -> _Connection:
 
 
 def binary_of(artifact: Artifact) -> Binary:
-    """One that serves many shapes has no single plan."""
+    """A reorder, whose launches only its binary knows, has no plan."""
     manifest, launcher = artifact.manifest, os.environ.get(_LAUNCHER_VARIABLE) or "stream"
     if launcher not in ("stream", "iree"):
         raise InvalidValueError(f"{_LAUNCHER_VARIABLE} must be stream or iree, got {launcher!r}")
     sizes = [spec.nbytes for spec in (*manifest.interface.inputs, *manifest.written)]
-    planned = launcher == "stream" and bool(sizes) and not manifest.sizes
-    card, extents = cuda_target(manifest.target.name.partition(":")[2]), _extents(manifest)
-    return Binary(artifact.binary, card, manifest.arena_bytes, extents, sizes if planned else None)
-
-
-def _extents(manifest: Manifest) -> dict[str, list[int]]:
-    """A kernel of ours binds its operands in order. IREE's own may bind them in any."""
-    return {
-        plain_symbol(dispatch.name): [
-            *(readable_bytes(spec.nbytes) for spec in dispatch.operands[:-1]),
-            dispatch.operands[-1].nbytes,
-        ]
-        for dispatch in manifest.dispatches
-        if dispatch.operands and "_dispatch_" not in dispatch.name
-    }
+    planned = launcher == "stream" and bool(sizes) and (manifest.varying or not manifest.sizes)
+    card = cuda_target(manifest.target.name.partition(":")[2])
+    brief = replace(manifest, stages=(), listings={})
+    return Binary(artifact.binary, artifact.weights, card, brief, sizes if planned else None)

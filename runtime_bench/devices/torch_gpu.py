@@ -98,8 +98,8 @@ class TorchGpuSession(GpuSession):
         self.gpu, self._stream = gpu, 0
         with self._after_torch():
             super().__init__(artifact.manifest, gpu, stream)
-            self._load(artifact.binary)
-            self._borrow_arena()
+            self._load(artifact.binary, artifact.weights)
+            self._make_arena(artifact.manifest.arena_bytes)
             # Work on this stream may still be using the memory that torch has just handed out.
             torch.cuda.current_stream().synchronize()
         self._stream = stream

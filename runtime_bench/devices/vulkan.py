@@ -44,7 +44,7 @@ class VulkanClock(StagedClock):
         sizes = [*(s.nbytes for s in manifest.written if s.nbytes), manifest.arena_bytes]
         try:
             launches = trace_launches(
-                session.binary, session.uri, contents, sizes, session.sizes, calls
+                session.artifact, session.uri, contents, sizes, session.sizes, calls
             )
         except DeviceError as error:
             # Not every device has timestamps, and the time of the whole call still stands.

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stridewise.errors import DeviceError
-from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.passes.artifact import ENTRY_POINT, Artifact
+from stridewise.passes.weights import SCOPE
 from stridewise.runtime_bench.devices.drivers import runtime_tool
 
 _TIMEOUT_SECONDS = 600
 
 
 def trace_launches(
-    binary: bytes,
+    artifact: Artifact,
     uri: str,
     inputs: Sequence[bytes],
     other_sizes: Sequence[int],
@@ -24,7 +25,7 @@ def trace_launches(
     """Each launch's name and microseconds, in order, from loading through `calls` + 1 calls."""
     with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
         folder = Path(name)
-        (folder / "module.vmfb").write_bytes(binary)
+        (folder / "module.vmfb").write_bytes(artifact.binary)
         # "&" passes a bare buffer.
         arguments = []
         for number, content in enumerate(inputs):
@@ -32,6 +33,10 @@ def trace_launches(
             arguments.append(f"--input=&{_padded(len(content))}xi8=@{number}.bin")
         arguments += [f"--input=&{_padded(size)}xi8" for size in other_sizes]
         arguments += [f"--input={integer}" for integer in integers]
+        if artifact.weights:
+            with (folder / "weights.irpa").open("wb") as stream:
+                artifact.weights.write(stream)
+            arguments += [f"--parameters={SCOPE}=weights.irpa"]
         _run(
             folder,
             "iree-benchmark-module",

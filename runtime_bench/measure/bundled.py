@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stridewise.errors import FileFormatError
-from stridewise.passes.archive import read_artifact, read_index, read_reference, read_source
+from stridewise.passes.archive import (
+    read_artifact,
+    read_index,
+    read_reference,
+    read_source,
+    read_weights,
+)
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.presence import has_compiler, require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
@@ -66,9 +72,16 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signat
         # Its IR is for one target, and its signature says all there is to it.
         return signature
     from stridewise.passes.export.program import Program
+    from stridewise.passes.ir.modules import parse_module
 
-    source, reference = read_source(path, number), read_reference(path, number)
-    return Program(entry.name, entry.interface, source, entry.signature, reference=reference)
+    return Program.from_module(
+        entry.name,
+        entry.interface,
+        parse_module(read_source(path, number), entry.name),
+        signature=entry.signature,
+        reference=read_reference(path, number),
+        weights=read_weights(path, number),
+    )
 
 
 def stored_options(path: Path, number: int) -> Options:

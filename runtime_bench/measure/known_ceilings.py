@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stridewise.errors import StridewiseError
 from stridewise.files import replacing
-from stridewise.passes.compiler.cache import cache_folder
+from stridewise.passes.cache import cache_folder
 from stridewise.passes.compiler.presence import has_compiler
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.drivers import absent_cpu_features

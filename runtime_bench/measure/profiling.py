@@ -172,11 +172,14 @@ def code_of(manifest: Manifest) -> CaseCode:
 def profile_kernel(
     kernel: Kernel, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
 ) -> Profile:
-    manifest, effort = kernel.artifact.manifest, Effort()
-    signature = signature_from_json(manifest.signature) if manifest.signature else None
-    subject, given = signature or kernel.model, None
+    given, example = None, kernel.artifact.manifest.sizes
     if args is not None or kwargs is not None:
         given = kernel.conformed(args or (), dict(kwargs or {}))
+    if kernel.sizer:
+        kernel = kernel.at(example if given is None else kernel.fitted_to(given).sizes)
+    manifest, effort = kernel.artifact.manifest, Effort()
+    signature = signature_from_json(manifest.signature) if manifest.signature else None
+    subject = signature or kernel.model
     inputs, expected = inputs_and_expectation(kernel, subject, given)
     peers, simulated = {}, kernel.device.simulated
     if subject and expected and not simulated and not (signature and signature.shares_binary):

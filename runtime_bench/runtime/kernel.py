@@ -26,7 +26,8 @@ from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.staged import StagedSession
-from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
+from stridewise.runtime_bench.runtime.arguments import overlap
+from stridewise.runtime_bench.runtime.sizing import Fitted, Sizer
 
 _opening = released_by_fork(threading.Lock())
 
@@ -40,12 +41,12 @@ class Kernel:
     def __init__(
         self, artifact: Artifact, device: str | None = None, model: Model | None = None
     ) -> None:
-        self.artifact, self.model = artifact, model
+        self.artifact, self.model, self._uri = artifact, model, device
         self.device = device_for(artifact.manifest.target, device)
         self._session: Session | None = None
         interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
-        self._inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
-        self._outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
+        self._fitted = Fitted.of(interface)
+        self.sizer = Sizer(artifact.manifest) if artifact.manifest.varying else None
         self._input_tree, self._output_tree = (
             Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
         )
@@ -68,7 +69,7 @@ class Kernel:
         """The binary, loaded only now, so that one for an absent device can be saved."""
         keep_to_one_thread_if_forked()
         if self._session is None:
-            require_memory(sum(output.nbytes for output in self._outputs), "the results")
+            require_memory(sum(output.nbytes for output in self._fitted.outputs), "the results")
             with _opening:
                 self._session = self._session or self.device.open(self.artifact)
         return self._session
@@ -82,27 +83,35 @@ class Kernel:
         check_writable(Path(path))
         write_archive(Path(path), [with_reference(self.artifact, self.model)])
 
+    def at(self, sizes: Sequence[int]) -> "Kernel":
+        """One whose example has these sizes, which is what its `dispatches` and its clock go by."""
+        manifest = self.artifact.manifest.at(sizes)
+        return Kernel(replace(self.artifact, manifest=manifest), self._uri, self.model)
+
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        given = self._flatten(args, kwargs)
+        given, fitted = self._flatten(args, kwargs)
         if out is not None:
-            self.run(given, self._destinations(out))
+            self.run(given, self._destinations(out, fitted), fitted)
             return out
-        outputs = self.run(given)
+        outputs = self.run(given, None, fitted)
         if self._output_tree:
             return self._output_tree.nest(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
-        self, given: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor] | None = None
+        self,
+        given: Sequence[torch.Tensor],
+        wanted: Sequence[torch.Tensor] | None = None,
+        fitted: Fitted | None = None,
     ) -> list[torch.Tensor]:
         """A call on flat lists of tensors, whose shapes and dtypes are known to be right."""
-        session = self.session
+        session, fitted = self.session, fitted or self.fitted_to(given)
         device = session.torch_device
         if session.has_own_tensors and not wanted and any(map(_is_on_device, given)):
-            return self._run_on_device(session, given)
-        inputs = [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
+            return self._run_on_device(session, given, fitted)
+        inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
         outputs: list[torch.Tensor] = []
-        for position, parameter in enumerate(self._outputs):
+        for position, parameter in enumerate(fitted.outputs):
             if (
                 wanted
                 and parameter.fits(wanted[position], device)
@@ -111,7 +120,7 @@ class Kernel:
                 outputs.append(wanted[position])
             else:
                 outputs.append(parameter.empty(device))
-        self._call(session, inputs, outputs)
+        self._call(session, inputs, outputs, fitted)
         if wanted:
             _deliver(outputs, wanted)
             return list(wanted)
@@ -119,11 +128,20 @@ class Kernel:
             return [output.to(home) for output in outputs]
         return outputs
 
+    def fitted_to(self, given: Sequence[Any]) -> Fitted:
+        return self.sizer.for_arguments(given) if self.sizer else self._fitted
+
     def _call(
-        self, session: Session, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+        self,
+        session: Session,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        fitted: Fitted,
     ) -> None:
         with session.lock:
             session.require_open()
+            if fitted.sizes:
+                session.resize(fitted.sizes, fitted.arena_bytes)
             if self._checks:
                 failed = torch.empty(1, dtype=torch.int32, device=session.torch_device)
                 session.run(inputs, [*outputs, failed])
@@ -131,59 +149,65 @@ class Kernel:
             else:
                 session.run(inputs, outputs)
 
-    def _run_on_device(self, session: Any, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_on_device(
+        self, session: Any, given: Sequence[torch.Tensor], fitted: Fitted
+    ) -> list[torch.Tensor]:
         inputs = [
             tensor
             if session.holds(tensor) and parameter.has_layout(tensor)
             else parameter.conform(tensor, session.torch_device)
-            for parameter, tensor in zip(self._inputs, given)
+            for parameter, tensor in zip(fitted.inputs, given)
         ]
-        outputs = [session.empty(parameter.spec) for parameter in self._outputs]
-        self._call(session, inputs, outputs)
+        outputs = [session.empty(parameter.spec) for parameter in fitted.outputs]
+        self._call(session, inputs, outputs, fitted)
         return outputs
 
     def upload(self, *args: Any, **kwargs: Any) -> Any:
         """A call's tensors, flat and on the device. Results stay where a call's arguments are."""
         placed, session = self.conformed(args, kwargs), self.session
         if isinstance(session, StagedSession):
-            placed = [session.upload(p.spec, tensor) for p, tensor in zip(self._inputs, placed)]
+            pairs = zip(self.fitted_to(placed).inputs, placed)
+            placed = [session.upload(p.spec, tensor) for p, tensor in pairs]
         return placed[0] if len(placed) == 1 else tuple(placed)
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
-        return self.placed(self._flatten(tuple(args), kwargs))
+        return self.placed(self._flatten(tuple(args), kwargs)[0])
 
     def placed(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Flat arguments, copied where they are on another device or in another layout."""
         device = self.session.torch_device
-        return [p.conform(tensor, device) for p, tensor in zip(self._inputs, given)]
+        return [p.conform(tensor, device) for p, tensor in zip(self.fitted_to(given).inputs, given)]
 
-    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def _flatten(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], Fitted]:
         values: Sequence[Any] = args
         try:
             if self._input_tree:
                 values = self._input_tree.flatten_call(args, kwargs)
-            elif kwargs or len(args) != len(self._inputs):
+            elif kwargs or len(args) != len(self._fitted.inputs):
                 raise InvalidValueError(
-                    f"args must have {len(self._inputs)} items, and kwargs none"
+                    f"args must have {len(self._fitted.inputs)} items, and kwargs none"
                 )
         except InvalidValueError as error:
-            expected = ", ".join(parameter.spec.name for parameter in self._inputs)
+            expected = ", ".join(parameter.spec.name for parameter in self._fitted.inputs)
             keywords = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
             raise InvalidValueError(
                 f"{self.name} takes the tensors ({expected}), passed as when it was compiled; "
                 f"got {len(args)} positional{keywords}: {error}"
             ) from None
-        return [parameter.check(value) for parameter, value in zip(self._inputs, values)]
+        fitted = self.fitted_to(values)
+        return [p.check(value) for p, value in zip(fitted.inputs, values)], fitted
 
-    def _destinations(self, out: Any) -> list[torch.Tensor]:
+    def _destinations(self, out: Any, fitted: Fitted) -> list[torch.Tensor]:
         values = [out] if isinstance(out, torch.Tensor) else tensors_in(out)
-        if len(values) != len(self._outputs):
+        if len(values) != len(fitted.outputs):
             raise InvalidValueError(
-                f"out must hold {len(self._outputs)} tensors, got {len(values)}"
+                f"out must hold {len(fitted.outputs)} tensors, got {len(values)}"
             )
-        tensors = [parameter.check(value) for parameter, value in zip(self._outputs, values)]
-        for parameter, tensor in zip(self._outputs, tensors):
+        tensors = [parameter.check(value) for parameter, value in zip(fitted.outputs, values)]
+        for parameter, tensor in zip(fitted.outputs, tensors):
             if tensor.numel() and is_expanded(tensor):
                 raise InvalidValueError(
                     f"{parameter.label} is expanded, so it cannot hold a result"

@@ -5,25 +5,27 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.backends.registry import backend_for
 from stridewise.passes.compiler.standalone import compile_launches
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.launch import KernelLibrary, tensor_type
+from stridewise.passes.ir.frozen import weight
+from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.ir.modules import parse_module
 from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
 from stridewise.passes.ops.generator import schedule_to_text
 from stridewise.passes.ops.products.problem import Problem
+from stridewise.passes.signatures.tensors import bytes_of
 from stridewise.passes.targets import Target
 from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.pipeline import run_passes, whole_pipeline
+from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.tuning.operands import frozen_position, sample_operands
+from stridewise.sizes import as_typical
 
 
 def problems_in(program: Program, target: Target, options: Options) -> Counter[Problem]:
@@ -35,7 +37,7 @@ def problems_in(program: Program, target: Target, options: Options) -> Counter[P
     list(run_passes(module, list(passes), compilation))
     with module.context:
         ops = torch_ir.find(module.operation, *KERNEL_OPS)
-        found: list[Any] = [read_kernel_op(op).problem() for op in ops]
+        found: list[Any] = [as_typical(read_kernel_op(op).problem()) for op in ops]
     return Counter(each for each in found if compilation.backend.generator_for(each).schedule_types)
 
 
@@ -62,18 +64,20 @@ def spread_of_schedules(problem: Problem, target: Target, options: Options) -> I
 
 
 def compile_candidate(problem: Problem, target: Target, options: Options, text: str) -> Artifact:
-    """The problem alone. A frozen filter is a constant in it, and so is packed at load."""
+    """The problem alone. A frozen filter is a weight of it, and so is packed at load."""
     frozen = frozen_position(problem, target)
     generator = backend_for(target, options).generator_for(problem)
 
     def launch(library: KernelLibrary, operands: list[ir.Value]) -> Sequence[ir.Value]:
         if frozen is not None:
             spec = problem.operands[frozen]
-            memory = spec.permutation(sample_operands(problem)[frozen])
-            kind = tensor_type(spec)
-            data = memory.flatten().view(torch.uint8).numpy()
-            operands.insert(frozen, arith.constant(kind, ir.DenseElementsAttr.get(data, type=kind)))
+            filter = weight("filter", torch_ir.tensor_type(spec.memory_shape, spec.dtype))
+            operands.insert(frozen, torch_ir.to_builtin(filter))
         return generator.lower(library, problem, generator.read_schedule(text), operands)
 
     inputs = [spec for position, spec in enumerate(problem.operands) if position != frozen]
-    return compile_launches(problem.label, inputs, problem.result, target, launch)
+    weights = None
+    if frozen is not None:
+        memory = problem.operands[frozen].permutation(sample_operands(problem)[frozen])
+        weights = Weights.of({"filter": bytes_of(memory)})
+    return compile_launches(problem.label, inputs, problem.result, target, launch, weights)

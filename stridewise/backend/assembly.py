@@ -1,25 +1,55 @@
 """Joins compiled segments and the ops left to torch into one Python function."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
+from stridewise.backend.fallback import depends_on_data
 from stridewise.backend.nodes import is_item, producer_of, tensors_in
-from stridewise.backend.partition import Segment
 from stridewise.backend.recording import record
 from stridewise.backend.segments import SegmentCompiler
 from stridewise.backend.settings import Settings
+from stridewise.passes.export.symbolic import Symbols
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.sizing import Fitted
+from stridewise.sizes import Symbol, symbols_in, with_sizes
+
+Values = Mapping[str, int]
 
 
-def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[..., Any]:
-    """A function that does what a static, functional ATen graph does."""
-    home = home_of(module.graph)
-    graph = fx.Graph()
-    copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+@dataclass(frozen=True)
+class Assembled:
+    """`function` takes what its `parts` give for a call's sizes, and then the graph's arguments."""
+
+    function: Callable[..., Any]
+    parts: Sequence[Callable[[Values], Any]]
+    symbols: Sequence[Symbol]
+
+    def at(self, values: Values) -> Callable[..., Any]:
+        """It raises `InvalidValueError` for sizes that a kernel cannot take."""
+        return partial(self.function, [part(values) for part in self.parts])
+
+
+def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Symbols) -> Assembled:
+    """What a functional ATen graph does."""
+    home, graph, source = home_of(module.graph), fx.Graph(), fx.Graph()
+    source.output(source.graph_copy(module.graph, {}))
+    given, parts, needed = graph.placeholder("parts"), list[Any](), list[object]()
+    copies = {node: graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
+
+    def new_part(part: Callable[[Values], Any], sizes: object) -> fx.Node:
+        parts.append(part)
+        needed.append(sizes)
+        return graph.call_function(operator.getitem, (given, len(parts) - 1))
+
+    for node in _sizes_apart(source):
+        size = symbols.size(node.meta["val"])
+        copies[node] = new_part(partial(with_sizes, size), size)
 
     def value_of(node: fx.Node) -> fx.Node:
         """Views and constants are emitted only here, when something reads them."""
@@ -34,38 +64,69 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings) -> Callable[
             return graph.call_method("to", (value, node.meta["val"].dtype))
         return value
 
-    for step in SegmentCompiler(name, module.graph, home, settings).steps():
+    for step in SegmentCompiler(name, source, home, settings, symbols).steps():
         if isinstance(step, fx.Node):
             value_of(step)
             continue
         segment, kernel = step
         if settings.graphs:
             kernel.session.uses_graphs = True
-        args = tuple(map(argument_of, segment.inputs))
-        call = graph.call_function(_caller(segment, kernel, home), args)
+        strides = [tuple(map(symbols.size, t.stride())) for t in tensors_in(segment.outputs)]
+        varying = kernel.artifact.manifest.varying
+        own = [symbol.size for symbol in varying.interface.symbols] if varying else []
+        caller = new_part(partial(_caller, kernel, own, strides, home), (own, strides))
+        call = graph.call_method("__call__", (caller, *map(argument_of, segment.inputs)))
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
-    graph.output(fx.map_arg(module.graph.output_node().args[0], value_of))
-    return fx.GraphModule(module, graph).forward
+    graph.output(fx.map_arg(source.output_node().args[0], value_of))
+    return Assembled(fx.GraphModule(module, graph).forward, parts, symbols_in(needed))
+
+
+def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
+    """Sizes follow from the call's, so reading one off a tensor must not end that one's segment."""
+    found = [
+        node
+        for node in graph.nodes
+        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.SymInt)
+        if not depends_on_data(node.meta["val"])
+    ]
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in found:
+        node.target, node.args, node.kwargs = int, (), {}
+        if node is not first:
+            first.prepend(node)
+    return found
 
 
 def home_of(graph: fx.Graph) -> torch.device:
     return next((t.device for t in tensors_in(list(graph.nodes)) if t.is_cuda), torch.device("cpu"))
 
 
-def _caller(segment: Segment, kernel: Kernel, home: torch.device) -> Callable[..., Any]:
-    specs = kernel.artifact.manifest.interface.outputs
+def _caller(
+    kernel: Kernel,
+    symbols: Sequence[int],
+    traced_strides: Sequence[tuple[int, ...]],
+    home: torch.device,
+    values: Values,
+) -> Callable[..., Any]:
+    sizes, wanted = with_sizes((tuple(symbols), traced_strides), values)
+    fitted: Fitted = kernel.sizer.at(sizes) if kernel.sizer else kernel.fitted_to(())
     restrided = [
-        (position, traced.stride(), _same_places(traced, spec.strides))
-        for position, (traced, spec) in enumerate(zip(tensors_in(segment.outputs), specs))
-        if traced.stride() != spec.strides
+        (
+            position,
+            strides,
+            all(n == 1 or a == b for n, a, b in zip(own.shape, strides, own.strides)),
+        )
+        for position, (strides, own) in enumerate(zip(wanted, fitted.outputs))
+        if strides != own.strides
     ]
 
     def run_segment(*args: torch.Tensor) -> list[torch.Tensor]:
-        record(kernel, args)
-        results = kernel.run(args)
+        record(kernel, args, sizes)
+        results = kernel.run(args, None, fitted)
         if results and results[0].device != home:
             results = [result.to(home) for result in results]
+        # Strides that differ only on axes of size 1 are never used.
         for position, strides, in_place in restrided:
             result = results[position]
             if in_place:
@@ -75,8 +136,3 @@ def _caller(segment: Segment, kernel: Kernel, home: torch.device) -> Callable[..
         return results
 
     return run_segment
-
-
-def _same_places(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
-    """Whether the strides differ only where they are never used, on axes of size 1."""
-    return all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides))

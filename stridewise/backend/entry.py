@@ -22,6 +22,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Split into a forward and a backward graph, each of which compiles when it first runs."""
     require_compiler()
+    from stridewise.backend.captured import Captured
+    from stridewise.backend.reuse import Serving, earlier_for
     from stridewise.backend.specializing import SpecializingGraph
     from stridewise.passes.export.decompositions import decompositions
 
@@ -30,7 +32,9 @@ def compile_graph(
             f"the stridewise backend has no mode {mode!r}: use reduce-overhead, or options="
         )
     settings = Settings.parse({"graphs": mode == "reduce-overhead", **(options or {})})
-    default_dtype = torch.get_default_dtype()
+    default_dtype, captured = torch.get_default_dtype(), Captured(module)
+    if earlier := earlier_for(captured, settings):
+        return earlier
 
     def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
         return SpecializingGraph(name, graph, settings, default_dtype)
@@ -41,4 +45,5 @@ def compile_graph(
         # Which target runs it is known only at the call.
         decompositions=decompositions(lambda query, value: True),
     )
-    return backend(module, example_inputs)
+    compiled = backend(module, example_inputs)
+    return Serving(captured, compiled, settings) if captured.env else compiled

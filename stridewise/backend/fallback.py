@@ -1,10 +1,11 @@
 """Which ops are left to torch, and telling the user of them."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.backend.nodes import aten, is_view, operands_of, tensors_in
 from stridewise.errors import FallbackWarning, UnsupportedError
@@ -32,6 +33,11 @@ def _is_empty(tensor: torch.Tensor) -> bool:
     return any(isinstance(size, int) and size == 0 for size in tensor.shape)
 
 
+def depends_on_data(values: Any) -> bool:
+    """torch's symbols for the arguments' sizes are s0, s1 and so on."""
+    return any(not symbol.name.startswith("s") for symbol in free_symbols(values))
+
+
 def obstacle(node: fx.Node, home: torch.device) -> str | None:
     """Why an op cannot be compiled, as far as that shows without trying."""
     op = node.target
@@ -41,7 +47,7 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
         return "it is a custom op"
     if _is_random(node, op):
         return "it draws from torch's random number generator"
-    if has_free_symbols([n.meta.get("val") for n in (node, *node.all_input_nodes)]):
+    if depends_on_data([n.meta.get("val") for n in (node, *node.all_input_nodes)]):
         return "its sizes or scalars depend on the data"
     for tensor in (*operands_of(node), *tensors_in(node)):
         if dtype_name(tensor.dtype) not in ELEMENT_BYTES:

@@ -37,6 +37,12 @@ def is_view(node: fx.Node) -> bool:
     return op.is_view or op is aten._unsafe_view.default
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """What owns the storage of its first operand."""
+    operand = node.all_input_nodes[0]
+    return base_of(operand) if is_view(operand) else operand
+
+
 def form_of(node: fx.Node) -> str:
     """Equal for nodes that apply one op to the same shapes, types and constants."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from stridewise.backend.nodes import is_item, is_view, producer_of
+from stridewise.backend.nodes import is_item, is_view, producer_of, tensors_in
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Partition:
             if node not in inside and self.floats(node):
                 inside.add(node)
                 pending.extend(node.all_input_nodes)
-            elif node not in inside:
+            elif node not in inside and tensors_in(node):
                 entering.add(node)
 
         def escapes(node: fx.Node) -> bool:

@@ -32,6 +32,7 @@ def recorded_calls() -> Iterator[list[KernelCall]]:
         del _recordings[id(calls)]
 
 
-def record(kernel: Kernel, args: Sequence[torch.Tensor]) -> None:
+def record(kernel: Kernel, args: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
     for calls in list(_recordings.values()):
-        calls.append(KernelCall(kernel, tuple(tensor.detach() for tensor in args)))
+        sized = kernel.at(sizes) if sizes else kernel
+        calls.append(KernelCall(sized, tuple(tensor.detach() for tensor in args)))

@@ -13,9 +13,11 @@ from stridewise.backend.settings import Settings
 from stridewise.errors import CompileError, PassError, StridewiseError, UnsupportedError
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.graphs import export_nodes
+from stridewise.passes.export.symbolic import Symbols
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.tuning.programs import tune_program
+from stridewise.sizes import NotFixedError
 
 # They read storage, where a compiled program has only values.
 _VIEWS_OF_STORAGE = (aten.as_strided.default, aten.view.dtype)
@@ -26,8 +28,10 @@ Step = fx.Node | tuple[Segment, Kernel]
 
 
 class SegmentCompiler:
-    def __init__(self, name: str, graph: fx.Graph, home: torch.device, settings: Settings) -> None:
-        self._name, self._home, self._settings = name, home, settings
+    def __init__(
+        self, name: str, graph: fx.Graph, home: torch.device, settings: Settings, symbols: Symbols
+    ) -> None:
+        self._name, self._home, self._settings, self._symbols = name, home, settings, symbols
         self._device = settings.device_for(home)
         self._target = find_target(settings.target, self._device)
         self._partition = Partition(graph)
@@ -71,14 +75,16 @@ class SegmentCompiler:
         if segment not in self._outcomes:
             options = self._settings.options_for(self._target)
             try:
-                program = export_nodes(self._name, segment.nodes, segment.inputs, segment.outputs)
+                program = export_nodes(
+                    self._name, segment.nodes, segment.inputs, segment.outputs, self._symbols
+                )
                 if budget := self._settings.tune:
                     tune_program(program, self._target, options, self._device, budget, again=False)
                 artifact = compile_program(program, self._target, options)
                 tuned = [d.tuned for d in artifact.manifest.dispatches if d.schedule]
                 _log.info("%s: %d of %d schedules are tuned", self._name, sum(tuned), len(tuned))
                 self._outcomes[segment] = Kernel(artifact, self._device)
-            except PassError:
+            except (PassError, NotFixedError):
                 raise
             except (CompileError, UnsupportedError) as error:
                 self._outcomes[segment] = error

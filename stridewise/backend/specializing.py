@@ -1,37 +1,47 @@
-"""A graph that compiles itself for the sizes that it is called with."""
+"""A graph that compiles itself when it is called: for all its sizes, or else for those given."""
 
+import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
-from stridewise.backend.assembly import assemble, home_of
-from stridewise.backend.nodes import aten
+from stridewise.backend.assembly import Assembled, assemble, home_of
+from stridewise.backend.nodes import aten, base_of
 from stridewise.backend.settings import Settings
+from stridewise.errors import FallbackWarning, InvalidValueError
 from stridewise.forks import released_by_fork
+from stridewise.passes.artifact import Need
+from stridewise.passes.export.attention import BACKWARD
 from stridewise.passes.export.decompositions import decompositions
+from stridewise.passes.export.guards import picks_a_way
 from stridewise.passes.export.strided import ON_STORAGE
+from stridewise.passes.export.symbolic import Symbols, is_surely, shape_env_of
 from stridewise.passes.ops.attention import MOST_GRADIENT_DEPTH
 from stridewise.passes.signatures.tensors import dtype_name
 from stridewise.runtime_bench.devices.torch_switches import torchs_switches
+from stridewise.sizes import NotFixedError, Symbol, symbols_in, with_sizes
 
 # torch's tracer keeps its state in globals.
 _compiling = released_by_fork(threading.RLock())
+_REMEMBERED_SIZES = 4096
+_log = logging.getLogger("stridewise")
 
 
 class SpecializingGraph:
-    """Our kernels have fixed sizes, so each set of sizes gets kernels of its own.
+    """Each setting of torch's TF32 switches gets kernels of its own: torch.compile guards few.
 
-    So does each setting of torch's TF32 switches, not all of which torch.compile guards.
+    So does each set of sizes that the kernels for all sizes cannot take.
     """
 
     def __init__(
@@ -48,6 +58,8 @@ class SpecializingGraph:
         self._key_of = _key_with_offset if on_storage else _key_of
         self._default_dtype = default_dtype
         self._versions: dict[Hashable, Callable[..., Any]] = {}
+        self._values, self._env = values, shape_env_of(values)
+        self._general: dict[Hashable, _General | None] = {}
 
     @cached_property
     def _heeds_switches(self) -> bool:
@@ -55,25 +67,86 @@ class SpecializingGraph:
 
     def _fuses_gradients(self, query: torch.Tensor, value: torch.Tensor) -> bool:
         target = self._settings.target_for(home_of(self._module.graph))
-        fits = (
-            query.numel() * value.numel()
-            and max(query.shape[3], value.shape[3]) <= MOST_GRADIENT_DEPTH
+        depths = query.shape[3], value.shape[3]
+        fits = all(isinstance(depth, int) and depth <= MOST_GRADIENT_DEPTH for depth in depths)
+        return (
+            fits
+            and not is_surely(query.numel() * value.numel() == 0)
+            and dtype_name(query.dtype) in target.matrix_types
         )
-        return bool(fits) and dtype_name(query.dtype) in target.matrix_types
 
     def __call__(self, args: list[Any]) -> Any:
         convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
         key = (convs, matmuls, *[self._key_of(args[position]) for position in self._varying])
-        if key not in self._versions:
+        if not (version := self._versions.get(key)):
+            settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
             with _compiling:
-                if key not in self._versions:
-                    with _tracing_alone(self._default_dtype):
-                        static = _retrace(self._module, args, decompositions(self._fuses_gradients))
-                    settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
-                    self._versions[key] = assemble(self._name, static, settings)
-        results = self._versions[key](*args)
+                version = self._versions.get(key) or self._for_any_size(settings, args)
+                version = version or self._for_these_sizes(settings, args)
+                if len(self._versions) >= _REMEMBERED_SIZES:
+                    del self._versions[next(iter(self._versions))]
+                self._versions[key] = version
+        results = version(*args)
         args.clear()
         return results
+
+    def _for_these_sizes(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any]:
+        with _tracing_alone(self._default_dtype):
+            static = _retrace(self._module, _stand_ins(args), decompositions(self._fuses_gradients))
+        return assemble(self._name, static, settings, Symbols()).at({})
+
+    def _for_any_size(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any] | None:
+        if (switches := (settings.tf32_convs, settings.tf32_matmuls)) not in self._general:
+            try:
+                self._general[switches] = self._env and self._generalize(settings)
+            except NotFixedError as error:
+                message = f"each new size of this {self._name} graph compiles anew, because {error}"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+                self._general[switches] = None
+        if not (general := self._general[switches]):
+            return None
+        values = {symbol.name: read(args) for symbol, read in general.sources.items()}
+        try:
+            if any(with_sizes(need.margin, values) < 0 for need in general.needs):
+                return None
+            return general.assembled.at(values)
+        except InvalidValueError as error:
+            _log.info("%s: these sizes get kernels of their own, since %s", self._name, error)
+            return None
+
+    def _generalize(self, settings: Settings) -> "_General":
+        module, env = self._module, self._env
+        symbols, guarded = Symbols(env, widened=True), len(env.guards)
+        if any(node.target in (*ON_STORAGE, BACKWARD) for node in module.graph.nodes):
+            for node in module.graph.nodes:
+                if node.target in ON_STORAGE and base_of(node).op == "placeholder":
+                    raise NotFixedError(f"{node.target} reads an argument's storage")
+            with _tracing_alone(self._default_dtype), _taking_guards(env):
+                module = _retrace(module, self._values, decompositions(self._fuses_gradients))
+        assembled = assemble(self._name, module, settings, symbols)
+        sources = symbols.sources(self._values)
+        needs = tuple(
+            symbols.needs(g.expr for g in env.guards[guarded:] if not picks_a_way(g.expr))
+        )
+        if unknown := {*assembled.symbols, *symbols_in(needs)} - sources.keys():
+            raise NotFixedError(f"no argument shows the size {unknown.pop()}")
+        return _General(assembled, sources, needs)
+
+
+class _General(NamedTuple):
+    assembled: Assembled
+    sources: Mapping[Symbol, Callable[[Sequence[Any]], int]]
+    # Beyond those that torch.compile checks.
+    needs: Sequence[Need]
+
+
+@contextmanager
+def _taking_guards(env: Any) -> Iterator[None]:
+    frozen, env.frozen = env.frozen, False
+    try:
+        yield
+    finally:
+        env.frozen = frozen
 
 
 @contextmanager
@@ -105,20 +178,23 @@ def _key_with_offset(value: Any) -> Hashable:
     return _key_of(value), isinstance(value, torch.Tensor) and value.storage_offset()
 
 
-def _retrace(module: fx.GraphModule, args: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
-    """The same graph with these arguments' sizes, strides and ints as constants."""
+def _stand_ins(args: Sequence[Any]) -> list[Any]:
+    """With these arguments' sizes, strides and ints as constants."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    # A fresh one each, or a tensor that this call passes twice would become one argument.
+    return [
+        mode.from_tensor(each.detach(), static_shapes=True)
+        if isinstance(each, torch.Tensor)
+        else each
+        for each in args
+    ]
 
-    def stand_in(value: Any) -> Any:
-        # A fresh one each, or a tensor that this call passes twice would become one argument.
-        is_tensor = isinstance(value, torch.Tensor)
-        return mode.from_tensor(value.detach(), static_shapes=True) if is_tensor else value
 
+def _retrace(module: fx.GraphModule, fakes: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
     def run(*values: Any) -> Any:
         return _Retracer(module).run(*values)
 
     with fx.traceback.preserve_node_meta():
-        fakes = [stand_in(value) for value in args]
         static: fx.GraphModule = make_fx(run, table, tracing_mode="fake")(*fakes)
     static.graph.eliminate_dead_code()
     return static
@@ -141,4 +217,4 @@ class _Retracer(fx.Interpreter):
 
 
 def _has_no_elements(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and statically_known_true(value.numel() == 0)
+    return isinstance(value, torch.Tensor) and is_surely(value.numel() == 0)

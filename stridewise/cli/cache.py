@@ -12,7 +12,7 @@ import typer
 from stridewise.cli.common import complain
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
-from stridewise.passes.compiler.cache import binaries, cache_folder, parse_size, size_limit, trim
+from stridewise.passes.cache import binaries, cache_folder, parse_size, size_limit, trim
 from stridewise.passes.compiler.presence import has_compiler
 from stridewise.passes.compiler.tuning_file import TuningFile, read_tunings, with_own_file
 from stridewise.passes.compiler.tunings import Tuning

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from stridewise.cli.common import complain
+from stridewise.progress import listeners
 from stridewise.text import printable
 
 # With more steps than this, progress is shown once a second.
@@ -49,8 +50,10 @@ class Steps:
     def __enter__(self) -> Self:
         if not self._bar.disable:
             self._bar.start()
+            listeners.append(self.detail)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if not self._bar.disable:
+            listeners.pop()
             self._bar.stop()

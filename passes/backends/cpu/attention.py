@@ -22,6 +22,7 @@ from stridewise.passes.ops.attention import AttentionProblem
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import CpuTarget
+from stridewise.sizes import is_fixed, typical
 
 # With heads of 64, a chunk's keys or values and its scores fit L1, and a block's queries L2.
 _KEYS_IN_A_CHUNK, _MOST_QUERIES_IN_A_BLOCK = 72, 192
@@ -45,8 +46,11 @@ class CpuAttention(Generator[AttentionProblem, CpuTarget]):
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
         target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
-        blocks = max(ceil_div(queries, _MOST_QUERIES_IN_A_BLOCK), ceil_div(4 * target.cores, heads))
-        block = round_up(ceil_div(queries, blocks), _VECTORS * target.lanes)
+        usual = typical(queries) if is_fixed(queries) else max(typical(queries), _KEYS_IN_A_CHUNK)
+        blocks = max(
+            ceil_div(usual, _MOST_QUERIES_IN_A_BLOCK), ceil_div(4 * target.cores, typical(heads))
+        )
+        block = round_up(ceil_div(usual, blocks), _VECTORS * target.lanes)
         emit = partial(_emit, problem=problem, block=block, rows=target.registers * 3 // 8)
         body = cpu_loops(target, heads * ceil_div(queries, block), emit)
         return library.launch(Launch(problem, problem.dispatch, body), operands)
@@ -65,13 +69,12 @@ def _emit(
     work = _Block(b, problem, block, rows, b.min(block, sizes["q"] - number * block))
     work.begin(query)
     for start, count in b.pieces(sizes["k"], _KEYS_IN_A_CHUNK):
-        assert isinstance(count, int)
         work.take_chunk(count, *(view.at({"k": start}) for view in (key, value, *masks)))
     work.end(result)
 
 
 def _view_of(spec: TensorSpec, buffer: Buffer, head: Sequence[Index]) -> View:
-    *outer, row, column = (stride * (n > 1) for stride, n in zip(spec.strides, spec.shape))
+    *outer, row, column = (stride * (n != 1) for stride, n in zip(spec.strides, spec.shape))
     offset = sum(at * stride for at, stride in zip(head, outer))
     return View(buffer, offset, dict(zip(_AXES[spec.name], (row, column))))
 
@@ -101,12 +104,19 @@ class _Block:
         return View(buffer, 0, {"k": size, axis: 1}, padded=True)
 
     def _products(
-        self, factors: Sequence[View], along: str, rows: Index, axis: str, steps: int
+        self, factors: Sequence[View], along: str, rows: Index, axis: str, steps: Index
     ) -> dict[Point, Value]:
         """A register tile of `rows` by one tile of queries, summed over `axis`."""
         assert isinstance(rows, int)
         points = tile_points({along: rows, "q": self._width}, "q", self._b.lanes)
-        return accumulate(self._b, factors, points, "q", {axis: steps}, {axis: math.gcd(steps, 4)})
+        return accumulate(
+            self._b,
+            factors,
+            points,
+            "q",
+            {axis: steps},
+            {axis: math.gcd(steps, 4) if isinstance(steps, int) else 1},
+        )
 
     def _load(self, view: View) -> Value:
         return view.load(self._b, "q", self._b.lanes)
@@ -124,7 +134,7 @@ class _Block:
             self._store(b.constant(0, b.lanes), self._total.at({"q": q}))
         copy(b, query, self._query, {"q": self._queries, "d": sizes["d"]})
 
-    def take_chunk(self, keys: int, key: View, value: View, mask: View | None = None) -> None:
+    def take_chunk(self, keys: Index, key: View, value: View, mask: View | None = None) -> None:
         b = self._b
         copy(b, key, self._key, {"k": keys, "d": self._sizes["d"]})
         copy(b, value, self._value, {"k": keys, "v": self._sizes["v"]})
@@ -134,9 +144,13 @@ class _Block:
             kept = {q: self._weigh(keys, first, q) for q in range(0, self._width, b.lanes)}
             self._add_values(keys, first, kept)
 
-    def _score(self, keys: int, first: Index, mask: View | None) -> None:
+    def _score(self, keys: Index, first: Index, mask: View | None) -> None:
         b, depth = self._b, self._sizes["d"]
-        for k, count in b.pieces(keys, self._rows):
+        # Where their number is not known, a few are scored that nothing reads.
+        rounded = (
+            keys if isinstance(keys, int) else (keys + self._rows - 1) // self._rows * self._rows
+        )
+        for k, count in b.pieces(rounded, self._rows):
             factors = self._key.at({"k": k}), self._query.at({"q": first})
             for point, product in self._products(factors, "k", count, "d", depth).items():
                 score = b.mul(product, b.like(product, self._problem.scale))
@@ -144,12 +158,12 @@ class _Block:
         if mask:
             self._add_mask(keys, first, mask)
 
-    def _add_mask(self, keys: int, first: Index, mask: View) -> None:
+    def _add_mask(self, keys: Index, first: Index, mask: View) -> None:
         extents = {"k": keys, "q": self._b.min(self._width, self._queries - first)}
         addend = Epilogue(("add",), (self._scores,))
         copy(self._b, mask.at({"q": first}), self._scores, extents, addend)
 
-    def _weigh(self, keys: int, first: Index, q: int) -> Value:
+    def _weigh(self, keys: Index, first: Index, q: int) -> Value:
         """Turns a vector's scores into weights. Returns the factor for what was summed before."""
         b, scores = self._b, self._scores.at({"q": q})
         highest, total = (view.at({"q": first + q}) for view in (self._highest, self._total))
@@ -170,7 +184,7 @@ class _Block:
         self._store(b.fma(self._load(total), kept, weights["sum"]), total)
         return kept
 
-    def _add_values(self, keys: int, first: Index, kept: dict[int, Value]) -> None:
+    def _add_values(self, keys: Index, first: Index, kept: dict[int, Value]) -> None:
         b = self._b
         for v, count in b.pieces(self._sizes["v"], self._rows):
             factors = self._value.at({"v": v}), self._scores

@@ -8,9 +8,11 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from stridewise.passes.artifact import plain_symbol
-from stridewise.passes.backends.base import Backend, Code, without_debug_lines
+from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.backends.cpu.attention import CpuAttention
+from stridewise.passes.backends.cpu.disassembly import disassembled
 from stridewise.passes.backends.cpu.folds import CpuFolds
+from stridewise.passes.backends.cpu.maps import CpuMaps
 from stridewise.passes.backends.cpu.pointwise import CpuPointwise
 from stridewise.passes.backends.cpu.probes import cpu_probes
 from stridewise.passes.backends.cpu.products import CpuProducts
@@ -31,10 +33,12 @@ class CpuBackend(Backend[CpuTarget]):
         CpuPointwise,
         CpuAttention,
         CpuFolds,
+        CpuMaps,
         CpuScatters,
         CpuTransposes,
         CpuRagged,
     ]
+    dumped = ("binaries",)
     resolve = staticmethod(cpu_target)
 
     def flags(self) -> list[str]:
@@ -44,12 +48,16 @@ class CpuBackend(Backend[CpuTarget]):
         return super().finish(module) if self.options.stock else join_team(module)
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
-        text, code = "".join(path.read_text() for path in sorted(dumps.glob("*.s"))), {}
-        for export in exports:
-            label = rf'(?ms)^("?{re.escape(export.name)}(?:{WORKGROUP_SUFFIX})?"?:.*?)^\.Lfunc_end'
-            # The kernel is the longer of the two; the other is its launcher.
-            if body := max(re.findall(label, text), key=len, default=""):
-                code[plain_symbol(export.name)] = Code(without_debug_lines(body), {})
+        names = {
+            end: each.name for each in exports for end in (each.name, each.name + WORKGROUP_SUFFIX)
+        }
+        wanted, code = re.compile("|".join(map(re.escape, names))), dict[str, Code]()
+        for path in dumps.glob("*.so"):
+            found = disassembled(path.read_bytes(), self.target.architecture, wanted)
+            # The kernel is the longer of the two; the other calls the launcher.
+            for symbol in sorted(found, key=lambda symbol: len(found[symbol])):
+                code[plain_symbol(names[symbol])] = Code(found[symbol], {})
+            path.with_suffix(".s").write_text("".join(found.values()))
         return code
 
     def probes(self) -> list[Launch]:

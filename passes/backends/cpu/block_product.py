@@ -16,6 +16,7 @@ from stridewise.passes.ir.index import Condition, Index, bounds, ceil_div
 from stridewise.passes.ops.products.addressing import coordinates_of, offset_of
 from stridewise.passes.ops.products.nest import Tensor, tap_axis
 from stridewise.passes.ops.products.phases import PhaseAt, phase_families
+from stridewise.sizes import common_factor, is_fixed
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _loop_extents(
     def depth(axis: str) -> tuple[int, int]:
         if axis == schedule.lane:
             return (1 if schedule.lanes_outer else 3), 0
-        return (0 if axis in batch else 2), -abs(result.stride(axis))
+        return (0 if axis in batch else 2), -abs(result.distance(axis))
 
     return {axis: outputs[axis] for axis in sorted(outputs, key=depth)}, reduction
 
@@ -153,7 +154,7 @@ def _unroll_factors(
 ) -> dict[str, int]:
     """Taps unroll fully; other axes as far as every block's extent divides."""
     return {
-        axis: math.gcd(factor, plan.block[axis], plan.nest.extents[axis])
+        axis: common_factor(factor, plan.block[axis], plan.nest.extents[axis])
         if axis in plan.block
         else bounds(reduction[axis])[1]
         for axis, factor in schedule.unroll.items()
@@ -162,7 +163,7 @@ def _unroll_factors(
 
 def _each_tile(
     b: CpuBuilder, plan: Plan, schedule: CpuSchedule, loops: Sequence[tuple[str, Index]]
-) -> Iterator[tuple[dict[str, Index], dict[str, int]]]:
+) -> Iterator[tuple[dict[str, Index], dict[str, Index]]]:
     """The corner and the size of each register tile. Every size of tail gets code of its own."""
     if not loops:
         yield {}, {}
@@ -175,9 +176,13 @@ def _each_tile(
 
 def _pieces(
     b: CpuBuilder, plan: Plan, axis: str, extent: Index, step: int
-) -> Iterator[tuple[Index, int]]:
+) -> Iterator[tuple[Index, Index]]:
+    whole = [plan.nest.extents.get(each) for each in (plan.tile_counts if axis == "u" else [axis])]
     if isinstance(extent, int):
         tails = {extent % step}
+    elif not is_fixed(*whole):
+        yield from _any_pieces(b, extent, step, b.lanes if axis == plan.lane else 1)
+        return
     elif axis == "u":
         outermost = next(name for name, count in plan.tile_counts.items() if count > 1)
         last = plan.nest.extents[outermost] % plan.block[outermost]
@@ -190,3 +195,19 @@ def _pieces(
     for tail in sorted(tails - {0}):
         with b.when(b.within(extent % step - tail, 1)):
             yield extent // step * step, tail
+
+
+def _any_pieces(
+    b: CpuBuilder, extent: Index, step: int, unit: int
+) -> Iterator[tuple[Index, Index]]:
+    """What remains after the whole steps goes in powers of two, and then as part of a `unit`."""
+    for piece in b.loop(extent // step):
+        yield piece * step, step
+    start, rest = extent // step * step, extent % step
+    for power in reversed(range((bounds(rest)[1] // unit).bit_length())):
+        size = unit << power
+        with b.when(b.less(0, rest // size % 2)):
+            yield start + rest // (2 * size) * (2 * size), size
+    if bounds(rest % unit)[1]:
+        with b.when(b.less(0, rest % unit)):
+            yield start + rest // unit * unit, rest % unit

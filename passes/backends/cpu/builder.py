@@ -1,12 +1,12 @@
 """The builder that CPU kernels use."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
-from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
 from stridewise.passes.ir.index import UNBOUNDED, Index
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.targets import CpuTarget
@@ -24,8 +24,8 @@ class CpuBuilder(Builder):
     # Generators unroll as far as the registers allow, and LLVM going further spills them.
     loop_attributes = {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}  # noqa: RUF012
 
-    def __init__(self, target: CpuTarget, workgroups: int, scalars: Sequence[ir.Value]) -> None:
-        super().__init__(scalars)
+    def __init__(self, target: CpuTarget, workgroups: int, numbers: Numbers) -> None:
+        super().__init__(numbers)
         self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
 
     def exp(self, value: Value) -> Value:
@@ -59,7 +59,7 @@ class CpuBuilder(Builder):
 def cpu_loops(target: CpuTarget, workgroups: int | None, emit: Callable[..., None]) -> Loops:
     """`emit` takes a builder, then the buffers. With no `workgroups`, each launch says."""
 
-    def body(buffers: list[Buffer], scalars: list[ir.Value]) -> None:
-        emit(CpuBuilder(target, workgroups or UNBOUNDED, scalars), *buffers)
+    def body(buffers: list[Buffer], numbers: Numbers) -> None:
+        emit(CpuBuilder(target, workgroups or UNBOUNDED, numbers), *buffers)
 
     return Loops((workgroups,) if workgroups else (), _TRANSLATION, body)

@@ -18,7 +18,7 @@ from stridewise.passes.backends.cpu.staging import (
 )
 from stridewise.passes.backends.cpu.view import NO_EPILOGUE, Epilogue, View
 from stridewise.passes.ir.builder import Buffer
-from stridewise.passes.ir.index import Index, spread
+from stridewise.passes.ir.index import Index, share_of, spread
 from stridewise.passes.ops.products.nest import Nest, Tensor
 
 
@@ -78,7 +78,9 @@ def emit_conv(
             upcoming = [
                 _upcoming(plan, tensor, buffer, Block.at(b, plan, following), placed[tensor])
                 for tensor, buffer in zip(nest.operands, inputs)
-                if schedule.prefetch and plan.reuse(tensor) == 1 and packed_blocks(plan, tensor) > 1
+                if schedule.prefetch
+                and plan.reuse(tensor) == 1
+                and packed_blocks(plan, tensor) != 1
             ]
             multiply_block(b, plan, schedule, operands, to, block.extents, upcoming)
         if nest.result in staged:
@@ -111,16 +113,14 @@ def packed_elements(plan: Plan, tensor: Tensor) -> int:
 def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> None:
     """Each workgroup stages one block of `tensor`, to memory that outlives it."""
     source, *_, target = buffers
-    block = Block.at(b, plan, spread(b.workgroup, plan.counts_of(tensor)))
+    block = Block.at(b, plan, spread(b.workgroup, plan.counts_of(tensor)), tensor)
     Stager(b, plan, [], [tensor]).read(
         tensor, source, block, _packed_view(plan, tensor, target, block)
     )
 
 
 def _share(taker: Index, takers: int, counts: Mapping[str, int]) -> tuple[Index, Index]:
-    """A contiguous and nearly equal part of the items that `counts` spans."""
-    items = math.prod(counts.values())
-    return taker * items // takers, (taker + 1) * items // takers
+    return share_of(taker, takers, math.prod(counts.values()))
 
 
 def _packed_view(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:

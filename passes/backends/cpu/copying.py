@@ -61,7 +61,7 @@ def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> Non
     if any(bounds(extent)[1] <= 0 for extent in extents.values()):
         return
     extents = _without_units(extents)
-    run = _run(min(extents, key=target.stride), extents, [target])
+    run = _run(min(extents, key=target.distance), extents, [target])
     for at in _other_axes(b, extents, [run], target):
         for start, count in _vectors(b, run.length):
             target.at({**at, run.lane: start}).store(b, b.constant(0, b.lanes), run.lane, count)
@@ -70,7 +70,7 @@ def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> Non
 def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Condition:
     """x - x is 0 or NaN. Their bits are ORed, which unlike a sum need not wait for the last."""
     extents, source = _without_units(extents), replace(source, padded=False)
-    run = _run(min(extents, key=source.stride), extents, [source])
+    run = _run(min(extents, key=source.distance), extents, [source])
     words = ir.VectorType.get([b.lanes], ir.IntegerType.get_signless(32))
     seen = {0: b.splat(words, 0)}
 
@@ -78,7 +78,7 @@ def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Cond
         value = source.at({**at, run.lane: start}).load(b, run.lane, count)
         seen[0] = Value(arith.ori(seen[0], arith.bitcast(words, b.sub(value, value))))
 
-    others = sorted((axis for axis in extents if axis not in run.axes), key=source.stride)
+    others = sorted((axis for axis in extents if axis not in run.axes), key=source.distance)
     with b.reduce({axis: extents[axis] for axis in reversed(others)}, seen) as at:
         whole, rest = run.length // b.lanes, run.length % b.lanes
         for piece in b.loop(0, whole, seen):
@@ -190,7 +190,7 @@ def _other_axes(
 ) -> Iterator[dict[str, Index]]:
     others = [axis for axis in extents if not any(axis in run.axes for run in runs)]
     return b.loops(
-        {axis: extents[axis] for axis in sorted(others, key=leader.stride, reverse=True)}
+        {axis: extents[axis] for axis in sorted(others, key=leader.distance, reverse=True)}
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.backends.cpu.prefetching import LINE_BYTES
 from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Index, bounds, ceil_div, unflatten
+from stridewise.passes.ir.index import Index, bounds, ceil_div, share_of, unflatten
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.ops.folds.generator import FoldGenerator, chunked
@@ -18,6 +18,7 @@ from stridewise.passes.ops.folds.kernel import FoldKernel, Spot, Step
 from stridewise.passes.ops.folds.problem import Fold, levels
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.targets import CpuTarget
+from stridewise.sizes import ends, smallest
 
 # No sum takes more terms than twice this before it joins a sum of sums.
 _BLOCK = 32
@@ -30,7 +31,7 @@ _STRIPS_AHEAD, _ELEMENTS_AHEAD = 4, 2048
 
 class CpuFolds(FoldGenerator[CpuTarget]):
     def chunk_size(self, fold: Fold, forced: bool) -> int | None:
-        in_rows, elements = fold.spans[-1] > 1, math.prod(fold.shape)
+        in_rows, elements = fold.spans[-1] != 1, math.prod(fold.shape)
         strip = 1 if in_rows else min(fold.shape[-1], _width(self.target, fold))
         pieces = elements // fold.group_size // strip
         fits = 4 * fold.group_size * strip <= self.target.l2_bytes and (
@@ -50,8 +51,8 @@ class CpuFolds(FoldGenerator[CpuTarget]):
         if fold.group_size == 1 and whole and not (fold.scans or levels(fold.terms)):
             fold = replace(fold, spans=chunked(fold.shape, _CHUNK))
         width = _width(self.target, fold)
-        counts = (*fold.parts[:-1], ceil_div(fold.parts[-1], 1 if fold.spans[-1] > 1 else width))
-        workgroups = min(
+        counts = (*fold.parts[:-1], ceil_div(fold.parts[-1], 1 if fold.spans[-1] != 1 else width))
+        workgroups = smallest(
             math.prod(counts),
             ceil_div(math.prod(fold.shape), _LEAST_FOR_A_WORKGROUP),
             8 * self.target.cores,
@@ -64,14 +65,16 @@ class CpuFolds(FoldGenerator[CpuTarget]):
 
 
 def _kept_inside(fold: Fold) -> int:
-    return next((n for n, span in enumerate(reversed(fold.spans)) if span > 1), 0)
+    return next((n for n, span in enumerate(reversed(fold.spans)) if span != 1), 0)
 
 
 def _width(target: CpuTarget, fold: Fold) -> int:
     """Several registers, so that their sums do not wait for each other."""
-    if fold.spans[-1] > 1:
-        return min(4 * target.lanes, 1 << (fold.spans[-1].bit_length() - 1))
-    return min(target.registers // 8 * target.lanes, 1 << (fold.shape[-1] - 1).bit_length())
+    if fold.spans[-1] != 1:
+        return min(4 * target.lanes, 1 << (ends(fold.spans[-1])[1].bit_length() - 1))
+    return min(
+        target.registers // 8 * target.lanes, 1 << (ends(fold.shape[-1])[1] - 1).bit_length()
+    )
 
 
 class _Kernel(FoldKernel):
@@ -88,21 +91,20 @@ class _Kernel(FoldKernel):
     ) -> None:
         super().__init__(b, fold, buffers)
         self._width, self._counts, self._workgroups = width, counts, workgroups
-        self._axes = [axis for axis, span in enumerate(fold.spans) if span > 1]
-        self._row = len(fold.shape) - 1 if fold.spans[-1] > 1 else None
+        self._axes = [axis for axis, span in enumerate(fold.spans) if span != 1]
+        self._row = len(fold.shape) - 1 if fold.spans[-1] != 1 else None
 
     def groups(self) -> Iterator[Spot]:
         b, fold, total, width = self.b, self.fold, math.prod(self._counts), self._width
-        first, beyond = ((b.workgroup + end) * total // self._workgroups for end in (0, 1))
-        for number in b.loop(first, beyond):
+        for number in b.loop(*share_of(b.workgroup, self._workgroups, total)):
             *outer, last = parts = unflatten(number, self._counts)
             starts = [part * span for part, span in zip(parts, fold.spans)]
             if self._row is not None:
                 yield Spot(parts, starts)
                 continue
-            whole, rest = divmod(fold.shape[-1], width)
+            whole, rest = fold.shape[-1] // width, fold.shape[-1] % width
             for taken, count in (b.less(last, whole), width), (b.less(whole - 1, last), rest):
-                if taken is not False:
+                if taken is not False and count:
                     with b.when(taken):
                         yield Spot(
                             [*outer, last * width], [*starts[:-1], last * width], width, count

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.view import View
 from stridewise.passes.ir.builder import Value
-from stridewise.passes.ir.index import Condition, Index
+from stridewise.passes.ir.index import Condition, Index, bounds
 
 # Unrolling the innermost loop up to about this many FMAs hides its own instructions.
 _FMAS_PER_ITERATION = 64
@@ -19,13 +19,18 @@ class Point:
     """One vector of the tile: where it starts, and how many of its lanes count."""
 
     position: Mapping[str, int]
-    count: int
+    count: Index
 
 
-def tile_points(tile: Mapping[str, int], lane: str, lanes: int) -> list[Point]:
-    steps = (range(0, size, lanes if axis == lane else 1) for axis, size in tile.items())
+def tile_points(tile: Mapping[str, Index], lane: str, lanes: int) -> list[Point]:
+    """A size that is not known is along the lanes, and less than a vector."""
+    most = {axis: bounds(size)[1] for axis, size in tile.items()}
+    steps = (range(0, size, lanes if axis == lane else 1) for axis, size in most.items())
     positions = (dict(zip(tile, values)) for values in itertools.product(*steps))
-    return [Point(at, min(lanes, tile[lane] - at[lane])) for at in positions]
+    return [
+        Point(at, lanes if at[lane] + lanes <= most[lane] else tile[lane] - at[lane])
+        for at in positions
+    ]
 
 
 def accumulate(
@@ -94,13 +99,13 @@ def _multiply(
     One that has edges never does, since its products with the padding are left out.
     """
 
-    def address(view: View, step: Mapping[str, int], point: Point) -> tuple[int, int]:
+    def address(view: View, step: Mapping[str, int], point: Point) -> tuple[int, Index]:
         offset = sum(
             view.stride(axis) * at for axis, at in (*step.items(), *point.position.items())
         )
         return offset, point.count if view.stride(lane) and not view.padded else b.lanes
 
-    def load(view: View, at: tuple[int, int]) -> Value:
+    def load(view: View, at: tuple[int, Index]) -> Value:
         return view.shifted(at[0]).load(b, lane, at[1])
 
     products = list(itertools.product(steps, sums))
@@ -121,7 +126,7 @@ def _multiply(
         edges = zip(streamed.edges, moves, varying)
         return b.all(*(b.within(e.coordinate + n, e.size) for e, n, v in edges if v == vary))
 
-    registers: dict[tuple[int, int], Value] = {}
+    registers: dict[tuple[int, Index], Value] = {}
     with b.when(inside(next(iter(uses))[1], vary=False), sums):
         for (at, moves), partners in uses.items():
             if (valid := inside(moves, vary=True)) is False:

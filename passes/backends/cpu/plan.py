@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -101,7 +101,7 @@ class Plan:
         """How many result blocks in a row read the same block of `operand`."""
         reuse = 1
         for axis, count in reversed(self.counts_of(self.nest.result).items()):
-            if self.chunks > 1 or (count > 1 and axis in operand.axes):
+            if self.chunks != 1 or (count != 1 and axis in operand.axes):
                 break
             reuse *= count
         return reuse
@@ -160,6 +160,14 @@ class Plan:
         """The form in which the register tiles see a tensor that is not used in place."""
         return self.transformed_layout(tensor) if self.nest.winograd else self.staged_layout(tensor)
 
+    def staging_of(self, tensor: Tensor) -> Hashable:
+        """All that staging its blocks depends on, so that layers can share the kernel."""
+        nest = self.nest
+        axes = [(a, at, nest.extents[a], self.size(a)) for a, at in tensor.axes.items()]
+        forms = self.staged_layout(tensor), self.layout(tensor), self.vector_axis(tensor)
+        tiles = nest.winograd, nest.transformed, nest.phases if nest.winograd else None
+        return tensor.kind, axes, [*self.counts_of(tensor)], forms, tiles  # type: ignore[return-value]
+
     @remembered
     def overhanging(self, tensor: Tensor) -> list[str]:
         """The axes along which the loops go past the tensor's edges."""
@@ -170,5 +178,5 @@ class Plan:
         # A window's products with the padding can be skipped, but only a whole vector at a time.
         inside = self.lane not in overhanging if tensor is nest.windowed else not overhanging
         # Partial sums must stay in f32.
-        rounds = tensor is nest.result and nest.dtype != "float32" and self.chunks > 1
+        rounds = tensor is nest.result and nest.dtype != "float32" and self.chunks != 1
         return inside and not rounds and not nest.winograd

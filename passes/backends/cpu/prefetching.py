@@ -23,7 +23,7 @@ class Upcoming:
 
     def fetch_part(self, b: CpuBuilder, part: Index, parts: int) -> None:
         view, run, rows = self.view, 1, {}
-        for axis in sorted(self.spans, key=view.stride):
+        for axis in sorted(self.spans, key=view.distance):
             if view.stride(axis) == run:
                 run *= self.spans[axis]
             elif self.spans[axis] > 1:

@@ -11,7 +11,7 @@ from stridewise.passes.backends.cpu import conv
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.backends.cpu.heuristics import choose_cpu_schedule
 from stridewise.passes.backends.cpu.plan import Plan
-from stridewise.passes.backends.cpu.schedule import CpuSchedule
+from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule
 from stridewise.passes.backends.cpu.slicing import each_slice
 from stridewise.passes.backends.cpu.space import cpu_neighbours, cpu_starts
 from stridewise.passes.ir.builder import Buffer
@@ -28,15 +28,38 @@ from stridewise.passes.ops.products.launches import (
 from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, nest_of, tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget
+from stridewise.sizes import smallest
 
-_SUMMED_BY_A_WORKGROUP = 8192
+_SUMMED_BY_A_WORKGROUP, _FLOPS_FOR_A_WORKGROUP = 8192, 2**18
 
 
 class CpuProducts(Generator[Problem, CpuTarget]):
-    family, schedule_types, earlier_digests = Problem, (CpuSchedule,), (FIRST_DIGEST,)
+    family, schedule_types, earlier_digests = (
+        Problem,
+        (CpuSchedule,),
+        (FIRST_DIGEST, "cbaa977d458e"),
+    )
 
     def default(self, problem: Problem) -> CpuSchedule:
         return choose_cpu_schedule(problem, self.target, self.options.winograd)
+
+    def generalized(self, problem: Problem, schedule: CpuSchedule) -> CpuSchedule:
+        nest = nest_of(problem).with_winograd(schedule.winograd)
+        block = {axis: n for axis, n in schedule.block.items() if axis in nest.extents}
+        block |= {axis: 1 for axis in nest.blocked_axes if axis not in block}
+        plan = Plan(nest, schedule.lane, self.target.lanes, schedule.tile[schedule.lane], block)
+        placements = tuple(
+            "staged" if placement == IN_PLACE and not plan.allows_in_place(tensor) else placement
+            for tensor, placement in zip((*nest.operands, nest.result), schedule.placements)
+        )
+        splits = smallest(schedule.splits, plan.chunks)
+        workgroups = smallest(
+            max(schedule.workgroups, 2 * self.target.cores),
+            plan.result_blocks * splits,
+            ceil_div(problem.flops, _FLOPS_FOR_A_WORKGROUP),
+        )
+        schedule = replace(schedule, placements=placements, block=block, slices=1)
+        return replace(schedule, splits=splits, workgroups=workgroups)
 
     def starts(self, problem: Problem) -> list[CpuSchedule]:
         return cpu_starts(problem, self.target, self.options.winograd)
@@ -111,7 +134,7 @@ def _launch(
                 packing = replace(packing, name=f"winograd_{source.name}", kind="compute")
             emit = partial(conv.emit_pack, plan=plan, tensor=tensor)
             body = cpu_loops(target, conv.packed_blocks(plan, tensor), emit)
-            kernel = Launch((problem, schedule, position), packing, body)
+            kernel = Launch(plan.staging_of(tensor), packing, body)
             (values[position],) = library.launch(kernel, [values[position], *values[awaited]])
             specs[position] = packed
     for position in conv.also_unpacked(schedule):

@@ -17,6 +17,7 @@ from stridewise.passes.ir.index import Condition, Index, spread
 from stridewise.passes.ops.products.addressing import addressing, loop_extents
 from stridewise.passes.ops.products.nest import Nest
 from stridewise.passes.ops.products.problem import Phase
+from stridewise.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Redo:
             block = Block.at(b, plan, {**self.numbers, **spread(chunk, plan.chunk_counts)})
             ranges: dict[str, tuple[Index, Index]] = {}
             for axis in sorted(
-                whole.keys() - position.keys(), key=lambda axis: (whole[axis], axis)
+                whole.keys() - position.keys(), key=lambda axis: (typical(whole[axis]), axis)
             ):
                 step = plan.nest.plain.axes[axis].step if axis in plan.nest.transformed else 1
                 first, count = (

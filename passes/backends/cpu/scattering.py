@@ -6,6 +6,7 @@ from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ops.scattering import Scatter, ScatterGenerator
 from stridewise.passes.targets import CpuTarget
+from stridewise.sizes import smallest
 
 _LEAST_FOR_A_WORKGROUP, _LEAST_COLUMNS = 16384, 64
 
@@ -13,13 +14,15 @@ _LEAST_FOR_A_WORKGROUP, _LEAST_COLUMNS = 16384, 64
 class CpuScatters(ScatterGenerator[CpuTarget]):
     def loops(self, problem: Scatter) -> Loops:
         owners, width = problem.owners, problem.width
-        wanted = min(ceil_div(problem.updates.elements, _LEAST_FOR_A_WORKGROUP), self.target.cores)
+        wanted = smallest(
+            ceil_div(problem.updates.elements, _LEAST_FOR_A_WORKGROUP), self.target.cores
+        )
         columns = round_up(ceil_div(width, wanted), _LEAST_COLUMNS)
-        strips, teams = ceil_div(width, columns), min(owners, wanted)
+        strips, teams = ceil_div(width, columns), smallest(owners, wanted)
 
         def emit(b: CpuBuilder, rows: Buffer, updates: Buffer, base: Buffer) -> None:
             team, first = b.workgroup // strips, b.workgroup % strips * columns
-            lanes = b.lanes if width > 1 else 1
+            lanes = b.lanes if width != 1 else 1
             for owner in b.loop(team * owners // teams, (team + 1) * owners // teams):
                 for number, row in problem.turns(b, owner, rows):
                     for start, count in b.pieces(b.min(columns, width - first), lanes):

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from stridewise.passes.ir.launch import PART_ALIGNMENT
 from stridewise.passes.ops.products.problem import ConvProblem
-
-_ALIGNMENT_BYTES = 64
 
 
 def can_slice(problem: ConvProblem, slices: int) -> bool:
     """Each slice has to be an aligned stretch of its tensor's memory."""
     return problem.batch % slices == 0 and all(
-        spec.order[0] == 0 and spec.nbytes // slices % _ALIGNMENT_BYTES == 0
+        spec.order[0] == 0 and spec.nbytes // slices % PART_ALIGNMENT == 0
         for spec in problem.operands
     )
 

@@ -11,6 +11,7 @@ from stridewise.passes.backends.cpu.winograd import tile_extents, transform
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, bounds
 from stridewise.passes.ops.products.nest import Tensor
+from stridewise.sizes import at_most
 
 # Floats behind our own buffers, for vectors that are read past the end of the last row.
 SLACK = 64
@@ -25,8 +26,10 @@ class Block:
     extents: Mapping[str, Index]
 
     @classmethod
-    def at(cls, b: CpuBuilder, plan: Plan, numbers: Mapping[str, Index]) -> "Block":
-        whole = plan.nest.extents
+    def at(
+        cls, b: CpuBuilder, plan: Plan, numbers: Mapping[str, Index], of: Tensor | None = None
+    ) -> "Block":
+        whole = {axis: n for axis, n in plan.nest.extents.items() if not of or axis in of.axes}
         origin = {axis: numbers.get(axis, 0) * plan.size(axis) for axis in whole}
         extents = {axis: b.min(plan.size(axis), whole[axis] - origin[axis]) for axis in whole}
         return cls(numbers, origin, extents)
@@ -113,7 +116,7 @@ class Stager:
         positions = plan.nest.extents[axis]
         if plan.nest.winograd and axis in plan.tile_counts:
             positions = plan.counts[axis] * plan.size(axis)
-        if access.low + access.span(positions) <= access.size:
+        if at_most(access.low + access.span(positions), access.size):
             return span
         return self._b.clamp(access.size - corner, first, span)
 

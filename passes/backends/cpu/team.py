@@ -10,7 +10,7 @@ from importlib import resources
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from stridewise.passes.artifact import TEAM_MARKER
+from stridewise.passes.artifact import TEAM_MARKER, kernel_number
 from stridewise.passes.ir.executables import Export, exports_of
 
 WORKGROUP_SUFFIX = "_workgroup"
@@ -37,12 +37,12 @@ def join_team(module: ir.Module) -> tuple[tuple[str, ...], int]:
     launcher = resources.files(__package__).joinpath("team.mlir").read_text()
     with module.context, ir.Location.unknown():
         shared = ir.Module.parse(launcher.replace("$MARKER", TEAM_MARKER.decode()))
-        for number, export in enumerate(exports):
+        for export in exports:
             if "stridewise_launch" not in ir.SymbolTable(export.code):
                 with ir.InsertionPoint(export.code.regions[0].blocks[0]):
                     for op in shared.body:
                         op.operation.clone()
-            _wrap(export, number)
+            _wrap(export, kernel_number(export.name))
         scratch_bytes = max((export.local_memory_bytes for export in exports), default=0)
         for export in exports:
             # The team brings its own scratch; IREE would allocate and clear this on every launch.

@@ -9,6 +9,7 @@ from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index, bounds
 from stridewise.passes.ops.products.epilogue import apply_epilogue
+from stridewise.sizes import typical
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class View:
 
     def stride(self, axis: str) -> int:
         return self.strides.get(axis, 0)
+
+    def distance(self, axis: str) -> int:
+        """For ordering axes."""
+        return typical(self.stride(axis))
 
     def at(self, position: Mapping[str, Index]) -> View:
         moved = sum(index * self.stride(axis) for axis, index in position.items())

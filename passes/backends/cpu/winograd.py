@@ -15,6 +15,7 @@ from stridewise.passes.backends.cpu.view import View
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, Tensor, tap_axis
+from stridewise.sizes import is_fixed
 
 Matrix = Sequence[Sequence[Fraction]]
 
@@ -106,15 +107,18 @@ def _each_tile(
     for at in b.loops({**loops, **tiles, lane: vectors // b.lanes}):
         tile: Index = 0
         for axis in tiles:
-            tile = tile * plan.tile_counts[axis] + at[axis]
+            tile = tile * tiles[axis] + at[axis]
         yield {**at, "u": tile, lane: at[lane] * b.lanes}
 
 
 def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
-    """Only the outermost axis stops at the tensor's edge, so that u has no gaps."""
+    """u has no gaps. Of fixed axes only the outermost stops at the tensor's edge, so that its tails
+    are known.
+    """
     counts: dict[str, Index] = dict(plan.tile_counts)
     outermost = next((axis for axis, count in counts.items() if count != 1), "n")
-    return counts | {outermost: extents.get(outermost, counts[outermost])}
+    cut = [a for a in counts if a == outermost or not is_fixed(plan.nest.extents.get(a))]
+    return counts | {axis: extents.get(axis, counts[axis]) for axis in cut}
 
 
 def _apply_on_each_axis(

@@ -20,6 +20,7 @@ from stridewise.passes.backends.cuda.tiling import WARP
 from stridewise.passes.backends.gpu.output import select_phase
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, spread
+from stridewise.sizes import typical
 
 THREADS = 128
 # Loads that a thread has in flight, and the threads that keep a multiprocessor's memory busy.
@@ -41,7 +42,7 @@ class Adder:
     @cached_property
     def sharers(self) -> int:
         """Lanes that take turns through the splits, where the result is too small for the card."""
-        vectors, sharers = partial_elements(self.product) // PARTIAL_WIDTH, 1
+        vectors, sharers = typical(partial_elements(self.product)) // PARTIAL_WIDTH, 1
         while (
             sharers < _MOST_SHARERS
             and self.splits > sharers * _TOGETHER

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stridewise.passes.ir.index import Affine, Condition, Index, IndexMath, bounds, round_up
+from stridewise.sizes import common_factor, is_fixed
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Dimension:
 
     @cached_property
     def has_gaps(self) -> bool:
-        return self.padded_run > self.run_length and math.prod(self.outer.values()) > 1
+        return self.padded_run != self.run_length and math.prod(self.outer.values()) != 1
 
     @cached_property
     def size(self) -> int:
@@ -67,9 +68,9 @@ def _merged(digits: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """Of (extent, scale). Neighbours that count on in step become one, which saves a division."""
     merged: list[tuple[int, int]] = []
     for extent, scale in digits:
-        if extent > 1 and merged and merged[-1][1] == extent * scale:
+        if extent != 1 and merged and merged[-1][1] == extent * scale:
             merged[-1] = merged[-1][0] * extent, scale
-        elif extent > 1:
+        elif extent != 1:
             merged.append((extent, scale))
     return merged
 
@@ -85,9 +86,11 @@ def _weigh(index: Index, digits: Sequence[tuple[int, int]]) -> Index:
 
 def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     """As divmod. Terms too small to carry stay out of the division, and so can leave a loop."""
-    if isinstance(index, int):
-        return divmod(index, divisor)
-    for unit in sorted({divisor, *(math.gcd(divisor, n) for _, n in index.terms)}, reverse=True):
+    if not isinstance(index, Affine) or not is_fixed(divisor):
+        return index // divisor, index % divisor
+    for unit in sorted(
+        {divisor, *(common_factor(divisor, n) for _, n in index.terms)}, reverse=True
+    ):
         terms = tuple(term for term in index.terms if term[1] % unit)
         constant = index.constant % unit
         minor = Affine(index.math, terms, constant) if terms else constant

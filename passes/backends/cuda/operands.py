@@ -99,12 +99,13 @@ def arrange_operands(
 def _sliding_channels(nest: Nest, chunk: int) -> int | None:
     """Under a stride, it may take fewer than a chunk of channels to start each window on one."""
     axis, (phase, *_) = list(nest.phases.items())[-1]
+    if phase.taps <= 1 or phase.spacing != 1:
+        return None
     multiple = chunk // math.gcd(chunk, nest.windowed.axes[axis].step)
     counts = range(multiple, chunk, multiple)
     # Planes are packed a pixel at a time, and a pixel has to fill a word or a vector.
     whole = [n for n in counts if nest.windowed.innermost == "c" or chunk % n == 0]
-    channels = next((n for n in whole if n >= nest.extents["c"]), None)
-    return channels if phase.taps > 1 and phase.spacing == 1 else None
+    return next((n for n in whole if n >= nest.extents["c"]), None)
 
 
 def _sliding(nest: Nest, along: str, window: Dimension, axis: str) -> Operand:

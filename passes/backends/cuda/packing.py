@@ -14,6 +14,7 @@ from stridewise.passes.backends.cuda.ptx import PtxBuilder
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, bounds, ceil_div, round_up, spread
 from stridewise.passes.ops.products.addressing import Linear
+from stridewise.sizes import as_typical, is_fixed, symbols_in, typical
 
 THREADS, _WORD_BYTES, _SECTOR_BYTES = 256, 4, 32
 _CHUNKS_FOR_A_THREAD, _MOST_STRETCH_BYTES = 4, 2**15
@@ -38,7 +39,12 @@ class Packer:
                 self._chunk = max(planes, _WORD_BYTES // element_bytes)
                 # Some stand idle, so that the others start on a sector despite the padding.
                 sector = _SECTOR_BYTES // element_bytes
-                self._idle = bounds(self._where.offset.constant)[0] % sector * planes // self._chunk
+                self._idle = (
+                    bounds(as_typical(self._where.offset.constant))[0]
+                    % sector
+                    * planes
+                    // self._chunk
+                )
                 self._chunks = round_up(self._idle + self.run.padded_run // self._chunk, sector)
 
     @property
@@ -61,11 +67,13 @@ class Packer:
     def _stretch(self) -> int | None:
         """The most chunks that a workgroup's runs lie in, if they are in order and close."""
         scales, chunk = self._where.offset.scales, self._chunk
-        if any(scales[axis] < 0 for axis in self.run.run):
+        if symbols_in((self._where, self.run)) or any(scales[axis] < 0 for axis in self.run.run):
             return None
         span = 1 + sum((extent - 1) * scales[axis] for axis, extent in self.run.run.items())
         period, behind, steepest = 1, 0, 0
-        for axis, extent in reversed([each for each in self.stack.outer.items() if each[1] > 1]):
+        for axis, extent in reversed([each for each in self.stack.outer.items() if each[1] != 1]):
+            if not is_fixed(period):
+                return None
             if (step := scales[axis] - behind) < 0:
                 return None
             span += ceil_div(self._levels - 1, period) * max(step - steepest, 0)
@@ -106,10 +114,10 @@ class Packer:
     @cached_property
     def _scattered_work(self) -> dict[str, int]:
         """Neighbouring threads follow the source's memory, but in pairs that write a sector."""
-        scales, stack = self._where.offset.scales, self.stack.outer
-        nearest = min((abs(scales[a]) for a, n in self.run.run.items() if n > 1), default=math.inf)
-        nearer = [n > 1 and abs(scales[axis]) < nearest for axis, n in stack.items()]
-        if not any(nearer) or self._chunks < 4:
+        scales, stack = as_typical(self._where.offset.scales), self.stack.outer
+        nearest = min((abs(scales[a]) for a, n in self.run.run.items() if n != 1), default=math.inf)
+        nearer = [n != 1 and abs(scales[axis]) < nearest for axis, n in stack.items()]
+        if not any(nearer) or typical(self._chunks) < 4:
             return {"outer": self.stack.size, "pair": 1, "inner": 1, "chunk": self._chunks}
         inner = math.prod(list(stack.values())[nearer.index(True) :])
         pairs = ceil_div(self._chunks, 2)

@@ -137,7 +137,7 @@ class Panels:
         valid = b.all(depth.inside, side.inside, *guards)
         source = b.locate(self._buffer, depth.offset, side.offset)
         to, window = b.settled(self.slot(slot)) + copy.to, self._dimensions[DEPTH]
-        if self._operand.sliding and not self.transposed and window.padded_run > window.run_length:
+        if self._operand.sliding and not self.transposed and window.padded_run != window.run_length:
             # Past its last tap lies the next pixel, which a weight of zero would not hide if NaN.
             left = window.run_length - divide(first + copy.depth, window.padded_run)[1]
             nbytes = b.min(left * self._tiling.product.element_bytes, CHUNK_BYTES)

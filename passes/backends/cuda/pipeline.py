@@ -13,6 +13,7 @@ from stridewise.passes.backends.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.ops.products.addressing import Phases, Position
+from stridewise.sizes import ends, is_fixed
 
 # A halo's taps are written out, so that their shifts and depths are constants.
 _MOST_UNROLLED = 16
@@ -38,7 +39,9 @@ class Pipeline:
         depth = product.dimensions(phases)[DEPTH].size
         self.steps = tiling.steps(depth)
         self.first_step = place["split"] * self.steps
-        self.slices = ceil_div(min(depth, product.line) * product.element_bytes, SLICE_BYTES)
+        self.slices = ceil_div(
+            min(ends(depth)[1], product.line) * product.element_bytes, SLICE_BYTES
+        )
         self.taps = product.halo_taps(phases)
         self.ahead = tiling.ahead(self.steps)
         self.panels = {}
@@ -61,6 +64,9 @@ class Pipeline:
             for number in range(together):
                 self._step(sums, turn * together + number)
         multiplier.finish(sums)
+        if not is_fixed(self.steps):
+            # There may have been fewer steps than the copies that were started ahead.
+            b.await_copies(0)
         return sums
 
     def _step(self, sums: Sums, step: Index) -> None:

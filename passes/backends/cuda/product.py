@@ -6,7 +6,6 @@ The rows belong to the windowed operand and the columns are k, as in `gemm_plan`
 from __future__ import annotations
 
 import itertools
-import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from stridewise.passes.backends.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
 from stridewise.passes.ops.products.addressing import Phases, loop_extents, vector_width
 from stridewise.passes.ops.products.nest import Nest, tap_axis
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
+from stridewise.sizes import common_factor
 
 LINE_BYTES = 128
 
@@ -88,7 +88,7 @@ class Product:
             nest.extents[tap_axis(axis)] > 1
             or len(nest.phases) > 1
             or phases[0].feature
-            or nest.extents["n"] > 1
+            or nest.extents["n"] != 1
             for axis, phases in nest.phases.items()
         )
 
@@ -103,7 +103,7 @@ class Product:
         """The elements in one store."""
         fast = self.sides[self.result_order[1]]
         width = vector_width(self.nest, self.nest.result, fast.axes, self.chunk)
-        return math.gcd(width, fast.run_length) if fast.has_gaps else width
+        return common_factor(width, fast.run_length) if fast.has_gaps else width
 
     def halo_steps(self, phases: Phases) -> dict[str, int]:
         """For each tap axis of the halo, how many rows further on its next tap reads."""

@@ -25,29 +25,49 @@ from stridewise.passes.backends.cuda.ptx import RESIDENT_WORKGROUPS, PtxBuilder
 from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.backends.cuda.space import tensor_core_neighbours, tensor_core_starts
 from stridewise.passes.backends.cuda.staging import stage, write_out
-from stridewise.passes.backends.cuda.tiling import PANEL_ALIGNMENT, Tiling, tiling_of
-from stridewise.passes.backends.gpu.builder import gpu_loops
+from stridewise.passes.backends.cuda.tiling import PANEL_ALIGNMENT, Tiling, product_for, tiling_of
+from stridewise.passes.backends.gpu.builder import gpu_loops, most_elements
 from stridewise.passes.backends.gpu.output import select_phase
 from stridewise.passes.backends.gpu.products import PortableProducts
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, spread
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
 from stridewise.passes.ops.products.launches import conv_dispatch, in_nest_order
+from stridewise.passes.ops.products.nest import nest_of
 from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import as_typical, is_fixed, typical
 
 
 class TensorCoreProducts(PortableProducts):
     """The tuner may also try a portable kernel."""
 
-    schedule_types, earlier_digests = (TensorCoreSchedule, *PortableProducts.schedule_types), ()
+    schedule_types, earlier_digests = (
+        (TensorCoreSchedule, *PortableProducts.schedule_types),
+        ("da4106d512c1",),
+    )
 
     def serves(self, problem: Any) -> bool:
         return super().serves(problem) and suits_tensor_cores(problem, self.target, self.options)
 
     def default(self, problem: Problem) -> TensorCoreSchedule:
         return ranked_schedules(problem, self.target)[0]
+
+    def generalized(self, problem: Problem, schedule: Any) -> Any:
+        """A halo needs a known width. And an operand that lay well by chance may need packing."""
+        if not isinstance(schedule, TensorCoreSchedule):
+            return super().generalized(problem, schedule)
+        planned = as_typical(problem)
+        for each in schedule, *ranked_schedules(planned, self.target):
+            plain = product_for(nest_of(problem), each.unit)
+            spanned = list(plain.nest.phases)[::-1][: each.halo]
+            sizes = (plain.nest.windowed.axes[axis].size for axis in spanned)
+            if each.halo <= plain.most_halo and is_fixed(*sizes):
+                tiling = tiling_of(problem, each)
+                if tiling.is_sound and tiling.resident(self.target):
+                    return each
+        return super().generalized(problem, super().default(planned))
 
     def starts(self, problem: Problem) -> Sequence[Any]:
         return tensor_core_starts(problem, self.target)
@@ -99,7 +119,7 @@ def _gemm(
 
     extras = extra_widths(product, product.result_width) if schedule.splits == 1 else []
     body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, (1, 1, *extras, 1))
-    resident = min(tiling.resident(target), ceil_div(tiling.workgroups, target.processors))
+    resident = min(tiling.resident(target), ceil_div(typical(tiling.workgroups), target.processors))
     body = replace(body, attributes={RESIDENT_WORKGROUPS: f"{max(resident, 1)} : i32"})
     dispatch = replace(conv_dispatch(problem, schedule, ()), operands=tuple(specs))
     return Launch((problem, schedule), dispatch, body)
@@ -110,7 +130,7 @@ def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:
     specs = spec, flat_spec(f"packed {spec.name}", how.elements, spec.dtype)
     dispatch = Dispatch.over(f"pack_{spec.name}", "copy", specs, flops=0)
     body = _loops(target, packer.workgroups, packing.THREADS, specs, packer.emit)
-    return Launch((specs, repr(how)), dispatch, body)
+    return Launch((specs, how), dispatch, body)
 
 
 def _adding(
@@ -131,5 +151,4 @@ def _loops(
     emit: Callable[..., None],
     widths: Sequence[int] = (),
 ) -> Loops:
-    largest = max(spec.elements for spec in specs)
-    return gpu_loops(target, workgroups, threads, largest, emit, widths, PtxBuilder)
+    return gpu_loops(target, workgroups, threads, most_elements(specs), emit, widths, PtxBuilder)

@@ -10,9 +10,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
 from stridewise.passes.backends.gpu.builder import GpuBuilder
-from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Condition, Index, bounds
+from stridewise.passes.ir.builder import Buffer, Numbers, Value
+from stridewise.passes.ir.index import Affine, Condition, Index, bounds, fixed_part
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
+from stridewise.sizes import at_most
 
 # A kernel's attribute: ptxas keeps to the registers that let this many share a multiprocessor.
 RESIDENT_WORKGROUPS = "nvvm.minctasm"
@@ -50,9 +51,9 @@ class PtxBuilder(GpuBuilder):
     }
 
     def __init__(
-        self, threads: int, workgroups: int, largest_buffer: int, scalars: Sequence[ir.Value]
+        self, threads: int, workgroups: int, largest_buffer: int, numbers: Numbers
     ) -> None:
-        super().__init__(threads, workgroups, largest_buffer, scalars)
+        super().__init__(threads, workgroups, largest_buffer, numbers)
         self.i32, self.i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
         # A coordinate that no step brings back into a tensor.
         self.far_outside = -(2**30 if self.index_type == self.i32 else 2**62)
@@ -84,7 +85,7 @@ class PtxBuilder(GpuBuilder):
 
     def settled(self, index: Index) -> Index:
         """The same, but summed once, however many other sums it goes into."""
-        if isinstance(index, int):
+        if not isinstance(index, Affine):
             return index
         rest = index - index.constant
         variable: Index = self.once(
@@ -94,7 +95,7 @@ class PtxBuilder(GpuBuilder):
 
     def assume_below(self, index: Index, count: int) -> Index:
         """The same, for code that runs only where it lies between 0 and `count`."""
-        if bounds(index)[1] < count:
+        if at_most(bounds(index)[1] + 1, count) or isinstance(index, int):
             return index
         variable: Index = self.once(
             ("below", self.value(index), count),
@@ -118,14 +119,14 @@ class PtxBuilder(GpuBuilder):
     def locate(self, buffer: Buffer, *parts: Index) -> Address:
         """Of the element at the sum of `parts`. Put last the one that differs most often."""
         size = ELEMENT_BYTES[buffer.dtype]
-        constant = sum(part if isinstance(part, int) else part.constant for part in parts)
+        constant = sum(map(fixed_part, parts))
         near = abs(constant * size) <= _LARGEST_DISPLACEMENT
         key: tuple[object, ...] = ("pointer", buffer.memref)
         pointer = self.once(
             key,
             lambda: self._as_type(memref.extract_aligned_pointer_as_index(buffer.memref), self.i64),
         )
-        offsets = [part - part.constant for part in parts if not isinstance(part, int)]
+        offsets = [part - fixed_part(part) for part in parts if not isinstance(part, int)]
         for offset in offsets if near else [*offsets, constant]:
             key += (value := self.value(offset),)
             pointer = self.once(key, partial(self._advance, pointer, value, size))

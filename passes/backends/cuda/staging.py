@@ -12,6 +12,7 @@ from stridewise.passes.backends.cuda.tiling import Tiling
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.ops.products.addressing import Position
+from stridewise.sizes import ends
 
 # Stores whose loads are all issued first. An epilogue takes more registers, and more code.
 _TOGETHER, _TOGETHER_WITH_EPILOGUE = 8, 2
@@ -48,7 +49,9 @@ def write_out(
     product, width = tiling.product, output.width
     slow, fast = product.result_order
     # Threads skip what a lone block has beyond the result, so that their stores stay neighbours.
-    lines, length = (min(tiling.block[side], product.sides[side].size) for side in (slow, fast))
+    lines, length = (
+        min(tiling.block[side], ends(product.sides[side].size)[1]) for side in (slow, fast)
+    )
     top, left = (place[side] * tiling.block[side] for side in (slow, fast))
     across = ceil_div(length, width)
     turns = ceil_div(lines * across, tiling.threads)

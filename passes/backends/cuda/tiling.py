@@ -13,6 +13,7 @@ from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ops.products.nest import Nest, nest_of
 from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import is_fixed, typical
 
 WARP = 32
 # The swizzle is a function of the address, and repeats after eight lines.
@@ -51,7 +52,7 @@ class Tiling:
         """Workgroups that share the longer operand run together, and meet in L2."""
         product = self.product
         counts = {side: ceil_div(product.sides[side].size, n) for side, n in self.block.items()}
-        longer, shorter = sorted(counts, key=lambda side: -product.sides[side].size)
+        longer, shorter = sorted(counts, key=lambda side: -typical(product.sides[side].size))
         return {
             "split": self.schedule.splits,
             "g": product.nest.extents["g"],
@@ -73,7 +74,7 @@ class Tiling:
         A slot is free again only at the barrier behind the wait for its products.
         """
         stages = self.schedule.stages
-        return steps if steps <= stages else stages - 1 - self.schedule.overlap
+        return steps if is_fixed(steps) and steps <= stages else stages - 1 - self.schedule.overlap
 
     def has_halo(self, side: str) -> bool:
         return side == ROWS and bool(self.product.halo)
@@ -91,9 +92,9 @@ class Tiling:
     def slots(self) -> dict[str, int]:
         """Panels of each side. One with a halo serves many steps, so two are enough."""
         product = self.product
-        slots = dict.fromkeys(
-            self.block, min(self.schedule.stages, self.steps(max(product.depths)))
-        )
+        steps = self.steps(max(product.depths))
+        stages = self.schedule.stages
+        slots = dict.fromkeys(self.block, min(stages, steps) if is_fixed(steps) else stages)
         if product.halo:
             taps = product.halo_tap_counts
             panels = (self.steps(depth) // n for depth, n in zip(product.depths, taps) if n)

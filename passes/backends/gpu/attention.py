@@ -21,7 +21,7 @@ from stridewise.passes.backends.gpu.attention_warps import (
     Warp,
     pitch_for,
 )
-from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops, most_elements
 from stridewise.passes.backends.gpu.matrix_units import matrix_unit
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, round_up
@@ -34,6 +34,7 @@ from stridewise.passes.ops.attention import (
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import HALVES, GpuTarget
+from stridewise.sizes import as_typical
 
 _MOST_WARPS, _WIDEST_STORE = 4, 4
 _STAGED = ("query", "key", "value", "gradient")
@@ -77,7 +78,9 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
         dtype, specs = problem.result.dtype, dispatch.operands
         unit, owns_keys = matrix_unit(self.target, dtype), body is AttentionKernel.key_gradients
         assert unit
-        tiles = self._tiles(problem, body is not AttentionKernel.forward, owns_keys, unit.lanes)
+        tiles = self._tiles(
+            as_typical(problem), body is not AttentionKernel.forward, owns_keys, unit.lanes
+        )
         threads = tiles.warps * unit.lanes
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
@@ -96,7 +99,7 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
 
         workgroups, largest = (
             math.prod(grid_of(problem, tiles, owns_keys)),
-            max(s.elements for s in specs),
+            most_elements(specs),
         )
         widths = list(map(width, specs))
         loops = gpu_loops(

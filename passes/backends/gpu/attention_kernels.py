@@ -37,7 +37,7 @@ class Tiles:
 
 def in_rows(spec: TensorSpec) -> tuple[tuple[int, ...], list[int]]:
     """Its shape and strides with the positions before the depth. A broadcast has no stride."""
-    shape, strides = list(spec.shape), [s * (n > 1) for s, n in zip(spec.strides, spec.shape)]
+    shape, strides = list(spec.shape), [s * (n != 1) for s, n in zip(spec.strides, spec.shape)]
     if spec.name.startswith("key"):
         shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
     return tuple(shape), strides

@@ -7,16 +7,16 @@ from typing import ClassVar
 from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.backends.base import Backend, Code
+from stridewise.passes.backends.gpu.builder import MOST_NARROW_ELEMENTS
 from stridewise.passes.backends.gpu.folds import GpuFolds
-from stridewise.passes.backends.gpu.lookups import GpuLookups
 from stridewise.passes.backends.gpu.loop_order import match_loop_orders
+from stridewise.passes.backends.gpu.maps import GpuMaps
 from stridewise.passes.backends.gpu.pointwise import GpuPointwise
 from stridewise.passes.backends.gpu.probes import gpu_probes
 from stridewise.passes.backends.gpu.products import PortableProducts
 from stridewise.passes.backends.gpu.ragged import GpuRagged
 from stridewise.passes.backends.gpu.scattering import GpuScatters
 from stridewise.passes.backends.gpu.spirv import read_spirv
-from stridewise.passes.backends.gpu.splicing import GpuSplices
 from stridewise.passes.backends.gpu.transposing import GpuTransposes
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
@@ -40,12 +40,12 @@ class GpuBackend(Backend[GpuTarget]):
         GpuPointwise,
         GpuFolds,
         GpuScatters,
-        GpuSplices,
-        GpuLookups,
+        GpuMaps,
         GpuTransposes,
         GpuRagged,
     ]
-    reports_resources = coalesces = True
+    reports_resources = coalesces = records_once = True
+    most_changing_elements = MOST_NARROW_ELEMENTS - 1
 
     def absent_types(self) -> set[str]:
         return set(HALVES) - set(self.target.half_types)
@@ -81,6 +81,7 @@ class GpuBackend(Backend[GpuTarget]):
 
 
 class SpirvBackend(GpuBackend):
+    most_changing_elements = _LARGEST_SPIRV_BYTES // 8
     repairs: ClassVar = {"stream": match_loop_orders}
 
     def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:

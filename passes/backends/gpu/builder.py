@@ -5,28 +5,30 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import gpu, memref
 
-from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import example, is_fixed, smallest
 
 # Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
 _GRID_SIDE = 65535
 _VECTOR_BYTES, _MOST_LANES = 16, 8
 _THREADS = 128
+# GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
+MOST_NARROW_ELEMENTS = 2**30
 
 
 class GpuBuilder(Builder):
     def __init__(
-        self, threads: int, workgroups: int, largest_buffer: int, scalars: Sequence[ir.Value]
+        self, threads: int, workgroups: int, largest_buffer: int, numbers: Numbers
     ) -> None:
-        super().__init__(scalars)
-        if largest_buffer < 2**30:
-            # GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
-            self.index_type = ir.IntegerType.get_signless(32)
+        narrow = example(largest_buffer) < MOST_NARROW_ELEMENTS
+        super().__init__(numbers, ir.IntegerType.get_signless(32) if narrow else None)
         self.thread = self.from_index(gpu.thread_id(gpu.Dimension.x), threads)
         width, height = _grid(workgroups)
+        width = width if is_fixed(width) else _GRID_SIDE
         self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
 
     def shared(self, elements: int, dtype: str = "float32") -> Buffer:
@@ -34,6 +36,9 @@ class GpuBuilder(Builder):
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
+
+    def takes_vectors(self, buffer: Buffer) -> bool:
+        return buffer.width > 1
 
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
         """From a buffer of vectors, one of them."""
@@ -81,8 +86,8 @@ def gpu_loops(
     """`emit` takes a builder, then the buffers. With no `workgroups`, each launch says."""
     most = workgroups or _GRID_SIDE
 
-    def body(buffers: list[Buffer], scalars: list[ir.Value]) -> None:
-        b = builder(threads, most, largest_buffer, scalars)
+    def body(buffers: list[Buffer], numbers: Numbers) -> None:
+        b = builder(threads, most, largest_buffer, numbers)
         with b.when(b.less(b.workgroup, most)):
             emit(b, *buffers)
 
@@ -90,7 +95,7 @@ def gpu_loops(
     if target.backend in ("cuda", "rocm"):
         how += f" subgroup_size = {target.subgroup_size}"
     # Vulkan promises only 128 bytes of constants.
-    integer = "i32" if largest_buffer < 2**30 else "index"
+    integer = "i32" if example(largest_buffer) < MOST_NARROW_ELEMENTS else "index"
     return Loops(_grid(most) if workgroups else (), how, body, widths, integer=integer)
 
 
@@ -107,8 +112,12 @@ def thread_for_each(
         with b.when(b.less(number := b.workgroup * _THREADS + b.thread, count)):
             emit(b, number, *buffers)
 
-    largest = max(spec.elements for spec in specs)
+    largest = most_elements(specs)
     return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths)
+
+
+def most_elements(specs: Sequence[TensorSpec]) -> int:
+    return max(example(spec.elements) for spec in specs)
 
 
 def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:
@@ -121,4 +130,5 @@ def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:
 def _grid(workgroups: int) -> tuple[int, int]:
     """It may hold a few more than were asked for."""
     height = ceil_div(workgroups, _GRID_SIDE)
-    return ceil_div(workgroups, height), height
+    width = ceil_div(workgroups, height) if is_fixed(height) else smallest(workgroups, _GRID_SIDE)
+    return width, height

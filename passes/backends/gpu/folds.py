@@ -17,6 +17,7 @@ from stridewise.passes.ops.folds.generator import FoldGenerator
 from stridewise.passes.ops.folds.kernel import FoldKernel, Spot, Step
 from stridewise.passes.ops.folds.problem import Fold
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import common_factor, is_fixed, typical
 
 _THREADS, _NEIGHBOURS, _FAN_IN = 256, 32, 16
 # Elements for one thread: the fewest worth its part in the tree, a usual share, and the most that
@@ -52,10 +53,12 @@ class GpuFolds(FoldGenerator[GpuTarget]):
         """Along the last axis. Where that is kept, each lane has totals of its own to hold."""
         specs, (size, span) = (*fold.operands, *fold.results), (fold.shape[-1], fold.spans[-1])
         rows = [spec for spec in specs if spec.shape[-1] == size]
-        if not rows or fold.scans or math.prod(fold.shape) < _FEWEST_FOR_VECTORS:
+        if not rows or fold.scans or typical(math.prod(fold.shape)) < _FEWEST_FOR_VECTORS:
             return 1
         widest = widest_access(self.target, rows)
-        return math.gcd(widest, size, span if span > 1 else _KEPT_LANES * (fold.group_size > 1))
+        return common_factor(
+            widest, size, span if span != 1 else _KEPT_LANES * (fold.group_size != 1)
+        )
 
     @property
     def _threads(self) -> int:
@@ -65,11 +68,14 @@ class GpuFolds(FoldGenerator[GpuTarget]):
         """Neighbouring threads read neighbouring elements, in one group or in as many."""
         if fold.scans:
             return 1
-        if fold.spans[-1] > 1:
-            wanted = max(fold.group_size // _LEAST_EACH, min(fold.group_size, _NEIGHBOURS))
+        # Groups that are small in the example may grow.
+        size = typical(fold.group_size)
+        size = size if is_fixed(fold.group_size) else max(size, _LEAST_EACH * _NEIGHBOURS)
+        if fold.spans[-1] != 1:
+            wanted = max(size // _LEAST_EACH, min(size, _NEIGHBOURS))
             return min(_power_of_two(wanted), self._threads)
-        abreast = min(_power_of_two(math.prod(fold.parts)), _NEIGHBOURS)
-        return min(_power_of_two(fold.group_size // _LEAST_EACH), self._threads // abreast)
+        abreast = min(_power_of_two(typical(math.prod(fold.parts))), _NEIGHBOURS)
+        return min(_power_of_two(size // _LEAST_EACH), self._threads // abreast)
 
 
 def _in_vectors(fold: Fold, lanes: int) -> Fold:
@@ -97,7 +103,7 @@ class _Kernel(FoldKernel):
         super().__init__(b, fold, buffers)
         self._threads, self._sharers, abreast = threads, sharers, threads // sharers
         self._width, self._steps = lanes, _in_vectors(fold, lanes)
-        if self._steps.spans[-1] > 1:
+        if self._steps.spans[-1] != 1:
             seat, self._sharer, self._pitch = b.thread // sharers, b.thread % sharers, 1
         else:
             seat, self._sharer, self._pitch = b.thread % abreast, b.thread // abreast, abreast
@@ -107,7 +113,7 @@ class _Kernel(FoldKernel):
 
     def groups(self) -> Iterator[Spot]:
         *outer, last = unflatten(self._group, self._steps.parts)
-        lanes = 1 if self.fold.spans[-1] > 1 else self._width
+        lanes = 1 if self.fold.spans[-1] != 1 else self._width
         parts = [*outer, last * lanes]
         yield Spot(parts, [part * span for part, span in zip(parts, self.fold.spans)], lanes)
 

@@ -16,6 +16,7 @@ from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ops.products.addressing import VECTOR, phase_count, vector_width
 from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import typical
 
 ROWS, COLUMNS, DEPTH = "rows", "columns", "depth"
 SIDES = (ROWS, COLUMNS)
@@ -87,7 +88,7 @@ class Gemm:
 
         def smallest_stride(dimension: str) -> float:
             axes = (tensor.axes.get(axis) for axis in self.axes[dimension])
-            return min((at.stride for at in axes if at and at.size > 1), default=math.inf)
+            return min((typical(at.stride) for at in axes if at and at.size != 1), default=math.inf)
 
         return sorted((d for d in self.axes if d != absent), key=smallest_stride, reverse=True)
 

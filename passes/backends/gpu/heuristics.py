@@ -44,7 +44,7 @@ _MATRIX_SPEED_UP = 8
 # The threads that keep one multiprocessor's arithmetic busy, and that hide its memory's latency.
 _COMPUTING_THREADS, _STREAMING_THREADS = 256, 1024
 # A longer chain of f32 additions would use up the error bound.
-_LONGEST_SUM = 2**14
+LONGEST_SUM = 2**14
 _SHORTEST_SPLIT = 64
 _MOST_SUMS = 36
 # For each tap of a group. With fewer, a matrix unit would multiply little but zeros.
@@ -96,7 +96,7 @@ def _splits(nest: Nest, threads: int, wanted_threads: int, steps: int) -> int:
     if not nest.computes_filter:
         return 1
     filling = min(wanted_threads // threads, steps // _SHORTEST_SPLIT)
-    return max(filling, ceil_div(steps, _LONGEST_SUM))
+    return max(filling, ceil_div(steps, LONGEST_SUM))
 
 
 def gemm_cost(gemm: Gemm, target: GpuTarget) -> float:

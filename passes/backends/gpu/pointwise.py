@@ -1,6 +1,5 @@
 """Pointwise kernels, with a thread for each element, or for each vector of channels."""
 
-import math
 from collections.abc import Sequence
 
 from stridewise.passes.backends.gpu.builder import GpuBuilder, thread_for_each, widest_access
@@ -10,6 +9,7 @@ from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ops.pointwise import Element, Formula, PointwiseGenerator
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import common_factor
 
 _CHANNELS = 1
 
@@ -18,7 +18,7 @@ class GpuPointwise(PointwiseGenerator[GpuTarget]):
     def loops(self, specs: Sequence[TensorSpec], formula: Formula) -> Loops:
         result, lanes = specs[-1], 1
         if all(spec.order[-1] == _CHANNELS for spec in specs):
-            lanes = math.gcd(widest_access(self.target, specs), result.shape[_CHANNELS])
+            lanes = common_factor(widest_access(self.target, specs), result.shape[_CHANNELS])
         *outer, inner = result.memory_shape
 
         def emit(b: GpuBuilder, number: Index, *buffers: Buffer) -> None:

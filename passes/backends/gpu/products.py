@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from iree.compiler import ir
 
 from stridewise.errors import UnsupportedError
 from stridewise.passes.artifact import Dispatch
-from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops, most_elements
 from stridewise.passes.backends.gpu.gemm import emit_gemm
 from stridewise.passes.backends.gpu.gemm_plan import Gemm, gemm_for
-from stridewise.passes.backends.gpu.heuristics import choose_portable_schedule
+from stridewise.passes.backends.gpu.heuristics import LONGEST_SUM, choose_portable_schedule
 from stridewise.passes.backends.gpu.output import Output
 from stridewise.passes.backends.gpu.schedule import DirectSchedule, GemmSchedule
 from stridewise.passes.backends.gpu.space import gpu_neighbours, gpu_starts
@@ -31,17 +32,27 @@ from stridewise.passes.ops.products.launches import (
 from stridewise.passes.ops.products.nest import nest_of
 from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.targets import TF32, GpuTarget
+from stridewise.sizes import largest
 
 _SUMMING_THREADS = 128
 
 
 class PortableProducts(Generator[Problem, GpuTarget]):
     family = Problem
-    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST,)
+    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST, "58329124eea6")
     schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
 
     def default(self, problem: Problem) -> Any:
         return choose_portable_schedule(problem, self.target)
+
+    def generalized(self, problem: Problem, schedule: Any) -> Any:
+        """A weight gradient takes more splits as its sums grow."""
+        nest = nest_of(problem)
+        if not nest.computes_filter:
+            return schedule
+        depth = math.prod(nest.extents[axis] for axis in ("n", *nest.phases))
+        each = LONGEST_SUM * getattr(schedule, "sharers", 1)
+        return replace(schedule, splits=largest(schedule.splits, ceil_div(depth, each)))
 
     def starts(self, problem: Problem) -> Sequence[Any]:
         return gpu_starts(problem, self.target)
@@ -79,9 +90,10 @@ class PortableProducts(Generator[Problem, GpuTarget]):
 
         first, second, result = map(plan.width, (*nest.operands, nest.result))
         widths = (first, second, *(1 for _ in problem.extras), result)
-        largest = max(spec.elements for spec in dispatch.operands)
         workgroups = math.prod(plan.grid.values())
-        return gpu_loops(self.target, workgroups, plan.threads, largest, emit, widths)
+        return gpu_loops(
+            self.target, workgroups, plan.threads, most_elements(dispatch.operands), emit, widths
+        )
 
     def _sum(self, problem: Problem, splits: int) -> Launch:
         elements, threads = problem.result.elements, _SUMMING_THREADS

@@ -1,20 +1,37 @@
 """Scatters on a GPU. A thread owns a column of some rows, and passes over the others' updates."""
 
-from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import Need
+from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops, most_elements
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, unflatten
-from stridewise.passes.ir.launch import Loops
-from stridewise.passes.ops.scattering import Scatter, ScatterGenerator
+from stridewise.passes.ir.launch import KernelLibrary, Loops
+from stridewise.passes.ops.scattering import MOST_TURNS, Scatter, ScatterGenerator
 from stridewise.passes.targets import GpuTarget
+from stridewise.sizes import typical
 
 _THREADS = 128
 
 
 class GpuScatters(ScatterGenerator[GpuTarget]):
+    def lower(
+        self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        if self.target.backend == "vulkan":
+            most = (2 * MOST_TURNS - 1) * problem.launches
+            library.require(
+                Need(most - problem.grid[1], f"a scatter takes at most {most:,} updates")
+            )
+        return super().lower(library, problem, None, operands)
+
     def loops(self, problem: Scatter) -> Loops:
         width, columns = problem.width, problem.owners * problem.width
         classes = min(
-            ceil_div(4 * _THREADS * self.target.processors, columns), ceil_div(problem.grid[1], 16)
+            ceil_div(4 * _THREADS * self.target.processors, typical(columns)),
+            ceil_div(typical(problem.grid[1]), 16),
         )
 
         def emit(b: GpuBuilder, rows: Buffer, updates: Buffer, base: Buffer) -> None:
@@ -24,7 +41,7 @@ class GpuScatters(ScatterGenerator[GpuTarget]):
                     with b.when(b.within(row % classes - own, 1)):
                         problem.put(b, updates, number * width + column, base, row * width + column)
 
-        largest = max(problem.base.elements, problem.updates.elements)
+        largest = most_elements((problem.base, problem.updates))
         return gpu_loops(
             self.target, ceil_div(classes * columns, _THREADS), _THREADS, largest, emit
         )

@@ -5,11 +5,8 @@ import math
 from stridewise.passes.backends.gpu.builder import (
     GpuBuilder,
     gpu_loops,
-    thread_for_each,
-    widest_access,
 )
 from stridewise.passes.ir.builder import Buffer
-from stridewise.passes.ir.index import Index, unflatten
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ops.transposing import TransposeGenerator, Transposing
 from stridewise.passes.targets import GpuTarget
@@ -19,8 +16,6 @@ _SIDE, _THREADS = 32, 128
 
 class GpuTransposes(TransposeGenerator[GpuTarget]):
     def loops(self, problem: Transposing) -> Loops:
-        if problem.sides[0] == 1:
-            return self._whole_rows(problem)
         (rows, columns), (row_pitch, column_pitch) = problem.sides, problem.pitches
 
         def emit(b: GpuBuilder, source: Buffer, result: Buffer) -> None:
@@ -39,16 +34,3 @@ class GpuTransposes(TransposeGenerator[GpuTarget]):
 
         tiles = math.prod(problem.tiles(_SIDE))
         return gpu_loops(self.target, tiles, _THREADS, problem.source.elements, emit)
-
-    def _whole_rows(self, problem: Transposing) -> Loops:
-        """A thread takes a vector, in the result's order."""
-        *outer, (length, _, _) = sorted(problem.axes, key=lambda axis: -axis[2])
-        width = math.gcd(widest_access(self.target, [problem.source]), length)
-
-        def emit(b: GpuBuilder, number: Index, source: Buffer, result: Buffer) -> None:
-            *row, vector = unflatten(number, [*(size for size, _, _ in outer), length // width])
-            start = sum(at * stride for at, (_, stride, _) in zip(row, outer))
-            b.store(b.load(source, start + vector * width, width), result, number * width)
-
-        vectors = problem.source.elements // width
-        return thread_for_each(self.target, vectors, [problem.source], (width, width), emit)

@@ -24,6 +24,7 @@ from stridewise.passes.ops.products.addressing import (
     vector_width,
 )
 from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
+from stridewise.sizes import ends
 
 Offsets = tuple[tuple[str, int], ...]
 
@@ -95,7 +96,7 @@ def emit_unstaged(
     corner = _scaled(spread(b.min(number, tiles - 1), unstaged.tiles), schedule.tile)
     for phases in select_phase(b, nest, place["phase"]):
         extents = loop_extents(nest, phases)
-        unroll = {axis: min(n, extents[axis]) for axis, n in schedule.unroll.items()}
+        unroll = {axis: min(n, ends(extents[axis])[1]) for axis, n in schedule.unroll.items()}
         sums = {point: b.constant(0) for point in _offsets(schedule.tile)}
         if all(extents.values()):
             counts = {a: ceil_div(extents[a], unroll.get(a, 1)) for a in unstaged.reduction}

@@ -23,10 +23,12 @@ from stridewise.passes.ir.builder import Builder, Value
 from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.ir.launch import Loops, Structured, tensor_type
 from stridewise.passes.ops.products.epilogue import apply_epilogue
+from stridewise.passes.ops.products.launches import FIRST_DIGEST
 from stridewise.passes.ops.products.nest import tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem, Window
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import as_typical
 
 _MATRIX_SIDE = 16
 
@@ -43,6 +45,7 @@ class DelegatedSchedule:
 
 class DelegatedProducts(PortableProducts):
     schedule_types = (DelegatedSchedule, *PortableProducts.schedule_types)
+    earlier_digests = (FIRST_DIGEST, "3203f509ed01")
 
     def serves(self, problem: Any) -> bool:
         typed = isinstance(problem, ConvProblem) and problem.dtype in self.target.matrix_types
@@ -50,6 +53,12 @@ class DelegatedProducts(PortableProducts):
 
     def default(self, problem: Any) -> DelegatedSchedule:
         return DelegatedSchedule(_batch_splits(problem, self.target.processors))
+
+    def generalized(self, problem: Problem, schedule: Any) -> Any:
+        """IREE's pipelines take only fixed sizes."""
+        if isinstance(schedule, DelegatedSchedule):
+            schedule = super().default(as_typical(problem))
+        return super().generalized(problem, schedule)
 
     def neighbours(self, problem: Problem, schedule: Any) -> Sequence[Any]:
         return (

@@ -107,7 +107,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "mul": operator.mul,
-    "div": _divide,
+    **dict.fromkeys(("div", "true_divide"), _divide),
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
     "fmod": _fmod,
     "remainder": lambda a, b: where(_rounds_up(a, b), _fmod(a, b) + b, _fmod(a, b)),

@@ -12,6 +12,7 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term, computed_in, constant
 from stridewise.passes.ops.elementwise.formulas import FORMULAS, PREDICATES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.sizes import Size, example
 
 CASTS = ("aten._to_copy", "aten.to.dtype", "prims.convert_element_type")
 # The operand that stays a bool.
@@ -54,7 +55,11 @@ def term_of(op: ir.Operation, read: Reader) -> Term:
         wanted = "bool" if _CONDITIONS.get(stem) == place else common
         if isinstance(value, ir.Value):
             return read(value).to(wanted).widened()
-        return constant(value, wanted).widened() if isinstance(value, int | float) else value
+        return (
+            constant(value, wanted).widened()
+            if isinstance(value, int | float | Size | Term)
+            else value
+        )
 
     return FORMULAS[stem](*itertools.starmap(converted, enumerate(given))).to(dtype)
 
@@ -62,9 +67,11 @@ def term_of(op: ir.Operation, read: Reader) -> Term:
 def _promoted(given: Sequence[Any]) -> str:
     def stand_in(value: Any) -> Any:
         if not isinstance(value, ir.Value):
-            return value
+            return 1.0 if isinstance(value, Term) else example(value)
         return torch.empty(
-            torch_ir.shape_of(value), dtype=torch_dtype(torch_ir.dtype_of(value)), device="meta"
+            [1] * len(torch_ir.shape_of(value)),
+            dtype=torch_dtype(torch_ir.dtype_of(value)),
+            device="meta",
         )
 
     return dtype_name(torch.result_type(stand_in(given[0]), stand_in(given[-1])))

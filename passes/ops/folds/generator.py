@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow
 
 from stridewise.passes.ir.index import ceil_div, round_up
-from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, tensor_type
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, reshaped
 from stridewise.passes.ir.terms import Term, operand, substituted, walk, where
 from stridewise.passes.ops.folds.problem import (
     REDUCTIONS,
@@ -18,10 +17,11 @@ from stridewise.passes.ops.folds.problem import (
     Fold,
     Shape,
     count,
-    dense,
     levels,
 )
 from stridewise.passes.ops.generator import Generator, T
+from stridewise.passes.signatures.spec import dense
+from stridewise.sizes import as_typical, is_fixed, typical
 
 _SCANNED_CHUNK = 512
 # A row that is shorter than this leaves vectors and sectors half used.
@@ -44,9 +44,7 @@ class FoldGenerator(Generator[Fold, T]):
         self, library: KernelLibrary, fold: Fold, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
         results = self._lower(library, fold, operands, outermost=True)
-        return [
-            flow.tensor_reshape(tensor_type(s), v, [], []) for s, v in zip(fold.results, results)
-        ]
+        return list(map(reshaped, results, fold.results))
 
     def _launch(
         self, library: KernelLibrary, fold: Fold, operands: Sequence[ir.Value]
@@ -66,18 +64,20 @@ class FoldGenerator(Generator[Fold, T]):
     ) -> list[ir.Value]:
         fold, places = fold.pruned()
         fold, operands = fold.merged(), [operands[at] for at in places]
-        if fold.scans and fold.group_size > 2 * _SCANNED_CHUNK:
+        if fold.scans and typical(fold.group_size) > 2 * _SCANNED_CHUNK:
             return self._scan_in_chunks(library, fold, operands)
         if fold.scans or not levels(fold.terms):
             return self._launch(library, fold, operands)
         # Group norm in channels-last sums each channel apart, so that a row is all the channels.
+        usual = as_typical(fold)
         by_channel = (
             outermost
-            and math.prod(fold.shape) > _SMALL_GRID
-            and 1 < fold.spans[-1] < min(_SHORT_ROW, fold.group_size)
+            and math.prod(usual.shape) > _SMALL_GRID
+            and 1 < usual.spans[-1] < min(_SHORT_ROW, usual.group_size)
+            and is_fixed(fold.spans[-1])
         )
         spans = (*fold.spans[:-1], 1) if by_channel else fold.spans
-        size = self.chunk_size(replace(fold, spans=spans), by_channel)
+        size = self.chunk_size(as_typical(replace(fold, spans=spans)), by_channel)
         if size and (spans := chunked(spans, size)) != fold.spans:
             return self._reduce_in_chunks(library, fold, spans, operands)
         return self._launch(library, fold, operands)
@@ -102,7 +102,7 @@ class FoldGenerator(Generator[Fold, T]):
         finishing = Fold(
             f"{fold.label}_totals",
             chunks.parts,
-            tuple(n if span > 1 else 1 for n, span in zip(chunks.parts, fold.spans)),
+            tuple(n if span != 1 else 1 for n, span in zip(chunks.parts, fold.spans)),
             (*fold.operands, *chunks.results),
             (*(fold.results[n] for n in early), *between),
             substituted([*(fold.terms[n] for n in early), *shared], totals),
@@ -136,7 +136,7 @@ class FoldGenerator(Generator[Fold, T]):
             fine, label=f"{fold.label}_chunks", results=each, terms=(_total_for(scan),)
         )
         stored, specs = operand(len(operands), scan.dtype), fold.operands + each
-        spans = tuple(n if span > 1 else 1 for n, span in zip(fine.parts, fold.spans))
+        spans = tuple(n if span != 1 else 1 for n, span in zip(fine.parts, fold.spans))
         earlier = Fold(
             f"{fold.label}_starts",
             fine.parts,
@@ -170,9 +170,12 @@ def _total_for(scan: Term) -> Term:
 def chunked(spans: Shape, most: int) -> Shape:
     """About `most` elements, from the innermost axes. A row is cut between whole vectors."""
     cut: list[int] = []
-    for span in reversed(spans):
+    for whole in reversed(spans):
+        span = typical(whole)
         even = ceil_div(span, ceil_div(span, most))
-        cut.append(even if cut or even == span else round_up(even, min(_SHORT_ROW, most)))
+        cut.append(
+            whole if even == span else even if cut else round_up(even, min(_SHORT_ROW, most))
+        )
         most = most // span or 1
     return tuple(reversed(cut))
 
@@ -211,7 +214,7 @@ def _ready_after(
             axes[term] = kept | {len(spans) - 1}
         elif term.op == "operand":
             if not chunks.varies(spec := fold.operands[term.number]):
-                axes[term] = {axis for axis, size in enumerate(spec.shape) if size > 1}
+                axes[term] = {axis for axis, size in enumerate(spec.shape) if size != 1}
         elif term.op not in ("position", *REDUCTIONS) and all(arg in axes for arg in term.args):
             axes[term] = set().union(*(axes[arg] for arg in term.args))
             derived |= set() if derived.isdisjoint(term.args) else {term}

@@ -14,9 +14,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from stridewise.passes.ir.builder import Buffer, Builder, Value
-from stridewise.passes.ir.evaluation import evaluate, unrounded, with_lanes
+from stridewise.passes.ir.evaluation import as_stored, evaluate, with_lanes
 from stridewise.passes.ir.index import Condition, Index
-from stridewise.passes.ir.terms import Term, operand, substituted, walk, where
+from stridewise.passes.ir.terms import Term, index_type, operand, walk, where
 from stridewise.passes.ir.torch_ir import element_type
 from stridewise.passes.ops.folds.problem import (
     COMBINE,
@@ -27,6 +27,7 @@ from stridewise.passes.ops.folds.problem import (
     without_spreads,
 )
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import example
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,7 @@ Step = Callable[[Spot], list[Value]]
 class FoldKernel(ABC):
     def __init__(self, b: Builder, fold: Fold, buffers: Sequence[Buffer]) -> None:
         self.b, self.fold, self._buffers = b, fold, buffers
-        # Bools are stored as bytes.
-        flags = (t for t in walk(fold.terms) if t.op == "operand" and t.dtype == "bool")
-        terms = substituted(fold.terms, {t: operand(t.number, "uint8").to("bool") for t in flags})
-        self._terms = without_spreads(
-            [t.to("uint8") if t.dtype == "bool" else unrounded(t) for t in terms]
-        )
+        self._terms = without_spreads(as_stored(fold.terms))
 
     @abstractmethod
     def groups(self) -> Iterator[Spot]:
@@ -161,6 +157,8 @@ class FoldKernel(ABC):
         if term.op == "count":
             size = functools.reduce(b.times, (self.extent(spot, a) for a in range(len(fold.shape))))
             return self._number(size, term.dtype)
+        if term.op == "size":
+            return b.to_integer(term.number, element_type(term.dtype))
         if term.op == "position":
             first = self._number(spot.position[term.number], term.dtype)
             if spot.lanes == 1 or term.number < len(fold.shape) - 1:
@@ -171,12 +169,10 @@ class FoldKernel(ABC):
         return b.exp(Value(args[0])) if (term.op, term.dtype) == ("rough_exp", "float32") else None
 
     def _number(self, index: Index, dtype: str) -> Value:
-        value, narrow = self.b.value(index), self.b.index_type != ir.IndexType.get()
-        whole = (
-            "int32" if narrow or max(self.fold.group_size, *self.fold.shape) < 2**31 else "int64"
+        whole = index_type(max(map(example, (self.fold.group_size, *self.fold.shape))))
+        return self._formula(
+            operand(0, whole).to(dtype), self.b.to_integer(index, element_type(whole))
         )
-        value = value if narrow else arith.index_cast(element_type(whole), value)
-        return self._formula(operand(0, whole).to(dtype), value)
 
     def _lanes(self, spec: TensorSpec, spot: Spot) -> int:
         return spot.lanes if spec.shape[-1] == self.fold.shape[-1] else 1
@@ -184,7 +180,7 @@ class FoldKernel(ABC):
     def _offset(self, spec: TensorSpec, spot: Spot) -> Index:
         axes = zip(spec.shape, spec.strides, self.fold.shape, spot.position, spot.parts)
         return sum(
-            (at if n == size else part) * stride for n, stride, size, at, part in axes if n > 1
+            (at if n == size else part) * stride for n, stride, size, at, part in axes if n != 1
         )
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.generics import Operands
+from stridewise.passes.ir.generics import generic
 from stridewise.passes.ir.modules import from_attribute, to_attribute
 from stridewise.passes.ir.terms import (
     Term,
@@ -27,13 +27,15 @@ from stridewise.passes.ops.folds.problem import (
     COMBINE,
     Fold,
     Shape,
-    dense,
     identity,
     levels,
     renumbered,
     without_spreads,
 )
+from stridewise.passes.ops.maps.op import Operands
 from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.signatures.spec import dense
+from stridewise.sizes import is_fixed
 
 Result = tuple[Term, Sequence[int]]
 
@@ -62,9 +64,9 @@ class FoldOp(KernelOp):
         attributes = {
             key: to_attribute(v) for key, v in (facts | {"terms": to_text(fold.terms)}).items()
         }
-        kinds = [torch_ir.tensor_type(spec.shape, spec.dtype) for spec in fold.results]
+        kinds = [torch_ir.tensor_type(s, t.dtype) for s, t in zip(self.results, self.terms)]
         operands = [self.operands[place] for place in places]
-        return list(ir.Operation.create("torch.operator", kinds, operands, attributes).results)
+        return torch_ir.create("torch.operator", kinds, operands, attributes)
 
     def reordered(self, layout: Permutation, operands: Sequence[ir.Value]) -> Self:
         return replace(
@@ -78,37 +80,45 @@ class FoldOp(KernelOp):
 
     def problem(self) -> Fold:
         operands = (
-            dense(f"input{n}", torch_ir.shape_of(v), torch_ir.dtype_of(v))
+            dense(f"input{n}", self._in_grid(torch_ir.shape_of(v)), torch_ir.dtype_of(v))
             for n, v in enumerate(self.operands)
         )
         results = (
-            dense(f"result{n}", s, t.dtype)
+            dense(f"result{n}", self._in_grid(s), t.dtype)
             for n, (s, t) in enumerate(zip(self.results, self.terms))
         )
         return Fold(self.label, self.shape, self.spans, tuple(operands), tuple(results), self.terms)
 
+    def _in_grid(self, shape: Shape) -> Shape:
+        """Sizes that torch has found to be equal may be written differently."""
+        axes = zip(shape, self.shape, self.spans)
+        return tuple(
+            n if is_fixed(n, size) or n in (1, size // span) else size for n, size, span in axes
+        )
+
+    def over_nothing(self) -> list[ir.Value]:
+        """For a grid with no elements."""
+        tensors, terms = Operands(), without_spreads(self.terms)
+        tensors.values = list(self.operands)
+        known = {t: t.like(math.prod(self.spans)) for t in walk(terms) if t.op == "count"}
+        known |= {t: identity(t.op, t.dtype) for t in itertools.chain(*levels(terms))}
+        return list(map(tensors.tabulate, substituted(terms, known), self.results))
+
     def as_linalg(self) -> list[ir.Value]:
-        """For a comparison with IREE's own kernels, and for tensors with no elements."""
-        empty = 0 in self.shape
-        fold = self.problem() if empty else self.problem().merged()
+        """For a comparison with IREE's own kernels."""
+        fold = self.problem().merged()
         tensors, terms = Operands(), without_spreads(fold.terms)
-        tensors.values = [
+        values = tensors.values = [
             torch_ir.view(v, spec.shape) for v, spec in zip(self.operands, fold.operands)
         ]
         known = {t: t.like(fold.group_size) for t in walk(terms) if t.op == "count"}
         for term in itertools.chain(*levels(terms)):
-            known[term] = identity(term.op, term.dtype)
-            if not empty:
-                start, (element,) = (
-                    tensors.tabulate(known[term], fold.parts),
-                    substituted(term.args, known),
-                )
-                step = COMBINE[term.op](operand(len(tensors.values), term.dtype), element)
-                known[term] = tensors.read(tensors.tabulate(step, fold.shape, start))
-        made = map(
-            tensors.tabulate, substituted(terms, known), (spec.shape for spec in fold.results)
-        )
-        return list(map(torch_ir.view, made, self.results))
+            start = generic(values, identity(term.op, term.dtype), fold.parts)
+            (element,) = substituted(term.args, known)
+            step = COMBINE[term.op](operand(len(values), term.dtype), element)
+            known[term] = tensors.read(generic(values, step, fold.shape, start))
+        pairs = zip(substituted(terms, known), fold.results, self.results)
+        return [torch_ir.view(generic(values, t, spec.shape), shape) for t, spec, shape in pairs]
 
 
 class Folding(Operands):
@@ -156,7 +166,7 @@ class Folding(Operands):
             terms=tuple(terms),
             results=tuple(shapes),
         )
-        return op.as_linalg() if 0 in self.shape else op.emit_all()
+        return op.over_nothing() if 0 in self.shape else op.emit_all()
 
     def replace(self, olds: Iterable[ir.Value], *results: Result) -> None:
         """Each of `olds` that is read becomes a result, in its own shape and type."""

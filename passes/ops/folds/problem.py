@@ -21,7 +21,8 @@ from stridewise.passes.ir.terms import (
     substituted,
     walk,
 )
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.signatures.spec import TensorSpec, dense
+from stridewise.sizes import dimensions, typical
 
 COMBINE: dict[str, Callable[[Term, Term], Term]] = {
     "sum": operator.add,
@@ -46,10 +47,6 @@ def identity(op: str, dtype: str) -> Term:
 def count(dtype: str) -> Term:
     """Of the elements in the group."""
     return Term("count", dtype)
-
-
-def dense(name: str, shape: Sequence[int], dtype: str) -> TensorSpec:
-    return TensorSpec(name, tuple(shape), dtype, tuple(range(len(shape))))
 
 
 def without_spreads(terms: Sequence[Term]) -> tuple[Term, ...]:
@@ -89,7 +86,7 @@ class _Axis(NamedTuple):
     @property
     def kind(self) -> object:
         """Neighbours of one kind can be one axis."""
-        if self.counted is not None or 1 < self.span < self.size:
+        if self.counted is not None or self.span not in (1, self.size):
             return object()
         return self.span == 1, [size == 1 for size in self.tensors]
 
@@ -124,7 +121,7 @@ class Fold:
     def varies(self, spec: TensorSpec) -> bool:
         """Within a group."""
         return any(
-            span > 1 and n == size for n, size, span in zip(spec.shape, self.shape, self.spans)
+            span != 1 and n == size for n, size, span in zip(spec.shape, self.shape, self.spans)
         )
 
     def varying(self, terms: Sequence[Term]) -> set[Term]:
@@ -147,7 +144,7 @@ class Fold:
             3 if t.op == SPREAD else t in varying or t.op in REDUCTIONS or self.group_size == 1
             for t in steps
         )
-        name = f"{self.label}_{'x'.join(map(str, self.shape))}"
+        name = f"{self.label}_{dimensions(self.shape)}"
         tensors = *self.operands, *self.results
         return Dispatch.over(
             name, "compute", tensors, flops=each * elements, written=len(self.results)
@@ -191,15 +188,22 @@ class Fold:
         counted = {term.number for term in walk(self.terms) if term.op == "position"}
         for number, (size, span) in enumerate(zip(self.shape, self.spans)):
             sizes = tuple(spec.shape[number] for spec in (*self.operands, *self.results))
-            if size > 1 and (size % span or number in counted):
+            if size != 1 and (size % span or number in counted):
                 yield _Axis(size, span, sizes, number if number in counted else None)
                 continue
-            outer = max({size // span, *sizes} - {size}, default=1)
-            if outer > 1:
+            outer = max({size // span, *sizes} - {size}, default=1, key=typical)
+            if outer != 1:
                 yield _Axis(
-                    outer, outer if span == size else 1, tuple(min(n, outer) for n in sizes)
+                    outer,
+                    outer if span == size else 1,
+                    tuple(
+                        min(n, outer, key=typical)
+                        for n in (outer if n == size else n for n in sizes)
+                    ),
                 )
-            if (inner := size // outer) > 1:
+            if (inner := size // outer) != 1:
                 yield _Axis(
-                    inner, min(span, inner), tuple(inner if n == size else 1 for n in sizes)
+                    inner,
+                    1 if span == 1 else inner,
+                    tuple(inner if n == size else 1 for n in sizes),
                 )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from stridewise.passes.ir.index import Condition, Index, IndexMath, bounds
+from stridewise.passes.ir.index import Affine, Condition, Index, IndexMath, bounds
 from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
 from stridewise.passes.ops.products.phases import PhaseAt
 from stridewise.passes.ops.products.problem import Phase
@@ -41,14 +41,18 @@ class Addressing:
     def is_vector(self, axes: Sequence[str], extents: Mapping[str, int], width: int) -> bool:
         """Whether aligned neighbours along `axes`, flattened, are aligned neighbours in memory."""
         guarded = {axis for where, _ in self.guards for axis in where.scales}
-        scales = {axis: n for axis, n in self.offset.scales.items() if extents[axis] > 1}
+        scales = {axis: n for axis, n in self.offset.scales.items() if extents[axis] != 1}
         run = 1
-        for axis in reversed([axis for axis in axes if extents[axis] > 1]):
+        for axis in reversed([axis for axis in axes if extents[axis] != 1]):
             if run % width == 0 or scales.get(axis) != run or axis in guarded:
                 break
             run *= extents[axis]
             del scales[axis]
-        return not any(n % width for n in (run, *scales.values(), *bounds(self.offset.constant)))
+        return not any(n % width for n in (run, *scales.values(), *_ends(self.offset.constant)))
+
+
+def _ends(index: Index) -> Sequence[int]:
+    return bounds(index) if isinstance(index, Affine) else [index]
 
 
 def loop_extents(nest: Nest, phases: Phases) -> dict[str, int]:

@@ -11,6 +11,7 @@ from stridewise.passes.ops.products.least_work import least_bytes, least_flops
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import TF32, Target
+from stridewise.sizes import symbols_in, with_sizes
 
 T = TypeVar("T")
 # Of the generators in release 0.1.0.
@@ -32,16 +33,17 @@ def in_nest_order(problem: Problem, operands: Sequence[T]) -> list[T]:
 def conv_dispatch(
     problem: Problem, schedule: Splitting, operands: Sequence[TensorSpec]
 ) -> Dispatch:
-    written = partial_sums(problem, schedule.splits) if schedule.splits > 1 else problem.result
+    written = partial_sums(problem, schedule.splits) if schedule.splits != 1 else problem.result
+    fixed = not symbols_in(problem)
     return Dispatch(
         problem.label,
         "compute",
-        schedule=str(schedule),
+        schedule=str(with_sizes(schedule)),
         flops=problem.flops,
         bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
         operands=(*operands, written),
-        least_flops=least_flops(problem, getattr(schedule, "winograd", 0)),
-        least_bytes=least_bytes(problem),
+        least_flops=least_flops(problem, getattr(schedule, "winograd", 0)) if fixed else None,
+        least_bytes=least_bytes(problem) if fixed else None,
     )
 
 

@@ -23,6 +23,7 @@ from stridewise.passes.ops.products.problem import (
     phases_of,
 )
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import at_most, typical, with_sizes
 
 WINOGRAD_TAPS = 3
 
@@ -50,7 +51,7 @@ class Access:
         return (positions - 1) * self.step + self.high - self.low + 1
 
     def stays_inside(self, positions: int) -> bool:
-        return self.low >= 0 and self.low + self.span(positions) <= self.size
+        return self.low >= 0 and at_most(self.low + self.span(positions), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,8 @@ class Tensor:
     @cached_property
     def memory_order(self) -> list[str]:
         return sorted(
-            self.axes, key=lambda axis: (self.axes[axis].size > 1, -self.axes[axis].stride)
+            self.axes,
+            key=lambda axis: (self.axes[axis].size != 1, -typical(self.axes[axis].stride)),
         )
 
     @property
@@ -127,8 +129,11 @@ class Nest:
         found = []
         for axis in () if self.computes_filter else tapped:
             reads, forward = self.windowed.axes[axis], self.phases[axis][0].tap_step > 0
-            lone, keeps_size = len(tapped) == 1, self.plain.axes[axis].size <= reads.size
-            unpadded = forward and lone and reads.stays_inside(self.extents[axis])
+            reads, extent, size = with_sizes(
+                (reads, self.extents[axis], self.plain.axes[axis].size)
+            )
+            lone, keeps_size = len(tapped) == 1, size <= reads.size
+            unpadded = forward and lone and reads.stays_inside(extent)
             if unpadded or (reads.high <= 0 and (forward or lone or keeps_size)):
                 found.append(axis)
         return found
@@ -175,7 +180,7 @@ def nest_of(problem: Problem) -> Nest:
 
 
 def _broadcast_strides(spec: TensorSpec) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides)]
+    return [stride if size != 1 else 0 for size, stride in zip(spec.shape, spec.strides)]
 
 
 def _matmul_nest(problem: MatmulProblem) -> Nest:
@@ -268,7 +273,7 @@ def _forward_axis(window: Window, image_stride: int, features_stride: int) -> _A
     phase = Phase(0, window.taps, 0, 1, -window.pad, window.dilation)
     high = window.position(0, window.taps - 1)
     image = Access(window.image, image_stride, window.stride, -window.pad, high)
-    if window.taps == 1 and not window.pad and image_stride > 1:
+    if window.taps == 1 and not window.pad and image_stride != 1:
         # Leave out the rows that the stride never reads, so that staging does not copy them.
         image = Access(ceil_div(window.image, window.stride), image_stride * window.stride)
     return window.features, [phase], image, Access(window.features, features_stride)
@@ -296,7 +301,7 @@ def _merge_pointwise_axes(
     flat = [a for a, w in windows.items() if replace(w, dilation=1) == pointwise(w.image)]
     if not flat:
         return
-    *others, inner = sorted(flat, key=lambda axis: -tensors[0][axis])
+    *others, inner = sorted(flat, key=lambda axis: -typical(tensors[0][axis]))
     for outer in [*reversed(others), "n"]:
         size = windows[inner].image
         if size == 1:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.sizes import dimensions, ends
 
 Role = Literal["image", "filter", "features"]
 ROLES: tuple[Role, ...] = ("image", "filter", "features")
@@ -32,7 +33,7 @@ class Window:
     @property
     def reach(self) -> int:
         """One past the last position that is read, which may lie in the padding."""
-        return int(self.position(self.features - 1, self.taps - 1) + 1)
+        return self.position(self.features - 1, self.taps - 1) + 1  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def phases_of(window: Window) -> list[Phase]:
     stride, dilation = window.stride, window.dilation
     common = math.gcd(stride, dilation)
     phases = []
-    for first in range(min(stride, window.image)):
+    for first in range(min(stride, ends(window.image)[1])):
         reach = first + window.pad
         taps = [tap for tap in range(window.taps) if (reach - tap * dilation) % stride == 0]
         # From the last tap backwards, so that the features are read forwards.
@@ -122,7 +123,7 @@ class ConvProblem:
     def label(self) -> str:
         """The stem of a kernel's name."""
         direction = {"features": "conv", "image": "conv_dx", "filter": "conv_dw"}[self.computes]
-        shapes = ("x".join(map(str, spec.shape)) for spec in (self.image, self.filter))
+        shapes = (dimensions(spec.shape) for spec in (self.image, self.filter))
         return "_".join((direction, *shapes))
 
 
@@ -149,7 +150,7 @@ class MatmulProblem:
 
     @property
     def label(self) -> str:
-        return "_".join(["matmul", *("x".join(map(str, s.shape)) for s in self.operands[:2])])
+        return "_".join(["matmul", *(dimensions(s.shape) for s in self.operands[:2])])
 
 
 Problem = ConvProblem | MatmulProblem

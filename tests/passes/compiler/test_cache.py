@@ -2,8 +2,8 @@ import pytest
 from support.checks import assert_matches_float64, run_python
 
 import stridewise as sw
+from stridewise.passes.cache import cached
 from stridewise.passes.compiler import driver
-from stridewise.passes.compiler.cache import cached
 
 SIGNATURE = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1)
 
@@ -16,7 +16,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_second_compile_builds_nothing(cache, monkeypatch):
     sw.compile(SIGNATURE)
-    monkeypatch.setattr(driver, "build", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(driver, "_lower", lambda *_, **__: pytest.fail("compiled again"))
     assert_matches_float64(SIGNATURE)
 
 

@@ -33,7 +33,7 @@ def test_a_gpu_moves_rows_with_kernels_of_ours(device):
     args.append(torch.randint(-9, 9, (5, 50)))
     kernel = sw.compile(Function(program), args, device=device)
     names = sorted(each.name.split("_")[0] for each in kernel.dispatches)
-    assert names == ["check", "lookup", "splice", "splice", "transpose"]
+    assert names == ["check", *["copy"] * 4, "gather"]
     assert all(map(torch.equal, kernel(*args), program(*args)))
 
 

@@ -126,8 +126,8 @@ def test_kernels_take_slices_and_parts_of_a_concatenation_at_odd_offsets(target)
         return [rows, torch.cat([head, x.flatten().exp()])]
 
     kernel = compiled(Graph(graph, nn.Conv1d(3, 8, 3)), randn(1), randn(4, 3, 19), target=target)
-    # One for each `head`, and one for each of the three ranges that are not aligned.
-    assert [dispatch.name for dispatch in kernel.dispatches].count("copy") >= 5
+    # The slice, each `head`, and the convolution's result. The exponentials are written in place.
+    assert [dispatch.name.split("_")[0] for dispatch in kernel.dispatches].count("copy") == 4
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -178,7 +178,7 @@ def test_a_tensor_that_is_filled_piece_by_piece_is_copied_once():
         return [filled]
 
     kernel = compiled(Graph(graph), randn(8, 16))
-    assert kernel.artifact.manifest.stages[-1].ir.count("optimization_barrier") == 1
+    assert [each.name.rpartition("_")[0] for each in kernel.dispatches].count("copy_128") == 1
 
 
 @pytest.mark.vulkan

@@ -13,7 +13,7 @@ import stridewise as sw
 from stridewise.passes.artifact import Options
 from stridewise.passes.backends.cpu.products import CpuProducts
 from stridewise.passes.backends.registry import backend_for, resolve_target
-from stridewise.passes.compiler.cache import binaries
+from stridewise.passes.cache import binaries
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.tuning_file import TuningFile, own_path, read_tunings, stored_tuning
 from stridewise.passes.compiler.tunings import Key, Rejection, Tuning

@@ -1,25 +1,30 @@
-"""Compiled programs on disk, keyed on everything that went into them."""
+"""Compiled programs and each of their kernels, on disk, keyed on all that went into them."""
 
 import functools
+import gzip
 import hashlib
 import json
 import os
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import platformdirs
 
+from stridewise import sizes
 from stridewise.errors import InvalidValueError, StridewiseError
+from stridewise.files import replacing
 from stridewise.passes.archive import read_artifact, write_archive
 from stridewise.passes.artifact import Artifact
-from stridewise.serialization import to_json
+from stridewise.serialization import from_json, to_json
 
-_BINARIES = "binaries"
-_OURS = re.compile(r"\.?[0-9a-f]{64}\.swb(\.\w+\.tmp)?")
+T = TypeVar("T")
+_BINARIES, _PIECES = "binaries", "pieces"
+_OURS = re.compile(r"\.?[0-9a-f]{64}\.sw[bk](\.\w+\.tmp)?")
 _LIMIT_VARIABLE, _USUAL_LIMIT = "STRIDEWISE_CACHE_SIZE", "4G"
 _TRIMS_IN_A_FILLING = 100
 
@@ -38,8 +43,8 @@ def cache_folder() -> Path:
 @functools.cache
 def source_digest() -> str:
     """Of all the code in `passes`, so that no edit is missed."""
-    digest, root = hashlib.sha256(), Path(__file__).resolve().parents[1]
-    for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir")]):
+    digest, root = hashlib.sha256(), Path(__file__).resolve().parent
+    for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir"), Path(sizes.__file__)]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -63,27 +68,54 @@ def cached(
                 os.utime(path)
             return artifact
     artifact = build()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(path, limit):
         write_archive(path, [artifact])
+    return artifact
+
+
+def find_piece(key: str, kind: type[T]) -> T | None:
+    """A kernel, a schedule or an op's results; None if it is missing or damaged."""
+    path = cache_folder() / _PIECES / f"{key}.swk"
+    with suppress(OSError, EOFError, zlib.error, TypeError, ValueError):
+        piece = from_json(kind, json.loads(gzip.decompress(path.read_bytes())))
+        with suppress(OSError):
+            os.utime(path)
+        return piece
+    return None
+
+
+def keep_piece(key: str, piece: object) -> None:
+    path = cache_folder() / _PIECES / f"{key}.swk"
+    with _writing(path, size_limit()), replacing(path) as draft:
+        draft.write_bytes(gzip.compress(json.dumps(to_json(piece)).encode(), compresslevel=1))
+
+
+@contextmanager
+def _writing(path: Path, limit: int) -> Iterator[None]:
+    try:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        yield
         # Listing a full cache takes longer than a compile. A key is as good as a random number.
-        if int(key, 16) % (limit // _TRIMS_IN_A_FILLING + 1) < path.stat().st_size:
+        if int(path.stem, 16) % (limit // _TRIMS_IN_A_FILLING + 1) < path.stat().st_size:
             trim(limit)
     except OSError as error:
-        warnings.warn(f"cannot write to the cache in {path.parent}: {error.strerror}", stacklevel=1)
-    return artifact
+        warnings.warn(
+            f"cannot write to the cache in {cache_folder()}: {error.strerror}", stacklevel=1
+        )
 
 
 def binaries() -> list[Entry]:
     """The least recently used first, and with them any drafts that a killed writer left."""
     entries = []
-    with (
-        suppress(FileNotFoundError, NotADirectoryError),
-        os.scandir(cache_folder() / _BINARIES) as files,
-    ):
-        for file in filter(lambda file: _OURS.fullmatch(file.name), files):
-            with suppress(FileNotFoundError):
-                entries.append(Entry(file.stat().st_mtime, file.stat().st_size, file.path))
+    for folder in _BINARIES, _PIECES:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(cache_folder() / folder) as files,
+        ):
+            for file in filter(lambda file: _OURS.fullmatch(file.name), files):
+                with suppress(FileNotFoundError):
+                    entries.append(Entry(file.stat().st_mtime, file.stat().st_size, file.path))
     return sorted(entries)
 
 

@@ -1,0 +1,306 @@
+"""The program that loads a plan's kernels and weights, and launches them: MLIR in IREE's HAL."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import ENTRY_POINT, Block, block_starts
+from stridewise.passes.backends.base import Backend
+from stridewise.passes.compiler.kernels import Compiled
+from stridewise.passes.compiler.planning import Plan, Step, Storage, arrange
+from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, round_up
+from stridewise.passes.ir.modules import parse_module, region_of_new
+from stridewise.passes.weights import SCOPE
+from stridewise.sizes import Symbol, is_fixed
+
+# Weights that are only packed are let go after each stage of about this many bytes.
+_STAGE_BYTES = 2**26
+_USAGE = "Transfer|DispatchStorage"
+_CATEGORIES = 'categories("Transfer|Dispatch") affinity(%any)'
+_DEVICE = "%device : !hal.device"
+_PROLOGUE = f"""
+%any = arith.constant -1 : i64
+%start = arith.constant 0 : i64
+%for_ever = arith.constant -1 : i32
+%zero = arith.constant 0 : index
+%now = util.null : !hal.fence
+%device = hal.devices.get %zero : !hal.device
+%kind = hal.memory_type<"DeviceVisible|DeviceLocal"> : i32
+%usage = hal.buffer_usage<"{_USAGE}"> : i32
+%lasting = hal.buffer_usage<"{_USAGE}|SharingImmutable"> : i32
+"""
+_BARRIER = (
+    'hal.command_buffer.execution_barrier<{} : !hal.command_buffer> source("Dispatch|Transfer|'
+    'CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")'
+)
+# A buffer as an operand, with its type, and an offset in it.
+_Place = tuple[str, Any]
+
+
+class _Function:
+    """Lines of MLIR. A line that defines a value is written once."""
+
+    def __init__(self, numbers: Mapping[Any, str] | None = None) -> None:
+        self.lines, self._names, self._numbers = [_PROLOGUE], dict[str, str](), numbers or {}
+
+    def new(self, text: str) -> str:
+        self.lines.append(f"%v{len(self.lines)} = {text}")
+        return f"%v{len(self.lines) - 1}"
+
+    def once(self, text: str) -> str:
+        return self._names.get(text) or self._names.setdefault(text, self.new(text))
+
+    def index(self, number: Any) -> str:
+        return self._numbers.get(number) or self.once(f"arith.constant {number} : index")
+
+    def load(self, name: str, kind: str) -> str:
+        return self.once(f"util.global.load immutable @{name} : {kind}")
+
+    def allocate(self, nbytes: int) -> str:
+        allocator = self.once(f"hal.device.allocator<{_DEVICE}> : !hal.allocator")
+        return self.new(
+            f"hal.allocator.allocate<{allocator} : !hal.allocator> affinity(%any) type(%kind) "
+            f"usage(%usage) : !hal.buffer{{{self.index(max(nbytes, 1))}}}"
+        )
+
+    def queue(self, op: str, rest: str, results: str = "") -> None:
+        """It waits for the op to finish."""
+        fence = self.new(f'hal.fence.create device({_DEVICE}) flags("None") : !hal.fence')
+        self.lines.append(
+            f"{results}{op}<{_DEVICE}> affinity(%any) wait(%now) signal({fence}) {rest}"
+        )
+        status = self.new(
+            f'hal.fence.await until([{fence}]) timeout_millis(%for_ever) flags("None") : i32'
+        )
+        self.lines.append(f'util.status.check_ok {status}, "the device failed"')
+
+    def ended(self, header: str) -> str:
+        return "\n".join([f"{header} {{", *self.lines, "util.return", "}"])
+
+
+class Host:
+    """The entry point takes the plan's arguments, the arena, and each symbol's value."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: Mapping[str, Compiled],
+        grids: Mapping[str, tuple[int, ...]],
+        backend: Backend[Any],
+    ) -> None:
+        self._plan, self._kernels, self._grids, self._backend = plan, kernels, grids, backend
+        made = {storage for step in plan.call for storage in step.written if storage.is_own}
+        self.block_numbers, self.blocks = arrange(plan.call, made, backend.alignment)
+        read = (storage for step in plan.call for storage in step.storages)
+        self.constants = {s: None for s in read if s.argument is None and s not in made}
+        # For each of those, the global that holds its buffer, and its offset there.
+        self._kept: dict[Storage, tuple[str, int]] = {}
+        self._globals: dict[str, str] = {}
+        distinct = dict.fromkeys(kernel.binary for kernel in kernels.values())
+        self._libraries = {binary: f"library{n}" for n, binary in enumerate(distinct)}
+
+    def text(self, symbols: Sequence[Symbol]) -> str:
+        binaries = [
+            f"hal.executable private @{name} {{ hal.executable.binary public {binary} }}"
+            for binary, name in self._libraries.items()
+        ]
+        functions = [self._load_kernels(), *map(self._load_stage, self._stages())]
+        functions += self._entry(symbols)
+        declared = [f"util.global private @{name} : {kind}" for name, kind in self._globals.items()]
+        return "\n".join([*binaries, *declared, *functions])
+
+    def _keep(self, f: _Function, value: str, kind: str, name: str | None = None) -> str:
+        self._globals[name := name or f"kept{len(self._globals)}"] = kind
+        f.lines.append(f"util.global.store {value}, @{name} : {kind}")
+        return name
+
+    def _load_kernels(self) -> str:
+        f = _Function()
+        for text, library in self._libraries.items():
+            binary = f"@{library}::{text.partition(' ')[0]}"
+            create = f"hal.executable.create device({_DEVICE}) affinity(%any) target({binary})"
+            made = f.new(f"{create} : !hal.executable")
+            self._keep(f, made, "!hal.executable", f"{library}.loaded")
+            for name in (name for name, kernel in self._kernels.items() if kernel.binary == text):
+                look_up = f"hal.executable.lookup.function target({made} : !hal.executable)"
+                found = f.new(f'{look_up} function({binary}::@"{name}") : i64')
+                self._keep(f, found, "i64", f'"{name}.entry"')
+        return f.ended("util.initializer")
+
+    def _stages(self) -> Iterator[Sequence[Step]]:
+        """One ends only where nothing that it has computed is still needed for loading."""
+        steps = self._plan.loading
+        last = {s: at for at, step in enumerate(steps) for s in step.storages if s.is_own}
+        first = needed = nbytes = 0
+        for at, step in enumerate(steps):
+            needed = max(needed, *(last.get(storage, 0) for storage in step.storages))
+            nbytes += sum(storage.nbytes for storage in step.storages if storage.weight)
+            if needed <= at and nbytes > _STAGE_BYTES and at + 1 < len(steps):
+                yield steps[first : at + 1]
+                first, nbytes = at + 1, 0
+        yield steps[first:]
+
+    def _load_stage(self, steps: Sequence[Step]) -> str:
+        f, alignment = _Function(), self._backend.alignment
+        used = dict.fromkeys(storage for step in steps for storage in step.storages)
+        wanted = [
+            s for s in (*used, *self.constants) if s.weight and (s in used or s not in self._kept)
+        ]
+        places = self._load_weights(f, list(dict.fromkeys(wanted)))
+        for storage in [s for s in places if s in self.constants and s not in self._kept]:
+            buffer, name = places[storage][0].split()[0], f'"{storage.weight}.weight"'
+            self._kept[storage] = self._keep(f, buffer, "!hal.buffer", name), 0
+        lasting = [storage for storage in used if storage.is_own and storage in self.constants]
+        starts = [0, *itertools.accumulate(round_up(each.nbytes, alignment) for each in lasting)]
+        if lasting:
+            name = self._keep(f, pool := f.allocate(starts[-1]), "!hal.buffer")
+            self._kept |= {storage: (name, start) for storage, start in zip(lasting, starts)}
+            places |= {storage: (_buffer(pool), start) for storage, start in zip(lasting, starts)}
+        numbers, blocks = arrange(steps, used.keys() - places.keys(), alignment)
+        if numbers:
+            spare = f.allocate((starts := block_starts(blocks))[-1])
+            places |= {storage: (_buffer(spare), starts[n]) for storage, n in numbers.items()}
+        if steps:
+            self._run(f, steps, places)
+        return f.ended("util.initializer")
+
+    def _load_weights(self, f: _Function, weights: Sequence[Storage]) -> dict[Storage, _Place]:
+        if not weights:
+            return {}
+        scope, *keys = (
+            f.new(f'util.buffer.constant : !util.buffer = "{key}"')
+            for key in (SCOPE, *(each.weight for each in weights))
+        )
+        entries = ", ".join(
+            f"{scope}::{key}[%start] : !hal.buffer{{{f.index(each.nbytes)}}}"
+            for key, each in zip(keys, weights)
+        )
+        results = f"%weights:{len(weights)} = "
+        f.queue("io_parameters.load", f"type(%kind) usage(%lasting) {{ {entries} }}", results)
+        return {storage: (_buffer(f"%weights#{n}"), 0) for n, storage in enumerate(weights)}
+
+    def _entry(self, symbols: Sequence[Symbol]) -> list[str]:
+        plan, count = self._plan, len(self._plan.arguments) + 1
+        parameters = [f"%buffer{n}: !hal.buffer" for n in range(count)]
+        parameters += [f"%size{n}: i64" for n in range(len(symbols))]
+        header = (
+            f"util.func public @{ENTRY_POINT}({', '.join(parameters)}) attributes {{iree.abi.stub}}"
+        )
+        if symbols:
+            f, starts, functions = self._computing_sizes(symbols)
+        else:
+            f, starts, functions = _Function(), block_starts(self.blocks), []
+        recorded = self._backend.records_once and not symbols and bool(plan.call)
+        buffers = [
+            f"{f.index(n)} : index" if recorded else _buffer(f"%buffer{n}") for n in range(count)
+        ]
+        places: dict[Storage, _Place] = {s: (buffers[n], 0) for n, s in enumerate(plan.arguments)}
+        places |= {s: (buffers[-1], starts[n]) for s, n in self.block_numbers.items()}
+        for storage, (name, start) in self._kept.items():
+            places[storage] = _buffer(f.load(name, "!hal.buffer")), start
+        if not recorded:
+            if plan.call:
+                self._run(f, plan.call, places)
+            return [*functions, f.ended(header)]
+        how = f'mode("None") {_CATEGORIES} bindings({f.index(count)})'
+        commands = self._record(f, plan.call, places, how)
+        name, call = self._keep(f, commands, "!hal.command_buffer"), _Function()
+        lengths = map(
+            call.index, [*(storage.nbytes for storage in plan.arguments), max(starts[-1], 1)]
+        )
+        table = ", ".join(
+            f"({_buffer(f'%buffer{n}')})[%zero, {length}]" for n, length in enumerate(lengths)
+        )
+        rest = (
+            f'commands({call.load(name, "!hal.command_buffer")}) bindings([{table}]) flags("None")'
+        )
+        call.queue("hal.device.queue.execute.indirect", rest)
+        return [f.ended("util.initializer"), call.ended(header)]
+
+    def _computing_sizes(self, symbols: Sequence[Symbol]) -> tuple[_Function, list[Any], list[str]]:
+        """The entry point's beginning, each block's start in it, and the function that it calls."""
+        wanted = dict.fromkeys(
+            number
+            for step in self._plan.call
+            for number in (
+                *self._grids[step.dispatch.name],
+                *step.numbers,
+                *(s.nbytes for s in step.storages),
+            )
+            if not is_fixed(number)
+        )
+        text = _sizes_function(symbols, [*wanted], self.blocks)
+        count = len(wanted) + len(self.blocks)
+        starts = [("start", n) for n in range(len(self.blocks))]
+        f = _Function({key: f"%sizes#{n}" for n, key in enumerate((*wanted, *starts))})
+        given = ", ".join(f"%size{n}" for n in range(len(symbols)))
+        kinds = f"({', '.join(['i64'] * len(symbols))}) -> ({', '.join(['index'] * count)})"
+        f.lines.append(f"%sizes:{count} = util.call @sizes({given}) : {kinds}")
+        return f, starts, [text]
+
+    def _run(self, f: _Function, steps: Sequence[Step], places: Mapping[Storage, _Place]) -> None:
+        mode = "OneShot" if self._backend.records_once else "OneShot|AllowInlineExecution"
+        how = f'mode("{mode}") {_CATEGORIES}'
+        f.queue(
+            "hal.device.queue.execute",
+            f'commands({self._record(f, steps, places, how)}) flags("None")',
+        )
+
+    def _record(
+        self, f: _Function, steps: Sequence[Step], places: Mapping[Storage, _Place], how: str
+    ) -> str:
+        commands = f.new(f"hal.command_buffer.create device({_DEVICE}) {how} : !hal.command_buffer")
+        for step in steps:
+            name = step.dispatch.name
+            library = self._libraries[self._kernels[name].binary]
+            code = f.load(f"{library}.loaded", "!hal.executable")
+            entry = f.load(f'"{name}.entry"', "i64")
+            grid = ", ".join(map(f.index, self._grids[name]))
+            numbers = [
+                f.once(f"arith.index_castui {f.index(n)} : index to i32") for n in step.numbers
+            ]
+            bindings = ", ".join(
+                f"({places[s][0]})[{f.index(places[s][1])}, {f.index(s.nbytes)}]"
+                for s in step.storages
+            )
+            constants = f"constants([{', '.join(numbers)}])" * bool(numbers)
+            f.lines += [
+                f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> target({code} : "
+                f"!hal.executable)[{entry}] workgroups([{grid}]) {constants} "
+                f'bindings([{bindings}]) flags("None")',
+                _BARRIER.format(commands),
+            ]
+        f.lines.append(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
+        return commands
+
+
+def _buffer(value: str) -> str:
+    return f"{value} : !hal.buffer"
+
+
+def _sizes_function(
+    symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[Block]
+) -> str:
+    """It returns the sizes, and then each block's start."""
+    module = parse_module("")
+    with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
+        given, index = [ir.IntegerType.get_signless(64)] * len(symbols), ir.IndexType.get()
+        kind = ir.FunctionType.get(given, [index] * (len(sizes) + len(blocks)))
+        attributes = {
+            "sym_name": ir.StringAttr.get("sizes"),
+            "function_type": ir.TypeAttr.get(kind),
+        }
+        attributes["sym_visibility"] = ir.StringAttr.get("private")
+        with ir.InsertionPoint(body := region_of_new("util.func", attributes, given)):
+            math = IndexMath(dict(zip(symbols, body.arguments)))
+
+            def known(number: Index) -> Index:
+                """As one variable, so that a sum of many does not grow."""
+                return math.variable(math.value(number), 0, UNBOUNDED)
+
+            rooms = (Block(known(block.nbytes), block.below) for block in blocks)  # type: ignore[arg-type]
+            starts = block_starts(rooms, math.max)
+            ir.Operation.create("util.return", [], list(map(math.value, (*sizes, *starts))))
+    return str(module.body.operations[0])

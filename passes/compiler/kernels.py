@@ -1,0 +1,219 @@
+"""Each kernel's binary: from the cache, or else on every core."""
+
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from stridewise.errors import CompileError
+from stridewise.machine import usable_cores
+from stridewise.passes.artifact import Dispatch, Listing, plain_symbol
+from stridewise.passes.backends.base import Backend, Code
+from stridewise.passes.cache import cache_key, find_piece, keep_piece
+from stridewise.passes.compiler.child import run_compiler
+from stridewise.passes.compiler.listings import read_sources, write_dump
+from stridewise.passes.ir.executables import Export, constant_of, exports_of
+from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.launch import Definition, has_structured_kernels
+from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
+from stridewise.progress import counting
+
+# Starting the compiler takes as long as a small kernel, and a large batch leaves cores idle.
+_FEWEST_IN_A_BATCH, _MOST_IN_A_BATCH = 6, 10
+_BINARY = re.compile(r'executable \w+ @"?([\w$.]+)"? \{\s*hal.executable.binary public (.*)')
+
+
+@dataclass(frozen=True)
+class Compiled:
+    # The text of a `hal.executable.binary`, from the symbol on. On a CPU it holds the kernel's
+    # whole batch, since making a library takes LLVM longer than most kernels do.
+    binary: str = field(repr=False)
+    listing: Listing = field(repr=False)
+    resources: Mapping[str, int]
+    scratch_bytes: int
+    is_on_team: bool
+    # Where IREE chose it.
+    grid: tuple[int, ...] | None
+
+
+class KernelCompiler:
+    """`settings` is all that kernels depend on but their code. Without it, none is cached."""
+
+    def __init__(self, backend: Backend[Any], settings: str | None, dump: Path | None) -> None:
+        self._backend, self._settings, self._dump = backend, settings, dump
+        self._cores, self._pool = usable_cores(), ThreadPoolExecutor(usable_cores())
+        self._sources: dict[str, tuple[Definition | str, Dispatch]] = {}
+        self._compiled: dict[str, Compiled] = {}
+        self._waiting: list[str] = []
+        self._started: list[tuple[Sequence[str], Future[dict[str, Compiled]]]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def defer(self, definition: Definition) -> None:
+        """Cores that are idle start on it, while the later layers' schedules are being chosen."""
+        self._add(definition.name, definition, definition.kernel.dispatch)
+        busy = sum(not future.done() for _, future in self._started)
+        if len(self._waiting) >= _FEWEST_IN_A_BATCH and busy < self._cores - 1:
+            self._start(self._waiting[:_MOST_IN_A_BATCH])
+            del self._waiting[:_MOST_IN_A_BATCH]
+
+    def finish(self, module: ir.Module, dispatches: Mapping[str, Dispatch]) -> dict[str, Compiled]:
+        """Those in `dispatches`. Any that was not deferred has its code in `module`."""
+        for op in children(module.operation, "stream.executable"):
+            if (
+                name := op.attributes["sym_name"].value
+            ) in dispatches.keys() - self._sources.keys():
+                self._add(
+                    name, op.get_asm(use_local_scope=True, assume_verified=True), dispatches[name]
+                )
+        waiting, cores = [name for name in self._waiting if name in dispatches], self._cores
+        count = min(
+            ceil_div(len(waiting), 2), cores * ceil_div(len(waiting), cores * _MOST_IN_A_BATCH)
+        )
+        with counting(
+            "Compiling kernels", len(dispatches.keys() - self._compiled.keys())
+        ) as advance:
+            for first in range(count):
+                self._start(waiting[first::count])
+            while self._started:
+                names, future = self._started.pop(0)
+                if isinstance(future.exception(), CompileError):
+                    # One by one, to say which layer it is.
+                    for name in dispatches.keys() & names:
+                        self._start([name], dispatches[name].origin).result()
+                    continue
+                for name, kernel in future.result().items():
+                    self._compiled[name] = kernel
+                    advance()
+                    if self._settings:
+                        keep_piece(self._key(name), kernel)
+        return {name: self._compiled[name] for name in dispatches}
+
+    def write_into(self, module: ir.Module) -> None:
+        """The code of those that were deferred, for a program that IREE compiles whole."""
+        for op in children(module.operation, "stream.executable"):
+            source, _ = self._sources.get(op.attributes["sym_name"].value, (None, None))
+            if isinstance(source, Definition):
+                with module.context, ir.Location.unknown():
+                    source.define(op)
+
+    def _key(self, name: str) -> str:
+        source = self._sources[name][0]
+        return cache_key(
+            (source if isinstance(source, str) else source.digest).encode(), self._settings
+        )
+
+    def _add(self, name: str, source: Definition | str, dispatch: Dispatch) -> None:
+        self._sources[name] = source, dispatch
+        if self._settings and (found := find_piece(self._key(name), Compiled)):
+            self._compiled[name] = found
+        else:
+            self._waiting.append(name)
+
+    def _start(self, names: Sequence[str], subject: str = "") -> Future[dict[str, Compiled]]:
+        batch = _batch({name: self._sources[name] for name in names}, self._backend)
+        future = self._pool.submit(_compile, *batch, subject, self._backend, self._dump)
+        self._started.append((names, future))
+        return future
+
+
+def _batch(
+    kernels: Mapping[str, tuple[Definition | str, Dispatch]], backend: Backend[Any]
+) -> tuple[bytes, bool]:
+    """A module of executables, and whether IREE has to tile any of them."""
+    module = parse_module("\n".join(text for text, _ in kernels.values() if isinstance(text, str)))
+    with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
+        for source, _ in kernels.values():
+            if isinstance(source, Definition):
+                source.define(source.declare())
+        for executable in children(module.operation):
+            executable.attributes["sym_visibility"] = ir.StringAttr.get("public")
+            _state_layout(executable, kernels[executable.attributes["sym_name"].value][1], backend)
+        if structured := has_structured_kernels(module.operation):
+            PassManager.parse("builtin.module(canonicalize,cse)").run(module.operation)
+    return to_bytecode(module), structured
+
+
+def _state_layout(executable: ir.Operation, dispatch: Dispatch, backend: Backend[Any]) -> None:
+    """IREE would learn this from the kernel's callers."""
+    (function,) = children(next(children(executable, "builtin.module")), "func.func")
+    is_binding = [
+        str(arg.type) == "!stream.binding" for arg in function.regions[0].blocks[0].arguments
+    ]
+    aligned = f"{{stream.alignment = {backend.alignment} : index}}"
+    given = ", ".join(aligned if binding else "{}" for binding in is_binding)
+    function.attributes["arg_attrs"] = ir.Attribute.parse(f"[{given}]")
+    read = sum(is_binding) - dispatch.written
+    flags = ["ReadOnly|Indirect"] * read + ["Indirect"] * dispatch.written
+    bindings = ", ".join(f'#hal.pipeline.binding<storage_buffer, "{each}">' for each in flags)
+    layout = f"constants = {is_binding.count(False)}, bindings = [{bindings}], flags = Indirect"
+    export = next(children(executable, "stream.executable.export"))
+    export.attributes["hal.interface.layout"] = ir.Attribute.parse(
+        f"#hal.pipeline.layout<{layout}>"
+    )
+
+
+def _compile(
+    source: bytes, verify: bool, subject: str, backend: Backend[Any], dump: Path | None
+) -> dict[str, Compiled]:
+    flags = [*backend.flags(), f"--verify={verify}".lower(), "--mlir-disable-threading"]
+    with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
+        folder, wanted = Path(name), "--iree-hal-dump-executable-{}-to=" + name
+        try:
+            first = [
+                "--compile-from=stream",
+                "--compile-to=executable-targets",
+                "--emit-mlir-bytecode",
+            ]
+            module = parse_module(
+                run_compiler(source, [*flags, *first, wanted.format("sources")], subject)
+            )
+            sources, exports = read_sources(folder), exports_of(module)
+            scratch = {export.name: export.local_memory_bytes for export in exports}
+            on_team, _ = backend.finish(module)
+            for executable in children(module.operation, "hal.executable"):
+                executable.attributes["sym_visibility"] = ir.StringAttr.get(
+                    "public", module.context
+                )
+            exports = exports_of(module)
+            second = ["--compile-from=executable-targets", "--compile-to=hal"]
+            second += [
+                "--iree-hal-link-executables=false",
+                *map(wanted.format, backend.dumped),
+            ]
+            binaries = dict(
+                _BINARY.findall(
+                    run_compiler(to_bytecode(module), [*flags, *second], subject).decode()
+                )
+            )
+            code = defaultdict(lambda: Code(None, {}), backend.read_code(folder, exports))
+        finally:
+            if dump:
+                write_dump(dump, (), read_sources(folder), folder)
+    return {
+        export.name: Compiled(
+            binaries[export.executable],
+            Listing(sources[export.name], code[plain_symbol(export.name)].assembly),
+            code[plain_symbol(export.name)].resources,
+            scratch[export.name] if on_team else 0,
+            bool(on_team),
+            _grid(export),
+        )
+        for export in exports
+    }
+
+
+def _grid(export: Export) -> tuple[int, ...] | None:
+    counts = list(map(constant_of, next(descendants(export.declaration, "hal.return")).operands))
+    return None if None in counts else tuple(filter(None, counts))

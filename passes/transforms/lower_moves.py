@@ -1,0 +1,247 @@
+"""Views, slices, pads and concatenations become addressing in maps, and maps join each other."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.terms import constant, walk
+from stridewise.passes.ir.torch_ir import name_of, shape_of
+from stridewise.passes.ops.base import KERNEL_OPS
+from stridewise.passes.ops.maps.op import Formula, MapOp, Read
+from stridewise.passes.ops.maps.problem import Walk, work_in
+from stridewise.passes.ops.scattering import ScatterOp
+from stridewise.passes.transforms import moves
+from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.sizes import largest, smallest
+
+_CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
+_PUTS = {"aten.slice_scatter": moves.sliced, "aten.select_scatter": moves.selected}
+# CUDA and HIP bind 16 tensors to a kernel.
+_MOST_TENSORS, _MOST_TERMS = 12, 600
+# Steps that cost less than storing their result and reading it again.
+_LIGHT_WORK = 3
+
+
+class LowerMoves(Pass):
+    """A tensor is stored only if a kernel reads it whole, or if several would each compute it."""
+
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        for op in torch_ir.find(module, "aten._assert_tensor_metadata"):
+            op.erase()
+        torch_ir.erase_dead_ops(module)
+        computed = torch_ir.depending_on_arguments(module)
+        for function in torch_ir.functions(module):
+            _Lowering([op.operation for op in torch_ir.body_of(function)], computed).run()
+        torch_ir.erase_dead_ops(module)
+
+
+def _arguments(op: ir.Operation) -> list[Any] | None:
+    """None unless it is an op that takes formulas."""
+    name = name_of(op)
+    if name in (MapOp.name, _CAT, _PAD, *_PUTS, *moves.MOVES, *moves.RESHAPES):
+        with suppress(torch_ir.NotConstantError):
+            given = op.operands[:1] if name in moves.RESHAPES else op.operands
+            arguments = list(map(torch_ir.tensor_or_constant, given))
+            in_place = "in_place" in op.attributes
+            return arguments if torch_ir.is_tensor(op.result) and not in_place else None
+    return None
+
+
+def _changed_operand(op: ir.Operation) -> int | None:
+    if name_of(op) == ScatterOp.name:
+        return 0
+    return len(op.operands) - 1 if "in_place" in op.attributes else None
+
+
+def _makes_its_result(op: ir.Operation) -> bool:
+    converts = op.name == "torch_c.from_builtin_tensor"
+    return name_of(op) in KERNEL_OPS or (
+        converts and bool(torch_ir.producer(op.operands[0], "tensor.empty"))
+    )
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Operation, int]]:
+    for use in value.uses:
+        user = use.owner.operation
+        is_list = name_of(user) == torch_ir.LIST
+        yield from _readers(user.result) if is_list else [(user, use.operand_number)]
+
+
+class _Lowering:
+    def __init__(self, ops: list[ir.Operation], computed: set[ir.Value]) -> None:
+        self._ops, self._computed = ops, computed
+        # Ops are known by their results, since an op's hash changes with its operands.
+        self._arguments = {op.result: given for op in ops if (given := _arguments(op)) is not None}
+        self._readers = {value: list(_readers(value)) for value in self._arguments}
+        self._formulas: dict[ir.Value, Formula] = {}
+        # Tensors that nothing else reads, and that may therefore be changed in place.
+        made = (op for op in ops if not self._is_move(op) and _makes_its_result(op))
+        self._private = {v for op in made for v in op.results if len(list(_readers(v))) == 1}
+        # For each value, the one in whose kernel it would be computed.
+        self._homes: dict[ir.Value, ir.Value] = {}
+        for value in reversed(self._arguments):
+            homes = {self._home_of(user, value) for user, _ in self._readers[value]}
+            self._homes[value] = homes.pop() if len(homes) == 1 else value
+
+    def _is_move(self, op: ir.Operation) -> bool:
+        return len(op.results) == 1 and op.result in self._arguments
+
+    def _home_of(self, user: ir.Operation, value: ir.Value) -> ir.Value:
+        is_formula = self._is_move(user) and name_of(user) not in (_CAT, _PAD, *_PUTS)
+        return self._homes[user.result] if is_formula else next(iter(user.results), value)
+
+    def run(self) -> None:
+        for op in self._ops:
+            with torch_ir.before(op):
+                if self._is_move(op):
+                    self._lower(op, op.result)
+                elif (base := _changed_operand(op)) is not None:
+                    op.operands[base] = self._own_copy(op.operands[base])
+                elif op.name == "func.return":
+                    self._return_copies(op)
+
+    def _lower(self, op: ir.Operation, result: ir.Value) -> None:
+        shape, dtype = torch_ir.type_of(result)
+        if 0 in shape:
+            formula = Formula(shape, constant(0, dtype))
+        else:
+            formula = self._reshaped(self._formula(op, *self._arguments[result]), shape)
+        readers = self._readers[result]
+        whole = [(user, at) for user, at in readers if not self._takes_formula(user, at)]
+        if whole or self._is_worth_storing(op, formula):
+            is_new = formula.stored is None
+            result.replace_all_uses_with(stored := self._stored(formula))
+            if is_new or formula.stored in self._private:
+                self._private.add(stored)
+            if len(readers) > 1:
+                self._private.difference_update(formula.tensors)
+            formula = self._formulas[stored] = Formula.of(stored)
+        self._formulas[result] = formula
+        if len(readers) > 1:
+            self._private.difference_update(formula.tensors)
+
+    def _takes_formula(self, user: ir.Operation, at: int) -> bool:
+        return self._is_move(user) or at == _changed_operand(user)
+
+    def _is_worth_storing(self, op: ir.Operation, formula: Formula) -> bool:
+        work, tensors = len(work_in(formula.term)), formula.tensors
+        if op.result not in self._computed and tensors and (work or name_of(op) == "aten.permute"):
+            # It then runs once, at load.
+            return any(v in self._computed for u, _ in self._readers[op.result] for v in u.results)
+        shared = self._homes[op.result] == op.result
+        return shared and bool(work) and (work > _LIGHT_WORK or len(tensors) > 1)
+
+    def _formula(self, op: ir.Operation, *given: Any) -> Formula:
+        name, (shape, dtype) = name_of(op), torch_ir.type_of(op.result)
+        if name == MapOp.name:
+            return self._fused(MapOp.read(op).formula)
+        if name in moves.RESHAPES:
+            return self._find(given[0])
+        if name in moves.MOVES:
+            repeats = name in ("aten.expand", "aten.repeat", "aten.unfold")
+            source = self._for(given[0], shape) if repeats else self._find(given[0])
+            return moves.MOVES[name](op, source, shape, *given[1:])
+        if name in _PUTS:
+            base, part = self._own_copy(given[0]), self._as(given[1], dtype)
+            place = _PUTS[name](op, Formula.of(base), part.shape, *given[2:])
+            made = part.emit(place.reads[0])
+        else:
+            made = self._concatenated(op, *given) if name == _CAT else self._padded(op, *given)
+        self._private.add(made)
+        return Formula.of(made)
+
+    def _concatenated(self, op: ir.Operation, parts: list[ir.Value], axis: int) -> ir.Value:
+        """torch promotes the parts, and passes over an empty one of any rank."""
+        kind, first = torch_ir.type_of(op.result), 0
+        whole = torch_ir.unwritten(kind)
+        for part in (self._as(each, kind.dtype) for each in parts if 0 not in shape_of(each)):
+            place = moves.narrowed(Walk.dense(kind.shape), axis, first).within(part.shape)
+            whole, first = part.emit(Read(whole, place)), first + part.shape[axis]
+        return whole
+
+    def _padded(self, op: ir.Operation, x: ir.Value, _: object, number: float) -> ir.Value:
+        """Negative amounts crop."""
+        (shape, dtype), inner = torch_ir.type_of(op.result), self._find(x)
+        filling, place = Formula(shape, constant(number, dtype)), Walk.dense(shape)
+        if 0 in inner.shape:
+            return filling.emit()
+        whole, sides = torch_ir.unwritten(torch_ir.type_of(op.result)), torch_ir.pad_sides(op)
+        for axis, (before, after) in enumerate(sides):
+            kept = list(inner.shape)
+            kept[axis] += smallest(before, 0) + smallest(after, 0)
+            cut, before = largest(-before, 0), largest(before, 0)
+            inner = inner.moved(kept, lambda w, a=axis, n=cut: moves.narrowed(w, a, n))  # type: ignore[misc]
+            for first, count in (0, before), (before + kept[axis], largest(after, 0)):
+                border = replace(filling, shape=(*kept[:axis], count, *shape[axis + 1 :]))
+                whole = border.emit(Read(whole, moves.narrowed(place, axis, first)))
+            place = moves.narrowed(place, axis, before)
+        return inner.emit(Read(whole, place))
+
+    def _fused(self, formula: Formula) -> Formula:
+        """An operand that is read element for element is computed in place, while there is room."""
+        fetched = {term.number for term in walk([formula.term]) if term.op == "fetch"}
+        rank, reads, parts = len(formula.shape), list(formula.reads), dict[int, Formula]()
+        for number, (tensor, steps) in enumerate(reads):
+            if tensor is None:
+                continue
+            if number not in fetched and steps == Walk.dense(shape_of(tensor)).broadcast(rank):
+                parts[number] = self._for(tensor, formula.shape).expanded(formula.shape)
+            else:
+                reads[number] = Read(self._store(tensor), steps)
+        while True:
+            fused = replace(formula, reads=tuple(reads)).with_parts(parts)
+            fits = len(fused.tensors) <= _MOST_TENSORS and len(walk([fused.term])) <= _MOST_TERMS
+            if fits or not parts:
+                return fused
+            del parts[number := max(parts, key=lambda n: len(walk([parts[n].term])))]
+            reads[number] = Read(self._store(reads[number].tensor), reads[number].walk)
+
+    def _find(self, value: ir.Value) -> Formula:
+        return self._formulas.get(value) or Formula.of(value)
+
+    def _as(self, value: ir.Value, dtype: str) -> Formula:
+        return replace(formula := self._find(value), term=formula.term.to(dtype))
+
+    def _for(self, value: ir.Value, shape: tuple[int, ...]) -> Formula:
+        """For a reader that may take each element many times."""
+        formula = self._find(value)
+        allowed = 0 if value not in self._computed and formula.tensors else _LIGHT_WORK
+        if math.prod(formula.shape) != math.prod(shape) and len(work_in(formula.term)) > allowed:
+            self._store(value)
+        return self._find(value)
+
+    def _reshaped(self, formula: Formula, shape: tuple[int, ...]) -> Formula:
+        if formula.shape == shape:
+            return formula
+        reshaped = formula.reshaped(shape) or Formula.of(formula.emit()).reshaped(shape)
+        assert reshaped
+        return reshaped
+
+    def _stored(self, formula: Formula) -> ir.Value:
+        stored = formula.stored
+        return formula.emit() if stored is None else torch_ir.view(stored, formula.shape)
+
+    def _store(self, value: ir.Value) -> ir.Value:
+        self._formulas[value] = Formula.of(stored := self._stored(self._find(value)))
+        return stored
+
+    def _own_copy(self, value: ir.Value) -> ir.Value:
+        formula = self._find(value)
+        return self._stored(formula) if formula.stored in self._private else formula.emit()
+
+    def _return_copies(self, end: ir.Operation) -> None:
+        """Each result has to be written into a buffer of its own."""
+        taken: set[ir.Value] = set()
+        for position, value in enumerate(end.operands):
+            if torch_ir.is_tensor(root := value):
+                while view := torch_ir.producer(root, "aten.view"):
+                    root = view.operands[0]
+                given = isinstance(root.owner, ir.Block)
+                if given or root in taken or torch_ir.producer(root, *torch_ir.FROZEN):
+                    end.operands[position] = Formula.of(value).emit()
+                taken.add(root)

@@ -1,0 +1,123 @@
+"""The ops that only pick or rearrange a tensor's elements, as changes to a formula's walks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.passes.artifact import Need
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.locations import place_of
+from stridewise.passes.ir.modules import add_needs
+from stridewise.passes.ops.maps.op import Formula
+from stridewise.passes.ops.maps.problem import Walk
+from stridewise.sizes import example, is_fixed, largest
+
+# They keep the elements in their order.
+RESHAPES = tuple(
+    f"aten.{name}"
+    for name in """
+    view _unsafe_view reshape unsqueeze squeeze.dim alias clone contiguous detach lift_fresh
+    lift_fresh_copy
+    """.split()  # noqa: SIM905
+)
+# Each takes the op, its operand's formula, its result's shape, and its other operands.
+MOVES: dict[str, Callable[..., Formula]] = {}
+
+
+def _moves(*names: str) -> Callable[[Callable[..., Formula]], Callable[..., Formula]]:
+    def register(move: Callable[..., Formula]) -> Callable[..., Formula]:
+        MOVES.update(dict.fromkeys((f"aten.{name}" for name in names), move))
+        return move
+
+    return register
+
+
+def _without(steps: Sequence[int], *axes: int) -> tuple[int, ...]:
+    dropped = {axis % len(steps) for axis in axes}
+    return tuple(step for axis, step in enumerate(steps) if axis not in dropped)
+
+
+def narrowed(walk: Walk, axis: int, first: int, step: int = 1) -> Walk:
+    steps = list(walk.steps)
+    start, steps[axis] = walk.start + first * steps[axis], steps[axis] * step
+    return Walk(start, tuple(steps))
+
+
+def first_of(op: ir.Operation, start: int | None, size: int, reach: int) -> int:
+    """Where a slice begins that spans `reach` elements of an axis.
+
+    torch takes a size that changes to be at least 2, so a call has to be checked.
+    """
+    start = start or 0
+    first = start + size if example(start) < 0 else start
+    if is_fixed(first, size, reach):
+        return max(first, 0)
+    first = largest(first, 0) if example(first) < 0 else first
+    message = f"{place_of(torch_ir.name_of(op), op.location)} would reach past the end of its axis"
+    add_needs(op.parent.parent, (Need(n, message) for n in (first, size - first - reach)))
+    return first
+
+
+@_moves("expand")
+def _expand(op: ir.Operation, x: Formula, shape: Sequence[int], *_: Any) -> Formula:
+    return x.expanded(shape)
+
+
+@_moves("permute", "transpose.int", "t")
+def _permute(op: ir.Operation, x: Formula, shape: Sequence[int], *_: Any) -> Formula:
+    order = torch_ir.reordering(op)
+    return x.moved(shape, lambda walk: Walk(walk.start, order(walk.steps))) if order else x
+
+
+@_moves("slice.Tensor")
+def sliced(
+    op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, start: Any, _: Any, step: int
+) -> Formula:
+    first = first_of(op, start, x.shape[axis], (shape[axis] - 1) * step + 1)
+    return x.moved(shape, lambda walk: narrowed(walk, axis, first, step))
+
+
+@_moves("select.int")
+def selected(op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, at: int) -> Formula:
+    first = first_of(op, at, x.shape[axis], 1)
+    return x.moved(shape, lambda w: Walk(narrowed(w, axis, first).start, _without(w.steps, axis)))
+
+
+@_moves("flip")
+def _flip(op: ir.Operation, x: Formula, shape: Sequence[int], axes: list[int]) -> Formula:
+    for axis in axes if shape else ():
+        x = x.moved(shape, lambda w, axis=axis: narrowed(w, axis, shape[axis] - 1, -1))  # type: ignore[misc]
+    return x
+
+
+@_moves("diagonal")
+def _diagonal(
+    op: ir.Operation, x: Formula, shape: Sequence[int], offset: int, row: int, column: int
+) -> Formula:
+    def move(walk: Walk) -> Walk:
+        start = narrowed(walk, column if offset > 0 else row, abs(offset)).start
+        return Walk(
+            start, (*_without(walk.steps, row, column), walk.steps[row] + walk.steps[column])
+        )
+
+    return x.moved(shape, move)
+
+
+@_moves("unfold")
+def _unfold(
+    op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, _: int, step: int
+) -> Formula:
+    if not x.shape:
+        return x.expanded(shape)
+    return x.moved(
+        shape, lambda w: Walk(w.start, (*narrowed(w, axis, 0, step).steps, w.steps[axis]))
+    )
+
+
+@_moves("repeat")
+def _repeat(op: ir.Operation, x: Formula, shape: Sequence[int], counts: list[int]) -> Formula:
+    """It has an axis for each count, in front of the one that is repeated."""
+    x = x.expanded((1,) * (len(counts) - len(x.shape)) + x.shape)
+    grid = [size for pair in zip(counts, x.shape) for size in pair]
+    return x.moved(grid, lambda w: Walk(w.start, tuple(n for step in w.steps for n in (0, step))))

@@ -1,0 +1,85 @@
+"""A program's frozen weights, as an IREE parameter archive. Needs no compiler."""
+
+import io
+import mmap
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, Any, Self
+
+from stridewise.errors import TooLargeError
+
+SCOPE = "model"
+
+
+class Weights:
+    """They lie in a file that has no name, so nothing can change them, and none is left behind."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    @classmethod
+    def of(cls, buffers: Mapping[str, Any]) -> Self:
+        import iree.runtime as rt
+
+        index = rt.ParameterIndex()
+        for key, buffer in buffers.items():
+            index.add_buffer(key, buffer)
+        with _needing_room(), tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
+            index.create_archive_file(path := f"{folder}/weights.irpa")
+            return cls(open(path, "rb"))
+
+    @classmethod
+    def read(cls, stream: IO[bytes]) -> Self:
+        with _needing_room():
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(stream, file)
+            file.flush()
+        return cls(file)
+
+    def mapped(self) -> mmap.mmap:
+        """Pages are read when they are touched. What is written stays in this mapping."""
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        """Of each weight in the file."""
+        import iree.runtime as rt
+
+        index = rt.ParameterIndex()
+        index.load_from_file_handle(rt.FileHandle.wrap_memory(self.mapped()), "irpa")
+        starts = ((key, entry.file_storage[1], entry.length) for key, entry in index.items())
+        return {key: slice(start, start + length) for key, start, length in starts}
+
+    def provider(self, streamed: Collection[str] = ()) -> Any:
+        """For IREE's runtime. The `streamed` ones are read, so that they leave memory again."""
+        import iree.runtime as rt
+
+        index, memory = rt.ParameterIndex(), rt.FileHandle.wrap_memory(self.mapped())
+        file = rt.FileHandle.wrap_fd(self._file.fileno()) if streamed else None
+        for key, place in self.places.items():
+            source = file if key in streamed else memory
+            index.add_from_file_handle(key, source, place.stop - place.start, place.start)
+        return index.create_provider(SCOPE)
+
+    def write(self, stream: IO[bytes]) -> None:
+        with self.mapped() as memory:
+            shutil.copyfileobj(memory, stream)
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.read, (io.BytesIO(self.mapped()),)
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise TooLargeError(
+            f"cannot write the weights to {tempfile.gettempdir()}: {error}. TMPDIR names that."
+        ) from None

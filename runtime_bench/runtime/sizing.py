@@ -1,0 +1,104 @@
+"""The tensors of one call, and for sizes that change, finding and checking them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from stridewise.errors import InvalidValueError
+from stridewise.machine import require_memory
+from stridewise.passes.artifact import Interface, Manifest
+from stridewise.runtime_bench.runtime.arguments import Parameter, require_dense
+from stridewise.sizes import LARGEST_SIZE, Symbol, is_fixed, symbols_in, with_sizes
+
+_REMEMBERED_SIZES = 1024
+
+
+@dataclass(frozen=True)
+class Fitted:
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    sizes: tuple[int, ...]
+    arena_bytes: int
+
+    @classmethod
+    def of(cls, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0) -> Self:
+        inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
+        outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
+        return cls(inputs, outputs, sizes, arena_bytes)
+
+
+class Sizer:
+    def __init__(self, manifest: Manifest) -> None:
+        assert manifest.varying
+        self._manifest, self._varying = manifest, manifest.varying
+        self._interface = manifest.varying.interface
+        self.at = functools.lru_cache(_REMEMBERED_SIZES)(self._at)
+        self._for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
+        # For each symbol, the first axis that is `scale * symbol + offset`.
+        self._axes: dict[Symbol, tuple[int, int, int, int]] = {}
+        for position, spec in enumerate(self._interface.inputs):
+            for axis, size in enumerate(spec.shape):
+                for symbol in symbols_in(size):
+                    if len(symbols_in(size)) == 1:
+                        first, second = (with_sizes(size, {symbol.name: n}) for n in (1, 2))
+                        if size == (scale := second - first) * symbol.size + first - scale:
+                            self._axes.setdefault(symbol, (position, axis, scale, first - scale))
+
+    def for_arguments(self, values: Sequence[Any]) -> Fitted:
+        labels = (f"argument {spec.name!r}" for spec in self._interface.inputs)
+        return self._for_shapes(*(require_dense(*each).shape for each in zip(labels, values)))
+
+    def _solved(self, *shapes: Sequence[int]) -> Fitted:
+        specs = self._interface.inputs
+        for spec, shape in zip(specs, shapes):
+            if len(shape) != len(spec.shape):
+                raise self._refusal(spec, shape, f"it needs {len(spec.shape)} axes")
+        # One that no argument shows was an int of torch.compile's.
+        sizes = dict(zip(self._interface.symbols, self._manifest.sizes))
+        for symbol, (position, axis, scale, offset) in self._axes.items():
+            sizes[symbol] = (shapes[position][axis] - offset) // scale
+            low, high = (end * scale + offset for end in (symbol.low, symbol.high))
+            if not low <= shapes[position][axis] <= high:
+                allowed = (
+                    f"at least {low}" if symbol.high == LARGEST_SIZE else f"from {low} to {high}"
+                )
+                raise self._refusal(
+                    specs[position], shapes[position], f"axis {axis} must be {allowed}"
+                )
+        named = self._varying.named(sizes.values())
+        for spec, shape in zip(specs, shapes):
+            for axis, wanted in enumerate(with_sizes(spec.shape, named)):
+                if shape[axis] != wanted:
+                    why = "" if is_fixed(spec.shape[axis]) else f"{spec.shape[axis]} = "
+                    raise self._refusal(spec, shape, f"axis {axis} must be {why}{wanted}")
+        return self.at(tuple(sizes.values()))
+
+    def _refusal(self, spec: Any, shape: Sequence[int], reason: str) -> InvalidValueError:
+        return InvalidValueError(
+            f"argument {spec.name!r} has shape {tuple(shape)}, but the kernel was compiled for "
+            f"({', '.join(map(str, spec.shape))}): {reason}"
+        )
+
+    def _at(self, sizes: tuple[int, ...]) -> Fitted:
+        named = self._varying.named(sizes)
+        for symbol, size in zip(self._interface.symbols, sizes):
+            if not symbol.low <= size <= symbol.high:
+                raise InvalidValueError(
+                    f"{symbol} is {size}, outside {symbol.low} to {symbol.high}"
+                )
+        for need in self._interface.needs:
+            if with_sizes(need.margin, named) < 0:
+                given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(need))
+                raise InvalidValueError(
+                    f"{self._manifest.name} cannot take {given}: {need.message}"
+                )
+        specs = with_sizes((self._interface.inputs, self._interface.outputs), named)
+        require_memory(sum(spec.nbytes for spec in specs[1]), "the results")
+        return Fitted.of(Interface(*specs), sizes, self._varying.arena_bytes(sizes))
+
+    def _described(self, symbol: Symbol, size: int) -> str:
+        if symbol not in self._axes:
+            return f"{symbol} = {size}"
+        position, axis, *_ = self._axes[symbol]
+        return f"{symbol} = {size} (axis {axis} of {self._interface.inputs[position].name!r})"
