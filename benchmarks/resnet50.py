@@ -1,14 +1,8 @@
-"""ResNet-50 in f32 beside eager torch, frozen Inductor and ONNX Runtime; or its start-up."""
+"""ResNet-50 in f32 beside eager torch, frozen Inductor and ONNX Runtime."""
 
 import argparse
 import copy
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
-from pathlib import Path
 
 import onnxruntime
 import torch
@@ -36,18 +30,10 @@ class Logits(torch.nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="*", default=[1, 8])
-    parser.add_argument("--start-up", action="store_true", help="time cold, warm and bundle starts")
-    parser.add_argument("--bundle", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-
-    if arguments.bundle:
-        start_once(arguments.bundle)
-    elif arguments.start_up:
-        start_three_ways()
-    else:
-        keep_freed_memory()
-        for batch in arguments.batches:
-            compare(Logits().eval(), torch.randn(batch, 3, 224, 224))
+    keep_freed_memory()
+    for batch in arguments.batches:
+        compare(Logits().eval(), torch.randn(batch, 3, 224, 224))
 
 
 @torch.no_grad()
@@ -92,33 +78,6 @@ def onnx_call(model: torch.nn.Module, images: torch.Tensor) -> Call:
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
     feed = {"images": images.numpy()}
     return lambda: session.run(None, feed)[0]
-
-
-def start_three_ways() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"STRIDEWISE_CACHE_DIR": folder}
-        bundle = Path(folder, "resnet50.swb")
-        for way in "Cold compile", "Warm start", "Bundle":
-            if way == "Warm start":
-                bundle.unlink()
-            print(way, end=", to the first result: ", flush=True)
-            subprocess.run(
-                [sys.executable, __file__, "--bundle", bundle], env=environment, check=True
-            )
-
-
-def start_once(bundle: Path) -> None:
-    """Loads the bundle if it exists, and otherwise compiles and saves it. Imports are not timed."""
-    import stridewise.passes.compiler.driver  # noqa: F401
-
-    images, model = torch.randn(1, 3, 224, 224), None if bundle.exists() else Logits().eval()
-    compile_model, load_bundle = sw.compile, sw.load
-    started = time.perf_counter()
-    kernel = compile_model(model, (images,)) if model else load_bundle(bundle)
-    kernel(images)
-    print(f"{time.perf_counter() - started:.2f} s")
-    if model:
-        kernel.save(bundle)
 
 
 if __name__ == "__main__":

@@ -255,6 +255,12 @@ class Manifest:
         )
 
     @property
+    def changing(self) -> tuple[Symbol, ...]:
+        """Each symbol, with its value here as its example."""
+        symbols = self.varying.interface.symbols if self.varying else ()
+        return tuple(replace(symbol, example=size) for symbol, size in zip(symbols, self.sizes))
+
+    @property
     def written(self) -> tuple[TensorSpec, ...]:
         """The results, and with checks the number of one that failed, from 1."""
         failed = TensorSpec("failed check", (1,), "int32", (0,))

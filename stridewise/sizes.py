@@ -45,6 +45,12 @@ class Symbol:
     def size(self) -> int:
         return _of(self)
 
+    @property
+    def range(self) -> str:
+        if self.high >= LARGEST_SIZE:
+            return f"at least {self.low}"
+        return f"from {self.low} to {self.high}"
+
 
 @dataclass(frozen=True, repr=False)
 class _Quotient:

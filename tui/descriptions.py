@@ -119,6 +119,7 @@ def case_facts(case: CaseResult) -> list[Fact]:
     return [
         ("name", case.name),
         *(fact for fact in occasional if fact[1]),
+        *[("sizes", case.ranges)] * bool(case.sizes),
         ("command", " ".join(case.command or ())),
         ("relative error", units.relative_error(case.error)),
         ("compile or load", units.duration(None if seconds is None else seconds * 1e6)),

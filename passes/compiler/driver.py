@@ -130,10 +130,8 @@ def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -
     for spec in (*program.interface.inputs, *program.interface.outputs):
         compilation.backend.check(with_sizes(spec))
     module = parse_module(program.bytecode, program.name)
-    source, stages = (
-        to_bytecode(module, _LASTING_BYTECODE),
-        [Stage("input", to_listing(module.operation))],
-    )
+    source = to_bytecode(module, _LASTING_BYTECODE)
+    stages = [Stage("input", to_listing(module.operation))]
     for step in run_passes(module, passes, compilation):
         stages.append(Stage(step.name, to_listing(module.operation)))
         if not is_ours(step):

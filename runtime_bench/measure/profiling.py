@@ -107,6 +107,7 @@ def measure(
         flops=signature.flops if signature else _known_flops(manifest),
         bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
         kernels=tuple(map(KernelResult, manifest.dispatches)),
+        sizes=manifest.changing,
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
         tf32=allows_tf32(manifest.options) and any(map(_is_f32_product, manifest.dispatches)),

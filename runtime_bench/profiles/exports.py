@@ -127,6 +127,7 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
         "device": case.device,
         "simulated": case.simulated,
         "tf32": case.tf32,
+        "sizes": to_json(case.sizes),
         "command": to_json(case.command),
         "signature": to_json(case.signature),
     }

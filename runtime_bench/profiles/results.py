@@ -13,6 +13,7 @@ from stridewise.passes.artifact import Dispatch, Listing, Stage
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.units import counted
+from stridewise.sizes import Symbol
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
 
@@ -103,6 +104,12 @@ class CaseResult:
     simulated: bool = False
     # Whether it has f32 products that were allowed TF32, ours and torch's alike.
     tf32: bool = False
+    # The sizes that may change, with their ranges. Each one's `example` is the value measured.
+    sizes: tuple[Symbol, ...] = ()
+
+    @property
+    def ranges(self) -> str:
+        return ", ".join(f"{size} = {size.example} ({size.range})" for size in self.sizes)
 
     @property
     def median_us(self) -> float | None:

@@ -113,6 +113,7 @@ def _simulated_rows(case: CaseResult, kernels: bool) -> Iterator[Row]:
 
 def _case_row(case: CaseResult, cells: Sequence[str]) -> Row:
     notes = [note for note in (case.reason, case.device and f"on {case.device}") if note]
+    notes += [f"at {case.ranges}"] * bool(case.sizes)
     unverified = case.op == "model" and case.status == "ok" and case.error is None
     status = ("unverified" if unverified else case.status) + (", TF32" if case.tf32 else "")
     return Row(case.name, cells, status, notes + _memory_plan(case), _STYLE_OF_STATUS[case.status])

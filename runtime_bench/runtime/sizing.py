@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from stridewise.errors import InvalidValueError
@@ -60,12 +60,9 @@ class Sizer:
             sizes[symbol] = (shapes[position][axis] - offset) // scale
             low, high = (end * scale + offset for end in (symbol.low, symbol.high))
             if not low <= shapes[position][axis] <= high:
-                allowed = (
-                    f"at least {low}" if symbol.high == LARGEST_SIZE else f"from {low} to {high}"
-                )
-                raise self._refusal(
-                    specs[position], shapes[position], f"axis {axis} must be {allowed}"
-                )
+                high = high if symbol.high < LARGEST_SIZE else LARGEST_SIZE
+                reason = f"axis {axis} must be {replace(symbol, low=low, high=high).range}"
+                raise self._refusal(specs[position], shapes[position], reason)
         named = self._varying.named(sizes.values())
         for spec, shape in zip(specs, shapes):
             for axis, wanted in enumerate(with_sizes(spec.shape, named)):
@@ -84,9 +81,7 @@ class Sizer:
         named = self._varying.named(sizes)
         for symbol, size in zip(self._interface.symbols, sizes):
             if not symbol.low <= size <= symbol.high:
-                raise InvalidValueError(
-                    f"{symbol} is {size}, outside {symbol.low} to {symbol.high}"
-                )
+                raise InvalidValueError(f"{symbol} is {size}, and must be {symbol.range}")
         for need in self._interface.needs:
             if with_sizes(need.margin, named) < 0:
                 given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(need))
