@@ -93,7 +93,7 @@ class Symbols:
         return of(value.node.expr)
 
     def needs(self, guards: Iterable[Any]) -> Iterator[Need]:
-        for guard in guards:
+        for guard in (each for each in guards if not _holds_at_any_size(each)):
             stated = guard.xreplace({s: type(s)(name) for s, name in self._names.items()})
             yield Need(self._margin(self.env.replace(guard)), f"the model was traced for {stated}")
 
@@ -149,6 +149,16 @@ class Symbols:
             dividend = dividend * b + a * divisor if kind == "Add" else dividend * a
             divisor *= b
         return dividend, divisor
+
+
+def _holds_at_any_size(guard: Any) -> bool:
+    """Such as that attention's scale, the root of a size, is positive."""
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    if not all(symbol.is_integer and symbol.name.startswith("s") for symbol in guard.free_symbols):
+        return False
+    ranges: Any = dict.fromkeys(guard.free_symbols, ValueRanges(1, LARGEST_SIZE))
+    return "Float" in str(guard) and bool(bound_sympy(guard, ranges).lower)
 
 
 def _along(at: int, kind: str, axis: int, values: Sequence[Any]) -> int:
