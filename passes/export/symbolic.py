@@ -152,13 +152,16 @@ class Symbols:
 
 
 def _holds_at_any_size(guard: Any) -> bool:
-    """Such as that attention's scale, the root of a size, is positive."""
-    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+    """Such as that attention's scale, the root of a size, is not negative."""
+    return getattr(guard, "rel_op", "") in ("<=", ">=") and guard.lts.is_zero and _is_positive(guard.gts)
 
-    if not all(symbol.is_integer and symbol.name.startswith("s") for symbol in guard.free_symbols):
-        return False
-    ranges: Any = dict.fromkeys(guard.free_symbols, ValueRanges(1, LARGEST_SIZE))
-    return "Float" in str(guard) and bool(bound_sympy(guard, ranges).lower)
+
+def _is_positive(expr: Any) -> bool:
+    if expr.is_Symbol:
+        return bool(expr.is_integer and expr.name.startswith("s"))
+    if expr.is_number:
+        return bool(expr > 0)
+    return type(expr).__name__ in _FLOATS and all(map(_is_positive, expr.args))
 
 
 def _along(at: int, kind: str, axis: int, values: Sequence[Any]) -> int:
