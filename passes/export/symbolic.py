@@ -153,7 +153,11 @@ class Symbols:
 
 def _holds_at_any_size(guard: Any) -> bool:
     """Such as that attention's scale, the root of a size, is not negative."""
-    return getattr(guard, "rel_op", "") in ("<=", ">=") and guard.lts.is_zero and _is_positive(guard.gts)
+    return (
+        getattr(guard, "rel_op", "") in ("<=", ">=")
+        and guard.lts.is_zero
+        and _is_positive(guard.gts)
+    )
 
 
 def _is_positive(expr: Any) -> bool:

@@ -1,9 +1,11 @@
 import pytest
+import torch
 from support.checks import assert_matches_float64, run_python
+from torch import nn
 
 import stridewise as sw
 from stridewise.passes.cache import cached
-from stridewise.passes.compiler import driver
+from stridewise.passes.compiler import driver, kernels
 
 SIGNATURE = sw.ConvSignature((2, 4, 6, 6), (4, 4, 3, 3), padding=1)
 
@@ -61,3 +63,30 @@ def test_a_cache_over_its_limit_loses_its_oldest_entry(cache, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_CACHE_SIZE", str(first.stat().st_size * 3 // 2))
     cached("f" * 64, lambda: artifact)
     assert [entry.stem for entry in cache.iterdir()] == ["f" * 64]
+
+
+def test_only_kernels_that_are_new_are_compiled(cache, monkeypatch):
+    built, compile_batch = [], kernels._compile
+    monkeypatch.setattr(
+        kernels, "_compile", lambda *args: built.extend(found := compile_batch(*args)) or found
+    )
+
+    def kernels_built_for(*activations):
+        layers = (nn.Sequential(nn.Linear(8, 8), each()) for each in activations)
+        model, x = nn.Sequential(*layers), torch.randn(2, 8)
+        built.clear()
+        torch.testing.assert_close(sw.compile(model, (x,))(x), model(x))
+        return [name for name in built if name.startswith("matmul")]
+
+    assert len(kernels_built_for(nn.ReLU, nn.ReLU, nn.SiLU)) == 2
+    assert not kernels_built_for(nn.ReLU, nn.ReLU, nn.SiLU)
+    assert len(kernels_built_for(nn.ReLU, nn.Sigmoid, nn.SiLU)) == 1
+    for piece in (cache.parent / "pieces").iterdir():
+        piece.write_bytes(piece.read_bytes()[:-9])
+    assert len(kernels_built_for(nn.SiLU, nn.ReLU)) == 2
+
+
+def test_weights_are_not_in_the_ir_or_the_binary(cache):
+    model, x = nn.Linear(512, 512), torch.randn(2, 512)
+    artifact = sw.compile(model, (x,)).artifact
+    assert len(artifact.source) + len(artifact.binary) < model.weight.nbytes / 10

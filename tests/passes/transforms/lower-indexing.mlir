@@ -1,9 +1,7 @@
 // PASSES: lower-indexing
 
 // The row is clamped before it is read.
-// CHECK: arith.constant 3 : i64
-// CHECK: arith.select
-// CHECK: tensor.extract {{.*}} : tensor<4x6xf32>
+// CHECK: "stridewise.map"{{.*}}fetch int64{{.*}}constant int64 3;{{.*}}select int64{{.*}}fetch float32
 // CHECK-NOT: aten.index_select
 func.func @main(%x: !torch.vtensor<[4,6],f32>, %rows: !torch.vtensor<[3],si64>) -> !torch.vtensor<[3,6],f32> {
   %0 = torch.constant.int 0
