@@ -76,7 +76,7 @@ def test_inference_sees_new_weights_and_leaves_torch_no_arithmetic():
     assert "forward" in str(sw.profile(call.kernel, call.args))
 
 
-def test_each_batch_size_trains_and_is_compiled_once():
+def test_each_batch_size_trains_with_the_same_kernels():
     conv = nn.Conv2d(2, 3, 3)
 
     def model(x):
@@ -92,7 +92,7 @@ def test_each_batch_size_trains_and_is_compiled_once():
             ]
         assert_same(*outcomes)
         kernels.append([call.kernel for call in calls])
-    assert kernels[0] == kernels[2] != kernels[1]
+    assert kernels[0] == kernels[1] == kernels[2]
 
 
 def test_an_empty_batch_trains_through_pooling():

@@ -130,7 +130,7 @@ def test_a_kernel_for_an_absent_device_compiles_but_does_not_run():
 
 
 def test_a_later_format_asks_for_an_upgrade(bundle, tmp_path):
-    later = rewritten(bundle, tmp_path / "later.swb", b'"version": 1', b'"version": 2')
+    later = rewritten(bundle, tmp_path / "later.swb", b'"version": 2', b'"version": 3')
     with pytest.raises(FileFormatError, match="upgrade stridewise"):
         sw.load(later)
 

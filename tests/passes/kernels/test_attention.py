@@ -40,7 +40,7 @@ def test_heads_are_read_and_written_where_they_lie():
         return [F.scaled_dot_product_attention(*split).transpose(1, 2).flatten(2) * 2]
 
     names = checked(heads, *operands(2, queries=211, keys=150, depth=24, values=24))
-    assert names == ["attention", "main"]
+    assert names == ["attention", "elementwise"]
 
 
 def test_a_view_of_the_result_holds_as_it_does_in_eager():

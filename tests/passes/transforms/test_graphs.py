@@ -174,7 +174,7 @@ def test_an_update_spoils_no_earlier_read(target):
 def test_a_tensor_that_is_filled_piece_by_piece_is_copied_once():
     def graph(x):
         filled = x.clone()
-        filled[0], filled[1:3], filled[5] = x[7].sin(), 2, x[6]
+        filled[:1], filled[1:3], filled[5:7] = x[7].sin(), 2, x[6]
         return [filled]
 
     kernel = compiled(Graph(graph), randn(8, 16))
