@@ -91,8 +91,8 @@ def test_each_batch_size_trains_with_the_same_kernels():
                 for y, count in (compiled(x), model(x))
             ]
         assert_same(*outcomes)
-        kernels.append([call.kernel for call in calls])
-    assert kernels[0] == kernels[1] == kernels[2]
+        kernels.append([each.name for call in calls for each in call.kernel.dispatches])
+    assert kernels[0] == kernels[1] == kernels[2] != []
 
 
 def test_an_empty_batch_trains_through_pooling():
