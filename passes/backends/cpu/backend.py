@@ -1,6 +1,5 @@
 """The CPU backend."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -19,7 +18,7 @@ from stridewise.passes.backends.cpu.products import CpuProducts
 from stridewise.passes.backends.cpu.ragged import CpuRagged
 from stridewise.passes.backends.cpu.scattering import CpuScatters
 from stridewise.passes.backends.cpu.targets import cpu_flags, cpu_target
-from stridewise.passes.backends.cpu.team import WORKGROUP_SUFFIX, join_team
+from stridewise.passes.backends.cpu.team import join_team
 from stridewise.passes.backends.cpu.transposing import CpuTransposes
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
@@ -48,15 +47,10 @@ class CpuBackend(Backend[CpuTarget]):
         return super().finish(module) if self.options.stock else join_team(module)
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
-        names = {
-            end: each.name for each in exports for end in (each.name, each.name + WORKGROUP_SUFFIX)
-        }
-        wanted, code = re.compile("|".join(map(re.escape, names))), dict[str, Code]()
+        code = {}
         for path in dumps.glob("*.so"):
-            found = disassembled(path.read_bytes(), self.target.architecture, wanted)
-            # The kernel is the longer of the two; the other calls the launcher.
-            for symbol in sorted(found, key=lambda symbol: len(found[symbol])):
-                code[plain_symbol(names[symbol])] = Code(found[symbol], {})
+            found = disassembled(path.read_bytes(), self.target.architecture)
+            code |= {plain_symbol(name): Code(text, {}) for name, text in found.items()}
             path.with_suffix(".s").write_text("".join(found.values()))
         return code
 

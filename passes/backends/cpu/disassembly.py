@@ -2,7 +2,6 @@
 
 import io
 import re
-from typing import Any
 
 import capstone
 from elftools.elf.elffile import ELFFile
@@ -14,20 +13,21 @@ _MACHINES = {
 _JUMP = re.compile(r"j\w+|b|b\.\w+|[ct]bn?z")
 
 
-def disassembled(binary: bytes, architecture: str, wanted: re.Pattern[str]) -> dict[str, str]:
-    """The functions of an ELF file whose names match, by name."""
+def disassembled(binary: bytes, architecture: str) -> dict[str, str]:
+    """The kernels of an ELF file, by name. IREE strips its symbols, but not its DWARF."""
     reader = capstone.Cs(*_MACHINES[architecture])
     reader.skipdata = True
     if architecture == "x86_64":
         reader.syntax = capstone.CS_OPT_SYNTAX_ATT
     elf = ELFFile(io.BytesIO(binary))
     found = {}
-    table: Any = elf.get_section_by_name(".symtab")
-    for symbol in table.iter_symbols():
-        if symbol["st_info"]["type"] == "STT_FUNC" and wanted.fullmatch(symbol.name):
-            (start,) = elf.address_offsets(symbol["st_value"])
-            lines = list(reader.disasm_lite(binary[start : start + symbol["st_size"]], 0))
-            found[symbol.name] = f"{symbol.name}:\n{_with_labels(lines)}"
+    for unit in elf.get_dwarf_info().iter_CUs():
+        for entry in unit.get_top_DIE().iter_children():
+            values = {name: each.value for name, each in entry.attributes.items()}
+            if entry.tag == "DW_TAG_subprogram" and (address := values.get("DW_AT_low_pc")):
+                (start,), name = elf.address_offsets(address), values["DW_AT_name"].decode()
+                lines = reader.disasm_lite(binary[start : start + values["DW_AT_high_pc"]], 0)
+                found[name] = f"{name}:\n{_with_labels(list(lines))}"
     return found
 
 

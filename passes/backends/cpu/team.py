@@ -13,8 +13,6 @@ from iree.compiler.passmanager import PassManager
 from stridewise.passes.artifact import TEAM_MARKER, kernel_number
 from stridewise.passes.ir.executables import Export, exports_of
 
-WORKGROUP_SUFFIX = "_workgroup"
-
 _LINKING = "builtin.module(iree-llvmcpu-link-executables{target=llvm-cpu})"
 _ENTRY = """
 llvm.func @"{name}"(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
@@ -52,7 +50,7 @@ def join_team(module: ir.Module) -> tuple[tuple[str, ...], int]:
 
 def _wrap(export: Export, number: int) -> None:
     kernel = ir.SymbolTable(export.code)[export.name]
-    renamed = export.name + WORKGROUP_SUFFIX
+    renamed = f"{export.name}_workgroup"
     kernel.attributes["sym_name"] = ir.StringAttr.get(renamed)
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
     entry = ir.Module.parse(
