@@ -90,7 +90,7 @@ def test_bundles_keep_the_ranges_and_weights_when_rebuilt(ranged, tmp_path):
 def test_a_profile_has_the_ranges_and_the_sizes_that_it_timed(ranged, tmp_path):
     sw.profile(ranged[1], (torch.randn(5, 2, 14),)).save(tmp_path / "run.swp")
     (case,) = sw.Profile.load(tmp_path / "run.swp").cases
-    found = [(size.name, size.example, size.low, size.high) for size in case.changing]
+    found = [(size.name, size.example, size.low, size.high) for size in case.sizes]
     assert (case.status, found) == ("ok", [("batch", 5, 1, 8), ("half", 7, 3, 20)])
 
 

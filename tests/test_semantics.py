@@ -111,7 +111,7 @@ def test_a_bad_index_or_divisor_raises_and_the_next_call_works(device):
     good = [torch.randn(10, 10), tensor([1, 9]), tensor([-100, 9]), tensor([3, -2])]
     kernel = sw.compile(Function(program), good, device=device)
     for place, number, error, words in [
-        (1, 10, IndexError, r"aten.embedding at .*checks.py:\d+: axis 0 has size 10"),
+        (1, 10, IndexError, r"aten.embedding at .*semantics.py:\d+: axis 0 has size 10"),
         (1, 10**9, IndexError, "embedding"),
         (1, -1, IndexError, "embedding"),
         (2, 10, sw.OutOfRangeError, "gather"),

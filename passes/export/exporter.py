@@ -161,7 +161,7 @@ def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:
                 env = size.node.shape_env
                 for symbol in size.node.expr.free_symbols - names.keys():
                     given = env.source_name_to_debug_name
-                    own = (given.get(source.name) for source in env.var_to_sources[symbol])
-                    name = next((n for n in own if n and n.isidentifier() and n != "max"), None)
+                    own = (given.get(each.name, each.name) for each in env.var_to_sources[symbol])
+                    name = next((n for n in own if n.isidentifier() and n != "max"), None)
                     names[symbol] = name or f"{node.name}_axis{axis}"
     return Symbols(env, names) if names else None
