@@ -93,7 +93,7 @@ class Symbols:
         return of(value.node.expr)
 
     def needs(self, guards: Iterable[Any]) -> Iterator[Need]:
-        for guard in (each for each in guards if not _holds_at_any_size(each)):
+        for guard in guards:
             stated = guard.xreplace({s: type(s)(name) for s, name in self._names.items()})
             yield Need(self._margin(self.env.replace(guard)), f"the model was traced for {stated}")
 
@@ -104,6 +104,9 @@ class Symbols:
             return (largest if kind == "Or" else smallest)(*margins) if condition.args else 0
         if not hasattr(condition, "rel_op"):
             raise NotFixedError(f"a call cannot check that {condition}")
+        is_of_sign = condition.rel_op in ("<=", ">=") and condition.lts.is_zero
+        if is_of_sign and not condition.gts.is_integer and (sizes := _positive_if(condition.gts)):
+            return smallest(*map(self._size, sizes)) - 1
         (a, b), (c, d) = map(self._ratio, condition.args)
         over = a * d - c * b
         apart = largest(over, -over)
@@ -151,21 +154,16 @@ class Symbols:
         return dividend, divisor
 
 
-def _holds_at_any_size(guard: Any) -> bool:
-    """Such as that attention's scale, the root of a size, is not negative."""
-    return (
-        getattr(guard, "rel_op", "") in ("<=", ">=")
-        and guard.lts.is_zero
-        and _is_positive(guard.gts)
-    )
-
-
-def _is_positive(expr: Any) -> bool:
-    if expr.is_Symbol:
-        return bool(expr.is_integer and expr.name.startswith("s"))
+def _positive_if(expr: Any) -> list[Any] | None:
+    """The sizes whose being positive makes a float so, as attention's depth does its scale."""
     if expr.is_number:
-        return bool(expr > 0)
-    return type(expr).__name__ in _FLOATS and all(map(_is_positive, expr.args))
+        return [] if expr > 0 else None
+    if expr.is_integer:
+        return [expr]
+    parts = list(map(_positive_if, expr.args))
+    if type(expr).__name__ not in _FLOATS or None in parts:
+        return None
+    return [size for sizes in parts for size in sizes or ()]
 
 
 def _along(at: int, kind: str, axis: int, values: Sequence[Any]) -> int:

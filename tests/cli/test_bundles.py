@@ -105,6 +105,15 @@ def test_a_model_of_the_first_format_keeps_its_weights_keywords_and_reference(tm
     assert list(kernel(torch.ones(1, 3, 6, 6), scale=torch.ones(4))) == ["features", "means"]
 
 
+def test_a_model_of_the_second_format_keeps_its_weights_and_ranges(tmp_path):
+    """Nor this one."""
+    stored, rebuilt = FIRST_FORMAT.with_name("format-2-model.swb"), tmp_path / "rebuilt.swb"
+    invoke("compile", stored, "--target", "cpu", "--output", rebuilt)
+    (case,) = sw.profile(sw.load(rebuilt)).cases
+    assert case.status == "ok" and case.error is not None
+    assert case.ranges == "batch = 2 (from 1 to 8)"
+
+
 def test_a_rebuilt_module_keeps_its_weights(tmp_path):
     layers = [torch.nn.Conv1d(channels, 5, 3) for channels in (3, 5, 5)]
     model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 9)
