@@ -37,9 +37,8 @@ class Memory:
 
     def allocate(self, nbytes: int) -> int:
         # The simulator aligns an array that owns its data, as a card would an allocation.
-        allocation = (
-            np.full(nbytes, POISON, np.uint8) if self.poisons else np.empty(nbytes, np.uint8)
-        )
+        room = readable_bytes(nbytes)
+        allocation = np.full(room, POISON, np.uint8) if self.poisons else np.empty(room, np.uint8)
         self._allocations[address := int(allocation.ctypes.data)] = allocation
         return address
 
