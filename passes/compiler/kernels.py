@@ -64,7 +64,9 @@ class KernelCompiler:
         """Cores that are idle start on it, while the later layers' schedules are being chosen."""
         self._add(definition.name, definition, definition.kernel.dispatch)
         busy = sum(not future.done() for _, future in self._started)
-        if len(self._waiting) >= _FEWEST_IN_A_BATCH and busy < self._cores - 1:
+        # Where most kernels are cached, few others will come to fill a batch.
+        is_edit = len(self._compiled) > _FEWEST_IN_A_BATCH * (len(self._started) + 1) and not busy
+        if len(self._waiting) >= (1 if is_edit else _FEWEST_IN_A_BATCH) and busy < self._cores:
             self._start(self._waiting[:_MOST_IN_A_BATCH])
             del self._waiting[:_MOST_IN_A_BATCH]
 

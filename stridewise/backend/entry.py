@@ -10,9 +10,11 @@ from torch._dynamo.backends.common import aot_autograd
 
 from stridewise.backend.settings import Settings
 from stridewise.errors import InvalidValueError
+from stridewise.machine import collector_paused
 from stridewise.passes.compiler.presence import require_compiler
 
 
+@collector_paused()
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],

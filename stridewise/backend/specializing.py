@@ -21,6 +21,7 @@ from stridewise.backend.nodes import aten, base_of
 from stridewise.backend.settings import Settings
 from stridewise.errors import FallbackWarning, InvalidValueError
 from stridewise.forks import released_by_fork
+from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Need
 from stridewise.passes.export.attention import BACKWARD
 from stridewise.passes.export.decompositions import decompositions
@@ -80,7 +81,7 @@ class SpecializingGraph:
         key = (convs, matmuls, *[self._key_of(args[position]) for position in self._varying])
         if not (version := self._versions.get(key)):
             settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
-            with _compiling:
+            with _compiling, collector_paused():
                 version = self._versions.get(key) or self._for_any_size(settings, args)
                 version = version or self._for_these_sizes(settings, args)
                 if len(self._versions) >= _REMEMBERED_SIZES:

@@ -11,7 +11,7 @@ from stridewise.passes.ir.index import UNBOUNDED, Index
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.targets import CpuTarget
 
-_TRANSLATION = "pipeline = #iree_cpu.pipeline<Default>"
+_TRANSLATION = "pipeline = #iree_codegen.no_pipeline"
 # These round to the exponents of zero and of infinity.
 _EXP_RANGE = (-88, 89)
 # Adding it leaves the nearest integer, with a float's bias, in the lowest bits.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from stridewise.passes.backends.cpu.memo import remembered
 from stridewise.passes.backends.cpu.plan import Plan
@@ -43,15 +43,23 @@ _ROW, _BLOCK, _LAUNCH = 5, 150, 6000
 _SCRATCH_LIMIT, _SMALL_SCRATCH_BYTES = 3.5, 2**18
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     cycles: float
-    schedule: CpuSchedule
-    packed_bytes: int
+    model: CostModel
+    costs: Sequence[_Cost]
+    lanes_outer: bool
+
+    @property
+    def schedule(self) -> CpuSchedule:
+        """Few of the thousands of estimates are asked for theirs."""
+        return self.model.schedule(self.costs, self.lanes_outer)
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(cost.arena_bytes for cost in self.costs)
 
 
-@dataclass(frozen=True)
-class _Cost:
+class _Cost(NamedTuple):
     """One way of placing a tensor."""
 
     placement: Placement
@@ -96,20 +104,21 @@ class CostModel:
         extra += self.threads * sum(c.cache_bytes for c in costs if c.placement == "staged")
         allowed = _SCRATCH_LIMIT * self.itemsize * sum(tensor.size for tensor in tensors)
         cycles *= max(1, extra / max(allowed, _SMALL_SCRATCH_BYTES)) ** 2
-        schedule = CpuSchedule(
-            winograd=nest.winograd,
+        return Estimate(cycles * self._busiest_share, self, costs, lanes_outer)
+
+    def schedule(self, costs: Sequence[_Cost], lanes_outer: bool) -> CpuSchedule:
+        tensors = (*self.nest.operands, self.nest.result)
+        return CpuSchedule(
+            winograd=self.nest.winograd,
             lane=self.tiling.lane,
             tile=self.tiling.tile,
             unroll=self.tiling.unroll,
-            block=plan.block,
+            block=self.plan.block,
             placements=tuple(cost.placement for cost in costs),
             lanes_outer=lanes_outer,
             splits=self.splits,
             workgroups=self.workgroups,
             prefetch=any(map(self._worth_prefetching, tensors, costs)),
-        )
-        return Estimate(
-            cycles * self._busiest_share, schedule, sum(cost.arena_bytes for cost in costs)
         )
 
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:

@@ -126,10 +126,9 @@ def _descend(
         return seen[key]
 
     def moved(axis: str, factor: float) -> dict[str, int]:
-        wanted = block[axis] * factor
-        others = [n for n in ladders[axis] if (n - block[axis]) * (factor - 1) > 0]
-        return {axis: min(others, key=lambda n: max(n / wanted, wanted / n), default=block[axis])}
+        return {axis: _nearest(rungs[axis], block[axis], factor)}
 
+    rungs = {axis: tuple(ladder) for axis, ladder in ladders.items()}
     free = [axis for axis in block if len(ladders[axis]) > 1]
     while True:
         factors = (0.125, 0.5, 0.99, 1.01, 2, 8)
@@ -140,4 +139,10 @@ def _descend(
             best = min((rate(block | move) for move in [{}, *trades]), key=lambda e: e.cycles)
         if best.cycles > 0.998 * rate(block).cycles:
             return best
-        block = dict(best.schedule.block)
+        block = dict(best.model.plan.block)
+
+
+@functools.lru_cache(maxsize=4096)
+def _nearest(ladder: tuple[int, ...], size: int, factor: float) -> int:
+    wanted, others = size * factor, [n for n in ladder if (n - size) * (factor - 1) > 0]
+    return min(others, key=lambda n: max(n / wanted, wanted / n), default=size)
