@@ -80,8 +80,11 @@ def compare(name: str, changing: Changing, count: int) -> bool:
         x, fixed = changing.make(*size), compiled(model, False)
         ways = {"general": general, "fixed": fixed, "eager": model}
         calls = {way: lambda run=run, x=x: run(x) for way, run in ways.items()}
-        for call in calls.values():
-            call()
+        for way, call in calls.items():
+            with counted_compiles() as compiles:
+                call()
+            if bool(compiles.call_count) != (way == "fixed"):
+                raise SystemExit(f"at {size}, {way} took {compiles.call_count} compiles")
         timings = time_in_rounds(calls, Effort(seconds=0.6, rounds=3), pause=False)
         ours, *others = (timing.median_us for timing in timings.values())
         speeds.append([other / ours for other in others])

@@ -30,7 +30,7 @@ class Serving:
         self, captured: Captured, compiled: Callable[..., Any], settings: Settings
     ) -> None:
         self.captured, self._compiled, self._settings = captured, compiled, settings
-        self._state = torch._C._dynamo.guards.GlobalStateGuard()
+        self._state, self._dynamic = torch._C._dynamo.guards.GlobalStateGuard(), _dynamic_setting()
         _served.add(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -38,7 +38,8 @@ class Serving:
 
     def serve(self, new: Captured, settings: Settings) -> Callable[..., Any] | None:
         same_tensors = self.captured.tensors.keys() == new.tensors.keys()
-        if not (same_tensors and settings == self._settings and self._state.check()):
+        same_settings = (settings, _dynamic_setting()) == (self._settings, self._dynamic)
+        if not (same_tensors and same_settings and self._state.check()):
             return None
         match = _Match(self.captured, new)
         # Asking a symbolic condition leaves a guard, so first see that they all hold.
@@ -99,6 +100,12 @@ class _Match:
 
         arguments(self._new.values)
         return arguments
+
+
+def _dynamic_setting() -> tuple[bool, bool]:
+    """What `dynamic=` has set. With False, the user asks for kernels that fit these very sizes."""
+    config = torch._dynamo.config
+    return config.assume_static_by_default, config.automatic_dynamic_shapes
 
 
 def _at_the_example(value: Any) -> Any:

@@ -46,6 +46,14 @@ def test_marked_sizes_change_from_the_start_and_others_from_the_second(compiles,
     assert compiles.call_count == count
 
 
+def test_fixed_sizes_get_kernels_of_their_own_beside_a_program_for_all(compiles):
+    model = nn.Linear(4, 6)
+    with torch.no_grad():
+        for dynamic, batch, count in (True, 3, 1), (True, 1, 1), (False, 5, 2):
+            compiled(model, dynamic)(torch.randn(batch, 4))
+            assert compiles.call_count == count
+
+
 @pytest.mark.parametrize(
     "function",
     [
