@@ -79,8 +79,21 @@ class _Excess:
         return f"max({self.over_zero},0)"
 
 
+@dataclass(frozen=True, repr=False)
+class _Clamped:
+    size: int
+    low: int
+    high: int
+
+    def __repr__(self) -> str:
+        return f"clamp({self.size!r},{self.low},{self.high})"
+
+    def __str__(self) -> str:
+        return f"clamp({self.size},{self.low},{self.high})"
+
+
 # None is ever negative.
-_Atom = Symbol | _Quotient | _Excess
+_Atom = Symbol | _Quotient | _Excess | _Clamped
 _Terms = Mapping[tuple[_Atom, ...], Any]
 
 if TYPE_CHECKING:
@@ -175,6 +188,8 @@ class Size(_Base):
                 return value_of(atom)
             if isinstance(atom, _Quotient):
                 return inner(atom.dividend) // inner(atom.divisor)
+            if isinstance(atom, _Clamped):
+                return -maximum(-maximum(inner(atom.size), atom.low), -atom.high)
             return maximum(inner(atom.over_zero), 0)
 
         return sum(math.prod(map(of_atom, atoms)) * scale for atoms, scale in self.terms.items())
@@ -223,6 +238,15 @@ def largest(first: int, *others: int) -> int:
 
 def smallest(*sizes: int) -> int:
     return -largest(*(-size for size in sizes))
+
+
+def clamped(size: int, low: int, high: int = LARGEST_SIZE) -> int:
+    """Arithmetic does not look inside it, so a long chain of sizes stays short."""
+    if not 0 <= low <= high:
+        raise ValueError(f"no size is from {low} to {high}")
+    if is_fixed(size) or low == high:
+        return low if low == high else min(max(size, low), high)
+    return _of(_Clamped(size, low, high))
 
 
 def common_factor(*sizes: int) -> int:
@@ -293,6 +317,8 @@ def read_size(text: str) -> int:
                 return largest(read(left), read(right))
             case ast.Call(ast.Name(name), args) if is_fixed(*(numbers := [*map(read, args)])):
                 return Symbol(name, *numbers).size
+            case ast.Call(ast.Name("clamp"), [_, _, _]):
+                return clamped(*numbers)
         raise SyntaxError
 
     try:
@@ -388,7 +414,7 @@ def _least(terms: _Terms) -> Fraction:
 
 
 def _atom_ends(atom: _Atom) -> tuple[int, int]:
-    if isinstance(atom, Symbol):
+    if isinstance(atom, Symbol | _Clamped):
         return atom.low, atom.high
     if isinstance(atom, _Excess):
         return max(ends(atom.over_zero)[0], 0), ends(atom.over_zero)[1]

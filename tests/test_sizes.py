@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from stridewise.sizes import (
     NotFixedError,
     Symbol,
+    clamped,
     ends,
     largest,
     read_size,
@@ -20,6 +21,7 @@ ON_SIZES_AND_INTS = [
     *((f, f) for f in (operator.add, operator.sub, operator.mul)),
     (largest, max),
     (smallest, min),
+    (lambda a, b: clamped(a - b, 1, 9), lambda a, b: min(max(a - b, 1), 9)),
 ]
 DIVISORS = st.sampled_from([2, 3, 4, 16, -3, "n", "m"])
 FORMULAS = st.recursive(

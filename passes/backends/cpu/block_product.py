@@ -18,6 +18,8 @@ from stridewise.passes.ops.products.nest import Tensor, tap_axis
 from stridewise.passes.ops.products.phases import PhaseAt, phase_families
 from stridewise.sizes import common_factor, is_fixed
 
+_MOST_TAILS = 7
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -44,7 +46,7 @@ def multiply_block(
         result = _by_loop_axes(destination.view, nest.result, phases)
         extras = [_by_loop_axes(view, nest.result, phases) for view in destination.epilogue.extras]
         epilogue = Epilogue(destination.epilogue.steps, extras)
-        outputs, reduction = _loop_extents(plan, schedule, block_extents, phases, result)
+        outputs, reduction = _loop_extents(b, plan, schedule, block_extents, phases, result)
         unroll = _unroll_factors(plan, schedule, reduction)
         for corner, tile in _each_tile(b, plan, schedule, list(outputs.items())):
             points = tile_points(tile, lane, b.lanes)
@@ -123,6 +125,7 @@ def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, PhaseAt]) -> 
 
 
 def _loop_extents(
+    b: CpuBuilder,
     plan: Plan,
     schedule: CpuSchedule,
     block: Mapping[str, Index],
@@ -136,7 +139,7 @@ def _loop_extents(
     if plan.nest.winograd:
         batch["t"] = plan.nest.points
         del positions["n"]
-        positions["u"] = math.prod(tile_extents(plan, block).values(), start=1)
+        positions["u"] = b.min(math.prod(tile_extents(plan, block).values(), start=1), plan.tiles)
     window = taps | {"c": block["c"]}
     outputs, reduction = (window, positions) if plan.nest.computes_filter else (positions, window)
     outputs = batch | outputs | {"k": block["k"]}
@@ -200,10 +203,17 @@ def _pieces(
 def _any_pieces(
     b: CpuBuilder, extent: Index, step: int, unit: int
 ) -> Iterator[tuple[Index, Index]]:
-    """What remains after the whole steps goes in powers of two, and then as part of a `unit`."""
+    """What remains after the whole steps goes at once if steps are short. Otherwise it goes in
+    powers of two, and then as part of a `unit`.
+    """
     for piece in b.loop(extent // step):
         yield piece * step, step
     start, rest = extent // step * step, extent % step
+    if unit == 1 and step <= _MOST_TAILS:
+        for size in range(1, bounds(rest)[1] + 1):
+            with b.when(b.within(rest - size, 1)):
+                yield start, size
+        return
     for power in reversed(range((bounds(rest)[1] // unit).bit_length())):
         size = unit << power
         with b.when(b.less(0, rest // size % 2)):

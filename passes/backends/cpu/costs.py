@@ -17,7 +17,7 @@ from stridewise.passes.signatures.spec import ELEMENT_BYTES
 
 _LINE_BYTES = 64
 _L1_BYTES = 24 * 1024
-_USABLE_L2 = 0.7
+USABLE_L2 = 0.7
 # The part of the last cache level that a thread can count on.
 LAST_LEVEL_BYTES = 6 * 2**20
 # Cycles for a byte from beyond L2, and from L2.
@@ -96,7 +96,7 @@ class CostModel:
         cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
         cycles += _BLOCK * plan.result_blocks * plan.chunks
         cached = sum(cost.cache_bytes for cost in costs)
-        cycles *= 1 + 0.35 * max(0, cached / (_USABLE_L2 * self.target.l2_bytes) - 1)
+        cycles *= 1 + 0.35 * max(0, cached / (USABLE_L2 * self.target.l2_bytes) - 1)
         extra = sum(cost.arena_bytes for cost in costs)
         if self.splits > 1:
             extra += (parts := self.splits * 4 * nest.result.size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from stridewise.passes.backends.cpu.memo import remembered
@@ -12,10 +12,16 @@ from stridewise.passes.backends.cpu.view import Panels, View
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, ceil_div, round_up
 from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
+from stridewise.sizes import clamped
 
 # Rows that lie a multiple of this many floats apart fall into few sets of the L1 cache.
 _ALIASING_STRIDE = 128
 _CACHE_LINE = 16
+
+
+def parts_of(extent: int, size: int) -> int:
+    """As `ceil_div`, in a form that names each of them once."""
+    return clamped(clamped(extent - 1, 0) // size + 1, 1)
 
 
 @dataclass(frozen=True)
@@ -70,14 +76,23 @@ class Plan:
     # The register tile's size along the lanes.
     width: int
     block: Mapping[str, int]
+    # Where sizes change: how much of a block a call uses, and the most tiles that this comes to.
+    steps: Mapping[str, int] = field(default_factory=dict)
+    room_for_tiles: int = 0
 
     def size(self, axis: str) -> int:
         return self.block.get(axis) or self.nest.extents[axis]
 
+    @property
+    def tiles(self) -> int:
+        return self.room_for_tiles or math.prod(self.tile_counts.values())
+
     @cached_property
     def counts(self) -> dict[str, int]:
         """Blocks along each axis, in the order in which they are visited."""
-        return {axis: ceil_div(self.nest.extents[axis], size) for axis, size in self.block.items()}
+        extents = self.nest.extents
+        counts = {axis: ceil_div(extents[axis], size) for axis, size in self.block.items()}
+        return counts | {axis: parts_of(extents[axis], step) for axis, step in self.steps.items()}
 
     @remembered
     def counts_of(self, tensor: Tensor) -> dict[str, int]:
@@ -150,7 +165,7 @@ class Plan:
         gone = ("n", *self.nest.transformed, *map(tap_axis, self.nest.transformed))
         sizes = {"t": self.nest.points} | {axis: n for axis, n in spans.items() if axis not in gone}
         if tensor.kind != "filter":
-            sizes["u"] = math.prod(self.tile_counts.values())
+            sizes["u"] = self.tiles
         order = sorted(sizes, key=lambda axis: (axis == inner, axis in ("u", "c", "k")))
         return Layout.of(
             tuple((axis, sizes[axis]) for axis in order), self.lanes, self._panel_width(tensor)
@@ -163,7 +178,10 @@ class Plan:
     def staging_of(self, tensor: Tensor) -> Hashable:
         """All that staging its blocks depends on, so that layers can share the kernel."""
         nest = self.nest
-        axes = [(a, at, nest.extents[a], self.size(a)) for a, at in tensor.axes.items()]
+        axes = [
+            (a, at, nest.extents[a], self.size(a), self.steps.get(a))
+            for a, at in tensor.axes.items()
+        ]
         forms = self.staged_layout(tensor), self.layout(tensor), self.vector_axis(tensor)
         tiles = nest.winograd, nest.transformed, nest.phases if nest.winograd else None
         return tensor.kind, axes, [*self.counts_of(tensor)], forms, tiles  # type: ignore[return-value]

@@ -10,10 +10,10 @@ from stridewise.passes.artifact import Dispatch
 from stridewise.passes.backends.cpu import conv
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.backends.cpu.heuristics import choose_cpu_schedule
-from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule
 from stridewise.passes.backends.cpu.slicing import each_slice
 from stridewise.passes.backends.cpu.space import cpu_neighbours, cpu_starts
+from stridewise.passes.backends.cpu.stepping import plan_for
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Part, flat_spec
@@ -47,14 +47,14 @@ class CpuProducts(Generator[Problem, CpuTarget]):
         nest = nest_of(problem).with_winograd(schedule.winograd)
         block = {axis: n for axis, n in schedule.block.items() if axis in nest.extents}
         block |= {axis: 1 for axis in nest.blocked_axes if axis not in block}
-        plan = Plan(nest, schedule.lane, self.target.lanes, schedule.tile[schedule.lane], block)
+        plan = plan_for(nest, replace(schedule, block=block), self.target)
         placements = tuple(
             "staged" if placement == IN_PLACE and not plan.allows_in_place(tensor) else placement
             for tensor, placement in zip((*nest.operands, nest.result), schedule.placements)
         )
         splits = smallest(schedule.splits, plan.chunks)
         workgroups = smallest(
-            max(schedule.workgroups, 2 * self.target.cores),
+            max(schedule.workgroups, self.target.cores),
             plan.result_blocks * splits,
             ceil_div(problem.flops, _FLOPS_FOR_A_WORKGROUP),
         )
@@ -119,7 +119,7 @@ def _launch(
     operands: Sequence[ir.Value | Part],
 ) -> list[ir.Value]:
     nest = nest_of(problem).with_winograd(schedule.winograd)
-    plan = Plan(nest, schedule.lane, target.lanes, schedule.tile[schedule.lane], schedule.block)
+    plan = plan_for(nest, schedule, target)
     values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
     plain_values, plain_specs = values[:2], specs[:2]
     # IREE would pack every slice first, unless packing takes the sum so far as an operand.

@@ -11,7 +11,7 @@ from stridewise.passes.backends.cpu.winograd import tile_extents, transform
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, bounds
 from stridewise.passes.ops.products.nest import Tensor
-from stridewise.sizes import at_most
+from stridewise.sizes import at_most, is_fixed
 
 # Floats behind our own buffers, for vectors that are read past the end of the last row.
 SLACK = 64
@@ -30,13 +30,19 @@ class Block:
         cls, b: CpuBuilder, plan: Plan, numbers: Mapping[str, Index], of: Tensor | None = None
     ) -> "Block":
         whole = {axis: n for axis, n in plan.nest.extents.items() if not of or axis in of.axes}
-        origin = {axis: numbers.get(axis, 0) * plan.size(axis) for axis in whole}
-        extents = {axis: b.min(plan.size(axis), whole[axis] - origin[axis]) for axis in whole}
+        steps = {axis: _step(b, plan, axis) for axis in whole}
+        origin = {axis: b.times(numbers.get(axis, 0), steps[axis]) for axis in whole}
+        extents = {axis: b.min(steps[axis], whole[axis] - origin[axis]) for axis in whole}
         return cls(numbers, origin, extents)
 
     def corner(self, tensor: Tensor) -> dict[str, Index]:
         """The first element that the block touches, which may lie in the padding."""
         return {axis: self.origin[axis] * a.step + a.low for axis, a in tensor.axes.items()}
+
+
+def _step(b: CpuBuilder, plan: Plan, axis: str) -> Index:
+    step = plan.steps.get(axis, plan.size(axis))
+    return step if is_fixed(step) else b.variable(b.value(step), 1, plan.size(axis))
 
 
 class Stager:
@@ -114,7 +120,7 @@ class Stager:
     ) -> Index:
         access, plan = tensor.axes[axis], self._plan
         positions = plan.nest.extents[axis]
-        if plan.nest.winograd and axis in plan.tile_counts:
+        if plan.nest.winograd and axis in plan.tile_counts and axis not in plan.steps:
             positions = plan.counts[axis] * plan.size(axis)
         if at_most(access.low + access.span(positions), access.size):
             return span
