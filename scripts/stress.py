@@ -13,6 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from support.changing_convolutions import changing_convolution_faults_by_seed
 from support.changing_graphs import changing_faults_by_seed
 from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
@@ -30,16 +31,19 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first one")
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
-    parser.add_argument("--changing", action="store_true", help="graphs, called at other sizes")
+    parser.add_argument("--changing", action="store_true", help="call them at other sizes")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
-    parser.add_argument("--device", help="except with --graphs; by default, the target's")
+    parser.add_argument(
+        "--device", help="except for graphs of fixed sizes; by default, the target's"
+    )
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.count)
     find, together = partial(faults_by_seed, device=arguments.device), _TOGETHER
-    if arguments.graphs:
+    if arguments.changing:
+        find = changing_faults_by_seed if arguments.graphs else changing_convolution_faults_by_seed
+        find, together = partial(find, device=arguments.device), 1
+    elif arguments.graphs:
         find, together = graph_faults_by_seed, 1
-    elif arguments.changing:
-        find, together = partial(changing_faults_by_seed, device=arguments.device), 1
     elif arguments.tensor_cores:
         find = partial(tensor_core_faults_by_seed, device=arguments.device or "cuda-sim")
         together = _PRODUCTS_TOGETHER

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from support.changing_convolutions import changing_convolution_faults_by_seed
 from support.changing_graphs import outcomes
 from support.checks import DEVICES, Function, invoke
 from torch import nn
@@ -48,10 +49,21 @@ def test_one_program_is_right_at_any_size(device):
     check()
 
 
+def test_a_channels_last_example_allows_sizes_of_1():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 1, 1), nn.GroupNorm(1, 4), nn.AdaptiveAvgPool2d(1))
+    x = torch.randn(2, 3, 6, 5).contiguous(memory_format=torch.channels_last)
+    kernel = sw.compile(model, (x,), dynamic_shapes=(dict.fromkeys((0, 2, 3), Dim.AUTO),))
+    assert_right(kernel, model, torch.randn(1, 3, 1, 1))
+
+
 @pytest.mark.parametrize("seed", [2, 4])
 def test_a_random_graph_is_right_at_other_sizes(seed):
     found = list(outcomes(seed, "cpu"))
     assert None in found and set(found) <= {None, "refused"}
+
+
+def test_a_random_convolution_is_right_at_other_sizes_under_any_schedule():
+    assert not changing_convolution_faults_by_seed("cpu", range(1, 3))
 
 
 @pytest.fixture(scope="module")
