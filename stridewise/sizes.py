@@ -315,10 +315,12 @@ def read_size(text: str) -> int:
                 return _OPERATORS[type(op)](read(left), read(right))
             case ast.Call(ast.Name("max"), [left, right]):
                 return largest(read(left), read(right))
-            case ast.Call(ast.Name(name), args) if is_fixed(*(numbers := [*map(read, args)])):
-                return Symbol(name, *numbers).size
-            case ast.Call(ast.Name("clamp"), [_, _, _]):
-                return clamped(*numbers)
+            case ast.Call(ast.Name(name), args):
+                numbers = [*map(read, args)]
+                if is_fixed(*numbers):
+                    return Symbol(name, *numbers).size
+                if name == "clamp":
+                    return clamped(*numbers)
         raise SyntaxError
 
     try:

@@ -47,7 +47,7 @@ class CpuBackend(Backend[CpuTarget]):
         return super().finish(module) if self.options.stock else join_team(module)
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
-        code = {}
+        code: dict[str, Code] = {}
         for path in dumps.glob("*.so"):
             found = disassembled(path.read_bytes(), self.target.architecture)
             code |= {plain_symbol(name): Code(text, {}) for name, text in found.items()}

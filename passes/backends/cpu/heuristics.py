@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from stridewise.passes.backends.cpu.costs import LAST_LEVEL_BYTES, CostModel, Estimate
@@ -16,6 +18,9 @@ from stridewise.passes.ops.products.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget
 
 _TILINGS_FOR_EACH_LANE = 2
+# A search goes on while this many more steps like its last would bring it this close to the best.
+_STEPS_AHEAD, _CLOSE = 2, 1.15
+_NONE = sys.float_info.max
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,14 +37,39 @@ def choose_cpu_schedule(problem: Problem, target: CpuTarget, winograd: bool) -> 
 
 
 def cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
-    best: Estimate | None = None
+    found: list[Estimate] = []
     for least, tiling in promising_tilings(problem, target, winograd):
-        if best and least / target.cores > best.cycles:
+        if found and least / target.cores > found[0].cycles:
             break
-        for found in blockings(tiling, problem.frozen_filter):
-            best = found if not best or found.cycles < best.cycles else best
-    assert best
-    return best
+        alike = [each for each in found if _family(each.model.tiling) == _family(tiling)]
+        if alike:
+            # Its blocks will be much the same as theirs.
+            close = [each for each in alike if each.cycles < _CLOSE * found[0].cycles]
+            found += (_refitted(each, tiling, problem.frozen_filter) for each in close[:2])
+        else:
+            found += blockings(tiling, problem.frozen_filter, found[0].cycles if found else _NONE)
+        found.sort(key=lambda each: each.cycles)
+    return found[0]
+
+
+def _family(tiling: Tiling) -> tuple[object, ...]:
+    return tiling.nest.winograd, tiling.lane, len(tiling.tile) == 1
+
+
+def _refitted(other: Estimate, tiling: Tiling, frozen_filter: bool) -> Estimate:
+    packed = tuple(cost.placement == "packed" for cost in other.costs[:2])
+    return _descend(
+        nearest_block(tiling, other.model.plan.block),
+        {axis: block_sizes(tiling, axis) for axis in tiling.nest.blocked_axes},
+        lambda block: CostModel(tiling, block, frozen_filter).estimate(packed),
+    )
+
+
+def nearest_block(tiling: Tiling, block: Mapping[str, int]) -> dict[str, int]:
+    return {
+        axis: min(block_sizes(tiling, axis), key=lambda n: abs(math.log(n / size)))
+        for axis, size in block.items()
+    }
 
 
 def promising_tilings(
@@ -54,21 +84,36 @@ def promising_tilings(
             distinct = {
                 (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)
             }
-            costed = [(_cycles_alone(tiling), tiling) for tiling in distinct.values()]
-            found += sorted(costed, key=lambda pair: pair[0])[:each]
-            if lane == "g" or not costed or len(costed[0][1].tile) == 1:
+            found += _fastest(distinct.values(), each)
+            if lane == "g" or not distinct or len(next(iter(distinct.values())).tile) == 1:
                 widest = widest_tiling(nest, target, lane)
                 found.append((_cycles_alone(widest), widest))
     return sorted(found, key=lambda pair: pair[0])
 
 
+def _fastest(options: Iterable[Tiling], count: int) -> list[tuple[float, Tiling]]:
+    found: list[tuple[float, Tiling]] = []
+    for tiling in sorted(options, key=lambda each: each.least_cycles * _intricacy(each)):
+        if len(found) == count and tiling.least_cycles * _intricacy(tiling) > found[-1][0]:
+            break
+        found = sorted([*found, (_cycles_alone(tiling), tiling)], key=lambda pair: pair[0])[:count]
+    return found
+
+
 def _cycles_alone(tiling: Tiling) -> float:
-    # Each tiled axis adds tails to the code, and takes freedom from the blocks.
-    return tiling.cycles({}) * (1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll))
+    return tiling.cycles({}) * _intricacy(tiling)
 
 
-def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
-    """A locally best blocking for each order of visiting, and each choice of what to pack."""
+def _intricacy(tiling: Tiling) -> float:
+    """Each tiled axis adds tails to the code, and takes freedom from the blocks."""
+    return 1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll)
+
+
+def blockings(tiling: Tiling, frozen_filter: bool, to_beat: float = math.inf) -> Iterator[Estimate]:
+    """A locally best blocking for each order of visiting, and each choice of what to pack.
+
+    With cycles `to_beat`, those that fall far behind the best so far are left unfinished.
+    """
     nest = tiling.nest
     ladders = {axis: block_sizes(tiling, axis) for axis in nest.blocked_axes}
     choices = list(itertools.product((False, True), repeat=2))
@@ -88,7 +133,9 @@ def blockings(tiling: Tiling, frozen_filter: bool) -> Iterator[Estimate]:
         rows = {axis: ladders[axis][0] for axis in nest.windowed.memory_order if axis in "ndh"}
         channels = {axis: ladders[axis][0] for axis in "gk"}
         start = whole | (channels if order[0] in "gk" else rows)
-        yield _descend(start, ladders, functools.partial(rate, packed))
+        yield (found := _descend(start, ladders, functools.partial(rate, packed), to_beat))
+        if to_beat < math.inf:
+            to_beat = min(to_beat, found.cycles)
 
 
 def block_sizes(tiling: Tiling, axis: str) -> list[int]:
@@ -115,6 +162,7 @@ def _descend(
     block: dict[str, int],
     ladders: dict[str, list[int]],
     estimate_for: Callable[[dict[str, int]], Estimate],
+    to_beat: float = math.inf,
 ) -> Estimate:
     """Take the best change to one axis, or to two in opposite directions, until none helps."""
     seen: dict[tuple[int, ...], Estimate] = {}
@@ -134,6 +182,8 @@ def _descend(
         factors = (0.125, 0.5, 0.99, 1.01, 2, 8)
         moves = [moved(axis, factor) for axis in free for factor in factors]
         best = min((rate(block | move) for move in [{}, *moves]), key=lambda e: e.cycles)
+        if best.cycles * (best.cycles / rate(block).cycles) ** _STEPS_AHEAD > _CLOSE * to_beat:
+            return best
         if best.cycles > 0.998 * rate(block).cycles:
             trades = [moved(up, 2) | moved(down, 0.5) for up in free for down in free if up != down]
             best = min((rate(block | move) for move in [{}, *trades]), key=lambda e: e.cycles)

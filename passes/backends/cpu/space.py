@@ -10,6 +10,7 @@ from stridewise.passes.backends.cpu.heuristics import (
     block_sizes,
     blockings,
     cheapest,
+    nearest_block,
     promising_tilings,
 )
 from stridewise.passes.backends.cpu.plan import Plan
@@ -115,10 +116,4 @@ def _other_tiles(
     for _, other in promising_tilings(problem, tiling.target, bool(schedule.winograd), each=8):
         alike = (other.nest.winograd, other.lane) == (schedule.winograd, schedule.lane)
         if alike and (other.tile, other.unroll) != (schedule.tile, schedule.unroll):
-            yield (
-                other,
-                {
-                    axis: min(block_sizes(other, axis), key=lambda n: abs(math.log(n / size)))
-                    for axis, size in schedule.block.items()
-                },
-            )
+            yield other, nearest_block(other, schedule.block)

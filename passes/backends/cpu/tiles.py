@@ -92,6 +92,14 @@ class Tiling:
         cycles = sum(limit**8 for limit in (*limits, _FMA_LATENCY * steps)) ** (1 / 8)
         return cycles / steps, sums
 
+    @cached_property
+    def least_cycles(self) -> float:
+        """If every tile were whole, and cost nothing to start. Quicker to find than `cycles`."""
+        outputs, reduction = loop_extents(self.nest)
+        cycles, sums = self._step(tuple(self.tile.values()))
+        each = cycles * math.prod(reduction.values()) / sums + self._store_cycles
+        return each * self.vectors(outputs) * self._awkwardness
+
     def cycles(self, block: Mapping[str, int]) -> float:
         """For the whole problem on one core. `block` has a size for each axis that is cut."""
         nest = self.nest
