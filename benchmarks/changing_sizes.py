@@ -106,7 +106,12 @@ def main() -> int:
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL")
     parser.add_argument("--sizes", type=int, default=50)
     parser.add_argument("--small", action="store_true", help="cut the models down")
+    parser.add_argument(
+        "--smooth", action="store_true", help="put SiLU for leaky ReLU, which rounding can flip"
+    )
     arguments = parser.parse_args()
+    if arguments.smooth:
+        nn.functional.leaky_relu = lambda x, *_: nn.functional.silu(x)
     keep_freed_memory()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     (command, header), right = COMMANDS[arguments.command], True
