@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", type=Path, default=SUITE)
     parser.add_argument("--filter", default="", help="a regular expression for case names")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--stock", action="store_true")
     parser.add_argument("--schedules", action="store_true", help="show each kernel's schedule")
     parser.add_argument("--seconds", type=float, default=0.3)
@@ -43,7 +45,8 @@ def main() -> None:
     scratch = []
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["STRIDEWISE_CACHE_DIR"] = cold_cache
-        for signature in suite(arguments.workload, arguments.filter):
+        for given in suite(arguments.workload, arguments.filter):
+            signature = replace(given, dtype=arguments.dtype)
             job = Job(signature, partial(compile_source, signature, target))
             case, _ = run_job(job, settings)
             if case.status != "ok":

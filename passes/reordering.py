@@ -74,7 +74,7 @@ def _cpu_sizes(kind: Reordering, shape: Shape, target: CpuTarget) -> Sizes[int]:
     requests, tables, ads, _, _, results = shape
     moved = results * kind.value_bytes
     touched = moved + tables * ads * (kind.offset_bytes or 0)
-    workgroups = min(touched // _WORKGROUP_BYTES + 1, 8 * target.cores, requests * tables)
+    workgroups = min(touched // _WORKGROUP_BYTES + 1, target.most_workgroups, requests * tables)
     tiles = max(workgroups, touched // _TILE_BYTES)
     requests_each = max(requests // tiles, 1)
     tables_each = min(max(requests * tables // tiles, 1), tables)

@@ -4,6 +4,8 @@ import platform
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+MANY_CORES = 64
+
 
 @dataclass(frozen=True)
 class CpuTarget:
@@ -42,6 +44,16 @@ class CpuTarget:
     @property
     def registers(self) -> int:
         return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+
+    @property
+    def most_workgroups(self) -> int:
+        """Several for each core even out noise, and a binary may run on many more cores."""
+        return max(8 * self.cores, MANY_CORES)
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        """Beside AMX, published timings have that instruction slower than FMAs on f32."""
+        return "avx512bf16" in self.features and "amx-bf16" not in self.features
 
     @property
     def has_fma(self) -> bool:

@@ -188,10 +188,14 @@ class Builder(IndexMath):
         elif count is None or count == lanes:
             raw = vector.load(stored, *where)
         else:
-            zero = 0.0 if buffer.dtype.startswith("float") else 0
-            raw = vector.maskedload(
-                stored, *where, self.mask(count, lanes), self.splat(stored, zero)
-            )
+            return self.load_where(buffer, at, self.mask(count, lanes))
+        return self.widen(Value(raw), buffer.dtype)
+
+    def load_where(self, buffer: Buffer, at: Index, mask: ir.Value) -> Value:
+        """The other lanes are zero, and need not exist."""
+        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[buffer.dtype]), mask.type.shape[0])
+        zeros = self.splat(stored, 0.0 if buffer.dtype.startswith("float") else 0)
+        raw = vector.maskedload(stored, buffer.memref, [self.address(at)], mask, zeros)
         return self.widen(Value(raw), buffer.dtype)
 
     def takes_vectors(self, buffer: Buffer) -> bool:

@@ -254,6 +254,11 @@ class IndexMath:
     def any(self, *conditions: Condition) -> Condition:
         return _combine(arith.ori, False, conditions)
 
+    def negated(self, condition: Condition) -> Condition:
+        if isinstance(condition, bool):
+            return not condition
+        return arith.xori(condition, arith.constant(condition.type, 1))
+
     def choose(self, condition: Condition, a: Index, b: Index) -> Index:
         if isinstance(condition, bool):
             return a if condition else b

@@ -34,14 +34,27 @@ class Element:
         b, spec = self.b, self.specs[operand]
         pairs = list(zip(spatial, spec.shape[2:]))
         position = (*self.position[:2], *(b.clamp(at, 0, size - 1) for at, size in pairs))
-        value = b.load(self.buffers[operand], _offset(spec, position), self.lanes, self.count)
+        value = b.load(self.buffers[operand], offset_in(spec, position), self.lanes, self.count)
         return value, b.all(*(b.within(at, size) for at, size in pairs))
 
     def write(self, value: Value) -> None:
-        self.b.store(value, self.buffers[-1], _offset(self.specs[-1], self.position), self.count)
+        self.b.store(value, self.buffers[-1], offset_in(self.specs[-1], self.position), self.count)
 
 
 Formula = Callable[[Element], Value]
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A formula whose reads move on by `step` for each element along the last axis."""
+
+    formula: Formula
+    step: int
+
+    def __call__(self, element: Element) -> Value:
+        return self.formula(element)
+
+
 # Takes a dispatch, whose tensors all have one batch and channels, its formula and its inputs.
 Launcher = Callable[[Dispatch, Formula, Sequence[ir.Value]], ir.Value]
 
@@ -79,5 +92,5 @@ class PointwiseGenerator(Generator[PointwiseProblem, T]):
         return [problem.lower(launch, operands)]
 
 
-def _offset(spec: TensorSpec, position: Sequence[Index]) -> Index:
+def offset_in(spec: TensorSpec, position: Sequence[Index]) -> Index:
     return sum(at * stride for at, stride in zip(position, spec.strides))

@@ -12,7 +12,13 @@ from iree.compiler import ir
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Condition, Index
-from stridewise.passes.ops.pointwise import Element, Launcher, PointwiseOp, PointwiseProblem
+from stridewise.passes.ops.pointwise import (
+    Element,
+    Launcher,
+    PointwiseOp,
+    PointwiseProblem,
+    Sliding,
+)
 from stridewise.passes.ops.products.problem import Window
 from stridewise.passes.signatures.spec import TensorSpec
 
@@ -37,17 +43,20 @@ class PoolProblem(PointwiseProblem):
     def lower(self, launch: Launcher, operands: Sequence[ir.Value]) -> ir.Value:
         features = self.operands[-1] if self.kind == "max_backward" else self.result
         flops = features.elements * math.prod(window.taps for window in self.windows)
+        stride = self.windows[-1].stride
 
         def step(name: str, *specs: TensorSpec) -> Dispatch:
             return Dispatch.over(f"pool_{name}", "compute", specs, flops=flops)
 
         if self.kind != "max_backward":
-            formula = partial(_largest if self.kind == "max" else _mean, self)
+            formula = Sliding(partial(_largest if self.kind == "max" else _mean, self), stride)
             return launch(step(self.kind, *self.operands, self.result), formula, operands)
         image, gradient = self.operands
         places = replace(gradient, name="places", dtype="float32")
         found = launch(
-            step("argmax", image, places), partial(_place_of_largest, self), operands[:1]
+            step("argmax", image, places),
+            Sliding(partial(_place_of_largest, self), stride),
+            operands[:1],
         )
         gather = step("max_dx", places, gradient, self.result)
         return launch(gather, partial(_gradient, self), [found, operands[1]])

@@ -1,6 +1,7 @@
 """Sums, extremes, variances, softmax, scans and sorts become `stridewise.fold`."""
 
 import math
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -8,7 +9,6 @@ from iree.compiler import ir
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import (
     FLOATS,
-    Term,
     index_type,
     limits,
     maximum,
@@ -17,11 +17,11 @@ from stridewise.passes.ir.terms import (
 )
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.ops.elementwise.functions import log
-from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.ops.folds.op import Folding, wide
 from stridewise.passes.ops.folds.problem import SCANS, SPREAD, identity
-from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.ops.scattering import scattered
-from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+from stridewise.passes.transforms.base import Compilation
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, stem
+from stridewise.passes.transforms.sorting import SORTS, rewrite_sort
 from stridewise.sizes import is_fixed
 
 rules = Rules()
@@ -32,15 +32,13 @@ class NormalizeReductions(Rewriting):
 
     rules = rules
 
+    def rules_for(self, compilation: Compilation) -> Rules:
+        return Rules(rules | dict.fromkeys(SORTS, partial(rewrite_sort, compilation.backend)))
+
 
 def _over(op: ir.Operation, x: ir.Value, axes: int | list[int] | None) -> Folding:
     every = range(len(shape_of(x)))
     return Folding(stem(op), shape_of(x), [axes] if isinstance(axes, int) else axes or every)
-
-
-def wide(term: Term) -> Term:
-    """Integers are reduced in at least 32 bits."""
-    return term.widened() if term.is_float or term.dtype == "int64" else term.to("int32")
 
 
 @rules("sum.dim_IntList", "mean.dim", "prod.dim_int")
@@ -134,32 +132,3 @@ def _scan(op: ir.Operation, x: ir.Value, axis: int, _: object) -> None:
     value = wide(f.input(x).to(dtype_of(op.result)))
     scanned = value.apply(stem(op), identity(SCANS[stem(op)], value.dtype))
     f.replace(op.results, (scanned if f.count != 1 else value, f.shape))
-
-
-@rules("sort", "sort.stable", "topk")
-def _sort(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
-    """An element's place is the number of those that come before it. A NaN is the largest."""
-    axis, descending = settings[1:3] if stem(op) == "topk" else settings[-2:]
-    shape = shape_of(x) or (1,)
-    axis %= len(shape)
-    outer, size, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    f = Folding("rank", (outer, size, size, inner), [2])
-    own, other = (
-        wide(f.input(x, (outer, size, 1, inner))),
-        wide(f.input(x, (outer, 1, size, inner))),
-    )
-    low, high = (own, other) if descending else (other, own)
-    tied = own.eq(other) | (own.is_nan() & other.is_nan())
-    ahead = where(tied, position(2) < position(1), (low < high) | high.is_nan())
-    (ranks,) = f.emit((ahead.to("int32").apply("sum"), f.kept))
-    tensors, grid = Operands(), (outer, size, inner)
-    places = [position(0), tensors.read(torch_ir.view(ranks, grid)), position(2)]
-    numbers = tensors.tabulate(position(1), grid)
-    order = scattered(numbers, tensors, places, numbers, axis=1)
-    origin, taken = (
-        tensors.fetch(order, [*map(position, range(3))]),
-        (outer, (shape_of(op.results[0]) or (1,))[axis], inner),
-    )
-    value = tensors.fetch(torch_ir.view(x, grid), [position(0), origin, position(2)])
-    for old, term in zip(op.results, (value, origin)):
-        give(old, tensors.tabulate(term, taken))

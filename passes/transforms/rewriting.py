@@ -27,10 +27,14 @@ class Rules(dict[str, Rule]):
 class Rewriting(Pass):
     rules: ClassVar[Rules]
 
+    def rules_for(self, compilation: Compilation) -> Rules:
+        return self.rules
+
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, *self.rules):
+        rules = self.rules_for(compilation)
+        for op in torch_ir.find(module, *rules):
             with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                self.rules[torch_ir.name_of(op)](op, *map(torch_ir.tensor_or_constant, op.operands))
+                rules[torch_ir.name_of(op)](op, *map(torch_ir.tensor_or_constant, op.operands))
         torch_ir.erase_dead_ops(module)
 
 

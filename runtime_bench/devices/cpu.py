@@ -12,11 +12,14 @@ from stridewise.passes.artifact import Artifact, kernel_number
 from stridewise.passes.targets import CpuTarget, host_architecture
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.base import Device, DeviceInfo
+from stridewise.runtime_bench.devices.borrowing import borrow
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.session import IreeSession, Session, by_dispatch
 from stridewise.runtime_bench.devices.team import Team, has_openmp
 
 _MOST_EVENTS = 2**16
+_MOST_LOANS = 32
+_ADDRESS = torch.Tensor.data_ptr
 
 
 class CpuDevice(Device):
@@ -52,6 +55,7 @@ class CpuDevice(Device):
 class CpuSession(IreeSession):
     def __init__(self, artifact: Artifact, uri: str) -> None:
         manifest = artifact.manifest
+        self._loans: dict[tuple[object, ...], Any] = {}
         require_memory(manifest.arena_bytes, "the intermediates")
         if uri == "cpu" and (manifest.options.stock or not has_openmp()):
             uri = "local-task"
@@ -67,8 +71,25 @@ class CpuSession(IreeSession):
         self._make_arena(manifest.arena_bytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """A loan is only an address and a length, and allocators hand out the same ones again."""
         self.team.prepare()
-        super().run(inputs, outputs)
+        tensors = (*inputs, *outputs)
+        key = (self.sizes, *map(_ADDRESS, tensors))
+        if (arguments := self._loans.get(key)) is None:
+            if len(self._loans) >= _MOST_LOANS:
+                self._loans.clear()
+            buffers = [borrow(self._device, each) for each in tensors if each.numel()]
+            arguments = drivers.call_arguments([*buffers, self._arena], self.sizes)
+            self._loans[key] = arguments
+        self._invoke(arguments)
+
+    def _make_arena(self, nbytes: int) -> None:
+        self._loans.clear()
+        super()._make_arena(nbytes)
+
+    def close(self) -> None:
+        self._loans = {}
+        super().close()
 
 
 class CpuClock(Clock[CpuSession]):

@@ -120,9 +120,11 @@ class IreeSession(Session):
         self.invoke([borrow(self._device, each) for each in (*inputs, *outputs) if each.numel()])
 
     def invoke(self, buffers: Sequence[Any]) -> None:
-        arguments = drivers.call_arguments([*buffers, self._arena], self.sizes)
+        self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))
+
+    def _invoke(self, arguments: Any) -> None:
         try:
-            self._context.invoke(self._function, arguments, rt.VmVariantList(len(buffers)))
+            self._context.invoke(self._function, arguments, rt.VmVariantList(len(arguments)))
         except (RuntimeError, ValueError, IndexError) as error:
             reason = drivers.first_line(error)
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None

@@ -7,12 +7,11 @@ and what has been summed is rescaled whenever a chunk raises a query's highest s
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from iree.compiler import ir
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder, cpu_loops
-from stridewise.passes.backends.cpu.copying import copy, fill_zeros
+from stridewise.passes.backends.cpu.copying import copy, fill_zeros, holds_only, is_finite
 from stridewise.passes.backends.cpu.microkernel import Point, accumulate, tile_points
 from stridewise.passes.backends.cpu.view import Epilogue, Panels, View
 from stridewise.passes.ir.builder import Buffer, Value
@@ -21,22 +20,18 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ops.attention import AttentionProblem
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.targets import CpuTarget
+from stridewise.passes.targets import MANY_CORES, CpuTarget
 from stridewise.sizes import is_fixed, typical
 
 # With heads of 64, a chunk's keys or values and its scores fit L1, and a block's queries L2.
 _KEYS_IN_A_CHUNK, _MOST_QUERIES_IN_A_BLOCK = 72, 192
-_VECTORS = 2
+_ENOUGH_QUERIES, _VECTORS = 96, 2
 # The two last axes of each operand: queries, keys, the depth that scores sum over, and values.
 _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
 
 
 class CpuAttention(Generator[AttentionProblem, CpuTarget]):
     family = AttentionProblem
-
-    def serves(self, problem: Any) -> bool:
-        """It takes a causal mask as any other, and shared heads once they are repeated."""
-        return super().serves(problem) and not problem.causal and problem.group == 1
 
     def lower(
         self,
@@ -47,8 +42,12 @@ class CpuAttention(Generator[AttentionProblem, CpuTarget]):
     ) -> list[ir.Value]:
         target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
         usual = typical(queries) if is_fixed(queries) else max(typical(queries), _KEYS_IN_A_CHUNK)
+        # Each block copies the keys and values, which a few queries do not make up for.
+        for_many = min(ceil_div(MANY_CORES, typical(heads)), usual // _ENOUGH_QUERIES)
         blocks = max(
-            ceil_div(usual, _MOST_QUERIES_IN_A_BLOCK), ceil_div(4 * target.cores, typical(heads))
+            ceil_div(usual, _MOST_QUERIES_IN_A_BLOCK),
+            ceil_div(4 * target.cores, typical(heads)),
+            for_many,
         )
         block = round_up(ceil_div(usual, blocks), _VECTORS * target.lanes)
         emit = partial(_emit, problem=problem, block=block, rows=target.registers * 3 // 8)
@@ -61,15 +60,19 @@ def _emit(
 ) -> None:
     sizes = problem.sizes
     grid = (*problem.batch, ceil_div(sizes["q"], block))
-    *head, number = unflatten(b.workgroup, grid)
+    *head, back = unflatten(b.workgroup, grid)
+    # Under a causal mask the last blocks take longest, so they start first.
+    first, shared = (grid[-1] - 1 - back) * block, [*head[:-1], head[-1] // problem.group]
     query, key, value, *masks, result = (
-        _view_of(spec, buffer, head).at({"q": number * block})
+        _view_of(spec, buffer, shared if spec.name in ("key", "value") else head).at({"q": first})
         for spec, buffer in zip((*problem.operands, problem.result), buffers)
     )
-    work = _Block(b, problem, block, rows, b.min(block, sizes["q"] - number * block))
+    work = _Block(b, problem, block, rows, queries := b.min(block, sizes["q"] - first))
     work.begin(query)
-    for start, count in b.pieces(sizes["k"], _KEYS_IN_A_CHUNK):
-        work.take_chunk(count, *(view.at({"k": start}) for view in (key, value, *masks)))
+    seen = b.min(sizes["k"], first + queries) if problem.causal else sizes["k"]
+    for start, count in b.pieces(seen, _KEYS_IN_A_CHUNK):
+        views = (view.at({"k": start}) for view in (key, value, *masks))
+        work.take_chunk(count, first - start, *views)
     work.end(result)
 
 
@@ -133,18 +136,47 @@ class _Block:
             self._store(b.constant(-math.inf, b.lanes), self._highest.at({"q": q}))
             self._store(b.constant(0, b.lanes), self._total.at({"q": q}))
         copy(b, query, self._query, {"q": self._queries, "d": sizes["d"]})
+        everything = View(self._query.buffer, 0, {"all": 1}), {"all": sizes["d"] * sizes["q"]}
+        self._finite_queries = len(self._problem.operands) == 3 or is_finite(b, *everything)
 
-    def take_chunk(self, keys: Index, key: View, value: View, mask: View | None = None) -> None:
-        b = self._b
-        copy(b, key, self._key, {"k": keys, "d": self._sizes["d"]})
-        copy(b, value, self._value, {"k": keys, "v": self._sizes["v"]})
+    def take_chunk(
+        self, keys: Index, lead: Index, key: View, value: View, mask: View | None = None
+    ) -> None:
+        """`lead` is how far the block's first query is ahead of the chunk's first key."""
+        b, harmless = self._b, [self._finite_queries]
+        for source, staged, axis in (key, self._key, "d"), (value, self._value, "v"):
+            copy(b, source, staged, extents := {"k": keys, axis: self._sizes[axis]})
+            harmless += [is_finite(b, staged, extents)] if mask else []
         for tile in b.loop((self._queries + self._width - 1) // self._width):
-            first = tile * self._width
-            self._score(keys, first, mask)
-            kept = {q: self._weigh(keys, first, q) for q in range(0, self._width, b.lanes)}
-            self._add_values(keys, first, kept)
+            first, seen = tile * self._width, keys
+            if self._problem.causal:
+                seen = b.clamp(lead + first + self._width, 0, keys)
+            wanted, adds = b.less(0, seen), False
+            if mask:
+                part = {"k": keys, "q": b.min(self._width, self._queries - first)}
+                hidden, clear = holds_only(b, mask.at({"q": first}), part, (-math.inf, 0))
+                # Adding a mask does not hide a NaN.
+                wanted, adds = b.negated(b.all(hidden, *harmless)), b.negated(clear)
+            with b.when(wanted):
+                self._score(seen, first)
+                if mask:
+                    with b.when(adds):
+                        addend = Epilogue(("add",), (self._scores,))
+                        copy(b, mask.at({"q": first}), self._scores, part, addend)
+                if self._problem.causal:
+                    self._hide_later(seen, lead + first)
+                kept = {q: self._weigh(seen, first, q) for q in range(0, self._width, b.lanes)}
+                self._add_values(seen, first, kept)
 
-    def _score(self, keys: Index, first: Index, mask: View | None) -> None:
+    def _hide_later(self, keys: Index, lead: Index) -> None:
+        b = self._b
+        for k in b.loop(b.clamp(lead + 1, 0, keys), keys):
+            for q in range(0, self._width, b.lanes):
+                score = self._load(scores := self._scores.at({"k": k, "q": q}))
+                earlier = b.mask(b.clamp(k - lead - q, 0, b.lanes), b.lanes)
+                self._store(b.select(earlier, b.like(score, -math.inf), score), scores)
+
+    def _score(self, keys: Index, first: Index) -> None:
         b, depth = self._b, self._sizes["d"]
         # Where their number is not known, a few are scored that nothing reads.
         rounded = (
@@ -155,13 +187,6 @@ class _Block:
             for point, product in self._products(factors, "k", count, "d", depth).items():
                 score = b.mul(product, b.like(product, self._problem.scale))
                 self._store(score, self._scores.at({"k": k}).at(point.position))
-        if mask:
-            self._add_mask(keys, first, mask)
-
-    def _add_mask(self, keys: Index, first: Index, mask: View) -> None:
-        extents = {"k": keys, "q": self._b.min(self._width, self._queries - first)}
-        addend = Epilogue(("add",), (self._scores,))
-        copy(self._b, mask.at({"q": first}), self._scores, extents, addend)
 
     def _weigh(self, keys: Index, first: Index, q: int) -> Value:
         """Turns a vector's scores into weights. Returns the factor for what was summed before."""

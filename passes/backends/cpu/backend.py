@@ -17,6 +17,7 @@ from stridewise.passes.backends.cpu.probes import cpu_probes
 from stridewise.passes.backends.cpu.products import CpuProducts
 from stridewise.passes.backends.cpu.ragged import CpuRagged
 from stridewise.passes.backends.cpu.scattering import CpuScatters
+from stridewise.passes.backends.cpu.selecting import CpuSelections
 from stridewise.passes.backends.cpu.targets import cpu_flags, cpu_target
 from stridewise.passes.backends.cpu.team import join_team
 from stridewise.passes.backends.cpu.transposing import CpuTransposes
@@ -34,6 +35,7 @@ class CpuBackend(Backend[CpuTarget]):
         CpuFolds,
         CpuMaps,
         CpuScatters,
+        CpuSelections,
         CpuTransposes,
         CpuRagged,
     ]

@@ -56,7 +56,7 @@ def multiply_block(
                 for block in upcoming:
                     block.fetch_part(b, *_tile_number(schedule, outputs, corner))
             sums = accumulate(
-                b, [view.at(corner) for view in views], points, lane, reduction, unroll
+                b, [view.at(corner) for view in views], points, lane, reduction, unroll, nest.paired
             )
             _store(b, sums, lane, here)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
@@ -18,6 +19,13 @@ _EXP_RANGE = (-88, 89)
 _ROUNDS_TO_AN_EXPONENT = 1.5 * 2**23 + 127
 # A minimax fit within ln(2) / 2 of zero, to a relative error of 1e-7.
 _EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705, 1.0)
+
+
+@dataclass(frozen=True)
+class Pairs(Buffer):
+    """bf16 in twos, which are moved as if each were an f32. See `Tensor.apart`."""
+
+    apart: int = 1
 
 
 class CpuBuilder(Builder):
@@ -43,8 +51,30 @@ class CpuBuilder(Builder):
         power = arith.shli(arith.bitcast(words, rounded), self.splat(words, 23))
         return self.mul(series, Value(arith.bitcast(value.type, power)))
 
+    def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
+        if not isinstance(buffer, Pairs):
+            return super().load(buffer, at, lanes, count)
+        halves, floats = Buffer(buffer.memref, "int16"), self._shaped(self.f32, lanes)
+        if buffer.apart == 1:
+            both = self.load(halves, 2 * at, 2 * lanes, None if count is None else 2 * count)
+            words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
+            return Value(vector.extract(words, [], [0])) if lanes == 1 else words
+        kind = self._shaped(ir.IntegerType.get_signless(32), lanes)
+        low, high = (
+            arith.extui(kind, self.load(halves, at + n, lanes, count)) for n in (0, buffer.apart)
+        )
+        return Value(arith.bitcast(floats, arith.ori(low, arith.shli(high, self.splat(kind, 16)))))
+
+    def dot(self, a: Value, b: Value, addend: Value) -> Value:
+        """As `fma`, on pairs of bf16. It takes denormals as zero."""
+        text = {"asm_string": "vdpbf16ps $3, $2, $0", "constraints": "=v,0,v,v"}
+        attributes = {key: ir.StringAttr.get(value) for key, value in text.items()}
+        op = ir.Operation.create("llvm.inline_asm", [addend.type], [addend, a, b], attributes)
+        return Value(op.result)
+
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Into L2. It never faults, wherever `at` points."""
+        at = 2 * at if isinstance(buffer, Pairs) and buffer.apart == 1 else at
         memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
 
     def stream(self, value: Value, memory: ir.Value, at: Index) -> None:

@@ -1,6 +1,6 @@
 """Vectorized copies between any two memory orders."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
@@ -68,15 +68,39 @@ def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> Non
 
 
 def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Condition:
-    """x - x is 0 or NaN. Their bits are ORed, which unlike a sum need not wait for the last."""
-    extents, source = _without_units(extents), replace(source, padded=False)
+    return _always_zero(b, source, extents, lambda value: [b.sub(value, value)])[0]
+
+
+def holds_only(
+    b: CpuBuilder, source: View, extents: Mapping[str, Index], numbers: Sequence[float]
+) -> list[Condition]:
+    """For each of `numbers`, whether every element is that."""
+
+    def misses(value: Value) -> list[Value]:
+        zero, one = b.like(value, 0), b.like(value, 1)
+        return [b.select(b.equal(value, b.like(value, n)), zero, one) for n in numbers]
+
+    return _always_zero(b, source, extents, misses)
+
+
+def _always_zero(
+    b: CpuBuilder,
+    source: View,
+    extents: Mapping[str, Index],
+    tests: Callable[[Value], Sequence[Value]],
+) -> list[Condition]:
+    """For each of the `tests`. Their bits are ORed, which unlike a sum need not wait."""
+    extents = _without_units({axis: n for axis, n in extents.items() if source.stride(axis)})
+    source = replace(source, padded=False)
     run = _run(min(extents, key=source.distance), extents, [source])
     words = ir.VectorType.get([b.lanes], ir.IntegerType.get_signless(32))
-    seen = {0: b.splat(words, 0)}
+    seen = dict.fromkeys(range(len(tests(zero := b.constant(0, b.lanes)))), b.splat(words, 0))
 
     def take(at: Mapping[str, Index], start: Index, count: Index) -> None:
         value = source.at({**at, run.lane: start}).load(b, run.lane, count)
-        seen[0] = Value(arith.ori(seen[0], arith.bitcast(words, b.sub(value, value))))
+        for number, found in enumerate(tests(value)):
+            found = b.select(count == b.lanes or b.mask(count, b.lanes), found, zero)
+            seen[number] = Value(arith.ori(seen[number], arith.bitcast(words, found)))
 
     others = sorted((axis for axis in extents if axis not in run.axes), key=source.distance)
     with b.reduce({axis: extents[axis] for axis in reversed(others)}, seen) as at:
@@ -86,8 +110,8 @@ def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Cond
         if bounds(rest)[1]:
             with b.when(b.less(0, rest), seen):
                 take(at, whole * b.lanes, rest)
-    together = Value(arith.bitcast(b.f32, vector.reduction(words.element_type, "or", seen[0])))
-    return b.equal(together, together)
+    together = (vector.reduction(words.element_type, "or", each) for each in seen.values())
+    return [arith.cmpi(arith.CmpIPredicate.eq, each, b.splat(each.type, 0)) for each in together]
 
 
 def _copy_transposing(

@@ -13,7 +13,6 @@ from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule, Place
 from stridewise.passes.backends.cpu.tiles import Tiling, loop_extents
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ops.products.nest import Tensor, tap_axis
-from stridewise.passes.signatures.spec import ELEMENT_BYTES
 
 _LINE_BYTES = 64
 _L1_BYTES = 24 * 1024
@@ -75,7 +74,6 @@ class CostModel:
         self.tiling, self.nest, self.target = tiling, tiling.nest, tiling.target
         self.plan = Plan(self.nest, tiling.lane, self.target.lanes, tiling.tile[tiling.lane], block)
         self.frozen = self.nest.filter if frozen_filter else None
-        self.itemsize = ELEMENT_BYTES[self.nest.dtype]
         self.multiplying = tiling.cycles(block)
         self.threads = self.target.cores if self.multiplying > 2 * _LAUNCH else 1
         blocks, self.splits = self.plan.result_blocks, 1
@@ -102,7 +100,7 @@ class CostModel:
             extra += (parts := self.splits * 4 * nest.result.size)
             cycles += 2 * _FAR_BYTE * parts + _LAUNCH * self.threads
         extra += self.threads * sum(c.cache_bytes for c in costs if c.placement == "staged")
-        allowed = _SCRATCH_LIMIT * self.itemsize * sum(tensor.size for tensor in tensors)
+        allowed = _SCRATCH_LIMIT * sum(nest.itemsize(tensor) * tensor.size for tensor in tensors)
         cycles *= max(1, extra / max(allowed, _SMALL_SCRATCH_BYTES)) ** 2
         return Estimate(cycles * self._busiest_share, self, costs, lanes_outer)
 
@@ -119,11 +117,12 @@ class CostModel:
             splits=self.splits,
             workgroups=self.workgroups,
             prefetch=any(map(self._worth_prefetching, tensors, costs)),
+            paired=self.nest.paired,
         )
 
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
         """The multiplies wait for what they read from afar, while a copy's loads overlap."""
-        large = tensor.size * self.itemsize > self.target.l2_bytes * self.threads
+        large = tensor.size * self.nest.itemsize(tensor) > self.target.l2_bytes * self.threads
         if tensor is self.nest.result:
             # Each row of such a tile is a stream of stores of its own.
             return cost.placement == IN_PLACE and large and self.tiling.lane in self.nest.phases
@@ -147,7 +146,7 @@ class CostModel:
     def _placements(self, tensor: Tensor, packed: bool) -> Iterator[_Cost]:
         plan, nest = self.plan, self.nest
         spans = plan.spans(tensor)
-        touched = math.prod(spans.values()) * self.itemsize
+        touched = math.prod(spans.values()) * self.nest.itemsize(tensor)
         # Blocks at the edges are smaller, so count in whole ones.
         distinct = math.prod(nest.extents[a] / plan.size(a) for a in plan.counts_of(tensor))
         visits = distinct * self._repeats(tensor)
@@ -211,7 +210,7 @@ class CostModel:
             access = tensor.axes[axis]
             if access.size > 1 and access.stride == run:
                 run *= min(spans[axis], access.size)
-        return run * self.itemsize
+        return run * self.nest.itemsize(tensor)
 
     def _moving(self, tensor: Tensor, spans: Mapping[str, int], run_bytes: int) -> float:
         """Cycles to stage one block whose bytes are at hand."""
@@ -223,7 +222,7 @@ class CostModel:
         row = spans[inner]
         vectors = elements / row * ceil_div(row, lanes)
         if inner != own and row > 1:
-            run = run_bytes // self.itemsize
+            run = run_bytes // self.nest.itemsize(tensor)
             cycles = vectors * (_COPY + 0.75 * math.log2(lanes)) * round_up(run, lanes) / run
         elif tensor.axes[inner].stride > 1:
             cycles = vectors * lanes
@@ -246,7 +245,8 @@ class CostModel:
         if tensor is nest.result:
             rows = tensor.size / nest.extents[tiling.lane] * self.plan.chunks
             return _MASKED_STORE * rows * ragged
-        share = 0.1 * ragged + (0 if nest.dtype == "float32" else 0.15 if lane else 0.8)
+        ready = nest.dtype == "float32" or tensor.apart == 1
+        share = 0.1 * ragged + (0 if ready else 0.15 if lane else 0.8) * (1 + nest.paired)
         if overhanging := self.plan.overhanging(tensor):
             held = tiling.loads(nest.operands[1])
             if len(tiling.tile) > 1 and tiling.sums + held >= self.target.registers:
@@ -257,13 +257,15 @@ class CostModel:
         walked = next(
             (a for a in reversed([*reduction]) if reduction[a] > 1 and a in tensor.axes), None
         )
-        step_bytes = tensor.axes[walked].stride * self.itemsize if walked else 0
+        step_bytes = tensor.axes[walked].stride * self.nest.itemsize(tensor) if walked else 0
         # Long steps outrun the prefetcher and the TLB, and round ones crowd a few cache sets.
         share += 0.25 * (step_bytes >= 2048) + 0.15 * (step_bytes >= 512 and step_bytes % 512 == 0)
         share += 0.04 * (step_bytes > _LINE_BYTES)
         for axis, size in tiling.tile.items():
             if axis != tiling.lane and axis in tensor.axes:
-                apart = tensor.axes[axis].stride * tensor.axes[axis].step * self.itemsize
+                apart = (
+                    tensor.axes[axis].stride * tensor.axes[axis].step * self.nest.itemsize(tensor)
+                )
                 share += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
         return share * self.multiplying
 
@@ -271,8 +273,10 @@ class CostModel:
         """Cycles lost when tiles take a sliver of several rows, which no prefetcher foresees."""
         plan = self.plan
         visits = plan.result_blocks * (1 if tensor is self.nest.result else plan.chunks)
-        touched = math.prod(plan.spans(tensor).values()) * self.itemsize * visits
-        slivers = (len(self.tiling.tile) > 1) * _LINE_BYTES / (plan.width * self.itemsize)
+        touched = math.prod(plan.spans(tensor).values()) * self.nest.itemsize(tensor) * visits
+        slivers = (
+            (len(self.tiling.tile) > 1) * _LINE_BYTES / (plan.width * self.nest.itemsize(tensor))
+        )
         return _SLIVER_BYTE * touched * (lanes_outer + slivers)
 
     @remembered

@@ -55,7 +55,7 @@ class CpuFolds(FoldGenerator[CpuTarget]):
         workgroups = smallest(
             math.prod(counts),
             ceil_div(math.prod(fold.shape), _LEAST_FOR_A_WORKGROUP),
-            8 * self.target.cores,
+            self.target.most_workgroups,
         )
 
         def emit(b: CpuBuilder, *buffers: Buffer) -> None:

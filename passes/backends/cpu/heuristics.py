@@ -53,7 +53,7 @@ def cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
 
 
 def _family(tiling: Tiling) -> tuple[object, ...]:
-    return tiling.nest.winograd, tiling.lane, len(tiling.tile) == 1
+    return tiling.nest.winograd, tiling.nest.paired, tiling.lane, len(tiling.tile) == 1
 
 
 def _refitted(other: Estimate, tiling: Tiling, frozen_filter: bool) -> Estimate:
@@ -78,8 +78,13 @@ def promising_tilings(
     """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
     plain = nest_of(problem)
     found = []
-    for outputs in (0, *(OUTPUT_TILES if winograd and plain.winograd_axes else ())):
-        nest = plain.with_winograd(outputs)
+    nests = [
+        plain,
+        *(map(plain.with_winograd, OUTPUT_TILES) if winograd and plain.winograd_axes else ()),
+    ]
+    if target.has_bf16_dot and plain.dtype == "bfloat16" and plain.pair_axis:
+        nests.append(plain.with_pairs())
+    for nest in nests:
         for lane in lane_axes(nest):
             distinct = {
                 (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)

@@ -22,7 +22,9 @@ class CpuMaps(MapGenerator[CpuTarget]):
         lanes = min(self.target.lanes, 1 << (ends(length)[1] - 1).bit_length())
         counts = (*outer, 1 if at_most(length, _PIECE) else ceil_div(length, _PIECE))
         worthwhile = _LEAST_FOR_A_WORKGROUP // min(1 + work // _LIGHT_WORK, 4)
-        workgroups = smallest(ceil_div(math.prod(problem.shape), worthwhile), 8 * self.target.cores)
+        workgroups = smallest(
+            ceil_div(math.prod(problem.shape), worthwhile), self.target.most_workgroups
+        )
 
         def emit(b: CpuBuilder, *buffers: Buffer) -> None:
             for number in b.loop(*share_of(b.workgroup, workgroups, math.prod(counts))):

@@ -40,6 +40,7 @@ def accumulate(
     lane: str,
     reduction: Mapping[str, Index],
     unroll: Mapping[str, int],
+    paired: bool = False,
 ) -> dict[Point, Value]:
     """Sum over `reduction`, whose first axis is outermost. Each `unroll` divides its extent."""
     sums = {point: b.constant(0, b.lanes) for point in points}
@@ -49,7 +50,7 @@ def accumulate(
     steps = [dict(zip(unroll, at)) for at in itertools.product(*map(range, unroll.values()))]
     with b.reduce(loops, sums) as at:
         start = {axis: index * unroll.get(axis, 1) for axis, index in at.items()}
-        _multiply(b, [view.at(start) for view in operands], lane, steps, sums)
+        _multiply(b, [view.at(start) for view in operands], lane, steps, sums, paired)
     return sums
 
 
@@ -93,6 +94,7 @@ def _multiply(
     lane: str,
     steps: Sequence[Mapping[str, int]],
     sums: dict[Point, Value],
+    paired: bool,
 ) -> None:
     """Each distinct vector is loaded once. The operand that has fewer stays in registers.
 
@@ -108,6 +110,7 @@ def _multiply(
     def load(view: View, at: tuple[int, Index]) -> Value:
         return view.shifted(at[0]).load(b, lane, at[1])
 
+    multiply = b.dot if paired else b.fma
     products = list(itertools.product(steps, sums))
     held, streamed = sorted(
         operands, key=lambda v: (len(v.edges), len({address(v, *each) for each in products}))
@@ -138,5 +141,5 @@ def _multiply(
             with b.when(valid, fed):
                 value = load(streamed, at)
                 for partner, point in partners:
-                    fed[point] = b.fma(value, registers[partner], fed[point])
+                    fed[point] = multiply(value, registers[partner], fed[point])
             sums.update(fed)

@@ -184,6 +184,7 @@ class Plan:
         ]
         forms = self.staged_layout(tensor), self.layout(tensor), self.vector_axis(tensor)
         tiles = nest.winograd, nest.transformed, nest.phases if nest.winograd else None
+        axes += [tensor.apart] * nest.paired  # type: ignore[list-item]
         return tensor.kind, axes, [*self.counts_of(tensor)], forms, tiles  # type: ignore[return-value]
 
     @remembered

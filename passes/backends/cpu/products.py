@@ -44,7 +44,8 @@ class CpuProducts(Generator[Problem, CpuTarget]):
         return choose_cpu_schedule(problem, self.target, self.options.winograd)
 
     def generalized(self, problem: Problem, schedule: CpuSchedule) -> CpuSchedule:
-        nest = nest_of(problem).with_winograd(schedule.winograd)
+        schedule = replace(schedule, paired=schedule.nest_for(problem).paired)
+        nest = schedule.nest_for(problem)
         block = {axis: n for axis, n in schedule.block.items() if axis in nest.extents}
         block |= {axis: 1 for axis in nest.blocked_axes if axis not in block}
         plan = plan_for(nest, replace(schedule, block=block), self.target)
@@ -118,7 +119,7 @@ def _launch(
     schedule: CpuSchedule,
     operands: Sequence[ir.Value | Part],
 ) -> list[ir.Value]:
-    nest = nest_of(problem).with_winograd(schedule.winograd)
+    nest = schedule.nest_for(problem)
     plan = plan_for(nest, schedule, target)
     values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
     plain_values, plain_specs = values[:2], specs[:2]

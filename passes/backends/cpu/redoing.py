@@ -3,9 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from iree.compiler.dialects import arith
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.copying import is_finite
@@ -13,7 +10,7 @@ from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.staging import Block
 from stridewise.passes.backends.cpu.view import View
 from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Condition, Index, spread
+from stridewise.passes.ir.index import Index, spread
 from stridewise.passes.ops.products.addressing import addressing, loop_extents
 from stridewise.passes.ops.products.nest import Nest
 from stridewise.passes.ops.products.problem import Phase
@@ -36,10 +33,10 @@ class Redo:
     ) -> None:
         """Each such element is summed again, plainly. A finite one has met no such input."""
         b = self.b
-        with b.when(_negated(is_finite(b, staged, extents))):
+        with b.when(b.negated(is_finite(b, staged, extents))):
             for at in b.loops(extents):
                 value = b.load(staged.buffer, offset := staged.at(at).offset)
-                with b.when(_negated(b.below(b.abs(value), b.constant(math.inf)))):
+                with b.when(b.negated(b.below(b.abs(value), b.constant(math.inf)))):
                     b.store(self._sum({a: corner[a] + at[a] for a in at}), staged.buffer, offset)
 
     def _sum(self, position: Mapping[str, Index]) -> Value:
@@ -92,7 +89,3 @@ class Redo:
     @property
     def _phases(self) -> dict[str, Phase]:
         return {axis: phases[0] for axis, phases in self.plain.phases.items()}
-
-
-def _negated(flag: Any) -> Condition:
-    return arith.xori(flag, arith.constant(flag.type, 1))

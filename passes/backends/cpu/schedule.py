@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from stridewise.passes.ops.products.nest import listed
+from stridewise.passes.ops.products.nest import Nest, listed, nest_of
+from stridewise.passes.ops.products.problem import Problem
 
 # direct: used where it lies. staged: each block is copied to the thread's scratch, padded,
 # reordered and widened to f32. packed: all blocks are staged beforehand, by a kernel of their own.
@@ -38,6 +39,11 @@ class CpuSchedule:
     # A weight gradient may take its batch in equal slices, one after another, so that what it
     # packs stays in the cache. The other fields then describe one slice, which has no splits.
     slices: int = 1
+    # Whether bf16 is multiplied in pairs. Sizes along the pairs' axis then count pairs.
+    paired: bool = False
+
+    def nest_for(self, problem: Problem) -> Nest:
+        return nest_of(problem).with_winograd(self.winograd).with_pairs(self.paired)
 
     def __str__(self) -> str:
         return (
@@ -46,4 +52,5 @@ class CpuSchedule:
             f"unroll({listed(self.unroll)}) block({listed(self.block)}) "
             f"{'/'.join(self.placements)} splits({self.splits}) workgroups({self.workgroups})"
             f"{' prefetch' * self.prefetch}{f' slices({self.slices})' * (self.slices > 1)}"
+            f"{' paired' * self.paired}"
         )

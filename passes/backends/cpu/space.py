@@ -17,7 +17,6 @@ from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule, Placement
 from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.backends.cpu.tiles import Tiling
-from stridewise.passes.ops.products.nest import nest_of
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
 from stridewise.passes.targets import CpuTarget
 
@@ -37,7 +36,7 @@ def cpu_starts(problem: Problem, target: CpuTarget, winograd: bool) -> list[CpuS
     ranked: list[tuple[float, CpuSchedule]] = []
     for each in sorted(found, key=lambda each: each.cycles):
         ours = each.schedule
-        family = [s for _, s in ranked if (s.winograd, s.lane) == (ours.winograd, ours.lane)]
+        family = [s for _, s in ranked if _family(s) == _family(ours)]
         if each.cycles < _HOPELESS * best.cycles and ours not in family:
             alike = sum(other.placements == ours.placements for other in family)
             ranked.append((each.cycles * _SAME_KIND**alike * _SAME_FAMILY ** len(family), ours))
@@ -47,6 +46,10 @@ def cpu_starts(problem: Problem, target: CpuTarget, winograd: bool) -> list[CpuS
         *itertools.islice(_sliced(problem, target, winograd), 2),
         *schedules[3:],
     ]
+
+
+def _family(schedule: CpuSchedule) -> tuple[int, bool, str]:
+    return schedule.winograd, schedule.paired, schedule.lane
 
 
 def _sliced(problem: Problem, target: CpuTarget, winograd: bool) -> Iterator[CpuSchedule]:
@@ -66,7 +69,7 @@ def cpu_neighbours(problem: Problem, target: CpuTarget, schedule: CpuSchedule) -
         part = batch_slice(problem, schedule.slices)
         nearby = cpu_neighbours(part, target, replace(schedule, slices=1))
         return [replace(each, slices=schedule.slices) for each in nearby if each.splits == 1]
-    nest = nest_of(problem).with_winograd(schedule.winograd)
+    nest = schedule.nest_for(problem)
     tiling = Tiling(nest, target, schedule.lane, schedule.tile, schedule.unroll)
     packed = tuple(placement == "packed" for placement in schedule.placements[:2])
 
@@ -114,6 +117,6 @@ def _other_tiles(
     problem: Problem, tiling: Tiling, schedule: CpuSchedule
 ) -> Iterator[tuple[Tiling, dict[str, int]]]:
     for _, other in promising_tilings(problem, tiling.target, bool(schedule.winograd), each=8):
-        alike = (other.nest.winograd, other.lane) == (schedule.winograd, schedule.lane)
+        alike = (other.nest.winograd, other.nest.paired, other.lane) == _family(schedule)
         if alike and (other.tile, other.unroll) != (schedule.tile, schedule.unroll):
             yield other, nearest_block(other, schedule.block)

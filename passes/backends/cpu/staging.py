@@ -1,9 +1,9 @@
 """Moves one block of a tensor between its own memory and scratch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from stridewise.passes.backends.cpu.builder import CpuBuilder
+from stridewise.passes.backends.cpu.builder import CpuBuilder, Pairs
 from stridewise.passes.backends.cpu.copying import copy, fill_zeros
 from stridewise.passes.backends.cpu.plan import Layout, Plan
 from stridewise.passes.backends.cpu.view import Edge, Epilogue, View
@@ -128,9 +128,11 @@ class Stager:
 
 
 def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
-    return View(buffer, 0, tensor.strides).at(block.corner(tensor))
+    elements = Pairs(buffer.memref, "float32", apart=tensor.apart) if tensor.apart else buffer
+    return View(elements, 0, tensor.strides).at(block.corner(tensor))
 
 
 def in_place_with_edges(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:
-    edges = [Edge(0, {axis: 1}, tensor.axes[axis].size) for axis in plan.overhanging(tensor)]
-    return View(buffer, 0, tensor.strides, edges=edges).at(block.corner(tensor))
+    corner = block.corner(tensor)
+    edges = [Edge(corner[a], {a: 1}, tensor.axes[a].size) for a in plan.overhanging(tensor)]
+    return replace(in_place(tensor, buffer, block), edges=edges)

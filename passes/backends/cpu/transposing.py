@@ -18,7 +18,7 @@ _SIDE = 64
 class CpuTransposes(TransposeGenerator[CpuTarget]):
     def loops(self, problem: Transposing) -> Loops:
         tiles, (rows, columns) = math.prod(problem.tiles(_SIDE)), problem.sides
-        workgroups, pitches = smallest(tiles, 8 * self.target.cores), problem.pitches
+        workgroups, pitches = smallest(tiles, self.target.most_workgroups), problem.pitches
 
         def emit(b: CpuBuilder, source: Buffer, result: Buffer) -> None:
             for number in b.loop(*share_of(b.workgroup, workgroups, tiles)):

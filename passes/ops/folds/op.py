@@ -181,3 +181,8 @@ class Folding(Operands):
             )
             for (old, _), new in zip(wanted, made):
                 old.replace_all_uses_with(torch_ir.view(new, torch_ir.shape_of(old)))
+
+
+def wide(term: Term) -> Term:
+    """Integers are reduced in at least 32 bits."""
+    return term.widened() if term.is_float or term.dtype == "int64" else term.to("int32")

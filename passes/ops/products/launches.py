@@ -35,6 +35,7 @@ def conv_dispatch(
 ) -> Dispatch:
     written = partial_sums(problem, schedule.splits) if schedule.splits != 1 else problem.result
     fixed = not symbols_in(problem)
+    winograd, paired = (getattr(schedule, name, 0) for name in ("winograd", "paired"))
     return Dispatch(
         problem.label,
         "compute",
@@ -42,7 +43,8 @@ def conv_dispatch(
         flops=problem.flops,
         bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
         operands=(*operands, written),
-        least_flops=least_flops(problem, getattr(schedule, "winograd", 0)) if fixed else None,
+        # A roof counts the instructions of f32, and one of those multiplies a pair.
+        least_flops=least_flops(problem, winograd) // (1 + paired) if fixed else None,
         least_bytes=least_bytes(problem) if fixed else None,
     )
 

@@ -22,8 +22,8 @@ from stridewise.passes.ops.products.problem import (
     Window,
     phases_of,
 )
-from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.sizes import at_most, typical, with_sizes
+from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
+from stridewise.sizes import at_most, is_fixed, typical, with_sizes
 
 WINOGRAD_TAPS = 3
 
@@ -60,6 +60,8 @@ class Tensor:
 
     kind: str
     axes: Mapping[str, Access]
+    # If its elements are pairs, the distance between their halves. At 1, strides count pairs.
+    apart: int = 0
 
     @cached_property
     def memory_order(self) -> list[str]:
@@ -150,6 +152,36 @@ class Nest:
             and axis not in self.causal_axes
         ]
         return tuple(fitting[-2:]) if dense else ()
+
+    @property
+    def paired(self) -> bool:
+        return self.windowed.apart != 0
+
+    def itemsize(self, tensor: Tensor) -> int:
+        return ELEMENT_BYTES[self.dtype] * (2 if tensor.apart else 1)
+
+    @cached_property
+    def pair_axis(self) -> str | None:
+        """One that is summed over, and along which both operands have whole pairs."""
+        for axis in (*reversed([*self.phases]), "n") if self.computes_filter else "c":
+            extent = self.extents[axis]
+            walks = (replace(operand.axes[axis], stride=0) for operand in self.operands)
+            if is_fixed(extent) and extent % 2 == 0 and set(walks) == {Access(extent, 0)}:
+                return axis
+        return None
+
+    def with_pairs(self, paired: bool = True) -> Nest:
+        """The operands' elements are two neighbours along `pair_axis`, in one word."""
+        if not (paired and (axis := self.pair_axis)):
+            return self
+        extent, changed = self.extents[axis] // 2, {}
+        for tensor in self.operands:
+            apart = tensor.axes[axis].stride
+            unit = 2 if apart == 1 else 1
+            axes = {a: replace(at, stride=at.stride // unit) for a, at in tensor.axes.items()}
+            axes[axis] = Access(extent, 2 * apart // unit)
+            changed[tensor.kind] = Tensor(tensor.kind, axes, apart)
+        return replace(self, extents={**self.extents, axis: extent}, **changed)  # type: ignore[arg-type]
 
     def with_winograd(self, outputs: int) -> Nest:
         """A dilated axis holds `spacing` interleaved tiles at each position."""

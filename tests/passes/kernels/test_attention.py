@@ -81,6 +81,26 @@ def test_a_query_that_sees_no_key_gets_what_torch_gives_it():
     assert checked(both, query, key, value, mask) == ["attention"] * 2
 
 
+def test_a_causal_mask_and_shared_heads_take_no_memory():
+    def causal(query, key, value):
+        lengths = (query, key[:, :, :100], value[:, :, :100]), (query[:, :, :70], key, value)
+        return [
+            F.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True)
+            for each in ((query, key, value), *lengths)
+        ]
+
+    query, key, value = operands(2, 4, queries=230, keys=230, values=10)
+    names = checked(causal, query, key[:, :2].clone(), value[:, :2].clone())
+    assert names.count("attention") == 3 and set(names) == {"attention", "copy"}
+
+
+def test_blocks_that_a_mask_hides_are_skipped_unless_they_hold_a_nan():
+    query, key, value = operands(4, queries=200, keys=200)
+    query[1, 3, 0], key[2, 190, 1], value[3, 180, 2] = torch.nan, torch.inf, torch.nan
+    mask = torch.full((200, 200), -torch.inf).triu(1)
+    assert checked(lambda *args: [written_out(*args)], query, key, value, mask) == ["attention"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types(dtype):
     def both(*tensors):
