@@ -17,7 +17,7 @@ _BASELINE_THREADS_EACH = 32
 # A tile's source stays in the cache while its tables are gathered from it.
 _TILE_BYTES = 2**16
 # Less than this is done before a second thread has joined in.
-_WORKGROUP_BYTES = 2**16
+_WORKGROUP_BYTES = 2**18
 # Results beyond this would only push each other out of the caches.
 _STREAMED_BYTES = 2**24
 

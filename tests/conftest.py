@@ -58,7 +58,7 @@ def vulkan_closes(request):
     if request.node.get_closest_marker("vulkan"):
         from stridewise.runtime_bench.runtime import reorder_calls
 
-        reorder_calls._session.cache_clear()
+        reorder_calls._prepared.cache_clear()
         if torch_compiler := sys.modules.get("torch._dynamo"):
             torch_compiler.reset()
         gc.collect()

@@ -9,6 +9,7 @@ from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 _ALIGNMENT_BYTES = 64
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def require_dense(label: str, value: Any) -> torch.Tensor:
@@ -25,6 +26,18 @@ def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
     address = tensor.data_ptr()
     aligned = address % _ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
     return aligned and tensor.device == device and not tensor.is_neg()
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor that is at hand for the CPU, with nothing unusual about it."""
+    return (
+        type(value) in _PLAIN_TYPES
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_neg())
+        and (address := value.data_ptr()) > 0
+        and address % _ALIGNMENT_BYTES == 0
+    )
 
 
 class Parameter:
@@ -59,6 +72,15 @@ class Parameter:
     def fits(self, tensor: torch.Tensor, device: torch.device) -> bool:
         """Whether the kernel can use this tensor's memory as it is."""
         return self.has_layout(tensor) and is_at_hand(tensor, device)
+
+    def is_ready(self, value: Any) -> bool:
+        """A quick test for the usual argument on a CPU. Others may fit too."""
+        return (
+            is_plain(value)
+            and value.dtype is self.dtype
+            and value.shape == self.shape
+            and value.stride() == self.strides
+        )
 
     def has_layout(self, tensor: torch.Tensor) -> bool:
         strides = tensor.stride()

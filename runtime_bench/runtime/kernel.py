@@ -26,7 +26,7 @@ from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.staged import StagedSession
-from stridewise.runtime_bench.runtime.arguments import overlap
+from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
 from stridewise.runtime_bench.runtime.sizing import Fitted, Sizer
 
 _opening = released_by_fork(threading.Lock())
@@ -50,6 +50,8 @@ class Kernel:
         self._input_tree, self._output_tree = (
             Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
         )
+        on_cpu = artifact.manifest.target.backend == "cpu"
+        self._takes_plain_tensors = on_cpu and not (self.sizer or self._input_tree)
 
     @property
     def name(self) -> str:
@@ -89,14 +91,27 @@ class Kernel:
         return Kernel(replace(self.artifact, manifest=manifest), self._uri, self.model)
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        given, fitted = self._flatten(args, kwargs)
-        if out is not None:
-            self.run(given, self._destinations(out, fitted), fitted)
-            return out
-        outputs = self.run(given, None, fitted)
+        if out is None and not kwargs and self._are_ready(args):
+            session, fitted = self.session, self._fitted
+            outputs = [parameter.empty(session.torch_device) for parameter in fitted.outputs]
+            self._call(session, args, outputs, fitted)
+        else:
+            given, fitted = self._flatten(args, kwargs)
+            if out is not None:
+                self.run(given, self._destinations(out, fitted), fitted)
+                return out
+            outputs = self.run(given, None, fitted)
         if self._output_tree:
             return self._output_tree.nest(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _are_ready(self, args: tuple[Any, ...]) -> bool:
+        wanted = self._fitted.inputs
+        return (
+            self._takes_plain_tensors
+            and len(args) == len(wanted)
+            and all(map(Parameter.is_ready, wanted, args))
+        )
 
     def run(
         self,

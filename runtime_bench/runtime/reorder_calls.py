@@ -59,9 +59,12 @@ class Call(NamedTuple):
             return values.new_zeros(shape.results)
         if shape.results > shape.values:
             self._require_room()
-        index_type = torch.promote_types(offsets[0].dtype, offsets[1].dtype) if offsets else None
-        kind = Reordering(values.itemsize, index_type.itemsize if index_type else None, optimized)
-        session = _session(kind, device or uri_of(values.device))
+        kind, index_type, session, faults = _prepared(
+            device or ("cpu" if values.is_cpu else uri_of(values.device)),
+            optimized,
+            values.itemsize,
+            *(tensor.dtype for tensor in offsets),
+        )
         place = session.torch_device
         inputs = [
             _placed(values, values.dtype, place),
@@ -71,13 +74,13 @@ class Call(NamedTuple):
             before, after = (_placed(tensor, index_type, place) for tensor in offsets)
             inputs = [before, inputs[0], after, inputs[1]]
         results = torch.empty(shape.results, dtype=values.dtype, device=place)
-        faults = torch.empty(1, dtype=torch.int32, device=place)
         sizes = sizes_for(kind, shape, session.manifest.target)
         with session.lock:
             session.require_open()
             session.sizes = sizes
             session.run(inputs, (results, faults))
-        if faults.item():
+            faulty = faults.item()
+        if faulty:
             self._raise_any_fault()
             raise DeviceError("the offsets changed while they were being read")
         return results if place == values.device else results.to(values.device)
@@ -108,10 +111,22 @@ def _placed(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> t
     return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor.detach())
 
 
+class _Prepared(NamedTuple):
+    kind: Reordering
+    index_type: torch.dtype | None
+    session: Session
+    # Calls take turns with it, under the session's lock.
+    faults: torch.Tensor
+
+
 @functools.cache
-def _session(kind: Reordering, device: str) -> Session:
-    target = find_target(None, device)
+def _prepared(device: str, optimized: bool, value_bytes: int, *offsets: torch.dtype) -> _Prepared:
     from stridewise.passes.compiler.reorders import compile_reordering
 
+    index_type = torch.promote_types(*offsets) if offsets else None
+    kind = Reordering(value_bytes, index_type.itemsize if index_type else None, optimized)
+    target = find_target(None, device)
     with _opening:
-        return device_for(target, device).open(compile_reordering(kind, target))
+        session = device_for(target, device).open(compile_reordering(kind, target))
+    faults = torch.empty(1, dtype=torch.int32, device=session.torch_device)
+    return _Prepared(kind, index_type, session, faults)

@@ -9,35 +9,21 @@ from typing import NamedTuple
 
 from stridewise.passes.backends.cpu.memo import remembered
 from stridewise.passes.backends.cpu.plan import Plan
+from stridewise.passes.backends.cpu.rates import rates_of
 from stridewise.passes.backends.cpu.schedule import IN_PLACE, CpuSchedule, Placement
 from stridewise.passes.backends.cpu.tiles import Tiling, loop_extents
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ops.products.nest import Tensor, tap_axis
+from stridewise.passes.targets import MANY_CORES
 
 _LINE_BYTES = 64
 _L1_BYTES = 24 * 1024
-USABLE_L2 = 0.7
 # The part of the last cache level that a thread can count on.
 LAST_LEVEL_BYTES = 6 * 2**20
-# Cycles for a byte from beyond L2, and from L2.
-_FAR_BYTE, _NEAR_BYTE = 0.09, 0.006
-# How much more a byte from L2 costs when each step lands on another line, and what a far one
-# gains when a block is crossed in narrow strips.
-_SCATTERED, _SLIVER_BYTE = 2.5, 0.03
-# What it costs to start on a new stretch of memory, in far bytes.
-_READ_START_BYTES, _WRITE_START_BYTES = 96, 400
-# For a packed byte: to read it in order, to pass it between cores, and to go to main memory, where
-# a model's weights are too.
-_STREAMED_BYTE, _SHARED_BYTE, _MEMORY_BYTE = 0.035, 0.25, 0.15
-# The share of a far read that the multiplies do not hide, when they do the reading.
-_EXPOSED = 0.6
-# Cycles for a vector.
-_COPY, _MASKED_STORE = 1.5, 8.0
-_TRANSFORM = {"windowed": 2.3, "plain": 1.7, "filter": 1.8}
-# The share of the multiplies' time that testing for the padding takes, for each axis.
-_EDGE_TESTS = 0.1
-# Cycles for a row of a copy, a block, and a launch on the team.
-_ROW, _BLOCK, _LAUNCH = 5, 150, 6000
+# Cycles that are worth a second thread, and the most that staging again may add to the multiplies.
+_WORTH_THREADS, _RESTAGING = 12_000, 0.015
+# A kernel with this many cycles for each of many cores gives up this share of speed to fill them.
+_WORTH_A_CORE, _FOR_MANY_CORES = 40_000, 0.06
 # Memory beyond the operands, as a multiple of them, for problems that are large enough to care.
 _SCRATCH_LIMIT, _SMALL_SCRATCH_BYTES = 3.5, 2**18
 
@@ -73,9 +59,10 @@ class CostModel:
     def __init__(self, tiling: Tiling, block: Mapping[str, int], frozen_filter: bool) -> None:
         self.tiling, self.nest, self.target = tiling, tiling.nest, tiling.target
         self.plan = Plan(self.nest, tiling.lane, self.target.lanes, tiling.tile[tiling.lane], block)
+        self.rates = rates_of(self.target)
         self.frozen = self.nest.filter if frozen_filter else None
         self.multiplying = tiling.cycles(block)
-        self.threads = self.target.cores if self.multiplying > 2 * _LAUNCH else 1
+        self.threads = self.target.cores if self.multiplying > _WORTH_THREADS else 1
         blocks, self.splits = self.plan.result_blocks, 1
         if self.nest.computes_filter and blocks < 4 * self.threads:
             self.splits = min(self.plan.chunks, self.threads // math.gcd(blocks, self.threads))
@@ -87,22 +74,48 @@ class CostModel:
 
     def estimate(self, packed: tuple[bool, ...]) -> Estimate:
         """`packed` says which operands are. The other tensors get their cheaper placement."""
+        tensors = (*self.nest.operands, self.nest.result)
+        found = self._total(list(map(self._cheapest_placement, tensors, (*packed, False))))
+        wanted = min(MANY_CORES, self.multiplying / _WORTH_A_CORE)
+        idle = max(0, 1 - self.items / wanted)
+        return found._replace(cycles=found.cycles * (1 + _FOR_MANY_CORES * idle))
+
+    def cycles_with(self, placements: Sequence[Placement]) -> float:
+        costs = [
+            next(c for c in self._placements(tensor, wanted == "packed") if c.placement == wanted)
+            for tensor, wanted in zip((*self.nest.operands, self.nest.result), placements)
+        ]
+        return self._total(costs).cycles
+
+    def _total(self, costs: Sequence[_Cost]) -> Estimate:
         nest, plan = self.nest, self.plan
         tensors = (*nest.operands, nest.result)
-        costs = list(map(self._cheapest_placement, tensors, (*packed, False)))
         streaming, lanes_outer = self._best_walk(*(cost.placement == IN_PLACE for cost in costs))
         cycles = self.multiplying + streaming + sum(cost.cycles for cost in costs)
-        cycles += _BLOCK * plan.result_blocks * plan.chunks
+        cycles += self.rates.block * plan.result_blocks * plan.chunks
         cached = sum(cost.cache_bytes for cost in costs)
-        cycles *= 1 + 0.35 * max(0, cached / (USABLE_L2 * self.target.l2_bytes) - 1)
+        cycles *= 1 + self.rates.overflow * max(
+            0, cached / (self.rates.usable_l2 * self.target.l2_bytes) - 1
+        )
         extra = sum(cost.arena_bytes for cost in costs)
         if self.splits > 1:
             extra += (parts := self.splits * 4 * nest.result.size)
-            cycles += 2 * _FAR_BYTE * parts + _LAUNCH * self.threads
+            cycles += 2 * self.rates.far_byte * parts + self.rates.launch * self.threads
         extra += self.threads * sum(c.cache_bytes for c in costs if c.placement == "staged")
         allowed = _SCRATCH_LIMIT * sum(nest.itemsize(tensor) * tensor.size for tensor in tensors)
         cycles *= max(1, extra / max(allowed, _SMALL_SCRATCH_BYTES)) ** 2
-        return Estimate(cycles * self._busiest_share, self, costs, lanes_outer)
+        waiting = self.rates.straggling / self._workgroups_for(costs) * (self.threads > 1)
+        return Estimate(cycles * (self._busiest_share + waiting), self, costs, lanes_outer)
+
+    def _workgroups_for(self, costs: Sequence[_Cost]) -> int:
+        """Each stages a shared block anew. Where that is cheap, there can be many."""
+        again = self.rates.block + sum(
+            cost.cycles / self.workgroups
+            for operand, cost in zip(self.nest.operands, costs)
+            if cost.placement == "staged" and self.plan.reuse(operand) > 1
+        )
+        affordable = int(_RESTAGING * self.multiplying / again) // self.threads * self.threads
+        return max(self.workgroups, min(self.items, self.target.most_workgroups, affordable))
 
     def schedule(self, costs: Sequence[_Cost], lanes_outer: bool) -> CpuSchedule:
         tensors = (*self.nest.operands, self.nest.result)
@@ -115,7 +128,7 @@ class CostModel:
             placements=tuple(cost.placement for cost in costs),
             lanes_outer=lanes_outer,
             splits=self.splits,
-            workgroups=self.workgroups,
+            workgroups=self._workgroups_for(costs),
             prefetch=any(map(self._worth_prefetching, tensors, costs)),
             paired=self.nest.paired,
         )
@@ -151,19 +164,27 @@ class CostModel:
         distinct = math.prod(nest.extents[a] / plan.size(a) for a in plan.counts_of(tensor))
         visits = distinct * self._repeats(tensor)
         run = self._run_bytes(tensor, spans)
-        wasted = _WRITE_START_BYTES if tensor is nest.result else _READ_START_BYTES
-        fetch = _FAR_BYTE * touched * (1 + wasted / run)
+        wasted = (
+            self.rates.write_start_bytes if tensor is nest.result else self.rates.read_start_bytes
+        )
+        fetch = self.rates.far_byte * touched * (1 + wasted / run)
         held = 4 * plan.layout(tensor).elements
         moving = self._moving(tensor, spans, run)
         if packed:
             reads = distinct if self._stays_cached(held * distinct) else visits
-            cycles = _STREAMED_BYTE * held * reads
+            cycles = self.rates.streamed_byte * held * reads
             if tensor is self.frozen:
-                yield _Cost("packed", cycles + _MEMORY_BYTE * held * distinct, held)
+                yield _Cost("packed", cycles + self.rates.memory_byte * held * distinct, held)
             else:
                 if self._outgrows_caches(held * distinct):
-                    cycles += _MEMORY_BYTE * held * (distinct + self._far_reads(tensor, distinct))
-                cycles += (moving + fetch + _SHARED_BYTE * held) * distinct + _LAUNCH * self.threads
+                    cycles += (
+                        self.rates.memory_byte
+                        * held
+                        * (distinct + self._far_reads(tensor, distinct))
+                    )
+                cycles += (
+                    moving + fetch + self.rates.shared_byte * held
+                ) * distinct + self.rates.launch * self.threads
                 yield _Cost("packed", cycles, held, int(held * distinct))
             return
         fetches = distinct if self._stays_cached(touched * distinct) else visits
@@ -171,7 +192,7 @@ class CostModel:
         yield _Cost("staged", moving * visits + fetch * fetches, held + touched // 2 + transit)
         if plan.allows_in_place(tensor) and (awkward := self._in_place(tensor)) is not None:
             lines = touched * round_up(run, _LINE_BYTES) // run
-            yield _Cost(IN_PLACE, awkward + _EXPOSED * fetch * fetches, lines)
+            yield _Cost(IN_PLACE, awkward + self.rates.exposed * fetch * fetches, lines)
 
     def _outgrows_caches(self, nbytes: float) -> bool:
         return nbytes > LAST_LEVEL_BYTES * self.threads
@@ -223,15 +244,20 @@ class CostModel:
         vectors = elements / row * ceil_div(row, lanes)
         if inner != own and row > 1:
             run = run_bytes // self.nest.itemsize(tensor)
-            cycles = vectors * (_COPY + 0.75 * math.log2(lanes)) * round_up(run, lanes) / run
+            cycles = (
+                vectors
+                * (self.rates.copy + self.rates.shuffle * math.log2(lanes))
+                * round_up(run, lanes)
+                / run
+            )
         elif tensor.axes[inner].stride > 1:
             cycles = vectors * lanes
         else:
-            cycles = vectors * _COPY + _ROW * elements / row
+            cycles = vectors * self.rates.copy + self.rates.row * elements / row
         if row % lanes:
-            cycles += _MASKED_STORE * elements / row
+            cycles += self.rates.masked_store * elements / row
         if self.nest.winograd:
-            weight = _TRANSFORM[tensor.kind] * (self.nest.winograd + 2) / 6
+            weight = getattr(self.rates, f"{tensor.kind}_transform") * (self.nest.winograd + 2) / 6
             cycles += weight * plan.layout(tensor).elements / lanes
         return cycles
 
@@ -244,7 +270,7 @@ class CostModel:
         ragged = bool(lane and nest.extents[tiling.lane] % lanes)
         if tensor is nest.result:
             rows = tensor.size / nest.extents[tiling.lane] * self.plan.chunks
-            return _MASKED_STORE * rows * ragged
+            return self.rates.masked_store * rows * ragged
         ready = nest.dtype == "float32" or tensor.apart == 1
         share = 0.1 * ragged + (0 if ready else 0.15 if lane else 0.8) * (1 + nest.paired)
         if overhanging := self.plan.overhanging(tensor):
@@ -252,22 +278,24 @@ class CostModel:
             if len(tiling.tile) > 1 and tiling.sums + held >= self.target.registers:
                 return None
             spread = {*tiling.tile, *tiling.unroll}
-            share += _EDGE_TESTS * (1 + sum(bool({a, tap_axis(a)} & spread) for a in overhanging))
+            share += self.rates.edge_tests * (
+                1 + sum(bool({a, tap_axis(a)} & spread) for a in overhanging)
+            )
         _, reduction = loop_extents(nest)
         walked = next(
             (a for a in reversed([*reduction]) if reduction[a] > 1 and a in tensor.axes), None
         )
         step_bytes = tensor.axes[walked].stride * self.nest.itemsize(tensor) if walked else 0
         # Long steps outrun the prefetcher and the TLB, and round ones crowd a few cache sets.
-        share += 0.25 * (step_bytes >= 2048) + 0.15 * (step_bytes >= 512 and step_bytes % 512 == 0)
-        share += 0.04 * (step_bytes > _LINE_BYTES)
+        awkward = 0.25 * (step_bytes >= 2048) + 0.15 * (step_bytes >= 512 and step_bytes % 512 == 0)
+        awkward += 0.04 * (step_bytes > _LINE_BYTES)
         for axis, size in tiling.tile.items():
             if axis != tiling.lane and axis in tensor.axes:
                 apart = (
                     tensor.axes[axis].stride * tensor.axes[axis].step * self.nest.itemsize(tensor)
                 )
-                share += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
-        return share * self.multiplying
+                awkward += 0.2 * (size * math.gcd(apart, 4096) / 4096 > 6)
+        return (share + self.rates.awkward_strides * awkward) * self.multiplying
 
     def _crossing(self, tensor: Tensor, lanes_outer: bool) -> float:
         """Cycles lost when tiles take a sliver of several rows, which no prefetcher foresees."""
@@ -277,7 +305,7 @@ class CostModel:
         slivers = (
             (len(self.tiling.tile) > 1) * _LINE_BYTES / (plan.width * self.nest.itemsize(tensor))
         )
-        return _SLIVER_BYTE * touched * (lanes_outer + slivers)
+        return self.rates.sliver_byte * touched * (lanes_outer + slivers)
 
     @remembered
     def _best_walk(self, *unmoved: bool) -> tuple[float, bool]:
@@ -316,6 +344,6 @@ class CostModel:
                 nbytes = max(round_up(nbytes, _LINE_BYTES), _LINE_BYTES * math.prod(apart))
             stays = has_lanes == lanes_outer and nbytes * depth / tiling.steps_at_once <= _L1_BYTES
             uses = (down if has_lanes else across) if stays else 1
-            streamed += nbytes * (_SCATTERED if scattered else 1) / max(uses, 1)
+            streamed += nbytes * (self.rates.scattered if scattered else 1) / max(uses, 1)
         fmas = tiling.sums * tiling.steps_at_once
-        return _NEAR_BYTE * streamed / (fmas / 2) * self.multiplying + ragged
+        return self.rates.near_byte * streamed / (fmas / 2) * self.multiplying + ragged

@@ -7,8 +7,8 @@ transform of the filter, and leaves one thread with most of the work.
 import math
 from dataclasses import replace
 
-from stridewise.passes.backends.cpu.costs import USABLE_L2
 from stridewise.passes.backends.cpu.plan import Plan, parts_of
+from stridewise.passes.backends.cpu.rates import rates_of
 from stridewise.passes.backends.cpu.schedule import CpuSchedule
 from stridewise.passes.ir.index import round_up
 from stridewise.passes.ops.products.nest import Nest
@@ -53,7 +53,7 @@ def _room_for_tiles(plan: Plan, schedule: CpuSchedule, target: CpuTarget) -> int
     nest, planned = plan.nest, math.prod(plan.tile_counts.values())
     if plan.reuse(nest.filter) != 1:
         return max(planned, 2 * schedule.tile.get("u", 1))
-    free = USABLE_L2 * target.l2_bytes // 4 - plan.layout(nest.filter).elements
+    free = rates_of(target).usable_l2 * target.l2_bytes // 4 - plan.layout(nest.filter).elements
     each = nest.points * plan.size("g") * (plan.size("c") + plan.size("k"))
     return max(planned, min(int(free // each), _ENOUGH_TILES))
 

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from stridewise.passes.backends.cpu.memo import remembered
+from stridewise.passes.backends.cpu.rates import Rates, rates_of
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
 from stridewise.passes.targets import CpuTarget
 
 # What recent x86 and Arm cores have in common, per cycle.
-_FMAS, _LOADS, _INSTRUCTIONS = 2, 2, 4
+_FMAS, _INSTRUCTIONS = 2, 4
 _FMA_LATENCY = 4
-# Cycles to enter and leave a tile, and for each of its sums.
-_TILE_OVERHEAD, _SUM_OVERHEAD = 14, 1.2
 _MOST_UNROLLED_FMAS = 200
 _LINE_FLOATS = 16
 
@@ -33,6 +32,10 @@ class Tiling:
     def vectors(self, sizes: Mapping[str, int]) -> int:
         lane, lanes = self.lane, self.target.lanes
         return math.prod(ceil_div(n, lanes) if axis == lane else n for axis, n in sizes.items())
+
+    @cached_property
+    def _rates(self) -> Rates:
+        return rates_of(self.target)
 
     @cached_property
     def sums(self) -> int:
@@ -87,7 +90,7 @@ class Tiling:
         elif self.lane in self.nest.phases:
             # Shifted windows straddle cache lines.
             loads += windowed * self.target.lanes / 16
-        limits = (fmas / _FMAS, loads / _LOADS, (fmas + loads) / _INSTRUCTIONS)
+        limits = (fmas / _FMAS, loads * self._rates.load, (fmas + loads) / _INSTRUCTIONS)
         # No limit is reached while another is close.
         cycles = sum(limit**8 for limit in (*limits, _FMA_LATENCY * steps)) ** (1 / 8)
         return cycles / steps, sums
@@ -119,7 +122,7 @@ class Tiling:
         total = 0.0
         for piece in itertools.product(*pieces):
             cycles, sums = self._step(tuple(size for size, _ in piece))
-            each = cycles * steps + rows + visits * (_TILE_OVERHEAD + self._store_cycles * sums)
+            each = cycles * steps + rows + visits * (self._rates.tile + self._store_cycles * sums)
             total += each * math.prod(count for _, count in piece)
         return total * repeats * self._awkwardness
 
@@ -130,7 +133,7 @@ class Tiling:
         That decides the lanes where sums are short. Elsewhere it would only distort the blocks.
         """
         scattered = self.nest.result.axes[self.lane].step > 1 and self.nest.extents["c"] == 1
-        return _SUM_OVERHEAD * (self.target.lanes if scattered else 1)
+        return self._rates.sum * (self.target.lanes if scattered else 1)
 
     @cached_property
     def _awkwardness(self) -> float:
