@@ -57,7 +57,7 @@ def problems(target: CpuTarget) -> Iterator[Problem]:
     """Two thirds of the suite, and a third of some models' layers."""
     yield from (problem_of(each, target) for n, each in enumerate(suite()) if (n + n // 6) % 3)
     for name in MODELS:
-        yield from [*problems_in(export_module(*build(name), {})[0], target, Options())][::3]
+        yield from [*problems_in(export_module(*build(name), {}), target, Options())][::3]
 
 
 def candidates(target: CpuTarget, problem: Problem) -> list[tuple[CpuSchedule, Artifact]]:

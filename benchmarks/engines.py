@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Call = Callable[[], Any]
 
@@ -29,7 +30,9 @@ def inductor(model: nn.Module, args: Sequence[Tensor]) -> Call:
 
 
 def export_onnx(model: nn.Module, args: Sequence[Tensor], path: Path) -> None:
-    torch.onnx.export(model, tuple(args), path, verbose=False)
+    # Otherwise the exporter fails on a view of what Swin's attention returns.
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.onnx.export(model, tuple(args), path, verbose=False)
 
 
 def onnx_runtime(path: Path, args: Sequence[Tensor]) -> Call:

@@ -53,7 +53,35 @@ class Rates:
     straggling: float = 0.05
 
 
-FITTED: dict[str, Rates] = {}
+# Zen 4 takes two of its own cycles for two FMAs of 512 bits, so its caches are nearer. Few of the
+# timed schedules overflowed L2 by much, so `overflow` is kept above the fit's 0.024.
+FITTED = {
+    "znver4": Rates(
+        load=0.74,
+        tile=8.5,
+        sum=1.3,
+        far_byte=0.11,
+        near_byte=0.00096,
+        scattered=4.2,
+        sliver_byte=0.023,
+        read_start_bytes=17,
+        write_start_bytes=180,
+        streamed_byte=0.0043,
+        shared_byte=0.52,
+        exposed=0.56,
+        copy=1.4,
+        shuffle=0.17,
+        masked_store=5.5,
+        windowed_transform=2.4,
+        edge_tests=0.025,
+        awkward_strides=0.24,
+        row=3.1,
+        block=96,
+        usable_l2=0.56,
+        overflow=0.08,
+        straggling=0.11,
+    )
+}
 _DEFAULT = Rates()
 
 

@@ -5,8 +5,11 @@
 // 6 default fenv, 7 threads, 8 scratch, 9 scratch stride, 10 slots, 11 slot locks,
 // 12 trace, 13 trace capacity, 14 trace length
 !team = !llvm.struct<(ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, i64, i64, ptr, ptr, i64, i64)>
-// 0 environment, 1 dispatch, 2 kernel, 3 total workgroups, 4 batch, 5 next workgroup, 6 status
-!job = !llvm.struct<(ptr, ptr, ptr, i32, i32, i32, i32)>
+// 0 environment, 1 dispatch, 2 kernel, 3 total workgroups, 4 batch, 5 threads, 6 status,
+// 7 for each thread's share, the workgroups that are taken
+!job = !llvm.struct<(ptr, ptr, ptr, i32, i32, i32, i32, ptr)>
+// A cache line.
+!counter = !llvm.array<16 x i32>
 // 0 kernel number, 1 workgroups done, 2 workgroups in all, 3 start, 4 end
 !event = !llvm.struct<(i64, i64, i64, array<2 x i64>, array<2 x i64>)>
 // 4 to 6 are the workgroup counts.
@@ -65,26 +68,57 @@ llvm.func internal @stridewise_run(%job: !llvm.ptr, %index: i32, %slot: i32) {
   llvm.return
 }
 
-// Takes batches of workgroups until none are left.
+// The first workgroup in the share of %thread.
+llvm.func internal @stridewise_share(%thread: i32, %threads: i32, %total: i32) -> i32 {
+  %0 = llvm.zext %thread : i32 to i64
+  %1 = llvm.zext %threads : i32 to i64
+  %2 = llvm.zext %total : i32 to i64
+  %3 = llvm.mul %0, %2 : i64
+  %4 = llvm.udiv %3, %1 : i64
+  %first = llvm.trunc %4 : i64 to i32
+  llvm.return %first : i32
+}
+
+// Takes batches of workgroups until none are left: from its own share first, since the launch
+// before has left that part of the tensors in this core's cache, and then from the others'.
 llvm.func internal @stridewise_drain(%job: !llvm.ptr, %slot: i32) {
   %one = llvm.mlir.constant(1 : i32) : i32
   %total_at = llvm.getelementptr %job[0, 3] : (!llvm.ptr) -> !llvm.ptr, !job
   %total = llvm.load %total_at : !llvm.ptr -> i32
   %batch_at = llvm.getelementptr %job[0, 4] : (!llvm.ptr) -> !llvm.ptr, !job
   %batch = llvm.load %batch_at : !llvm.ptr -> i32
-  %next_at = llvm.getelementptr %job[0, 5] : (!llvm.ptr) -> !llvm.ptr, !job
-  llvm.br ^claim
+  %threads_at = llvm.getelementptr %job[0, 5] : (!llvm.ptr) -> !llvm.ptr, !job
+  %threads = llvm.load %threads_at : !llvm.ptr -> i32
+  %counters_at = llvm.getelementptr %job[0, 7] : (!llvm.ptr) -> !llvm.ptr, !job
+  %counters = llvm.load %counters_at : !llvm.ptr -> !llvm.ptr
+  llvm.br ^visit(%slot : i32)
+^visit(%owner: i32):
+  %neighbour = llvm.add %owner, %one : i32
+  %start = llvm.call @stridewise_share(%owner, %threads, %total) : (i32, i32, i32) -> i32
+  %stop = llvm.call @stridewise_share(%neighbour, %threads, %total) : (i32, i32, i32) -> i32
+  %count = llvm.sub %stop, %start : i32
+  %counter = llvm.getelementptr %counters[%owner] : (!llvm.ptr, i32) -> !llvm.ptr, !counter
+  llvm.br ^look
+^look:
+  %seen = llvm.load volatile %counter : !llvm.ptr -> i32
+  %some = llvm.icmp "ult" %seen, %count : i32
+  llvm.cond_br %some, ^claim, ^onward
 ^claim:
-  %first = llvm.atomicrmw add %next_at, %batch monotonic : !llvm.ptr, i32
+  %taken = llvm.atomicrmw add %counter, %batch monotonic : !llvm.ptr, i32
+  %first = llvm.add %start, %taken : i32
   %beyond = llvm.add %first, %batch : i32
-  %end = llvm.intr.umin(%beyond, %total) : (i32, i32) -> i32
-  %any = llvm.icmp "ult" %first, %total : i32
-  llvm.cond_br %any, ^run(%first : i32), ^done
+  %end = llvm.intr.umin(%beyond, %stop) : (i32, i32) -> i32
+  %any = llvm.icmp "ult" %taken, %count : i32
+  llvm.cond_br %any, ^run(%first : i32), ^onward
 ^run(%index: i32):
   llvm.call @stridewise_run(%job, %index, %slot) : (!llvm.ptr, i32, i32) -> ()
   %next = llvm.add %index, %one : i32
   %more = llvm.icmp "ult" %next, %end : i32
-  llvm.cond_br %more, ^run(%next : i32), ^claim
+  llvm.cond_br %more, ^run(%next : i32), ^look
+^onward:
+  %following = llvm.urem %neighbour, %threads : i32
+  %round = llvm.icmp "eq" %following, %slot : i32
+  llvm.cond_br %round, ^done, ^visit(%following : i32)
 ^done:
   llvm.return
 }
@@ -112,10 +146,24 @@ llvm.func internal @stridewise_fork(%job: !llvm.ptr, %total: i32, %threads: i32)
   %default = llvm.extractvalue %fields[6] : !team
   %0 = llvm.call %get(%saved) : !llvm.ptr, (!llvm.ptr) -> i32
   %1 = llvm.call %set(%default) : !llvm.ptr, (!llvm.ptr) -> i32
+  %counters = llvm.alloca %threads x !counter {alignment = 64 : i64} : (i32) -> !llvm.ptr
+  %counters_at = llvm.getelementptr %job[0, 7] : (!llvm.ptr) -> !llvm.ptr, !job
+  llvm.store %counters, %counters_at : !llvm.ptr, !llvm.ptr
+  %threads_at = llvm.getelementptr %job[0, 5] : (!llvm.ptr) -> !llvm.ptr, !job
+  llvm.store %threads, %threads_at : i32, !llvm.ptr
+  llvm.br ^clear(%zero : i32)
+^clear(%thread: i32):
+  %counter = llvm.getelementptr %counters[%thread] : (!llvm.ptr, i32) -> !llvm.ptr, !counter
+  llvm.store %zero, %counter : i32, !llvm.ptr
+  %next = llvm.add %thread, %one : i32
+  %more = llvm.icmp "ult" %next, %threads : i32
+  llvm.cond_br %more, ^clear(%next : i32), ^start
+^start:
   %useful = llvm.intr.umin(%total, %threads) : (i32, i32) -> i32
   %alone = llvm.icmp "eq" %useful, %one : i32
   llvm.cond_br %alone, ^alone, ^together
 ^alone:
+  llvm.store %one, %threads_at : i32, !llvm.ptr
   llvm.call @stridewise_drain(%job, %zero) : (!llvm.ptr, i32) -> ()
   llvm.br ^done
 ^together:
