@@ -146,6 +146,12 @@ class _Lowering:
             repeats = name in ("aten.expand", "aten.repeat", "aten.unfold")
             source = self._for(given[0], shape) if repeats else self._find(given[0])
             return moves.MOVES[name](op, source, shape, *given[1:])
+        if name == _PAD and not any(n != 0 for sides in torch_ir.pad_sides(op) for n in sides):
+            return self._find(given[0])
+        if name == _CAT:
+            parts = [self._as(each, dtype) for each in given[0]]
+            if rolled := moves.rolled(parts, shape, given[1]):
+                return rolled
         if name in _PUTS:
             base, part = self._own_copy(given[0]), self._as(given[1], dtype)
             place = _PUTS[name](op, Formula.of(base), part.shape, *given[2:])

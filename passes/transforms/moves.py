@@ -1,5 +1,6 @@
 """The ops that only pick or rearrange a tensor's elements, as changes to a formula's walks."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,10 @@ from stridewise.passes.artifact import Need
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import add_needs
-from stridewise.passes.ops.maps.op import Formula
+from stridewise.passes.ir.terms import Term, constant, index_type, where
+from stridewise.passes.ir.terms import walk as each_term
+from stridewise.passes.ir.torch_ir import shape_of
+from stridewise.passes.ops.maps.op import Formula, Read
 from stridewise.passes.ops.maps.problem import Walk
 from stridewise.sizes import example, is_fixed, largest
 
@@ -121,3 +125,41 @@ def _repeat(op: ir.Operation, x: Formula, shape: Sequence[int], counts: list[int
     x = x.expanded((1,) * (len(counts) - len(x.shape)) + x.shape)
     grid = [size for pair in zip(counts, x.shape) for size in pair]
     return x.moved(grid, lambda w: Walk(w.start, tuple(n for step in w.steps for n in (0, step))))
+
+
+def rolled(parts: Sequence[Formula], shape: tuple[int, ...], axis: int) -> Formula | None:
+    """Two stretches of one tensor, joined as by `roll`, differ only in where their walks start.
+
+    Along the last axis a vector could straddle them.
+    """
+    if len(parts) != 2 or axis % len(shape) == len(shape) - 1 or not is_fixed(*shape):
+        return None
+    first, second = parts
+    forms = [(part.term, [(r.tensor, r.walk.steps) for r in part.reads]) for part in parts]
+    starts = [read.walk.start for part in parts for read in part.reads]
+    sizes = [*first.shape, *second.shape, *(n for v in first.tensors for n in shape_of(v))]
+    if forms[0] != forms[1] or not is_fixed(*starts, *sizes) or 0 in sizes:
+        return None
+    if len(first.shape) != len(shape) or 1 in (first.shape[axis], second.shape[axis]):
+        return None
+    reads, count, new = list(first.reads), first.shape[axis], dict[Term, Term]()
+
+    def number_of(steps: Walk, dtype: str) -> Term:
+        reads.append(Read(None, steps))
+        return Term("position", dtype, [], len(reads) - 1)
+
+    along = Walk(0, tuple(int(a == axis % len(shape)) for a in range(len(shape))))
+    is_first = number_of(along, index_type(shape[axis])) < count
+    for t in each_term([first.term]):
+        new[t] = Term(t.op, t.dtype, map(new.__getitem__, t.args), t.number)
+        if t.op in ("operand", "position"):
+            (tensor, own), (_, other) = first.reads[t.number], second.reads[t.number]
+            dtype = t.dtype if tensor is None else index_type(2 * math.prod(shape_of(tensor)))
+            jump = other.start - own.start - count * own.steps[axis]
+            new[t] = number_of(own, dtype) + where(
+                is_first, constant(0, dtype), constant(jump, dtype)
+            )
+            if tensor is not None:
+                reads[t.number] = Read(tensor, Walk(0, (0,) * len(shape)))
+                new[t] = Term("fetch", t.dtype, [new[t]], t.number)
+    return Formula(shape, new[first.term], tuple(reads)).with_parts({})

@@ -64,7 +64,7 @@ def draw_signature(random, dtypes=("float32", "float32", "float16", "bfloat16"),
 def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
     """Any valid schedule, however slow."""
     nest = nest_of(problem)
-    nest = nest.with_winograd(winograd if nest.winograd_axes else 0)
+    nest = nest.with_winograd(min(winograd, max(nest.winograd_tiles, default=0)))
     lanes = lane_axes(nest)
     lane = lanes[lane % len(lanes)] if lane is not None else random.choice(lanes)
     tiling = random.choice(list(tilings(nest, target, lane)))

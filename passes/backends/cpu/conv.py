@@ -29,11 +29,12 @@ def emit_conv(
     plain: Nest,
     schedule: CpuSchedule,
     steps: Sequence[str],
+    start: int = 0,
 ) -> None:
     """Each workgroup takes a stretch of the result's blocks, and sums each over its chunks.
 
     `buffers` holds the two operands, the epilogue's tensors, those that are `also_unpacked`, and
-    the result once for each split. `plain` is the nest without Winograd.
+    the result once for each split, from `start` on. `plain` is the nest without Winograd.
     """
     nest = plan.nest
     *inputs, output = buffers
@@ -51,7 +52,7 @@ def emit_conv(
         numbers = spread(item, counts)
         home = Block.at(b, plan, numbers)
         target = in_place(nest.result, output, home).shifted(
-            numbers["split"] * nest.result.elements
+            start + numbers["split"] * nest.result.elements
         )
         finish = epilogue.at(home.corner(nest.result))
         first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
@@ -73,7 +74,9 @@ def emit_conv(
                 to = Destination(stager.place_of(nest.result), continues, False, NO_EPILOGUE)
             else:
                 to = Destination(target, continues, finishes, finish)
-            following = spread(b.choose(finishes, b.min(item + 1, beyond - 1), item), counts)
+            # A thread's next workgroup is mostly the one that follows.
+            onward = b.min(item + 1, math.prod(counts.values()) - 1)
+            following = spread(b.choose(finishes, onward, item), counts)
             following |= spread(b.choose(finishes, first_chunk, chunk + 1), plan.chunk_counts)
             upcoming = [
                 _upcoming(plan, tensor, buffer, Block.at(b, plan, following), placed[tensor])

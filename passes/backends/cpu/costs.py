@@ -257,7 +257,11 @@ class CostModel:
         if row % lanes:
             cycles += self.rates.masked_store * elements / row
         if self.nest.winograd:
-            weight = getattr(self.rates, f"{tensor.kind}_transform") * (self.nest.winograd + 2) / 6
+            weight = (
+                getattr(self.rates, f"{tensor.kind}_transform")
+                * (self.nest.winograd + self.nest.winograd_taps - 1)
+                / 6
+            )
             cycles += weight * plan.layout(tensor).elements / lanes
         return cycles
 

@@ -11,7 +11,6 @@ from stridewise.passes.backends.cpu.costs import LAST_LEVEL_BYTES, CostModel, Es
 from stridewise.passes.backends.cpu.schedule import CpuSchedule
 from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.backends.cpu.tiles import Tiling, lane_axes, tilings, widest_tiling
-from stridewise.passes.backends.cpu.winograd import OUTPUT_TILES
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ops.products.nest import Nest, nest_of
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
@@ -78,10 +77,7 @@ def promising_tilings(
     """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
     plain = nest_of(problem)
     found = []
-    nests = [
-        plain,
-        *(map(plain.with_winograd, OUTPUT_TILES) if winograd and plain.winograd_axes else ()),
-    ]
+    nests = [plain, *map(plain.with_winograd, plain.winograd_tiles if winograd else ())]
     if target.has_bf16_dot and plain.dtype == "bfloat16" and plain.pair_axis:
         nests.append(plain.with_pairs())
     for nest in nests:

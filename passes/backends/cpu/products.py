@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from iree.compiler import ir
 
@@ -18,6 +19,7 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Part, flat_spec
 from stridewise.passes.ops.generator import Generator
+from stridewise.passes.ops.maps.problem import Map
 from stridewise.passes.ops.products.launches import (
     FIRST_DIGEST,
     add_splits,
@@ -25,8 +27,9 @@ from stridewise.passes.ops.products.launches import (
     in_nest_order,
     sum_of_splits,
 )
-from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, nest_of, tap_axis
+from stridewise.passes.ops.products.nest import Nest, Tensor, nest_of, tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem
+from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import CpuTarget
 from stridewise.sizes import smallest
 
@@ -72,7 +75,7 @@ class CpuProducts(Generator[Problem, CpuTarget]):
         nest = nest_of(problem)
         # Earlier code took Winograd along such an axis too.
         barred = self.options.winograd and any(
-            nest.extents[tap_axis(a)] == WINOGRAD_TAPS for a in nest.causal_axes
+            nest.extents[tap_axis(a)] == 3 for a in nest.causal_axes
         )
         return (self.options.winograd, *["causal"] * barred)
 
@@ -82,9 +85,10 @@ class CpuProducts(Generator[Problem, CpuTarget]):
         problem: Problem,
         schedule: CpuSchedule,
         operands: Sequence[ir.Value],
+        place: "_Place | None" = None,
     ) -> list[ir.Value]:
         if schedule.slices == 1:
-            written = _launch(library, self.target, problem, schedule, operands)
+            written = _launch(library, self.target, problem, schedule, operands, place)
             if schedule.splits == 1:
                 return written
             return library.launch(_sum(self.target, problem, schedule.splits), written)
@@ -94,6 +98,26 @@ class CpuProducts(Generator[Problem, CpuTarget]):
             parts = map(Part, operands, starts)
             so_far = _launch(library, self.target, part, schedule, [*parts, *so_far])
         return so_far
+
+    def place_in(self, problem: Problem, copy: Map) -> "_Place | None":
+        nest = nest_of(problem)
+        axes, order = nest.result.axes, nest.result.memory_order
+        walk = copy.target.reshaped(copy.shape, [axes[axis].size for axis in order])
+        if nest.computes_filter or not walk or walk.steps[-1] != 1:
+            return None
+        return _Place(copy.result, walk.start, tuple(zip(order, walk.steps)))
+
+
+class _Place(NamedTuple):
+    """Where a result lies in a larger tensor."""
+
+    whole: TensorSpec
+    start: int
+    strides: tuple[tuple[str, int], ...]
+
+    def of(self, nest: Nest) -> Nest:
+        axes = {a: replace(at, stride=dict(self.strides)[a]) for a, at in nest.plain.axes.items()}
+        return replace(nest, plain=Tensor("plain", axes))
 
 
 def _sum(target: CpuTarget, problem: Problem, splits: int) -> Launch:
@@ -118,8 +142,11 @@ def _launch(
     problem: Problem,
     schedule: CpuSchedule,
     operands: Sequence[ir.Value | Part],
+    place: _Place | None = None,
 ) -> list[ir.Value]:
     nest = schedule.nest_for(problem)
+    if place:
+        nest, (*operands, whole) = place.of(nest), operands
     plan = plan_for(nest, schedule, target)
     values, specs = in_nest_order(problem, operands), in_nest_order(problem, problem.operands)
     plain_values, plain_specs = values[:2], specs[:2]
@@ -144,6 +171,12 @@ def _launch(
     emit = partial(
         conv.emit_conv, plan=plan, plain=nest_of(problem), schedule=schedule, steps=problem.epilogue
     )
+    identity, dispatch = [problem, schedule], conv_dispatch(problem, schedule, specs)
+    if place:
+        emit, dispatch = (
+            partial(emit, start=place.start),
+            replace(dispatch, operands=(*specs, place.whole)),
+        )
+        values, identity = [*values, whole], [*identity, place]
     body = cpu_loops(target, schedule.workgroups, emit)
-    dispatch = conv_dispatch(problem, schedule, specs)
-    return library.launch(Launch((problem, schedule), dispatch, body), values)
+    return library.launch(Launch(tuple(identity), dispatch, body), values)

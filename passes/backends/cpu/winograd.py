@@ -1,4 +1,4 @@
-"""Winograd's transforms for three taps.
+"""Winograd's transforms.
 
 With a transform for each of the three tensors, the convolution is an elementwise product. The
 result comes back through the transpose of its own transform, whichever tensor it is.
@@ -14,25 +14,31 @@ from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.view import View
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index
-from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, Tensor, tap_axis
+from stridewise.passes.ops.products.nest import Tensor, tap_axis
 from stridewise.sizes import is_fixed
 
 Matrix = Sequence[Sequence[Fraction]]
 
 # Each is used with both signs, beside 0 and infinity. Points close to 1 keep rounding errors
 # smaller than the textbook's 1 and 2 do, at no cost with FMAs.
-_POINTS = {2: (Fraction(1),), 4: (Fraction(5, 8), Fraction(3, 2))}
-OUTPUT_TILES = tuple(_POINTS)
+_POINTS = {
+    4: (Fraction(1),),
+    6: (Fraction(5, 8), Fraction(3, 2)),
+    8: (Fraction(1, 2), Fraction(1), Fraction(2)),
+}
 
 
 @functools.cache
-def transform_matrix(kind: str, outputs: int) -> Matrix:
+def transform_matrix(kind: str, outputs: int, taps: int) -> Matrix:
     """Toom-Cook: a row for each interpolation point."""
-    points = [Fraction(0), *(sign * point for point in _POINTS[outputs] for sign in (1, -1))]
+    points = [
+        Fraction(0),
+        *(sign * point for point in _POINTS[outputs + taps - 1] for sign in (1, -1)),
+    ]
     if kind == "windowed":
         rows = [[*_polynomial([p for p in points if p != point]), Fraction(0)] for point in points]
         return [*rows, _polynomial(points)]
-    width = outputs if kind == "plain" else WINOGRAD_TAPS
+    width = outputs if kind == "plain" else taps
     rows = []
     for point in points:
         scale = 1 if kind == "plain" else math.prod(point - p for p in points if p != point)
@@ -60,7 +66,7 @@ def transform(
     inverse: bool = False,
 ) -> None:
     """From a staged block to its transform, or back. `extents` bounds the channels and tiles."""
-    matrix = transform_matrix(tensor.kind, plan.nest.winograd)
+    matrix = transform_matrix(tensor.kind, plan.nest.winograd, plan.nest.winograd_taps)
     lane, rank = str(plan.vector_axis(tensor)), len(plan.nest.transformed)
     staged, steps = _tile_view(plan, tensor, staged)
     t_steps = [transformed.stride("t") * len(matrix) ** power for power in reversed(range(rank))]

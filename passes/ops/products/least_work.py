@@ -2,7 +2,7 @@
 
 import math
 
-from stridewise.passes.ops.products.nest import WINOGRAD_TAPS, nest_of
+from stridewise.passes.ops.products.nest import nest_of
 from stridewise.passes.ops.products.problem import ConvProblem, Problem, Window
 
 
@@ -11,9 +11,7 @@ def least_flops(problem: Problem, winograd: int) -> int:
     if not isinstance(problem, ConvProblem):
         return problem.flops
     nest = nest_of(problem).with_winograd(winograd)
-    saved = ((winograd + WINOGRAD_TAPS - 1) / WINOGRAD_TAPS / max(winograd, 1)) ** len(
-        nest.transformed
-    )
+    saved = nest.points / (nest.winograd_taps * winograd) ** len(nest.transformed)
     inside = (
         _products_inside(window) / window.features / window.taps for window in problem.windows
     )

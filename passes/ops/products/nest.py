@@ -25,7 +25,10 @@ from stridewise.passes.ops.products.problem import (
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.sizes import at_most, is_fixed, typical, with_sizes
 
-WINOGRAD_TAPS = 3
+# In the order in which Winograd's algorithm takes the axes of a filter that has several lengths.
+_WINOGRAD_TAPS = (3, 5, 7)
+# The longest transforms that keep to our tolerance, on one axis and on two.
+_MOST_POINTS = (8, 6)
 
 
 def listed(sizes: Mapping[str, int]) -> str:
@@ -114,7 +117,7 @@ class Nest:
     @cached_property
     def points(self) -> int:
         """The size of a tile in Winograd's form."""
-        return int((self.winograd + WINOGRAD_TAPS - 1) ** len(self.transformed))
+        return int((self.winograd + self.winograd_taps - 1) ** len(self.transformed))
 
     @cached_property
     def blocked_axes(self) -> list[str]:
@@ -144,14 +147,28 @@ class Nest:
     def winograd_axes(self) -> tuple[str, ...]:
         """The last two spatial axes at most, where they suit Winograd; or none."""
         dense = all(len(phases) == 1 for phases in self.phases.values())
-        fitting = [
-            axis
-            for axis, (phase, *_) in self.phases.items()
-            if phase.taps == WINOGRAD_TAPS == self.extents[tap_axis(axis)]
-            and self.windowed.axes[axis].step == self.plain.axes[axis].step == 1
-            and axis not in self.causal_axes
-        ]
-        return tuple(fitting[-2:]) if dense else ()
+        for taps in _WINOGRAD_TAPS if dense else ():
+            fitting = [
+                axis
+                for axis, (phase,) in self.phases.items()
+                if phase.taps == taps == self.extents[tap_axis(axis)]
+                and self.windowed.axes[axis].step == self.plain.axes[axis].step == 1
+                and axis not in self.causal_axes
+            ]
+            if fitting:
+                return tuple(fitting[-2 if taps < _MOST_POINTS[1] else -1 :])
+        return ()
+
+    @property
+    def winograd_taps(self) -> int:
+        axes = self.transformed or self.winograd_axes
+        return self.extents[tap_axis(axes[0])] if axes else 1
+
+    @property
+    def winograd_tiles(self) -> list[int]:
+        """The sizes of output tile that it may have."""
+        most = _MOST_POINTS[len(self.winograd_axes) - 1] if self.winograd_axes else 0
+        return [outputs for outputs in (2, 4) if outputs + self.winograd_taps - 1 <= most]
 
     @property
     def paired(self) -> bool:
