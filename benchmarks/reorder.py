@@ -14,6 +14,9 @@ from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 TABLES = 20
 # Requests, then the means of the ads in a request and of a segment's length.
 SHAPES = [
+    (20, 10, 8),
+    (64, 10, 8),
+    (8, 10, 50),
     (1024, 10, 2),
     (1024, 100, 2),
     (1024, 10, 8),
@@ -61,7 +64,8 @@ def main() -> None:
         timings = time_in_rounds(calls, Effort(0.15), pause=False)
         ours, fbgemm, baseline = (timing.median_us for timing in timings.values())
         segments = "short segments" if shape[2] < 10 else "long segments"
-        for group in "all", segments, "broadcast" if broadcast else "no broadcast":
+        size = "under 2 MB" if expected.nbytes < 2e6 else "from 2 MB"
+        for group in "all", size, segments, "broadcast" if broadcast else "no broadcast":
             speeds.setdefault(group, []).append(fbgemm / ours)
         speeds.setdefault("all, against the baseline", []).append(baseline / ours)
         print(

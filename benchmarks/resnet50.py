@@ -2,16 +2,16 @@
 
 import argparse
 import copy
+import tempfile
 from functools import partial
+from pathlib import Path
 
-import onnxruntime
+import engines
 import torch
-import torch._inductor.config
 from pretrained import load
 
 import stridewise as sw
 from stridewise.machine import keep_freed_memory
-from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE
 
@@ -33,20 +33,21 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     for batch in arguments.batches:
-        compare(Logits().eval(), torch.randn(batch, 3, 224, 224))
+        with tempfile.TemporaryDirectory() as folder:
+            compare(Logits().eval(), torch.randn(batch, 3, 224, 224), Path(folder, "model.onnx"))
 
 
 @torch.no_grad()
-def compare(model: torch.nn.Module, images: torch.Tensor) -> None:
+def compare(model: torch.nn.Module, images: torch.Tensor, exported: Path) -> None:
     last_model, last = copy.deepcopy(model).to(memory_format=LAST), images.to(memory_format=LAST)
     kernels = {"NCHW": sw.compile(model, (images,)), "channels_last": sw.compile(model, (last,))}
-    torch._inductor.config.freezing = True
+    engines.export_onnx(model, [images], exported)
     calls = {
         "stridewise": partial(kernels["NCHW"], images),
         "stridewise, channels_last": partial(kernels["channels_last"], last),
         "eager, channels_last": partial(last_model, last),
-        "Inductor, frozen": partial(torch.compile(copy.deepcopy(last_model), dynamic=False), last),
-        "ONNX Runtime": onnx_call(model, images),
+        "Inductor, frozen": engines.inductor(copy.deepcopy(last_model), [last]),
+        "ONNX Runtime": engines.onnx_runtime(exported, [images]),
     }
     expected = model(images)
     for way, call in calls.items():
@@ -67,17 +68,6 @@ def compare(model: torch.nn.Module, images: torch.Tensor) -> None:
             f"From {layout}: {copies} of {len(kernel.dispatches)} dispatches are copies; the arena "
             f"is {manifest.arena_bytes / 1e6:.1f} MB, {share:.0%} of the intermediates"
         )
-
-
-def onnx_call(model: torch.nn.Module, images: torch.Tensor) -> Call:
-    program = torch.onnx.export(model, (images,), input_names=["images"], verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its workers still spin within a run. After it they would slow whatever is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    feed = {"images": images.numpy()}
-    return lambda: session.run(None, feed)[0]
 
 
 if __name__ == "__main__":

@@ -150,6 +150,8 @@ class _Lowering:
             return self._find(given[0])
         if name == _CAT:
             parts = [self._as(each, dtype) for each in given[0]]
+            if len(parts) == 1:
+                return parts[0]
             if rolled := moves.rolled(parts, shape, given[1]):
                 return rolled
         if name in _PUTS:

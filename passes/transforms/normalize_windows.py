@@ -20,9 +20,8 @@ from stridewise.passes.ir.terms import (
     where,
 )
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
-from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.ops.folds.op import Folding, wide
 from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.transforms.normalize_reductions import wide
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
 from stridewise.sizes import smallest
 

@@ -61,10 +61,10 @@ def draw_signature(random, dtypes=("float32", "float32", "float16", "bfloat16"),
     )
 
 
-def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
+def draw_cpu_schedule(random, problem, target, winograd=0, lane=None, paired=False):
     """Any valid schedule, however slow."""
     nest = nest_of(problem)
-    nest = nest.with_winograd(min(winograd, max(nest.winograd_tiles, default=0)))
+    nest = nest.with_winograd(min(winograd, max(nest.winograd_tiles, default=0))).with_pairs(paired)
     lanes = lane_axes(nest)
     lane = lanes[lane % len(lanes)] if lane is not None else random.choice(lanes)
     tiling = random.choice(list(tilings(nest, target, lane)))
@@ -90,6 +90,7 @@ def draw_cpu_schedule(random, problem, target, winograd=0, lane=None):
         placements=placements,
         lanes_outer=random.random() < 0.5,
         splits=splits,
+        paired=nest.paired,
         prefetch=random.random() < 0.5,
         workgroups=min(items, random.choice([1, 3, 7])),
     )

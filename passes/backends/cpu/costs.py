@@ -77,7 +77,7 @@ class CostModel:
         tensors = (*self.nest.operands, self.nest.result)
         found = self._total(list(map(self._cheapest_placement, tensors, (*packed, False))))
         wanted = min(MANY_CORES, self.multiplying / _WORTH_A_CORE)
-        idle = max(0, 1 - self.items / wanted)
+        idle = max(0, 1 - self.items / max(wanted, 1))
         return found._replace(cycles=found.cycles * (1 + _FOR_MANY_CORES * idle))
 
     def cycles_with(self, placements: Sequence[Placement]) -> float:

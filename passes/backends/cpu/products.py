@@ -171,7 +171,8 @@ def _launch(
     emit = partial(
         conv.emit_conv, plan=plan, plain=nest_of(problem), schedule=schedule, steps=problem.epilogue
     )
-    identity, dispatch = [problem, schedule], conv_dispatch(problem, schedule, specs)
+    identity: list[object] = [problem, schedule]
+    dispatch = conv_dispatch(problem, schedule, specs)
     if place:
         emit, dispatch = (
             partial(emit, start=place.start),

@@ -11,7 +11,7 @@ def least_flops(problem: Problem, winograd: int) -> int:
     if not isinstance(problem, ConvProblem):
         return problem.flops
     nest = nest_of(problem).with_winograd(winograd)
-    saved = nest.points / (nest.winograd_taps * winograd) ** len(nest.transformed)
+    saved: float = nest.points / (nest.winograd_taps * winograd) ** len(nest.transformed)
     inside = (
         _products_inside(window) / window.features / window.taps for window in problem.windows
     )

@@ -4,6 +4,7 @@ from support.checks import DEVICES, Function
 from torch.nn import functional
 
 import stridewise as sw
+from stridewise.runtime_bench.measure.verification import verify
 
 CASES = [
     ((3, 70, 9, 11), (0, 2, 3, 1), torch.float32),
@@ -48,3 +49,28 @@ def test_an_image_and_its_tokens_share_channels_last(device):
     kernel = sw.compile(Function(program), args, device=device)
     assert "copy" not in {each.kind for each in kernel.dispatches}
     torch.testing.assert_close(kernel(*args), program(*args), atol=1e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_products_write_straight_into_a_concatenation(layout):
+    def program(x, narrow, wide, rows, matrix):
+        branches = functional.conv2d(x, narrow).relu(), functional.conv2d(x, wide, padding=1)
+        return torch.cat(branches, 1), torch.cat([rows @ matrix, rows.sin(), rows @ matrix.T], 1)
+
+    x = torch.randn(2, 40, 13, 11).contiguous(memory_format=layout)
+    shapes = (5, 40, 1, 1), (35, 40, 3, 3), (7, 19), (19, 19)
+    args = x, *(torch.randn(shape) / 4 for shape in shapes)
+    kernel = sw.compile(Function(program), args)
+    assert not any(each.name.startswith("copy") for each in kernel.dispatches)
+    assert verify(kernel(*args), program(*(arg.double() for arg in args))).fault is None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shifted_windows_take_one_launch(device):
+    def program(x):
+        shifted = functional.pad(x * 2, (0, 0, 0, 0)).roll((-3, 2), (1, 2))
+        return shifted.view(2, 2, 7, 3, 7, 20).transpose(2, 3).contiguous()
+
+    kernel = sw.compile(Function(program), (x := torch.randn(2, 14, 21, 20),), device=device)
+    assert len(kernel.dispatches) == 1
+    assert torch.equal(kernel(x), program(x))

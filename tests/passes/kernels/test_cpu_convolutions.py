@@ -10,6 +10,7 @@ from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
+from stridewise.passes.backends.cpu.heuristics import choose_cpu_schedule
 from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.ops.products.nest import nest_of
@@ -21,10 +22,13 @@ def test_any_signature_matches_float64():
     assert not faults_by_seed("cpu", range(30))
 
 
-@pytest.mark.parametrize(("winograd", "lane"), [(0, 0), (0, 1), (0, 2), (2, 1), (4, 0)])
-def test_every_algorithm_and_lane_axis_matches_float64(winograd, lane):
+@pytest.mark.parametrize(
+    ("winograd", "taps", "lane"),
+    [(0, 0, 0), (0, 0, 1), (0, 0, 2), (2, 3, 1), (4, 3, 0), (2, 5, 0), (2, 7, 1)],
+)
+def test_every_algorithm_and_lane_axis_matches_float64(winograd, taps, lane):
     random, target = Random(f"{winograd} {lane}"), resolve_target("cpu")
-    shape = {"taps": 3, "stride": 1} if winograd else {}
+    shape = {"taps": taps, "stride": 1} if winograd else {}
 
     def draw(direction):
         """Again, if its padding makes it causal, which rules out Winograd."""
@@ -32,7 +36,7 @@ def test_every_algorithm_and_lane_axis_matches_float64(winograd, lane):
         (problem,) = problems_in(sw.export(signature), target, Options())
         return draw(direction) if winograd and not nest_of(problem).winograd_axes else signature
 
-    signatures = list(map(draw, DIRECTIONS * 2))
+    signatures = list(map(draw, DIRECTIONS * (1 if taps > 3 else 2)))
     kernel = compile_with(
         Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
     )
@@ -54,6 +58,33 @@ def test_kernels_use_vector_fmas_of_the_targets_width(cpu, fma):
     kernel = sw.compile(signature, target=f"cpu:{cpu}")
     listing = kernel.artifact.manifest.listings[kernel.dispatches[-1].name]
     assert len(re.findall(fma, listing.assembly)) >= 12
+
+
+@pytest.mark.skipif(not resolve_target("cpu").has_bf16_dot, reason="needs AVX512-BF16")
+def test_pairs_of_bf16_match_float64():
+    random, target = Random(0), resolve_target("cpu")
+    fields = {"dtypes": ["bfloat16"], "channels": (2, (6, 20))}
+    signatures = [draw_signature(random, direction=each, **fields) for each in DIRECTIONS * 3]
+    kernel = compile_with(
+        Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, paired=True)
+    )
+    assert not faults_of(signatures, kernel)
+    assert sum("paired" in (each.schedule or "") for each in kernel.dispatches) > 6
+
+
+def test_bf16_takes_dot_products_where_the_target_has_them():
+    signature = sw.ConvSignature((1, 64, 14, 14), (64, 64, 1, 1), dtype="bfloat16", layout="NHWC")
+    kernel = sw.compile(signature, target="cpu:cooperlake")
+    listing = kernel.artifact.manifest.listings[kernel.dispatches[-1].name]
+    assert listing.assembly.count("vdpbf16ps") >= 12
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_large_kernel_fills_64_cores(direction):
+    target = replace(resolve_target("cpu"), cores=64)
+    signature = sw.ConvSignature((8, 256, 28, 28), (256, 256, 3, 3), padding=1, direction=direction)
+    (problem,) = problems_in(sw.export(signature), target, Options())
+    assert choose_cpu_schedule(problem, target, True).workgroups >= 64
 
 
 def test_direct_kernels_confine_a_nan_to_the_outputs_that_read_it():
