@@ -9,7 +9,6 @@ from iree.compiler import ir
 from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.backends.cpu.attention import CpuAttention
-from stridewise.passes.backends.cpu.disassembly import disassembled
 from stridewise.passes.backends.cpu.folds import CpuFolds
 from stridewise.passes.backends.cpu.maps import CpuMaps
 from stridewise.passes.backends.cpu.pointwise import CpuPointwise
@@ -49,6 +48,8 @@ class CpuBackend(Backend[CpuTarget]):
         return super().finish(module) if self.options.stock else join_team(module)
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
+        from stridewise.passes.backends.cpu.disassembly import disassembled
+
         code: dict[str, Code] = {}
         for path in dumps.glob("*.so"):
             found = disassembled(path.read_bytes(), self.target.architecture)

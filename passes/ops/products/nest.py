@@ -27,7 +27,7 @@ from stridewise.sizes import at_most, is_fixed, typical, with_sizes
 
 # In the order in which Winograd's algorithm takes the axes of a filter that has several lengths.
 _WINOGRAD_TAPS = (3, 5, 7)
-# The longest transforms that keep to our tolerance, on one axis and on two.
+# The longest transforms on one axis, and on two, whose rounding errors multiply.
 _MOST_POINTS = (8, 6)
 
 
