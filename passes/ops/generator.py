@@ -15,7 +15,6 @@ from iree.compiler import ir
 from stridewise.errors import FileFormatError
 from stridewise.passes.artifact import Options
 from stridewise.passes.ir.launch import KernelLibrary
-from stridewise.passes.ops.maps.problem import Map
 from stridewise.passes.targets import Target
 from stridewise.serialization import from_json, to_json
 
@@ -47,8 +46,8 @@ class Generator(ABC, Generic[P, T]):
     ) -> Sequence[ir.Value]:
         """Emits the launches, and returns the results."""
 
-    def place_in(self, problem: P, copy: Map) -> Any:
-        """Unless it is None, `lower` takes this too, and writes where `copy` would.
+    def place_in(self, problem: P, copy: Any) -> Any:
+        """Unless it is None, `lower` takes this too, and writes where the map `copy` would.
 
         Its last operand is then the tensor that is changed.
         """
