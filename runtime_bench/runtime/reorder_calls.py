@@ -128,5 +128,7 @@ def _prepared(device: str, optimized: bool, value_bytes: int, *offsets: torch.dt
     target = find_target(None, device)
     with _opening:
         session = device_for(target, device).open(compile_reordering(kind, target))
-    faults = torch.empty(1, dtype=torch.int32, device=session.torch_device)
+    # It outlives the mode of this call, and a session may copy into it.
+    with torch.inference_mode(False):
+        faults = torch.empty(1, dtype=torch.int32, device=session.torch_device)
     return _Prepared(kind, index_type, session, faults)
