@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 from iree.compiler import ir
 
 from stridewise.passes.artifact import Dispatch
-from stridewise.passes.ir.modules import from_attribute, to_attribute
-from stridewise.passes.ir.torch_ir import create, dtype_of, shape_of, type_of
-from stridewise.passes.ops.base import KernelOp
+from stridewise.passes.ir.torch_ir import dtype_of, shape_of, type_of
+from stridewise.passes.ops.base import FixedOrderOp, KernelOp
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.sizes import dimensions, is_fixed
@@ -104,25 +102,16 @@ class AttentionOp(KernelOp):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionGradientsOp(KernelOp):
+class AttentionGradientsOp(FixedOrderOp):
     """Its tensors are typed in the order `TOKENS_FIRST`, but for the mask."""
 
-    name, has_one_order = "stridewise.attention_gradients", True
+    name = "stridewise.attention_gradients"
 
-    layouts: tuple[Permutation, ...] = ()
-    shape: tuple[int, ...] = ()
     scale: float
     causal: int
 
-    @classmethod
-    def read(cls, op: ir.Operation) -> Self:
-        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
-        return cls(operands=tuple(op.operands), **settings)
-
     def emit_all(self) -> list[ir.Value]:
-        facts = {name: to_attribute(getattr(self, name)) for name in ("name", *self._settings())}
-        kinds = list(map(type_of, self.operands[:3]))
-        return create("torch.operator", kinds, self.operands, facts)
+        return self.emit_as(*map(type_of, self.operands[:3]))
 
     def problem(self) -> AttentionGradients:
         orders = dict.fromkeys(("query", "key", "value", "gradient", "shift"), TOKENS_FIRST)

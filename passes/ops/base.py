@@ -86,5 +86,24 @@ class KernelOp(ABC):
         return [*specs, TensorSpec(names[-1], self.shape, specs[0].dtype, self.layouts[-1].axes)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FixedOrderOp(KernelOp):
+    """Its tensors have a set order, and its results follow from its operands and settings."""
+
+    has_one_order = True
+
+    layouts: tuple[Permutation, ...] = ()
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def read(cls, op: ir.Operation) -> Self:
+        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
+        return cls(operands=tuple(op.operands), **settings)
+
+    def emit_as(self, *kinds: torch_ir.TensorType) -> list[ir.Value]:
+        facts = {name: to_attribute(getattr(self, name)) for name in ("name", *self._settings())}
+        return torch_ir.create("torch.operator", kinds, self.operands, facts)
+
+
 def read_kernel_op(op: ir.Operation) -> KernelOp:
     return KERNEL_OPS[torch_ir.name_of(op)].read(op)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
 
 from iree.compiler import ir
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.modules import from_attribute, to_attribute
-from stridewise.passes.ops.base import KernelOp
-from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.ops.base import FixedOrderOp
 from stridewise.passes.signatures.spec import TensorSpec, dense
 from stridewise.sizes import dimensions
 
@@ -36,25 +33,16 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SelectOp(KernelOp):
+class SelectOp(FixedOrderOp):
     """Its operand is a matrix of integers or floats, of 32 or 64 bits."""
 
-    name, has_one_order = "stridewise.select", True
+    name = "stridewise.select"
 
-    layouts: tuple[Permutation, ...] = ()
-    shape: tuple[int, ...] = ()
     count: int
     descending: int
 
-    @classmethod
-    def read(cls, op: ir.Operation) -> Self:
-        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
-        return cls(operands=tuple(op.operands), **settings)
-
     def emit(self) -> ir.Value:
-        facts = {name: to_attribute(getattr(self, name)) for name in ("name", *self._settings())}
-        kind = torch_ir.tensor_type(self.problem().result.shape, "int64")
-        return torch_ir.emit("operator", kind, *self.operands, **facts)
+        return self.emit_as(torch_ir.tensor_type(self.problem().result.shape, "int64"))[0]
 
     def problem(self) -> Selection:
         rows = dense("rows", *torch_ir.type_of(self.operands[0]))

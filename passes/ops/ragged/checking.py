@@ -76,7 +76,7 @@ def _sound_request(batch: Batch, request: Index) -> Condition:
     first, end = (batch.batch_offsets.index(request + step) for step in (0, 1))
     unsound = b.any(b.less(first, 0), b.less(end, first), b.less(batch.sizes.ads, end))
     _flag_if(batch, unsound)
-    return arith.xori(unsound, b.splat(ir.IntegerType.get_signless(1), 1))
+    return b.negated(unsound)
 
 
 def _flaws(batch: Batch, block: Block, ad: Index, broadcast: bool, lanes: int) -> ir.Value:
