@@ -4,7 +4,7 @@ What needs a network, a GPU, a cluster or many minutes is only checked for its f
 """
 
 import argparse
-import importlib.util
+import importlib
 import re
 import runpy
 import shlex
@@ -76,11 +76,13 @@ def check_script(words):
         patch.syspath_prepend(script.parent)
         siblings = (script.with_name(f"{name}.py") for name in re.findall(r"from (\w+) ", source))
         imports = source + "".join(path.read_text() for path in siblings if path.exists())
-        for name in PROJECT["project"]["optional-dependencies"]["benchmarks"]:
-            if re.search(rf"(import|from) {name}\b", imports) and not importlib.util.find_spec(
-                name
-            ):
-                patch.setitem(sys.modules, name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
+        # Stood in for even where they are installed, so that the test is the same everywhere.
+        extras = PROJECT["project"]["optional-dependencies"]["benchmarks"]
+        for name in re.findall(r"^\s*(?:import|from) ([\w.]+)", imports, re.MULTILINE):
+            if (package := name.partition(".")[0]) in extras:
+                for each in (package, name):
+                    stand_in = mock.MagicMock(__spec__=ModuleSpec(each, None))
+                    patch.setitem(sys.modules, each, stand_in)
         patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_leave)
         if "parse_args" not in source:
             assert "main" in runpy.run_path(str(script)) and not words[1:], words
