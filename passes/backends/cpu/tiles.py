@@ -115,7 +115,7 @@ class Tiling:
             steps *= extent
             visits *= ceil_div(extent, block.get(axis, extent) or 1)
         if not nest.computes_filter:
-            visits *= math.prod(map(len, nest.phases.values()))
+            visits *= math.prod(len(p) for a, p in nest.phases.items() if a not in nest.transformed)
         rows = self._inner_loops(reduction, block, steps)
         repeats = math.prod(n for axis, n in outputs.items() if axis not in self.tile)
         pieces = [_pieces(outputs[a], block.get(a, outputs[a]), n) for a, n in self.tile.items()]

@@ -5,40 +5,47 @@ result comes back through the transpose of its own transform, whichever tensor i
 """
 
 import functools
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.view import View
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index
-from stridewise.passes.ops.products.nest import Tensor, tap_axis
+from stridewise.passes.ops.products.nest import Nest, Tensor, tap_axis
 from stridewise.sizes import is_fixed
 
 Matrix = Sequence[Sequence[Fraction]]
+# An offset for each axis.
+Place = tuple[int, ...]
 
-# Each is used with both signs, beside 0 and infinity. Points close to 1 keep rounding errors
+# By the size of a transform, those beside 0 and infinity. Points close to 1 keep rounding errors
 # smaller than the textbook's 1 and 2 do, at no cost with FMAs.
 _POINTS = {
-    4: (Fraction(1),),
-    6: (Fraction(5, 8), Fraction(3, 2)),
-    8: (Fraction(1, 2), Fraction(1), Fraction(2)),
+    3: "1",
+    4: "1 -1",
+    5: "1 -1 1/2",
+    6: "5/8 -5/8 3/2 -3/2",
+    7: "5/8 -5/8 3/2 -3/2 1",
+    8: "1/2 -1/2 1 -1 2 -2",
 }
 
 
 @functools.cache
 def transform_matrix(kind: str, outputs: int, taps: int) -> Matrix:
     """Toom-Cook: a row for each interpolation point."""
-    points = [
-        Fraction(0),
-        *(sign * point for point in _POINTS[outputs + taps - 1] for sign in (1, -1)),
-    ]
+    width = taps if kind == "filter" else outputs
+    if taps == 1:
+        return [[Fraction(n == row % width) for n in range(width)] for row in range(outputs)]
+    points = [Fraction(0), *map(Fraction, _POINTS[outputs + taps - 1].split())]
     if kind == "windowed":
         rows = [[*_polynomial([p for p in points if p != point]), Fraction(0)] for point in points]
         return [*rows, _polynomial(points)]
-    width = outputs if kind == "plain" else taps
     rows = []
     for point in points:
         scale = 1 if kind == "plain" else math.prod(point - p for p in points if p != point)
@@ -66,40 +73,60 @@ def transform(
     inverse: bool = False,
 ) -> None:
     """From a staged block to its transform, or back. `extents` bounds the channels and tiles."""
-    matrix = transform_matrix(tensor.kind, plan.nest.winograd, plan.nest.winograd_taps)
-    lane, rank = str(plan.vector_axis(tensor)), len(plan.nest.transformed)
-    staged, steps = _tile_view(plan, tensor, staged)
-    t_steps = [transformed.stride("t") * len(matrix) ** power for power in reversed(range(rank))]
-    if inverse:
-        matrix = list(zip(*matrix))
+    lane, staged = str(plan.vector_axis(tensor)), _by_tile(plan, tensor, staged)
+    pieces = list(itertools.product(*_pieces(plan.nest, tensor, staged, transformed, inverse)))
     for at in _each_tile(b, plan, tensor, extents):
-        sides = [(staged.at(at), steps), (transformed.at(at), t_steps)]
-        (source, reads), (target, writes) = reversed(sides) if inverse else sides
+        source, target = (transformed, staged) if inverse else (staged, transformed)
+        source, target, sums = source.at(at), target.at(at), dict[Place, Value]()
+        # Strands that share elements of the tensor add up on the way back.
+        awaited = Counter(
+            p for each in pieces for p in itertools.product(*(e.writes for e in each))
+        )
 
-        def load(position: Sequence[int], source: View = source, reads: list[int] = reads) -> Value:
-            return source.shifted(_dot(position, reads)).load(b, lane, b.lanes)
+        def load(place: Place, source: View = source) -> Value:
+            return source.shifted(sum(place)).load(b, lane, b.lanes)
 
-        for position, value in _apply_on_each_axis(b, matrix, rank, load):
-            target.shifted(_dot(position, writes)).store(b, value, lane, b.lanes)
+        for each in pieces:
+            for place, value in _apply_on_each_axis(b, each, load):
+                sums[place] = b.add(sums[place], value) if place in sums else value
+                awaited[place] -= 1
+                if not awaited[place]:
+                    target.shifted(sum(place)).store(b, sums[place], lane, b.lanes)
 
 
-def _dot(position: Sequence[int], steps: Sequence[int]) -> int:
-    return sum(index * step for index, step in zip(position, steps))
+class _Piece(NamedTuple):
+    """One strand's transform along one axis, with the offsets of its columns and of its rows."""
+
+    matrix: Matrix
+    reads: Sequence[int]
+    writes: Sequence[int]
 
 
-def _tile_view(plan: Plan, tensor: Tensor, staged: View) -> tuple[View, list[int]]:
-    """`staged` with strides from tile to tile, and the steps between a tile's own elements."""
-    strides, offset, steps = dict(staged.strides), staged.offset, []
-    for axis in plan.nest.transformed:
-        phase = plan.nest.phases[axis][0]
-        if tensor.kind == "filter":
-            offset += phase.tap * strides[tap_axis(axis)]
-            steps.append(phase.tap_step * strides[tap_axis(axis)])
-        else:
-            steps.append(phase.spacing * strides[axis])
-            strides[f"q{axis}"] = strides[axis]
-            strides[axis] *= tensor.axes[axis].step
-    return View(staged.buffer, offset, strides, padded=True), steps
+def _pieces(
+    nest: Nest, tensor: Tensor, staged: View, transformed: View, inverse: bool
+) -> Iterator[list[_Piece]]:
+    """Those of each axis."""
+    t_step = transformed.stride("t") * nest.points
+    for axis, strands in nest.transformed.items():
+        t_step //= nest.points_along(axis)
+        step = staged.stride(tap_axis(axis) if tensor.kind == "filter" else f"q{axis}")
+        offsets, pieces = itertools.count(0, t_step), []
+        for strand in strands:
+            matrix = transform_matrix(tensor.kind, nest.winograd, strand.taps)
+            own = [step * at for at in strand.elements(tensor.kind, nest.winograd)]
+            points = [next(offsets) for _ in matrix]
+            back = _Piece(list(zip(*matrix)), points, own)
+            pieces.append(back if inverse else _Piece(matrix, own, points))
+        yield pieces
+
+
+def _by_tile(plan: Plan, tensor: Tensor, staged: View) -> View:
+    """With strides from tile to tile. Along `q<axis>` they go from element to element."""
+    strides = dict(staged.strides)
+    for axis in plan.nest.transformed if tensor.kind != "filter" else ():
+        strides[f"q{axis}"] = strides[axis]
+        strides[axis] *= tensor.axes[axis].step
+    return View(staged.buffer, staged.offset, strides, padded=True)
 
 
 def _each_tile(
@@ -128,17 +155,18 @@ def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
 
 
 def _apply_on_each_axis(
-    b: CpuBuilder, matrix: Matrix, rank: int, load: Callable[[Sequence[int]], Value]
-) -> Iterator[tuple[tuple[int, ...], Value]]:
+    b: CpuBuilder, pieces: Sequence[_Piece], load: Callable[[Place], Value]
+) -> Iterator[tuple[Place, Value]]:
     """Loads come as late and results as early as they can, to spare registers."""
-    columns = range(len(matrix[0]))
-    if rank == 1:
-        lines = {(): [load((column,)) for column in columns]}
+    first, last = pieces[0], pieces[-1]
+    lines: dict[Place, Sequence[Value]]
+    if len(pieces) == 1:
+        lines = {(): [load((column,)) for column in last.reads]}
     else:
-        halfway = [_apply(b, matrix, [load((i, j)) for i in columns]) for j in columns]
-        lines = {(row,): list(line) for row, line in enumerate(zip(*halfway))}  # type: ignore[misc]
+        halfway = [_apply(b, first.matrix, [load((i, j)) for i in first.reads]) for j in last.reads]
+        lines = {(row,): line for row, line in zip(first.writes, zip(*halfway))}
     for outer, line in lines.items():
-        for inner, value in enumerate(_apply(b, matrix, line)):
+        for inner, value in zip(last.writes, _apply(b, last.matrix, line)):
             yield (*outer, inner), value
 
 
@@ -166,6 +194,7 @@ def _mirrored(lines: Sequence[Sequence[Fraction]]) -> list[int]:
         first
         for first in range(1, len(lines) - 1, 2)
         if all(abs(x) == abs(y) for x, y in zip(lines[first], lines[first + 1]))
+        and lines[first] != lines[first + 1]
     ]
 
 

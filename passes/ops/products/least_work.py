@@ -2,7 +2,7 @@
 
 import math
 
-from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.ops.products.nest import nest_of, tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem, Window
 
 
@@ -11,7 +11,7 @@ def least_flops(problem: Problem, winograd: int) -> int:
     if not isinstance(problem, ConvProblem):
         return problem.flops
     nest = nest_of(problem).with_winograd(winograd)
-    saved: float = nest.points / (nest.winograd_taps * winograd) ** len(nest.transformed)
+    saved = nest.points / math.prod(winograd * nest.extents[tap_axis(a)] for a in nest.transformed)
     inside = (
         _products_inside(window) / window.features / window.taps for window in problem.windows
     )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from stridewise.passes.ir.index import ceil_div
@@ -22,11 +22,12 @@ from stridewise.passes.ops.products.problem import (
     Window,
     phases_of,
 )
+from stridewise.passes.ops.products.strands import Strand, strands_of
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.sizes import at_most, is_fixed, typical, with_sizes
 
-# In the order in which Winograd's algorithm takes the axes of a filter that has several lengths.
-_WINOGRAD_TAPS = (3, 5, 7)
+# Taps and stride, in the order in which Winograd's algorithm takes the axes of a mixed filter.
+_WINOGRAD_WINDOWS = ((3, 1), (5, 1), (7, 1), (4, 1), *((taps, 2) for taps in range(3, 9)))
 # The longest transforms on one axis, and on two, whose rounding errors multiply.
 _MOST_POINTS = (8, 6)
 
@@ -104,7 +105,7 @@ class Nest:
     dtype: str
     # Winograd's output tile, and the spatial axes whose positions then count tiles.
     winograd: int = 0
-    transformed: tuple[str, ...] = ()
+    transformed: Mapping[str, Sequence[Strand]] = field(default_factory=dict)
 
     @property
     def operands(self) -> tuple[Tensor, Tensor]:
@@ -117,7 +118,10 @@ class Nest:
     @cached_property
     def points(self) -> int:
         """The size of a tile in Winograd's form."""
-        return int((self.winograd + self.winograd_taps - 1) ** len(self.transformed))
+        return math.prod(map(self.points_along, self.transformed))
+
+    def points_along(self, axis: str) -> int:
+        return sum(strand.points(self.winograd) for strand in self.transformed[axis])
 
     @cached_property
     def blocked_axes(self) -> list[str]:
@@ -144,31 +148,40 @@ class Nest:
         return found
 
     @cached_property
-    def winograd_axes(self) -> tuple[str, ...]:
+    def winograd_axes(self) -> dict[str, list[Strand]]:
         """The last two spatial axes at most, where they suit Winograd; or none."""
-        dense = all(len(phases) == 1 for phases in self.phases.values())
-        for taps in _WINOGRAD_TAPS if dense else ():
-            fitting = [
-                axis
-                for axis, (phase,) in self.phases.items()
-                if phase.taps == taps == self.extents[tap_axis(axis)]
-                and self.windowed.axes[axis].step == self.plain.axes[axis].step == 1
-                and axis not in self.causal_axes
-            ]
-            if fitting:
-                return tuple(fitting[-2 if taps < _MOST_POINTS[1] else -1 :])
-        return ()
+        found = {axis: strands for axis in self.phases if (strands := self._strands(axis))}
+        for window in _WINOGRAD_WINDOWS:
+            if fitting := [
+                a for a in found if (self.extents[tap_axis(a)], len(found[a])) == window
+            ]:
+                axes = fitting[-2 if _longest(found[fitting[0]]) < _MOST_POINTS[1] else -1 :]
+                dense = all(len(self.phases[a]) == 1 for a in self.phases if a not in axes)
+                return {axis: found[axis] for axis in axes if dense}
+        return {}
+
+    def _strands(self, axis: str) -> list[Strand]:
+        reads, writes = self.windowed.axes[axis], self.plain.axes[axis]
+        # A lone strided axis is causal if no result reads past its own stride.
+        lone = sum(self.extents[tap_axis(each)] > 1 for each in self.phases) == 1
+        by_frames = lone and reads.high < reads.step and not self.computes_filter
+        if axis in self.causal_axes or by_frames:
+            return []
+        return strands_of(self.phases[axis], reads.step, writes.step)
 
     @property
     def winograd_taps(self) -> int:
-        axes = self.transformed or self.winograd_axes
-        return self.extents[tap_axis(axes[0])] if axes else 1
+        """Those of the longest strand."""
+        return max(map(_longest, (self.transformed or self.winograd_axes).values()), default=1)
 
     @property
     def winograd_tiles(self) -> list[int]:
         """The sizes of output tile that it may have."""
-        most = _MOST_POINTS[len(self.winograd_axes) - 1] if self.winograd_axes else 0
-        return [outputs for outputs in (2, 4) if outputs + self.winograd_taps - 1 <= most]
+        if not self.winograd_axes:
+            return []
+        return sorted(
+            {2, min(4, _MOST_POINTS[len(self.winograd_axes) - 1] - self.winograd_taps + 1)}
+        )
 
     @property
     def paired(self) -> bool:
@@ -210,10 +223,11 @@ class Nest:
             dict(self.plain.axes),
         )
         for axis in self.winograd_axes:
-            step = outputs * self.phases[axis][0].spacing
-            extents[axis] = ceil_div(extents[axis], step)
-            windowed[axis] = replace(windowed[axis], step=step, high=windowed[axis].high + step - 1)
-            plain[axis] = replace(plain[axis], step=step, high=step - 1)
+            tile = outputs * self.phases[axis][0].spacing
+            extents[axis] = ceil_div(extents[axis], tile)
+            for axes in windowed, plain:
+                at = axes[axis]
+                axes[axis] = replace(at, step=tile * at.step, high=at.high + (tile - 1) * at.step)
         return replace(
             self,
             extents=extents,
@@ -222,6 +236,10 @@ class Nest:
             winograd=outputs,
             transformed=self.winograd_axes,
         )
+
+
+def _longest(strands: Sequence[Strand]) -> int:
+    return max(strand.taps for strand in strands)
 
 
 def nest_of(problem: Problem) -> Nest:

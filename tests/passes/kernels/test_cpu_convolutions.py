@@ -23,12 +23,16 @@ def test_any_signature_matches_float64():
 
 
 @pytest.mark.parametrize(
-    ("winograd", "taps", "lane"),
-    [(0, 0, 0), (0, 0, 1), (0, 0, 2), (2, 3, 1), (4, 3, 0), (2, 5, 0), (2, 7, 1)],
+    ("winograd", "taps", "stride", "lane"),
+    [
+        *((0, 0, 0, lane) for lane in range(3)),
+        *((2, 3, 1, 1), (4, 3, 1, 0), (2, 5, 1, 0), (2, 7, 1, 1)),
+        *((4, 3, 2, 0), (2, 4, 2, 1), (4, 7, 2, 0)),
+    ],
 )
-def test_every_algorithm_and_lane_axis_matches_float64(winograd, taps, lane):
+def test_every_algorithm_and_lane_axis_matches_float64(winograd, taps, stride, lane):
     random, target = Random(f"{winograd} {lane}"), resolve_target("cpu")
-    shape = {"taps": taps, "stride": 1} if winograd else {}
+    shape = {"taps": taps, "stride": stride, "dilation": int(stride > 1)}
 
     def draw(direction):
         """Again, if its padding makes it causal, which rules out Winograd."""
@@ -41,8 +45,8 @@ def test_every_algorithm_and_lane_axis_matches_float64(winograd, taps, lane):
         Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, winograd, lane)
     )
     assert not faults_of(signatures, kernel)
-    algorithms = [d.schedule.split()[0] for d in kernel.dispatches if d.schedule]
-    assert algorithms == [f"winograd{winograd}" if winograd else "direct"] * len(signatures)
+    algorithms = [re.match("[a-z]+", d.schedule)[0] for d in kernel.dispatches if d.schedule]
+    assert algorithms == ["winograd" if winograd else "direct"] * len(signatures)
 
 
 @pytest.mark.parametrize(
