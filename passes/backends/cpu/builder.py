@@ -1,5 +1,6 @@
 """The builder that CPU kernels use."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +24,10 @@ _EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705,
 
 @dataclass(frozen=True)
 class Pairs(Buffer):
-    """bf16 in twos, which are moved as if each were an f32. See `Tensor.apart`."""
+    """bf16 in twos, which are moved as if each were an f32. See `Tensor.pairing`."""
 
-    apart: int = 1
+    # The offset of each half, or None where it is zero. With no offsets, addresses count pairs.
+    halves: tuple[int | None, ...] = ()
 
 
 class CpuBuilder(Builder):
@@ -55,15 +57,19 @@ class CpuBuilder(Builder):
         if not isinstance(buffer, Pairs):
             return super().load(buffer, at, lanes, count)
         halves, floats = Buffer(buffer.memref, "int16"), self._shaped(self.f32, lanes)
-        if buffer.apart == 1:
+        if not buffer.halves:
             both = self.load(halves, 2 * at, 2 * lanes, None if count is None else 2 * count)
             words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
             return Value(vector.extract(words, [], [0])) if lanes == 1 else words
         kind = self._shaped(ir.IntegerType.get_signless(32), lanes)
-        low, high = (
-            arith.extui(kind, self.load(halves, at + n, lanes, count)) for n in (0, buffer.apart)
+        parts = (
+            arith.shli(
+                arith.extui(kind, self.load(halves, at + n, lanes, count)), self.splat(kind, up)
+            )
+            for n, up in zip(buffer.halves, (0, 16))
+            if n is not None
         )
-        return Value(arith.bitcast(floats, arith.ori(low, arith.shli(high, self.splat(kind, 16)))))
+        return Value(arith.bitcast(floats, functools.reduce(arith.ori, parts)))
 
     def dot(self, a: Value, b: Value, addend: Value) -> Value:
         """As `fma`, on pairs of bf16. It takes denormals as zero."""
@@ -74,7 +80,7 @@ class CpuBuilder(Builder):
 
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Into L2. It never faults, wherever `at` points."""
-        at = 2 * at if isinstance(buffer, Pairs) and buffer.apart == 1 else at
+        at = 2 * at if isinstance(buffer, Pairs) and not buffer.halves else at
         memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
 
     def stream(self, value: Value, memory: ir.Value, at: Index) -> None:

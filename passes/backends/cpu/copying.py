@@ -48,7 +48,8 @@ def copy(
     if reads and writes and reads != writes:
         _copy_transposing(b, source, target, extents, epilogue, reads, writes)
         return
-    run = _run(writes or reads or next(iter(extents)), extents, [source, target, *epilogue.extras])
+    lane = writes or reads or min(extents, key=source.distance)
+    run = _run(lane, extents, [source, target, *epilogue.extras])
     for at in _other_axes(b, extents, [run], target if source.padded else source):
         for start, count in _vectors(b, run.length):
             where = {**at, run.lane: start}

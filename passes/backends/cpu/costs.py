@@ -251,7 +251,7 @@ class CostModel:
                 / run
             )
         elif tensor.axes[inner].stride > 1:
-            cycles = vectors * lanes
+            cycles = vectors * min(lanes, 2 * row)
         else:
             cycles = vectors * self.rates.copy + self.rates.row * elements / row
         if row % lanes:
@@ -275,7 +275,7 @@ class CostModel:
         if tensor is nest.result:
             rows = tensor.size / nest.extents[tiling.lane] * self.plan.chunks
             return self.rates.masked_store * rows * ragged
-        ready = nest.dtype == "float32" or tensor.apart == 1
+        ready = nest.dtype == "float32" or (tensor.pairing and tensor.pairing.is_word)
         share = 0.1 * ragged + (0 if ready else 0.15 if lane else 0.8) * (1 + nest.paired)
         if overhanging := self.plan.overhanging(tensor):
             held = tiling.loads(nest.operands[1])

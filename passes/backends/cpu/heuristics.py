@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -19,7 +18,6 @@ from stridewise.passes.targets import CpuTarget
 _TILINGS_FOR_EACH_LANE = 2
 # A search goes on while this many more steps like its last would bring it this close to the best.
 _STEPS_AHEAD, _CLOSE = 2, 1.15
-_NONE = sys.float_info.max
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,7 +44,9 @@ def cheapest(problem: Problem, target: CpuTarget, winograd: bool) -> Estimate:
             close = [each for each in alike if each.cycles < _CLOSE * found[0].cycles]
             found += (_refitted(each, tiling, problem.frozen_filter) for each in close[:2])
         else:
-            found += blockings(tiling, problem.frozen_filter, found[0].cycles if found else _NONE)
+            found += blockings(
+                tiling, problem.frozen_filter, found[0].cycles if found else math.inf
+            )
         found.sort(key=lambda each: each.cycles)
     return found[0]
 
@@ -110,7 +110,9 @@ def _intricacy(tiling: Tiling) -> float:
     return 1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll)
 
 
-def blockings(tiling: Tiling, frozen_filter: bool, to_beat: float = math.inf) -> Iterator[Estimate]:
+def blockings(
+    tiling: Tiling, frozen_filter: bool, to_beat: float | None = None
+) -> Iterator[Estimate]:
     """A locally best blocking for each order of visiting, and each choice of what to pack.
 
     With cycles `to_beat`, those that fall far behind the best so far are left unfinished.
@@ -135,8 +137,7 @@ def blockings(tiling: Tiling, frozen_filter: bool, to_beat: float = math.inf) ->
         channels = {axis: ladders[axis][0] for axis in "gk"}
         start = whole | (channels if order[0] in "gk" else rows)
         yield (found := _descend(start, ladders, functools.partial(rate, packed), to_beat))
-        if to_beat < math.inf:
-            to_beat = min(to_beat, found.cycles)
+        to_beat = to_beat and min(to_beat, found.cycles)
 
 
 def block_sizes(tiling: Tiling, axis: str) -> list[int]:
@@ -163,7 +164,7 @@ def _descend(
     block: dict[str, int],
     ladders: dict[str, list[int]],
     estimate_for: Callable[[dict[str, int]], Estimate],
-    to_beat: float = math.inf,
+    to_beat: float | None = None,
 ) -> Estimate:
     """Take the best change to one axis, or to two in opposite directions, until none helps."""
     seen: dict[tuple[int, ...], Estimate] = {}
@@ -183,7 +184,8 @@ def _descend(
         factors = (0.125, 0.5, 0.99, 1.01, 2, 8)
         moves = [moved(axis, factor) for axis in free for factor in factors]
         best = min((rate(block | move) for move in [{}, *moves]), key=lambda e: e.cycles)
-        if best.cycles * (best.cycles / rate(block).cycles) ** _STEPS_AHEAD > _CLOSE * to_beat:
+        hoped = best.cycles * (best.cycles / rate(block).cycles) ** _STEPS_AHEAD
+        if to_beat and hoped > _CLOSE * to_beat:
             return best
         if best.cycles > 0.998 * rate(block).cycles:
             trades = [moved(up, 2) | moved(down, 0.5) for up in free for down in free if up != down]

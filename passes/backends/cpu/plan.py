@@ -184,7 +184,7 @@ class Plan:
         ]
         forms = self.staged_layout(tensor), self.layout(tensor), self.vector_axis(tensor)
         tiles = nest.winograd, nest.transformed, nest.phases if nest.winograd else None
-        axes += [tensor.apart] * nest.paired  # type: ignore[list-item]
+        axes += [tensor.pairing] * nest.paired  # type: ignore[list-item]
         return tensor.kind, axes, [*self.counts_of(tensor)], forms, tiles  # type: ignore[return-value]
 
     @remembered
@@ -198,4 +198,5 @@ class Plan:
         inside = self.lane not in overhanging if tensor is nest.windowed else not overhanging
         # Partial sums must stay in f32.
         rounds = tensor is nest.result and nest.dtype != "float32" and self.chunks != 1
-        return inside and not rounds and not nest.winograd
+        ragged = tensor.pairing and tensor.pairing.seconds
+        return inside and not (rounds or ragged or nest.winograd)

@@ -1,6 +1,6 @@
 """Moves one block of a tensor between its own memory and scratch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder, Pairs
@@ -10,6 +10,7 @@ from stridewise.passes.backends.cpu.view import Edge, Epilogue, View
 from stridewise.passes.backends.cpu.winograd import tile_extents, transform
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, bounds
+from stridewise.passes.ops.products.addressing import Position
 from stridewise.passes.ops.products.nest import Tensor
 from stridewise.sizes import at_most, is_fixed
 
@@ -76,15 +77,36 @@ class Stager:
         corner = block.corner(tensor)
         inside: dict[str, Index] = {}
         for axis in plan.staged_layout(tensor).sizes:
-            first = b.clamp(-corner[axis], 0, wanted[axis])
+            first = b.clamp(_first_held(tensor, axis) - corner[axis], 0, wanted[axis])
             beyond = self._inside_end(tensor, axis, corner[axis], first, wanted[axis])
             for start, stop in (0, first), (beyond, wanted[axis]):
                 fill_zeros(b, staged.at(inside | {axis: start}), wanted | {axis: stop - start})
             inside[axis], wanted[axis] = first, b.max(beyond - first, 0)
-        if all(bounds(span)[1] > 0 for span in wanted.values()):
-            copy(b, in_place(tensor, source, block).at(inside), staged.at(inside), wanted)
+        for view, start, extents in self._stretches(tensor, source, block, inside, wanted):
+            if all(bounds(span)[1] > 0 for span in extents.values()):
+                copy(b, view.at(start), staged.at(start), extents)
         if plan.nest.winograd:
             transform(b, plan, tensor, staged, target, block.extents)
+
+    def _stretches(
+        self, tensor: Tensor, source: Buffer, block: Block, start: Position, extents: Position
+    ) -> Iterator[tuple[View, Position, Position]]:
+        """Where pairs reach past the tensor's edges, those that lack a half are read apart."""
+        b, view, pairing = self._b, in_place(tensor, source, block), tensor.pairing
+        if not (pairing and pairing.seconds):
+            yield view, start, extents
+            return
+        axis, (first, beyond) = pairing.axis, pairing.seconds
+        cuts = first, 0, beyond, tensor.axes[axis].size
+        low, high = start[axis], start[axis] + extents[axis]
+        ends = [b.clamp(cut - block.corner(tensor)[axis], low, high) for cut in cuts]
+        for n, halves in enumerate([(None, pairing.apart), (0, pairing.apart), (0, None)]):
+            if cuts[n] < cuts[n + 1]:
+                count = b.clamp(ends[n + 1] - ends[n], 0, cuts[n + 1] - cuts[n])
+                part = replace(view, buffer=Pairs(source.memref, "float32", halves=halves))
+                with b.when(b.less(0, count)):
+                    count = 1 if bounds(count)[1] == 1 else count
+                    yield part, {**start, axis: ends[n]}, {**extents, axis: count}
 
     def write(
         self,
@@ -127,9 +149,17 @@ class Stager:
         return self._b.clamp(access.size - corner, first, span)
 
 
+def _first_held(tensor: Tensor, axis: str) -> int:
+    pairing = tensor.pairing
+    return pairing.seconds[0] if pairing and pairing.seconds and pairing.axis == axis else 0
+
+
 def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
-    elements = Pairs(buffer.memref, "float32", apart=tensor.apart) if tensor.apart else buffer
-    return View(elements, 0, tensor.strides).at(block.corner(tensor))
+    if pairing := tensor.pairing:
+        buffer = Pairs(
+            buffer.memref, "float32", halves=() if pairing.is_word else (0, pairing.apart)
+        )
+    return View(buffer, 0, tensor.strides).at(block.corner(tensor))
 
 
 def in_place_with_edges(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:

@@ -58,14 +58,29 @@ class Access:
         return self.low >= 0 and at_most(self.low + self.span(positions), self.size)
 
 
+@dataclass(frozen=True)
+class Pairing:
+    """The halves of a pair lie `apart`, along `axis`."""
+
+    axis: str
+    apart: int
+    # Unless every pair is whole, the first that has its second half, and the one beyond the last.
+    seconds: tuple[int, int] | None = None
+
+    @property
+    def is_word(self) -> bool:
+        """Then strides count pairs."""
+        return self.apart == 1 and not self.seconds
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """`kind` is "windowed" (read through the taps), "filter" or "plain"."""
 
     kind: str
     axes: Mapping[str, Access]
-    # If its elements are pairs, the distance between their halves. At 1, strides count pairs.
-    apart: int = 0
+    # If its elements are pairs.
+    pairing: Pairing | None = None
 
     @cached_property
     def memory_order(self) -> list[str]:
@@ -90,6 +105,18 @@ class Tensor:
     @cached_property
     def strides(self) -> dict[str, int]:
         return {axis: access.stride for axis, access in self.axes.items()}
+
+    def in_pairs(self, axis: str, positions: int) -> Tensor:
+        """Each element holds what two neighbouring loop positions along `axis` read."""
+        at = self.axes[axis]
+        if replace(at, stride=0) != Access(positions, 0):
+            pairing = Pairing(axis, at.step * at.stride, (-at.step, at.size - at.step))
+            return Tensor(self.kind, {**self.axes, axis: replace(at, step=2 * at.step)}, pairing)
+        pairing = Pairing(axis, at.stride, (0, positions // 2) if positions % 2 else None)
+        axes = {**self.axes, axis: Access(ceil_div(positions, 2), 2 * at.stride)}
+        if pairing.is_word:
+            axes = {a: replace(each, stride=each.stride // 2) for a, each in axes.items()}
+        return Tensor(self.kind, axes, pairing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,33 +212,33 @@ class Nest:
 
     @property
     def paired(self) -> bool:
-        return self.windowed.apart != 0
+        return self.windowed.pairing is not None
 
     def itemsize(self, tensor: Tensor) -> int:
-        return ELEMENT_BYTES[self.dtype] * (2 if tensor.apart else 1)
+        return ELEMENT_BYTES[self.dtype] * (2 if tensor.pairing else 1)
 
     @cached_property
     def pair_axis(self) -> str | None:
-        """One that is summed over, and along which both operands have whole pairs."""
+        """One that is summed over, and best one along which both operands have whole pairs."""
+        ragged = []
         for axis in (*reversed([*self.phases]), "n") if self.computes_filter else "c":
-            extent = self.extents[axis]
-            walks = (replace(operand.axes[axis], stride=0) for operand in self.operands)
-            if is_fixed(extent) and extent % 2 == 0 and set(walks) == {Access(extent, 0)}:
+            extent, reads = self.extents[axis], self.windowed.axes[axis]
+            if not is_fixed(extent, reads.size) or extent == 1:
+                continue
+            pointwise, even = replace(reads, stride=0) == Access(extent, 0), extent % 2 == 0
+            if pointwise and even:
                 return axis
-        return None
+            # At an odd end a window would reach values that belong to no product.
+            ragged += [axis] * (pointwise or (even and reads.size >= reads.step))
+        return next(iter(ragged), None)
 
     def with_pairs(self, paired: bool = True) -> Nest:
         """The operands' elements are two neighbours along `pair_axis`, in one word."""
         if not (paired and (axis := self.pair_axis)):
             return self
-        extent, changed = self.extents[axis] // 2, {}
-        for tensor in self.operands:
-            apart = tensor.axes[axis].stride
-            unit = 2 if apart == 1 else 1
-            axes = {a: replace(at, stride=at.stride // unit) for a, at in tensor.axes.items()}
-            axes[axis] = Access(extent, 2 * apart // unit)
-            changed[tensor.kind] = Tensor(tensor.kind, axes, apart)
-        return replace(self, extents={**self.extents, axis: extent}, **changed)  # type: ignore[arg-type]
+        extent = self.extents[axis]
+        changed = {tensor.kind: tensor.in_pairs(axis, extent) for tensor in self.operands}
+        return replace(self, extents={**self.extents, axis: ceil_div(extent, 2)}, **changed)  # type: ignore[arg-type]
 
     def with_winograd(self, outputs: int) -> Nest:
         """A dilated axis holds `spacing` interleaved tiles at each position."""

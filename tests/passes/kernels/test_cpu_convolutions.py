@@ -67,7 +67,7 @@ def test_kernels_use_vector_fmas_of_the_targets_width(cpu, fma):
 @pytest.mark.skipif(not resolve_target("cpu").has_bf16_dot, reason="needs AVX512-BF16")
 def test_pairs_of_bf16_match_float64():
     random, target = Random(0), resolve_target("cpu")
-    fields = {"dtypes": ["bfloat16"], "channels": (2, (6, 20))}
+    fields = {"dtypes": ["bfloat16"], "channels": (2, (3, 6, 19, 20))}
     signatures = [draw_signature(random, direction=each, **fields) for each in DIRECTIONS * 3]
     kernel = compile_with(
         Several(signatures), target, lambda p: draw_cpu_schedule(random, p, target, paired=True)
