@@ -74,6 +74,8 @@ def _cpu_sizes(kind: Reordering, shape: Shape, target: CpuTarget) -> Sizes[int]:
     requests, tables, ads, _, _, results = shape
     moved = results * kind.value_bytes
     touched = moved + tables * ads * (kind.offset_bytes or 0)
+    if touched < _WORKGROUP_BYTES:
+        return Sizes(*shape, 1, requests, tables, 0, 1)
     workgroups = min(touched // _WORKGROUP_BYTES + 1, target.most_workgroups, requests * tables)
     tiles = max(workgroups, touched // _TILE_BYTES)
     requests_each = max(requests // tiles, 1)

@@ -8,7 +8,12 @@ import torch
 from stridewise.errors import InvalidValueError
 from stridewise.passes.reordering import Shape
 from stridewise.passes.signatures import fields
-from stridewise.runtime_bench.runtime.reorder_calls import Call, check_offsets, check_values
+from stridewise.runtime_bench.runtime.reorder_calls import (
+    Call,
+    check_offsets,
+    check_values,
+    usual_indices,
+)
 
 __all__ = ["reorder_batched_ad_indices", "reorder_batched_ad_lengths"]
 
@@ -58,6 +63,13 @@ def reorder_batched_ad_indices(
 
     Offsets are cumulative lengths with a leading zero. All are checked before anything moves.
     """
+    if device in (None, "cpu") and variant == "optimized":
+        tensors = cat_ad_offsets, cat_ad_indices, reordered_cat_ad_offsets, batch_offsets
+        done = usual_indices(
+            *tensors, num_ads_in_batch, broadcast_indices, num_indices_after_broadcast
+        )
+        if done is not None:
+            return done
     check_values("cat_ad_indices", cat_ad_indices)
     segments = check_offsets("cat_ad_offsets", cat_ad_offsets)
     reordered = check_offsets("reordered_cat_ad_offsets", reordered_cat_ad_offsets)

@@ -56,9 +56,9 @@ def vulkan_closes(request):
     """Mesa's software device would take both cores from every later test."""
     yield
     if request.node.get_closest_marker("vulkan"):
-        from stridewise.runtime_bench.runtime import reorder_calls
+        from stridewise.runtime_bench.runtime import reorder_sessions
 
-        reorder_calls._prepared.cache_clear()
+        reorder_sessions.reorderer.cache_clear()
         if torch_compiler := sys.modules.get("torch._dynamo"):
             torch_compiler.reset()
         gc.collect()

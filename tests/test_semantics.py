@@ -7,15 +7,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 from support.checks import DEVICES, Function, compile_with, invoke
+from support.strategies import draw_cpu_schedule
 from torch import nn, tensor
 from torch.nn import functional
 
 import stridewise as sw
-from stridewise.passes.backends.cpu.space import cpu_starts
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.ops import known
 from stridewise.passes.transforms.rewriting import Rewriting
@@ -133,15 +134,22 @@ def test_checks_survive_a_bundle_and_the_printed_ir(tmp_path):
 
 
 @pytest.mark.parametrize("direction", ["forward", "input_grad", "weight_grad"])
-def test_winograd_is_not_finite_only_where_plain_sums_are_not(direction):
-    signature = sw.ConvSignature((2, 16, 9, 12), (32, 16, 3, 3), padding=1, direction=direction)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_winograd_is_not_finite_only_where_plain_sums_are_not(direction, stride):
+    signature = sw.ConvSignature(
+        (2, 16, 9 * stride, 12 * stride),
+        (32, 16, 3, 3),
+        stride=stride,
+        padding=1,
+        direction=direction,
+    )
     target = resolve_target("cpu")
 
     def winograd(problem):
-        return next(each for each in cpu_starts(problem, target, True) if each.winograd == 4)
+        return draw_cpu_schedule(Random(1), problem, target, winograd=4)
 
     kernel, args = compile_with(signature, target, winograd), signature.sample_args()
-    spoiled = next(arg for arg in args if arg.shape[-1] == 12)
+    spoiled = next(arg for arg in args if arg.shape[-1] >= 12)
     spoiled[0, 3, 0, 5], spoiled[1, 2, 4, 11], spoiled[1, 5, 6, 2] = NAN, math.inf, -math.inf
     (right,) = signature.reference(*args)
     assert 0 < right.isfinite().sum() < right.numel()

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32, c_int64, c_void_p
 
@@ -33,6 +33,7 @@ class _Record(ctypes.Structure):
         ("trace", c_void_p),
         ("trace_capacity", c_int64),
         ("trace_length", c_int64),
+        ("next_entry", c_void_p),
     )
 
 
@@ -113,6 +114,16 @@ class Team:
         if slots > scratch.slots or self._scratch_bytes > scratch.stride:
             scratch.grow(slots, self._scratch_bytes)
         record.scratch, record.scratch_stride = scratch.address, scratch.stride
+
+    def entry_points(self, call: Callable[[], object], workgroups: int) -> list[int]:
+        """The address of each workgroup's kernel in `call`, which runs just so many."""
+        noted = (c_void_p * workgroups)()
+        self._record.next_entry = ctypes.addressof(noted)
+        try:
+            call()
+        finally:
+            self._record.next_entry = None
+        return list(noted)
 
     @contextmanager
     def tracing(self, capacity: int) -> Iterator[list[tuple[int, float]]]:

@@ -57,8 +57,13 @@ class CpuBuilder(Builder):
         if not isinstance(buffer, Pairs):
             return super().load(buffer, at, lanes, count)
         halves, floats = Buffer(buffer.memref, "int16"), self._shaped(self.f32, lanes)
-        if not buffer.halves:
-            both = self.load(halves, 2 * at, 2 * lanes, None if count is None else 2 * count)
+        if not buffer.halves or (buffer.halves == (0, 1) and lanes == 1):
+            both = self.load(
+                halves,
+                at if buffer.halves else 2 * at,
+                2 * lanes,
+                None if count is None else 2 * count,
+            )
             words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
             return Value(vector.extract(words, [], [0])) if lanes == 1 else words
         kind = self._shaped(ir.IntegerType.get_signless(32), lanes)

@@ -48,6 +48,12 @@ def copy(
     if reads and writes and reads != writes:
         _copy_transposing(b, source, target, extents, epilogue, reads, writes)
         return
+    if not (reads or writes or epilogue.steps):
+        for at in _other_axes(b, extents, [], source):
+            b.store(
+                b.load(source.buffer, source.at(at).offset), target.buffer, target.at(at).offset
+            )
+        return
     lane = writes or reads or min(extents, key=source.distance)
     run = _run(lane, extents, [source, target, *epilogue.extras])
     for at in _other_axes(b, extents, [run], target if source.padded else source):

@@ -1,10 +1,10 @@
 // Runs a dispatch's workgroups on the caller's OpenMP team. team.py says why, and adds this to
-// every CPU executable. The structs mirror runtime/team.py and IREE's executable_library.h.
+// every CPU executable. The structs mirror devices/team.py and IREE's executable_library.h.
 
 // 0 GOMP_parallel, 1 omp_get_thread_num, 2 fegetenv, 3 fesetenv, 4 clock_gettime, 5 clock id,
 // 6 default fenv, 7 threads, 8 scratch, 9 scratch stride, 10 slots, 11 slot locks,
-// 12 trace, 13 trace capacity, 14 trace length
-!team = !llvm.struct<(ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, i64, i64, ptr, ptr, i64, i64)>
+// 12 trace, 13 trace capacity, 14 trace length, 15 where to note the next entry point
+!team = !llvm.struct<(ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr)>
 // 0 environment, 1 dispatch, 2 kernel, 3 total workgroups, 4 batch, 5 threads, 6 status,
 // 7 for each thread's share, the workgroups that are taken
 !job = !llvm.struct<(ptr, ptr, ptr, i32, i32, i32, i32, ptr)>
@@ -245,6 +245,23 @@ llvm.func internal @stridewise_event(%number: i64, %done: i32, %total: i32) -> !
   llvm.return %event : !llvm.ptr
 ^none:
   llvm.return %null : !llvm.ptr
+}
+
+// Tells the runtime where a kernel was loaded, if it is asking.
+llvm.func internal @stridewise_note(%entry: !llvm.ptr) {
+  %null = llvm.mlir.zero : !llvm.ptr
+  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
+  %next_at = llvm.getelementptr %team[0, 15] : (!llvm.ptr) -> !llvm.ptr, !team
+  %next = llvm.load %next_at : !llvm.ptr -> !llvm.ptr
+  %off = llvm.icmp "eq" %next, %null : !llvm.ptr
+  llvm.cond_br %off, ^done, ^note
+^note:
+  llvm.store %entry, %next : !llvm.ptr, !llvm.ptr
+  %after = llvm.getelementptr %next[1] : (!llvm.ptr) -> !llvm.ptr, !llvm.ptr
+  llvm.store %after, %next_at : !llvm.ptr, !llvm.ptr
+  llvm.br ^done
+^done:
+  llvm.return
 }
 
 // What IREE calls for each workgroup. With threads = 0 its own workers share the dispatch.

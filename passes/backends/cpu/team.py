@@ -16,6 +16,8 @@ from stridewise.passes.ir.executables import Export, exports_of
 _LINKING = "builtin.module(iree-llvmcpu-link-executables{target=llvm-cpu})"
 _ENTRY = """
 llvm.func @"{name}"(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr) -> i32 {{
+  %entry = llvm.mlir.addressof @"{name}" : !llvm.ptr
+  llvm.call @stridewise_note(%entry) : (!llvm.ptr) -> ()
   %kernel = llvm.mlir.addressof @"{kernel}" : !llvm.ptr
   %number = llvm.mlir.constant({number} : i64) : i64
   %status = llvm.call @stridewise_launch(%environment, %dispatch, %workgroup, %kernel, %number)
@@ -23,8 +25,9 @@ llvm.func @"{name}"(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !
   llvm.return %status : i32
 }}
 llvm.func @"{kernel}"(!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
+llvm.func @stridewise_launch(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr, i64) -> i32
+llvm.func @stridewise_note(!llvm.ptr)
 """
-_LAUNCH = "llvm.func @stridewise_launch(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr, i64) -> i32"
 
 
 def join_team(module: ir.Module) -> tuple[tuple[str, ...], int]:
@@ -53,8 +56,6 @@ def _wrap(export: Export, number: int) -> None:
     renamed = f"{export.name}_workgroup"
     kernel.attributes["sym_name"] = ir.StringAttr.get(renamed)
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-    entry = ir.Module.parse(
-        _ENTRY.format(name=export.name, kernel=renamed, number=number) + _LAUNCH
-    )
+    entry = ir.Module.parse(_ENTRY.format(name=export.name, kernel=renamed, number=number))
     with ir.InsertionPoint(kernel):
         entry.body.operations[0].operation.clone()

@@ -26,8 +26,11 @@ class Words:
     def shaped(self, lanes: int) -> ir.Type:
         return self.type if lanes == 1 else ir.VectorType.get([lanes], self.type)
 
-    def load(self, at: Index, lanes: int = 1) -> ir.Value:
+    def load(self, at: Index, lanes: int = 1, mask: ir.Value | None = None) -> ir.Value:
         where = (self.memref, [self.b.address(at)])
+        if mask is not None:
+            kind = self.shaped(lanes)
+            return vector.maskedload(kind, *where, mask, self.b.splat(kind, 0))
         return memref.load(*where) if lanes == 1 else vector.load(self.shaped(lanes), *where)
 
     def store(self, value: ir.Value, at: Index) -> None:

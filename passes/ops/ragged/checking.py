@@ -24,8 +24,10 @@ def check_requests(
         with b.when(_sound_request(batch, request), flaws):
             block = batch.block(request, table, broadcast)
             with b.when(b.less(block.ads, lanes), flaws):
-                for ad in b.loop(0, block.ads, flaws):
-                    flaws[1] = arith.ori(flaws[1], _flaws(batch, block, ad, broadcast, 1))
+                mask = b.mask(block.ads, lanes)
+                found = _flaws(batch, block, 0, broadcast, lanes, mask)
+                found = arith.select(mask, found, b.splat(found.type, 0))
+                flaws[lanes] = arith.ori(flaws[lanes], found)
                 if broadcast:
                     flaws[1] = arith.ori(
                         flaws[1], _signs(batch, *_length(batch, "offsets", block.source))
@@ -79,7 +81,9 @@ def _sound_request(batch: Batch, request: Index) -> Condition:
     return b.negated(unsound)
 
 
-def _flaws(batch: Batch, block: Block, ad: Index, broadcast: bool, lanes: int) -> ir.Value:
+def _flaws(
+    batch: Batch, block: Block, ad: Index, broadcast: bool, lanes: int, mask: ir.Value | None = None
+) -> ir.Value:
     """Zero where an ad's segment has one length before and after, and nothing is negative."""
     if broadcast:
         before = _length(batch, "offsets", block.source)
@@ -87,17 +91,19 @@ def _flaws(batch: Batch, block: Block, ad: Index, broadcast: bool, lanes: int) -
             kind = batch.buffers["offsets"].shaped(lanes)
             before = (vector.broadcast(kind, before[0]), vector.broadcast(kind, before[1]))
     else:
-        before = _length(batch, "offsets", block.source + ad, lanes)
-    length, end = _length(batch, "reordered_offsets", block.target + ad, lanes)
+        before = _length(batch, "offsets", block.source + ad, lanes, mask)
+    length, end = _length(batch, "reordered_offsets", block.target + ad, lanes, mask)
     negative = _signs(batch, arith.ori(*before), end)
     return arith.ori(arith.xori(before[0], length), negative)
 
 
-def _length(batch: Batch, name: str, segment: Index, lanes: int = 1) -> tuple[ir.Value, ir.Value]:
+def _length(
+    batch: Batch, name: str, segment: Index, lanes: int = 1, mask: ir.Value | None = None
+) -> tuple[ir.Value, ir.Value]:
     """With its end: while no end is negative, no subtraction has wrapped around."""
     offsets = batch.buffers[name]
     start, end = (
-        offsets.number(at) if lanes == 1 else offsets.load(at, lanes)
+        offsets.number(at) if lanes == 1 else offsets.load(at, lanes, mask)
         for at in (segment, segment + 1)
     )
     return arith.subi(end, start), end

@@ -78,7 +78,7 @@ class RaggedGenerator(Generator[Reordering, T]):
             )
 
         launch(Dispatch(CHECK, "compute"), "faults")
-        launch(Dispatch(kind.name, "copy", flops=0), "values", "faults", "results")
+        launch(Dispatch(kind.name, "copy", flops=0), "faults", "values", "results")
         return [tensors["results"], tensors["faults"]]
 
     def module(self, kind: Reordering) -> ir.Module:
