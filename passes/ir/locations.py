@@ -1,6 +1,8 @@
 """Carries each op's module path and source line through the compiler, in its location."""
 
 import re
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -32,6 +34,17 @@ def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
     """The module path and the `file:line` that `label_nodes` recorded, where it did."""
     found = _LOCATION.search(str(location))
     return (found[1] or None, f"{found[2]}:{found[3]}") if found else (None, None)
+
+
+def shared_location(locations: Sequence[ir.Location]) -> ir.Location:
+    """For one op in place of several: the first one's line, in the module that holds them all."""
+    paths, sources = zip(*map(origin_of, locations))
+    if not sources[0]:
+        return locations[0]
+    levels = zip(*((path or "").split(".") for path in paths))
+    shared = ".".join(names[0] for names in takewhile(lambda each: len({*each}) == 1, levels))
+    file, _, line = sources[0].rpartition(":")
+    return ir.Location.file(f"{shared}@{file}", int(line), 0)
 
 
 def place_of(name: str, location: ir.Location) -> str:

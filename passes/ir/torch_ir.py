@@ -328,11 +328,18 @@ def pad_sides(pad: ir.Operation) -> list[tuple[int, int]]:
 
 
 def is_frozen(value: ir.Value) -> bool:
-    """Whether this is a weight, or a rearrangement of one."""
+    """Whether this is a weight, or is put together from weights."""
     moves = "aten.view", "aten.permute", "aten.expand", "aten.unsqueeze", "stridewise.map"
-    while (op := producer(value, *moves)) and sum(map(is_tensor, op.operands)) == 1:
-        value = op.operands[0]
-    return producer(value, *FROZEN) is not None
+    if not (op := producer(value, *moves, "aten.cat")):
+        return producer(value, *FROZEN) is not None
+    given = op.operands[0].owner.operands if name_of(op) == "aten.cat" else op.operands
+    parts = [each for each in given if is_tensor(each) and not is_unwritten(each)]
+    return bool(parts) and SHAPES not in op.attributes and all(map(is_frozen, parts))
+
+
+def is_unwritten(value: ir.Value) -> bool:
+    op = producer(value, "torch_c.from_builtin_tensor")
+    return bool(op and producer(op.operands[0], "tensor.empty"))
 
 
 def to_builtin(value: ir.Value) -> ir.Value:

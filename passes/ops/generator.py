@@ -46,11 +46,15 @@ class Generator(ABC, Generic[P, T]):
     ) -> Sequence[ir.Value]:
         """Emits the launches, and returns the results."""
 
-    def place_in(self, problem: P, copy: Any) -> Any:
-        """Unless it is None, `lower` takes this too, and writes where the map `copy` would.
+    def writing_into(self, problem: P, copy: Any) -> P | None:
+        """The problem that also does the work of the map `copy`, which reads its result.
 
-        Its last operand is then the tensor that is changed.
+        Its last operand is then the tensor that `copy` changes.
         """
+        return None
+
+    def reading_through(self, problem: P, position: int, copy: Any) -> P | None:
+        """The problem whose operand is what the map `copy` would have copied it from."""
         return None
 
     def default(self, problem: P) -> Any:

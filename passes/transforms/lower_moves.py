@@ -59,10 +59,11 @@ def _changed_operand(op: ir.Operation) -> int | None:
 
 
 def _makes_its_result(op: ir.Operation) -> bool:
-    converts = op.name == "torch_c.from_builtin_tensor"
-    return name_of(op) in KERNEL_OPS or (
-        converts and bool(torch_ir.producer(op.operands[0], "tensor.empty"))
-    )
+    return name_of(op) in KERNEL_OPS or any(map(torch_ir.is_unwritten, op.results))
+
+
+def _fits(formula: Formula) -> bool:
+    return len(formula.tensors) <= _MOST_TENSORS and len(walk([formula.term])) <= _MOST_TERMS
 
 
 def _readers(value: ir.Value) -> Iterator[tuple[ir.Operation, int]]:
@@ -82,6 +83,8 @@ class _Lowering:
         # Tensors that nothing else reads, and that may therefore be changed in place.
         made = (op for op in ops if not self._is_move(op) and _makes_its_result(op))
         self._private = {v for op in made for v in op.results if len(list(_readers(v))) == 1}
+        # What a tensor holds that was stored only because a view merged its formula's axes.
+        self._finer: dict[ir.Value | None, Formula] = {}
         # For each value, the one in whose kernel it would be computed.
         self._homes: dict[ir.Value, ir.Value] = {}
         for value in reversed(self._arguments):
@@ -139,7 +142,7 @@ class _Lowering:
     def _formula(self, op: ir.Operation, *given: Any) -> Formula:
         name, (shape, dtype) = name_of(op), torch_ir.type_of(op.result)
         if name == MapOp.name:
-            return self._fused(MapOp.read(op).formula)
+            return self._refined(self._fused(MapOp.read(op).formula))
         if name in moves.RESHAPES:
             return self._find(given[0])
         if name in moves.MOVES:
@@ -203,11 +206,24 @@ class _Lowering:
                 reads[number] = Read(self._store(tensor), steps)
         while True:
             fused = replace(formula, reads=tuple(reads)).with_parts(parts)
-            fits = len(fused.tensors) <= _MOST_TENSORS and len(walk([fused.term])) <= _MOST_TERMS
-            if fits or not parts:
+            if _fits(fused) or not parts:
                 return fused
             del parts[number := max(parts, key=lambda n: len(walk([parts[n].term])))]
             reads[number] = Read(self._store(reads[number].tensor), reads[number].walk)
+
+    def _refined(self, formula: Formula) -> Formula:
+        """On an operand's finer grid, as for the sum that follows a reversed partition."""
+        dense = Walk.dense(formula.shape)
+        fetched = {term.number for term in walk([formula.term]) if term.op == "fetch"}
+        for number, (tensor, steps) in enumerate(formula.reads):
+            part = self._finer.get(tensor) if tensor in self._private else None
+            if not part or number in fetched or steps != dense:
+                continue
+            alike = math.prod(part.shape) == math.prod(formula.shape)
+            finer = formula.reshaped(part.shape) if alike else None
+            if finer and _fits(finer := finer.with_parts({number: part})):
+                return finer
+        return formula
 
     def _find(self, value: ir.Value) -> Formula:
         return self._formulas.get(value) or Formula.of(value)
@@ -226,7 +242,10 @@ class _Lowering:
     def _reshaped(self, formula: Formula, shape: tuple[int, ...]) -> Formula:
         if formula.shape == shape:
             return formula
-        reshaped = formula.reshaped(shape) or Formula.of(formula.emit()).reshaped(shape)
+        if not (reshaped := formula.reshaped(shape)):
+            self._finer[stored := formula.emit()] = formula
+            self._private.add(stored)
+            reshaped = Formula.of(stored).reshaped(shape)
         assert reshaped
         return reshaped
 

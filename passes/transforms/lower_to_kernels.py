@@ -1,12 +1,14 @@
 """Each of our ops becomes launches of kernels generated for the target."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
+from stridewise.passes.ops.generator import Generator
 from stridewise.passes.ops.maps.op import MapOp
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.sizes import as_typical
@@ -18,26 +20,54 @@ class LowerToKernels(Pass):
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         library = KernelLibrary(module, compilation.target, compilation.defer)
         waiting = torch_ir.find(module, *KERNEL_OPS)
-        while waiting:
-            problem = read_kernel_op(op := waiting.pop(0)).problem()
-            planned = as_typical(problem)
-            generator = compilation.backend.generator_for(planned)
+        works = [_work_of(op, compilation) for op in waiting]
+        taken = {copy.result for work in works for copy in work.copies}
+        for work in [each for each in works if each.op.results[0] not in taken]:
+            generator, planned = work.generator, as_typical(work.own)
             tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
             library.tuned = tuned is not None
             schedule = tuned or compilation.default(generator, planned)
-            if planned is not problem:
-                schedule = generator.generalized(problem, schedule)
-            copy = _copy_into_place(op)
-            if copy and (place := generator.place_in(problem, MapOp.read(copy).problem())):
-                with torch_ir.before(copy, op.location):
-                    operands = list(map(torch_ir.to_builtin, (*op.operands, copy.operands[-1])))
-                    _replace(copy, generator.lower(library, problem, schedule, operands, place))  # type: ignore[call-arg]
-                waiting.remove(copy)
-            else:
-                with torch_ir.before(op):
-                    operands = list(map(torch_ir.to_builtin, op.operands))
-                    _replace(op, generator.lower(library, problem, schedule, operands))
-            _erase_with_readers(op)
+            if planned is not work.own:
+                schedule = generator.generalized(work.own, schedule)
+            operands, last = list(work.op.operands), work.into or work.op
+            for position, copy in work.through.items():
+                operands[position] = copy.operands[0]
+            operands += [work.into.operands[-1]] if work.into else []
+            with torch_ir.before(last, work.op.location):
+                operands = list(map(torch_ir.to_builtin, operands))
+                _replace(last, generator.lower(library, work.whole, schedule, operands))
+            for op in work.op, *work.through.values():
+                _erase_with_readers(op)
+
+
+class _Work(NamedTuple):
+    """An op, and the copies beside it that its kernel makes needless. `whole` has them all."""
+
+    op: ir.Operation
+    generator: Generator[Any, Any]
+    own: Any
+    whole: Any
+    through: dict[int, ir.Operation]
+    into: ir.Operation | None
+
+    @property
+    def copies(self) -> list[ir.Operation]:
+        return [*self.through.values(), *([self.into] if self.into else [])]
+
+
+def _work_of(op: ir.Operation, compilation: Compilation) -> _Work:
+    own = whole = read_kernel_op(op).problem()
+    generator, through = compilation.backend.generator_for(as_typical(own)), {}
+    for position, copy in enumerate(map(_copy_out_of_place, op.operands)):
+        if copy and (joined := generator.reading_through(whole, position, _map_of(copy))):
+            whole, through[position] = joined, copy
+    if (copy := _copy_into_place(op)) and (joined := generator.writing_into(whole, _map_of(copy))):
+        return _Work(op, generator, own, joined, through, copy)
+    return _Work(op, generator, own, whole, through, None)
+
+
+def _map_of(op: ir.Operation) -> Any:
+    return MapOp.read(op).problem()
 
 
 def _replace(op: ir.Operation, results: Sequence[ir.Value]) -> None:
@@ -49,6 +79,16 @@ def _erase_with_readers(op: ir.Operation) -> None:
     for reader in [use.owner.operation for result in op.results for use in result.uses]:
         _erase_with_readers(reader)
     op.erase()
+
+
+def _copy_out_of_place(value: ir.Value) -> ir.Operation | None:
+    """The copy that makes `value` from a part of a larger tensor, if nothing else reads that."""
+    while len(list(value.uses)) == 1 and (op := torch_ir.producer(value, "aten.view", MapOp.name)):
+        if torch_ir.name_of(op) == MapOp.name:
+            move = MapOp.read(op)
+            return op if move.term.op == "operand" and not move.target else None
+        value = op.operands[0]
+    return None
 
 
 def _copy_into_place(op: ir.Operation) -> ir.Operation | None:

@@ -22,6 +22,7 @@ from stridewise.passes.transforms.lower_elementwise import LowerElementwise
 from stridewise.passes.transforms.lower_indexing import LowerIndexing
 from stridewise.passes.transforms.lower_moves import LowerMoves
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
+from stridewise.passes.transforms.merge_products import MergeProducts
 from stridewise.passes.transforms.normalize_attention import NormalizeAttention
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
 from stridewise.passes.transforms.normalize_copies import NormalizeCopies
@@ -51,6 +52,7 @@ PIPELINE: tuple[Pass, ...] = (
     # Again, for the pads that a permute stood behind.
     FoldPad(),
     FuseEpilogues(),
+    MergeProducts(),
     FuseFolds(),
     NormalizeCopies(),
     LowerIndexing(),
@@ -80,6 +82,7 @@ _FOR_SPEED = (
     FlattenChannelsLast,
     PropagatePermutations,
     FuseEpilogues,
+    MergeProducts,
     FuseFolds,
     NormalizeCopies,
 )

@@ -6,7 +6,9 @@ and what has been summed is rescaled whenever a chunk raises a query's highest s
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
@@ -19,6 +21,7 @@ from stridewise.passes.ir.index import Index, ceil_div, round_up, unflatten
 from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ops.attention import AttentionProblem
 from stridewise.passes.ops.generator import Generator
+from stridewise.passes.ops.maps.problem import Map, Walk
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import MANY_CORES, CpuTarget
 from stridewise.sizes import is_fixed, typical
@@ -30,16 +33,49 @@ _ENOUGH_QUERIES, _VECTORS = 96, 2
 _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
 
 
-class CpuAttention(Generator[AttentionProblem, CpuTarget]):
+class _Source(NamedTuple):
+    """The tensor that holds an operand, and the walk along that operand's logical axes."""
+
+    whole: TensorSpec
+    walk: Walk
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "_Source":
+        return cls(spec, Walk(0, spec.strides).within(spec.shape))
+
+
+class _Sourced(NamedTuple):
+    problem: AttentionProblem
+    sources: tuple[_Source, ...]
+
+    @classmethod
+    def of(cls, given: "AttentionProblem | _Sourced") -> "_Sourced":
+        if isinstance(given, _Sourced):
+            return given
+        return cls(given, tuple(map(_Source.of, (*given.operands, given.result))))
+
+
+class CpuAttention(Generator[Any, CpuTarget]):
     family = AttentionProblem
+
+    def reading_through(self, given: Any, position: int, copy: Map) -> _Sourced | None:
+        """As when one product gives the queries, the keys and the values."""
+        problem, sources = _Sourced.of(given)
+        spec = problem.operands[position]
+        walk = copy.walks[0].reshaped(copy.shape, spec.memory_shape)
+        if not walk or 1 not in (steps := spec.permutation.inverse()(walk.steps))[-2:]:
+            return None
+        source = _Source(replace(copy.operands[0], name=spec.name), Walk(walk.start, steps))
+        return _Sourced(problem, (*sources[:position], source, *sources[position + 1 :]))
 
     def lower(
         self,
         library: KernelLibrary,
-        problem: AttentionProblem,
+        given: AttentionProblem | _Sourced,
         _: None,
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
+        problem, sources = sourced = _Sourced.of(given)
         target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
         usual = typical(queries) if is_fixed(queries) else max(typical(queries), _KEYS_IN_A_CHUNK)
         # Each block copies the keys and values, which a few queries do not make up for.
@@ -50,22 +86,24 @@ class CpuAttention(Generator[AttentionProblem, CpuTarget]):
             for_many,
         )
         block = round_up(ceil_div(usual, blocks), _VECTORS * target.lanes)
-        emit = partial(_emit, problem=problem, block=block, rows=target.registers * 3 // 8)
+        emit = partial(_emit, sourced=sourced, block=block, rows=target.registers * 3 // 8)
         body = cpu_loops(target, heads * ceil_div(queries, block), emit)
-        return library.launch(Launch(problem, problem.dispatch, body), operands)
+        dispatch = replace(problem.dispatch, operands=tuple(each.whole for each in sources))
+        return library.launch(Launch(sourced, dispatch, body), operands)
 
 
-def _emit(
-    b: CpuBuilder, *buffers: Buffer, problem: AttentionProblem, block: int, rows: int
-) -> None:
+def _emit(b: CpuBuilder, *buffers: Buffer, sourced: _Sourced, block: int, rows: int) -> None:
+    problem, sources = sourced
     sizes = problem.sizes
     grid = (*problem.batch, ceil_div(sizes["q"], block))
     *head, back = unflatten(b.workgroup, grid)
     # Under a causal mask the last blocks take longest, so they start first.
     first, shared = (grid[-1] - 1 - back) * block, [*head[:-1], head[-1] // problem.group]
     query, key, value, *masks, result = (
-        _view_of(spec, buffer, shared if spec.name in ("key", "value") else head).at({"q": first})
-        for spec, buffer in zip((*problem.operands, problem.result), buffers)
+        _view_of(source, buffer, shared if source.whole.name in ("key", "value") else head).at(
+            {"q": first}
+        )
+        for source, buffer in zip(sources, buffers)
     )
     work = _Block(b, problem, block, rows, queries := b.min(block, sizes["q"] - first))
     work.begin(query)
@@ -76,10 +114,9 @@ def _emit(
     work.end(result)
 
 
-def _view_of(spec: TensorSpec, buffer: Buffer, head: Sequence[Index]) -> View:
-    *outer, row, column = (stride * (n != 1) for stride, n in zip(spec.strides, spec.shape))
-    offset = sum(at * stride for at, stride in zip(head, outer))
-    return View(buffer, offset, dict(zip(_AXES[spec.name], (row, column))))
+def _view_of(source: _Source, buffer: Buffer, head: Sequence[Index]) -> View:
+    strides = dict(zip(_AXES[source.whole.name], source.walk.steps[-2:]))
+    return View(buffer, source.walk.at(head), strides)
 
 
 class _Block:

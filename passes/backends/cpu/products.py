@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
@@ -36,7 +36,7 @@ from stridewise.sizes import smallest
 _SUMMED_BY_A_WORKGROUP, _FLOPS_FOR_A_WORKGROUP = 8192, 2**18
 
 
-class CpuProducts(Generator[Problem, CpuTarget]):
+class CpuProducts(Generator[Any, CpuTarget]):
     family, schedule_types, earlier_digests = (
         Problem,
         (CpuSchedule,),
@@ -82,11 +82,11 @@ class CpuProducts(Generator[Problem, CpuTarget]):
     def lower(
         self,
         library: KernelLibrary,
-        problem: Problem,
+        given: "Problem | _Placed",
         schedule: CpuSchedule,
         operands: Sequence[ir.Value],
-        place: "_Place | None" = None,
     ) -> list[ir.Value]:
+        problem, place = given if isinstance(given, _Placed) else (given, None)
         if schedule.slices == 1:
             written = _launch(library, self.target, problem, schedule, operands, place)
             if schedule.splits == 1:
@@ -99,13 +99,13 @@ class CpuProducts(Generator[Problem, CpuTarget]):
             so_far = _launch(library, self.target, part, schedule, [*parts, *so_far])
         return so_far
 
-    def place_in(self, problem: Problem, copy: Map) -> "_Place | None":
+    def writing_into(self, problem: Problem, copy: Map) -> "_Placed | None":
         nest = nest_of(problem)
         axes, order = nest.result.axes, nest.result.memory_order
         walk = copy.target.reshaped(copy.shape, [axes[axis].size for axis in order])
         if nest.computes_filter or not walk or walk.steps[-1] != 1:
             return None
-        return _Place(copy.result, walk.start, tuple(zip(order, walk.steps)))
+        return _Placed(problem, _Place(copy.result, walk.start, tuple(zip(order, walk.steps))))
 
 
 class _Place(NamedTuple):
@@ -118,6 +118,11 @@ class _Place(NamedTuple):
     def of(self, nest: Nest) -> Nest:
         axes = {a: replace(at, stride=dict(self.strides)[a]) for a, at in nest.plain.axes.items()}
         return replace(nest, plain=Tensor("plain", axes))
+
+
+class _Placed(NamedTuple):
+    problem: Problem
+    place: _Place
 
 
 def _sum(target: CpuTarget, problem: Problem, splits: int) -> Launch:

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from support.checks import Function
 
 import stridewise as sw
 from stridewise.runtime_bench.measure.verification import verify
@@ -91,7 +92,7 @@ def test_a_causal_mask_and_shared_heads_take_no_memory():
 
     query, key, value = operands(2, 4, queries=230, keys=230, values=10)
     names = checked(causal, query, key[:, :2].clone(), value[:, :2].clone())
-    assert names.count("attention") == 3 and set(names) == {"attention", "copy"}
+    assert names == ["attention"] * 3
 
 
 def test_blocks_that_a_mask_hides_are_skipped_unless_they_hold_a_nan():
@@ -126,3 +127,21 @@ def test_what_only_resembles_attention_is_left_alone():
 def test_a_gpu_keeps_the_products_apart():
     names = checked(lambda *tensors: [written_out(*tensors)], *operands(2), target="vulkan")
     assert names.count("matmul") == 2
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_queries_keys_and_values_are_one_product_that_is_read_in_place(packed):
+    layers = torch.nn.ModuleList(torch.nn.Linear(24, n) for n in ([72] if packed else [24, 12, 12]))
+
+    def attend(x):
+        parts = layers[0](x).chunk(3, -1) if packed else (layer(x) for layer in layers)
+        heads = [part.unflatten(-1, (-1, 6)).transpose(1, 2) for part in parts]
+        result = F.scaled_dot_product_attention(*heads, enable_gqa=True)
+        return result.transpose(1, 2).flatten(2)
+
+    x = torch.randn(2, 19, 24)
+    model = Function(attend)
+    model.layers = layers
+    kernel = sw.compile(model, (x,))
+    torch.testing.assert_close(kernel(x), attend(x))
+    assert [d.name.partition("_")[0] for d in kernel.dispatches] == ["matmul", "attention"]

@@ -74,3 +74,14 @@ def test_shifted_windows_take_one_launch(device):
     kernel = sw.compile(Function(program), (x := torch.randn(2, 14, 21, 20),), device=device)
     assert len(kernel.dispatches) == 1
     assert torch.equal(kernel(x), program(x))
+
+
+def test_a_reversed_partition_is_addressing_in_the_sum_that_follows():
+    def merge(windows, skip):
+        image = windows.view(2, 3, 4, 4, 8).transpose(1, 2).reshape(8, 12, 8)
+        return skip + image.roll((2, 2), (0, 1)).view(96, 8)
+
+    args = torch.randn(6, 16, 8), torch.randn(96, 8)
+    kernel = sw.compile(Function(merge), args)
+    assert torch.equal(kernel(*args), merge(*args))
+    assert len(kernel.dispatches) <= 2
