@@ -145,7 +145,7 @@ def block_sizes(tiling: Tiling, axis: str) -> list[int]:
     nest = tiling.nest
     extent = nest.extents[axis]
     unit = tiling.tile.get(axis, 1) * tiling.unroll.get(axis, 1)
-    if axis in "ck" and (nest.winograd or axis not in tiling.tile):
+    if axis in "ck" and ((nest.winograd and tiling.lane != "g") or axis not in tiling.tile):
         # These are the lanes of a copy or a transform.
         unit = max(unit, tiling.target.lanes) if axis == tiling.lane else tiling.target.lanes
     counts = {*range(1, 9), *(n << shift for n in (5, 6, 7, 8) for shift in range(24))}

@@ -128,7 +128,7 @@ class Plan:
 
     def vector_axis(self, tensor: Tensor) -> str | None:
         """The axis that must be innermost in scratch; none if the tensor is only broadcast."""
-        if self.nest.winograd and tensor.kind != "filter":
+        if self.nest.winograd and tensor.kind != "filter" and self.lane != "g":
             return "c" if tensor.kind == "windowed" else "k"
         return self.lane if self.lane in tensor.axes else None
 

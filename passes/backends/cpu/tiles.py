@@ -142,7 +142,8 @@ class Tiling:
         splits_lines = self.target.lanes < width < nest.extents[self.lane] and width % _LINE_FLOATS
         *far, _ = (axis for axis in nest.plain.memory_order if axis in ("n", *nest.phases))
         reaches_far = self.lane not in nest.phases and any(axis in self.tile for axis in far)
-        half_lines = self.lane in "ck" and width < _LINE_FLOATS <= nest.extents[self.lane]
+        line = _LINE_FLOATS * 4 // nest.itemsize(nest.result)
+        half_lines = self.lane in "ck" and width < line <= nest.extents[self.lane]
         return (
             1
             + 0.04 * bool(splits_lines)
@@ -204,6 +205,8 @@ def lane_axes(nest: Nest) -> list[str]:
     if not nest.winograd:
         spatial = [axis for axis in nest.windowed.memory_order if axis in nest.phases]
         axes += ["g"] if nest.computes_filter else ["g", spatial[-1]]
+    elif nest.extents["c"] > 1:
+        axes += ["g"]
     return [axis for axis in axes if nest.extents[axis] > 1] or ["k"]
 
 
