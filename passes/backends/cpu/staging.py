@@ -82,9 +82,9 @@ class Stager:
             for start, stop in (0, first), (beyond, wanted[axis]):
                 fill_zeros(b, staged.at(inside | {axis: start}), wanted | {axis: stop - start})
             inside[axis], wanted[axis] = first, b.max(beyond - first, 0)
-        for view, start, extents in self._stretches(tensor, source, block, inside, wanted):
+        for view, at, extents in self._stretches(tensor, source, block, inside, wanted):
             if all(bounds(span)[1] > 0 for span in extents.values()):
-                copy(b, view.at(start), staged.at(start), extents)
+                copy(b, view.at(at), staged.at(at), extents)
         if plan.nest.winograd:
             transform(b, plan, tensor, staged, target, block.extents)
 
