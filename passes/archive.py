@@ -45,6 +45,8 @@ class Entry:
     # How often the workload held it, and what the workload called it.
     count: int = 1
     label: str | None = None
+    # Whether it holds only what a call needs.
+    stripped: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _entry(name: str, member: Member) -> Entry:
     manifest = member.artifact.manifest
     interface = (manifest.varying or manifest).interface
     built = (manifest.target.name, manifest.iree_version, interface, manifest.signature)
-    return Entry(name, *built, member.count, member.label)
+    return Entry(name, *built, member.count, member.label, member.artifact.is_stripped)
 
 
 def is_bundle(path: Path) -> bool:

@@ -279,3 +279,12 @@ class Artifact:
     source: Blob = field(repr=False)
     reference: Blob | None = field(default=None, repr=False)
     weights: Weights | None = field(default=None, repr=False)
+
+    @property
+    def is_stripped(self) -> bool:
+        return self.source == b""
+
+    def stripped(self) -> Self:
+        """With only what a call needs."""
+        manifest = replace(self.manifest, stages=(), listings={})
+        return replace(self, manifest=manifest, source=b"", reference=None)

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from stridewise.api import compile, export, load, profile, tune
     from stridewise.passes.export.program import Program
     from stridewise.passes.ir.views import Op
+    from stridewise.passes.signatures.attention import AttentionSignature
     from stridewise.passes.signatures.batch_norm import BatchNormSignature
     from stridewise.passes.signatures.conv import ConvSignature
+    from stridewise.passes.signatures.group_norm import GroupNormSignature
     from stridewise.passes.signatures.layer_norm import LayerNormSignature
     from stridewise.passes.signatures.matmul import MatmulSignature
     from stridewise.passes.signatures.permutation import Permutation
@@ -38,12 +40,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionSignature",
     "BatchNormSignature",
     "CompileError",
     "ConvSignature",
     "DeviceError",
     "DeviceTensor",
     "FileFormatError",
+    "GroupNormSignature",
     "InvalidValueError",
     "Kernel",
     "LayerNormSignature",
@@ -71,9 +75,11 @@ __all__ = [
 
 # torch takes seconds to import, and reading a profile must work without it.
 _HOME_OF = {
+    "AttentionSignature": "passes.signatures.attention",
     "BatchNormSignature": "passes.signatures.batch_norm",
     "ConvSignature": "passes.signatures.conv",
     "DeviceTensor": "runtime_bench.devices.device_tensor",
+    "GroupNormSignature": "passes.signatures.group_norm",
     "Kernel": "runtime_bench.runtime.kernel",
     "LayerNormSignature": "passes.signatures.layer_norm",
     "MatmulSignature": "passes.signatures.matmul",

@@ -25,4 +25,6 @@ def compile_source(
         return compile_program(source, target, options, dump)
     # Tracing it only to find its key would import Dynamo, which takes seconds.
     identity = (b"", source.to_json(), str(torch.__version__))
-    return compile_identified(identity, partial(export_signature, source), target, options, dump)
+    return compile_identified(
+        identity, partial(export_signature, source, target), target, options, dump
+    )

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from stridewise.passes.export.attention import BACKWARD, attention_rewrites, plain_backward
+from stridewise.passes.export.attention import attention_rewrites
 from stridewise.passes.export.rewrites import REWRITES, unpooled
 from stridewise.passes.export.symbolic import is_surely
+from stridewise.passes.ops.attention import MOST_GRADIENT_DEPTH
 from stridewise.passes.ops.known import is_ours
 from stridewise.passes.ops.pooling import MOST_TAPS
+from stridewise.passes.signatures.attention_math import BACKWARD, plain_backward
+from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.targets import Target
 
 aten = torch.ops.aten
 
@@ -33,7 +37,7 @@ _ALSO_DECOMPOSED = [
 _BILINEAR = aten.upsample_bilinear2d
 _NEAREST = (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 
-_library = torch.library.Library("stridewise", "DEF")
+_library = torch.library.Library("stridewise", "FRAGMENT")
 _library.define(
     "max_pool_backward(Tensor dy, Tensor x, int[] size, int[] stride, int[] padding, "
     "int[] dilation) -> Tensor"
@@ -48,17 +52,22 @@ def _pool_backward_in_torch(dy: Tensor, x: Tensor, *window: list[int]) -> Any:
     return aten.max_pool2d_with_indices_backward(dy, x, *window, False, indices)
 
 
-def decompositions(
-    fuses_gradients: Callable[[Tensor, Tensor], bool] = lambda query, value: False,
-) -> dict[Any, Callable[..., Any]]:
-    """`fuses_gradients` says of an attention whether its backward pass stays one op."""
+def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Callable[..., Any]]:
+    """Attention's backward pass stays one op if the `target` has kernels for it."""
 
     def backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-        if fuses_gradients(query, value):
+        if target and _fuses_gradients(target(), query, value):
             return NotImplemented
         return plain_backward(gradient, query, key, value, *rest)
 
     return _table() | {BACKWARD: backward}
+
+
+def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
+    depths = query.shape[3], value.shape[3]
+    fits = all(isinstance(depth, int) and depth <= MOST_GRADIENT_DEPTH for depth in depths)
+    is_empty = is_surely(query.numel() * value.numel() == 0)
+    return fits and not is_empty and dtype_name(query.dtype) in target.matrix_types
 
 
 @functools.cache

@@ -25,15 +25,17 @@ from stridewise.passes.export.strided import storage_decompositions
 from stridewise.passes.export.symbolic import Symbols
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
+from stridewise.passes.targets import Target
 from stridewise.passes.weights import Weights
 
 
-def export_signature(signature: Signature) -> Program:
+def export_signature(signature: Signature, target: Target | None = None) -> Program:
+    """Without a `target`, any can compile it."""
     # Meta tensors, so that a problem too large for this machine still compiles.
     args = tuple(empty(spec, "meta") for spec in signature.arguments)
     exported = _trace(signature.module(), args, {})
     if signature.needs_decomposing:
-        exported = _decomposed(exported)
+        exported = _decomposed(exported, target)
     interface = Interface(signature.arguments, signature.results)
     program = _traced(exported).program(signature.name, interface)
     return replace(program, signature=signature.to_json(), traced=False)
@@ -102,12 +104,15 @@ def _unshared(example: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, example)
 
 
-def _decomposed(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+def _decomposed(
+    exported: torch.export.ExportedProgram, target: Target | None = None
+) -> torch.export.ExportedProgram:
     with warnings.catch_warnings():
         # torch warns about its own use of a deprecated pytree class.
         warnings.simplefilter("ignore", FutureWarning)
         try:
-            exported = exported.run_decompositions(decompositions() | storage_decompositions())
+            table = decompositions((lambda: target) if target else None)
+            exported = exported.run_decompositions(table | storage_decompositions())
         except StridewiseError:
             raise
         except Exception as error:  # A decomposition refuses its operands with any kind of error.

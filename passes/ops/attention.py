@@ -9,13 +9,12 @@ from iree.compiler import ir
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of, type_of
 from stridewise.passes.ops.base import FixedOrderOp, KernelOp
+from stridewise.passes.signatures.attention_math import TOKENS_FIRST
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.sizes import dimensions, is_fixed
 
 MOST_GRADIENT_DEPTH = 128
-# The order in memory of the gradients that torch's ops return, and of most models' heads.
-TOKENS_FIRST = Permutation((0, 2, 1, 3))
 
 
 @dataclass(frozen=True)

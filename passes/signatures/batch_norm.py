@@ -11,7 +11,6 @@ from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
 from stridewise.passes.signatures.normalization import DIRECTIONS, Normalization, statistic
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.signatures.tensors import dtype_name
 
 _RUNNING = ("running_mean", "running_var")
 
@@ -74,9 +73,7 @@ class BatchNormSignature(Normalization):
     def _spec(self, name: str) -> TensorSpec:
         if name not in ("x", "dx", "y", "dy"):
             return statistic(name, self.input_shape[1:2])
-        layout = self.input_layout if name.endswith("x") else self.output_layout
-        order = parse_order(layout, len(self.input_shape), name).axes
-        return TensorSpec(name, self.input_shape, dtype_name(self.dtype), order)
+        return self.activation(name)
 
     @property
     def arguments(self) -> tuple[TensorSpec, ...]:
@@ -97,11 +94,9 @@ class BatchNormSignature(Normalization):
 
     @property
     def name(self) -> str:
-        layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
-        dtype = fields.FLOAT_TYPES[dtype_name(self.dtype)]
         mode = "bwd" if self.direction == "backward" else "train" if self.training else "infer"
         running = " running" if self.training and self.track_running_stats else ""
-        return f"bnorm {'x'.join(map(str, self.input_shape))}{running} {dtype} {layouts} {mode}"
+        return f"bnorm {'x'.join(map(str, self.input_shape))}{running} {self.storage} {mode}"
 
     def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         aten, x, w = torch.ops.aten, given["x"], given["w"]

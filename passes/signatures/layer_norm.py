@@ -97,11 +97,9 @@ class LayerNormSignature(Normalization):
     @property
     def name(self) -> str:
         shape, last = ("x".join(map(str, s)) for s in (self.input_shape, self.normalized_shape))
-        layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
-        dtype = fields.FLOAT_TYPES[dtype_name(self.dtype)]
         direction = "fwd" if self.direction == "forward" else "bwd"
         affine = " affine" if self.elementwise_affine else ""
-        return f"layernorm {shape} over {last}{affine} {dtype} {layouts} {direction}"
+        return f"layernorm {shape} over {last}{affine} {self.storage} {direction}"
 
     def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         x, w, last = given["x"], given.get("w"), self.normalized_shape

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from stridewise.passes.signatures.fields import FLOAT_TYPES
+from stridewise.passes.signatures.layout import parse_order
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
@@ -41,6 +43,22 @@ class Normalization(Signature):
     def flops(self) -> int:
         return math.prod(self.input_shape) * (8 if self.direction == "forward" else 12)
 
+    @property
+    def storage(self) -> str:
+        """The type and the layouts, for a name."""
+        layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
+        return f"{FLOAT_TYPES[dtype_name(self.dtype)]} {layouts}"
+
+    def activation(self, name: str) -> TensorSpec:
+        """x, y, or the gradient of either."""
+        layout = self.input_layout if name.endswith("x") else self.output_layout
+        order = parse_order(layout, len(self.input_shape), name).axes
+        return TensorSpec(name, self.input_shape, dtype_name(self.dtype), order)
+
+    def grouped(self, x: torch.Tensor) -> torch.Tensor:
+        """In the shape that `reduced_axes` are those of."""
+        return x
+
     def named(self, args: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         return {spec.name: arg for spec, arg in zip(self.arguments, args, strict=True)}
 
@@ -60,7 +78,9 @@ class Normalization(Signature):
         if "running_var" in given:
             given["running_var"].abs_().add_(0.5)
         if "mean" in given:
-            variance, mean = torch.var_mean(given["x"].float(), self.reduced_axes, correction=0)
+            variance, mean = torch.var_mean(
+                self.grouped(given["x"]).float(), self.reduced_axes, correction=0
+            )
             for name, value in ("mean", mean), ("rstd", (variance + self.eps).rsqrt()):
                 given[name].copy_(value.reshape(given[name].shape))
         return tuple(given.values())

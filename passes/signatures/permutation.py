@@ -58,7 +58,11 @@ class Permutation:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Permutation:
         """A tensor's layout. Where size-1 axes leave a choice: contiguous, then channels-last."""
-        shape, strides, rank = tensor.shape, tensor.stride(), tensor.dim()
+        return cls.of_strides(tensor.shape, tensor.stride())
+
+    @classmethod
+    def of_strides(cls, shape: Sequence[int], strides: Sequence[int]) -> Permutation:
+        rank = len(shape)
         placed = [axis for axis in range(rank) if shape[axis] != 1 and strides[axis] != 0]
         for usual in (cls.identity(rank), cls.channels_last(rank)):
             steps = [strides[axis] for axis in usual if axis in placed]

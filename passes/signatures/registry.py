@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from stridewise.errors import FileFormatError
+from stridewise.passes.signatures.attention import AttentionSignature
 from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.group_norm import GroupNormSignature
 from stridewise.passes.signatures.layer_norm import LayerNormSignature
 from stridewise.passes.signatures.matmul import MatmulSignature
 from stridewise.passes.signatures.reorder import ReorderSignature
@@ -16,6 +18,8 @@ _KINDS: dict[str, Any] = {
     "conv": ConvSignature,
     "layer_norm": LayerNormSignature,
     "batch_norm": BatchNormSignature,
+    "group_norm": GroupNormSignature,
+    "attention": AttentionSignature,
     "matmul": MatmulSignature,
     "reorder": ReorderSignature,
 }

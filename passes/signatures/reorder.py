@@ -33,7 +33,7 @@ class ReorderSignature(Signature):
     With no `length`, it is the lengths that are reordered. Tensors are integers of `dtype`'s size.
     """
 
-    shares_binary = True
+    shares_binary, has_portable_ir = True, False
 
     batch: int
     tables: int

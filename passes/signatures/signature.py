@@ -18,6 +18,10 @@ class Signature(ABC):
     needs_decomposing: ClassVar[bool] = False
     # Whether one binary serves every shape. Such an op has no torch graph.
     shares_binary: ClassVar[bool] = False
+    # Whether the IR that is compiled for it suits every target.
+    has_portable_ir: ClassVar[bool] = True
+    # The mean and the spread of the large inputs that it is also verified on.
+    largest_inputs: ClassVar[float] = 10
 
     @property
     @abstractmethod

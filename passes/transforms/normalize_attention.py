@@ -3,8 +3,9 @@
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.attention import TOKENS_FIRST, AttentionGradientsOp
+from stridewise.passes.ops.attention import AttentionGradientsOp
 from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.signatures.attention_math import TOKENS_FIRST
 from stridewise.passes.transforms.rewriting import Rewriting, Rules
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stridewise.errors import FileFormatError
+from stridewise.errors import FileFormatError, InvalidValueError
 from stridewise.passes.archive import (
     read_artifact,
     read_index,
@@ -68,9 +68,13 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
 
 def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signature":
     require_compiler()
-    if entry.signature and (signature := signature_from_json(entry.signature)).shares_binary:
-        # Its IR is for one target, and its signature says all there is to it.
+    signature = signature_from_json(entry.signature) if entry.signature else None
+    if signature and (entry.stripped or not signature.has_portable_ir):
         return signature
+    if entry.stripped:
+        raise InvalidValueError(
+            f"{path} was stripped of its IR, so it cannot be rebuilt: compile the model again"
+        )
     from stridewise.passes.export.program import Program
     from stridewise.passes.ir.modules import parse_module
 

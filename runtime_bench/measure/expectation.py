@@ -17,8 +17,8 @@ from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, Verdi
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
-# The second is for results that the first would take out of their type's range.
-_SCALES = (10, 0.01)
+# For results that large inputs would take out of their type's range.
+_SMALL_SCALE = 0.01
 _BEHIND_TORCH = 10
 
 
@@ -51,7 +51,7 @@ def thorough_verdict(kernel: Kernel, expected: Expectation) -> Verdict:
     first = next((tensor for tensor in expected.inputs if tensor.is_floating_point()), None)
     if verdict.fault or not subject or first is None or getattr(subject, "shares_binary", False):
         return verdict
-    for scale in _SCALES:
+    for scale in getattr(subject, "largest_inputs", Signature.largest_inputs), _SMALL_SCALE:
         inputs = [
             (t + 1) * scale if t.is_floating_point() and t.shape == first.shape else t
             for t in expected.inputs

@@ -13,7 +13,7 @@ from stridewise.passes.targets import Target
 from stridewise.runtime_bench.measure.profiling import describe_case
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult
+from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult, Recorded
 from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
@@ -32,6 +32,7 @@ class Job:
     # Where it differs from the signature's.
     stored_name: str | None = None
     model: Model | None = None
+    recorded: Recorded | None = None
 
     @property
     def name(self) -> str:
@@ -49,6 +50,7 @@ class Job:
             describe_case(self.name, signature.to_json() if signature else None),
             name=f"{self.label}: {self.name}" if self.label else self.name,
             count=self.count,
+            recorded=self.recorded,
             command=driver_command(signature) if signature else None,
         )
 

@@ -54,7 +54,7 @@ def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outc
         return failure(job, settings, str(error) or type(error).__name__), code
     known = job.case
     case = replace(case, key=known.key, name=known.name, count=known.count, command=known.command)
-    return replace(case, compile_seconds=seconds, timings=timings), code
+    return replace(case, compile_seconds=seconds, timings=timings, recorded=job.recorded), code
 
 
 def _splatted(tensor: torch.Tensor, value: float) -> torch.Tensor:

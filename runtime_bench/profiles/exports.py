@@ -20,6 +20,7 @@ CASE_COLUMNS = (
     *("name", "op", "status", "count", "median_us", "p90_us", "spread", "gflops", "gbps", "error"),
     *("speed_against_torch", "copy_share", "transfer_us", "compile_seconds", "shapes", "layouts"),
     *("device", "reason", "key", "roofline", "simulated", "tf32"),
+    *("recorded_us", "recorded_on", "saved_us"),
 )
 _COUNTERS = tuple(field.name for field in fields(Counters))
 KERNEL_COLUMNS = (
@@ -127,6 +128,9 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
         "device": case.device,
         "simulated": case.simulated,
         "tf32": case.tf32,
+        "recorded_us": case.recorded and case.recorded.each_us,
+        "recorded_on": case.recorded and case.recorded.device,
+        "saved_us": case.saved_us,
         "sizes": to_json(case.sizes),
         "command": to_json(case.command),
         "signature": to_json(case.signature),

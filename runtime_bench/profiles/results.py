@@ -51,6 +51,16 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Recorded:
+    """The time of one call by torch, from a trace that was taken elsewhere."""
+
+    each_us: float
+    device: str
+    # Whether it is an even share of calls that computed two gradients at once.
+    shared: bool = False
+
+
+@dataclass(frozen=True)
 class KernelResult:
     """One launch of a call. Layers that share a kernel each have their own."""
 
@@ -106,6 +116,14 @@ class CaseResult:
     tf32: bool = False
     # The sizes that may change, with their ranges. Each one's `example` is the value measured.
     sizes: tuple[Symbol, ...] = ()
+    recorded: Recorded | None = None
+
+    @property
+    def saved_us(self) -> float | None:
+        """Over all of the workload's calls, if ours took the place of those that were recorded."""
+        if not (self.recorded and self.median_us):
+            return None
+        return self.count * (self.recorded.each_us - self.median_us)
 
     @property
     def ranges(self) -> str:

@@ -1,5 +1,6 @@
 """A profile as a table for the terminal."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol, get_args
 
@@ -62,7 +63,10 @@ def profile_lines(
         rows = [row for case in cases for row in _simulated_rows(case, kernels)]
     else:
         titles = ["median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways)]
-        rows = [row for case in cases for row in _case_rows(case, ways, kernels)]
+        if traced := bool(totals.recorded):
+            titles += ["count", "recorded", "would save"]
+            cases = sorted(cases, key=lambda c: math.inf if c.saved_us is None else -c.saved_us)
+        rows = [row for case in cases for row in _case_rows(case, ways, kernels, traced)]
     if rows:
         yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)
         yield Text()
@@ -78,13 +82,14 @@ def _title(way: str) -> str:
     return "torch" if way == EAGER else printable(way)
 
 
-def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator[Row]:
+def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: bool) -> Iterator[Row]:
     cells = (
         units.duration(case.median_us),
         units.percent(case.spread),
         units.figure(case.gflops),
         units.relative_error(case.error),
         *(units.speed(case.speed_against(way)) for way in ways),
+        *(_recorded_cells(case) if traced else ()),
     )
     yield _case_row(case, cells)
     for kernel in case.kernels if kernels and case.status == "ok" else ():
@@ -100,6 +105,14 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool) -> Iterator
     if case.transfer_us is not None:
         transfers = units.duration(case.transfer_us)
         yield Row("  transfers", [transfers], "not in the median", style="dim")
+
+
+def _recorded_cells(case: CaseResult) -> tuple[str, ...]:
+    recorded = case.recorded
+    time = (
+        "~" * recorded.shared + units.duration(recorded.each_us) if recorded else units.UNMEASURED
+    )
+    return f"{case.count:,}", time, units.added_time(case.saved_us).removeprefix("+")
 
 
 def _simulated_rows(case: CaseResult, kernels: bool) -> Iterator[Row]:
@@ -143,6 +156,12 @@ def _summary(totals: Totals) -> Iterator[str]:
         if count > 1:
             speed = units.speed(mean)
             yield f"Speed against {_title(way)}: {speed} (geometric mean of {count:,} cases)."
+    for device, (theirs, ours) in totals.recorded.items():
+        yield (
+            f"The trace's times were recorded elsewhere, on {device}, and under the profiler: "
+            f"these calls took {units.duration(theirs)} there, and ours take "
+            f"{units.duration(ours)} here. A time with ~ is half of a call that gave two gradients."
+        )
     for layout, (cost, count) in totals.layout_costs().items():
         basis = f" (geometric mean of {count:,} problems)" if count > 1 else ""
         yield f"{layout} takes {cost:.2f}x the best layout's time{basis}."

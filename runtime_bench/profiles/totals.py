@@ -28,6 +28,8 @@ class Totals:
         self.scheduled = self.tuned = 0
         self.above_roof = 0
         self.costliest: list[Cost] = []
+        # By the device of a trace: the recorded time of the cases that were timed, and ours.
+        self.recorded: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
         # For each other way of calling, the sum of the logarithms of our speeds, and their number.
         self._speeds = {EAGER: (0.0, 0)}
         self._by_layout: dict[str, dict[str, float]] = defaultdict(dict)
@@ -51,6 +53,9 @@ class Totals:
             return
         cost = Cost(case.count * median, case.name, case.count)
         self.microseconds += cost.microseconds
+        if case.recorded:
+            self.recorded[case.recorded.device][0] += case.count * case.recorded.each_us
+            self.recorded[case.recorded.device][1] += cost.microseconds
         self.costliest = heapq.nlargest(_COSTLIEST_KEPT, [*self.costliest, cost], lambda c: c[0])
         if case.op == "conv" and case.signature:
             rest = {name: value for name, value in case.signature.items() if name not in _LAYOUTS}

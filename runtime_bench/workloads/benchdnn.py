@@ -2,15 +2,27 @@
 
 import itertools
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from stridewise.errors import InvalidValueError
+from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.runtime_bench.workloads.limits import bounded_integer
-from stridewise.runtime_bench.workloads.onednn_descriptor import ENTRY, Context, parse_descriptor
+from stridewise.runtime_bench.workloads.onednn_descriptor import (
+    ENTRY,
+    Context,
+    canonical,
+    parse_descriptor,
+)
+from stridewise.runtime_bench.workloads.onednn_tags import OtherRankError
 from stridewise.runtime_bench.workloads.outcome import (
     Broken,
+    Found,
     Outcome,
+    SkipOp,
     Unimplemented,
     parser,
     quoted,
@@ -21,17 +33,18 @@ _CHANNELS = re.compile(r"c[0-9]")
 _WORD = re.compile(r'(?:"[^"]*"|[^\s"])+')
 _OTHER_DRIVERS = ("pool", "ip", "bnorm", "gnorm", "lnorm", "lrn", "matmul", "resampling", "rnn")
 _DEFAULTS = {
-    "dir": "fwd_d",
+    "dir": "fwd_b",
     "dt": "f32",
     "bia-dt": "undef",
     "mb": "0",
     "stag": "any",
     "wtag": "any",
     "dtag": "any",
+    "strides": "::",
 }
 _ATTRIBUTES = ("attr-post-ops", "attr-scales", "attr-oscale", "attr-zero-points")
 _OPTION = re.compile(
-    rf"--(?:(?:{'|'.join([*_DEFAULTS, *_ATTRIBUTES])}|cfg|batch)="
+    rf"--(?:(?:{'|'.join([*_DEFAULTS, *_ATTRIBUTES])}|cfg|batch|match)="
     rf"|(?:{'|'.join(_OTHER_DRIVERS)}|conv|deconv|reset)(?!\S))",
     re.IGNORECASE,
 )
@@ -45,35 +58,61 @@ _DIRECTIONS = {
     "bwd_wb": ("weight_grad", True),
 }
 _DTYPE = re.compile(r"f8_e\dm\d|[a-z]+[0-9]+")
+_STRIDES = re.compile(r"[0-9x]*:[0-9x]*:[0-9x]*")
+_DOUBT = "a descriptor does not name its op, so these are read as {}; --{} chooses the other"
 _MAX_COMBINATIONS = 1000
+
+
+class Driver(NamedTuple):
+    """That of descriptors before which no option names one, and what to say of assuming it."""
+
+    name: str
+    doubt: str | None = None
+
+    @classmethod
+    def chosen(cls, deconv: bool | None, source: str) -> "Driver":
+        if deconv is not None:
+            return cls("deconv" if deconv else "conv")
+        if any("deconv" in part.lower() for part in Path(os.path.abspath(source)).parts[-2:]):
+            return cls("deconv", _DOUBT.format("deconvolutions, by the file's path", "conv"))
+        return cls("conv", _DOUBT.format("convolutions", "deconv"))
+
+
+def is_benchdnn(line: str) -> bool:
+    """For a stripped line that is not a comment."""
+    return _in_batch_file(line) or _has_descriptor(line)
 
 
 class BenchdnnReader:
     """As in benchdnn, an option holds for the descriptors after it, up to `--reset`."""
 
-    def __init__(self) -> None:
-        self._options: dict[str, str] = {}
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._options = driver, dict[str, str]()
 
-    def read_line(self, line: str) -> list[Outcome]:
-        """The problems of a stripped line that is not a comment."""
-        in_batch_file = line.startswith("--") and _OPTION.search(line)
-        if not in_batch_file and not _has_descriptor(line):
-            return []
+    def read_line(self, line: str) -> Iterator[Outcome | Path]:
+        """A path is a file that has to be read before the rest of the line."""
         # A whole command, as in a script or after `__REPRO:`, starts from the defaults.
-        options = self._options if in_batch_file or _DESCRIPTOR.match(line.lstrip("\"'")) else {}
+        is_command = not (line.startswith("--") or _DESCRIPTOR.match(line.lstrip("\"'")))
+        outer = self._options
+        if is_command:
+            self._options = {}
         if line[0] == line[-1] and line[0] in "\"'":
             line = line[1:-1]
-        outcomes: list[Outcome] = []
         for word in _WORD.findall(line):
             if word.startswith("#"):
                 break
             if _DESCRIPTOR.match(descriptor := word.lstrip("\"'")):
-                outcomes += _read_descriptor(descriptor.rstrip("\"',;"), options)
-            elif word.startswith("--batch="):
-                outcomes.append(Broken(f"{quoted(word)} is not followed; read that file itself"))
+                yield from _read_descriptor(descriptor.rstrip("\"',;"), self._options, self._driver)
+            elif word.lower().startswith("--batch="):
+                yield Path(word.partition("=")[2].strip("\"'").replace("\0", ""))
             elif _OPTION.match(word):
-                _set_option(word[2:].lower(), options)
-        return outcomes
+                _set_option(word[2:], self._options)
+        if is_command:
+            self._options = outer
+
+
+def _in_batch_file(line: str) -> bool:
+    return (line.startswith("--") or "benchdnn" in line) and bool(_OPTION.search(line))
 
 
 def _has_descriptor(line: str) -> bool:
@@ -84,33 +123,54 @@ def _has_descriptor(line: str) -> bool:
 
 def _set_option(option: str, options: dict[str, str]) -> None:
     name, equals, value = option.partition("=")
-    if equals:
-        options["dt" if name == "cfg" else name] = value.strip("\"'")
+    if (name := name.lower()) == "match":
+        options[name] = value.strip("\"'")
+    elif equals:
+        options["dt" if name == "cfg" else name] = value.strip("\"'").lower()
     else:
-        driver = options.get("driver", "conv") if name == "reset" else name
+        driver = options.get("driver", "") if name == "reset" else name
         options.clear()
         options["driver"] = driver
 
 
-def _read_descriptor(descriptor: str, options: Mapping[str, str]) -> list[Outcome]:
-    driver = options.get("driver", "conv")
-    if driver in _OTHER_DRIVERS:
-        return [Unimplemented(driver)]
+def _read_descriptor(
+    descriptor: str, options: Mapping[str, str], usual: Driver
+) -> Iterator[Outcome]:
+    driver = Driver(named) if (named := options.get("driver")) else usual
     lists = [(options.get(name) or default).split(",") for name, default in _DEFAULTS.items()]
-    if math.prod(map(len, lists)) > _MAX_COMBINATIONS:
-        return [Broken(f"the options make more than {_MAX_COMBINATIONS} combinations")]
-    has_attributes = any(map(options.get, _ATTRIBUTES))
-    return [
-        _parse(descriptor, driver == "deconv", has_attributes, values)
-        for values in itertools.product(*lists)
-    ]
+    if driver.name in _OTHER_DRIVERS:
+        yield Unimplemented(driver.name)
+    elif math.prod(map(len, lists)) > _MAX_COMBINATIONS:
+        yield Broken(f"the options make more than {_MAX_COMBINATIONS} combinations")
+    else:
+        has_attributes, pattern = any(map(options.get, _ATTRIBUTES)), options.get("match")
+        for values in itertools.product(*lists):
+            outcome = _parse(descriptor, driver, has_attributes, values)
+            try:
+                if not pattern or re.search(pattern, _as_printed(outcome, descriptor, values)):
+                    yield outcome
+            except re.error as error:
+                yield Broken(f"--match is not a regular expression: {error}")
+
+
+def _as_printed(outcome: Outcome, descriptor: str, values: Sequence[str]) -> str:
+    """What `--match` is tried on: the options off their defaults, and the descriptor in full."""
+    given = zip(_DEFAULTS.items(), values)
+    words = [f"--{k}={v.upper() if k == 'dir' else v}" for (k, usual), v in given if v != usual]
+    if isinstance(outcome, Found) and isinstance(conv := outcome.signatures[0], ConvSignature):
+        descriptor = canonical(conv) + (f'n"{outcome.label}"' if outcome.label else "")
+    return " ".join([*words, descriptor])
 
 
 @parser
 def _parse(
-    descriptor: str, transposed: bool, has_attributes: bool, values: tuple[str, ...]
+    descriptor: str, driver: Driver, has_attributes: bool, values: tuple[str, ...]
 ) -> Outcome:
-    kind, dtypes, bias_dtype, batch, src, weights, dst = values
+    kind, dtypes, bias_dtype, batch, src, weights, dst, strides = (
+        value or usual for value, usual in zip(values, _DEFAULTS.values())
+    )
+    if not _STRIDES.fullmatch(strides):
+        raise InvalidValueError(f"--strides must be as 64x1x16x4::8x1x4x2, got {quoted(strides)}")
     if kind not in _DIRECTIONS:
         choices = ", ".join(_DIRECTIONS).upper()
         raise InvalidValueError(f"--dir must be one of {choices}; got {quoted(kind)}")
@@ -120,12 +180,20 @@ def _parse(
         raise InvalidValueError(f"--dt must name a type such as f32, got {quoted(dtypes)}")
     direction, bias = _DIRECTIONS[kind]
     context = Context(
-        transposed=transposed,
+        transposed=driver.name == "deconv",
         direction=direction,
         bias=bias or bias_dtype != "undef",
         dtypes=frozenset(_DTYPE.findall(dtypes)),
         tags=(src, weights, dst),
         batch=bounded_integer("--mb", batch),
         has_attributes=has_attributes,
+        strides=tuple(
+            tuple(bounded_integer("--strides", n) for n in each.split("x") if n)
+            for each in strides.split(":")
+        ),
     )
-    return parse_descriptor(descriptor, context)
+    try:
+        found = parse_descriptor(descriptor, context)
+    except OtherRankError:
+        raise SkipOp("conv", "its tag is for another rank, and benchdnn skips that too") from None
+    return found._replace(warnings=(*found.warnings, *filter(None, [driver.doubt])))

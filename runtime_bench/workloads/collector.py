@@ -1,6 +1,6 @@
 """Merges the outcomes of lines into a workload."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.signature import Signature
@@ -24,7 +24,7 @@ class Collector:
         # than its signatures. Holding the object keeps the id from being reused.
         self._repeated: dict[int, tuple[Found, list[Case]]] = {}
 
-    def add(self, line: int | None, outcomes: Sequence[Outcome]) -> None:
+    def add(self, line: int | None, outcomes: Iterable[Outcome]) -> None:
         """Accounts for one line, which holds no command if `outcomes` is empty."""
         kind: LineKind = "other"
         for outcome in outcomes:
@@ -62,20 +62,18 @@ class Collector:
     def _add_cases(self, line: int | None, found: Found) -> LineKind:
         if known := self._repeated.get(id(found)):
             for repeated in known[1]:
-                repeated.count += found.repeats
+                repeated.add(found.repeats, found.recorded)
             return "duplicate"
         kind: LineKind = "duplicate"
         for signature in found.signatures:
             if case := self._cases.get(signature):
-                case.count += found.repeats
+                case.add(found.repeats, found.recorded)
                 case.label = case.label or found.label
                 continue
-            if len(self._cases) >= limits.MAX_CASES:
-                raise InvalidValueError(
-                    f"{self._origin(line)}: more than the limit of {limits.MAX_CASES:,} "
-                    "distinct cases; split the file"
-                )
-            self._cases[signature] = Case(signature, self._origin(line), found.repeats, found.label)
+            limits.check_case_count(len(self._cases), origin := self._origin(line))
+            self._cases[signature] = Case(
+                signature, origin, found.repeats, found.label, found.recorded
+            )
             self.workload.cases.append(self._cases[signature])
             kind = "case"
         for warning in found.warnings:

@@ -7,12 +7,40 @@ from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.signature import Signature
 
 MAX_FILE_BYTES = 4 * 2**30
+MAX_TRACE_BYTES = 64 * 2**30
+# Of benchdnn's files within each other, and of all the times that one is included.
+MAX_NESTING = 32
+MAX_INCLUSIONS = 10_000
 MAX_LINE_LENGTH = 2**16
 MAX_LINES_ABOVE_HEADER = 200
 MAX_CASES = 1_000_000
 MAX_ERRORS = 1_000_000
 MAX_TENSOR_ELEMENTS = 2**40
 MAX_DIGITS = 12
+
+
+def check_file_size(size: int, source: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InvalidValueError(
+            f"{source} is larger than the limit of {MAX_FILE_BYTES / 2**30:g} GiB; "
+            "keep only its commands, for example with grep"
+        )
+
+
+def check_trace_size(size: int, source: str) -> None:
+    if size > MAX_TRACE_BYTES:
+        raise InvalidValueError(
+            f"{source} is larger than the limit of {MAX_TRACE_BYTES / 2**30:g} GiB for a trace; "
+            "record fewer steps"
+        )
+
+
+def check_case_count(count: int, origin: str) -> None:
+    """Before one more is added."""
+    if count >= MAX_CASES:
+        raise InvalidValueError(
+            f"{origin}: more than the limit of {MAX_CASES:,} distinct cases; split the file"
+        )
 
 
 def bounded_integer(field: str, digits: str) -> int:

@@ -1,10 +1,12 @@
 """Finds MIOpenDriver commands in the lines of a list, a script or a log."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
 from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.workloads import miopen_conv, miopen_ops
+from stridewise.runtime_bench.workloads.aten_ops import read_call
 from stridewise.runtime_bench.workloads.outcome import (
     Broken,
     Outcome,
@@ -41,7 +43,7 @@ _ANY_FLAG = re.compile(r"-(?<![^\s\"']-)")
 _LEADING_FLAG = re.compile(r"[\"']?(?:-([^\s-])|--(\w+))\s+\S")
 _SHAPE_FLAG = re.compile(r"(?<!\S)(?:-[ncHWkyx]|--(?:in|out|fil)_(?:[hw]|channels))\s+\d")
 _LOGGED_CALL = re.compile(r"logcmd\w*|miopen(?:find)?convolution\w*")
-_ATEN_OP = re.compile(r"[\"']?(aten::\w+)\s+[\"']*\[")
+_ATEN_OP = re.compile(r"[\"']?(aten::\w+)\s+[\"']*\[", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s"';]+|"[^"]*"(?![^\s;])|'[^']*'(?![^\s;])|;""")
 _SHELL_TAIL = re.compile(r"#|\||\d?>|&|<|;")
 _NEXT_COMMAND = re.compile(r";|\s&&\s")
@@ -88,8 +90,8 @@ def _read_command(line: str) -> Outcome | None:
     driver = _DRIVER.search(line, start if line.isascii() else 0) if start >= 0 else None
     if driver and _AFTER_DRIVER.match(line, driver.end()):
         before, command = line[: driver.start()], line[driver.end() :]
-    elif aten := _ATEN_OP.match(line):
-        return Unimplemented(aten[1])
+    elif _ATEN_OP.match(line):
+        return _parse_text(line, None)
     elif not _ANY_FLAG.search(line) and line.lower() not in miopen_conv.DTYPES:
         return None
     elif (bare := _BARE.search(line)) and not _is_mode_value(line, bare.start()):
@@ -141,6 +143,9 @@ def _dispatch(words: Sequence[str], logged_call: str | None) -> Outcome:
     if not words:
         raise InvalidValueError("the command has no base argument, such as conv")
     base, flags = ("conv", words) if words[0].startswith("-") else (words[0].lower(), words[1:])
+    if base.startswith("aten::"):
+        # BOO's own options may follow.
+        return read_call(base, *itertools.takewhile(lambda word: not word.startswith("-"), flags))
     if base in PARSERS:
         return PARSERS[base](base, flags, logged_call)
     if not is_base_argument(base):

@@ -99,10 +99,14 @@ def parse_batch_norm(base: str, words: Sequence[str], logged_call: str | None) -
             raise SkipOp(base, "per activation, the batch must be the outermost axis")
         shape, layout = [shape[0], math.prod(shape[1:])], None
     forward = _option(flags, "forw", 0, 3)
+    # The logger that swapped these two did not print -I yet.
+    swapped = logged_call is not None and "inverse_variance" not in flags
+    if swapped and flags.integer("run", 0) != flags.integer("save", 0):
+        flags.warnings.append("MIOpen's logger of 2024 swaps -s and -r, so they were swapped back")
     signature = BatchNormSignature(
         shape,
         training=forward != 2,
-        track_running_stats=bool(flags.integer("run", 0)),
+        track_running_stats=bool(flags.integer("save" if swapped else "run", 0)),
         dtype=_dtype(base),
         layout=layout,
         direction="backward" if flags.integer("back", 0) and not forward else "forward",

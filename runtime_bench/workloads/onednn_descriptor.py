@@ -1,14 +1,15 @@
 """oneDNN's problem descriptors, such as `g2mb4ic64ih56oc64oh56kh3ph1n"name*3"`."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import ConvSignature, check_groups
 from stridewise.runtime_bench.workloads.limits import bounded_integer
-from stridewise.runtime_bench.workloads.onednn_tags import activation_layout, weight_layout
+from stridewise.runtime_bench.workloads.onednn_tags import activation_layout, tag_of, weight_layout
 from stridewise.runtime_bench.workloads.outcome import Found, SkipOp, quoted
 
 ENTRY = r"(?:g|mb|[io]c|[iokspd][dhw])[0-9]+_*"
@@ -29,6 +30,8 @@ class Context:
     tags: tuple[str, str, str] = ("any", "any", "any")
     batch: int | None = None
     has_attributes: bool = False
+    # In place of each tag.
+    strides: tuple[tuple[int, ...], ...] = ((), (), ())
 
 
 class _Axis(NamedTuple):
@@ -58,7 +61,7 @@ def parse_descriptor(descriptor: str, context: Context) -> Found:
     warnings: list[str] = []
     if context.has_attributes:
         warnings.append("post-ops, scales and zero points are left out of the cases")
-    src, wei, dst = context.tags
+    src, wei, dst = map(tag_of, context.tags, context.strides)
     signature = ConvSignature(
         (context.batch or values.get("mb", 2), channels, *(axis.size for axis in axes)),
         (*weights, *(axis.window for axis in axes)),
@@ -77,12 +80,42 @@ def parse_descriptor(descriptor: str, context: Context) -> Found:
         output_layout=activation_layout(dst, len(axes), warnings),
         direction=context.direction,
     )
+    filter_shape = (groups, filters // groups, channels // groups, *signature.weight_shape[2:])
+    shapes = signature.input_shape, filter_shape, signature.output_shape
+    if not all(map(_is_dense, shapes, context.strides)):
+        raise SkipOp("conv", "strides that leave gaps are not implemented")
     repeats = 1
     if repeated := _REPEATS.fullmatch(name):
         name, repeats = repeated[1], bounded_integer("the count", repeated[2])
         if repeats < 1:
             raise InvalidValueError("the count after * must be at least 1")
     return Found((signature,), repeats, name or None, tuple(warnings))
+
+
+def canonical(conv: ConvSignature) -> str:
+    """As benchdnn prints a problem, in which axes that are alike are given once."""
+    entries = {
+        "i": conv.input_shape[2:],
+        "o": conv.output_shape[2:],
+        "k": conv.weight_shape[2:],
+        "s": conv.stride * (max(conv.stride) > 1),
+        "p": tuple(before for before, _ in conv.sides),
+        "d": tuple(n - 1 for n in conv.dilation) * (max(conv.dilation) > 1),
+    }
+    letters = "dhw"[-len(conv.stride) :]
+    letters = letters[0] if all(len(set(each)) <= 1 for each in entries.values()) else letters
+    i, o, *rest = (
+        "".join(f"{key}{letter}{n}" for letter, n in zip(letters, each))
+        for key, each in entries.items()
+    )
+    batch, channels = conv.input_shape[:2]
+    start = f"g{conv.groups}" * (conv.groups > 1) + f"mb{batch}" * (batch != 2)
+    return f"{start}ic{channels}{i}oc{conv.out_channels}{o}{''.join(rest)}"
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 1 + sum((n - 1) * step for n, step in zip(reversed(shape), reversed(strides)))
+    return not strides or reach == math.prod(shape)
 
 
 def _entries(descriptor: str) -> tuple[dict[str, int], str]:

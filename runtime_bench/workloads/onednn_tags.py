@@ -1,6 +1,8 @@
 """oneDNN's memory tags, such as `acdb` or `aBcd8b`, as layouts."""
 
 import re
+import string
+from collections.abc import Sequence
 
 from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.workloads.outcome import quoted
@@ -9,8 +11,20 @@ _INEXACT = (
     "blocked layouts such as aBcd8b, and weights with their groups apart, "
     "are read as the plain layout with the same outer order"
 )
-_UNSPECIFIED = ("any", "undef", "")
+_UNSPECIFIED = ("any", "undef", "", "blocked", "wino_fmt")
 _BLOCKS = re.compile(r"[0-9].*")
+
+
+class OtherRankError(InvalidValueError):
+    """A tag of the usual letters, but not for this tensor."""
+
+
+def tag_of(tag: str, strides: Sequence[int]) -> str:
+    """The tag, or the one that any strides stand for."""
+    if strides and tag not in _UNSPECIFIED:
+        raise InvalidValueError("a tensor cannot have both a tag and --strides")
+    steps = sorted(zip(strides, string.ascii_lowercase), key=lambda pair: -pair[0])
+    return "".join(letter for _, letter in steps) or tag
 
 
 def activation_layout(tag: str, spatial: int, warnings: list[str]) -> str | None:
@@ -48,4 +62,7 @@ def _outer_order(tag: str, names: str, warnings: list[str]) -> str:
         spelled = outer.replace("x", "".join(c for c in letters if c not in outer))
         if sorted(spelled) == sorted(letters):
             return spelled.translate(str.maketrans(letters, names))
-    raise InvalidValueError(f"the tag {quoted(tag)} is not an order of {len(names)} axes")
+    usual = len(set(outer)) == len(outer) != len(names) and set(outer) <= set("abcdefgniohw")
+    raise (OtherRankError if usual else InvalidValueError)(
+        f"the tag {quoted(tag)} is not an order of {len(names)} axes"
+    )

@@ -6,6 +6,7 @@ from typing import NamedTuple, ParamSpec, cast
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.passes.signatures.signature import Signature
+from stridewise.runtime_bench.profiles.results import Recorded
 from stridewise.runtime_bench.workloads.limits import MAX_LINE_LENGTH, check_tensor_sizes
 
 P = ParamSpec("P")
@@ -16,6 +17,7 @@ class Found(NamedTuple):
     repeats: int = 1
     label: str | None = None
     warnings: tuple[str, ...] = ()
+    recorded: Recorded | None = None
 
 
 class Unimplemented(NamedTuple):

@@ -3,16 +3,17 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.workloads import limits, miopen, onednn_verbose, table
-from stridewise.runtime_bench.workloads.benchdnn import BenchdnnReader
+from stridewise.runtime_bench.workloads import cudnn, limits, miopen, onednn_verbose, table, trace
+from stridewise.runtime_bench.workloads.benchdnn import BenchdnnReader, Driver, is_benchdnn
 from stridewise.runtime_bench.workloads.collector import Collector
 from stridewise.runtime_bench.workloads.lines import (
     Line,
-    check_file_size,
+    decoded,
     join_continuations,
     numbered_lines,
 )
@@ -20,11 +21,12 @@ from stridewise.runtime_bench.workloads.outcome import LINE_TOO_LONG, Broken, Fo
 from stridewise.runtime_bench.workloads.workload import Workload
 
 
-def read_workload(words: Sequence[str]) -> Workload:
+def read_workload(words: Sequence[str], deconv: bool | None = None) -> Workload:
     """Reads a command (one word or many), a file, or `-` for standard input.
 
     A bad command or an unreadable file raises InvalidValueError. A bad line in a file only adds to
-    the result's `errors`. The result may have no cases.
+    the result's `errors`. The result may have no cases. `deconv` says what benchdnn's
+    descriptors are, where no option in their file does.
     """
     if not "".join(words).strip():
         raise InvalidValueError("no workload: give a MIOpenDriver command, a file, or -")
@@ -42,27 +44,37 @@ def read_workload(words: Sequence[str]) -> Workload:
         if first == "-":
             if sys.stdin is None:
                 raise InvalidValueError("standard input is closed")
-            return read_stream(sys.stdin.buffer, "<stdin>")
+            return read_stream(sys.stdin.buffer, "<stdin>", deconv)
         with open(first, "rb") as stream:
-            check_file_size(os.fstat(stream.fileno()).st_size, first)
-            return read_stream(stream, first)
+            return read_stream(stream, first, deconv, os.fstat(stream.fileno()).st_size)
     except OSError as error:
         raise InvalidValueError(f"cannot read {first}: {error.strerror or error}") from None
 
 
-def read_stream(stream: BinaryIO, source: str) -> Workload:
+def read_stream(
+    stream: BinaryIO, source: str, deconv: bool | None = None, size: int = 0
+) -> Workload:
     """Reads the bytes of a workload file. `source` names it in origins and messages."""
     collector = Collector(source)
-    lines = numbered_lines(stream, source)
+    with decoded(stream, source) as text:
+        if trace.is_trace(text.start):
+            limits.check_trace_size(size, source)
+            trace.read_trace(text, collector)
+        else:
+            limits.check_file_size(size, source)
+            _read_lines(numbered_lines(text), collector, deconv)
+    return collector.workload
+
+
+def _read_lines(lines: Iterator[Line], collector: Collector, deconv: bool | None) -> None:
     opening = list(itertools.islice(lines, limits.MAX_LINES_ABOVE_HEADER))
     header = _find_header(opening)
     if header is None:
-        _read_commands(itertools.chain(opening, lines), collector)
+        _Commands(collector, deconv).read(itertools.chain(opening, lines))
     else:
         for number, _ in opening[:header]:
             collector.add(number, ())
         table.read_table(itertools.chain(opening[header:], lines), collector)
-    return collector.workload
 
 
 def _names_input(word: str, alone: bool) -> bool:
@@ -102,13 +114,53 @@ def _read_command(words: Sequence[str]) -> Workload:
     return collector.workload
 
 
-def _read_commands(lines: Iterable[Line], collector: Collector) -> None:
-    benchdnn = BenchdnnReader()
-    for number, text in join_continuations(lines):
-        collector.add(number, _line_outcomes(text, benchdnn))
+class _Commands:
+    """Reads lines of any kind but a table's, and the files that benchdnn's include."""
+
+    def __init__(self, collector: Collector, deconv: bool | None) -> None:
+        self._collector, self._inclusions = collector, 0
+        self._benchdnn = BenchdnnReader(Driver.chosen(deconv, collector.source))
+        self._open = [Path(collector.source)]
+
+    def read(self, lines: Iterable[Line]) -> None:
+        for number, item in cudnn.with_calls(join_continuations(lines)):
+            found = _line_outcomes(item, self._benchdnn) if isinstance(item, str) else [item]
+            self._collector.add(number, self._following(found))
+
+    def _following(self, found: Iterable[Outcome | Path]) -> Iterator[Outcome]:
+        for item in found:
+            if not isinstance(item, Path):
+                yield item
+            elif problem := self._include(item):
+                yield Broken(problem)
+
+    def _include(self, name: Path) -> str | None:
+        places = [each.parent / name for each in reversed(self._open)] + [name]
+        if not (path := next(filter(os.path.isfile, places), None)):
+            return f"--batch names {quoted(str(name))}, and there is no such file beside this one"
+        if os.path.realpath(path) in map(os.path.realpath, self._open):
+            return f"--batch goes in a loop: {' includes '.join(map(str, (*self._open, path)))}"
+        self._inclusions += 1
+        if len(self._open) > limits.MAX_NESTING or self._inclusions > limits.MAX_INCLUSIONS:
+            raise InvalidValueError(
+                f"{self._open[-1]}: --batch may nest {limits.MAX_NESTING} files deep, and include "
+                f"{limits.MAX_INCLUSIONS:,} in all"
+            )
+        collector, source = self._collector, os.path.normpath(path)
+        outer, collector.source = collector.source, source
+        self._open.append(path)
+        try:
+            with path.open("rb") as stream, decoded(stream, source) as text:
+                self.read(numbered_lines(text))
+        except OSError as error:
+            return f"cannot read {source}: {error.strerror}"
+        finally:
+            collector.source = outer
+            self._open.pop()
+        return None
 
 
-def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Sequence[Outcome]:
+def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Iterable[Outcome | Path]:
     if len(text) > limits.MAX_LINE_LENGTH:
         return [LINE_TOO_LONG]
     line = text.strip()
@@ -116,7 +168,7 @@ def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Sequence[Outcome]:
         return ()
     if (logged := onednn_verbose.read_line(line)) is not None:
         return logged
-    return benchdnn.read_line(line) or miopen.read_line(line)
+    return benchdnn.read_line(line) if is_benchdnn(line) else miopen.read_line(line)
 
 
 def _find_header(opening: Sequence[Line]) -> int | None:
@@ -126,7 +178,8 @@ def _find_header(opening: Sequence[Line]) -> int | None:
         # "Conv" alone is a whole command, but above a header it is a title.
         if text.strip().isalpha():
             return False
-        return any(isinstance(o, Found) for o in _line_outcomes(text, BenchdnnReader()))
+        found = _line_outcomes(text, BenchdnnReader(Driver("conv")))
+        return cudnn.starts_call(text) or any(isinstance(o, Found | Path) for o in found)
 
     for position, (_, text) in enumerate(opening):
         if table.is_header(text):

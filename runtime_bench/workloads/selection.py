@@ -28,6 +28,8 @@ class Selection:
     sample: int | None = None
     seed: int = 0
     layouts: Sequence[str] = ()
+    # What benchdnn's descriptors are, where their file does not say.
+    deconv: bool | None = None
 
     def among(self, fixed: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
         """For cases that are already built. `naming` gives the name and the label of one."""
@@ -39,9 +41,7 @@ class Selection:
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
         changes = self.batch or self.dtype
-        resized = [
-            replace(c, signature=self._resized(c.signature)) if changes else c for c in cases
-        ]
+        resized = [_as(c, self._resized(c.signature)) if changes else c for c in cases]
         # A name may come from the workload, or from the table of a run with these options.
         chosen = _merged(
             new
@@ -51,7 +51,7 @@ class Selection:
         chosen = self._sampled(chosen)
         if self.layouts:
             chosen = _merged(
-                replace(case, signature=each)
+                _as(case, each)
                 for case in chosen
                 for each in dict.fromkeys(_in_layout(case.signature, n) for n in self.layouts)
             )
@@ -81,6 +81,12 @@ class Selection:
         return changed
 
 
+def _as(case: Case, signature: Signature) -> Case:
+    """A recorded time holds only for the problem that was recorded."""
+    recorded = case.recorded if signature == case.signature else None
+    return replace(case, signature=signature, recorded=recorded)
+
+
 def _in_layout(signature: Signature, name: str) -> Signature:
     """`name` is one layout, or the input's, the weight's and the output's with slashes."""
     if not isinstance(signature, ConvSignature):
@@ -98,5 +104,5 @@ def _merged(cases: Iterator[Case]) -> list[Case]:
     merged: dict[Signature, Case] = {}
     for case in cases:
         if merged.setdefault(case.signature, case) is not case:
-            merged[case.signature].count += case.count
+            merged[case.signature].add(case.count, case.recorded)
     return list(merged.values())

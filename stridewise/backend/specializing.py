@@ -28,8 +28,7 @@ from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.guards import picks_a_way
 from stridewise.passes.export.strided import ON_STORAGE
 from stridewise.passes.export.symbolic import Symbols, is_surely, shape_env_of
-from stridewise.passes.ops.attention import MOST_GRADIENT_DEPTH
-from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.torch_switches import torchs_switches
 from stridewise.sizes import NotFixedError, Symbol, symbols_in, with_sizes
 
@@ -66,15 +65,8 @@ class SpecializingGraph:
     def _heeds_switches(self) -> bool:
         return self._settings.may_use_tf32(home_of(self._module.graph))
 
-    def _fuses_gradients(self, query: torch.Tensor, value: torch.Tensor) -> bool:
-        target = self._settings.target_for(home_of(self._module.graph))
-        depths = query.shape[3], value.shape[3]
-        fits = all(isinstance(depth, int) and depth <= MOST_GRADIENT_DEPTH for depth in depths)
-        return (
-            fits
-            and not is_surely(query.numel() * value.numel() == 0)
-            and dtype_name(query.dtype) in target.matrix_types
-        )
+    def _target(self) -> Target:
+        return self._settings.target_for(home_of(self._module.graph))
 
     def __call__(self, args: list[Any]) -> Any:
         convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
@@ -93,7 +85,7 @@ class SpecializingGraph:
 
     def _for_these_sizes(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any]:
         with _tracing_alone(self._default_dtype):
-            static = _retrace(self._module, _stand_ins(args), decompositions(self._fuses_gradients))
+            static = _retrace(self._module, _stand_ins(args), decompositions(self._target))
         return assemble(self._name, static, settings, Symbols()).at({})
 
     def _for_any_size(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any] | None:
@@ -123,7 +115,7 @@ class SpecializingGraph:
                 if node.target in ON_STORAGE and base_of(node).op == "placeholder":
                     raise NotFixedError(f"{node.target} reads an argument's storage")
             with _tracing_alone(self._default_dtype), _taking_guards(env):
-                module = _retrace(module, self._values, decompositions(self._fuses_gradients))
+                module = _retrace(module, self._values, decompositions(self._target))
         assembled = assemble(self._name, module, settings, symbols)
         sources = symbols.sources(self._values)
         needs = tuple(

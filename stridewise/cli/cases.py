@@ -31,7 +31,7 @@ def cases(
     if program := model_among(words):
         _list_model(selection.among([program], lambda model: (model.name, None))[0], as_json)
         return
-    workload = read_workload(words)
+    workload = read_workload(words, selection.deconv)
     chosen = selection.apply(workload.cases) if workload.cases else []
     if as_json:
         for case in chosen:
@@ -98,11 +98,15 @@ def _summary(workload: "Workload") -> str:
         f"{lines['skipped']:,} skipped, {lines['error']:,} unreadable, "
         f"{lines['other']:,} with no command."
     )
+    if workload.calls is not None:
+        skipped = sum(op.count for op in workload.skipped)
+        tally = f"Calls: {workload.calls:,}, of which {skipped:,} are skipped."
     if workload.cases:
         return f"Distinct cases: {len(workload.cases):,}. {tally}"
     if workload.skipped or workload.errors:
         return f"No usable cases. {tally}"
     return (
-        "No usable cases: found no MIOpenDriver command, oneDNN descriptor or log line, "
-        "and no table header with in_channels, out_channels, height and filter_height."
+        "No usable cases: found no MIOpenDriver command, oneDNN descriptor or log line, cuDNN "
+        "call or trace, and no table header with "
+        "in_channels, out_channels, height and filter_height."
     )

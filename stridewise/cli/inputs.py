@@ -13,6 +13,7 @@ from stridewise.passes.archive import is_bundle, read_index
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.targets import Target
+from stridewise.runtime_bench.profiles.results import Recorded
 from stridewise.runtime_bench.workloads.reading import read_workload
 from stridewise.runtime_bench.workloads.selection import Selection
 from stridewise.runtime_bench.workloads.workload import Workload
@@ -34,6 +35,7 @@ class Source:
     label: str | None
     # What the bundle that it comes from was compiled with.
     earlier: Options = field(default_factory=Options)
+    recorded: Recorded | None = None
 
     def options_for(self, target: Target, asked: Options) -> Options:
         from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
@@ -65,9 +67,9 @@ def _require_alone(words: Sequence[str], kind: str) -> None:
         raise InvalidValueError(f"{what} {words[1]!r} after the {kind} {words[0]}")
 
 
-def read_cases(words: Sequence[str]) -> Workload:
+def read_cases(words: Sequence[str], deconv: bool | None) -> Workload:
     """Reports the lines that could not be read, and raises if nothing else is left."""
-    workload = read_workload(words)
+    workload = read_workload(words, deconv)
     for message in (*workload.warnings, *workload.errors):
         complain(message)
     if not workload.cases:
@@ -95,9 +97,9 @@ def read_sources(words: Sequence[str], selection: Selection) -> tuple[list[Sourc
     if program := model_among(words):
         chosen = selection.among([program], lambda model: (model.name, None))
         return [Source(model, 1, None) for model in chosen], Workload()
-    workload = read_cases(words)
+    workload = read_cases(words, selection.deconv)
     cases = selection.apply(workload.cases)
-    return [Source(case.signature, case.count, case.label) for case in cases], workload
+    return [Source(c.signature, c.count, c.label, recorded=c.recorded) for c in cases], workload
 
 
 def read_input(
@@ -120,7 +122,7 @@ def read_input(
     def job_for(source: Source) -> Job:
         program, build = source.program, partial(compile_source, source.program, target)
         if isinstance(program, Signature):
-            return Job(program, build, source.count, source.label)
+            return Job(program, build, source.count, source.label, recorded=source.recorded)
         return Job(None, build, stored_name=program.name, model=program.model)
 
     jobs = list(map(job_for, sources))

@@ -24,11 +24,17 @@ def _selection(
     layouts: Annotated[
         str | None, typer.Option(help="Take each convolution in these, such as NCHW,NHWC.")
     ] = None,
+    deconv: Annotated[
+        bool | None,
+        typer.Option(
+            "--deconv/--conv", help="What benchdnn's descriptors are.", show_default=False
+        ),
+    ] = None,
 ) -> "Selection":
     from stridewise.runtime_bench.workloads.selection import Selection
 
     orders = [name.strip() for name in layouts.split(",")] if layouts else []
-    return Selection(pattern, batch, dtype, sample, seed, orders)
+    return Selection(pattern, batch, dtype, sample, seed, orders, deconv)
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

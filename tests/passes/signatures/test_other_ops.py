@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -85,3 +86,27 @@ def test_matches_float64_and_is_timed_beside_torch(signature):
 def test_bad_fields_are_named(make, cause):
     with pytest.raises(sw.InvalidValueError, match=cause):
         make()
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", "float32"), ("cpu", "bfloat16"), ("cuda-sim", "float16")]
+)
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_attention_is_right_and_is_torchs(direction, device, dtype):
+    fields = {"is_causal": True} if dtype != "bfloat16" else {"mask_shape": (19, 21), "scale": 0.3}
+    signature = sw.AttentionSignature(
+        (1, 4, 19, 16), (1, 2, 21, 16), **fields, dtype=dtype, layout="BSHD", direction=direction
+    )
+    kernel = sw.compile(signature, device=device)
+    (case,) = sw.profile(kernel).cases
+    assert case.status == "ok", case.reason
+    fused = direction == "forward" or device != "cpu"
+    assert (
+        any(
+            each.name.startswith("attention_d" * (direction != "forward") or "attention")
+            for each in kernel.dispatches
+        )
+        == fused
+    )
+    args = replace(signature, dtype="float32").sample_args()
+    torch.testing.assert_close(signature.module()(*args), signature.baseline(*args)())

@@ -25,7 +25,13 @@ def test_a_full_descriptor(read):
     (case,) = read('g2mb4_ic8oc6_ih9kh3sh2ph1dh1_iw7kw1_n"My net: a*3"  # note').cases
     assert (case.label, case.count) == ("My net: a", 3)
     assert case.signature == ConvSignature(
-        (4, 8, 9, 7), (6, 4, 3, 1), stride=(2, 1), padding=(1, 0), dilation=(2, 1), groups=2
+        (4, 8, 9, 7),
+        (6, 4, 3, 1),
+        stride=(2, 1),
+        padding=(1, 0),
+        dilation=(2, 1),
+        groups=2,
+        bias=True,
     )
 
 
@@ -68,7 +74,7 @@ def test_options_hold_until_reset(read):
     assert [case.signature for case in read(batch).cases] == [
         ConvSignature(*shapes, bias=True, **common),
         ConvSignature(*shapes, direction="input_grad", **common),
-        ConvSignature((2, 4, 8, 8), shapes[1]),
+        ConvSignature((2, 4, 8, 8), shapes[1], bias=True),
     ]
 
 
@@ -88,7 +94,7 @@ def test_whole_commands_do_not_share_options(read):
         (f"g0{SMALL}", "g must be at least 1"),
         (f"{SMALL}id4kd1", "depth alone"),
         (f"--dir=UP {SMALL}", "--dir must be"),
-        ("--batch=shapes", "not followed"),
+        ("--batch=shapes", "no such file"),
         (logged()[:-20], "cut off"),
         (logged(tags=("abc", "abcd", "abcd")), "the tag 'abc'"),
     ],

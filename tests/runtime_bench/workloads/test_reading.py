@@ -73,9 +73,9 @@ def test_encodings_and_line_endings(read, encoding, ending):
 def test_a_buffer_may_end_anywhere(short):
     first = "a" * (2 * limits.MAX_LINE_LENGTH - short)
     stream = io.BytesIO(f"{first}\r\n\r\n\u00e9\r\r\nb\rc".encode())
-    assert list(lines.numbered_lines(stream, "f")) == list(
-        enumerate([first, "", "\u00e9", "b", "c"], 1)
-    )
+    with lines.decoded(stream, "f") as text:
+        found = list(lines.numbered_lines(text))
+    assert found == list(enumerate([first, "", "\u00e9", "b", "c"], 1))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -92,7 +92,7 @@ def test_a_windows_byte_in_utf8_spoils_neither(read):
     ("content", "cause"),
     [
         (bytes(100), "not a text file"),
-        (gzip.compress(b"conv", mtime=0), "zcat"),
+        (gzip.compress(b"conv", mtime=0)[:-6], "damaged gzip"),
         (b"PK\3\4", "as CSV"),
     ],
 )
@@ -174,7 +174,7 @@ def test_any_words_are_read_or_refused_with_a_message(text, split):
     [
         ("benchdnn_conv_shapes_basic.txt", 54, 0, [], 17),
         ("benchdnn_resnet_50_v1_5.txt", 23, 0, [], 30),
-        ("boo_sample_commands.txt", 10, 9, [], 11),
+        ("boo_sample_commands.txt", 14, 5, [], 11),
         ("miopen_mobilenet_fp32_bs4.txt", 20, 0, [], 0),
         ("mituna_all.txt", 985, 46, [762, 763, 1341], 36),
         ("mituna_resnext101_pytorch_log.txt", 56, 0, [], 0),
