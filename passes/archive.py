@@ -24,7 +24,7 @@ from stridewise.serialization import from_json, to_json
 
 FORMAT = "stridewise-bundle"
 FORMAT_VERSION = 2
-SUFFIX = ".swb"
+SUFFIX, MODULE_SUFFIX = ".swb", ".vmfb"
 
 _INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
 _REFERENCE, _WEIGHTS = "reference.bin", "weights.irpa"

@@ -151,6 +151,8 @@ class Options:
     # artifact keeps neither: its source is the IR that they left.
     passes: tuple[Any, ...] | None = None
     plugins: tuple[str, ...] = ()
+    # For a module that IREE's own tools run, with its weights inside.
+    plain: bool = False
 
     def without_passes(self) -> Self:
         return replace(self, passes=None, plugins=())

@@ -21,7 +21,8 @@ from stridewise.errors import (
 
 if TYPE_CHECKING:
     from stridewise import ops
-    from stridewise.api import compile, export, load, profile, tune
+    from stridewise.api import compile, export, profile, tune
+    from stridewise.loading import load
     from stridewise.passes.export.program import Program
     from stridewise.passes.ir.views import Op
     from stridewise.passes.signatures.attention import AttentionSignature
@@ -91,7 +92,7 @@ _HOME_OF = {
     "compile": "api",
     "default_passes": "passes.transforms.pipeline",
     "export": "api",
-    "load": "api",
+    "load": "loading",
     "profile": "api",
     "tune": "api",
 }

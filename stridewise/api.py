@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
-
 from stridewise.errors import InvalidValueError
-from stridewise.passes.archive import read_index
 from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.signatures.signature import Signature
-from stridewise.runtime_bench.devices.registry import check_if_present, find_target
-from stridewise.runtime_bench.devices.session import check_release
+from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from stridewise.passes.export.program import Program
     from stridewise.passes.transforms.base import Pass
     from stridewise.runtime_bench.profiles.profile import Profile
 
-Source: TypeAlias = "Signature | torch.nn.Module | Program"
+Source: TypeAlias = (
+    "Signature | Callable[..., Any] | ExportedProgram | Program | str | os.PathLike[str]"
+)
 
 
 def export(
@@ -33,27 +32,15 @@ def export(
     *,
     dynamic_shapes: Any = None,
 ) -> Program:
-    """Trace a signature, or a module on example arguments whose strides give the layouts.
+    """Trace a signature, or a module or function on examples whose strides give the layouts.
 
+    It also takes an `ExportedProgram`, and the path of a `.pt2`, `.mlir` or `.onnx`.
     `dynamic_shapes` says which of a module's sizes may change, as for `torch.export.export`.
     """
     require_compiler()
-    from stridewise.passes.export.exporter import export_module, export_signature
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.export.sources import program_of
 
-    if isinstance(source, torch.nn.Module):
-        if args is None and kwargs is None:
-            raise InvalidValueError("a module needs example arguments, such as (images,)")
-        return export_module(source, () if args is None else args, kwargs or {}, dynamic_shapes)
-    if not isinstance(source, Signature | Program):
-        raise InvalidValueError(
-            f"expected a signature, a torch.nn.Module or a program, got {type(source).__name__}"
-        )
-    if args is not None or kwargs is not None or dynamic_shapes is not None:
-        raise InvalidValueError(
-            f"{source.name} fixes its own shapes, and takes no example arguments or dynamic_shapes"
-        )
-    return export_signature(source) if isinstance(source, Signature) else source
+    return program_of(source, args, kwargs, dynamic_shapes)
 
 
 def compile(
@@ -111,31 +98,6 @@ def tune(
     return compile(
         program, target=target, device=device, winograd=winograd, tf32=tf32, passes=options.passes
     )
-
-
-def load(
-    path: str | os.PathLike[str], *, device: str | None = None, case: str | None = None
-) -> Kernel:
-    """Open a bundle. `case` names the one to take, if it has several.
-
-    A case with a kernel that is known to be wrong is rebuilt, which needs the compiler.
-    """
-    entries = read_index(Path(path))
-    names = [entry.name for entry in entries]
-    if case is None and len(names) == 1:
-        case = names[0]
-    if case not in names:
-        problem = f"has {len(names)} cases" if case is None else f"has no case {case!r}"
-        raise InvalidValueError(
-            f"{path} {problem}: pass case= one of {', '.join(map(repr, names))}"
-        )
-    number = names.index(case)
-    check_release(str(path), entries[number].iree_version)
-    from stridewise.runtime_bench.measure.bundled import sound_artifact
-
-    artifact = sound_artifact(Path(path), number, entries[number], device)
-    check_if_present(artifact.manifest.target, device)
-    return Kernel(artifact, device)
 
 
 def profile(

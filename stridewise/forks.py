@@ -17,6 +17,10 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
+def is_forked() -> bool:
+    return _forked
+
+
 def keep_to_one_thread_if_forked() -> None:
     """libgomp would wait for the parent's threads for ever, in torch's ops and in our kernels."""
     if _forked and (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:

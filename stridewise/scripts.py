@@ -1,5 +1,6 @@
 """Users' Python files: models and plugins."""
 
+import re
 import sys
 import traceback
 import types
@@ -32,6 +33,15 @@ def blaming(path: Path) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:  # It is the user's code, which may raise anything.
         raise InvalidValueError(located(error, str(path))) from error
+
+
+def short_path(file: str) -> str:
+    """From its package or from the current folder, or else its name alone."""
+    path, here = Path(file), Path.cwd()
+    if installed := re.search(r".*/(?:site|dist)-packages/(.+)", file):
+        return installed[1]
+    inside = path.is_relative_to(here) and here != here.parent
+    return str(path.relative_to(here)) if inside else path.name
 
 
 def located(error: BaseException, path: str) -> str:

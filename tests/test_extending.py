@@ -22,7 +22,8 @@ from stridewise.passes.ops.base import KernelOp
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.runtime_bench.devices import registry
-from stridewise.runtime_bench.devices.cpu import CpuDevice, CpuSession
+from stridewise.runtime_bench.devices.cpu import CpuDevice
+from stridewise.runtime_bench.devices.cpu_session import CpuSession
 
 
 @dataclass(frozen=True)

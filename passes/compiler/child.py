@@ -30,12 +30,19 @@ def compiler_path() -> str:
     return str(find_tool("iree-compile"))
 
 
-def run_compiler(source: bytes, flags: Sequence[str], subject: str = "") -> bytes:
-    """Returns the output. A failure names `subject`, and leaves a reproducer."""
+def run_compiler(
+    source: bytes, flags: Sequence[str], subject: str = "", folder: Path | None = None
+) -> bytes:
+    """Returns the output. A failure names `subject`, and leaves a reproducer.
+
+    It runs in `folder`: a binary would hold the path that its sources were dumped to.
+    """
     seconds = _timeout()
     command = [compiler_path(), "-", *flags]
     try:
-        done = subprocess.run(command, input=source, capture_output=True, timeout=seconds)
+        done = subprocess.run(
+            command, input=source, capture_output=True, timeout=seconds, cwd=folder
+        )
     except subprocess.TimeoutExpired as expired:
         what = f"timed out after {seconds:g} s ({_TIMEOUT_VARIABLE} sets the limit)"
         raise _failure(what, source, flags, expired.stderr or b"") from None

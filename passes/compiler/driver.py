@@ -21,7 +21,7 @@ from stridewise.passes.compiler.tuning_file import stored_tuning
 from stridewise.passes.compiler.tunings import Key, key_for
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir.launch import described_kernels
-from stridewise.passes.ir.locations import place_of
+from stridewise.passes.ir.locations import place_of, shorten_paths
 from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode, to_listing
 from stridewise.passes.ir.torch_ir import name_of
 from stridewise.passes.ops.generator import Generator, schedule_to_text
@@ -61,8 +61,12 @@ def compile_identified(
     tunings: dict[str, str | None] = {}
     compilation = Compilation(target, options.without_passes(), partial(_tuned, tunings), tunings)
     backend, passes = compilation.backend, whole_pipeline(options)
-    # The key of the cache covers only our own code.
-    if dump or not all(_is_ours(kind) for kind in (type(backend), *backend.generators)):
+    # The key of the cache covers only our own code, and not the weights in a plain module.
+    if (
+        dump
+        or options.plain
+        or not all(_is_ours(kind) for kind in (type(backend), *backend.generators))
+    ):
         return build(program(), compilation, dump, passes)
     settings = cache_key(
         b"", target, compilation.options, backend.flags(), iree_version(), backend.tools()
@@ -103,7 +107,8 @@ def _finish(
 ) -> Artifact:
     module = lowered.module.operation
     with module.context:
-        graph = None if compilation.options.stock else graph_of(module)
+        whole = compilation.options.stock or compilation.options.plain
+        graph = None if whole else graph_of(module)
         plan = graph and plan_of(graph, described_kernels(module, compilation.target))
     if isinstance(plan, Plan):
         return link(lowered, plan, compilation, compiler, dump)
@@ -130,6 +135,7 @@ def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -
     for spec in (*program.interface.inputs, *program.interface.outputs):
         compilation.backend.check(with_sizes(spec))
     module = parse_module(program.bytecode, program.name)
+    shorten_paths(module.operation)
     source = to_bytecode(module, _LASTING_BYTECODE)
     stages = [Stage("input", to_listing(module.operation))]
     for step in run_passes(module, passes, compilation):

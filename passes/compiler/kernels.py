@@ -18,7 +18,7 @@ from stridewise.passes.artifact import Dispatch, Listing, plain_symbol
 from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.cache import cache_key, find_piece, keep_piece
 from stridewise.passes.compiler.child import run_compiler
-from stridewise.passes.compiler.listings import read_sources, write_dump
+from stridewise.passes.compiler.listings import DUMP_SOURCES, read_sources, write_dump
 from stridewise.passes.ir.executables import Export, constant_of, exports_of
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import Definition, has_structured_kernels
@@ -179,7 +179,7 @@ def _compile(
                 "--emit-mlir-bytecode",
             ]
             module = parse_module(
-                run_compiler(source, [*flags, *first, wanted.format("sources")], subject)
+                run_compiler(source, [*flags, *first, DUMP_SOURCES], subject, folder)
             )
             sources, exports = read_sources(folder), exports_of(module)
             scratch = {export.name: export.local_memory_bytes for export in exports}

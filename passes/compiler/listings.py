@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stridewise.passes.artifact import Listing, Stage, plain_symbol
 
+DUMP_SOURCES = "--iree-hal-dump-executable-sources-to=."
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')
 _CODE_SUFFIXES = (".s", ".ptx", ".spv", ".rocmasm", ".metal")
 # Characters that a program keeps of its stages, and as many again of its listings.

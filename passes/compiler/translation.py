@@ -22,11 +22,11 @@ from stridewise.passes.compiler.launches import (
     check_bindings,
     launches_of,
 )
-from stridewise.passes.compiler.listings import read_sources, write_dump
+from stridewise.passes.compiler.listings import DUMP_SOURCES, read_sources, write_dump
 from stridewise.passes.compiler.lowered import Lowered
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.executables import exports_of
-from stridewise.passes.ir.frozen import weights_as_parameters
+from stridewise.passes.ir.frozen import weights_as_literals, weights_as_parameters
 from stridewise.passes.ir.launch import described_kernels, has_structured_kernels
 from stridewise.passes.ir.locations import origin_of
 from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
@@ -50,6 +50,8 @@ def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = No
 def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artifact:
     (program, module, _, source), backend = lowered, compilation.backend
     with module.context, ir.Location.unknown():
+        if compilation.options.plain and program.weights:
+            weights_as_literals(module.operation, program.weights)
         weights_as_parameters(module.operation)
     hosts = [op for op in children(module.operation) if op.name != "stream.executable"]
     ops = [*hosts, *(op for host in hosts for op in descendants(host))]
@@ -67,13 +69,15 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     def advance(to: str, *more: str) -> ir.Module:
         form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
         return parse_module(
-            run_compiler(given, [*flags, *resuming, f"--compile-to={to}", form, *more])
+            run_compiler(
+                given, [*flags, *resuming, f"--compile-to={to}", form, *more], folder=dumps
+            )
         )
 
     for phase, repair in backend.repairs.items() if left_to_iree else ():
         repair(module := advance(phase))
         given, resuming = _written(module, as_text), [f"--compile-from={phase}"]
-    module = advance(_HALFWAY, f"--iree-hal-dump-executable-sources-to={dumps}")
+    module = advance(_HALFWAY, DUMP_SOURCES)
     check_assertions(module)
     check_bindings(module, backend.most_bindings)
     protect_arguments(module)

@@ -1,9 +1,7 @@
-"""Models from files: `file.py:factory`, `.pt2` and torch-dialect `.mlir`."""
+"""Models from files: `file.py:factory`, `.pt2`, `.onnx` and torch-dialect `.mlir`."""
 
-import sys
 import zipfile
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,10 @@ from typing import Any
 import torch
 from iree.compiler import ir
 
-from stridewise.errors import InvalidValueError
+from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_readable
 from stridewise.passes.artifact import ENTRY_POINT, Interface
-from stridewise.passes.export.exporter import export_module
+from stridewise.passes.export.examples import Example, program_example
 from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.modules import checks_in, graph_of, parse_module
@@ -23,12 +21,15 @@ from stridewise.scripts import blaming, import_script
 from stridewise.sizes import symbols_in
 
 
-def read_model(path: Path, factory: str | None) -> Program:
+def read_model(path: Path, factory: str | None, batch: int | None = None) -> Example | Program:
+    """`batch` is for an ONNX model that leaves it open."""
     check_readable(path)
-    if path.suffix.lower() == ".mlir":
+    if (suffix := path.suffix.lower()) == ".mlir":
         return _read_mlir(path)
-    if path.suffix.lower() == ".pt2":
-        return _read_pt2(path)
+    if suffix == ".pt2":
+        return program_example(load_exported(path), path.stem)
+    if suffix == ".onnx":
+        return onnx_example(path, None, batch)
     if not factory:
         raise InvalidValueError(
             f"name the function that returns the module and its example arguments: {path}:build"
@@ -38,8 +39,8 @@ def read_model(path: Path, factory: str | None) -> Program:
         made = function() if callable(function) else None
     if not callable(function):
         raise InvalidValueError(f"{path} has no function {factory!r}")
-    with redirect_stdout(sys.stderr):
-        return export_module(*_example(made, f"{path}:{factory}"))
+    module, args, kwargs = _example(made, f"{path}:{factory}")
+    return Example(type(module).__name__, module, args, kwargs)
 
 
 def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Mapping[str, Any]]:
@@ -57,17 +58,26 @@ def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Ma
     )
 
 
-def _read_pt2(path: Path) -> Program:
+def onnx_example(path: Path, args: Sequence[Any] | None, batch: int | None = None) -> Example:
+    check_readable(path)
+    try:
+        from stridewise.passes.export.onnx_models import read_onnx
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{path} needs the package {error.name}: pip install 'stridewise[onnx]'"
+        ) from None
+    return read_onnx(path, args, batch)
+
+
+def load_exported(path: Path) -> torch.export.ExportedProgram:
+    check_readable(path)
     problem = f"{path} is damaged, or was not written by torch.export.save"
     if not zipfile.is_zipfile(path):
         raise InvalidValueError(problem)
     try:
-        exported = torch.export.load(path)
+        return torch.export.load(path)
     except Exception as error:  # torch's readers fail with any kind of error.
         raise InvalidValueError(f"{problem}: {error}") from error
-    if exported.example_inputs is None:
-        raise InvalidValueError(f"{path} holds no example arguments, which give the shapes")
-    return replace(export_module(exported.module(), *exported.example_inputs), name=path.stem)
 
 
 def _read_mlir(path: Path) -> Program:

@@ -1,5 +1,6 @@
 """Frozen tensors go between literals in the IR and weights beside it."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -11,6 +12,8 @@ from stridewise.passes.signatures.spec import dense
 from stridewise.passes.weights import SCOPE, Weights
 
 _RESOURCE = re.compile(r'dense_resource<"?([^>"]+)"?>')
+# MLIR prints a literal of more than a hundred elements like this.
+_INLINE, _LEAST_INLINE_BYTES = re.compile(r'dense<"0x(\w+)">'), 1024
 # The first word of a resource is its alignment.
 _BLOB = re.compile(r'^\s*"?([^\s"]+)"?: "0x\w{8}(\w*)"', re.MULTILINE)
 
@@ -20,24 +23,24 @@ def weight(key: str, kind: torch_ir.TensorType) -> ir.Value:
 
 
 def lift_literals(module: ir.Operation) -> Weights | None:
-    """Those that hold their data as resources become weights."""
-    literals = [
-        (op, found[1])
-        for op in torch_ir.find(module, torch_ir.LITERAL)
-        if torch_ir.is_tensor(op.result) and 0 not in torch_ir.shape_of(op.result)
-        if (found := _RESOURCE.match(str(op.attributes["value"])))
-    ]
-    if not literals:
-        return None
-    blobs = dict(_BLOB.findall(module.get_asm().rpartition("dialect_resources")[2]))
-    keys = {name: f"weight{n}" for n, name in enumerate(dict.fromkeys(n for _, n in literals))}
-    data = {}
-    for op, name in literals:
-        kind = torch_ir.type_of(op.result)
-        if len(blobs.get(name, "")) == 2 * dense(name, *kind).nbytes:
-            data[keys[name]] = bytes.fromhex(blobs[name])
+    """Resources, and any other literal that is large, become weights."""
+    data: dict[str, bytes] = {}
+    keys: dict[object, str] = {}
+    blobs = functools.cache(
+        lambda: dict(_BLOB.findall(module.get_asm().rpartition("dialect_resources")[2]))
+    )
+    for op in torch_ir.find(module, torch_ir.LITERAL):
+        if not torch_ir.is_tensor(op.result) or 0 in (kind := torch_ir.type_of(op.result)).shape:
+            continue
+        value, nbytes = op.attributes["value"], dense("", *kind).nbytes
+        found = _RESOURCE.match(text := str(value))
+        inline = _INLINE.match(text) if nbytes >= _LEAST_INLINE_BYTES else None
+        digits = blobs().get(found[1], "") if found else inline[1] if inline else ""
+        if len(digits) == 2 * nbytes:
+            key = keys.setdefault(value, f"weight{len(keys)}")
+            data[key] = bytes.fromhex(digits)
             with torch_ir.before(op):
-                torch_ir.replace(op, weight(keys[name], kind))
+                torch_ir.replace(op, weight(key, kind))
     return Weights.of(data) if data else None
 
 
@@ -49,7 +52,7 @@ def weights_as_literals(module: ir.Operation, weights: Weights) -> None:
         stored = kind._replace(dtype="uint8") if kind.dtype == "bool" else kind
         element = ir.Type.parse(torch_ir.ELEMENT_TYPES[stored.dtype])
         data = ir.DenseResourceElementsAttr.get_from_buffer(
-            memory[weights.places[key]], key, ir.RankedTensorType.get(list(kind.shape), element), 64
+            memory[weights.places[key]], key, ir.RankedTensorType.get(list(kind.shape), element), 8
         )
         return torch_ir.convert(torch_ir.emit(torch_ir.LITERAL, stored, value=data), kind.dtype)
 

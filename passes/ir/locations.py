@@ -1,5 +1,6 @@
 """Carries each op's module path and source line through the compiler, in its location."""
 
+import functools
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -8,8 +9,12 @@ from pathlib import Path
 import torch
 from iree.compiler import ir
 
+from stridewise.passes.ir.modules import descendants
+from stridewise.scripts import short_path
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LOCATION = re.compile(r'"([^"@]*)@([^"]+)":(\d+)')
+_ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
 
@@ -28,6 +33,24 @@ def label_nodes(graph: torch.fx.Graph) -> None:
                 file = "stridewise" + file.removeprefix(_PACKAGE)
             modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
             node.meta["stack_trace"] = f'File "{"".join(modules[-1:])}@{file}", line {line},'
+
+
+def shorten_paths(module: ir.Operation) -> None:
+    """What is stored must not tell where it was built."""
+
+    @functools.cache
+    def shortened(text: str) -> ir.Location | None:
+        if not (found := _ABSOLUTE.search(text)):
+            return None
+        name = (found[1] or "") + short_path(found[2])
+        return ir.Location.file(name, int(found[3]), 0, module.context)
+
+    for op in (module, *descendants(module)):
+        if (location := shortened(str(op.location))) is not None:
+            op.location = location
+        for argument in (a for region in op.regions for block in region for a in block.arguments):
+            if (location := shortened(str(argument.location))) is not None:
+                argument.set_location(location)
 
 
 def origin_of(location: ir.Location) -> tuple[str | None, str | None]:

@@ -1,10 +1,12 @@
 """torch tensors that match a spec."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import ml_dtypes
 import torch
 
-from stridewise.errors import UnsupportedError
+from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.machine import require_memory
 from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
@@ -52,3 +54,21 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     """Its elements in row-major order. They are copied only if they do not lie so on the host."""
     flat = tensor.detach().cpu().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """torch takes neither numpy's bf16, nor a reversed or read-only array."""
+    if not (array.flags.writeable and min(array.strides, default=0) >= 0):
+        array = array.copy()
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(array)
+    except (TypeError, ValueError) as error:
+        raise InvalidValueError(f"an array of {array.dtype} cannot be taken: {error}") from None
+
+
+def as_array(tensor: torch.Tensor) -> Any:
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)

@@ -31,6 +31,9 @@ class ExternalizeBuffers(Pass):
         graph.attributes["sym_visibility"] = ir.StringAttr.get("private")
         arguments = list(torch_ir.body_of(graph).arguments)
         results = list(torch_ir.terminator_of(graph).operands)
+        if compilation.options.plain:
+            _wrap_with_views(module, graph, arguments, results)
+            return
         filled = [value for value in (*arguments, *results) if _has_elements(value)]
         with ir.InsertionPoint(torch_ir.body_of(module)), graph.location:
             kind = [ir.Type.parse("!hal.buffer")]
@@ -38,11 +41,28 @@ class ExternalizeBuffers(Pass):
         *storage, arena = entry.arguments
         with ir.InsertionPoint(entry), graph.location:
             inputs = [_load(value, storage) for value in arguments]
-            callee = {"callee": ir.FlatSymbolRefAttr.get(WRAPPED)}
-            call = ir.Operation.create("func.call", [r.type for r in results], inputs, callee)
-            outputs = filter(_has_elements, call.results)
+            outputs = filter(_has_elements, _call(inputs, results))
             stored = [_store(value, buffer, arena) for value, buffer in zip(outputs, storage)]
             ir.Operation.create("util.return", [], stored)
+
+
+def _wrap_with_views(
+    module: ir.Operation, graph: ir.Operation, arguments: list[ir.Value], results: list[ir.Value]
+) -> None:
+    """IREE's usual entry point, which checks its arguments and allocates the rest."""
+    view = ir.Type.parse("!hal.buffer_view")
+    with ir.InsertionPoint(torch_ir.body_of(module)), graph.location:
+        entry = declare_entry([view] * len(arguments), [view] * len(results))
+    with ir.InsertionPoint(entry), graph.location:
+        inputs = [_load(value, [given]) for value, given in zip(arguments, entry.arguments)]
+        tensors = map(torch_ir.to_builtin, _call(inputs, results))
+        views = [hal.TensorExportOp(view, t, ir.TypeAttr.get(t.type), []).result for t in tensors]
+        ir.Operation.create("util.return", [], views)
+
+
+def _call(inputs: list[ir.Value], like: list[ir.Value]) -> list[ir.Value]:
+    callee = {"callee": ir.FlatSymbolRefAttr.get(WRAPPED)}
+    return list(ir.Operation.create("func.call", [r.type for r in like], inputs, callee).results)
 
 
 def _has_elements(value: ir.Value) -> bool:

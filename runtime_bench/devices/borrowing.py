@@ -5,11 +5,10 @@ the interpreter lock, and so hang or crash a process that is closing the device.
 """
 
 import ctypes
+import sys
 import threading
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
-
-import torch
 
 from stridewise.runtime_bench.devices.drivers import ANY_ACCESS
 
@@ -49,11 +48,13 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_record))  # It may be read after th
 _lock = threading.Lock()
 
 
-def borrow(device: Any, tensor: torch.Tensor) -> Any:
-    """A buffer over a dense tensor, which the caller keeps alive while the buffer is in use."""
+def borrow(device: Any, tensor: Any) -> Any:
+    """A buffer over a dense tensor or `HostMemory`, which has to outlive its use."""
     with _lock:
         _record.data, _length.value = tensor.data_ptr(), tensor.nbytes
-        _record.device_type = _CPU if tensor.is_cpu else _ROCM if torch.version.hip else _CUDA
-        _record.device_id = tensor.device.index or 0
+        _record.device_type, _record.device_id = _CPU, 0
+        if not tensor.is_cpu:
+            _record.device_type = _ROCM if sys.modules["torch"].version.hip else _CUDA
+            _record.device_id = tensor.device.index or 0
         capsule = _new_capsule(ctypes.addressof(_record), _CAPSULE_NAME, None)
         return device.from_dlpack_capsule(capsule, memory_access=ANY_ACCESS).get_buffer()

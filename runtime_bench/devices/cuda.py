@@ -13,7 +13,7 @@ from stridewise.passes.backends.cuda.targets import cuda_target, nearest_cuda_ar
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices.cuda_driver import Driver, installed_look_up
 from stridewise.runtime_bench.devices.cuda_session import Streams, StreamSession
-from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.session import Session, check_release
 from stridewise.runtime_bench.devices.stand_in_process import binary_of, connection
 from stridewise.runtime_bench.devices.torch_gpu import TorchGpuDevice, TorchGpuSession

@@ -10,7 +10,7 @@ from stridewise.passes.artifact import Manifest
 from stridewise.runtime_bench.devices.cuda_driver import Driver
 from stridewise.runtime_bench.devices.cuda_launcher import Launcher
 from stridewise.runtime_bench.devices.cuda_plan import Plan
-from stridewise.runtime_bench.devices.gpu import Gpu, check_resources
+from stridewise.runtime_bench.devices.gpu_session import Gpu, check_resources
 from stridewise.runtime_bench.devices.session import Session
 
 # torch's limit for the text of an assertion on the device.

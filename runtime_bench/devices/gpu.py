@@ -4,31 +4,19 @@ import itertools
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from stridewise.errors import DeviceError
-from stridewise.passes.artifact import SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Manifest, plain_symbol
+from stridewise.passes.artifact import plain_symbol
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices.base import Device
 from stridewise.runtime_bench.devices.clock import Call, Clock
-from stridewise.runtime_bench.devices.session import IreeSession, Session, by_dispatch
+from stridewise.runtime_bench.devices.gpu_session import Gpu, require_match
+from stridewise.runtime_bench.devices.session import Session, by_dispatch
 
 _MOST_COPIES = 256
-
-
-@dataclass(frozen=True)
-class Gpu:
-    uri: str
-    name: str
-    target: GpuTarget
-    cache_bytes: int
-    # Where torch keeps the tensors that a session takes.
-    torch_device: torch.device
-    # A driver that computes on the CPU.
-    software: bool = False
 
 
 class GpuDevice(Device):
@@ -45,11 +33,7 @@ class GpuDevice(Device):
             gpu = self.find()
         except DeviceError as error:
             raise DeviceError(f"cannot run a binary for {target.name}: {error}") from None
-        if reason := self.mismatch(target, gpu.target):
-            raise DeviceError(
-                f"this was compiled for {target.name}, but {gpu.name} {reason}. Compile it for "
-                f"target {target.backend} on this machine."
-            )
+        require_match(target, gpu, self.mismatch(target, gpu.target))
         return gpu
 
     def name_for(self, target: GpuTarget) -> str:
@@ -66,14 +50,6 @@ class GpuDevice(Device):
             f"{effort}; data stays on the device, inputs rotate past its L2 cache, and each call "
             "waits for completion; kernels are timed by the device's clock"
         )
-
-
-class GpuSession(IreeSession):
-    def __init__(self, manifest: Manifest, gpu: Gpu, stream: int = 0) -> None:
-        check_resources(manifest, gpu)
-        self.gpu, self.torch_device = gpu, gpu.torch_device
-        # While one of Mesa's software devices is open, a thread of each of its queues spins.
-        super().__init__(manifest, gpu.uri, not gpu.software, stream)
 
 
 G = TypeVar("G", bound=Session)
@@ -109,18 +85,3 @@ class GpuClock(Clock[G]):
                 wanted[symbol] -= 1
                 latest.append((symbol, microseconds))
         return by_dispatch(names, latest[::-1])
-
-
-def check_resources(manifest: Manifest, gpu: Gpu) -> None:
-    """Vulkan does not check these, and exceeding them is undefined."""
-    limits = {
-        SHARED_MEMORY_BYTES: (gpu.target.shared_memory_bytes, "bytes of shared memory"),
-        WORKGROUP_SIZE: (gpu.target.workgroup_threads, "threads in a workgroup"),
-    }
-    for dispatch, (key, (limit, unit)) in itertools.product(manifest.dispatches, limits.items()):
-        if (needed := dispatch.resources.get(key, 0)) > limit:
-            raise DeviceError(
-                f"{dispatch.name} was compiled for {manifest.target.name} and needs {needed} "
-                f"{unit}, but {gpu.name} has {limit}. Compile it for target {gpu.target.backend} "
-                "on this machine."
-            )

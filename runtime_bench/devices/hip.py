@@ -7,7 +7,7 @@ import torch
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.backends.rocm.targets import rocm_target
 from stridewise.passes.targets import GpuTarget
-from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.torch_gpu import TorchGpuDevice, TorchGpuSession
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.backends.metal.targets import APPLE
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.clock import Clock
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuDevice
+from stridewise.runtime_bench.devices.gpu import GpuDevice
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.devices.staged import StagedClock, StagedSession
+from stridewise.runtime_bench.devices.staged import StagedSession
+from stridewise.runtime_bench.devices.staged_clock import StagedClock
 
 # Metal does not tell. This is the system cache of a Max chip.
 _CACHE_BYTES = 48 * 2**20
@@ -26,7 +26,7 @@ class MetalDevice(GpuDevice):
             raise DeviceError("the metal driver found no device")
         name = found[0]["name"]
         target = replace(APPLE, device_name=name)
-        return Gpu(self.uri, name, target, _CACHE_BYTES, torch.device("cpu"))
+        return Gpu(self.uri, name, target, _CACHE_BYTES)
 
     def open(self, artifact: Artifact) -> Session:
         return StagedSession(artifact, self.gpu_for(artifact.manifest.target))

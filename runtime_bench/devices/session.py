@@ -1,4 +1,6 @@
-"""A binary loaded on a device."""
+"""A binary loaded on a device. One that works in the host's memory needs no torch."""
+
+from __future__ import annotations
 
 import functools
 import threading
@@ -6,10 +8,9 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsInt, TypeVar
 
 import iree.runtime as rt
-import torch
 
 from stridewise.errors import DeviceError, FileFormatError, OutOfRangeError, ZeroDivisorError
 from stridewise.machine import require_memory
@@ -17,8 +18,12 @@ from stridewise.passes.artifact import ENTRY_POINT, Manifest
 from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.borrowing import borrow
+from stridewise.runtime_bench.devices.host_memory import HostMemory
 from stridewise.runtime_bench.devices.lifetime import open_sessions
 from stridewise.runtime_bench.profiles.counters import Counters
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
@@ -26,8 +31,6 @@ T = TypeVar("T")
 class Session(ABC):
     """Runs one call at a time, on tensors that already have the binary's layouts."""
 
-    # Where the tensors that `run` takes must be.
-    torch_device = torch.device("cpu")
     # Of the last call, for each of its dispatches, on a device that counts.
     counters: Sequence[Counters | None] = ()
     # Whether calls that repeat may be launched as one graph, on a device that has them.
@@ -45,6 +48,13 @@ class Session(ABC):
         self.lock = threading.RLock()
         open_sessions.add(self)
 
+    @functools.cached_property
+    def torch_device(self) -> torch.device:
+        """Where the tensors that `run` takes must be."""
+        import torch
+
+        return torch.device("cpu")
+
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Compute `outputs`, as far as whatever torch does next can tell."""
@@ -53,7 +63,7 @@ class Session(ABC):
         """For the calls that follow. The arena keeps the most room that any has needed."""
         self.sizes, self.arena_bytes = sizes, max(self.arena_bytes, arena_bytes)
 
-    def raise_if_failed(self, failed: torch.Tensor) -> None:
+    def raise_if_failed(self, failed: SupportsInt) -> None:
         """`failed` is the last of `manifest.written`."""
         if number := int(failed):
             check = self.manifest.checks[number - 1]
@@ -93,7 +103,7 @@ class IreeSession(Session):
         self._context: Any = None
         self._function: Any = None
         self._arena: Any = None
-        self._arena_memory: torch.Tensor | None = None
+        self._arena_memory: object = None
         self._opened: drivers.OpenDevice | None = drivers.open_device(uri, keep_device_open, stream)
         self._device = self._opened.handle
 
@@ -111,13 +121,19 @@ class IreeSession(Session):
         super().resize(sizes, arena_bytes)
 
     def _make_arena(self, nbytes: int) -> None:
-        if self.torch_device.type == "cpu":
-            require_memory(nbytes, "the intermediates")
-        memory = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=self.torch_device)
-        self._arena, self._arena_memory = borrow(self._device, memory), memory
+        self._arena_memory = memory = self._memory(max(nbytes, 1))
+        self._arena = borrow(self._device, memory)
+
+    def _memory(self, nbytes: int) -> Any:
+        require_memory(nbytes, "the intermediates")
+        return HostMemory.zeros(nbytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        self.invoke([borrow(self._device, each) for each in (*inputs, *outputs) if each.numel()])
+        self._invoke(self._lent((*inputs, *outputs)))
+
+    def _lent(self, tensors: Sequence[torch.Tensor]) -> Any:
+        buffers = [borrow(self._device, each) for each in tensors if each.numel()]
+        return drivers.call_arguments([*buffers, self._arena], self.sizes)
 
     def invoke(self, buffers: Sequence[Any]) -> None:
         self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))

@@ -1,23 +1,27 @@
 """GPUs on which torch has no tensors. The host's pass through buffers that both can reach."""
 
+from __future__ import annotations
+
 import ctypes
 import itertools
 import weakref
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import iree.runtime as rt
 import numpy as np
-import torch
 
 from stridewise.errors import DeviceError, TooLargeError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.clock import Call
-from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuClock, GpuSession
+from stridewise.runtime_bench.devices.gpu_session import Gpu, GpuSession
+
+if TYPE_CHECKING:
+    import torch
+
+    from stridewise.runtime_bench.devices.clock import Call
+    from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 
 # IREE maps only whole pages.
 _PAGE_BYTES = 4096
@@ -100,11 +104,11 @@ class StagedSession(GpuSession):
             self._fit([tensor.nbytes for tensor in inputs], [tensor.nbytes for tensor in outputs])
         tensors = [tensor for tensor in (*inputs, *outputs) if tensor.numel()]
         for slot, tensor in enumerate(tensors[: self._first_output]):
-            if not isinstance(tensor, DeviceTensor) and not self._is_there(slot, tensor):
+            if not _is_on_device(tensor) and not self._is_there(slot, tensor):
                 self._upload([tensor], self._buffers[slot:], slot)
                 self._current.add(slot)
         pairs = zip(tensors, self._buffers)
-        self.invoke([t.buffers[0] if isinstance(t, DeviceTensor) else own for t, own in pairs])
+        self.invoke([t.buffers[0] if _is_on_device(t) else own for t, own in pairs])
         self._download(outputs)
 
     def _is_there(self, slot: int, tensor: torch.Tensor) -> bool:
@@ -113,16 +117,18 @@ class StagedSession(GpuSession):
         return slot in self._current and not _compare(*same)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, DeviceTensor) and tensor.owner._opened is self._opened
+        return _is_on_device(tensor) and tensor.owner._opened is self._opened
 
     def empty(self, spec: TensorSpec) -> torch.Tensor:
+        from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
+
         with self.lock:
             self.require_open()
             return DeviceTensor(spec, self._allocate(_ON_DEVICE, [spec.nbytes]), self)
 
     def upload(self, spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
         made, (staging, mapped) = self.empty(spec), self._stage(spec.nbytes)
-        assert isinstance(made, DeviceTensor)
+        assert _is_on_device(made)
         ctypes.memmove(_address(mapped), tensor.data_ptr(), spec.nbytes)
         self._copy(staging, made.buffers[0])
         return made
@@ -139,6 +145,8 @@ class StagedSession(GpuSession):
 
     def reference_device(self) -> torch.device:
         """What fills a GPU would take a CPU minutes in float64, so it borrows torch's GPU."""
+        import torch
+
         borrows = not self.gpu.software and torch.cuda.is_available()
         return torch.device("cuda") if borrows else self.torch_device
 
@@ -187,14 +195,14 @@ class StagedSession(GpuSession):
     def _upload(
         self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any], first: int = 0
     ) -> None:
-        for slot, tensor in enumerate(filter(torch.numel, inputs), first):
+        for slot, tensor in enumerate((t for t in inputs if t.numel()), first):
             self._current.discard(slot)
             ctypes.memmove(self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
             self._copy(self._staging[slot], buffers[slot - first])
 
     def _download(self, outputs: Sequence[torch.Tensor]) -> None:
-        for slot, tensor in enumerate(filter(torch.numel, outputs), self._first_output):
-            if not isinstance(tensor, DeviceTensor):
+        for slot, tensor in enumerate((t for t in outputs if t.numel()), self._first_output):
+            if not _is_on_device(tensor):
                 self._copy(self._buffers[slot], self._staging[slot])
                 ctypes.memmove(tensor.data_ptr(), self._addresses[slot], self._sizes[slot])
 
@@ -207,21 +215,9 @@ class StagedSession(GpuSession):
             raise DeviceError(f"a copy failed on {self.uri}: {drivers.first_line(error)}") from None
 
 
-class StagedClock(GpuClock[StagedSession]):
-    runs_torch = False
-
-    def resident(self, position: int, tensor: torch.Tensor) -> Any:
-        return self.session.resident(position, tensor)
-
-    def call_on(self, residents: Sequence[Any]) -> Call:
-        return cast(Call, self.session.call_on(residents))
-
-    def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
-        return partial(self.session.move, inputs, self._outputs)
-
-    def is_one_launch(self) -> bool:
-        """A capture would take another process, to tell apart only the launch's latency."""
-        return len(self.manifest.dispatches) == 1
+def _is_on_device(tensor: object) -> TypeGuard[DeviceTensor]:
+    """Without importing that class, which needs torch."""
+    return hasattr(tensor, "buffers")
 
 
 def _address(mapped: Any) -> int:

@@ -3,15 +3,16 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_int32, c_int64, c_void_p
 
-import torch
-
+from stridewise.forks import is_forked
 from stridewise.passes.artifact import TEAM_MARKER
+from stridewise.runtime_bench.devices.host_memory import HostMemory
 
 _PAGE_BYTES = 4096
 
@@ -56,7 +57,7 @@ class _Scratch(threading.local):
         self.slots = max(self.slots, slots)
         self.stride = max(self.stride, -(-nbytes // _PAGE_BYTES) * _PAGE_BYTES)
         # Zeroed, because unused lanes are computed too, and stray denormals would slow them.
-        self.memory = torch.zeros(self.slots * self.stride + 1, dtype=torch.uint8, device="cpu")
+        self.memory = HostMemory.zeros(self.slots * self.stride + 1)
         self.address = self.memory.data_ptr()
 
 
@@ -66,10 +67,18 @@ _scratch = _Scratch()
 @functools.cache
 def _symbol(name: str) -> int | None:
     # Looking through torch's own library finds the OpenMP runtime that it was linked with.
-    for library in (torch._C.__file__, None):
-        if function := getattr(ctypes.CDLL(library), name, None):
-            return ctypes.cast(function, c_void_p).value
+    torch = sys.modules.get("torch")
+    for library in (torch._C.__file__ if torch else "libgomp.so.1", None):
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(getattr(ctypes.CDLL(library), name), c_void_p).value
     return None
+
+
+def _thread_count() -> Callable[[], int]:
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads  # type: ignore[no-any-return]
+    most = ctypes.CFUNCTYPE(c_int32)(_symbol("omp_get_max_threads") or 0)
+    return lambda: 1 if is_forked() else most()
 
 
 def has_openmp() -> bool:
@@ -84,6 +93,7 @@ class Team:
 
     def __init__(self, mode: str, scratch_bytes: int) -> None:
         self.mode, self._scratch_bytes = mode, scratch_bytes
+        self._threads = _thread_count()
         self._environment = ctypes.create_string_buffer(128)
         ctypes.CFUNCTYPE(c_int32, c_void_p)(_symbol("fegetenv") or 0)(self._environment)
         self._locks = (c_int32 * (os.cpu_count() or 1))()
@@ -110,7 +120,7 @@ class Team:
         if self.mode == "iree":
             slots = record.slots
         else:
-            slots = record.threads = torch.get_num_threads() if self.mode == "openmp" else 1
+            slots = record.threads = self._threads() if self.mode == "openmp" else 1
         if slots > scratch.slots or self._scratch_bytes > scratch.stride:
             scratch.grow(slots, self._scratch_bytes)
         record.scratch, record.scratch_stride = scratch.address, scratch.stride

@@ -15,7 +15,8 @@ from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.base import refusal
 from stridewise.runtime_bench.devices.clock import Call, Clock
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuClock, GpuDevice, GpuSession
+from stridewise.runtime_bench.devices.gpu import GpuClock, GpuDevice
+from stridewise.runtime_bench.devices.gpu_session import Gpu, GpuSession
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.torch_switches import fair_torch
 from stridewise.runtime_bench.devices.torch_trace import device_microseconds, trace_device
@@ -111,6 +112,9 @@ class TorchGpuSession(GpuSession):
             if not self._stream or torch.cuda.current_stream().cuda_stream != self._stream:
                 torch.cuda.current_stream().synchronize()
             yield
+
+    def _memory(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         with self._after_torch():

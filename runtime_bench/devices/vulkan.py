@@ -11,10 +11,12 @@ from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices.clock import Clock
-from stridewise.runtime_bench.devices.gpu import Gpu, GpuDevice
+from stridewise.runtime_bench.devices.gpu import GpuDevice
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.devices.staged import StagedClock, StagedSession
-from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu
+from stridewise.runtime_bench.devices.staged import StagedSession
+from stridewise.runtime_bench.devices.staged_clock import StagedClock
+from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu, vulkan_mismatch
 from stridewise.runtime_bench.devices.vulkan_trace import trace_launches
 
 
@@ -25,10 +27,7 @@ class VulkanDevice(GpuDevice):
         return vulkan_gpu(self.uri)
 
     def mismatch(self, wanted: GpuTarget, present: GpuTarget) -> str | None:
-        if "subgroups" in wanted.features and wanted.subgroup_size != present.subgroup_size:
-            return f"has subgroups of {present.subgroup_size} threads, not {wanted.subgroup_size}"
-        missing = sorted(set(wanted.features) - set(present.features))
-        return f"lacks {', '.join(missing)}" if missing else None
+        return vulkan_mismatch(wanted, present)
 
     def open(self, artifact: Artifact) -> Session:
         return StagedSession(artifact, self.gpu_for(artifact.manifest.target))

@@ -8,13 +8,11 @@ import sys
 from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass
 
-import torch
-
 from stridewise.errors import DeviceError
 from stridewise.passes.backends.vulkan.targets import vulkan_half_types
 from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
     sys.platform, "libvulkan.so.1"
@@ -67,6 +65,13 @@ def vulkan_gpu(uri: str) -> Gpu:
     raise DeviceError(f"there is no device {uri}: `stridewise devices` lists those here")
 
 
+def vulkan_mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:
+    if "subgroups" in wanted.features and wanted.subgroup_size != present.subgroup_size:
+        return f"has subgroups of {present.subgroup_size} threads, not {wanted.subgroup_size}"
+    missing = sorted(set(wanted.features) - set(present.features))
+    return f"lacks {', '.join(missing)}" if missing else None
+
+
 @functools.cache
 def _devices() -> list[tuple[int, Gpu]]:
     driver = drivers.open_driver("vulkan")
@@ -112,7 +117,7 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     )
     software = core.kind == _CPU
     cache_bytes = 0 if software else _ASSUMED_CACHE_BYTES
-    return Gpu(uri, name, target, cache_bytes, torch.device("cpu"), software)
+    return Gpu(uri, name, target, cache_bytes, software=software)
 
 
 def _ask_loader() -> dict[str, _Core]:

@@ -1,14 +1,17 @@
 """Checks a caller's tensors against a spec, and copies those that IREE cannot use as they are."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from stridewise.errors import InvalidValueError
+from stridewise.passes.artifact import Interface
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES
 
-_ALIGNMENT_BYTES = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -24,7 +27,7 @@ def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
     """Whether a kernel on `device` can use its memory, given the right strides."""
     # A subclass that only wraps its data has no address.
     address = tensor.data_ptr()
-    aligned = address % _ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
+    aligned = address % ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
     return aligned and tensor.device == device and not tensor.is_neg()
 
 
@@ -36,7 +39,7 @@ def is_plain(value: Any) -> bool:
         and value.layout is torch.strided
         and not (value.is_nested or value.is_neg())
         and (address := value.data_ptr()) > 0
-        and address % _ALIGNMENT_BYTES == 0
+        and address % ALIGNMENT_BYTES == 0
     )
 
 
@@ -99,3 +102,17 @@ class Parameter:
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """For dense tensors on one device."""
     return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
+
+
+@dataclass(frozen=True)
+class Fitted:
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    sizes: tuple[int, ...]
+    arena_bytes: int
+
+    @classmethod
+    def of(cls, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0) -> Self:
+        inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
+        outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
+        return cls(inputs, outputs, sizes, arena_bytes)

@@ -9,33 +9,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
-from stridewise.passes.archive import write_archive
+from stridewise.passes.archive import MODULE_SUFFIX, write_archive
 from stridewise.passes.artifact import Artifact, Dispatch
+from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.export.model import Model
 from stridewise.passes.export.references import pack_reference
 from stridewise.passes.export.trees import Tree, tensors_in
-from stridewise.passes.signatures.tensors import is_expanded
+from stridewise.passes.nesting import flat_arguments
+from stridewise.passes.signatures.tensors import as_array, as_tensor, is_expanded
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.staged import StagedSession
-from stridewise.runtime_bench.runtime.arguments import Parameter, overlap
-from stridewise.runtime_bench.runtime.sizing import Fitted, Sizer
+from stridewise.runtime_bench.runtime.arguments import Fitted, Parameter, overlap, require_dense
+from stridewise.runtime_bench.runtime.sizing import Sizer
 
 _opening = released_by_fork(threading.Lock())
 
 
 class Kernel:
-    """Takes and returns torch tensors in logical order. Threads may share one; calls take turns.
+    """Takes and returns torch tensors in logical order, or else numpy arrays.
 
-    Results carry no autograd history.
+    Threads may share one; calls take turns. Results carry no autograd history.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Kernel:
         self._session: Session | None = None
         interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
         self._fitted = Fitted.of(interface)
-        self.sizer = Sizer(artifact.manifest) if artifact.manifest.varying else None
+        self.sizer = Sizer(artifact.manifest, Fitted.of) if artifact.manifest.varying else None
         self._input_tree, self._output_tree = (
             Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
         )
@@ -80,10 +83,28 @@ class Kernel:
     def clock(self) -> Clock[Any]:
         return self.device.clock(self.session)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a bundle, which `stridewise.load` runs without the compiler."""
-        check_writable(Path(path))
-        write_archive(Path(path), [with_reference(self.artifact, self.model)])
+    def save(self, path: str | os.PathLike[str], *, strip: bool = False) -> None:
+        """Write a bundle, which `stridewise.load` runs without the compiler, or a plain `.vmfb`.
+
+        `strip` leaves out the IR, the examples and the reference results.
+        """
+        check_writable(path := Path(path))
+        if path.suffix.lower() == MODULE_SUFFIX:
+            require_compiler("writing a .vmfb")
+            from stridewise.passes.compiler.plain import write_plain_module
+
+            write_plain_module(path, self.artifact)
+        else:
+            whole = self.artifact.stripped() if strip else with_reference(self.artifact, self.model)
+            write_archive(path, [whole])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The module stays behind: its class may not be there when this is read."""
+        return Kernel, (self.artifact, self._uri)
+
+    def __deepcopy__(self, memo: object) -> "Kernel":
+        """It shares what never changes, and is loaded anew."""
+        return Kernel(self.artifact, self._uri, self.model)
 
     def at(self, sizes: Sequence[int]) -> "Kernel":
         """One whose example has these sizes, which is what its `dispatches` and its clock go by."""
@@ -96,11 +117,14 @@ class Kernel:
             outputs = [parameter.empty(session.torch_device) for parameter in fitted.outputs]
             self._call(session, args, outputs, fitted)
         else:
-            given, fitted = self._flatten(args, kwargs)
+            values = self._flat(args, kwargs)
+            arrays = bool(values) and all(isinstance(value, np.ndarray) for value in values)
+            given, fitted = self._checked([*map(as_tensor, values)] if arrays else values)
             if out is not None:
                 self.run(given, self._destinations(out, fitted), fitted)
                 return out
             outputs = self.run(given, None, fitted)
+            outputs = [*map(as_array, outputs)] if arrays else outputs
         if self._output_tree:
             return self._output_tree.nest(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -144,7 +168,10 @@ class Kernel:
         return outputs
 
     def fitted_to(self, given: Sequence[Any]) -> Fitted:
-        return self.sizer.for_arguments(given) if self.sizer else self._fitted
+        if not self.sizer:
+            return self._fitted
+        labels = (parameter.label for parameter in self._fitted.inputs)
+        return self.sizer.for_shapes(*(require_dense(*each).shape for each in zip(labels, given)))
 
     def _call(
         self,
@@ -187,31 +214,17 @@ class Kernel:
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
-        return self.placed(self._flatten(tuple(args), kwargs)[0])
+        return self.placed(self._checked(self._flat(args, kwargs))[0])
 
     def placed(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Flat arguments, copied where they are on another device or in another layout."""
         device = self.session.torch_device
         return [p.conform(tensor, device) for p, tensor in zip(self.fitted_to(given).inputs, given)]
 
-    def _flatten(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[torch.Tensor], Fitted]:
-        values: Sequence[Any] = args
-        try:
-            if self._input_tree:
-                values = self._input_tree.flatten_call(args, kwargs)
-            elif kwargs or len(args) != len(self._fitted.inputs):
-                raise InvalidValueError(
-                    f"args must have {len(self._fitted.inputs)} items, and kwargs none"
-                )
-        except InvalidValueError as error:
-            expected = ", ".join(parameter.spec.name for parameter in self._fitted.inputs)
-            keywords = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
-            raise InvalidValueError(
-                f"{self.name} takes the tensors ({expected}), passed as when it was compiled; "
-                f"got {len(args)} positional{keywords}: {error}"
-            ) from None
+    def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        return flat_arguments(self.artifact.manifest, self._input_tree, args, kwargs)
+
+    def _checked(self, values: Sequence[Any]) -> tuple[list[torch.Tensor], Fitted]:
         fitted = self.fitted_to(values)
         return [p.check(value) for p, value in zip(fitted.inputs, values)], fitted
 

@@ -9,7 +9,7 @@ import torch
 
 from stridewise.forks import released_by_fork
 from stridewise.passes.reordering import Reordering, Shape, sizes_for
-from stridewise.runtime_bench.devices.cpu import CpuSession
+from stridewise.runtime_bench.devices.cpu_session import CpuSession
 from stridewise.runtime_bench.devices.direct import DirectLaunches
 from stridewise.runtime_bench.devices.registry import device_for, find_target
 from stridewise.runtime_bench.devices.session import Session

@@ -1,40 +1,29 @@
-"""The tensors of one call, and for sizes that change, finding and checking them."""
+"""Finds the sizes that change from a call's shapes, and checks them. Needs no torch."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 from stridewise.errors import InvalidValueError
 from stridewise.machine import require_memory
 from stridewise.passes.artifact import Interface, Manifest
-from stridewise.runtime_bench.runtime.arguments import Parameter, require_dense
 from stridewise.sizes import LARGEST_SIZE, Symbol, is_fixed, symbols_in, with_sizes
 
+T = TypeVar("T")
 _REMEMBERED_SIZES = 1024
 
 
-@dataclass(frozen=True)
-class Fitted:
-    inputs: Sequence[Parameter]
-    outputs: Sequence[Parameter]
-    sizes: tuple[int, ...]
-    arena_bytes: int
+class Sizer(Generic[T]):
+    """`fit` takes the interface at some sizes, those sizes, and the arena's bytes."""
 
-    @classmethod
-    def of(cls, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0) -> Self:
-        inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
-        outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
-        return cls(inputs, outputs, sizes, arena_bytes)
-
-
-class Sizer:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, fit: Callable[[Interface, tuple[int, ...], int], T]):
+        self._fit = fit
         assert manifest.varying
         self._manifest, self._varying = manifest, manifest.varying
         self._interface = manifest.varying.interface
         self.at = functools.lru_cache(_REMEMBERED_SIZES)(self._at)
-        self._for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
+        self.for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
         # For each symbol, the first axis that is `scale * symbol + offset`.
         self._axes: dict[Symbol, tuple[int, int, int, int]] = {}
         for position, spec in enumerate(self._interface.inputs):
@@ -45,11 +34,7 @@ class Sizer:
                         if size == (scale := second - first) * symbol.size + first - scale:
                             self._axes.setdefault(symbol, (position, axis, scale, first - scale))
 
-    def for_arguments(self, values: Sequence[Any]) -> Fitted:
-        labels = (f"argument {spec.name!r}" for spec in self._interface.inputs)
-        return self._for_shapes(*(require_dense(*each).shape for each in zip(labels, values)))
-
-    def _solved(self, *shapes: Sequence[int]) -> Fitted:
+    def _solved(self, *shapes: Sequence[int]) -> T:
         specs = self._interface.inputs
         for spec, shape in zip(specs, shapes):
             if len(shape) != len(spec.shape):
@@ -77,7 +62,7 @@ class Sizer:
             f"({', '.join(map(str, spec.shape))}): {reason}"
         )
 
-    def _at(self, sizes: tuple[int, ...]) -> Fitted:
+    def _at(self, sizes: tuple[int, ...]) -> T:
         named = self._varying.named(sizes)
         for symbol, size in zip(self._interface.symbols, sizes):
             if not symbol.low <= size <= symbol.high:
@@ -90,7 +75,7 @@ class Sizer:
                 )
         specs = with_sizes((self._interface.inputs, self._interface.outputs), named)
         require_memory(sum(spec.nbytes for spec in specs[1]), "the results")
-        return Fitted.of(Interface(*specs), sizes, self._varying.arena_bytes(sizes))
+        return self._fit(Interface(*specs), sizes, self._varying.arena_bytes(sizes))
 
     def _described(self, symbol: Symbol, size: int) -> str:
         if symbol not in self._axes:

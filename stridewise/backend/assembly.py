@@ -15,8 +15,8 @@ from stridewise.backend.recording import record
 from stridewise.backend.segments import SegmentCompiler
 from stridewise.backend.settings import Settings
 from stridewise.passes.export.symbolic import Symbols
+from stridewise.runtime_bench.runtime.arguments import Fitted
 from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.sizing import Fitted
 from stridewise.sizes import Symbol, symbols_in, with_sizes
 
 Values = Mapping[str, int]

@@ -36,6 +36,11 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except BrokenPipeError:
             discard_output()
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            complain("this command needs torch; without it, stridewise.load runs a bundle")
+            raise typer.Exit(FAILURE) from None
         except (StridewiseError, OSError) as error:
             complain(str(error))
             raise typer.Exit(USAGE if isinstance(error, ValueError) else FAILURE) from None

@@ -21,8 +21,8 @@ WorkloadWords = Annotated[
     list[str],
     typer.Argument(
         metavar="WORKLOAD",
-        help="A MIOpenDriver command, a workload file, file.py:factory, a .pt2, a .mlir, a bundle, "
-        "or - for standard input.",
+        help="A MIOpenDriver command, a workload file or a trace, file.py:factory, a .pt2, "
+        ".onnx or .mlir, a bundle, or - for standard input.",
         show_default=False,
     ),
 ]

@@ -20,8 +20,10 @@ from stridewise.cli.common import (
 )
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
+from stridewise.passes.archive import MODULE_SUFFIX
 
 if TYPE_CHECKING:
+    from stridewise.passes.artifact import Artifact
     from stridewise.runtime_bench.workloads.selection import Selection
 
 
@@ -29,7 +31,9 @@ def compile(
     words: WorkloadWords,
     selection: "Selection",
     target: TargetName = None,
-    output: Annotated[Path | None, typer.Option(help="Write the bundle to this .swb file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write a bundle (.swb), or a plain IREE module (.vmfb).")
+    ] = None,
     dump: Annotated[
         Path | None, typer.Option(help="Write each case's IR and assembly under this folder.")
     ] = None,
@@ -42,6 +46,9 @@ def compile(
         int | None,
         typer.Option(min=2, help="Add this many schedules for each kernel, for `tune` to race."),
     ] = None,
+    strip: Annotated[
+        bool, typer.Option("--strip", help="Leave out the IR, the examples and their results.")
+    ] = False,
     passes: Passes = None,
     plugins: Plugins = None,
 ) -> None:
@@ -51,7 +58,10 @@ def compile(
     """
     if output:
         check_writable(output)
-    elif candidates:
+    elif strip:
+        raise InvalidValueError("--strip needs --output, the bundle to write")
+    plain = bool(output and output.suffix.lower() == MODULE_SUFFIX)
+    if candidates and (plain or not output):
         raise InvalidValueError("--candidates needs --output, the bundle to put them in")
 
     from stridewise.cli.inputs import bundle_among, read_sources
@@ -61,6 +71,8 @@ def compile(
 
     asked = asked_options(winograd, tf32, passes, plugins)
     sources, workload = read_sources(words, selection)
+    if plain and len(sources) > 1:
+        raise InvalidValueError(f"a .vmfb holds one case, not {len(sources):,}: --filter chooses")
     if not target and (bundle := bundle_among(words)):
         target = read_index(bundle)[0].target
     resolved = find_target(target)
@@ -86,18 +98,22 @@ def compile(
             if isinstance(result := next(results), StridewiseError):
                 complain(f"{name}: {result}")
             else:
-                if output and isinstance(program := source.program, Program):
+                if strip and not plain:
+                    result = result.stripped()
+                elif output and not plain and isinstance(program := source.program, Program):
                     result = replace(result, reference=program.reference)
                     result = with_reference(result, program.model)
                 members.append(Member(result, source.count, source.label))
                 if candidates:
                     to_tune += tasks_in(source.program, source.count, resolved, task.options)
     if members:
-        if output:
+        if output and plain:
+            _write_module(output, members[0].artifact)
+        elif output:
             index, extra = bundle_candidates(
                 merged(to_tune), candidates or 0, len(members), jobs, Steps, complain
             )
-            write_archive(output, members, index, extra)
+            write_archive(output, members, index, [e.stripped() for e in extra] if strip else extra)
             also = f", and {len(extra):,} candidates," if candidates else ""
             complain(f"Wrote {len(members):,} of {len(tasks):,} cases{also} to {output}.")
         else:
@@ -105,6 +121,18 @@ def compile(
         print_static_report([member.artifact.manifest for member in members])
     if workload.errors or len(members) < len(tasks):
         raise typer.Exit(FAILURE)
+
+
+def _write_module(path: Path, artifact: "Artifact") -> None:
+    from stridewise.passes.compiler.plain import write_plain_module
+
+    write_plain_module(path, artifact)
+    sides = artifact.manifest.interface.inputs, artifact.manifest.written
+    taken, given = (
+        ", ".join(f"{spec.name} ({spec.dtype} {list(spec.memory_shape)})" for spec in specs)
+        for specs in sides
+    )
+    complain(f"Wrote {path}. In memory order, its function main takes {taken}, and gives {given}.")
 
 
 def _dump_folders(dump: Path | None, names: list[str]) -> list[Path | None]:

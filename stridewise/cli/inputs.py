@@ -1,7 +1,9 @@
 """A WORKLOAD argument to the cases or the jobs that it holds."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.measure.jobs import Batch
 
-_MODEL_FILE = re.compile(r"(.+\.py)(?::(\w*))?|(.+\.(?:pt2|mlir))", re.IGNORECASE)
+_MODEL_FILE = re.compile(r"(.+\.py)(?::(\w*))?|(.+\.(?:pt2|mlir|onnx))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,11 @@ def model_among(words: Sequence[str]) -> "Program | None":
     _require_alone(words, "model")
     require_compiler()
     from stridewise.passes.export.model_files import read_model
+    from stridewise.passes.export.program import Program
 
-    return read_model(Path(found[1] or found[3]), found[2])
+    model = read_model(Path(found[1] or found[3]), found[2])
+    with redirect_stdout(sys.stderr):
+        return model if isinstance(model, Program) else model.export()
 
 
 def _require_alone(words: Sequence[str], kind: str) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from stridewise.runtime_bench.devices.cuda_driver import Driver
 from stridewise.runtime_bench.devices.cuda_session import Streams, StreamSession
-from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.simulated_card import Card
 from stridewise.runtime_bench.devices.stand_in_driver import StandInDriver
 from stridewise.runtime_bench.devices.stand_in_process import binary_of, connection

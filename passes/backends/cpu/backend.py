@@ -45,7 +45,9 @@ class CpuBackend(Backend[CpuTarget]):
         return [*super().flags(), *cpu_flags(self.target)]
 
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
-        return super().finish(module) if self.options.stock else join_team(module)
+        if self.options.stock:
+            return super().finish(module)
+        return join_team(module, self.target.most_workgroups * self.options.plain)
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         from stridewise.passes.backends.cpu.disassembly import disassembled

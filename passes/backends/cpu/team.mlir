@@ -17,14 +17,8 @@
 // 0 to 2 are the workgroup's ids, 4 the processor, 5 local memory.
 !workgroup = !llvm.struct<(i32, i32, i16, i16, i32, ptr, i32)>
 
-llvm.mlir.global internal constant @stridewise_marker("$MARKER") {alignment = 8 : i64}
-
-llvm.func internal @stridewise_team() -> !llvm.ptr {
-  %marker = llvm.mlir.addressof @stridewise_marker : !llvm.ptr
-  // Volatile, because the runtime replaces what the compiler sees here.
-  %team = llvm.load volatile %marker : !llvm.ptr -> !llvm.ptr
-  llvm.return %team : !llvm.ptr
-}
+// Defines @stridewise_team, which gives the address of a !team.
+$TEAM
 
 // Runs workgroup %index with the scratch memory of %slot.
 llvm.func internal @stridewise_run(%job: !llvm.ptr, %index: i32, %slot: i32) {

@@ -12,6 +12,7 @@ from iree.compiler.passmanager import PassManager
 
 from stridewise.passes.artifact import TEAM_MARKER, kernel_number
 from stridewise.passes.ir.executables import Export, exports_of
+from stridewise.passes.ir.index import round_up
 
 _LINKING = "builtin.module(iree-llvmcpu-link-executables{target=llvm-cpu})"
 _ENTRY = """
@@ -28,23 +29,58 @@ llvm.func @"{kernel}"(!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
 llvm.func @stridewise_launch(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr, i64) -> i32
 llvm.func @stridewise_note(!llvm.ptr)
 """
+_RUNTIMES_TEAM = f"""
+llvm.mlir.global internal constant @stridewise_marker("{TEAM_MARKER.decode()}") {{alignment = 8}}
+llvm.func internal @stridewise_team() -> !llvm.ptr {{
+  %marker = llvm.mlir.addressof @stridewise_marker : !llvm.ptr
+  // Volatile, because the runtime replaces what the compiler sees here.
+  %team = llvm.load volatile %marker : !llvm.ptr -> !llvm.ptr
+  llvm.return %team : !llvm.ptr
+}}
+"""
+# For IREE's own workers, whose local memory may be too small. Untouched slots take no memory.
+_OWN_TEAM = """
+llvm.mlir.global internal @stridewise_scratch(#llvm.zero) {{alignment = 64}}
+    : !llvm.array<{slots} x array<{stride} x i8>>
+llvm.mlir.global internal @stridewise_locks(#llvm.zero) : !llvm.array<{slots} x i32>
+llvm.mlir.global internal @stridewise_own() : !team {{
+  %scratch = llvm.mlir.addressof @stridewise_scratch : !llvm.ptr
+  %stride = llvm.mlir.constant({stride} : i64) : i64
+  %slots = llvm.mlir.constant({slots} : i64) : i64
+  %locks = llvm.mlir.addressof @stridewise_locks : !llvm.ptr
+  %0 = llvm.mlir.zero : !team
+  %1 = llvm.insertvalue %scratch, %0[8] : !team
+  %2 = llvm.insertvalue %stride, %1[9] : !team
+  %3 = llvm.insertvalue %slots, %2[10] : !team
+  %4 = llvm.insertvalue %locks, %3[11] : !team
+  llvm.return %4 : !team
+}}
+llvm.func internal @stridewise_team() -> !llvm.ptr {{
+  %team = llvm.mlir.addressof @stridewise_own : !llvm.ptr
+  llvm.return %team : !llvm.ptr
+}}
+"""
 
 
-def join_team(module: ir.Module) -> tuple[tuple[str, ...], int]:
-    """Put a launcher in front of each kernel. Returns their names, and the scratch they need."""
+def join_team(module: ir.Module, own_slots: int = 0) -> tuple[tuple[str, ...], int]:
+    """Put a launcher in front of each kernel. Returns their names, and the scratch they need.
+
+    With `own_slots` the binary holds scratch for so many threads, and needs no runtime of ours.
+    """
     # Linking first leaves one executable, and so one copy of the launcher.
     PassManager.parse(_LINKING, module.context).run(module.operation)
     exports = exports_of(module)
     launcher = resources.files(__package__).joinpath("team.mlir").read_text()
+    scratch_bytes = max((export.local_memory_bytes for export in exports), default=0)
+    own = _OWN_TEAM.format(slots=own_slots, stride=round_up(scratch_bytes + 1, 64))
     with module.context, ir.Location.unknown():
-        shared = ir.Module.parse(launcher.replace("$MARKER", TEAM_MARKER.decode()))
+        shared = ir.Module.parse(launcher.replace("$TEAM", own if own_slots else _RUNTIMES_TEAM))
         for export in exports:
             if "stridewise_launch" not in ir.SymbolTable(export.code):
                 with ir.InsertionPoint(export.code.regions[0].blocks[0]):
                     for op in shared.body:
                         op.operation.clone()
             _wrap(export, kernel_number(export.name))
-        scratch_bytes = max((export.local_memory_bytes for export in exports), default=0)
         for export in exports:
             # The team brings its own scratch; IREE would allocate and clear this on every launch.
             export.clear_local_memory()

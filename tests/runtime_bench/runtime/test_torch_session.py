@@ -16,7 +16,7 @@ from stridewise.passes.artifact import Options
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.runtime_bench.devices import torch_gpu
-from stridewise.runtime_bench.devices.gpu import Gpu
+from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.registry import device_at, device_name, present_gpu
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.timing import Effort

@@ -1,0 +1,60 @@
+"""The ops to which IREE's lowering of ONNX gives arguments that torch's own do not take."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+aten = torch.ops.aten
+
+
+def _average_pool(
+    x: Tensor,
+    size: Sequence[int],
+    steps: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    counts_padding: bool,
+    *divisor: int | None,
+) -> Any:
+    """The dilations may follow the strides, and the trailing padding the leading one."""
+    rank = len(size)
+    pool, stride = getattr(aten, f"avg_pool{rank}d"), steps[:rank]
+    before, after = padding[:rank], padding[rank:] or padding
+    if set(steps[rank:]) - {1}:
+        raise NotImplementedError("a dilated mean is not implemented")
+    if before == after and all(2 * pad <= taps for pad, taps in zip(before, size)):
+        return pool(x, size, stride, before, ceil_mode, counts_padding, *divisor)
+    sides = [side for pair in zip(before[::-1], after[::-1]) for side in pair]
+
+    def padded_mean(tensor: Tensor) -> Any:
+        return pool(
+            functional.pad(tensor, sides), size, stride, [0] * rank, ceil_mode, True, *divisor
+        )
+
+    if counts_padding:
+        return padded_mean(x)
+    return padded_mean(x) / padded_mean(x.new_ones(1, 1, *x.shape[2:]))
+
+
+def _pad(x: Tensor, sides: Sequence[int], value: float) -> Any:
+    """A maximum is padded with float64's lowest number, whatever its type."""
+    if x.is_floating_point() and value < torch.finfo(x.dtype).min:
+        value = -math.inf
+    return aten.constant_pad_nd(x, sides, value)
+
+
+def _convert(x: Tensor, dtype: int) -> Any:
+    return aten.to.dtype(x, dtype)
+
+
+ADAPTED: dict[str, Callable[..., Any]] = {
+    **{f"aten.avg_pool{rank}d": _average_pool for rank in (1, 2, 3)},
+    "aten.constant_pad_nd": _pad,
+    "prims.convert_element_type": _convert,
+    # In the IR a tensor is a value, with no strides to stop a view.
+    "aten.view": torch.reshape,
+}

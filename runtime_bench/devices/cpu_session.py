@@ -1,0 +1,71 @@
+"""A binary loaded on this machine's processor. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from stridewise.errors import DeviceError
+from stridewise.machine import require_memory
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.targets import CpuTarget, host_architecture
+from stridewise.runtime_bench.devices import drivers
+from stridewise.runtime_bench.devices.session import IreeSession
+from stridewise.runtime_bench.devices.team import Team, has_openmp
+
+if TYPE_CHECKING:
+    import torch
+
+SCHEMES = ("cpu", "local-sync", "local-task")
+_MOST_LOANS = 32
+
+
+def require_processor(target: CpuTarget) -> None:
+    if target.architecture != (machine := host_architecture()):
+        raise DeviceError(
+            f"this was compiled for {target.architecture}, and cannot run on {machine}"
+        )
+    if missing := sorted(drivers.absent_cpu_features() & set(target.features)):
+        raise DeviceError(
+            f"this was compiled for {target.name}, but this processor lacks "
+            f"{', '.join(missing)}. Compile it for target cpu on this machine."
+        )
+
+
+class CpuSession(IreeSession):
+    def __init__(self, artifact: Artifact, uri: str) -> None:
+        manifest = artifact.manifest
+        require_processor(cast(CpuTarget, manifest.target))
+        self._loans: dict[tuple[object, ...], Any] = {}
+        require_memory(manifest.arena_bytes, "the intermediates")
+        if uri == "cpu" and (manifest.options.stock or not has_openmp()):
+            uri = "local-task"
+        mode = {"cpu": "openmp", "local-sync": "serial", "local-task": "iree"}[
+            drivers.driver_of(uri)
+        ]
+        # With OpenMP the calling thread starts the team.
+        super().__init__(manifest, drivers.THREADLESS if mode == "openmp" else uri)
+        self.team = Team(mode, manifest.scratch_bytes)
+        # Loading already runs kernels: those that pack frozen weights.
+        self.team.prepare()
+        self._load(self.team.link(artifact.binary), artifact.weights, manifest.packed_weights)
+        self._make_arena(manifest.arena_bytes)
+
+    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """A loan is only an address and a length, and allocators hand out the same ones again."""
+        self.team.prepare()
+        tensors = (*inputs, *outputs)
+        key = (self.sizes, *[tensor.data_ptr() for tensor in tensors])
+        if (arguments := self._loans.get(key)) is None:
+            if len(self._loans) >= _MOST_LOANS:
+                self._loans.clear()
+            arguments = self._loans[key] = self._lent(tensors)
+        self._invoke(arguments)
+
+    def _make_arena(self, nbytes: int) -> None:
+        self._loans.clear()
+        super()._make_arena(nbytes)
+
+    def close(self) -> None:
+        self._loans = {}
+        super().close()

@@ -1,0 +1,109 @@
+"""A compiled program that is called on numpy arrays, where there is no torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.passes.artifact import Artifact, Dispatch, Interface
+from stridewise.passes.nesting import Nesting, flat_arguments
+from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.passes.targets import CpuTarget
+from stridewise.runtime_bench.devices.cpu_session import SCHEMES, CpuSession
+from stridewise.runtime_bench.devices.drivers import driver_of
+from stridewise.runtime_bench.devices.gpu_session import Gpu, require_match
+from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES, HostMemory, numpy_dtype
+from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.staged import StagedSession
+from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu, vulkan_mismatch
+from stridewise.runtime_bench.runtime.sizing import Sizer
+
+_DRIVERS = {"cpu": SCHEMES, "rocm": ("hip",)}
+
+
+class ArrayKernel:
+    """Takes and returns arrays in logical order. Threads may share one; calls take turns."""
+
+    def __init__(self, artifact: Artifact, device: str | None = None) -> None:
+        self.artifact, self._uri, manifest = artifact, device, artifact.manifest
+        self.name, self.target = manifest.name, manifest.target.name
+        self.dispatches: list[Dispatch] = list(manifest.dispatches)
+        self._session = _opened(artifact, device)
+        self._sizer = Sizer(manifest, lambda *fitted: fitted) if manifest.varying else None
+        self._inputs, self._outputs = (
+            Nesting(tree) if tree else None
+            for tree in (manifest.interface.input_tree, manifest.interface.output_tree)
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        manifest, session = self.artifact.manifest, self._session
+        arrays = flat_arguments(manifest, self._inputs, args, kwargs)
+        for spec, array in zip(manifest.interface.inputs, arrays):
+            if not isinstance(array, np.ndarray):
+                raise InvalidValueError(
+                    f"argument {spec.name!r} must be a numpy array, got {type(array).__name__}"
+                )
+        interface: Interface = manifest.interface
+        if self._sizer:
+            interface, *sizes = self._sizer.for_shapes(*(array.shape for array in arrays))
+        inputs: list[Any] = list(map(_placed, interface.inputs, arrays))
+        written = *interface.outputs, *manifest.written[len(interface.outputs) :]
+        outputs: list[Any] = list(map(_blank, written))
+        with session.lock:
+            session.require_open()
+            if self._sizer:
+                session.resize(*sizes)
+            session.run(inputs, outputs)
+        if manifest.checks:
+            session.raise_if_failed(outputs.pop().array[0])
+        results = [_logical(spec, memory) for spec, memory in zip(written, outputs)]
+        if self._outputs:
+            return self._outputs.nest(results)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayKernel, (self.artifact, self._uri)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.target}>"
+
+
+def _opened(artifact: Artifact, uri: str | None) -> Session:
+    target = artifact.manifest.target
+    schemes: Sequence[str] = _DRIVERS.get(target.backend, (target.backend,))
+    if driver_of(uri := uri or schemes[0]) not in schemes:
+        raise DeviceError(
+            f"without torch, a binary for {target.name} cannot run on {uri}: use {schemes[0]}"
+        )
+    if isinstance(target, CpuTarget):
+        return CpuSession(artifact, uri)
+    if target.backend != "vulkan":
+        # These drivers themselves refuse code for another card.
+        return StagedSession(artifact, Gpu(uri, uri, target, 0))
+    gpu = vulkan_gpu(uri)
+    require_match(target, gpu, vulkan_mismatch(target, gpu.target))
+    return StagedSession(artifact, gpu)
+
+
+def _blank(spec: TensorSpec) -> HostMemory:
+    flat = HostMemory.zeros(spec.nbytes).array.view(numpy_dtype(spec.dtype))
+    return HostMemory(flat.reshape(spec.memory_shape))
+
+
+def _logical(spec: TensorSpec, memory: HostMemory) -> Any:
+    return memory.array.transpose(spec.permutation.inverse().axes)
+
+
+def _placed(spec: TensorSpec, array: Any) -> HostMemory:
+    """It is copied unless it is aligned, and in the compiled layout."""
+    if (array.shape, array.dtype) != (spec.shape, numpy_dtype(spec.dtype)):
+        raise InvalidValueError(
+            f"argument {spec.name!r} is {array.dtype} {array.shape}, but the kernel was compiled "
+            f"for {spec.dtype} {spec.shape}"
+        )
+    stored = array.transpose(spec.order)
+    if stored.flags.c_contiguous and not stored.ctypes.data % ALIGNMENT_BYTES:
+        return HostMemory(stored)
+    (memory := _blank(spec)).array[...] = stored
+    return memory
