@@ -60,7 +60,7 @@ def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Call
             return NotImplemented
         return plain_backward(gradient, query, key, value, *rest)
 
-    return _table() | {BACKWARD: backward}
+    return for_any_target() | {BACKWARD: backward}
 
 
 def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
@@ -71,7 +71,7 @@ def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
 
 
 @functools.cache
-def _table() -> dict[Any, Callable[..., Any]]:
+def for_any_target() -> dict[Any, Callable[..., Any]]:
     table = torch.export.default_decompositions().materialize()
     more: dict[Any, Any] = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}

@@ -1,6 +1,7 @@
 """A torch-dialect function of fixed sizes as a torch module, so that it compiles as any other."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,8 @@ class _Reader:
         if name in (torch_ir.LIST, "prim.ListUnpack", "runtime.assert", *_UNCHANGED):
             return [args] if name == torch_ir.LIST else args[0] if "Unpack" in name else args
         function = _function(op, name)
+        if name == "aten.mul.Tensor" and (gated := _gated_by_itself(op)) is not None:
+            function, args = torch.nn.functional.silu, [self.values[gated]]
         given = fx.node.map_aggregate(
             args, lambda v: self.examples[v.name] if isinstance(v, _Slot) else v
         )
@@ -116,6 +119,8 @@ class _Graph(torch.nn.Module):
             self.register_buffer(name, tensor)
         needed = set(results)
         for name, steps in reversed(reader.nodes):
+            if needed.isdisjoint(result for step in steps for result in step.results):
+                continue
             read = {slot.name for step in steps for slot in _slots_in(step.args)}
             self._order.insert(0, _Node(steps, read - needed))
             needed |= read
@@ -161,6 +166,14 @@ def _unused(owner: torch.nn.Module, name: str) -> str:
 def _slots_in(args: Sequence[Any]) -> list[_Slot]:
     nested = (_slots_in(each) if isinstance(each, list | tuple) else [each] for each in args)
     return [each for items in nested for each in items if isinstance(each, _Slot)]
+
+
+def _gated_by_itself(product: ir.Operation) -> ir.Value | None:
+    """ONNX spells SiLU out, and as one op it joins the convolution before it."""
+    for x, gate in itertools.permutations(product.operands):
+        if (sigmoid := torch_ir.producer(gate, "aten.sigmoid")) and sigmoid.operands[0] == x:
+            return x
+    return None
 
 
 def _function(op: ir.Operation, name: str) -> Callable[..., Any]:

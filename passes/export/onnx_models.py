@@ -32,8 +32,7 @@ _LARGEST_CONSTANT = 64
 _OLDEST_OPSET = 13
 # Between two engines, each with its own order of sums. A misread attribute gives far more.
 _AGREEMENT = {2: 5e-2, 4: 1e-3, 8: 1e-3}
-# Ops that it takes only as the functions that ONNX defines them by.
-_EXPANDED = {"MeanVarianceNormalization", "RMSNormalization"}
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _LOWERING = "builtin.module(func.func(convert-torch-onnx-to-torch),inline)"
 
 
@@ -208,9 +207,9 @@ def _lowered(path: Path, model: onnx.ModelProto) -> ir.Module:
     """In a process of its own, since the lowering crashes on some attributes."""
     model.graph.name = "main"
     for number, node in enumerate(model.graph.node):
-        node.name = node.name or f"{node.op_type}_{number}"
+        node.name = _path_of(node) or f"{node.op_type}_{number}"
     try:
-        info = onnx_importer.ModelInfo(model, config=onnx_importer.Config(True, {"": _EXPANDED}))
+        info = onnx_importer.ModelInfo(model)
         module = info.create_module(ir.Context())
         onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
     except Exception as error:  # It refuses a graph with any kind of error, asserts too.
@@ -223,6 +222,13 @@ def _lowered(path: Path, model: onnx.ModelProto) -> ir.Module:
         what = f"{op[1]} with these attributes" if op else "one of its ops"
         raise UnsupportedError(f"{path} cannot be compiled: IREE's importer does not take {what}")
     return parse_module(done.stdout, str(path))
+
+
+def _path_of(node: onnx.NodeProto) -> str:
+    """torch's older exporter puts the module in a node's name, and its newer one beside that."""
+    scopes = next((each.value for each in node.metadata_props if each.key == _SCOPES), "")
+    module_and_op = filter(None, re.findall(r"'([^']*)'", scopes)[-2:])
+    return "/".join(module_and_op).replace(".", "/") or str(node.name)
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The ops to which IREE's lowering of ONNX gives arguments that torch's own do not take."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,11 +41,36 @@ def _average_pool(
     return padded_mean(x) / padded_mean(x.new_ones(1, 1, *x.shape[2:]))
 
 
+def _convolve(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    """The output's padding has two entries, whatever the rank."""
+    *before, extra, groups = rest
+    return aten.convolution(
+        x, weight, *before, extra if any(extra) else [0] * (x.dim() - 2), groups
+    )
+
+
 def _pad(x: Tensor, sides: Sequence[int], value: float) -> Any:
     """A maximum is padded with float64's lowest number, whatever its type."""
     if x.is_floating_point() and value < torch.finfo(x.dtype).min:
         value = -math.inf
     return aten.constant_pad_nd(x, sides, value)
+
+
+def _resize(
+    x: Tensor,
+    size: list[int] | None,
+    factors: list[float] | None,
+    mode: str,
+    aligned: bool,
+    *_: Any,
+) -> Any:
+    """The mode goes on with ONNX's own rules. Where torch's differ, the model's check says so."""
+    kind = re.split("[_,]", mode)[0].replace("bicubic", "cubic").replace("cubic", "bicubic")
+    if kind != "nearest":
+        return functional.interpolate(x, size, factors, kind, aligned)
+    scales = factors or [new / old for new, old in zip(size or (), x.shape[2:])]
+    centred = "half_pixel" in mode and any(scale % 1 for scale in scales)
+    return functional.interpolate(x, size, factors, "nearest-exact" if centred else kind)
 
 
 def _convert(x: Tensor, dtype: int) -> Any:
@@ -53,7 +79,9 @@ def _convert(x: Tensor, dtype: int) -> Any:
 
 ADAPTED: dict[str, Callable[..., Any]] = {
     **{f"aten.avg_pool{rank}d": _average_pool for rank in (1, 2, 3)},
+    "aten.convolution": _convolve,
     "aten.constant_pad_nd": _pad,
+    "aten.__interpolate.size_list_scale_list": _resize,
     "prims.convert_element_type": _convert,
     # In the IR a tensor is a value, with no strides to stop a view.
     "aten.view": torch.reshape,

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from importlib import metadata
-from typing import TYPE_CHECKING, Any, SupportsInt, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import iree.runtime as rt
 
@@ -63,7 +63,7 @@ class Session(ABC):
         """For the calls that follow. The arena keeps the most room that any has needed."""
         self.sizes, self.arena_bytes = sizes, max(self.arena_bytes, arena_bytes)
 
-    def raise_if_failed(self, failed: SupportsInt) -> None:
+    def raise_if_failed(self, failed: Any) -> None:
         """`failed` is the last of `manifest.written`."""
         if number := int(failed):
             check = self.manifest.checks[number - 1]

@@ -84,7 +84,7 @@ def _product(call: Call) -> list[Signature]:
         )
         if not by_column or (call.get("alpha"), call.get("beta")) != (1, 1):
             raise call.skip("only a bias for each column, unscaled, is implemented")
-    layouts = {"input_layout": left.order, "other_layout": right.order}
+    layouts: dict[str, Any] = {"input_layout": left.order, "other_layout": right.order}
     dtype = call.dtype(left, right)
     return [MatmulSignature(left.shape, right.shape, bias=adds, dtype=dtype, **layouts)]
 
@@ -92,7 +92,7 @@ def _product(call: Call) -> list[Signature]:
 def _linear(call: Call) -> list[Signature]:
     x, w = call.tensor("input").with_rank(2), call.tensor("weight").with_rank(2)
     rows, bias = math.prod(x.shape[:-1]), isinstance(call.get("bias"), Operand)
-    layouts = {"input_layout": x.order if len(x.shape) == 2 else None}
+    layouts: dict[str, Any] = {"input_layout": x.order if len(x.shape) == 2 else None}
     layouts["other_layout"] = Permutation.of_strides(w.shape[::-1], w.strides[::-1])
     shapes = (rows, x.shape[-1]), w.shape[::-1]
     return [MatmulSignature(*shapes, bias=bias, dtype=call.dtype(x, w), **layouts)]
@@ -143,7 +143,8 @@ def _norm_fields(call: Call, keeps_order: bool = True) -> dict[str, Any]:
 
 def _layer_norm(call: Call) -> list[Signature]:
     weight, bias = (isinstance(call.get(name), Operand) for name in ("weight", "bias"))
-    fields = _norm_fields(call, keeps_order=False) | {"elementwise_affine": weight, "bias": bias}
+    fields = _norm_fields(call, keeps_order=False)
+    fields |= {"elementwise_affine": weight, "bias": bias}
     return [LayerNormSignature(normalized_shape=call.value("normalized_shape"), **fields)]
 
 

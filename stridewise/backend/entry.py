@@ -27,7 +27,7 @@ def compile_graph(
     from stridewise.backend.captured import Captured
     from stridewise.backend.reuse import Serving, earlier_for
     from stridewise.backend.specializing import SpecializingGraph
-    from stridewise.passes.export.decompositions import decompositions
+    from stridewise.passes.export.decompositions import for_any_target
 
     if mode not in (None, "default", "reduce-overhead"):
         raise InvalidValueError(
@@ -45,7 +45,7 @@ def compile_graph(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),
         # Which target runs it is known only at the call.
-        decompositions=decompositions(lambda query, value: True),
+        decompositions=dict(for_any_target()),
     )
     compiled = backend(module, example_inputs)
     return Serving(captured, compiled, settings) if captured.env else compiled

@@ -23,11 +23,11 @@ from stridewise.errors import FallbackWarning, InvalidValueError
 from stridewise.forks import released_by_fork
 from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Need
-from stridewise.passes.export.attention import BACKWARD
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.guards import picks_a_way
 from stridewise.passes.export.strided import ON_STORAGE
 from stridewise.passes.export.symbolic import Symbols, is_surely, shape_env_of
+from stridewise.passes.signatures.attention_math import BACKWARD
 from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.torch_switches import torchs_switches
 from stridewise.sizes import NotFixedError, Symbol, symbols_in, with_sizes
