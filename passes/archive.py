@@ -150,9 +150,18 @@ def read_source(path: Path, number: int) -> bytes:
         return archive.read(f"{number}/{_SOURCE}")
 
 
+def read_manifests(path: Path) -> list[Manifest]:
+    with _opened(path) as (archive, index):
+        return [_manifest(archive, number) for number in range(len(index["cases"]))]
+
+
+def _manifest(archive: zipfile.ZipFile, number: int) -> Manifest:
+    return from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
+
+
 def read_artifact(path: Path, number: int) -> Artifact:
     with _opened(path) as (archive, _):
-        manifest = from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
+        manifest = _manifest(archive, number)
 
         def blob(part: str) -> Blob:
             name = f"{number}/{part}"

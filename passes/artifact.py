@@ -100,6 +100,10 @@ class Dispatch:
     least_bytes: int | None = None
     # How many of its operands it writes. In a kernel of ours they come last.
     written: int = 1
+    # Workgroups along each axis, unless IREE chose them.
+    grid: tuple[int, ...] = ()
+    # For a convolution or a matrix product, its signature as JSON, without any epilogue.
+    layer: str | None = None
 
     @classmethod
     def over(cls, name: str, kind: Kind, operands: Iterable[TensorSpec], **facts: Any) -> Self:
@@ -116,6 +120,17 @@ class Dispatch:
     def tuning(self) -> str | None:
         """In a word, where there is a schedule to tune."""
         return "tuned" if self.tuned else self.schedule and "untuned"
+
+
+@dataclass(frozen=True)
+class Glossary:
+    """The class of each `module` that dispatches name, and the text of each `source` line."""
+
+    classes: Mapping[str, str] = field(default_factory=dict)
+    lines: Mapping[str, str] = field(default_factory=dict)
+
+    def __or__(self, other: "Glossary") -> "Glossary":
+        return Glossary({**self.classes, **other.classes}, {**self.lines, **other.lines})
 
 
 @dataclass(frozen=True)
@@ -239,6 +254,7 @@ class Manifest:
     varying: Varying | None = None
     # The weights that only loading reads.
     packed_weights: tuple[str, ...] = ()
+    glossary: Glossary = field(default_factory=Glossary)
 
     def at(self, sizes: Iterable[int]) -> Self:
         """For other values of the symbols."""
@@ -288,5 +304,5 @@ class Artifact:
 
     def stripped(self) -> Self:
         """With only what a call needs."""
-        manifest = replace(self.manifest, stages=(), listings={})
+        manifest = replace(self.manifest, stages=(), listings={}, glossary=Glossary())
         return replace(self, manifest=manifest, source=b"", reference=None)

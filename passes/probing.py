@@ -6,8 +6,8 @@ from stridewise.passes.targets import CpuTarget, Target
 
 T = TypeVar("T")
 
-FMA, READ, COPY, CHASE, SHARED = (
-    f"probe_{name}" for name in ("fma", "read", "copy", "chase", "shared")
+FMA, READ, COPY, CHASE, SHARED, MATRIX = (
+    f"probe_{name}" for name in ("fma", "read", "copy", "chase", "shared", "matrix")
 )
 
 GPU_THREADS = 128

@@ -101,18 +101,28 @@ def tune(
 
 
 def profile(
-    kernel: Kernel, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
+    kernel: Kernel | Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Profile:
     """Verify a kernel, and time it and each of its launches, beside torch.
 
     The default arguments are a module's examples, or random ones. A module that was loaded from a
     bundle is verified on the inputs stored there, and has no torch to be timed beside. On the
     simulated card nothing is timed, and each launch has counters.
+
+    It also takes any function that runs `torch.compile(backend="stridewise")` code, such as a
+    training step. That is called many times, with whatever effects it has.
     """
     from stridewise.runtime_bench.measure.profiling import profile_kernel
+    from stridewise.runtime_bench.measure.steps import profile_step
 
-    if not isinstance(kernel, Kernel):
+    if isinstance(kernel, Kernel):
+        return profile_kernel(kernel, args, kwargs)
+    if not callable(kernel):
         raise InvalidValueError(
-            f"profile takes what compile or load returns, got {type(kernel).__name__}"
+            "profile takes what compile or load returns, or a function; "
+            f"got {type(kernel).__name__}"
         )
-    return profile_kernel(kernel, args, kwargs)
+    name = getattr(kernel, "__name__", type(getattr(kernel, "_orig_mod", kernel)).__name__)
+    return profile_step(name, lambda: kernel(*(args or ()), **(kwargs or {})))

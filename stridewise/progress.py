@@ -1,4 +1,4 @@
-"""Shows how far a long compile has come, on a terminal."""
+"""Shows what a long call is doing, and how far it has come."""
 
 import multiprocessing
 import sys
@@ -9,6 +9,12 @@ from contextlib import contextmanager
 _FEWEST_STEPS = 8
 # A command that has a bar of its own shows the text there.
 listeners: list[Callable[[str], None]] = []
+
+
+def doing(text: str) -> None:
+    """Says what starts now, to a command that shows its progress."""
+    if listeners and not multiprocessing.parent_process():
+        listeners[-1](text)
 
 
 @contextmanager
@@ -29,10 +35,10 @@ def counting(label: str, total: int) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _display(label: str, total: int) -> Iterator[Callable[[int], None]]:
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    if total < _FEWEST_STEPS or not on_terminal or multiprocessing.parent_process():
+    if listeners and total:
+        yield lambda done: doing(f"{label}: {done} of {total}")
+    elif total < _FEWEST_STEPS or not on_terminal or multiprocessing.parent_process():
         yield lambda done: None
-    elif listeners:
-        yield lambda done: listeners[-1](f"{label}: {done} of {total}")
     else:
         from rich import progress
         from rich.console import Console

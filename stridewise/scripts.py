@@ -40,6 +40,8 @@ def short_path(file: str) -> str:
     path, here = Path(file), Path.cwd()
     if installed := re.search(r".*/(?:site|dist)-packages/(.+)", file):
         return installed[1]
+    if not path.is_absolute():
+        return file
     inside = path.is_relative_to(here) and here != here.parent
     return str(path.relative_to(here)) if inside else path.name
 

@@ -1,6 +1,7 @@
 """The dashboard: which profiles are open, and the way between its screens."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,10 +10,14 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
+from stridewise.errors import StridewiseError
+from stridewise.tui.cells import paragraphs
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.help import HelpScreen
 from stridewise.tui.screens.overview import OverviewScreen
 from stridewise.tui.screens.picker import PickerScreen
+from stridewise.tui.screens.questions import WorkloadScreen
+from stridewise.tui.screens.work import StartScreen
 from stridewise.tui.themes import DARK, LIGHT
 
 
@@ -38,6 +43,7 @@ class Dashboard(App[None]):
         self.profile = profile
         self.baseline = baseline
         self.folder = folder
+        self.trusted: set[str | None] = {None}
         # Over SSH every frame of an animation is traffic.
         self.animation_level = "none"
         self.register_theme(DARK)
@@ -81,12 +87,49 @@ class Dashboard(App[None]):
         # It brings the detail screens with it, which the first paint can do without.
         from stridewise.tui.screens.comparison import ComparisonScreen
 
-        if self.profile is None or self.baseline is None:
+        baseline = self.baseline
+        if not baseline and self.profile and self.profile.earlier:
+            baseline = self._opened(self.profile.earlier)
+        if self.profile is None or baseline is None:
             self.action_choose_baseline()
         elif isinstance(self.screen, ComparisonScreen):
-            self.switch_screen(ComparisonScreen(self.profile, self.baseline))
+            self.switch_screen(ComparisonScreen(self.profile, baseline))
         else:
-            self.push_screen(ComparisonScreen(self.profile, self.baseline))
+            self.push_screen(ComparisonScreen(self.profile, baseline))
+
+    def action_new_run(self) -> None:
+        def start(words: list[str] | None) -> None:
+            if words:
+                self.trusted.add(words[0].rpartition(":")[0] or words[0])
+                self.push_screen(StartScreen(words, self.folder), self._show_run)
+
+        bundle = self.profile.path if self.profile and not self.profile.environment.ran else None
+        self.push_screen(WorkloadScreen(shlex.quote(str(bundle)) if bundle else ""), start)
+
+    async def show_case(self, key: str | None) -> None:
+        """One that was just run. Any screen above the overview holds what it replaced."""
+        if key:
+            await self._pop_until(lambda screen: isinstance(screen, OverviewScreen))
+            if isinstance(overview := self.screen, OverviewScreen):
+                await overview.follow()
+                overview.cases.table.seek(lambda case: case.key == key)
+
+    async def _show_run(self, path: Path | None) -> None:
+        if profile := path and self._opened(path):
+            await self._pop_until(lambda screen: screen is self.screen_stack[0])
+            self.profile = profile
+            await self.push_screen(OverviewScreen(profile))
+
+    async def _pop_until(self, is_wanted: Callable[[Screen[Any]], bool]) -> None:
+        while not is_wanted(self.screen):
+            await self.pop_screen()
+
+    def _opened(self, path: Path) -> OpenProfile | None:
+        try:
+            return OpenProfile(path)
+        except StridewiseError as error:
+            self.notify(paragraphs(str(error)), severity="error", markup=False)
+            return None
 
     def _open(self, profile: OpenProfile | None) -> None:
         if profile:

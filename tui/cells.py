@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from textual.content import Content
 
+from stridewise.passes.signatures.layout import lettered
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.results import MODEL, STEP
 from stridewise.text import printable
 from stridewise.tui.themes import BAD, COMPUTE, COPY, DOUBTFUL, FAINT, GOOD, MUTED
 
@@ -15,6 +17,7 @@ SHARE_WIDTH = BAR_WIDTH + 7
 
 _LOOK_OF_STATUS = {
     "ok": ("✓", GOOD),
+    "unverified": ("?", DOUBTFUL),
     "wrong": ("✗", f"bold {BAD}"),
     "failed": ("✗", f"bold {BAD}"),
     "skipped": ("○", DOUBTFUL),
@@ -56,6 +59,12 @@ def status(name: str, reason: str | None = None) -> Content:
 
 def paragraphs(text: str) -> str:
     return "\n".join(printable(line.expandtabs(4)) for line in text.splitlines())
+
+
+def case_name(name: str, op: str) -> str:
+    """The names of products and norms end in layouts, which may be axis numbers."""
+    start, space, layouts = name.rpartition(" ")
+    return name if op in (MODEL, STEP) or not space else f"{start} {lettered(layouts)}"
 
 
 def dimensions(sizes: Iterable[int], separator: str = "x") -> str:

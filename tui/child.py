@@ -4,29 +4,49 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 # -P keeps the current folder, which may be someone else's, off the import path.
 PROGRAM = (sys.executable, "-P", "-m", "stridewise")
+_LONGEST_LINE = 2**24
 
 
-async def run_stridewise(arguments: Sequence[str], columns: int) -> tuple[int, str]:
-    """The exit status and all that it printed. Cancelling ends the child and its compiler."""
+class Finished(NamedTuple):
+    status: int
+    output: str
+    # Progress and complaints.
+    messages: list[str]
+
+
+async def run_stridewise(
+    arguments: Sequence[str], folder: Path, columns: int, tell: Callable[[str], None]
+) -> Finished:
+    """`tell` hears each message as it comes. Cancelling ends the child and its compiler."""
     child = await asyncio.create_subprocess_exec(
         *PROGRAM,
         *arguments,
+        cwd=folder,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        env=os.environ | {"COLUMNS": str(columns), "NO_COLOR": "1"},
+        stderr=asyncio.subprocess.PIPE,
+        env=os.environ | {"COLUMNS": str(columns), "NO_COLOR": "1", "TTY_COMPATIBLE": "0"},
         start_new_session=True,
+        limit=_LONGEST_LINE,
     )
+    assert child.stdout and child.stderr
+    messages, reading = list[str](), asyncio.ensure_future(child.stdout.read())
     try:
-        output, _ = await child.communicate()
+        async for line in child.stderr:
+            messages.append(line.decode(errors="replace").rstrip())
+            tell(messages[-1])
+        output = await reading
     except asyncio.CancelledError:
+        reading.cancel()
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         await child.wait()
         raise
-    return await child.wait(), output.decode(errors="replace")
+    return Finished(await child.wait(), output.decode(errors="replace"), messages)

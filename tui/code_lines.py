@@ -1,11 +1,18 @@
 """A listing, or the difference between two, as lines that are safe to show."""
 
 import difflib
+import functools
+import re
 from typing import Literal, NamedTuple
 
 from stridewise.tui.cells import paragraphs
 
 _CONTEXT_LINES = 3
+_INSIDE = r'(?:"[^"\n]*+"|[^()"\n]++{})*+'
+_NESTED = functools.reduce(
+    lambda inner, _: _INSIDE.format(rf"|\({inner}\)"), range(4), _INSIDE.format("")
+)
+_LOCATION = re.compile(rf"^#loc\d* = .*\n?| loc\({_NESTED}\)", re.MULTILINE)
 
 
 class CodeLine(NamedTuple):
@@ -14,6 +21,10 @@ class CodeLine(NamedTuple):
     number: int | None
     text: str
     change: Literal[" ", "+", "-"] = " "
+
+
+def without_locations(ir: str) -> str:
+    return _LOCATION.sub("", ir)
 
 
 def listing_lines(text: str) -> list[CodeLine]:

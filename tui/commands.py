@@ -1,12 +1,15 @@
-"""The command that runs one case again.
+"""The commands that run a case, or a part of it, again.
 
 A profile may be someone else's, so its words are checked against what `run` itself records: any
-others could name a Python file to execute, a file to overwrite or a library to load.
+others could name a file to overwrite or a library to load. A model's file needs the user's yes.
 """
 
+import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
@@ -16,6 +19,9 @@ _FLAG = re.compile(
     r"-[A-Za-z]|--spatial_dim|--(in|fil|pad|conv_stride|dilation|trans_output_pad)_d"
 )
 _VALUE = re.compile(r"[A-Za-z0-9]+(,[A-Z]+)?|[0-9]+(\.[0-9]+)?(e-[0-9]+)?")
+_MODEL = re.compile(r"([^-\0][^\0]*\.py):\w+|([^-\0][^\0]*\.(?:pt2|mlir|onnx))", re.IGNORECASE)
+_SIGNATURE = re.compile(r'\{"op": [^\0]*\}')
+_WORD = re.compile(r"\w[\w.-]*")
 # Each option's value, or None if it takes none.
 _OPTIONS = {
     "--target": re.compile(r"[a-z]+(:[A-Za-z0-9][A-Za-z0-9_.+-]*)?"),
@@ -23,33 +29,83 @@ _OPTIONS = {
     "--no-winograd": None,
     "--tf32": None,
 }
+_VARIANTS = {
+    "--train": None,
+    **dict.fromkeys(("--batch", "--module", "--dtype", "--layouts"), _WORD),
+}
 
 
-def run_arguments(case: CaseResult, environment: Environment) -> list[str]:
-    """The words after `stridewise`."""
-    if not case.command:
-        raise UnsupportedError("No MIOpenDriver command describes this case.")
-    _check_driver_command(case.command)
-    options = list(environment.options)
-    # The case may come from a bundle or from Python, where no option of `run` chose these.
-    if case.simulated and "--device" not in options:
-        options += ["--target", environment.target, "--device", "cuda-sim"]
-    if case.tf32 and "--tf32" not in options:
-        options.append("--tf32")
-    _check_options(options)
-    return ["run", *options, *case.command]
+@dataclass(frozen=True)
+class Command:
+    """Words that have been checked."""
+
+    options: tuple[str, ...]
+    workload: tuple[str, ...]
+
+    @classmethod
+    def of(cls, case: CaseResult, environment: Environment, layer: str | None = None) -> Self:
+        """For the case, or for a `layer` of it, as a dispatch describes that."""
+        options = list(environment.options)
+        # The case may come from a bundle or from Python, where no option of `run` chose these.
+        if case.simulated and "--device" not in options:
+            options += ["--target", environment.target, "--device", "cuda-sim"]
+        elif "--target" not in options and not environment.target.startswith("cpu"):
+            options += ["--target", environment.target]
+        if case.tf32 and "--tf32" not in options:
+            options.append("--tf32")
+        _check_options(options, _OPTIONS)
+        if layer and not _SIGNATURE.fullmatch(layer):
+            raise _refusal(layer)
+        return cls(tuple(options), (layer,) if layer else _workload_of(case))
+
+    @property
+    def model_file(self) -> str | None:
+        found = _MODEL.fullmatch(self.workload[0])
+        return (found[1] or found[2]) if found else None
+
+    def words(self, verb: str = "run", *more: str) -> list[str]:
+        """Those after `stridewise`."""
+        return [verb, *self.options, *self.workload, *more]
+
+    def changed(self, option: str, value: str) -> Self:
+        _check_options((option, value), _VARIANTS)
+        words = list(self.workload)
+        if option in words:
+            del words[(at := words.index(option)) : at + 2]
+        return replace(self, workload=(*words, option, value))
+
+    def of_module(self, path: str) -> Self:
+        words = self.workload
+        outer = f"{words[words.index('--module') + 1]}." if "--module" in words else ""
+        return self.changed("--module", outer + path)
+
+
+def can_be_run(case: CaseResult) -> bool:
+    return bool(case.command or "op" in (case.signature or ()))
 
 
 def shell_line(arguments: Sequence[str]) -> str:
     return shlex.join(["stridewise", *arguments])
 
 
-def _check_options(options: Sequence[str]) -> None:
+def _workload_of(case: CaseResult) -> tuple[str, ...]:
+    if not can_be_run(case):
+        raise UnsupportedError("The profile does not say where this case came from.")
+    if not case.command:
+        return (json.dumps(case.signature),)
+    if case.is_whole_model and _MODEL.fullmatch(case.command[0]):
+        _check_options(case.command[1:], _VARIANTS)
+    else:
+        _check_driver_command(case.command)
+    return case.command
+
+
+def _check_options(options: Sequence[str], known: Mapping[str, re.Pattern[str] | None]) -> None:
     words = iter(options)
     for option in words:
-        if option not in _OPTIONS:
+        if option not in known:
             raise _refusal(option)
-        if (pattern := _OPTIONS[option]) and not pattern.fullmatch(value := next(words, "")):
+        if (pattern := known[option]) and not pattern.fullmatch(value := next(words, "")):
             raise _refusal(f"{option} {value}")
 
 
@@ -65,6 +121,6 @@ def _check_driver_command(command: Sequence[str]) -> None:
 
 def _refusal(words: str) -> InvalidValueError:
     return InvalidValueError(
-        f"The profile's command holds {words[:80]!r}. Only a MIOpenDriver command and "
-        f"{', '.join(_OPTIONS)} are taken from a file."
+        f"The profile's command holds {words[:80]!r}. Only a MIOpenDriver command or a model, and "
+        f"{', '.join(_OPTIONS)}, are taken from a file."
     )

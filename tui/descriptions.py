@@ -2,10 +2,13 @@
 
 from textual.content import Content
 
+from stridewise.passes.signatures.layout import lettered
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
-from stridewise.runtime_bench.profiles.results import CaseResult, Environment
+from stridewise.runtime_bench.profiles.findings import finding_for
+from stridewise.runtime_bench.profiles.results import STANDINGS, CaseResult, Environment
+from stridewise.runtime_bench.profiles.static_table import grid_of
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, plain
 from stridewise.tui.open_profile import Totals
@@ -15,20 +18,23 @@ from stridewise.tui.widgets.facts import Fact
 from stridewise.tui.widgets.headlines import Headline
 
 COUNTERS = "Counters, from the simulator"
+_NOT_RUN = plain("compiled, not run")
 _NOT_TIMED = ("simulated", plain("not timed"))
 
 
-def run_headlines(totals: Totals, simulated: bool) -> list[Headline]:
+def run_headlines(totals: Totals, environment: Environment) -> list[Headline]:
+    if not environment.ran:
+        return [(units.counted(totals.statuses.total(), "case"), _NOT_RUN)]
     counts = [
         Content.assemble(cells.status(status), f" {totals.statuses[status]:,}")
-        for status in ("ok", "wrong", "failed", "skipped")
+        for status in STANDINGS
         if totals.statuses[status]
     ]
     cases = (
         units.counted(totals.statuses.total(), "case"),
         Content("  ").join(counts or [plain("")]),
     )
-    if simulated:
+    if environment.simulated:
         return [cases, _NOT_TIMED]
     return [
         cases,
@@ -38,13 +44,15 @@ def run_headlines(totals: Totals, simulated: bool) -> list[Headline]:
     ]
 
 
-def case_headlines(case: CaseResult) -> list[Headline]:
+def case_headlines(case: CaseResult, environment: Environment) -> list[Headline]:
+    if not environment.ran:
+        return [("launches", plain(f"{len(case.kernels):,}")), (environment.target, _NOT_RUN)]
     if case.simulated:
         error = ("relative error", plain(units.relative_error(case.error)))
-        return [("status", cells.status(case.status)), error, _NOT_TIMED]
+        return [("status", cells.status(case.standing)), error, _NOT_TIMED]
     copies = case.copy_share if case.status == "ok" else None
     return [
-        ("status", cells.status(case.status)),
+        ("status", cells.status(case.standing)),
         ("median", plain(units.duration(case.median_us))),
         ("vs torch", cells.speed(case.speed_against())),
         (f"{ESTIMATE}GFLOP/s", plain(units.figure(case.gflops))),
@@ -53,8 +61,13 @@ def case_headlines(case: CaseResult) -> list[Headline]:
     ]
 
 
-def kernel_headlines(kernel: KernelRow, simulated: bool) -> list[Headline]:
-    kind = ("kind", plain(kernel.dispatch.kind, COPY if kernel.is_copy else ""))
+def kernel_headlines(kernel: KernelRow, simulated: bool, ran: bool) -> list[Headline]:
+    kind = ("kind", plain(kernel.kind, COPY if kernel.is_copy else ""))
+    if not ran:
+        occupancy = kernel.result.occupancy
+        fraction, limit = (occupancy.fraction, occupancy.limit) if occupancy else (None, None)
+        full = ("occupancy", plain(units.percent(fraction))), ("limited by", plain(limit))
+        return [kind, ("grid", plain(grid_of(kernel.dispatch))), *full, ("times", _NOT_RUN)]
     if simulated:
         counters = kernel.counters or Counters()
         sectors, banks = plain(counters.on_sectors), plain(counters.on_banks)
@@ -65,7 +78,7 @@ def kernel_headlines(kernel: KernelRow, simulated: bool) -> list[Headline]:
         ("p90", plain(units.duration(kernel.p90_us))),
         ("share of case", plain(units.percent(kernel.share))),
         (
-            f"of {kernel.bound} roof" if kernel.bound else "roofline",
+            f"of {kernel.roof.name} roof" if kernel.roof else "roofline",
             plain(units.percent(kernel.roofline)),
         ),
         (f"{ESTIMATE}GFLOP/s", plain(units.figure(kernel.gflops))),
@@ -73,12 +86,19 @@ def kernel_headlines(kernel: KernelRow, simulated: bool) -> list[Headline]:
     ]
 
 
-def kernel_facts(kernel: KernelRow) -> list[Fact]:
-    dispatch = kernel.dispatch
+def kernel_facts(kernel: KernelRow, assembly: str | None = None) -> list[Fact]:
+    dispatch, finding = kernel.dispatch, finding_for(kernel.result, assembly)
+    module = (
+        dispatch.module,
+        kernel.module_class and f"({kernel.module_class})",
+        kernel.result.phase,
+    )
+    line = (dispatch.source, kernel.glossary.lines.get(dispatch.source or ""))
     return [
         ("name", dispatch.name),
-        ("module", dispatch.module),
-        ("source", dispatch.source),
+        ("module", " ".join(filter(None, module))),
+        ("source", "  ".join(filter(None, line))),
+        ("verdict", finding and f"{finding.verdict.capitalize()}. {finding.advice}"),
         ("schedule", dispatch.schedule and f"{dispatch.schedule} ({dispatch.tuning})"),
     ]
 
@@ -99,23 +119,36 @@ def counter_facts(counters: Counters | None) -> list[Fact]:
 
 def roof_facts(kernel: KernelRow, roof: Roof) -> list[Fact]:
     operations = f"{roof.flops:,} operations at {units.figure(roof.peak_gflops)} GFLOP/s"
+    operations += ", on the matrix units" * roof.matrix
     moves = f"{units.size(roof.bytes)} at {units.figure(roof.gbps)} GB/s"
     return [
         ("compute", f"{units.duration(roof.flops / roof.peak_gflops / 1e3)} for {operations}"),
         ("memory", f"{units.duration(roof.bytes / roof.gbps / 1e3)} for {moves}"),
-        ("measured", f"{units.duration(kernel.median_us)}, bound by {roof.bound}"),
+        ("measured", ", ".join(filter(None, (units.duration(kernel.median_us), kernel.verdict)))),
     ]
 
 
 def resource_facts(kernel: KernelRow) -> list[Fact]:
     resources = kernel.dispatch.resources.items()
-    return [(name.replace("_", " "), f"{amount:,}") for name, amount in resources]
+    facts: list[Fact] = [(name.replace("_", " "), f"{amount:,}") for name, amount in resources]
+    if facts:
+        facts.append(("grid", grid_of(kernel.dispatch)))
+    if occupancy := kernel.result.occupancy:
+        limit = f", limited by {occupancy.limit}" * bool(occupancy.limit)
+        facts.append(("occupancy", units.percent(occupancy.fraction) + limit))
+    return facts
+
+
+def noise_warning(case: CaseResult) -> str | None:
+    spread = units.percent(case.widest_spread)
+    return f"times spread by {spread}, so the machine was busy" if case.is_noisy else None
 
 
 def case_facts(case: CaseResult) -> list[Fact]:
     seconds = case.compile_seconds
     precision = "f32 products may use TF32" if case.tf32 else None
     occasional = [("reason", case.reason), ("device", case.device), ("precision", precision)]
+    occasional.append(("warning", noise_warning(case)))
     return [
         ("name", case.name),
         *(fact for fact in occasional if fact[1]),
@@ -139,7 +172,10 @@ def memory_facts(case: CaseResult) -> list[Fact]:
 
 
 def signature_facts(case: CaseResult) -> list[Fact]:
-    return [(name.replace("_", " "), str(value)) for name, value in (case.signature or {}).items()]
+    return [
+        (name.replace("_", " "), lettered(str(value)) if name.endswith("layout") else str(value))
+        for name, value in (case.signature or {}).items()
+    ]
 
 
 def environment_facts(environment: Environment) -> list[Fact]:

@@ -1,16 +1,28 @@
 """A profile that the dashboard has open, and follows while a run adds to it."""
 
+import itertools
+import os
+import re
+import shutil
 import statistics
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self, get_args, get_type_hints
 
 from stridewise.errors import FileFormatError, InvalidValueError
+from stridewise.passes.archive import is_bundle
+from stridewise.runtime_bench.profiles.ceilings import EXTRA
+from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import Environment, Status
+from stridewise.runtime_bench.profiles.store import ProfileWriter
 from stridewise.runtime_bench.profiles.summary import CaseSummary
+from stridewise.runtime_bench.profiles.unrun import profile_of_bundle
 
 SAMPLE = Path(__file__).with_name("sample.swp")
 
@@ -19,7 +31,7 @@ SAMPLE = Path(__file__).with_name("sample.swp")
 class Totals:
     """Times are count x median. Only verified cases have one."""
 
-    statuses: Counter[Status]
+    statuses: Counter[str]
     time_us: float | None
     costliest_us: float | None
     # Each case's share of copies among its kernels, weighted by the case's time.
@@ -34,7 +46,7 @@ class Totals:
         traced_us = sum(cost for cost, _ in traced)
         speeds = [speed for case in cases if (speed := case.speed_against_torch) and speed > 0]
         return cls(
-            Counter(case.status for case in cases),
+            Counter(case.standing for case in cases),
             sum(costs) or None,
             max(costs, default=0) or None,
             sum(cost * share for cost, share in traced) / traced_us if traced_us else None,
@@ -58,8 +70,13 @@ class News:
 
 class OpenProfile:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.reader = ProfileReader(path)
+        self.path = self._file = path
+        # The profile as it was before the dashboard last changed it.
+        self.earlier: Path | None = None
+        if is_bundle(path):
+            self._file = self._scratch / "bundle.swp"
+            profile_of_bundle(path).save(self._file)
+        self.reader = ProfileReader(self._file)
         self._inode = self._current_inode()
         self._revision = 0
         self._by_key: dict[str, CaseSummary] = {}
@@ -73,7 +90,7 @@ class OpenProfile:
         """Changes nothing, so that it can wait for the writer's lock on another thread."""
         inode = self._current_inode()
         replaced = inode != self._inode
-        reader = ProfileReader(self.path) if replaced else self.reader
+        reader = ProfileReader(self._file) if replaced else self.reader
         cases = _checked(reader.summaries(0 if replaced else self._revision), self.path)
         return News(reader, inode, replaced, cases) if cases or replaced else None
 
@@ -81,6 +98,29 @@ class OpenProfile:
         if news.replaced:
             self.reader, self._inode, self._revision, self._by_key = news.reader, news.inode, 0, {}
         self._add(news.cases)
+
+    def absorb(self, run: Profile, folder: Path) -> None:
+        """Adds cases, or replaces them. The first change goes to a copy in `folder`."""
+        if self.earlier is None:
+            copy = unused_path(folder, self.path.stem)
+            replace(Profile.load(self._file), workload_id="").save(copy)
+            self.earlier, self.path, self._file = self.path, copy, copy
+        else:
+            self.earlier = shutil.copyfile(self._file, self._scratch / "before.swp")
+        device = run.environment.device
+        elsewhere = device if device != self.environment.device else None
+        with ProfileWriter.resume(self._file) as writer:
+            if probed := run.extras.get(EXTRA):
+                known = self.reader.extras().get(EXTRA)
+                writer.set_extra(EXTRA, (known if isinstance(known, dict) else {}) | probed)
+            for case in run.cases:
+                writer.add(replace(case, device=elsewhere), run.code.get(case.key))
+
+    @cached_property
+    def _scratch(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="stridewise-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
 
     def _add(self, cases: Sequence[CaseSummary]) -> None:
         self._by_key.update((case.key, case) for case in cases)
@@ -90,9 +130,16 @@ class OpenProfile:
 
     def _current_inode(self) -> int:
         try:
-            return self.path.stat().st_ino
+            return self._file.stat().st_ino
         except OSError as error:
             raise InvalidValueError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def unused_path(folder: Path, stem: str) -> Path:
+    """run.swp, then run-2.swp and so on."""
+    stem = re.sub(r"-\d+$", "", stem)
+    paths = (folder / f"{stem}{f'-{n}' * (n > 1)}.swp" for n in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def _checked(cases: list[CaseSummary], path: Path) -> list[CaseSummary]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from iree.compiler import ir
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.artifact import Dispatch, Options
+from stridewise.passes.artifact import Options
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
 from stridewise.passes.ops.generator import Generator
@@ -57,8 +57,6 @@ class Backend(ABC, Generic[T]):
     most_bindings: ClassVar[int] = 32
     # The kinds of file that `read_code` has iree-compile dump.
     dumped: ClassVar[tuple[str, ...]] = ("intermediates", "binaries")
-    # Whether `read_code` finds resources, for the static report.
-    reports_resources: ClassVar[bool] = False
     # Whether neighbouring threads must touch neighbouring memory, which a pointwise kernel between
     # two layouts does not.
     coalesces: ClassVar[bool] = False
@@ -103,13 +101,6 @@ class Backend(ABC, Generic[T]):
     @abstractmethod
     def probes(self) -> list[Launch]:
         """A dispatch's `flops` and `bytes` are those of one turn of its loop."""
-
-    def matrix_unit(self, dispatch: Dispatch) -> str:
-        """For the static report: what a kernel's matrix instructions are called."""
-        return "yes"
-
-    def why_no_registers(self) -> str:
-        return "the driver allocates registers when it loads a kernel"
 
     def serving(self, problem: object) -> Iterator[Generator[Any, T]]:
         made = (kind(self.target, self.options) for kind in self.generators)

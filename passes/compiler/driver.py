@@ -47,7 +47,8 @@ def compile_program(
     )
     # The binary does not depend on the weights.
     artifact = compile_identified(identity, lambda: program, target, options, dump)
-    return replace(artifact, weights=program.weights)
+    manifest = replace(artifact.manifest, glossary=program.glossary)
+    return replace(artifact, manifest=manifest, weights=program.weights)
 
 
 def compile_identified(

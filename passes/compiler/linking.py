@@ -17,6 +17,7 @@ from stridewise.passes.compiler.planning import Plan
 from stridewise.passes.ir.launch import grid_of
 from stridewise.passes.ir.modules import children, needs_in
 from stridewise.passes.transforms.base import Compilation
+from stridewise.progress import doing
 from stridewise.sizes import is_fixed, with_sizes
 
 
@@ -41,10 +42,11 @@ def link(
     grids = {name: declared[name] or kernel.grid or () for name, kernel in kernels.items()}
     host = Host(plan, kernels, grids, backend)
     flags = [*backend.flags(), "--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]
+    doing("Linking")
     binary = run_compiler(host.text(interface.symbols).encode(), [*flags, "--verify=false"])
     dispatches = tuple(
-        replace(step.dispatch, resources=kernels[step.dispatch.name].resources)
-        for step in plan.call
+        replace(each, resources=kernels[each.name].resources, grid=tuple(grids[each.name]))
+        for each in (step.dispatch for step in plan.call)
     )
     weights = dict.fromkeys(s.weight for step in plan.loading for s in step.storages if s.weight)
     manifest = lowered.manifest(

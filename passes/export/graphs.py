@@ -4,13 +4,13 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.artifact import Interface, Need
+from stridewise.passes.artifact import Glossary, Interface, Need
 from stridewise.passes.export.importing import TYPES, import_graph
 from stridewise.passes.export.program import Program
 from stridewise.passes.export.strided import ON_STORAGE
@@ -20,12 +20,13 @@ from stridewise.passes.ir.terms import to_text
 from stridewise.passes.ir.torch_ir import TensorType
 from stridewise.passes.signatures.tensors import bytes_of, dtype_name, spec_of
 from stridewise.passes.weights import Weights
+from stridewise.scripts import short_path
 from stridewise.sizes import NotFixedError, is_fixed, symbols_in
 
 aten = torch.ops.aten
 
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
-_LABEL = re.compile(r'File "[^"@]*@([^"]+)", line (\d+)')
+_LABEL = re.compile(r'File "([^"@]*)@([^"]+)", line (\d+)')
 # Dynamo spells the path `stem.0` as `L['self']._modules['stem']._modules['0']`, or with getattr.
 _PATH_NOISE = re.compile(r"getattr\(|^[LG]\['\w+'\]|(?<=\()[LG]\['\w+'\]|\b_modules\b")
 
@@ -58,6 +59,7 @@ def export_nodes(
     found = symbols_in((interface, copier.sizes))
     needs = [Need(n - 1, "a tensor would be empty") for n in copier.dimensions]
     interface = replace(interface, symbols=tuple(found), needs=(*interface.needs, *needs))
+    glossary = label_nodes(graph)
     weights = {key: bytes_of(tensor) for key, tensor in copier.weights.items()}
     return Program(
         name,
@@ -65,17 +67,25 @@ def export_nodes(
         import_graph(graph, interface),
         traced=True,
         weights=Weights.of(weights) if weights else None,
+        glossary=glossary,
     )
 
 
-def source_of(node: fx.Node) -> str | None:
-    """The `file:line` of the user's code that a node came from."""
+class Origin(NamedTuple):
+    module: str | None
+    # The `file:line` of the user's code.
+    source: str | None
+    glossary: Glossary
+
+
+def origin_of_node(node: fx.Node) -> Origin:
     graph = fx.Graph()
     copy = graph.placeholder(node.name)
     copy.meta = _portable_meta(node)
-    label_nodes(graph)
-    found = _LABEL.search(copy.meta["stack_trace"] or "")
-    return f"{found[1]}:{found[2]}" if found else None
+    glossary = label_nodes(graph)
+    if not (found := _LABEL.search(copy.meta["stack_trace"] or "")):
+        return Origin(None, None, glossary)
+    return Origin(found[1] or None, f"{short_path(found[2])}:{found[3]}", glossary)
 
 
 class _Copier:
@@ -98,7 +108,6 @@ class _Copier:
             if node.op == "call_function" and not (_is_number(node) or is_assertion(node.target)):
                 self._copies[node] = self._copy(node)
         self._graph.output(tuple(map(self._operand, outputs)))
-        label_nodes(self._graph)
         return self._graph
 
     def _copy(self, node: fx.Node) -> Any:
@@ -108,7 +117,7 @@ class _Copier:
             not isinstance(node.target, torch._ops.OpOverload)
             and node.target is not operator.getitem
         ):
-            subject = " at ".join(filter(None, (str(node.target), source_of(node))))
+            subject = " at ".join(filter(None, (str(node.target), origin_of_node(node).source)))
             raise UnsupportedError(f"{subject} cannot be compiled: it is not an ATen op")
         copy = self._graph.node_copy(node, self._operand)
         copy.meta = _portable_meta(node)
@@ -169,7 +178,7 @@ def _is_number(node: fx.Node) -> bool:
 
 
 def _portable_meta(node: fx.Node) -> dict[str, Any]:
-    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    modules = node.meta.get("nn_module_stack") or {}
     return {
         "val": node.meta.get("val"),
         "stack_trace": node.meta.get("stack_trace"),

@@ -51,12 +51,21 @@ class Model:
         """The results in float64, on the CPU."""
         named = (*self._flat.named_parameters(), *self._flat.named_buffers())
         state = {name: _widened(tensor.detach().cpu()) for name, tensor in named}
-        wide = tuple(_widened(arg.detach().cpu()) for arg in args)
-        try:
-            with torch.no_grad(), _InFloat64():  # type: ignore[no-untyped-call]
-                return tuple(torch.func.functional_call(self._flat, state, wide))
-        except Exception as error:  # It runs the user's code, which may raise anything.
-            raise UnsupportedError(f"torch cannot run the model in float64: {error}") from error
+        on_host = [arg.detach().cpu() for arg in args]
+        return in_float64(
+            lambda *wide: torch.func.functional_call(self._flat, state, wide), on_host
+        )
+
+
+def in_float64(
+    function: Callable[..., Sequence[torch.Tensor]], args: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    wide = tuple(map(_widened, args))
+    try:
+        with torch.no_grad(), _InFloat64():  # type: ignore[no-untyped-call]
+            return tuple(function(*wide))
+    except Exception as error:  # It runs the user's code, which may raise anything.
+        raise UnsupportedError(f"torch cannot run the model in float64: {error}") from error
 
 
 class _Flat(torch.nn.Module):

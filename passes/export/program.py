@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Interface
+from stridewise.passes.artifact import Glossary, Interface
 from stridewise.passes.export.model import Model
 from stridewise.passes.ir.frozen import lift_literals, weights_as_literals
 from stridewise.passes.ir.modules import parse_module, to_bytecode
@@ -28,6 +28,7 @@ class Program:
     # MLIR that was read from a file may hold ops that tracing never gives. They get a warning.
     traced: bool = False
     weights: Weights | None = field(default=None, repr=False)
+    glossary: Glossary = field(default_factory=Glossary, repr=False)
 
     @classmethod
     def from_module(cls, name: str, interface: Interface, module: ir.Module, **more: Any) -> Self:

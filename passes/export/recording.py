@@ -96,9 +96,11 @@ class _Recorder(TorchDispatchMode):
         self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
         named = (*module.named_parameters(), *module.named_buffers())
         self._names = {id(tensor): name for name, tensor in named}
-        self._paths: list[str] = []
+        self._paths: list[tuple[str, type]] = []
         for path, inner in module.named_modules():
-            inner.register_forward_pre_hook(lambda *_, path=path: self._paths.append(path))
+            inner.register_forward_pre_hook(
+                lambda own, _, path=path: self._paths.append((path, type(own)))
+            )
             inner.register_forward_hook(lambda *_: self._paths.__delitem__(-1))
 
     @classmethod
@@ -160,7 +162,7 @@ class _Recorder(TorchDispatchMode):
         result = self._results_of(op, args, kwargs)
         node = self.graph.call_function(op, *fx.node.map_aggregate((args, kwargs), self.node_of))
         node.meta = {"val": result, "stack_trace": _callers()}
-        node.meta["nn_module_stack"] = {path: (path, None) for path in self._paths[-1:]}
+        node.meta["nn_module_stack"] = dict(enumerate(self._paths))
         if isinstance(result, torch.Tensor):
             self._bind(result, node)
         for number, item in enumerate(result) if isinstance(result, tuple | list) else ():

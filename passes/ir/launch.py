@@ -185,9 +185,10 @@ class Definition:
 
 
 class KernelLibrary:
-    """Adds each distinct kernel to `module` once. `tuned` is said of the schedules that follow.
+    """Adds each distinct kernel to `module` once.
 
-    With `defer`, a kernel is only declared, and that gets what defines it.
+    `tuned` and `layer` are said of the schedules that follow. With `defer`, a kernel is only
+    declared, and that gets what defines it.
     """
 
     def __init__(
@@ -197,6 +198,7 @@ class KernelLibrary:
         defer: Callable[[Definition], None] | None = None,
     ) -> None:
         self.target, self.tuned, self._defer = target, False, defer
+        self.layer: str | None = None
         self._module, self._names = module, {*described_kernels(module, target)}
 
     def require(self, need: Need) -> None:
@@ -247,7 +249,9 @@ class KernelLibrary:
     def _add(self, definition: Definition) -> None:
         self._names.add(name := definition.name)
         dispatch = definition.kernel.dispatch
-        described = replace(dispatch, name=name, tuned=self.tuned and bool(dispatch.schedule))
+        described = replace(dispatch, name=name)
+        if dispatch.schedule:
+            described = replace(described, tuned=self.tuned, layer=self.layer)
         if _has_any_size(dispatch.operands):
             described = replace(described, operands=())
         with ir.InsertionPoint.at_block_begin(body_of(self._module)), ir.Location.unknown():

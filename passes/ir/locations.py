@@ -1,6 +1,7 @@
 """Carries each op's module path and source line through the compiler, in its location."""
 
 import functools
+import linecache
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 from iree.compiler import ir
 
+from stridewise.passes.artifact import Glossary
 from stridewise.passes.ir.modules import descendants
 from stridewise.scripts import short_path
 
@@ -17,22 +19,39 @@ _LOCATION = re.compile(r'"([^"@]*)@([^"]+)":(\d+)')
 _ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
+_LONGEST_LINE = 200
 
 
-def label_nodes(graph: torch.fx.Graph) -> None:
+def label_nodes(graph: torch.fx.Graph) -> Glossary:
     """Cut each stack trace to the user's innermost frame, named `module path@file`.
 
     The importer makes its locations from these traces and has no hook for anything else.
     """
+    classes, places = dict[str, str](), set[tuple[str, str]]()
     for node in graph.nodes:
+        modules = list((node.meta.get("nn_module_stack") or {}).values())
+        classes |= {path: name for path, kind in modules if (name := _class_name(kind))}
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
         if frames and "@" not in frames[-1][0]:
             file, line = frames[-1]
             if file.startswith(_PACKAGE):
                 file = "stridewise" + file.removeprefix(_PACKAGE)
-            modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-            node.meta["stack_trace"] = f'File "{"".join(modules[-1:])}@{file}", line {line},'
+            else:
+                places.add((file, line))
+            path = modules[-1][0] if modules else ""
+            node.meta["stack_trace"] = f'File "{path}@{file}", line {line},'
+    lines = {
+        f"{short_path(file)}:{line}": linecache.getline(file, int(line)).strip()[:_LONGEST_LINE]
+        for file, line in sorted(places)
+    }
+    return Glossary(classes, lines)
+
+
+def _class_name(kind: object) -> str | None:
+    """Tracers give the class or its full name. Bare containers and private classes say nothing."""
+    name = str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    return None if name in ("None", "Module") or name.startswith("_") else name
 
 
 def shorten_paths(module: ir.Operation) -> None:

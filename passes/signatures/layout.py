@@ -1,11 +1,16 @@
 """Layout strings, and the permutations that they name."""
 
+import functools
+import re
+import string
 from collections.abc import Iterable
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.permutation import Permutation
 
 LOGICAL_ORDER = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
+# A vector, and a matrix's rows and columns.
+_OTHER_AXES = {1: "V", 2: "RC"}
 
 AnyLayout = str | Iterable[int] | None
 
@@ -18,6 +23,18 @@ def layout_name(order: Permutation) -> str:
     """The upper-case name of a layout, such as NHWC; axis numbers where it has no letters."""
     letters = LOGICAL_ORDER.get(len(order)) or [str(axis) for axis in range(len(order))]
     return "".join(order(letters))
+
+
+@functools.lru_cache(maxsize=1024)
+def lettered(text: str) -> str:
+    """For people: each layout that `text` spells in axis numbers, in letters."""
+
+    def letters(found: re.Match[str]) -> str:
+        axes, rank = [int(digit) for digit in found[0]], len(found[0])
+        names = LOGICAL_ORDER.get(rank) or _OTHER_AXES.get(rank) or string.ascii_uppercase
+        return "".join(names[axis] for axis in axes) if sorted(axes) == [*range(rank)] else found[0]
+
+    return re.sub(r"(?<![^\s/])[0-9]+(?![^\s/])", letters, text)
 
 
 def parse_layout(layout: str | Permutation, rank: int, field: str) -> Permutation:

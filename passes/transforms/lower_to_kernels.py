@@ -10,6 +10,7 @@ from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.ops.maps.op import MapOp
+from stridewise.passes.ops.products.layers import layer_of
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.sizes import as_typical
 
@@ -25,7 +26,7 @@ class LowerToKernels(Pass):
         for work in [each for each in works if each.op.results[0] not in taken]:
             generator, planned = work.generator, as_typical(work.own)
             tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
-            library.tuned = tuned is not None
+            library.tuned, library.layer = tuned is not None, layer_of(planned)
             schedule = tuned or compilation.default(generator, planned)
             if planned is not work.own:
                 schedule = generator.generalized(work.own, schedule)

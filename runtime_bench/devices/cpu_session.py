@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 SCHEMES = ("cpu", "local-sync", "local-task")
-_MOST_LOANS = 32
+_MOST_LOANS, _MOST_BUFFERS = 32, 4096
 
 
 def require_processor(target: CpuTarget) -> None:
@@ -37,6 +37,7 @@ class CpuSession(IreeSession):
         manifest = artifact.manifest
         require_processor(cast(CpuTarget, manifest.target))
         self._loans: dict[tuple[object, ...], Any] = {}
+        self._buffers: dict[tuple[int, int], Any] = {}
         require_memory(manifest.arena_bytes, "the intermediates")
         if uri == "cpu" and (manifest.options.stock or not has_openmp()):
             uri = "local-task"
@@ -62,10 +63,18 @@ class CpuSession(IreeSession):
             arguments = self._loans[key] = self._lent(tensors)
         self._invoke(arguments)
 
+    def _borrowed(self, tensor: torch.Tensor) -> Any:
+        """Among a training step's many tensors, some move each time and most do not."""
+        if (buffer := self._buffers.get(key := (tensor.data_ptr(), tensor.nbytes))) is None:
+            if len(self._buffers) >= _MOST_BUFFERS:
+                self._buffers.clear()
+            buffer = self._buffers[key] = super()._borrowed(tensor)
+        return buffer
+
     def _make_arena(self, nbytes: int) -> None:
         self._loans.clear()
         super()._make_arena(nbytes)
 
     def close(self) -> None:
-        self._loans = {}
+        self._loans, self._buffers = {}, {}
         super().close()

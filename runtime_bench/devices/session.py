@@ -132,8 +132,11 @@ class IreeSession(Session):
         self._invoke(self._lent((*inputs, *outputs)))
 
     def _lent(self, tensors: Sequence[torch.Tensor]) -> Any:
-        buffers = [borrow(self._device, each) for each in tensors if each.numel()]
+        buffers = [self._borrowed(each) for each in tensors if each.numel()]
         return drivers.call_arguments([*buffers, self._arena], self.sizes)
+
+    def _borrowed(self, tensor: torch.Tensor) -> Any:
+        return borrow(self._device, tensor)
 
     def invoke(self, buffers: Sequence[Any]) -> None:
         self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))

@@ -15,6 +15,7 @@ from stridewise.passes.artifact import TEAM_MARKER
 from stridewise.runtime_bench.devices.host_memory import HostMemory
 
 _PAGE_BYTES = 4096
+_CLOCK = ctypes.CFUNCTYPE(c_int32, c_int32, c_void_p)
 
 
 class _Record(ctypes.Structure):
@@ -134,6 +135,22 @@ class Team:
         finally:
             self._record.next_entry = None
         return list(noted)
+
+    @contextmanager
+    def signalling(self, launches: int, signal: Callable[[], object]) -> Iterator[None]:
+        """Calls `signal` as each launch starts and ends, where it would read the clock."""
+        record = self._record
+        if record.trace or self.mode == "iree":
+            yield
+            return
+        stand_in = _CLOCK(lambda *_: bool(signal()))
+        events, clock = (_Event * launches)(), record.clock
+        record.trace_length, record.trace_capacity = 0, launches
+        record.clock, record.trace = ctypes.cast(stand_in, c_void_p), ctypes.addressof(events)
+        try:
+            yield
+        finally:
+            record.clock, record.trace = clock, None
 
     @contextmanager
     def tracing(self, capacity: int) -> Iterator[list[tuple[int, float]]]:

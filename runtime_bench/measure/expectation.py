@@ -3,23 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 
 from stridewise.errors import UnsupportedError
 from stridewise.passes.archive import contents
-from stridewise.passes.export.model import Model
+from stridewise.passes.export.model import Model, in_float64
 from stridewise.passes.export.references import unpack_reference
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import empty, torch_dtype
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, Verdict, poisoned, verify
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.parts import Compiled
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
 # For results that large inputs would take out of their type's range.
 _SMALL_SCALE = 0.01
 _BEHIND_TORCH = 10
+# A result that torch itself misses by this much is zero but for rounding.
+_ALL_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,38 @@ class Expectation:
         return verify(results, self.results, self.least_tolerance, tf32)
 
     def check(self, kernel: Kernel) -> Verdict:
-        session = kernel.session
-        specs = session.manifest.interface.outputs
-        outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
-        session.poison()
-        return self.judge(kernel.run(self.inputs, outputs), uses_tf32(kernel.artifact))
+        return self.judge(run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact))
+
+
+def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    session = kernel.session
+    specs = session.manifest.interface.outputs
+    outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
+    session.poison()
+    return kernel.run(inputs, outputs)
+
+
+def verdict_on_part(part: Compiled, inputs: Sequence[torch.Tensor]) -> Verdict:
+    """A gradient may be a sum that cancels. It passes if it is about as near as torch's own."""
+    try:
+        references = in_float64(part.in_torch, inputs)
+    except UnsupportedError:
+        return Verdict(None)
+    kernel, errors, torchs = part.sized, [0.0], cache(partial(part.in_torch, *inputs))
+    bounds, outputs = (
+        (MODEL_TOLERANCE, uses_tf32(kernel.artifact)),
+        kernel.artifact.manifest.written,
+    )
+    for at, (result, reference) in enumerate(zip(run_on_poison(kernel, inputs), references)):
+        ours = verify([result], [reference], *bounds)
+        if ours.fault:
+            theirs = verify([torchs()[at]], [reference], *bounds)
+            if theirs.fault and (theirs.error or math.inf) > _ALL_ROUNDING:
+                continue
+            if (ours.error or math.inf) > _BEHIND_TORCH * (theirs.error or 0):
+                return Verdict(ours.error, f"in {outputs[at].name} of {kernel.name}, {ours.fault}")
+        errors.append(ours.error or 0)
+    return Verdict(max(errors))
 
 
 def thorough_verdict(kernel: Kernel, expected: Expectation) -> Verdict:

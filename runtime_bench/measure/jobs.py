@@ -4,16 +4,23 @@ import re
 import shlex
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
-from stridewise.runtime_bench.measure.profiling import describe_case
+from stridewise.runtime_bench.measure.steps import Step
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.profiles.results import EAGER, CaseCode, CaseResult, Recorded
+from stridewise.runtime_bench.profiles.results import (
+    EAGER,
+    CaseCode,
+    CaseResult,
+    Recorded,
+    describe_case,
+)
 from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
@@ -23,20 +30,30 @@ Outcome = tuple[CaseResult, CaseCode | None]
 
 @dataclass(frozen=True)
 class Job:
-    """`build` compiles the case, or reads it from a bundle. A model has no signature."""
+    """`build` compiles the case, or reads it from a bundle. A model has no signature.
+
+    A training step is compiled as it runs, and has a `step` instead.
+    """
 
     signature: Signature | None
-    build: Callable[[Options], Artifact]
+    build: Callable[[Options], Artifact] | None
     count: int = 1
     label: str | None = None
     # Where it differs from the signature's.
     stored_name: str | None = None
     model: Model | None = None
     recorded: Recorded | None = None
+    # Of a model: the words after `stridewise run` that give it.
+    command: tuple[str, ...] | None = None
+    step: Callable[[str | None, Options], AbstractContextManager[Step]] | None = None
 
     @property
     def name(self) -> str:
         return self.stored_name or (self.signature.name if self.signature else "model")
+
+    def built(self, options: Options) -> Artifact:
+        assert self.build
+        return self.build(options)
 
     @property
     def shares_binary(self) -> bool:
@@ -51,7 +68,7 @@ class Job:
             name=f"{self.label}: {self.name}" if self.label else self.name,
             count=self.count,
             recorded=self.recorded,
-            command=driver_command(signature) if signature else None,
+            command=driver_command(signature) if signature else self.command,
         )
 
 

@@ -27,7 +27,9 @@ def known_ceilings(
         return None
     name, threads = found.name_for(target), found.threads()
     with suppress(OSError, ValueError, TypeError):
-        return from_json(Ceilings, json.loads(_path(name, target.backend, threads).read_bytes()))
+        kept = from_json(Ceilings, json.loads(_path(name, target.backend, threads).read_bytes()))
+        if not kept.doubt:
+            return kept
     if os.environ.get("STRIDEWISE_PROBE") == "0" or not has_compiler():
         return None
     from stridewise.passes.compiler.standalone import compile_probes
@@ -41,10 +43,16 @@ def known_ceilings(
         tell(f"There will be no roofline, since the probes failed: {error}")
         return None
     remember(ceilings, tell)
-    return ceilings
+    return None if ceilings.doubt else ceilings
 
 
 def remember(ceilings: Ceilings, tell: Callable[[str], None]) -> None:
+    if ceilings.doubt:
+        tell(
+            f"warning: the probe is not kept, since {ceilings.doubt}. The machine seems busy, and "
+            "there is no roofline until it is probed when quiet."
+        )
+        return
     path = _path(ceilings.device, ceilings.target.partition(":")[0], ceilings.threads)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
 from stridewise.passes.artifact import Artifact
+from stridewise.progress import doing
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
 from stridewise.runtime_bench.measure.profiling import require_room_to_verify
 from stridewise.runtime_bench.measure.running import run_job
@@ -30,10 +31,11 @@ def run_locally(
     jobs: Sequence[Job], settings: Settings, announce: Callable[[str], None]
 ) -> Iterator[Outcome]:
     """In each turn all workers compile, and then one times while the others rest."""
-    if len(jobs) == 1 and not jobs[0].signature:
+    if any(job.command for job in jobs) or (len(jobs) == 1 and not jobs[0].signature):
         # A model's class may exist only in this process.
-        announce(jobs[0].name)
-        yield run_job(jobs[0], settings)
+        for job in jobs:
+            announce(job.name)
+            yield run_job(job, settings)
         return
     with Pool(usable_workers(len(jobs)), settings.timeout) as pool:
         for shares_binary, alike in itertools.groupby(jobs, lambda job: job.shares_binary):
@@ -47,6 +49,7 @@ def _compiling_first(
     while jobs:
         turn = min(len(jobs), _JOBS_FOR_A_WORKER_IN_A_TURN * len(pool.workers))
         some = [jobs.popleft() for _ in range(turn)]
+        doing(f"Compiling {some[0].name if turn == 1 else f'{turn} cases'}")
         for job, built in zip(some, list(pool.map(partial(build, settings), some))):
             announce(job.name)
             yield run_in(pool.workers[0], job, settings, built)
@@ -83,7 +86,7 @@ def build(settings: Settings, job: Job) -> Built:
     try:
         if job.signature:
             require_room_to_verify(job.signature)
-        return Built(job.build(settings.options), time.perf_counter() - started)
+        return Built(job.built(settings.options), time.perf_counter() - started)
     except StridewiseError as error:
         return Built(error, 0)
 

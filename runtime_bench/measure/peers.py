@@ -12,6 +12,7 @@ from stridewise.passes.export.model import Model
 from stridewise.passes.export.trees import tensors_in
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.verification import Verdict, verify
@@ -22,6 +23,7 @@ from stridewise.runtime_bench.runtime.precision import allows_tf32
 COMPILE, INDUCTOR, STOCK = "compile", "inductor", "stock"
 # For a reorder: our own plain variant, and the library that the op comes from.
 BASELINE, FBGEMM = "baseline", "fbgemm"
+YARDSTICK = "yardstick"
 ON_TORCHS_THREADS = {EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
 
 
@@ -49,6 +51,17 @@ def torch_peer(
         (call := clock.peer_call(bind, inputs))()
     on_cpu = {EAGER: "torch-cpu", INDUCTOR: "inductor-cpu"}
     return {way if clock.runs_torch else on_cpu.get(way, way): call}
+
+
+def yardstick_for(target: Target) -> dict[str, Call]:
+    """Work that is the same in every run and every release, to show how fast the processor is."""
+    if target.backend != "cpu":
+        return {}
+    image, weight = (
+        torch.ones(shape, dtype=torch.float32, device="cpu")
+        for shape in ((2, 64, 56, 56), (64, 64, 3, 3))
+    )
+    return {YARDSTICK: lambda: torch.conv2d(image, weight, padding=1).relu_()}
 
 
 def fbgemm_peer(clock: Clock[Any], signature: ReorderSignature, expected: Expectation) -> Call:

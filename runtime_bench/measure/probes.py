@@ -100,11 +100,15 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None, launch)
     reading, plans = _Loaded(read, ones), probing.read_plans(target)
     reads = {size: _Probe(reading, plan, launch) for size, plan in plans}
-    shared = None
+    shared = matrix = None
+    if kernel := kernels.get(probing.MATRIX):
+        matrix = _Probe(
+            _Loaded(kernel, ones[: probing.GPU_THREADS].half()), Plan(1, 0, 0, 0), launch
+        )
     if kernel := kernels.get(probing.SHARED):
         size = probing.SHARED_ELEMENTS
         shared = _Probe(_Loaded(kernel, ones[:size]), Plan(1, size - 1, size // 2, 0), launch)
-    _visit([copy, *reads.values(), *filter(None, [shared])], peak)
+    _visit([copy, *reads.values(), *filter(None, [shared, matrix])], peak)
 
     curve = tuple(Point(size, probe.rate()) for size, probe in reads.items())
     latencies = _latencies(chase, links, link_rings(links.numpy()), launch, peak)
@@ -126,6 +130,7 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         read_gbps=curve,
         latency_ns=latencies,
         stride_ns=stripes,
+        matrix_gflops=matrix.rate() if matrix else None,
     )
 
 

@@ -1,22 +1,22 @@
 """Verifies one compiled kernel, times it beside its peers, and times each of its launches."""
 
-import hashlib
-import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from stridewise.errors import UnsupportedError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import Dispatch, Manifest
+from stridewise.passes.artifact import Manifest
 from stridewise.passes.export.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import random_tensors
+from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.expectation import (
@@ -26,10 +26,16 @@ from stridewise.runtime_bench.measure.expectation import (
     thorough_verdict,
 )
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
-from stridewise.runtime_bench.measure.peers import ON_TORCHS_THREADS, torch_peer
+from stridewise.runtime_bench.measure.peers import (
+    ON_TORCHS_THREADS,
+    YARDSTICK,
+    torch_peer,
+    yardstick_for,
+)
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
+from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (
     DIRECT,
@@ -38,6 +44,7 @@ from stridewise.runtime_bench.profiles.results import (
     CaseResult,
     KernelResult,
     Timing,
+    describe_case,
 )
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
@@ -47,15 +54,6 @@ _TRACED_CALLS = range(3, 41)
 _TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
 # Bytes for each element while verifying: the float64 reference and what is derived from it.
 VERIFYING_BYTES = 32
-
-
-def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
-    """A case before anything is known about it."""
-    identity = json.dumps(signature or name, sort_keys=True)
-    key = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return CaseResult(
-        key, name, signature["op"] if signature else "model", "ok", signature=signature
-    )
 
 
 def require_room_to_verify(signature: Signature) -> None:
@@ -100,64 +98,81 @@ def measure(
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if isinstance(expected, Signature):
         expected = computed_expectation(kernel, expected, inputs)
+    doing(f"Verifying {manifest.name}")
     verdict = thorough_verdict(kernel, expected) if expected else Verdict(None)
     case = replace(
         describe_case(manifest.name, manifest.signature),
         error=verdict.error,
         flops=signature.flops if signature else _known_flops(manifest),
         bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
-        kernels=tuple(map(KernelResult, manifest.dispatches)),
+        kernels=kernel_results(kernel),
+        glossary=manifest.glossary,
         sizes=manifest.changing,
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
-        tf32=allows_tf32(manifest.options) and any(map(_is_f32_product, manifest.dispatches)),
+        tf32=has_tf32_products(manifest),
     )
     if kernel.device.simulated:
         if not expected:
             kernel.run(inputs)
-        counted = zip(manifest.dispatches, session.counters)
-        kernels = tuple(KernelResult(dispatch, counters=each) for dispatch, each in counted)
-        case = replace(case, kernels=kernels, simulated=True)
+        case = replace(case, kernels=kernel_results(kernel), simulated=True)
     if verdict.fault:
         return replace(case, status="wrong", reason=verdict.fault)
     if case.simulated:
         return case
+    doing(f"Timing {manifest.name}")
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
+    if not signature and EAGER in peers:
+        calls |= yardstick_for(manifest.target)
     pause = clock.needs_pause(set(peers) <= ON_TORCHS_THREADS)
     with session.lock, torch.no_grad(), clock.fair_to_torch():
         with clock.watching(effort.most_calls) as watched:
             timings = time_in_rounds(calls, effort, pause)
         if watched:
-            times = [_thinned(without_warm_up(each, timings[DIRECT])) for each in watched]
+            times = [without_warm_up(each, timings[DIRECT]) for each in watched]
         else:
-            times = _captured(clock, inputs, timings[DIRECT], effort)
+            times = captured(clock, inputs, timings[DIRECT], effort)
         if transfer := clock.transfer(inputs):
             moves = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)
-    kernels = tuple(
+    kernels, yardstick = kernel_results(kernel, times, ceilings), timings.pop(YARDSTICK, None)
+    return replace(case, timings=timings, kernels=kernels, yardstick=yardstick)
+
+
+def kernel_results(
+    kernel: Kernel, times: Sequence[list[float]] = (), ceilings: Ceilings | None = None
+) -> tuple[KernelResult, ...]:
+    """With the counters of its last call, on a device that counts."""
+    manifest = kernel.artifact.manifest
+    return tuple(
         KernelResult(
             dispatch,
-            Timing((tuple(samples),)) if samples else None,
+            thinned(samples),
             ceilings.roof_of(dispatch) if ceilings else None,
+            counters,
+            occupancy_of(dispatch, manifest.target),
         )
-        for dispatch, samples in zip(manifest.dispatches, times)
+        for dispatch, samples, counters in zip_longest(
+            manifest.dispatches, times, kernel.session.counters
+        )
     )
-    return replace(case, timings=timings, kernels=kernels)
 
 
-def _is_f32_product(dispatch: Dispatch) -> bool:
-    return bool(dispatch.schedule) and dispatch.operands[0].dtype == "float32"
+def has_tf32_products(manifest: Manifest) -> bool:
+    products = (each for each in manifest.dispatches if each.schedule)
+    in_f32 = any(each.operands[0].dtype == "float32" for each in products)
+    return in_f32 and allows_tf32(manifest.options)
 
 
-def _thinned(samples: list[float]) -> list[float]:
-    return samples[:: len(samples) // _TRACED_CALLS.stop + 1]
+def thinned(samples: list[float] | None) -> Timing | None:
+    return Timing((tuple(samples[:: len(samples) // _TRACED_CALLS.stop + 1]),)) if samples else None
 
 
-def _captured(
+def captured(
     clock: Clock[Any], inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
 ) -> list[list[float]]:
     if clock.is_one_launch():
-        return [_thinned(whole.samples)]
+        return [whole.samples]
     wanted = int(effort.seconds / 3 * 1e6 / whole.median_us)
     return clock.time_kernels(inputs, min(max(wanted, _TRACED_CALLS[0]), _TRACED_CALLS[-1]))
 
@@ -188,11 +203,22 @@ def profile_kernel(
             peers = torch_peer(EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
-    ceilings = known_ceilings(
-        manifest.target, kernel.device.uri, logging.getLogger("stridewise").info
-    )
+    ceilings = ceilings_of(kernel)
     case = measure(kernel, expected, inputs, effort, peers, ceilings)
+    return profile_of(case, code_of(manifest), kernel, effort, ceilings)
+
+
+def ceilings_of(kernel: Kernel) -> Ceilings | None:
+    target = kernel.artifact.manifest.target
+    return known_ceilings(target, kernel.device.uri, logging.getLogger("stridewise").info)
+
+
+def profile_of(
+    case: CaseResult, code: CaseCode, kernel: Kernel, effort: Effort, ceilings: Ceilings | None
+) -> Profile:
+    """Of one case, which ran where `kernel` does."""
+    manifest = kernel.artifact.manifest
     device = kernel.device.name_for(manifest.target)
     extras = {EXTRA: {device: to_json(ceilings)}} if ceilings else {}
     environment = describe_environment(kernel.device, device, kernel.target, manifest.flags, effort)
-    return Profile(environment, [case], {case.key: code_of(manifest)}, extras=extras)
+    return Profile(environment, [case], {case.key: code}, extras=extras)

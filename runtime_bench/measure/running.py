@@ -9,6 +9,7 @@ import torch
 from stridewise.errors import StridewiseError, UnsupportedError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.reorder import ReorderSignature
+from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.expectation import Expectation, computed_expectation
@@ -24,23 +25,50 @@ from stridewise.runtime_bench.measure.peers import (
     torch_peer,
 )
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, TF32_TOLERANCE
-from stridewise.runtime_bench.profiles.results import EAGER, Timing
+from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Timing
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
+
+_FAILURES = (StridewiseError, MemoryError, RuntimeError)
 
 
 def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outcome:
     """A case that fails is a result like any other."""
-    effort = (job.shares_binary and settings.brief_effort) or settings.effort
-    signature, code = job.signature, None
     try:
-        if signature:
-            profiling.require_room_to_verify(signature)
-        started = time.perf_counter()
-        kernel = Kernel(built or job.build(settings.options), settings.device)
+        case, code = _run_step(job, settings) if job.step else _run_kernel(job, settings, built)
+    except _FAILURES as error:
+        return _failed(job, settings, error), None
+    known = job.case
+    case = replace(case, key=known.key, name=known.name, count=known.count, command=known.command)
+    return replace(case, recorded=job.recorded), code
+
+
+def _failed(job: Job, settings: Settings, error: Exception) -> CaseResult:
+    return failure(job, settings, str(error) or type(error).__name__)
+
+
+def _run_step(job: Job, settings: Settings) -> Outcome:
+    assert job.step
+    started = time.perf_counter()
+    with job.step(settings.device, settings.options) as step:
         seconds = time.perf_counter() - started
-        manifest = kernel.artifact.manifest
-        code = profiling.code_of(manifest)
+        case = step.measure(settings.effort, settings.ceilings, EAGER in settings.peers)
+    return replace(case, compile_seconds=seconds), step.code()
+
+
+def _run_kernel(job: Job, settings: Settings, built: Artifact | None) -> Outcome:
+    effort, signature = (
+        (job.shares_binary and settings.brief_effort) or settings.effort,
+        job.signature,
+    )
+    if signature:
+        profiling.require_room_to_verify(signature)
+    doing(f"Compiling {job.name}")
+    started = time.perf_counter()
+    kernel = Kernel(built or job.built(settings.options), settings.device)
+    seconds, code = time.perf_counter() - started, profiling.code_of(kernel.artifact.manifest)
+    try:
+        doing(f"Running {job.name} in torch")
         inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)
         for_peers = expected
         if settings.splat is not None and not kernel.device.simulated:
@@ -49,12 +77,10 @@ def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outc
                 for_peers = computed_expectation(kernel, subject, inputs)
         peers, absent = _peers(job, kernel, settings, inputs, for_peers)
         case = profiling.measure(kernel, expected, inputs, effort, peers, settings.ceilings)
-        timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
-    except (StridewiseError, MemoryError, RuntimeError) as error:
-        return failure(job, settings, str(error) or type(error).__name__), code
-    known = job.case
-    case = replace(case, key=known.key, name=known.name, count=known.count, command=known.command)
-    return replace(case, compile_seconds=seconds, timings=timings, recorded=job.recorded), code
+    except _FAILURES as error:
+        return _failed(job, settings, error), code
+    timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
+    return replace(case, compile_seconds=seconds, timings=timings), code
 
 
 def _splatted(tensor: torch.Tensor, value: float) -> torch.Tensor:
@@ -86,7 +112,7 @@ def _peers(
         try:
             if way in (STOCK, BASELINE):
                 options = replace(settings.options, stock=way == STOCK, baseline=way == BASELINE)
-                other = Kernel(job.build(options), settings.device)
+                other = Kernel(job.built(options), settings.device)
                 peers[way] = _rebuilt_peer(other, kernel, inputs, expected)
             elif isinstance(job.signature, ReorderSignature) and expected:
                 peers[way] = fbgemm_peer(kernel.clock, job.signature, expected)

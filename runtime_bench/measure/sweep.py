@@ -12,12 +12,11 @@ from stridewise.files import sole_writer
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Outcome, Settings
-from stridewise.runtime_bench.measure.profiling import describe_case
 from stridewise.runtime_bench.measure.resuming import open_profile
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
-from stridewise.runtime_bench.profiles.results import CaseResult, Environment
+from stridewise.runtime_bench.profiles.results import CaseResult, Environment, describe_case
 from stridewise.runtime_bench.profiles.totals import Totals
 
 _MOST_LISTED = 1000

@@ -10,6 +10,13 @@ from stridewise.serialization import from_json
 # Under this name a profile's extras hold the ceilings of each device, by its name.
 EXTRA = "ceilings"
 
+# The factor by which a curve may stray from its shape.
+_HOLE = 2
+# Beyond this, threads were waiting for cores.
+_SLOWEST_LAUNCH_US = 2000
+# In a cycle, a multiprocessor of Hopper's does 2,048 multiplies in f16 by wgmma, and 128 in f32.
+_WGMMA_OVER_FMA = 16
+
 
 @dataclass(frozen=True)
 class Point:
@@ -26,6 +33,8 @@ class Roof:
     peak_gflops: float
     # For a working set of the kernel's size.
     gbps: float
+    # Whether the peak is that of the matrix units.
+    matrix: bool = False
 
     def __post_init__(self) -> None:
         if not (self.bytes > 0 and self.peak_gflops > 0 and self.gbps > 0):
@@ -37,7 +46,12 @@ class Roof:
 
     @property
     def bound(self) -> Literal["compute", "memory"]:
+        """The roof that allows less. A kernel far below it is not bound by it."""
         return "compute" if self.flops * self.gbps > self.bytes * self.peak_gflops else "memory"
+
+    @property
+    def name(self) -> str:
+        return "matrix" if self.matrix and self.bound == "compute" else self.bound
 
 
 @dataclass(frozen=True)
@@ -61,16 +75,37 @@ class Ceilings:
     # Of one dependent load, by working set, and by the width of the stripes that it is spread over.
     latency_ns: tuple[Point, ...]
     stride_ns: tuple[Point, ...]
+    # In f16, on a GPU that has matrix units.
+    matrix_gflops: float | None = None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why these cannot be the device's ceilings. Other work leaves holes in the curves."""
+        reads, waits = ([p.value for p in curve] for curve in (self.read_gbps, self.latency_ns))
+        for at, rate in enumerate(reads):
+            if _HOLE * rate < min(max(reads[: at + 1]), max(reads[at:])):
+                return "bandwidth falls and then rises again with the working set"
+        if any(wait > _HOLE * min(waits[at:]) for at, wait in enumerate(waits)):
+            return "latency falls as the working set grows"
+        if self.launch_us > _SLOWEST_LAUNCH_US:
+            return f"a call that does nothing took {self.launch_us / 1000:.1f} ms"
+        return None
 
     def roof_of(self, dispatch: Dispatch) -> Roof | None:
-        """Matrix units have a peak of their own, which is not probed."""
         flops = dispatch.flops if dispatch.least_flops is None else dispatch.least_flops
         nbytes = dispatch.least_bytes or dispatch.bytes
-        if not nbytes or dispatch.resources.get(MATRIX_INSTRUCTIONS):
+        matrix = bool(dispatch.resources.get(MATRIX_INSTRUCTIONS))
+        if not (nbytes and (peak := self._matrix_peak(dispatch) if matrix else self.peak_gflops)):
             return None
         # Repeated calls find a small working set in the caches.
         rates = [point.value for point in self.read_gbps if 2 * point.bytes > nbytes]
-        return Roof(flops or 0, nbytes, self.peak_gflops, max([*rates, self.dram_gbps]))
+        return Roof(flops or 0, nbytes, peak, max([*rates, self.dram_gbps]), matrix)
+
+    def _matrix_peak(self, dispatch: Dispatch) -> float | None:
+        is_wgmma = (dispatch.schedule or "").startswith("wgmma")
+        peak = _WGMMA_OVER_FMA * self.peak_gflops if is_wgmma else self.matrix_gflops
+        is_tf32 = dispatch.operands and dispatch.operands[0].dtype == "float32"
+        return peak and (peak / 2 if is_tf32 else peak)
 
 
 def ceilings_in(extras: Mapping[str, Any], device: str) -> Ceilings | None:

@@ -14,8 +14,10 @@ _BAR_WIDTH = 36
 def ceiling_facts(ceilings: Ceilings) -> list[tuple[str, str]]:
     caches = (f"L{n} {units.size(size)}" for n, size in enumerate(ceilings.cache_bytes, 1))
     shared = [ceilings.shared_gbps] if ceilings.shared_gbps else []
+    matrix = [ceilings.matrix_gflops] if ceilings.matrix_gflops else []
     return [
         ("peak FMA rate, f32", f"{units.figure(ceilings.peak_gflops)} GFLOP/s"),
+        *(("matrix units, f16", f"{units.figure(gflops)} GFLOP/s") for gflops in matrix),
         ("main memory", f"{units.figure(ceilings.dram_gbps)} GB/s"),
         ("copy, both ways", f"{units.figure(ceilings.copy_gbps)} GB/s"),
         *(("workgroup memory", f"{units.figure(gbps)} GB/s") for gbps in shared),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -136,11 +136,16 @@ def compare(before: Profile, after: Profile, *, steady: bool = False) -> Compari
         for key, case in new.items()
         if key in old
     ]
+    edits = (
+        f"{pair.after.name} may not be the same model in both runs: its kernels differ"
+        for pair in pairs
+        if is_edited(pair.before, pair.after)
+    )
     return Comparison(
         pairs=tuple(sorted(pairs, key=_badness, reverse=True)),
         only_before=tuple(case for key, case in old.items() if key not in new),
         only_after=tuple(case for key, case in new.items() if key not in old),
-        warnings=tuple(differences(before.environment, after.environment)),
+        warnings=(*differences(before.environment, after.environment), *edits),
     )
 
 
@@ -159,11 +164,26 @@ def compare_case(
         change = drift.change_on_steady_machine(old, new)
     elif why := _why_no_reference(before, after, before_environment, after_environment):
         change = drift.change_without_reference(old, new, why)
+    elif before.yardstick and after.yardstick:
+        change = drift.change_against_reference(old, before.yardstick, new, after.yardstick)
+    elif is_edited(before, after):
+        change = drift.change_without_reference(old, new, "the model changed, for torch too")
     else:
         change = drift.change_against_reference(
             old, before.timings[EAGER], new, after.timings[EAGER]
         )
     return CasePair(before, after, change)
+
+
+def is_edited(before: CaseResult, after: CaseResult) -> bool:
+    """A model's key is only its name. Its copies depend on schedules, and do not count."""
+
+    def work(case: CaseResult) -> Counter[object]:
+        computing = (each.dispatch for each in case.kernels if each.dispatch.kind == "compute")
+        return Counter((_stem(each), each.flops) for each in computing if each.flops)
+
+    known = before.is_whole_model and before.kernels and after.kernels
+    return bool(known) and (before.bytes, work(before)) != (after.bytes, work(after))
 
 
 def differences(before: Environment, after: Environment) -> Iterator[str]:

@@ -73,10 +73,14 @@ def _case_row(pair: CasePair) -> Row:
 
 
 def _kernel_rows(pair: CasePair) -> Iterator[Row]:
+    if has_modules := any(kernel.dispatch.module for kernel in pair.kernels):
+        yield Row("  kernel", _HEADER.cells[:3], "module", style="bold dim")
     for kernel in pair.kernels:
         times = (units.duration(kernel.before_us), units.duration(kernel.after_us))
         cells = (*times, units.change(kernel.measured))
-        yield Row(f"  {kernel.name}", cells, kernel.remark, kernel.counter_changes, "dim")
+        module = (kernel.dispatch.module or units.UNMEASURED) * has_modules
+        tail = "  ".join(filter(None, (module, kernel.remark)))
+        yield Row(f"  {kernel.name}", cells, tail, kernel.counter_changes, "dim")
 
 
 def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:
@@ -97,7 +101,7 @@ def summary_sentences(pairs: Sequence[CasePair]) -> Iterator[str]:
         mean = units.change(statistics.geometric_mean(change.ratio for change in changes))
         yield f"Change in time: {mean} (geometric mean of {len(changes):,} cases)."
     if any(change.drift for change in changes):
-        yield "Drift is how torch's own time moved. The change leaves it out."
+        yield "Drift is how torch's time moved on unchanged work. The change leaves it out."
     for caveat, number in Counter(change.caveat for change in changes if change.caveat).items():
         cases = units.counted(number, "case")
         yield f"Drift cannot be told from a real change in {cases}: {caveat}."

@@ -10,6 +10,7 @@ from typing import Any
 
 from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.profiles.counters import Counters
+from stridewise.runtime_bench.profiles.findings import finding_for
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
 from stridewise.runtime_bench.profiles.summary import summarize
@@ -20,13 +21,14 @@ CASE_COLUMNS = (
     *("name", "op", "status", "count", "median_us", "p90_us", "spread", "gflops", "gbps", "error"),
     *("speed_against_torch", "copy_share", "transfer_us", "compile_seconds", "shapes", "layouts"),
     *("device", "reason", "key", "roofline", "simulated", "tf32"),
-    *("recorded_us", "recorded_on", "saved_us"),
+    *("recorded_us", "recorded_on", "saved_us", "verified", "noisy"),
 )
 _COUNTERS = tuple(field.name for field in fields(Counters))
 KERNEL_COLUMNS = (
     *("case", "status", "name", "kind", "median_us", "p90_us", "share", "flops", "bytes"),
     *("tuned", "schedule", "module", "source", "key", "roofline", "bound"),
     *_COUNTERS,
+    *("module_class", "phase", "runs_in", "verdict"),
 )
 
 _TRACE_TITLE = "stridewise: laid out from medians, not a recorded timeline"
@@ -64,6 +66,8 @@ def as_csv(profile: Profile, *, kernels: bool = False) -> str:
 
 def as_trace(profile: Profile) -> str:
     """The verified cases end to end, each above its kernels. Perfetto opens it."""
+    if not profile.environment.ran:
+        raise InvalidValueError("a bundle has no times to lay out: use --json or --csv")
     if profile.environment.simulated:
         raise InvalidValueError("a simulated run has no times to lay out: use --json or --csv")
     labels = [
@@ -106,6 +110,8 @@ def _case_facts(case: CaseResult) -> dict[str, Any]:
         "key": case.key,
         "op": case.op,
         "status": case.status,
+        "verified": case.standing == "ok",
+        "noisy": case.is_noisy,
         "reason": case.reason,
         "count": case.count,
         "error": case.error,
@@ -141,7 +147,18 @@ def _kernel_facts(case: CaseResult, kernel: KernelResult) -> dict[str, Any]:
     dispatch: dict[str, Any] = to_json(kernel.dispatch)
     roof = {"roofline": kernel.roofline, "bound": kernel.roof.bound if kernel.roof else None}
     timing = _timing_facts(kernel.timing) | {"share": case.share_of(kernel)}
-    return dispatch | timing | roof | {"counters": to_json(kernel.counters)}
+    verdict, advice = finding_for(kernel) or (None, None)
+    return (dispatch | timing | roof) | {
+        "module_class": case.glossary.classes.get(kernel.dispatch.module or ""),
+        "source_text": case.glossary.lines.get(kernel.dispatch.source or ""),
+        "phase": kernel.phase,
+        "runs_in": kernel.runs_in,
+        "verdict": verdict,
+        "advice": advice,
+        "occupancy": kernel.occupancy and kernel.occupancy.fraction,
+        "occupancy_limit": kernel.occupancy and kernel.occupancy.limit,
+        "counters": to_json(kernel.counters),
+    }
 
 
 def _timing_facts(timing: Timing | None) -> dict[str, float | None]:

@@ -3,23 +3,37 @@
 Profiles store these classes by field name: add fields with defaults, and never rename one.
 """
 
+import hashlib
+import json
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from stridewise.passes.artifact import Dispatch, Listing, Stage
+from stridewise.passes.artifact import Dispatch, Glossary, Listing, Stage
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
+from stridewise.runtime_bench.profiles.occupancy import Occupancy
 from stridewise.runtime_bench.profiles.units import counted
 from stridewise.sizes import Symbol
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
+# What people are told. "unverified" is stored as "ok" with no error.
+STANDINGS = ("ok", "unverified", "wrong", "failed", "skipped")
+# The ops of cases that have no signature.
+MODEL, STEP = "model", "step"
 
 # Ways of calling a case. DIRECT is ours, and EAGER is torch's own kernel on the same tensors.
 DIRECT = "direct"
 EAGER = "eager"
+
+# Beyond this spread, threads were waiting for cores.
+NOISY_SPREAD = 0.5
+
+
+def standing_of(status: Status, error: float | None) -> str:
+    return "unverified" if status == "ok" and error is None else status
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,11 @@ class KernelResult:
     roof: Roof | None = None
     # From the simulated card.
     counters: Counters | None = None
+    occupancy: Occupancy | None = None
+    # In a step: "forward" or "backward". A row there may also be an op that is left to torch, or
+    # the host's time around the kernels.
+    phase: str | None = None
+    runs_in: Literal["kernel", "torch", "host"] = "kernel"
 
     @property
     def roofline(self) -> float | None:
@@ -117,6 +136,25 @@ class CaseResult:
     # The sizes that may change, with their ranges. Each one's `example` is the value measured.
     sizes: tuple[Symbol, ...] = ()
     recorded: Recorded | None = None
+    glossary: Glossary = field(default_factory=Glossary)
+    # A fixed piece of torch's work, timed in the same rounds. An edit to a model cannot move it.
+    yardstick: Timing | None = None
+
+    @property
+    def standing(self) -> str:
+        return standing_of(self.status, self.error)
+
+    @property
+    def is_whole_model(self) -> bool:
+        return self.op in (MODEL, STEP)
+
+    @property
+    def widest_spread(self) -> float:
+        return max((timing.spread for timing in self.timings.values() if timing), default=0)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.widest_spread > NOISY_SPREAD
 
     @property
     def saved_us(self) -> float | None:
@@ -160,10 +198,9 @@ class CaseResult:
 
     @property
     def copy_share(self) -> float | None:
-        """The fraction of the kernels' time that goes to moving data."""
+        """The fraction of the kernels' time that goes to moving data, if all of that was timed."""
         copies = [self.share_of(k) for k in self.kernels if k.dispatch.kind == "copy"]
-        measured = [share for share in copies if share is not None]
-        return sum(measured, 0.0) if self.kernels_us and (measured or not copies) else None
+        return sum(filter(None, copies), 0.0) if self.kernels_us and None not in copies else None
 
     @property
     def roofline(self) -> float | None:
@@ -177,6 +214,13 @@ class CaseResult:
         """Above 1 means that we are faster."""
         other = self.timings.get(way)
         return other.median_us / self.median_us if other and self.median_us else None
+
+
+def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
+    """A case before anything is known about it."""
+    identity = json.dumps(signature or name, sort_keys=True)
+    key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return CaseResult(key, name, signature["op"] if signature else MODEL, "ok", signature=signature)
 
 
 @dataclass(frozen=True)
@@ -201,8 +245,12 @@ class Environment:
     # The options of `stridewise run` that every case shares, such as ("--target", "vulkan").
     options: tuple[str, ...] = ()
     simulated: bool = False
+    # False for a view of a bundle.
+    ran: bool = True
 
     @property
     def title(self) -> tuple[str, ...]:
+        if not self.ran:
+            return self.target, "compiled, not run"
         last = "not timed" if self.simulated else counted(self.threads, "thread")
         return self.device, self.target, last

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult, Status
+from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult, Status, standing_of
 
 
 # A tuple, because a dashboard builds tens of thousands of these before its first paint.
@@ -29,6 +29,10 @@ class CaseSummary(NamedTuple):
     layouts: str
     device: str | None
     roofline: float | None
+
+    @property
+    def standing(self) -> str:
+        return standing_of(self.status, self.error)
 
 
 def summarize(case: CaseResult, revision: int = 0) -> CaseSummary:

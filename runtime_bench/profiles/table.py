@@ -1,12 +1,14 @@
 """A profile as a table for the terminal."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Protocol, get_args
+from typing import Protocol
 
 from rich.text import Text
 
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.findings import finding_for
 from stridewise.runtime_bench.profiles.grid import (
     Row,
     grid_lines,
@@ -14,7 +16,14 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
-from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Environment, Status
+from stridewise.runtime_bench.profiles.results import (
+    EAGER,
+    MODEL,
+    STANDINGS,
+    STEP,
+    CaseResult,
+    Environment,
+)
 from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
@@ -94,11 +103,16 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: boo
     yield _case_row(case, cells)
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
-        facts = f"{units.percent(case.share_of(kernel)):>4} of kernel time, {dispatch.kind}"
+        whole = "the step" if case.op == STEP else "kernel time"
+        facts = f"{units.percent(case.share_of(kernel)):>4} of {whole}"
+        if kernel.runs_in != "host":
+            facts += "".join(f", {word}" for word in (kernel.phase, dispatch.kind) if word)
         if dispatch.tuning:
             facts += f", {dispatch.tuning}"
         if kernel.roof and kernel.roofline is not None:
-            facts += f", {units.percent(kernel.roofline)} of the {kernel.roof.bound} roof"
+            facts += f", {units.percent(kernel.roofline)} of the {kernel.roof.name} roof"
+        if finding := finding_for(kernel):
+            facts += f", {finding.verdict}"
         if dispatch.module:
             facts += f", {dispatch.module}"
         yield Row(f"  {dispatch.name}", [units.duration(kernel.median_us)], facts, style="dim")
@@ -127,24 +141,43 @@ def _simulated_rows(case: CaseResult, kernels: bool) -> Iterator[Row]:
 def _case_row(case: CaseResult, cells: Sequence[str]) -> Row:
     notes = [note for note in (case.reason, case.device and f"on {case.device}") if note]
     notes += [f"at {case.ranges}"] * bool(case.sizes)
-    unverified = case.op == "model" and case.status == "ok" and case.error is None
-    status = ("unverified" if unverified else case.status) + (", TF32" if case.tf32 else "")
-    return Row(case.name, cells, status, notes + _memory_plan(case), _STYLE_OF_STATUS[case.status])
+    status = case.standing + ", noisy" * case.is_noisy + ", TF32" * case.tf32
+    notes += _memory_plan(case) + _parts_of_step(case)
+    return Row(case.name, cells, status, notes, _STYLE_OF_STATUS[case.status])
 
 
 def _memory_plan(case: CaseResult) -> list[str]:
-    if case.op != "model" or case.arena_bytes is None or case.intermediate_bytes is None:
+    if case.op != MODEL or case.arena_bytes is None or case.intermediate_bytes is None:
         return []
     arena, total = units.size(case.arena_bytes), units.size(case.intermediate_bytes)
     plan = f"arena {arena} for {total} of intermediates"
     copies = f"{units.percent(case.copy_share)} of kernel time in copies"
+    if case.copy_share is None:
+        copies = "the copies were not all timed"
     return [plan if case.simulated else f"{plan}; {copies}"]
+
+
+def _parts_of_step(case: CaseResult) -> list[str]:
+    if case.op != STEP or not (case.median_us and case.kernels_us):
+        return []
+    spent = defaultdict[str, float](float)
+    for row in case.kernels:
+        places = {"kernel": f"{row.phase} kernels", "torch": "ops in torch", "host": "the host"}
+        spent[places[row.runs_in]] += row.median_us or 0
+    parts = ", ".join(f"{place} {units.duration(spent[place])}" for place in sorted(spent))
+    return [f"{parts}; together {units.percent(case.kernels_us / case.median_us)} of the median"]
 
 
 def _summary(totals: Totals) -> Iterator[str]:
     statuses = totals.statuses
-    counts = ", ".join(f"{statuses[s]:,} {s}" for s in get_args(Status) if statuses[s])
+    counts = ", ".join(f"{statuses[s]:,} {s}" for s in STANDINGS if statuses[s])
     yield f"{units.counted(statuses.total(), 'case')}: {counts}."
+    if totals.noisy:
+        yield (
+            f"Warning: the times of {units.counted(totals.noisy, 'case')} spread by up to "
+            f"{units.percent(totals.widest_spread)}, ours or torch's. The machine seems busy: do "
+            "not trust them, or the ratios."
+        )
     if totals.tuned:
         yield f"Tuned schedules: {totals.tuned:,} of {totals.scheduled:,}."
     if totals.above_roof:

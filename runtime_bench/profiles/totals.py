@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult, Status
+from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult
 
 _COSTLIEST_KEPT = 5
 _LAYOUTS = ("input_layout", "weight_layout", "output_layout")
@@ -22,11 +22,12 @@ class Cost(NamedTuple):
 
 class Totals:
     def __init__(self, cases: Iterable[CaseResult] = ()) -> None:
-        self.statuses: Counter[Status] = Counter()
+        self.statuses: Counter[str] = Counter()
         self.microseconds = 0.0
         # Launches that have a schedule, and those among them whose schedule was tuned.
         self.scheduled = self.tuned = 0
-        self.above_roof = 0
+        self.above_roof = self.noisy = 0
+        self.widest_spread = 0.0
         self.costliest: list[Cost] = []
         # By the device of a trace: the recorded time of the cases that were timed, and ours.
         self.recorded: defaultdict[str, list[float]] = defaultdict(lambda: [0, 0])
@@ -41,7 +42,9 @@ class Totals:
         return list(self._speeds)
 
     def add(self, case: CaseResult) -> None:
-        self.statuses[case.status] += 1
+        self.statuses[case.standing] += 1
+        self.noisy += case.is_noisy
+        self.widest_spread = max(self.widest_spread, case.widest_spread)
         self.scheduled += sum(bool(kernel.dispatch.schedule) for kernel in case.kernels)
         self.tuned += sum(kernel.dispatch.tuned for kernel in case.kernels)
         self.above_roof += sum((kernel.roofline or 0) > 1 for kernel in case.kernels)

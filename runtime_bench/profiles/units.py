@@ -24,7 +24,9 @@ def duration(microseconds: float | None) -> str:
 
 
 def percent(fraction: float | None) -> str:
-    return UNMEASURED if fraction is None else f"{fraction:.0%}"
+    if fraction is None:
+        return UNMEASURED
+    return "<1%" if 0 < fraction <= 0.005 else f"{fraction:.0%}"
 
 
 def change(ratio: float | None) -> str:

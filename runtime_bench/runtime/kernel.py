@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import profiler
 
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_writable
@@ -30,8 +32,10 @@ from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.staged import StagedSession
 from stridewise.runtime_bench.runtime.arguments import Fitted, Parameter, overlap, require_dense
+from stridewise.runtime_bench.runtime.profiler_names import named_in_profiler
 from stridewise.runtime_bench.runtime.sizing import Sizer
 
+_UNNAMED = nullcontext()
 _opening = released_by_fork(threading.Lock())
 
 
@@ -180,7 +184,10 @@ class Kernel:
         outputs: Sequence[torch.Tensor],
         fitted: Fitted,
     ) -> None:
-        with session.lock:
+        with (
+            session.lock,
+            named_in_profiler(session) if profiler._is_profiler_enabled else _UNNAMED,
+        ):
             session.require_open()
             if fitted.sizes:
                 session.resize(fitted.sizes, fitted.arena_bytes)

@@ -1,7 +1,6 @@
 """The problems in a program, the schedules worth trying for each, and their binaries."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from stridewise.passes.export.program import Program
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.frozen import weight
 from stridewise.passes.ir.launch import KernelLibrary
+from stridewise.passes.ir.locations import origin_of
 from stridewise.passes.ir.modules import parse_module
 from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
 from stridewise.passes.ops.generator import schedule_to_text
@@ -28,17 +28,22 @@ from stridewise.runtime_bench.tuning.operands import frozen_position, sample_ope
 from stridewise.sizes import as_typical
 
 
-def problems_in(program: Program, target: Target, options: Options) -> Counter[Problem]:
-    """Each distinct one that has schedules, and how many layers it serves."""
+def problems_in(
+    program: Program, target: Target, options: Options
+) -> dict[Problem, list[str | None]]:
+    """Each distinct one that has schedules, and the module of each layer that it serves."""
     module, compilation = parse_module(program.bytecode, program.name), Compilation(target, options)
     passes = itertools.takewhile(
         lambda step: not isinstance(step, LowerToKernels), whole_pipeline(options)
     )
     list(run_passes(module, list(passes), compilation))
+    found: dict[Any, list[str | None]] = {}
     with module.context:
-        ops = torch_ir.find(module.operation, *KERNEL_OPS)
-        found: list[Any] = [as_typical(read_kernel_op(op).problem()) for op in ops]
-    return Counter(each for each in found if compilation.backend.generator_for(each).schedule_types)
+        for op in torch_ir.find(module.operation, *KERNEL_OPS):
+            problem = as_typical(read_kernel_op(op).problem())
+            if compilation.backend.generator_for(problem).schedule_types:
+                found.setdefault(problem, []).append(origin_of(op.location)[0])
+    return found
 
 
 def first_schedules(problem: Problem, target: Target, options: Options) -> list[str]:

@@ -34,7 +34,7 @@ def tasks_in(
     program = export_signature(source) if isinstance(source, Signature) else source
     problems = problems_in(program, target, options)
     weights = sum(
-        layers * problem.operands[position].nbytes
+        len(layers) * problem.operands[position].nbytes
         for problem, layers in problems.items()
         if (position := frozen_position(problem, target)) is not None
     )
@@ -47,8 +47,9 @@ def tasks_in(
             program.name
             if program.signature
             else " ".join([problem.label, *getattr(problem, "epilogue", ())]),
-            count * layers,
+            count * len(layers),
             weights,
+            tuple(dict.fromkeys(filter(None, layers))),
         )
         for problem, layers in problems.items()
     ]

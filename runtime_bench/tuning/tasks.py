@@ -27,6 +27,7 @@ class Task:
     count: int = 1
     # The frozen weights of its whole model, which push each layer's out of the caches.
     model_bytes: int = 0
+    modules: tuple[str, ...] = ()
 
     @property
     def cost(self) -> int:
@@ -50,8 +51,10 @@ def merged(tasks: Iterable[Task]) -> list[Task]:
     """Each key once, with the counts added up, the costliest first."""
     by_key: dict[Key, Task] = {}
     for task in tasks:
-        earlier = by_key.get(task.key)
-        by_key[task.key] = replace(earlier, count=earlier.count + task.count) if earlier else task
+        if earlier := by_key.get(task.key):
+            modules = tuple(dict.fromkeys((*earlier.modules, *task.modules)))
+            task = replace(earlier, count=earlier.count + task.count, modules=modules)
+        by_key[task.key] = task
     return sorted(by_key.values(), key=lambda task: -task.cost)
 
 

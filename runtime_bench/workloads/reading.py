@@ -11,6 +11,7 @@ from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.workloads import cudnn, limits, miopen, onednn_verbose, table, trace
 from stridewise.runtime_bench.workloads.benchdnn import BenchdnnReader, Driver, is_benchdnn
 from stridewise.runtime_bench.workloads.collector import Collector
+from stridewise.runtime_bench.workloads.described import is_described, read_described
 from stridewise.runtime_bench.workloads.lines import (
     Line,
     decoded,
@@ -82,7 +83,7 @@ def _names_input(word: str, alone: bool) -> bool:
     if word == "-" or (alone and os.path.isfile(word)):
         return True
     head, *tail = word.split() or [""]
-    if "\0" in word or head.startswith("-") or miopen.is_base_argument(head):
+    if "\0" in word or is_described(word) or head.startswith("-") or miopen.is_base_argument(head):
         return False
     if any(part.lower().removesuffix(".exe").endswith("miopendriver") for part in (head, *tail)):
         return False
@@ -106,7 +107,9 @@ def _read_command(words: Sequence[str]) -> Workload:
             else [word]
         )
     ]
-    outcome = miopen.read_words(split)
+    outcome = (
+        read_described(" ".join(words)) if is_described(words[0]) else miopen.read_words(split)
+    )
     if isinstance(outcome, Broken):
         raise InvalidValueError(outcome.cause)
     collector = Collector("command line")
@@ -166,6 +169,8 @@ def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Iterable[Outcome | Pa
     line = text.strip()
     if not line or line.startswith(("#", "//")):
         return ()
+    if is_described(line):
+        return [read_described(line)]
     if (logged := onednn_verbose.read_line(line)) is not None:
         return logged
     return benchdnn.read_line(line) if is_benchdnn(line) else miopen.read_line(line)
@@ -182,7 +187,7 @@ def _find_header(opening: Sequence[Line]) -> int | None:
         return cudnn.starts_call(text) or any(isinstance(o, Found | Path) for o in found)
 
     for position, (_, text) in enumerate(opening):
-        if table.is_header(text):
+        if table.is_header(text) and not is_described(text.strip()):
             # A comment in a list of commands can look like a header.
             commented = text.lstrip().startswith("#")
             if not commented or not any(holds_command(later) for _, later in opening[position:]):

@@ -30,23 +30,32 @@ class Selection:
     layouts: Sequence[str] = ()
     # What benchdnn's descriptors are, where their file does not say.
     deconv: bool | None = None
+    # The one module of a model to take.
+    module: str | None = None
 
     def among(self, fixed: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
         """For cases that are already built. `naming` gives the name and the label of one."""
-        if self.batch or self.dtype or self.layouts:
+        if self.batch or self.dtype or self.layouts or self.module:
             raise InvalidValueError(
-                "--batch, --dtype and --layouts cannot change a bundle or a model"
+                "--batch, --dtype, --layouts and --module cannot change a bundle or a .mlir"
             )
-        return self._sampled([each for each in fixed if self._matches(*naming(each))])
+        return self.matching(fixed, naming)
+
+    def matching(
+        self, items: Sequence[T], naming: Callable[[T], tuple[str, str | None]]
+    ) -> list[T]:
+        return self._sampled([each for each in items if self.matches(*naming(each))])
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
+        if self.module:
+            raise InvalidValueError("--module takes a part of a model, and this is a list of cases")
         changes = self.batch or self.dtype
         resized = [_as(c, self._resized(c.signature)) if changes else c for c in cases]
         # A name may come from the workload, or from the table of a run with these options.
         chosen = _merged(
             new
             for old, new in zip(cases, resized)
-            if not self.pattern or any(self._matches(c.signature.name, c.label) for c in (old, new))
+            if not self.pattern or any(self.matches(c.signature.name, c.label) for c in (old, new))
         )
         chosen = self._sampled(chosen)
         if self.layouts:
@@ -57,7 +66,7 @@ class Selection:
             )
         return chosen
 
-    def _matches(self, name: str, label: str | None) -> bool:
+    def matches(self, name: str, label: str | None = None) -> bool:
         try:
             return bool(re.search(self.pattern or "", f"{label}: {name}" if label else name))
         except re.error as error:

@@ -4,19 +4,22 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
-from stridewise.backend.fallback import depends_on_data
-from stridewise.backend.nodes import is_item, producer_of, tensors_in
-from stridewise.backend.recording import record
+from stridewise.backend.fallback import computes_nothing, depends_on_data
+from stridewise.backend.nodes import is_item, is_view, producer_of, tensors_in
+from stridewise.backend.partition import Segment
 from stridewise.backend.segments import SegmentCompiler
 from stridewise.backend.settings import Settings
+from stridewise.passes.artifact import Dispatch
+from stridewise.passes.export.graphs import origin_of_node
 from stridewise.passes.export.symbolic import Symbols
 from stridewise.runtime_bench.runtime.arguments import Fitted
 from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, announced
 from stridewise.sizes import Symbol, symbols_in, with_sizes
 
 Values = Mapping[str, int]
@@ -64,7 +67,8 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Sym
             return graph.call_method("to", (value, node.meta["val"].dtype))
         return value
 
-    for step in SegmentCompiler(name, source, home, settings, symbols).steps():
+    steps = SegmentCompiler(name, source, home, settings, symbols).steps()
+    for step in steps:
         if isinstance(step, fx.Node):
             value_of(step)
             continue
@@ -74,12 +78,37 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Sym
         strides = [tuple(map(symbols.size, t.stride())) for t in tensors_in(segment.outputs)]
         varying = kernel.artifact.manifest.varying
         own = [symbol.size for symbol in varying.interface.symbols] if varying else []
-        caller = new_part(partial(_caller, kernel, own, strides, home), (own, strides))
+        in_torch = partial(_in_torch, segment, symbols)
+        caller = new_part(partial(_caller, kernel, in_torch, own, strides, home), (own, strides))
         call = graph.call_method("__call__", (caller, *map(argument_of, segment.inputs)))
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
     graph.output(fx.map_arg(source.output_node().args[0], value_of))
+    for node in steps:
+        if isinstance(node, fx.Node) and not (is_view(node) or computes_nothing(node)):
+            copies[node].target = announced(_left_to_torch(name, node), cast(Any, node.target))
     return Assembled(fx.GraphModule(module, graph).forward, parts, symbols_in(needed))
+
+
+def _left_to_torch(phase: str, node: fx.Node) -> LeftToTorch:
+    module, source, glossary = origin_of_node(node)
+    name = str(node.target).removesuffix(".default")
+    return LeftToTorch(phase, Dispatch(name, "compute", source, module), glossary)
+
+
+def _in_torch(segment: Segment, symbols: Symbols, values: Values, *args: torch.Tensor) -> list[Any]:
+    known: dict[fx.Node, Any] = dict(zip(segment.inputs, args))
+
+    def value_of(node: fx.Node) -> Any:
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            return with_sizes(symbols.size(size), values)
+        if node not in known:
+            positional, keywords = fx.map_arg((node.args, node.kwargs), value_of)
+            known[node] = cast(Any, node.target)(*positional, **keywords)
+        return known[node]
+
+    # In order, so that the recursion stays shallow.
+    return [value_of(node) for node in (*segment.nodes, *segment.outputs)][len(segment.nodes) :]
 
 
 def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
@@ -104,6 +133,7 @@ def home_of(graph: fx.Graph) -> torch.device:
 
 def _caller(
     kernel: Kernel,
+    in_torch: Callable[..., list[torch.Tensor]],
     symbols: Sequence[int],
     traced_strides: Sequence[tuple[int, ...]],
     home: torch.device,
@@ -122,7 +152,6 @@ def _caller(
     ]
 
     def run_segment(*args: torch.Tensor) -> list[torch.Tensor]:
-        record(kernel, args, sizes)
         results = kernel.run(args, None, fitted)
         if results and results[0].device != home:
             results = [result.to(home) for result in results]
@@ -135,4 +164,4 @@ def _caller(
                 results[position] = result.new_empty_strided(result.shape, strides).copy_(result)
         return results
 
-    return run_segment
+    return announced(Compiled(kernel, sizes, partial(in_torch, values)), run_segment)

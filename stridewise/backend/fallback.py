@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.backend.nodes import aten, is_view, operands_of, tensors_in
 from stridewise.errors import FallbackWarning, UnsupportedError
-from stridewise.passes.export.graphs import source_of
+from stridewise.passes.export.graphs import origin_of_node
 from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.signatures.tensors import dtype_name, is_expanded
@@ -79,7 +79,7 @@ def report(node: fx.Node, reason: str, strict: bool) -> None:
     subject = str(node.target)
     if "conv" in subject:
         subject += f" on {' and '.join(str(tuple(t.shape)) for t in operands_of(node))}"
-    if source := source_of(node):
+    if source := origin_of_node(node).source:
         subject += f" at {source}"
     if strict:
         raise UnsupportedError(f"{subject} cannot be compiled, and strict is set: {reason}")

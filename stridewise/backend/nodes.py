@@ -50,3 +50,14 @@ def form_of(node: fx.Node) -> str:
         return str([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors_in(operand)])
 
     return f"{node.target}{fx.map_arg((node.args, node.kwargs), describe)}"
+
+
+def inherit_modules(graph: fx.Graph) -> None:
+    """A backward op takes its forward op's module, and a sum of gradients its last term's."""
+    for node in graph.nodes:
+        meta = node.meta
+        if meta.get("fwd_nn_module_stack"):
+            meta["nn_module_stack"] = meta["fwd_nn_module_stack"]
+        elif meta.get("is_gradient_acc") and not meta.get("nn_module_stack"):
+            last = max(node.all_input_nodes).meta
+            meta |= {key: last[key] for key in ("nn_module_stack", "stack_trace") if key in last}

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
 from stridewise.backend.assembly import Assembled, assemble, home_of
-from stridewise.backend.nodes import aten, base_of
+from stridewise.backend.nodes import aten, base_of, inherit_modules
 from stridewise.backend.settings import Settings
 from stridewise.errors import FallbackWarning, InvalidValueError
 from stridewise.forks import released_by_fork
@@ -50,6 +50,7 @@ class SpecializingGraph:
         # Asks for the arguments in one list. torch's wrappers do not copy a class attribute.
         self._boxed_call = True
         self._name, self._module, self._settings = name, module, settings
+        inherit_modules(module.graph)
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         # torch.compile's guards hold the other arguments fixed, so a call need not look at them.
         # But not where a tensor starts in its storage, which an op on storage counts from.

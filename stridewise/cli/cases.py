@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stridewise.cli.common import FAILURE, USAGE, WorkloadWords, complain
+from stridewise.passes.signatures.layout import lettered
 from stridewise.serialization import to_json
 from stridewise.text import printable
 
@@ -22,14 +23,14 @@ def cases(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a case.")] = False,
 ) -> None:
     """List the distinct cases of a workload, with their counts. Compiles nothing."""
-    from stridewise.cli.inputs import bundle_among, model_among
+    from stridewise.cli.inputs import bundle_among, models_among
     from stridewise.runtime_bench.workloads.reading import read_workload
 
     if bundle := bundle_among(words):
         _list_bundle(bundle, selection, as_json)
         return
-    if program := model_among(words):
-        _list_model(selection.among([program], lambda model: (model.name, None))[0], as_json)
+    if models := models_among(words, selection):
+        _list_models([model.export() for model in models], as_json)
         return
     workload = read_workload(words, selection.deconv)
     chosen = selection.apply(workload.cases) if workload.cases else []
@@ -46,16 +47,19 @@ def cases(
         raise typer.Exit(FAILURE)
 
 
-def _list_model(program: "Program", as_json: bool) -> None:
-    inputs, outputs = program.interface.inputs, program.interface.outputs
-    if as_json:
-        tensors = to_json({"inputs": inputs, "outputs": outputs})
-        print(json.dumps({"op": "model", "name": program.name, **tensors, "count": 1}))
-        return
-    print("count  case")
-    print(printable(f"    1  {program.name}"))
-    for spec in (*inputs, *outputs):
-        print(printable(f"         {spec.name}: {spec.dtype} {list(spec.shape)} {spec.layout}"))
+def _list_models(programs: list["Program"], as_json: bool) -> None:
+    if not as_json:
+        print("count  case")
+    for program in programs:
+        inputs, outputs = program.interface.inputs, program.interface.outputs
+        if as_json:
+            tensors = to_json({"inputs": inputs, "outputs": outputs})
+            print(json.dumps({"op": "model", "name": program.name, **tensors, "count": 1}))
+            continue
+        print(printable(f"    1  {program.name}"))
+        for spec in (*inputs, *outputs):
+            layout = lettered(spec.layout)
+            print(printable(f"         {spec.name}: {spec.dtype} {list(spec.shape)} {layout}"))
 
 
 def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:

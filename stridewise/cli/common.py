@@ -53,6 +53,9 @@ DeviceName = Annotated[
     str | None,
     typer.Option(help="cpu, cuda-sim, an IREE driver, or a URI from `stridewise devices`."),
 ]
+Train = Annotated[
+    bool, typer.Option("--train", help="Take a model's training step, forward and backward.")
+]
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 ]

@@ -79,9 +79,11 @@ def compile(
     for op in workload.skipped:
         complain(f"{op.origin}: skipped {op.op}: {op.reason}")
 
-    from stridewise.cli.static_report import print_static_report
     from stridewise.passes.compiler.parallel import Task, compile_all
     from stridewise.passes.export.program import Program
+    from stridewise.runtime_bench.profiles.grid import output_width, print_lines
+    from stridewise.runtime_bench.profiles.static_table import static_lines
+    from stridewise.runtime_bench.profiles.unrun import unrun_profile
     from stridewise.runtime_bench.runtime.kernel import with_reference
     from stridewise.runtime_bench.tuning.discovery import bundle_candidates, tasks_in
     from stridewise.runtime_bench.tuning.tasks import merged
@@ -118,7 +120,8 @@ def compile(
             complain(f"Wrote {len(members):,} of {len(tasks):,} cases{also} to {output}.")
         else:
             complain("No bundle was written: --output names one.")
-        print_static_report([member.artifact.manifest for member in members])
+        compiled = unrun_profile([member.artifact.manifest for member in members])
+        print_lines(static_lines(compiled, output_width()))
     if workload.errors or len(members) < len(tasks):
         raise typer.Exit(FAILURE)
 

@@ -1,9 +1,7 @@
 """A WORKLOAD argument to the cases or the jobs that it holds."""
 
 import re
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +19,7 @@ from stridewise.runtime_bench.workloads.selection import Selection
 from stridewise.runtime_bench.workloads.workload import Workload
 
 if TYPE_CHECKING:
+    from stridewise.cli.models import Variant
     from stridewise.passes.export.program import Program
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.measure.jobs import Batch
@@ -38,6 +37,7 @@ class Source:
     # What the bundle that it comes from was compiled with.
     earlier: Options = field(default_factory=Options)
     recorded: Recorded | None = None
+    command: tuple[str, ...] | None = None
 
     def options_for(self, target: Target, asked: Options) -> Options:
         from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
@@ -52,18 +52,25 @@ def bundle_among(words: Sequence[str]) -> Path | None:
     return Path(words[0])
 
 
-def model_among(words: Sequence[str]) -> "Program | None":
-    found = _MODEL_FILE.fullmatch(words[0]) if words else None
-    if not found:
-        return None
+def names_model(words: Sequence[str]) -> bool:
+    return bool(words and _MODEL_FILE.fullmatch(words[0]))
+
+
+def models_among(words: Sequence[str], selection: Selection) -> "Sequence[Variant]":
+    """Empty unless the words name a model."""
+    if not (found := _MODEL_FILE.fullmatch(words[0]) if words else None):
+        return ()
     _require_alone(words, "model")
     require_compiler()
-    from stridewise.passes.export.model_files import read_model
-    from stridewise.passes.export.program import Program
+    from stridewise.cli.models import read_variants
 
-    model = read_model(Path(found[1] or found[3]), found[2])
-    with redirect_stdout(sys.stderr):
-        return model if isinstance(model, Program) else model.export()
+    return read_variants(words[0], Path(found[1] or found[3]), found[2], selection)
+
+
+def models_to_train(words: Sequence[str], selection: Selection) -> "list[Variant]":
+    if not (found := models_among(words, selection)):
+        raise InvalidValueError("--train needs a model, such as file.py:factory")
+    return [variant.for_training() for variant in found]
 
 
 def _require_alone(words: Sequence[str], kind: str) -> None:
@@ -99,22 +106,27 @@ def read_sources(words: Sequence[str], selection: Selection) -> tuple[list[Sourc
             )
             for number, entry in selection.among(entries, lambda e: (e[1].name, e[1].label))
         ], Workload()
-    if program := model_among(words):
-        chosen = selection.among([program], lambda model: (model.name, None))
-        return [Source(model, 1, None) for model in chosen], Workload()
+    if models := models_among(words, selection):
+        return [Source(each.export(), 1, None, command=each.command) for each in models], Workload()
     workload = read_cases(words, selection.deconv)
     cases = selection.apply(workload.cases)
     return [Source(c.signature, c.count, c.label, recorded=c.recorded) for c in cases], workload
 
 
 def read_input(
-    words: Sequence[str], target_name: str | None, device: str | None, selection: Selection
+    words: Sequence[str],
+    target_name: str | None,
+    device: str | None,
+    selection: Selection,
+    train: bool,
 ) -> "Batch":
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.devices.registry import find_target
     from stridewise.runtime_bench.measure.bundled import bundle_batch
     from stridewise.runtime_bench.measure.jobs import Batch, Job
 
+    if train:
+        return _training_batch(models_to_train(words, selection), find_target(target_name, device))
     if bundle := bundle_among(words):
         batch = bundle_batch(bundle, target_name, device)
         return replace(batch, jobs=selection.among(batch.jobs, lambda job: (job.name, job.label)))
@@ -128,7 +140,29 @@ def read_input(
         program, build = source.program, partial(compile_source, source.program, target)
         if isinstance(program, Signature):
             return Job(program, build, source.count, source.label, recorded=source.recorded)
-        return Job(None, build, stored_name=program.name, model=program.model)
+        return Job(
+            None, build, stored_name=program.name, model=program.model, command=source.command
+        )
 
     jobs = list(map(job_for, sources))
     return Batch(jobs, target, backend_for(target).flags(), workload.skipped, workload.errors)
+
+
+def _training_batch(models: "Sequence[Variant]", target: Target) -> "Batch":
+    from stridewise.passes.backends.registry import backend_for
+    from stridewise.passes.export.examples import Example
+    from stridewise.runtime_bench.measure.jobs import Batch, Job
+    from stridewise.runtime_bench.measure.training import training_step
+
+    jobs = [
+        Job(
+            None,
+            None,
+            stored_name=example.name,
+            command=command,
+            step=partial(training_step, example, target),
+        )
+        for example, command in models
+        if isinstance(example, Example)
+    ]
+    return Batch(jobs, target, backend_for(target).flags())

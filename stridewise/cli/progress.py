@@ -13,6 +13,7 @@ from stridewise.text import printable
 
 # With more steps than this, progress is shown once a second.
 _MOST_SHOWN_STEPS = 1000
+_QUIET_SECONDS = 2
 
 
 class Steps:
@@ -20,7 +21,7 @@ class Steps:
 
     def __init__(self, total: int) -> None:
         console = Console(stderr=True)
-        columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
+        columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()) if total else ()
         # A thread that redraws the bar would disturb the timings.
         self._bar = Progress(
             *columns,
@@ -32,28 +33,33 @@ class Steps:
         )
         self._task = self._bar.add_task("", total=total)
         self._total, self._started, self._shown = total, 0, -math.inf
+        self._work, self._quiet_until = "", -math.inf
 
     def __call__(self, name: str) -> None:
         self._started += 1
         if self._total > _MOST_SHOWN_STEPS and time.monotonic() < self._shown + 1:
             return
         self._shown = time.monotonic()
-        self.detail(name)
-        if self._bar.disable and self._total > 1:
+        if not self._bar.disable:
+            self.detail(name)
+        elif self._total > 1:
             complain(f"[{self._started}/{self._total}] {name}")
 
     def detail(self, text: str) -> None:
-        """Only on a terminal."""
-        done = self._started - 1
-        self._bar.update(self._task, completed=done, description=printable(text), refresh=True)
-
-    def __enter__(self) -> Self:
+        """Off a terminal, news of the same work, which follows a colon, comes seldom."""
         if not self._bar.disable:
             self._bar.start()
-            listeners.append(self.detail)
+            done = max(self._started - 1, 0)
+            self._bar.update(self._task, completed=done, description=printable(text), refresh=True)
+        elif (work := text.partition(":")[0]) != self._work or time.monotonic() > self._quiet_until:
+            self._work, self._quiet_until = work, time.monotonic() + _QUIET_SECONDS
+            complain(text)
+
+    def __enter__(self) -> Self:
+        listeners.append(self.detail)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        listeners.pop()
         if not self._bar.disable:
-            listeners.pop()
             self._bar.stop()

@@ -9,7 +9,9 @@ from stridewise.errors import InvalidValueError
 
 
 def report(
-    path: Annotated[Path, typer.Argument(metavar="P.swp", help="A profile, from `run --output`.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="P.swp", help="A profile, from `run --output`, or a bundle.")
+    ],
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print a CSV row for each case.")] = False,
     trace: Annotated[
@@ -24,19 +26,25 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Print or export a profile."""
+    """Print or export a profile, or what a bundle's kernels need."""
+    from stridewise.passes.archive import is_bundle
     from stridewise.runtime_bench.profiles import exports
+    from stridewise.runtime_bench.profiles.grid import output_width, print_lines
     from stridewise.runtime_bench.profiles.profile import Profile
+    from stridewise.runtime_bench.profiles.static_table import static_lines
     from stridewise.runtime_bench.profiles.table import print_profile
+    from stridewise.runtime_bench.profiles.unrun import profile_of_bundle
 
     if json + csv + trace > 1:
         raise InvalidValueError("give only one of --json, --csv and --trace")
-    profile = Profile.load(path, code=False)
+    profile = profile_of_bundle(path) if is_bundle(path) else Profile.load(path, code=False)
     if json:
         print(exports.as_json(profile))
     elif csv:
         print(exports.as_csv(profile, kernels=bool(kernels)), end="")
     elif trace:
         print(exports.as_trace(profile))
+    elif not profile.environment.ran:
+        print_lines(static_lines(profile, output_width()))
     else:
         print_profile(profile, kernels=kernels)

@@ -54,11 +54,14 @@ def run(
     cluster: common.Cluster = None,
     passes: common.Passes = None,
     plugins: common.Plugins = None,
+    train: common.Train = False,
 ) -> None:
     """Compile, verify, time and profile each case, and print a table."""
     ways = [way.strip() for way in via.split(",")]
     if unknown := set(ways) - set(_WAYS):
         raise InvalidValueError(f"--via takes {', '.join(_WAYS)}; got {', '.join(sorted(unknown))}")
+    if train and (cluster or splat is not None or set(ways) - {"direct", "eager"}):
+        raise InvalidValueError("--train takes no --cluster or --splat, and of --via only eager")
     if output:
         check_writable(output)
 
@@ -78,7 +81,8 @@ def run(
 
     keep_freed_memory()
     options = common.asked_options(winograd, tf32, passes, plugins)
-    work = read_input(words, target, device, selection)
+    with Steps(0):
+        work = read_input(words, target, device, selection, train)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     if not cluster:
         options = on_target(options, work.target)

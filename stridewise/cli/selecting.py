@@ -15,14 +15,16 @@ def _selection(
     pattern: Annotated[
         str | None, typer.Option("--filter", help="Keep the cases whose name has this regex.")
     ] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="Give convolutions this batch.")] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Give convolutions, or a model, this batch.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help="Give every case this type.")] = None,
     sample: Annotated[
         int | None, typer.Option(min=1, help="Take this many cases, at random.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Which sample to take.")] = 0,
     layouts: Annotated[
-        str | None, typer.Option(help="Take each convolution in these, such as NCHW,NHWC.")
+        str | None, typer.Option(help="Take each convolution or model in these, such as NCHW,NHWC.")
     ] = None,
     deconv: Annotated[
         bool | None,
@@ -30,11 +32,14 @@ def _selection(
             "--deconv/--conv", help="What benchdnn's descriptors are.", show_default=False
         ),
     ] = None,
+    module: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Take one module out of a model.")
+    ] = None,
 ) -> "Selection":
     from stridewise.runtime_bench.workloads.selection import Selection
 
     orders = [name.strip() for name in layouts.split(",")] if layouts else []
-    return Selection(pattern, batch, dtype, sample, seed, orders, deconv)
+    return Selection(pattern, batch, dtype, sample, seed, orders, deconv, module)
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

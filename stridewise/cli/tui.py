@@ -14,7 +14,7 @@ def tui(
         Path | None,
         typer.Argument(
             metavar="[P.swp]",
-            help="A profile. Without one, choose from this folder's and a sample.",
+            help="A profile or a bundle. Without one, choose from this folder's and a sample.",
             show_default=False,
         ),
     ] = None,

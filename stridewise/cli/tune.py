@@ -11,11 +11,13 @@ from stridewise.cli import common
 from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
+from stridewise.progress import doing
 
 if TYPE_CHECKING:
     from stridewise.cli.inputs import Source
     from stridewise.passes.artifact import Options
     from stridewise.passes.targets import Target
+    from stridewise.runtime_bench.tuning.gains import Piece
     from stridewise.runtime_bench.tuning.tasks import BundledTask, Task
     from stridewise.runtime_bench.workloads.selection import Selection
 
@@ -37,10 +39,12 @@ def tune(
     cluster: common.Cluster = None,
     passes: common.Passes = None,
     plugins: common.Plugins = None,
+    train: common.Train = False,
 ) -> None:
     """Search each kernel's schedules, and store the winners."""
-    from stridewise.cli.inputs import bundle_among, read_sources
-    from stridewise.cli.tuning_report import print_results, reporting_progress
+    from stridewise.cli.inputs import bundle_among, names_model, read_sources
+    from stridewise.cli.progress import Steps
+    from stridewise.cli.tuning_report import print_gain, print_results, reporting_progress
     from stridewise.passes.compiler.tuning_file import TuningFile, own_path
     from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
     from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
@@ -53,7 +57,8 @@ def tune(
     if output:
         check_writable(output)
         TuningFile(output).all()
-    bundle, unread = bundle_among(words), False
+    bundle, unread = None if train else bundle_among(words), False
+    models: dict[str, list[Piece]] = {}
     carried: Sequence[BundledTask]
     carried = bundled_tasks(bundle) if bundle and not (target or cluster) else ()
     if bundle and carried and (passes or plugins or not _will_serve(bundle, carried, tf32)):
@@ -62,6 +67,13 @@ def tune(
     if carried:
         chosen = selection.among(carried, lambda each: (each.task.label, None))
         tasks = in_tuning_order([[each.task for each in chosen]], budget)
+    elif train or names_model(words):
+        from stridewise.cli.model_tuning import read_for_tuning
+
+        resolved = find_target(target, device)
+        with Steps(0):
+            models, of_models = read_for_tuning(words, selection, resolved, device, options, train)
+        tasks = in_tuning_order([of_models], budget)
     else:
         sources, workload = read_sources(words, selection)
         unread = bool(workload.errors)
@@ -86,6 +98,13 @@ def tune(
                 TuningFile(output).add([outcome])
             results.append((task, outcome))
     print_results(results, unreached=len(results) < len(tasks), path=output or own_path())
+    for model, pieces in () if cluster else models.items():
+        from stridewise.runtime_bench.tuning.gains import times_around_tuning
+
+        with Steps(0):
+            doing(f"Timing {model}, before and after")
+            times = times_around_tuning(pieces)
+        print_gain(model, *times, graphs_only=train)
     if unread or any(isinstance(outcome, StridewiseError) for _, outcome in results):
         raise typer.Exit(FAILURE)
 

@@ -19,6 +19,7 @@ from stridewise.runtime_bench.profiles.grid import (
 from stridewise.runtime_bench.tuning.tasks import Task
 
 TITLES = ("default", "tuned", "speed-up", "tried", "rejected")
+_MOST_MODULES = 3
 
 
 def cells_of(tuning: Tuning) -> tuple[str, ...]:
@@ -49,9 +50,15 @@ def print_results(
         else:
             reasons = dict.fromkeys(each.reason.partition("\n")[0] for each in outcome.rejected)
             rows.append(
-                Row(task.label, cells_of(outcome), notes=[f"rejected: {r}" for r in reasons])
+                Row(
+                    task.label,
+                    cells_of(outcome),
+                    _modules_of(task),
+                    [f"rejected: {r}" for r in reasons],
+                )
             )
-    print_lines(grid_lines(Row("kernel", TITLES, style="bold"), rows, width))
+    last = "modules" * any(task.modules for task, _ in results)
+    print_lines(grid_lines(Row("kernel", TITLES, last, style="bold"), rows, width))
     speed_ups = [outcome.speed_up for _, outcome in results if isinstance(outcome, Tuning)]
     sentences = [f"Stored {units.counted(len(speed_ups), 'schedule')} in {path}."]
     if len(speed_ups) > 1:
@@ -64,3 +71,15 @@ def print_results(
         ]
     print()
     print_lines(line for sentence in sentences for line in paragraph(sentence, width))
+
+
+def _modules_of(task: Task) -> str:
+    named, others = task.modules[:_MOST_MODULES], task.modules[_MOST_MODULES:]
+    return ", ".join(named) + f" and {len(others):,} more" * bool(others)
+
+
+def print_gain(model: str, before_us: float, after_us: float, graphs_only: bool) -> None:
+    subject = f"The graphs of {model} took" if graphs_only else f"{model} took"
+    times = f"{units.duration(before_us)} before, and now {units.duration(after_us)}"
+    speed = units.speed(before_us / after_us)
+    print_lines(paragraph(f"{subject} {times}: {speed}, timed in turn.", output_width()))

@@ -17,7 +17,6 @@ from stridewise.passes.artifact import Listing, Stage
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
-from stridewise.tui.commands import run_arguments
 from stridewise.tui.open_profile import SAMPLE
 
 

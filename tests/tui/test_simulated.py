@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from support.made_up import ENVIRONMENT, simulated
 
-from stridewise.tui.commands import run_arguments
+from stridewise.tui.commands import Command
 
 
 async def test_counters_stand_in_place_of_times(dashboard, save):
@@ -19,5 +19,5 @@ async def test_counters_stand_in_place_of_times(dashboard, save):
 
 def test_a_rerun_keeps_the_device_and_tf32_of_a_profile_from_python():
     environment = replace(ENVIRONMENT, target="cuda:sm_80", options=())
-    words = run_arguments(replace(simulated(), tf32=True), environment)
+    words = Command.of(replace(simulated(), tf32=True), environment).words()
     assert " ".join(words) == "run --target cuda:sm_80 --device cuda-sim --tf32 conv -n 4"

@@ -6,6 +6,7 @@ from textual.widgets import Footer, TabbedContent, TabPane
 
 from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult
 from stridewise.tui import descriptions
+from stridewise.tui.cells import case_name
 from stridewise.tui.screens.detail import DetailPage
 from stridewise.tui.tables.ways import WAY_TABLE, way_rows
 from stridewise.tui.widgets.facts import Facts
@@ -21,17 +22,17 @@ class CaseScreen(DetailPage):
     case: CaseResult
 
     def compose(self) -> ComposeResult:
-        case = self.case
+        case, timed = self.case, self.profile.environment.ran and not self.case.simulated
         timing = case.timings.get(DIRECT) if case.status == "ok" else None
-        yield TitleBar(case.name, self.profile.path.name)
-        yield Headlines(descriptions.case_headlines(case))
+        yield TitleBar(case_name(case.name, case.op), self.profile.path.name)
+        yield Headlines(descriptions.case_headlines(case, self.profile.environment))
         with TabbedContent():
             with TabPane("1 Summary"), VerticalScroll():
                 yield Facts("Case", descriptions.case_facts(case))
-                if not case.simulated:
+                if timed:
                     yield SmallTable("Ways of calling", WAY_TABLE, way_rows(case))
                 yield Facts("Memory plan", descriptions.memory_facts(case))
-                if not case.simulated:
+                if timed:
                     with Horizontal(classes="plots"):
                         yield Histogram(timing)
                         yield SampleSequence(timing)

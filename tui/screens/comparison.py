@@ -88,6 +88,7 @@ class ComparisonScreen(Page):
     def _show_kernels(self) -> None:
         row = self.changes.table.current
         self.case = row.case if row and row.verdict != "only before" else None
+        self.refresh_bindings()
         pair = row.pair if row else None
         timed = pair and pair.change
         why = "Kernels are compared where both runs verified and timed the case."

@@ -1,6 +1,9 @@
 """One kernel: why is it slow?"""
 
+from typing import ClassVar
+
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
@@ -11,9 +14,10 @@ from stridewise.runtime_bench.profiles.ceilings_table import ceiling_facts
 from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.tui import descriptions
 from stridewise.tui.cells import plain
-from stridewise.tui.code_lines import listing_lines
+from stridewise.tui.code_lines import listing_lines, without_locations
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.detail import DetailPage
+from stridewise.tui.screens.page import Part, part_of
 from stridewise.tui.tables.kernels import KernelRow, kernel_rows
 from stridewise.tui.tables.operands import OPERAND_TABLE
 from stridewise.tui.themes import COMPUTE, COPY, MUTED
@@ -26,31 +30,36 @@ from stridewise.tui.widgets.sample_sequence import SampleSequence
 from stridewise.tui.widgets.small_table import SmallTable
 from stridewise.tui.widgets.title_bar import TitleBar
 
-_NO_ROOF = (
-    "No roofline: the device had not been probed, or the kernel's bytes are not known, or it uses "
-    "matrix units, whose peak is not probed."
-)
+_NO_ROOF = "No roofline: the device had not been probed, or this row's bytes are not known."
 
 
 class KernelScreen(DetailPage):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("a", "toggle_locations", "Locations", show=False, tooltip="Show or hide locations")
+    ]
     case: CaseResult
 
     def __init__(self, profile: OpenProfile, case: CaseResult, kernel: KernelRow) -> None:
         super().__init__(profile, case)
-        self.kernel = kernel
+        self.kernel, self._locations, self._listing = kernel, False, Listing()
+
+    def part(self, focused: bool = False) -> Part | None:
+        return part_of(self.kernel)
 
     def compose(self) -> ComposeResult:
         kernel, simulated = self.kernel, self.case.simulated
+        ran = self.profile.environment.ran
+        self._listing = self.read_code(self.case).listings.get(kernel.dispatch.name, Listing())
         colour = COPY if kernel.is_copy else COMPUTE
         yield TitleBar(kernel.dispatch.name, self.case.name)
-        yield Headlines(descriptions.kernel_headlines(kernel, simulated))
+        yield Headlines(descriptions.kernel_headlines(kernel, simulated, ran))
         with TabbedContent():
             with TabPane("1 Summary"), VerticalScroll():
-                yield Facts("Kernel", descriptions.kernel_facts(kernel))
+                yield Facts("Kernel", descriptions.kernel_facts(kernel, self._listing.assembly))
                 yield SmallTable("Operands", OPERAND_TABLE, kernel.dispatch.operands)
                 if simulated:
                     yield Facts(descriptions.COUNTERS, descriptions.counter_facts(kernel.counters))
-                else:
+                elif ran:
                     with Horizontal(classes="plots"):
                         yield Histogram(kernel.timing, colour)
                         yield SampleSequence(kernel.timing, colour)
@@ -58,7 +67,7 @@ class KernelScreen(DetailPage):
                     yield Facts("Static resources, from the compiler", resources)
             yield TabPane("2 IR", CodePanel("mlir", id="ir"))
             yield TabPane("3 Assembly", CodePanel("assembly", id="assembly"))
-            if not simulated:
+            if ran and not simulated:
                 with TabPane("4 Roofline"), VerticalScroll():
                     yield from self._roofline()
         yield Footer(compact=True)
@@ -85,10 +94,18 @@ class KernelScreen(DetailPage):
             yield Facts("The device's ceilings", ceiling_facts(ceilings))
 
     def on_mount(self) -> None:
-        listing = self.read_code(self.case).listings.get(self.kernel.dispatch.name, Listing())
-        for selector, title, text in (
-            ("#ir", "As it entered IREE's code generator", listing.ir),
-            ("#assembly", "As it left IREE's code generator", listing.assembly),
-        ):
-            panel = self.query_one(selector, CodePanel)
-            panel.show(title, listing_lines(text or ""), "Not recorded for this kernel.")
+        self._show("#assembly", "As it left IREE's code generator", self._listing.assembly or "")
+        self._show_ir()
+
+    def action_toggle_locations(self) -> None:
+        self._locations = not self._locations
+        self._show_ir()
+
+    def _show_ir(self) -> None:
+        ir = self._listing.ir or ""
+        text = ir if self._locations else without_locations(ir)
+        self._show("#ir", "As it entered IREE's code generator", text)
+
+    def _show(self, selector: str, title: str, text: str) -> None:
+        panel = self.query_one(selector, CodePanel)
+        panel.show(title, listing_lines(text), "Not recorded for this kernel.")

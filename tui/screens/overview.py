@@ -17,11 +17,11 @@ from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells, descriptions
 from stridewise.tui.cells import plain
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.page import Page
-from stridewise.tui.tables.cases import case_table, is_faulty
-from stridewise.tui.tables.kernels import KERNEL_TABLE, kernel_rows
-from stridewise.tui.tables.simulated import SIMULATED_KERNEL_TABLE, simulated_case_table
-from stridewise.tui.themes import BAD, COMPUTE, COPY, MUTED
+from stridewise.tui.screens.page import Page, Part, part_at
+from stridewise.tui.tables.cases import is_faulty
+from stridewise.tui.tables.kernels import kernel_rows
+from stridewise.tui.tables.untimed import cases_table_for, kernels_table_for
+from stridewise.tui.themes import BAD, COMPUTE, COPY, DOUBTFUL, MUTED
 from stridewise.tui.widgets.facts import Facts
 from stridewise.tui.widgets.headlines import Headline, Headlines
 from stridewise.tui.widgets.histogram import Histogram
@@ -38,6 +38,8 @@ _FRAME_LINES = 4
 class OverviewScreen(Page):
     AUTO_FOCUS = "#cases Table"
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("m", "open_model", "Modules", tooltip="Show the model's tree and its timeline"),
+        Binding("n", "app.new_run", "New run", show=False, tooltip="Run a workload or a model"),
         Binding("d", "app.compare", "Diff", tooltip="Compare this run with a baseline"),
         Binding("x", "next_fault", "Next fault", show=False, tooltip="Find a wrong or failed case"),
         Binding(
@@ -48,14 +50,13 @@ class OverviewScreen(Page):
     def __init__(self, profile: OpenProfile) -> None:
         super().__init__(profile)
         self._simulated = profile.environment.simulated
-        cases = simulated_case_table(profile) if self._simulated else case_table(profile)
-        kernels = SIMULATED_KERNEL_TABLE if self._simulated else KERNEL_TABLE
+        cases, kernels = cases_table_for(profile), kernels_table_for(profile.environment)
         self.cases = TablePanel("Cases", cases, profile.cases, id="cases")
         self.cases.say_when_empty(plain("No cases yet. They appear as a run adds them.", MUTED))
         self.kernels = TablePanel("Kernels", kernels, id="kernels")
         self._shown: CaseSummary | None = None
         self._following = asyncio.Lock()
-        self._lost = False
+        self._lost, self._offered = False, list[str]()
 
     def compose(self) -> ComposeResult:
         yield TitleBar(*self._title())
@@ -66,7 +67,7 @@ class OverviewScreen(Page):
             yield Facts("Selected kernel")
             if self._simulated:
                 yield Facts(descriptions.COUNTERS, id="counters")
-            else:
+            elif self.profile.environment.ran:
                 yield Histogram()
                 yield SampleSequence()
         yield Footer(compact=True)
@@ -90,6 +91,22 @@ class OverviewScreen(Page):
                 self.query_one(TitleBar).show(*self._title())
                 self.query_one(Headlines).show(self._headlines())
                 self.cases.table.show(self.profile.cases, keep_cursor=True)
+
+    def part(self, focused: bool = False) -> Part | None:
+        return (
+            None if focused and not self.kernels.has_focus_within else part_at(self.kernels.table)
+        )
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "open_model":
+            return bool(self.case and self.case.is_whole_model and self.case.kernels)
+        return super().check_action(action, parameters)
+
+    def action_open_model(self) -> None:
+        from stridewise.tui.screens.model import ModelScreen
+
+        if self.case:
+            self.app.push_screen(ModelScreen(self.profile, self.case))
 
     def action_next_fault(self) -> None:
         if not self.cases.table.seek(is_faulty):
@@ -116,7 +133,11 @@ class OverviewScreen(Page):
 
     @on(TablePanel.Moved, "#kernels")
     def _preview_kernel(self) -> None:
-        kernel = self.kernels.table.current
+        kernel, offered = self.kernels.table.current, list(self.active_bindings)
+        # Redrawing the footer takes longer than the rest of a step of the cursor.
+        if offered != self._offered:
+            self._offered = offered
+            self.refresh_bindings()
         self.query_one(Facts).show(descriptions.kernel_facts(kernel) if kernel else ())
         if self._simulated:
             counted = descriptions.counter_facts(kernel.counters) if kernel else ()
@@ -149,7 +170,7 @@ class OverviewScreen(Page):
         return self.profile.path.name, *self.profile.environment.title
 
     def _headlines(self) -> list[Headline]:
-        return descriptions.run_headlines(self.profile.totals, self.profile.environment.simulated)
+        return descriptions.run_headlines(self.profile.totals, self.profile.environment)
 
 
 def _why_no_kernels(case: CaseResult) -> Content:
@@ -161,7 +182,9 @@ def _why_no_kernels(case: CaseResult) -> Content:
 def _kernels_title(case: CaseResult | None) -> Content:
     if case is None:
         return Content("Kernels")
-    title = plain(f"Kernels of {case.name}")
+    title = plain(f"Kernels of {cells.case_name(case.name, case.op)}")
+    if warning := descriptions.noise_warning(case):
+        return Content.assemble(title, " · ", (warning, DOUBTFUL))
     if case.status == "ok" and case.copy_share:
         return Content.assemble(title, " · ", (f"{units.percent(case.copy_share)} in copies", COPY))
     return title

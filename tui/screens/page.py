@@ -1,23 +1,54 @@
-"""What the screens about cases share: the keys that act on the selected one."""
+"""What the screens about cases share: the keys that act on the selected one, or on a part of it."""
 
-from typing import ClassVar
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Protocol, cast
 
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from stridewise.errors import StridewiseError
+from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult
 from stridewise.tui.cells import paragraphs
-from stridewise.tui.commands import run_arguments, shell_line
+from stridewise.tui.commands import Command, can_be_run, shell_line
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.rerun import RerunScreen
+from stridewise.tui.screens.questions import ConsentScreen, VariantScreen
+from stridewise.tui.screens.work import Request, RerunScreen
+from stridewise.tui.tables.kernels import KernelRow
+from stridewise.tui.widgets.table import Table
+
+# Seconds of tuning for a case or a part of one, and for a whole model.
+BUDGET, MODEL_BUDGET = 30, 120
+
+
+class Part(NamedTuple):
+    module: str | None
+    # Where the part is one launch.
+    kernel: KernelRow | None = None
+
+
+def part_of(kernel: KernelRow | None) -> Part | None:
+    return Part(kernel.dispatch.module, kernel) if kernel and kernel.kind != "host" else None
+
+
+def part_at(table: Table[KernelRow]) -> Part | None:
+    """The launch under the cursor, or the module."""
+    if not (group := table.current_group):
+        return part_of(table.current)
+    module = table.model.grouping == "module" and group.rows[0].dispatch.module
+    return Part(".".join(module.split(".")[: len(group.path)])) if module else None
 
 
 class Page(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "rerun", "Re-run", tooltip="Run the selected case again, on this machine"),
-        Binding("t", "rerun(True)", "Tune", tooltip="Tune the selected case, then run it again"),
-        Binding("c", "copy_command", "Copy", tooltip="Copy the command that runs this case"),
+        Binding("t", "tune", "Tune", tooltip="Tune what is selected, then run it again"),
+        Binding("e", "extract", "Extract", tooltip="Take the layer out as a case of its own"),
+        Binding("v", "vary", "Vary", tooltip="Try the case in another layout or type"),
+        Binding("c", "copy_command", "Copy", show=False, tooltip="Copy the case's command"),
     ]
 
     def __init__(self, profile: OpenProfile, case: CaseResult | None = None) -> None:
@@ -25,16 +56,67 @@ class Page(Screen[None]):
         self.profile = profile
         self.case = case
 
-    def action_rerun(self, tune: bool = False) -> None:
-        if (arguments := self._arguments()) and self.case:
-            self.app.push_screen(RerunScreen(arguments, self.case, self.profile.environment, tune))
+    def part(self, focused: bool = False) -> Part | None:
+        """What is selected within the case. With `focused`, only if the keys go to it."""
+        return None
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        case, ran = self.case, self.profile.environment.ran
+        if action == "extract":
+            return bool(ran and case and case.is_whole_model and self.part())
+        if action in ("rerun", "tune", "vary", "copy_command"):
+            return bool(
+                ran and case and can_be_run(case) and not (action == "tune" and case.simulated)
+            )
+        return True
+
+    def action_rerun(self) -> None:
+        self._with_command(lambda command: self._start(Request("Re-run", command, self.case)))
+
+    def action_tune(self) -> None:
+        assert self.case
+        is_model = self.case.is_whole_model
+        part = self.part(focused=True) if is_model else None
+        options = ["--budget", str(MODEL_BUDGET if is_model and not part else BUDGET)]
+        if part and part.module:
+            options += ["--filter", rf"^{re.escape(part.module)}(\.|$)"]
+        elif part and part.kernel:
+            options += ["--filter", f"^{re.escape(part.kernel.dispatch.name.rpartition('_')[0])}"]
+        self._with_command(
+            lambda command: self._start(Request("Tune", command, self.case, options))
+        )
+
+    def action_extract(self) -> None:
+        part = self.part()
+        assert self.case and part
+        if layer := part.kernel and part.kernel.dispatch.layer:
+            request = partial(Request, "Extract", label=part.module)
+            self._with_command(lambda command: self._start(request(command)), layer)
+        elif (module := part.module) and self.case.command:
+            self._with_command(lambda c: self._start(Request("Extract", c.of_module(module))))
+        else:
+            self.notify(
+                "A convolution or a matrix product can be taken out. So can any module, if the "
+                "profile says which file its model came from."
+            )
+
+    def action_vary(self) -> None:
+        case = self.case
+        assert case
+
+        def run_as(change: tuple[str, str] | None) -> None:
+            if change:
+                self._with_command(lambda c: self._start(Request("Vary", c.changed(*change), case)))
+
+        self.app.push_screen(VariantScreen(case), run_as)
 
     def action_copy_command(self) -> None:
-        if arguments := self._arguments():
-            line = shell_line(arguments)
-            self.app.copy_to_clipboard(line)
+        def copy(command: Command) -> None:
+            self.app.copy_to_clipboard(line := shell_line(command.words()))
             # Not every terminal lets a program set the clipboard, so the line is shown as well.
-            self.notify(line, title="Copied", markup=False, timeout=10)
+            self.notify(paragraphs(line), title="Copied", markup=False, timeout=10)
+
+        self._with_command(copy)
 
     def read_code(self, case: CaseResult) -> CaseCode:
         try:
@@ -46,12 +128,37 @@ class Page(Screen[None]):
     def complain(self, error: StridewiseError) -> None:
         self.notify(paragraphs(str(error)), severity="error", markup=False, timeout=10)
 
-    def _arguments(self) -> list[str] | None:
-        if self.case is None:
-            self.notify("Select a case first.")
-            return None
+    def _with_command(self, use: Callable[[Command], None], layer: str | None = None) -> None:
+        assert self.case
         try:
-            return run_arguments(self.case, self.profile.environment)
+            use(Command.of(self.case, self.profile.environment, layer))
         except StridewiseError as error:
             self.complain(error)
-            return None
+
+    def _start(self, request: Request) -> None:
+        bench = cast(Bench, self.app)
+        name = request.command.model_file
+        if name and not os.path.isfile(bench.folder / name):
+            raise InvalidValueError(f"There is no {name} here: open the profile where it was run.")
+
+        def go_on(agreed: bool | None) -> None:
+            if agreed:
+                bench.trusted.add(name)
+                self.app.push_screen(
+                    RerunScreen(request, self.profile, bench.folder), bench.show_case
+                )
+
+        if name and name not in bench.trusted:
+            self.app.push_screen(ConsentScreen(str((bench.folder / name).resolve())), go_on)
+        else:
+            go_on(True)
+
+
+class Bench(Protocol):
+    """What a page needs of the dashboard."""
+
+    folder: Path
+    # The files that the user has agreed to run.
+    trusted: set[str | None]
+
+    async def show_case(self, key: str | None) -> None: ...

@@ -18,7 +18,10 @@ from stridewise.tui.widgets.title_bar import TitleBar
 
 class PickerScreen(Screen[OpenProfile | None]):
     AUTO_FOCUS = "Table"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Back")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("n", "app.new_run", "New run", tooltip="Run a workload or a model"),
+        Binding("escape", "dismiss", "Back"),
+    ]
 
     def __init__(self, purpose: str, folder: Path) -> None:
         super().__init__()
@@ -30,7 +33,7 @@ class PickerScreen(Screen[OpenProfile | None]):
     def compose(self) -> ComposeResult:
         yield TitleBar(self._purpose)
         yield self.files
-        hint = "To record one: [b]stridewise run WORKLOAD --output run.swp"
+        hint = "To record one, press [b]n[/], or: [b]stridewise run WORKLOAD --output run.swp"
         yield Static(hint, id="hint")
         yield Footer(compact=True)
 

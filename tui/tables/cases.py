@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from textual.content import Content
 
+from stridewise.passes.signatures.layout import lettered
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells
@@ -28,7 +29,7 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
         return cost, cells.share(cost or None, whole, whole, copying / (cost or 1))
 
     columns: list[Column[CaseSummary]] = [
-        Column("case", lambda c: c.name, lambda c: plain(c.name, BAD if is_faulty(c) else "")),
+        Column("case", lambda c: c.name, _name),
         Column("share of time", cost_us, share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda c: c.median_us, units.duration),
         Column("vs torch", lambda c: c.speed_against_torch, _speed, 8, numeric=True),
@@ -38,8 +39,10 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
         number_column("p90", lambda c: c.p90_us, units.duration),
         number_column(f"{ESTIMATE}GFLOP/s", lambda c: c.gflops, units.figure),
         number_column(f"{ESTIMATE}GB/s", lambda c: c.gbps, units.figure, 5),
-        Column("status", lambda c: (c.status == "ok", c.status), lambda c: cells.status(c.status)),
-        text_column("layouts", lambda c: c.layouts, MUTED),
+        Column(
+            "status", lambda c: (c.standing == "ok", c.standing), lambda c: cells.status(c.standing)
+        ),
+        text_column("layouts", lambda c: lettered(c.layouts), MUTED),
         text_column("shapes", lambda c: c.shapes, MUTED),
     ]
     return TableSpec(
@@ -50,11 +53,15 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
         note=lambda c: None if c.status == "ok" else cells.status(c.status, c.reason),
         groupings={
             "op": lambda c: c.op,
-            "layouts": lambda c: c.layouts,
-            "status": lambda c: c.status,
+            "layouts": lambda c: lettered(c.layouts),
+            "status": lambda c: c.standing,
         },
         subtotal=subtotal,
     )
+
+
+def _name(case: CaseSummary) -> Content:
+    return plain(cells.case_name(case.name, case.op), BAD if is_faulty(case) else "")
 
 
 def _speed(case: CaseSummary) -> Content:
@@ -66,4 +73,4 @@ def _copies(case: CaseSummary) -> Content:
 
 
 def _words(c: CaseSummary) -> str:
-    return f"{c.name} {c.op} {c.status} {c.shapes} {c.layouts} {c.reason or ''} {c.device or ''}"
+    return f"{c.name} {c.op} {c.standing} {c.shapes} {c.layouts} {c.reason or ''} {c.device or ''}"

@@ -95,12 +95,12 @@ KERNEL_CHANGE_TABLE: TableSpec[KernelPair] = TableSpec(
     [
         Column("kernel", lambda p: p.name, _kernel_name),
         number_column("added", _added_us, units.added_time, 8),
+        text_column("module", lambda p: p.dispatch.module),
         number_column("measured", lambda p: p.measured, units.change),
         number_column("before", lambda p: p.before_us, units.duration),
         number_column("after", lambda p: p.after_us, units.duration),
         text_column("remark", lambda p: p.remark),
         text_column("kind", lambda p: p.dispatch.kind, MUTED),
-        text_column("module", lambda p: p.dispatch.module),
     ],
     key=id,
     sort=1,

@@ -28,9 +28,10 @@ class FileRow:
 
 
 def file_rows(folder: Path) -> list[FileRow]:
-    """The folder's profiles, the latest run first, and then the sample."""
+    """The folder's profiles, the latest run first, then its bundles, and then the sample."""
     # Vim gives its hidden swap files the same suffix.
     rows = [_read(path) for path in sorted(folder.glob("[!.]*.swp"))]
+    rows += map(FileRow, sorted(folder.glob("*.swb")))
     return [*sorted(rows, key=lambda row: row.started, reverse=True), _read(SAMPLE)]
 
 

@@ -1,22 +1,26 @@
 """The table of a case's kernels."""
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from textual.content import Content
 
-from stridewise.passes.artifact import Dispatch
+from stridewise.passes.artifact import Dispatch, Glossary
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
-from stridewise.runtime_bench.profiles.results import CaseResult, Timing
+from stridewise.runtime_bench.profiles.findings import finding_for
+from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
-from stridewise.tui.tables.model import Column, TableSpec, number_column, text_column
+from stridewise.tui.tables.model import Column, GroupPath, TableSpec, number_column, text_column
 from stridewise.tui.tables.operands import layout_of
-from stridewise.tui.themes import COPY, MUTED
+from stridewise.tui.themes import COPY, DOUBTFUL, MUTED
 
+ON_THE_HOST = "on the host"
 # A name is the op, then sizes or a digest. IREE's own start with the function and a number.
 _OP_IN_NAME = re.compile(r"(?:.*dispatch_\d+_)?(.*?)(?:_\d.*|_[0-9a-f]{8})?", re.DOTALL)
 
@@ -26,14 +30,53 @@ class KernelRow:
     """One launch. A case that is not verified has no times, as in every other report."""
 
     launch: int
-    dispatch: Dispatch
-    timing: Timing | None
+    result: KernelResult
     calls: int
     share: float | None
     largest_share: float
-    roof: Roof | None
-    roofline: float | None
-    counters: Counters | None = None
+    glossary: Glossary
+
+    @property
+    def dispatch(self) -> Dispatch:
+        return self.result.dispatch
+
+    @property
+    def timing(self) -> Timing | None:
+        return self.result.timing
+
+    @property
+    def roof(self) -> Roof | None:
+        return self.result.roof
+
+    @property
+    def roofline(self) -> float | None:
+        return self.result.roofline
+
+    @property
+    def counters(self) -> Counters | None:
+        return self.result.counters
+
+    @property
+    def verdict(self) -> str | None:
+        return finding.verdict if (finding := finding_for(self.result)) else None
+
+    @property
+    def module_class(self) -> str | None:
+        return self.glossary.classes.get(self.dispatch.module or "")
+
+    @property
+    def branch(self) -> GroupPath:
+        """Its module and those around it, the outermost first, each with its class."""
+        if self.result.runs_in == "host":
+            return (ON_THE_HOST,)
+        names = self.dispatch.module.split(".") if self.dispatch.module else []
+        paths = itertools.accumulate(names, "{}.{}".format)
+        kinds = map(self.glossary.classes.get, paths)
+        return tuple(f"{name}: {kind}" if kind else name for name, kind in zip(names, kinds))
+
+    @property
+    def kind(self) -> str:
+        return self.dispatch.kind if self.result.runs_in == "kernel" else self.result.runs_in
 
     @property
     def is_copy(self) -> bool:
@@ -41,6 +84,8 @@ class KernelRow:
 
     @property
     def op(self) -> str:
+        if self.result.runs_in == "host":
+            return ON_THE_HOST
         match = _OP_IN_NAME.fullmatch(self.dispatch.name)
         return match[1] if match else self.dispatch.name
 
@@ -68,10 +113,6 @@ class KernelRow:
     def layouts(self) -> str:
         return " ".join(map(layout_of, self.dispatch.operands))
 
-    @property
-    def bound(self) -> str | None:
-        return self.roof.bound if self.roof else None
-
     def _billions_a_second(self, amount: int | None) -> float | None:
         return amount / self.median_us / 1e3 if amount and self.median_us else None
 
@@ -83,25 +124,23 @@ def kernel_rows(case: CaseResult) -> list[KernelRow]:
     return [
         KernelRow(
             launch,
-            k.dispatch,
-            k.timing if timed else None,
+            k if timed else replace(k, timing=None),
             case.count,
             share,
             largest,
-            k.roof,
-            k.roofline if timed else None,
-            k.counters,
+            case.glossary,
         )
         for launch, (k, share) in enumerate(zip(case.kernels, shares), start=1)
     ]
 
 
 def _name(row: KernelRow) -> Content:
-    return plain(row.dispatch.name, COPY if row.is_copy else "")
+    styles = {"kernel": COPY if row.is_copy else "", "torch": DOUBTFUL, "host": MUTED}
+    return plain(row.dispatch.name, styles[row.result.runs_in])
 
 
 def _kind(row: KernelRow) -> Content:
-    return plain(row.dispatch.kind, f"bold {COPY}" if row.is_copy else MUTED)
+    return plain(row.kind, f"bold {COPY}" if row.is_copy else MUTED)
 
 
 def _share(row: KernelRow) -> Content:
@@ -111,13 +150,23 @@ def _share(row: KernelRow) -> Content:
 def _subtotal(rows: Sequence[KernelRow]) -> tuple[float, Content]:
     share = sum(row.share or 0 for row in rows)
     copying = sum(row.share or 0 for row in rows if row.is_copy)
-    return share, cells.share(share or None, 1, 1, copying / (share or 1))
+    by_phase = defaultdict[str | None, float](float)
+    for row in rows:
+        by_phase[row.result.phase] += row.median_us or 0
+    total = units.duration(sum(by_phase.values()) or None)
+    phases = (
+        f"{phase} {units.duration(us)}"
+        for phase, us in sorted(by_phase.items(), key=str, reverse=True)
+        if phase and us
+    )
+    bar = cells.share(share or None, 1, 1, copying / (share or 1)).truncate(SHARE_WIDTH, pad=True)
+    return share, Content.assemble(bar, f"{total:>9}  ", (", ".join(phases), f"not bold {MUTED}"))
 
 
 def _words(row: KernelRow) -> str:
     d = row.dispatch
-    words = (d.name, d.kind, d.module, d.source, row.shapes, row.layouts, row.counters)
-    return " ".join(str(word) for word in words if word)
+    words = (d.name, row.kind, d.module, row.module_class, d.source, row.shapes, row.layouts)
+    return " ".join(str(w) for w in (*words, row.result.phase, row.verdict, row.counters) if w)
 
 
 KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
@@ -126,15 +175,16 @@ KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
         Column("share of case", lambda k: k.share, _share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda k: k.median_us, units.duration),
         number_column("roofline", lambda k: k.roofline, units.percent, 8),
-        Column("kind", lambda k: k.dispatch.kind, _kind, 8),
+        text_column("module", lambda k: k.dispatch.module),
+        text_column("verdict", lambda k: k.verdict),
+        text_column("schedule", lambda k: k.dispatch.tuning, MUTED),
+        Column("kind", lambda k: k.kind, _kind, 8),
         number_column("launch", lambda k: k.launch, str, 6),
         number_column("calls", lambda k: k.calls, "{:,}".format, 6),
         number_column("p90", lambda k: k.p90_us, units.duration),
         number_column(f"{ESTIMATE}GFLOP/s", lambda k: k.gflops, units.figure),
         number_column(f"{ESTIMATE}GB/s", lambda k: k.gbps, units.figure, 5),
-        text_column("bound", lambda k: k.bound, MUTED),
-        text_column("module", lambda k: k.dispatch.module),
-        text_column("schedule", lambda k: k.dispatch.tuning, MUTED),
+        text_column("class", lambda k: k.module_class, MUTED),
         text_column("layouts", lambda k: k.layouts, MUTED),
         text_column("shapes", lambda k: k.shapes, MUTED),
     ],
@@ -142,9 +192,10 @@ KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
     sort=1,
     words=_words,
     groupings={
-        "kind": lambda k: k.dispatch.kind,
+        "kind": lambda k: k.kind,
         "op": lambda k: k.op,
-        "module": lambda k: k.dispatch.module,
+        "module": lambda k: k.branch,
+        "class": lambda k: k.module_class or k.op,
     },
     subtotal=_subtotal,
 )

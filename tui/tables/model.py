@@ -1,7 +1,7 @@
 """Sorting, filtering and grouping, apart from how a table is drawn."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ from textual.content import Content
 from stridewise.tui.cells import plain
 
 Row = TypeVar("Row")
+GroupPath = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,16 @@ class TableSpec(Generic[Row]):
     words: Callable[[Row], str] = str
     # Stands in place of the figures of a row that has none, such as a failed case.
     note: Callable[[Row], Content | None] = lambda row: None
-    groupings: Mapping[str, Callable[[Row], str | None]] = field(default_factory=dict)
+    # Each gives a row's group, or its path through groups within groups.
+    groupings: Mapping[str, Callable[[Row], str | GroupPath | None]] = field(default_factory=dict)
     # A group's weight, by which groups are ordered, and what its heading shows.
     subtotal: Callable[[Sequence[Row]], tuple[float, Content]] = lambda rows: (len(rows), Content())
 
 
 @dataclass(frozen=True)
 class Group:
-    name: str
-    size: int
+    path: GroupPath
+    rows: Sequence[Any]
     subtotal: Content
     folded: bool
 
@@ -67,10 +69,12 @@ class TableModel(Generic[Row]):
         self.descending = True
         self.filter = ""
         self.grouping: str | None = None
-        self.folded: set[str] = set()
+        self.folded: set[GroupPath] = set()
         self.rows: Sequence[Row] = ()
         self.matches = 0
         self.lines: Sequence[Row | Group] = ()
+        # While it is grouped, how many groups each line is in.
+        self.depths: Sequence[int] = ()
         self._words: list[str] | None = None
 
     def set_rows(self, rows: Sequence[Row]) -> None:
@@ -79,10 +83,16 @@ class TableModel(Generic[Row]):
     def arrange(self) -> None:
         rows = self._sorted(self._filtered())
         self.matches = len(rows)
-        self.lines = self._grouped(rows, self.grouping) if self.grouping else rows
+        self.lines, self.depths = rows, ()
+        if self.grouping and rows:
+            self.lines, self.depths = zip(*self._nested([(r, self.path_of(r)) for r in rows], ()))
+
+    def path_of(self, row: Row) -> GroupPath:
+        found = self.spec.groupings[self.grouping or ""](row) or f"no {self.grouping}"
+        return (found,) if isinstance(found, str) else found
 
     def identity(self, line: Row | Group) -> Hashable:
-        return (Group, line.name) if isinstance(line, Group) else self.spec.key(line)
+        return (Group, line.path) if isinstance(line, Group) else self.spec.key(line)
 
     def find(self, identity: Hashable) -> int | None:
         found = (i for i, line in enumerate(self.lines) if self.identity(line) == identity)
@@ -110,15 +120,17 @@ class TableModel(Generic[Row]):
         unknown = [row for row, value in zip(rows, values) if value is None]
         return [rows[index] for index in known] + unknown
 
-    def _grouped(self, rows: Sequence[Row], grouping: str) -> list[Row | Group]:
-        name_of = self.spec.groupings[grouping]
-        members: defaultdict[str, list[Row]] = defaultdict(list)
-        for row in rows:
-            members[name_of(row) or f"no {grouping}"].append(row)
-        subtotals = {name: self.spec.subtotal(group) for name, group in members.items()}
-        lines: list[Row | Group] = []
-        for name in sorted(members, key=lambda name: subtotals[name][0], reverse=True):
-            folded = name in self.folded
-            lines.append(Group(name, len(members[name]), subtotals[name][1], folded))
-            lines.extend(() if folded else members[name])
-        return lines
+    def _nested(
+        self, placed: Sequence[tuple[Row, GroupPath]], outer: GroupPath
+    ) -> Iterator[tuple[Row | Group, int]]:
+        """The groups within `outer`, the heaviest first, and then its own rows."""
+        depth, members = len(outer), defaultdict[GroupPath, list[tuple[Row, GroupPath]]](list)
+        for row, path in placed:
+            members[path[: depth + 1]].append((row, path))
+        own = members.pop(outer, [])
+        rows = {path: [row for row, _ in inside] for path, inside in members.items()}
+        subtotals = {path: self.spec.subtotal(inside) for path, inside in rows.items()}
+        for path in sorted(members, key=lambda path: subtotals[path][0], reverse=True):
+            yield Group(path, rows[path], subtotals[path][1], path in self.folded), depth
+            yield from () if path in self.folded else self._nested(members[path], path)
+        yield from ((row, depth) for row, _ in own)

@@ -1,5 +1,6 @@
 """The table of a kernel's operands."""
 
+from stridewise.passes.signatures.layout import lettered
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.runtime_bench.profiles import units
 from stridewise.tui.cells import dimensions
@@ -7,7 +8,7 @@ from stridewise.tui.tables.model import TableSpec, number_column, text_column
 
 
 def layout_of(operand: TensorSpec) -> str:
-    return operand.layout if _is_sound(operand) else units.UNMEASURED
+    return (lettered(operand.layout) if _is_sound(operand) else None) or units.UNMEASURED
 
 
 def _is_sound(operand: TensorSpec) -> bool:

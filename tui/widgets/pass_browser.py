@@ -12,7 +12,7 @@ from textual.widgets import OptionList
 
 from stridewise.passes.artifact import Stage
 from stridewise.tui.cells import plain
-from stridewise.tui.code_lines import diff_lines, listing_lines
+from stridewise.tui.code_lines import diff_lines, listing_lines, without_locations
 from stridewise.tui.themes import MUTED
 from stridewise.tui.widgets.code_panel import CodePanel
 
@@ -21,12 +21,13 @@ class PassBrowser(Horizontal):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Search", tooltip="Find text in the IR"),
         Binding("w", "toggle_whole", "Whole/diff", tooltip="Show the whole IR, or what changed"),
+        Binding("a", "toggle_locations", "Locations", show=False, tooltip="Show or hide locations"),
     ]
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         super().__init__()
         self._stages = stages
-        self._whole = False
+        self._whole = self._locations = False
         self._code = CodePanel("mlir", id="pass-code")
         idle = [i > 0 and stage.ir == stages[i - 1].ir for i, stage in enumerate(stages)]
         names = [plain(stage.name, MUTED if same else "") for stage, same in zip(stages, idle)]
@@ -51,16 +52,22 @@ class PassBrowser(Horizontal):
         self._whole = not self._whole
         self._show_stage()
 
+    def action_toggle_locations(self) -> None:
+        self._locations = not self._locations
+        self._show_stage()
+
     @work(exclusive=True)
     async def _show_stage(self) -> None:
         if (index := self._passes.highlighted) is None:
             return
-        stage = self._stages[index]
+        stage, shown = self._stages[index], str if self._locations else without_locations
         if self._whole or index == 0:
-            self._code.show(stage.name, listing_lines(stage.ir), "The IR is empty.")
+            self._code.show(stage.name, listing_lines(shown(stage.ir)), "The IR is empty.")
             return
         # A whole model's diff can take seconds.
-        lines = await asyncio.to_thread(diff_lines, self._stages[index - 1].ir, stage.ir)
+        lines = await asyncio.to_thread(
+            diff_lines, shown(self._stages[index - 1].ir), shown(stage.ir)
+        )
         added, removed = (sum(line.change == sign for line in lines) for sign in "+-")
         title = f"{stage.name}  +{added:,} -{removed:,}"
         self._code.show(title, lines, "This pass changed nothing.")

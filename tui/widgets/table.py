@@ -63,6 +63,11 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         line = self._line(self.cursor)
         return None if isinstance(line, Group) else line
 
+    @property
+    def current_group(self) -> Group | None:
+        line = self._line(self.cursor)
+        return line if isinstance(line, Group) else None
+
     def show(self, rows: Sequence[Row], *, keep_cursor: bool = False) -> None:
         self._take(rows)
         self.rearrange(keep_cursor=keep_cursor)
@@ -115,7 +120,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
     def action_choose(self) -> None:
         line = self._line(self.cursor)
         if isinstance(line, Group):
-            self.model.folded ^= {line.name}
+            self.model.folded ^= {line.path}
             self.rearrange(keep_cursor=True)
         elif line is not None:
             self.post_message(self.Chosen())
@@ -145,7 +150,9 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         else:
             marked = index == self.cursor and not self.has_class("-passive")
             mark = Content.styled("▌", COMPUTE if self.has_focus else MUTED) if marked else " "
-            text = Content.assemble(mark, self._cells(line))
+            text = Content.assemble(
+                mark, self._cells(line, self.model.depths[index] if self.model.depths else 0)
+            )
             grouped = "table--group" if isinstance(line, Group) else None
             component = "table--cursor" if marked else grouped
         return draw_line(self, text, self.size.width, component)
@@ -206,16 +213,16 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         more = "" if len(self._widths) - 1 in shown else "▸"
         return Content.assemble(*parts).truncate(room - len(more) + 1, pad=True) + more
 
-    def _cells(self, line: Row | Group) -> Content:
+    def _cells(self, line: Row | Group, depth: int) -> Content:
         spec, shown = self.model.spec, self._columns_in_view()
         note: Content | None
         if isinstance(line, Group):
-            heading = f"{'▸' if line.folded else '▾'} {line.name} ({line.size:,})"
+            heading = f"{'▸' if line.folded else '▾'} {line.path[-1]} ({len(line.rows):,})"
             name, note = plain(heading), line.subtotal
         else:
             name, note = spec.columns[0].cell(line), spec.note(line)
-            name = name.pad_left(2 if self.model.grouping else 0)
-        parts = [_shortened(name, shown.pop(0))]
+        indent = min(2 * depth, shown[0] // 2)
+        parts = [_shortened(name, shown.pop(0) - indent).pad_left(indent)]
         if note is not None:
             room = self.scrollable_content_region.width - _MARGINS - parts[0].cell_length - _GAP
             parts.append(note.truncate(max(room, 1), ellipsis=True))

@@ -10,10 +10,8 @@ from iree.compiler import ir
 
 from stridewise.passes.artifact import (
     MATRIX_INSTRUCTIONS,
-    SERIALIZED_WGMMA,
     SHARED_MEMORY_BYTES,
     WORKGROUP_SIZE,
-    Dispatch,
     plain_symbol,
 )
 from stridewise.passes.backends.base import Code, without_debug_lines
@@ -72,11 +70,3 @@ class CudaBackend(GpuBackend):
                 found[SHARED_MEMORY_BYTES] = found.get(SHARED_MEMORY_BYTES, 0) + dynamic[name]
                 code[name] = Code(without_debug_lines(body), found)
         return code
-
-    def matrix_unit(self, dispatch: Dispatch) -> str:
-        if (dispatch.schedule or "").startswith("wgmma"):
-            return "wgmma" + ", serialized" * (SERIALIZED_WGMMA in dispatch.resources)
-        return "mma.sync"
-
-    def why_no_registers(self) -> str:
-        return f"no ptxas that knows {self.target.name} was found (pip install nvidia-cuda-nvcc)"

@@ -44,7 +44,7 @@ class GpuBackend(Backend[GpuTarget]):
         GpuTransposes,
         GpuRagged,
     ]
-    reports_resources = coalesces = records_once = True
+    coalesces = records_once = True
     most_changing_elements = MOST_NARROW_ELEMENTS - 1
 
     def absent_types(self) -> set[str]:

@@ -1,9 +1,11 @@
 """The probes of a GPU."""
 
+import math
 from collections.abc import Callable
 
 from stridewise.passes.artifact import Dispatch
 from stridewise.passes.backends.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.backends.gpu.matrix_units import DEPTH, MatrixUnit, matrix_unit
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.launch import Launch, flat_spec
 from stridewise.passes.ops.probes import (
@@ -17,6 +19,7 @@ from stridewise.passes.ops.probes import (
 )
 from stridewise.passes.probing import (
     GPU_THREADS,
+    MATRIX,
     SHARED,
     SHARED_ELEMENTS,
     largest_bytes,
@@ -29,6 +32,9 @@ _VECTOR, _CHAINS = 4, 8
 
 def gpu_probes(target: GpuTarget) -> list[Launch]:
     (chunk, readers, _), workgroups = reading_of(target), 16 * target.processors
+
+    # Vulkan's cooperative matrices do not take their operands from registers.
+    unit = matrix_unit(target, "float16") if "float16" in target.matrix_types else None
 
     def launch(
         dispatch: Dispatch, count: int, threads: int, emit: Callable[..., None], *widths: int
@@ -82,4 +88,26 @@ def gpu_probes(target: GpuTarget) -> list[Launch]:
             GPU_THREADS,
             share,
         ),
+        *([_matrix_probe(launch, unit, workgroups)] if unit else []),
     ]
+
+
+def _matrix_probe(launch: Callable[..., Launch], unit: MatrixUnit, workgroups: int) -> Launch:
+    """Each subgroup adds the same product to independent blocks of sums, again and again."""
+    held, workers = math.prod(unit.sides) // unit.lanes, workgroups * GPU_THREADS
+
+    def multiply(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        (raw,) = b.read_stored(data, b.thread)
+        first, second = ([raw] * len(unit.operand(side, 0)) for side in (0, 1))
+        # Sums that started equal would be merged into one.
+        sums = {at: b.constant(at) for at in range(_CHAINS * held)}
+        for _ in b.loop(0, read_plan(b, plan).turns, sums):
+            for block in (range(at, at + held) for at in range(0, _CHAINS * held, held)):
+                sums |= zip(block, unit.multiply(b, first, second, [sums[at] for at in block]))
+        for at, value in sums.items():
+            b.store(value, results, at * workers + b.workgroup * GPU_THREADS + b.thread)
+
+    totals = flat_spec("sums", _CHAINS * held * workers)
+    operands = (PLAN, flat_spec("data", GPU_THREADS, "float16"), totals)
+    dispatch = Dispatch(MATRIX, "compute", flops=2 * DEPTH * totals.elements, operands=operands)
+    return launch(dispatch, workgroups, GPU_THREADS, multiply)

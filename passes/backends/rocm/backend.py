@@ -11,7 +11,6 @@ from stridewise.passes.artifact import (
     SHARED_MEMORY_BYTES,
     SPILL_BYTES,
     WORKGROUP_SIZE,
-    Dispatch,
     plain_symbol,
 )
 from stridewise.passes.backends.base import Code, without_debug_lines
@@ -34,9 +33,6 @@ class RocmBackend(GpuBackend):
     def flags(self) -> list[str]:
         own = ["--iree-hal-target-device=hip", f"--iree-rocm-target={self.target.arch}"]
         return [*super().flags(), *own, *MATRIX_FLAGS]
-
-    def matrix_unit(self, dispatch: Dispatch) -> str:
-        return "WMMA" if self.target.arch.startswith("gfx1") else "MFMA"
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         return dict(kernel for path in dumps.glob("*.rocmasm") for kernel in _kernels(path))

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from stridewise.passes.artifact import Dispatch
 from stridewise.passes.backends.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.backends.vulkan.targets import vulkan_target
 
@@ -29,9 +28,6 @@ class VulkanBackend(SpirvBackend):
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
         aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"
         return [*super().flags(), self.spelled_out(*device), aligned]
-
-    def matrix_unit(self, dispatch: Dispatch) -> str:
-        return "cooperative"
 
     def absent_types(self) -> set[str]:
         needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features

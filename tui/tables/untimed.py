@@ -1,19 +1,28 @@
-"""The tables of a simulated run, which has counters in place of times."""
+"""The tables of a simulated run and of a bundle, which have other facts in place of times."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from textual.content import Content
 
+from stridewise.passes.artifact import (
+    MATRIX_INSTRUCTIONS,
+    REGISTERS,
+    SHARED_MEMORY_BYTES,
+    SPILL_BYTES,
+)
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.counters import Counters
+from stridewise.runtime_bench.profiles.results import Environment
+from stridewise.runtime_bench.profiles.static_table import grid_of
 from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui.cells import plain
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.tables.cases import case_table
 from stridewise.tui.tables.kernels import KERNEL_TABLE, KernelRow
-from stridewise.tui.tables.model import Column, TableSpec, number_column
+from stridewise.tui.tables.model import Column, TableSpec, number_column, text_column
 from stridewise.tui.themes import DOUBTFUL
 
 Row = TypeVar("Row")
@@ -22,9 +31,20 @@ Row = TypeVar("Row")
 _LEAST_SECTOR_USE, _MOST_WAYS = 0.9, 1.05
 
 
-def simulated_case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
+def cases_table_for(profile: OpenProfile) -> TableSpec[CaseSummary]:
+    if not profile.environment.ran:
+        table = _untimed(case_table(profile), [], ("calls", "layouts", "shapes"))
+        return replace(table, note=lambda case: None)
+    if not profile.environment.simulated:
+        return case_table(profile)
     error: Column[CaseSummary] = number_column("error", lambda c: c.error, units.relative_error)
     return _untimed(case_table(profile), [error], ("status", "calls", "layouts", "shapes"))
+
+
+def kernels_table_for(environment: Environment) -> TableSpec[KernelRow]:
+    if not environment.ran:
+        return _BUNDLED_KERNELS
+    return _SIMULATED_KERNELS if environment.simulated else KERNEL_TABLE
 
 
 def _untimed(
@@ -51,14 +71,15 @@ def _finding(
     return Column(title, value, cell)
 
 
+def _whole(number: int | None) -> str:
+    return units.UNMEASURED if number is None else f"{number:,}"
+
+
 def _count(title: str, figure: Callable[[Counters], int]) -> Column[KernelRow]:
-    def spell(number: int | None) -> str:
-        return units.UNMEASURED if number is None else f"{number:,}"
-
-    return number_column(title, lambda k: figure(k.counters) if k.counters else None, spell, 12)
+    return number_column(title, lambda k: figure(k.counters) if k.counters else None, _whole, 12)
 
 
-SIMULATED_KERNEL_TABLE = _untimed(
+_SIMULATED_KERNELS = _untimed(
     KERNEL_TABLE,
     [
         _finding(
@@ -77,4 +98,33 @@ SIMULATED_KERNEL_TABLE = _untimed(
         _count("matrix", lambda c: c.matrix_instructions),
     ],
     ("kind", "launch", "module", "schedule", "layouts", "shapes"),
+)
+
+
+def _resource(title: str, key: str) -> Column[KernelRow]:
+    return number_column(title, lambda k: k.dispatch.resources.get(key), _whole, len(title))
+
+
+_BUNDLED_KERNELS = _untimed(
+    KERNEL_TABLE,
+    [
+        number_column(
+            "occupancy", lambda k: getattr(k.result.occupancy, "fraction", None), units.percent, 9
+        ),
+        text_column(
+            "limited by", lambda k: k.result.occupancy.limit if k.result.occupancy else None
+        ),
+        Column(
+            "grid",
+            lambda k: math.prod(k.dispatch.grid),
+            lambda k: plain(grid_of(k.dispatch)),
+            numeric=True,
+        ),
+        text_column("module", lambda k: k.dispatch.module),
+        _resource("registers", REGISTERS),
+        _resource("spills", SPILL_BYTES),
+        _resource("shared bytes", SHARED_MEMORY_BYTES),
+        _resource("matrix", MATRIX_INSTRUCTIONS),
+    ],
+    ("verdict", "kind", "launch", "schedule", "layouts", "shapes"),
 )

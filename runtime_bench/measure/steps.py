@@ -1,0 +1,116 @@
+"""Profiles a step: any code that runs torch.compile's graphs, forward and backward."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.artifact import Stage
+from stridewise.progress import doing
+from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.measure import profiling
+from stridewise.runtime_bench.measure.expectation import verdict_on_part
+from stridewise.runtime_bench.measure.peers import YARDSTICK, yardstick_for
+from stridewise.runtime_bench.measure.step_clock import PartCall, StepClock, untimed_rows
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
+from stridewise.runtime_bench.profiles.ceilings import Ceilings
+from stridewise.runtime_bench.profiles.profile import Profile
+from stridewise.runtime_bench.profiles.results import (
+    DIRECT,
+    EAGER,
+    STEP,
+    CaseCode,
+    CaseResult,
+    describe_case,
+)
+from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, listening
+
+
+class Step:
+    """Runs `function` twice. The first call compiles, and an optimizer makes its state then."""
+
+    def __init__(self, name: str, function: Call) -> None:
+        self.name, self._function, self._calls = name, function, list[PartCall]()
+        doing(f"Tracing and compiling {name}")
+        function()
+        with listening(self._note):
+            function()
+        self.segments = [(part, args) for part, args in self._calls if isinstance(part, Compiled)]
+        if not self.segments:
+            raise InvalidValueError(
+                f"{name} runs nothing from torch.compile(backend='stridewise'): profile takes such "
+                "a function, or what compile or load returns"
+            )
+        self.kernel = self.segments[0][0].kernel
+        self._on_card = any(tensor.is_cuda for _, args in self.segments for tensor in args)
+
+    def _note(self, part: Part, args: Sequence[Any]) -> nullcontext[None]:
+        kept = [tensor.detach() for tensor in args] if isinstance(part, Compiled) else ()
+        self._calls.append(PartCall(part, kept))
+        return nullcontext()
+
+    def code(self) -> CaseCode:
+        kernels = dict.fromkeys(part.kernel for part, _ in self.segments)
+        manifests = [kernel.artifact.manifest for kernel in kernels]
+        stages = (Stage(f"{m.name}: {each.name}", each.ir) for m in manifests for each in m.stages)
+        listings = {name: listing for m in manifests for name, listing in m.listings.items()}
+        return CaseCode(tuple(stages), listings)
+
+    def measure(self, effort: Effort, ceilings: Ceilings | None, eager: bool = True) -> CaseResult:
+        doing(f"Verifying {self.name}")
+        with torch.no_grad():
+            verdicts = [verdict_on_part(*segment) for segment in self.segments]
+        errors = [verdict.error for verdict in verdicts if verdict.error is not None]
+        manifests = [part.sized.artifact.manifest for part, _ in self.segments]
+        left = [part for part, _ in self._calls if isinstance(part, LeftToTorch)]
+        case = replace(
+            describe_case(self.name, None),
+            op=STEP,
+            error=max(errors) if len(errors) == len(verdicts) else None,
+            flops=sum(each.flops or 0 for m in manifests for each in m.dispatches) or None,
+            kernels=tuple(row for call in self._calls for row in untimed_rows(call)),
+            simulated=self.kernel.device.simulated,
+            tf32=any(map(profiling.has_tf32_products, manifests)),
+            glossary=reduce(or_, [*(m.glossary for m in manifests), *(op.glossary for op in left)]),
+        )
+        if wrong := next((verdict for verdict in verdicts if verdict.fault), None):
+            return replace(case, status="wrong", reason=wrong.fault, error=wrong.error)
+        return case if case.simulated else self._timed(case, effort, ceilings, eager)
+
+    def _timed(
+        self, case: CaseResult, effort: Effort, ceilings: Ceilings | None, eager: bool
+    ) -> CaseResult:
+        doing(f"Timing {self.name}")
+        device, clock = self.kernel.clock, StepClock(self._call, self._calls, self._on_card)
+        calls: dict[str, Call] = {DIRECT: clock}
+        if eager:
+            calls[EAGER if device.runs_torch else "torch-cpu"] = self._call_eagerly
+            calls |= yardstick_for(device.manifest.target)
+        with clock.watching(effort.most_calls):
+            timings = time_in_rounds(calls, effort, device.needs_pause(True))
+        kernels = tuple(clock.rows(timings[DIRECT], ceilings))
+        if self._on_card:
+            timings = time_in_rounds(calls | {DIRECT: self._call}, effort, pause=False)
+        yardstick = timings.pop(YARDSTICK, None)
+        return replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
+
+    def _call(self) -> None:
+        self._function()
+        if self._on_card:
+            torch.cuda.synchronize()
+
+    def _call_eagerly(self) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            self._call()
+
+
+def profile_step(name: str, function: Call) -> Profile:
+    step, effort = Step(name, function), Effort()
+    ceilings = profiling.ceilings_of(step.kernel)
+    case = step.measure(effort, ceilings)
+    return profiling.profile_of(case, step.code(), step.kernel, effort, ceilings)

@@ -1,0 +1,71 @@
+"""A model's training step: forward, and backward from random gradients of its results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import InvalidValueError, StridewiseError
+from stridewise.passes.artifact import Options
+from stridewise.passes.export.examples import Example
+from stridewise.passes.export.trees import tensors_in
+from stridewise.passes.targets import Target
+from stridewise.passes.transforms.pipeline import chosen_passes
+from stridewise.runtime_bench.devices.registry import device_for
+from stridewise.runtime_bench.devices.torch_gpu import TorchGpuDevice
+from stridewise.runtime_bench.devices.torch_switches import fair_torch
+from stridewise.runtime_bench.measure.steps import Step
+
+
+@contextmanager
+def training_step(
+    example: Example, target: Target, device: str | None, options: Options
+) -> Iterator[Step]:
+    """It has no loss and no optimizer, so the weights stay as they are."""
+    found = device_for(target, device)
+    place = found.find().torch_device if isinstance(found, TorchGpuDevice) else "cpu"
+    module = example.module.to(place)
+    # An exported program keeps the mode that it was exported in.
+    with suppress(NotImplementedError):
+        module.train()
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor,
+        lambda given: given.detach().to(place).requires_grad_(given.requires_grad),
+        (tuple(example.args), dict(example.kwargs)),
+    )
+    leaves = [t for t in (*module.parameters(), *tensors_in((args, kwargs))) if t.requires_grad]
+    # Variants of a model share their code, and after a few Dynamo would quietly run it eagerly.
+    torch.compiler.reset()
+    settings = _backend_options(target, device, options)
+    compiled = torch.compile(module, backend="stridewise", dynamic=False, options=settings)
+
+    @cache
+    def gradient(position: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(position)
+        return torch.randn(shape, generator=generator).to(place, dtype)
+
+    def step() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        if not (results := [t for t in tensors_in(compiled(*args, **kwargs)) if t.requires_grad]):
+            raise InvalidValueError(f"no result of {example.name} has a gradient to compute")
+        gradients = [gradient(at, t.shape, t.dtype) for at, t in enumerate(results)]
+        torch.autograd.backward(results, gradients)
+
+    with fair_torch(options), torch.enable_grad():
+        try:
+            ready = Step(example.name, step)
+        except StridewiseError:
+            raise
+        except Exception as error:  # It runs the user's code, which may raise anything.
+            raise InvalidValueError(f"{example.name} fails in training: {error}") from error
+        yield ready
+
+
+def _backend_options(target: Target, device: str | None, options: Options) -> dict[str, Any]:
+    passes = None if options == options.without_passes() else list(chosen_passes(options))
+    name = target.backend if target.device_name else target.name
+    return {"target": name, "device": device, "winograd": options.winograd, "passes": passes}

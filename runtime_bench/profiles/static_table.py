@@ -1,0 +1,72 @@
+"""What each kernel needs of its GPU, as far as that is known without one."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from stridewise.passes import artifact
+from stridewise.passes.artifact import Dispatch
+from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.grid import Row, grid_lines, paragraph
+from stridewise.runtime_bench.profiles.profile import Profile
+from stridewise.runtime_bench.profiles.results import KernelResult
+
+_COLUMNS = {
+    "registers": artifact.REGISTERS,
+    "spills (B)": artifact.SPILL_BYTES,
+    "shared memory (B)": artifact.SHARED_MEMORY_BYTES,
+    "workgroup size": artifact.WORKGROUP_SIZE,
+}
+_TITLES = (*_COLUMNS, "matrix units", "grid", "occupancy", "limited by")
+
+
+def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
+    target, rows = profile.environment.target, []
+    on_gpu = not target.startswith("cpu")
+    for case in profile.cases:
+        rows.append(Row(case.name, ()))
+        for kernel in case.kernels:
+            dispatch = kernel.dispatch
+            tail = ", ".join(filter(None, (dispatch.kind, dispatch.tuning, dispatch.module)))
+            cells = _cells(kernel, target) if on_gpu else [grid_of(dispatch)]
+            rows.append(Row(f"  {dispatch.name}", cells, tail, style="dim"))
+    yield from paragraph(f"{target}: compiled, not run", width, "bold")
+    yield Text()
+    header = Row("case and kernels", _TITLES if on_gpu else ["grid"], "kind", style="bold")
+    yield from grid_lines(header, rows, width)
+    needs = (kernel.dispatch.resources for case in profile.cases for kernel in case.kernels)
+    if any(each and artifact.REGISTERS not in each for each in needs):
+        why = "the driver allocates registers when it loads a kernel"
+        if target.startswith("cuda"):
+            why = f"no ptxas that knows {target} was found (pip install nvidia-cuda-nvcc)"
+        yield Text()
+        yield from paragraph(
+            f"Registers and spills are unknown, and so is occupancy: {why}.", width
+        )
+
+
+def grid_of(dispatch: Dispatch) -> str:
+    return (
+        "x".join(map(str, dispatch.grid)).removesuffix("x1").removesuffix("x1") or units.UNMEASURED
+    )
+
+
+def matrix_unit_of(dispatch: Dispatch, target: str) -> str:
+    if not (count := dispatch.resources.get(artifact.MATRIX_INSTRUCTIONS)):
+        return units.UNMEASURED if count is None else "no"
+    if (dispatch.schedule or "").startswith("wgmma"):
+        return "wgmma" + ", serialized" * (artifact.SERIALIZED_WGMMA in dispatch.resources)
+    names = {"cuda": "mma.sync", "rocm:gfx1": "WMMA", "rocm": "MFMA", "vulkan": "cooperative"}
+    return next((name for start, name in names.items() if target.startswith(start)), "yes")
+
+
+def _cells(kernel: KernelResult, target: str) -> list[str]:
+    dispatch, occupancy = kernel.dispatch, kernel.occupancy
+    known = dispatch.resources
+    return [
+        *(f"{known[key]:,}" if key in known else units.UNMEASURED for key in _COLUMNS.values()),
+        matrix_unit_of(dispatch, target),
+        grid_of(dispatch),
+        units.percent(occupancy.fraction if occupancy else None),
+        (occupancy.limit if occupancy else None) or units.UNMEASURED,
+    ]

@@ -1,0 +1,57 @@
+"""Compiled programs as a profile with no times: what is known without a device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from stridewise.passes.archive import read_index, read_manifests, unique_names
+from stridewise.passes.artifact import Manifest
+from stridewise.runtime_bench.profiles.occupancy import occupancy_of
+from stridewise.runtime_bench.profiles.profile import Profile
+from stridewise.runtime_bench.profiles.results import (
+    CaseCode,
+    CaseResult,
+    Environment,
+    KernelResult,
+    describe_case,
+)
+
+
+def profile_of_bundle(path: Path) -> Profile:
+    entries, profile = read_index(path), unrun_profile(read_manifests(path))
+    cases = [replace(case, count=entry.count) for case, entry in zip(profile.cases, entries)]
+    return replace(profile, cases=cases)
+
+
+def unrun_profile(manifests: Sequence[Manifest]) -> Profile:
+    first, names = manifests[0], unique_names([manifest.name for manifest in manifests])
+    environment = Environment(
+        device="none",
+        target=first.target.name,
+        threads=0,
+        versions={"iree": first.iree_version},
+        flags=first.flags,
+        timing_method="not timed",
+        started="",
+        ran=False,
+    )
+    code = {name: CaseCode(each.stages, each.listings) for name, each in zip(names, manifests)}
+    return Profile(environment, list(map(_case, names, manifests)), code)
+
+
+def _case(name: str, manifest: Manifest) -> CaseResult:
+    return replace(
+        describe_case(name, manifest.signature),
+        key=name,
+        status="skipped",
+        reason="compiled, not run",
+        kernels=tuple(
+            KernelResult(each, occupancy=occupancy_of(each, manifest.target))
+            for each in manifest.dispatches
+        ),
+        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
+        arena_bytes=manifest.arena_bytes,
+        intermediate_bytes=manifest.intermediate_bytes,
+        sizes=manifest.changing,
+        glossary=manifest.glossary,
+    )

@@ -1,0 +1,30 @@
+"""A call and its kernels as ranges in torch.profiler. A card's driver reports kernels itself."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from torch._C._profiler import _RecordFunctionFast as Range
+
+from stridewise.runtime_bench.devices.cpu_session import CpuSession
+from stridewise.runtime_bench.devices.session import Session
+
+
+@contextmanager
+def named_in_profiler(session: Session) -> Iterator[None]:
+    manifest = session.manifest
+    with Range(f"stridewise::{manifest.name}"):
+        if not isinstance(session, CpuSession):
+            yield
+            return
+        names = [each.name for each in manifest.dispatches if each.name in manifest.symbols]
+        edges = _edges(names)
+        with closing(edges), session.team.signalling(len(names), lambda: next(edges, None)):
+            yield
+
+
+def _edges(names: Sequence[str]) -> Generator[None, None, None]:
+    """Each step opens the next range, or closes it."""
+    for name in names:
+        with Range(f"stridewise::{name}"):
+            yield
+        yield

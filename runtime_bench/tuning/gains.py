@@ -1,0 +1,61 @@
+"""What tuning gave a whole model: its programs before and after, timed in turn."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from stridewise.passes.archive import contents
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.driver import compile_program
+from stridewise.passes.export.program import Program
+from stridewise.passes.ir.modules import parse_module
+from stridewise.passes.signatures.tensors import random_tensors
+from stridewise.runtime_bench.measure.profiling import timed_call
+from stridewise.runtime_bench.measure.steps import Step
+from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
+from stridewise.runtime_bench.runtime.kernel import Kernel
+
+_EFFORT = Effort(seconds=1, rounds=20)
+
+
+class Piece(NamedTuple):
+    """A program as it was compiled before tuning, and what to time it on."""
+
+    program: Program
+    options: Options
+    before: Kernel
+    inputs: Sequence[torch.Tensor]
+
+
+def whole_model(program: Program, options: Options, before: Kernel) -> Piece:
+    examples = program.model and program.model.sample_args()
+    specs = before.artifact.manifest.interface.inputs
+    return Piece(program, options, before, examples or random_tensors(specs, seed=0))
+
+
+def pieces_of(step: Step) -> list[Piece]:
+    """A kernel's source has already been through any passes of the user's."""
+    pieces = []
+    for part, args in step.segments:
+        artifact = part.kernel.artifact
+        manifest, module = artifact.manifest, parse_module(contents(artifact.source))
+        program = Program.from_module(
+            manifest.name, manifest.interface, module, traced=True, weights=artifact.weights
+        )
+        pieces.append(Piece(program, manifest.options, part.kernel, args))
+    return pieces
+
+
+def times_around_tuning(pieces: Sequence[Piece]) -> tuple[float, float]:
+    """Microseconds for all of them, before and now."""
+    before = after = 0.0
+    for program, options, old, given in pieces:
+        inputs = old.placed(given)
+        new = Kernel(
+            compile_program(program, old.artifact.manifest.target, options), old.device.uri
+        )
+        calls = {"before": timed_call(old, inputs), "after": timed_call(new, inputs)}
+        timings = time_in_rounds(calls, _EFFORT, old.clock.needs_pause(True))
+        before, after = before + timings["before"].median_us, after + timings["after"].median_us
+    return before, after

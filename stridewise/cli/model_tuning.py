@@ -1,0 +1,50 @@
+"""What `tune` finds in a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stridewise.cli.inputs import models_among, models_to_train
+from stridewise.errors import InvalidValueError
+from stridewise.passes.artifact import Options
+from stridewise.passes.compiler.driver import compile_program
+from stridewise.passes.export.examples import Example
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.measure.training import training_step
+from stridewise.runtime_bench.runtime.kernel import Kernel
+from stridewise.runtime_bench.runtime.precision import on_target
+from stridewise.runtime_bench.tuning.discovery import tasks_in
+from stridewise.runtime_bench.tuning.gains import Piece, pieces_of, whole_model
+from stridewise.runtime_bench.tuning.tasks import Task
+from stridewise.runtime_bench.workloads.selection import Selection
+
+
+def read_for_tuning(
+    words: Sequence[str],
+    selection: Selection,
+    target: Target,
+    device: str | None,
+    asked: Options,
+    train: bool,
+) -> tuple[dict[str, list[Piece]], list[Task]]:
+    """Each variant's pieces by its name, and the problems that `--filter` keeps among them."""
+    options, models = on_target(asked, target), dict[str, list[Piece]]()
+    for variant in (models_to_train if train else models_among)(
+        words, replace(selection, pattern=None)
+    ):
+        if train and isinstance(example := variant.model, Example):
+            with training_step(example, target, device, options) as step:
+                models[example.name] = pieces_of(step)
+        else:
+            program = variant.export()
+            before = Kernel(compile_program(program, target, options), device)
+            models[program.name] = [whole_model(program, options, before)]
+    found = [
+        (task, name)
+        for name, pieces in models.items()
+        for piece in pieces
+        for task in tasks_in(piece.program, 1, target, piece.options)
+    ]
+    kept = [t for t, name in found if any(map(selection.matches, (name, t.label, *t.modules)))]
+    if found and not kept:
+        raise InvalidValueError("--filter matches no module with a convolution or a matrix product")
+    return models, kept

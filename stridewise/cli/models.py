@@ -1,0 +1,59 @@
+"""A WORKLOAD that names a model, to the variants of it that the options ask for."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.export import variants
+from stridewise.passes.export.examples import Example
+from stridewise.passes.export.model_files import read_model
+from stridewise.passes.export.program import Program
+from stridewise.progress import doing
+from stridewise.runtime_bench.workloads.selection import Selection
+
+
+class Variant(NamedTuple):
+    model: Example | Program
+    # The words after `stridewise run` that give it alone.
+    command: tuple[str, ...]
+
+    def export(self) -> Program:
+        if isinstance(self.model, Program):
+            return self.model
+        doing(f"Tracing {self.model.name}")
+        with redirect_stdout(sys.stderr):
+            return self.model.export()
+
+    def for_training(self) -> "Variant":
+        if isinstance(self.model, Program):
+            raise InvalidValueError("--train needs a torch module, and a .mlir holds none")
+        name = f"{self.model.name} training step"
+        return Variant(replace(self.model, name=name), (*self.command, "--train"))
+
+
+def read_variants(
+    word: str, path: Path, factory: str | None, asked: Selection
+) -> Sequence[Variant]:
+    doing(f"Reading {word}")
+    model, command = read_model(path, factory, asked.batch), [word]
+    if isinstance(model, Program):
+        return asked.among([Variant(model, (word,))], lambda each: (each.model.name, None))
+    if asked.batch:
+        model = variants.with_batch(model, asked.batch)
+        command += ["--batch", str(asked.batch)]
+    if asked.module:
+        with redirect_stdout(sys.stderr):
+            model = variants.taken_out(model, asked.module)
+        command += ["--module", asked.module]
+    if asked.dtype:
+        model = variants.with_dtype(model, asked.dtype)
+        command += ["--dtype", asked.dtype]
+    found = [
+        Variant(variants.with_layout(model, layout), (*command, "--layouts", layout))
+        for layout in dict.fromkeys(map(str.upper, asked.layouts))
+    ]
+    return asked.matching(found or [Variant(model, tuple(command))], lambda v: (v.model.name, None))

@@ -1,0 +1,90 @@
+"""A call's launches in order, with a lane for each module."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from textual.content import Content
+from textual.geometry import Size
+from textual.widget import Widget
+
+from stridewise.runtime_bench.profiles import units
+from stridewise.tui.cells import plain
+from stridewise.tui.tables.kernels import ON_THE_HOST, KernelRow
+from stridewise.tui.themes import COMPUTE, COPY, DOUBTFUL, FAINT, MUTED
+
+# They differ in shape, for NO_COLOR.
+_MARKS = {
+    "forward": ("█", COMPUTE),
+    "backward": ("▄", "$secondary"),
+    "copy": ("═", COPY),
+    "torch": ("▒", DOUBTFUL),
+    "host": ("░", MUTED),
+}
+_FEWEST_LANES, _WIDEST_NAME, _SHARE_WIDTH, _TICK_WIDTH = 8, 32, 6, 14
+
+
+class Timeline(Widget):
+    """It lays the medians end to end."""
+
+    def __init__(self, rows: Sequence[KernelRow]) -> None:
+        super().__init__()
+        timed = [row for row in rows if row.median_us and 0 < row.median_us < math.inf]
+        starts = [0, *itertools.accumulate(row.median_us or 0 for row in timed)]
+        self._total, self._lanes = starts[-1], defaultdict[str, list[tuple[float, KernelRow]]](list)
+        deepest = max((len(row.branch) for row in timed), default=0)
+        enough = (
+            n for n in range(1, deepest) if len({_lane(r, n) for r in timed}) >= _FEWEST_LANES
+        )
+        depth = next(enough, deepest)
+        for start, row in zip(starts, timed):
+            self._lanes[_lane(row, depth)].append((start, row))
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._lanes) + 3
+
+    def render(self) -> Content:
+        if not self._lanes:
+            return plain("No launch was timed.", MUTED)
+        left = min(max(map(len, self._lanes)), _WIDEST_NAME, self.size.width // 4) + 1
+        width = max(self.size.width - left - _SHARE_WIDTH, 1)
+        ticks = range(0, width - _TICK_WIDTH // 2, _TICK_WIDTH)
+        axis = "".join(
+            f"▏{units.duration(at / width * self._total) if at else 0}".ljust(_TICK_WIDTH)
+            for at in ticks
+        )
+        lines = [Content.styled(" " * left + axis, MUTED)]
+        for name, launches in self._lanes.items():
+            share = units.percent(sum(row.share or 0 for _, row in launches)).rjust(_SHARE_WIDTH)
+            label = plain(name).truncate(left - 1, ellipsis=True, pad=True)
+            lines.append(Content.assemble(label, " ", self._strip(launches, width), share))
+        shown = {_kind(row) for launches in self._lanes.values() for _, row in launches}
+        legend = (
+            Content.assemble(mark, (f" {kind}", MUTED))
+            for kind, mark in _MARKS.items()
+            if kind in shown
+        )
+        return Content("\n").join([*lines, Content(), Content("   ").join(legend)])
+
+    def _strip(self, launches: Sequence[tuple[float, KernelRow]], width: int) -> Content:
+        """A cell shows the launch that fills most of it."""
+        filled = [(0.0, ("·", FAINT))] * width
+        for start, row in launches:
+            first, last = (at / self._total * width for at in (start, start + (row.median_us or 0)))
+            for cell in range(int(first), min(math.ceil(last), width)):
+                part = min(last, cell + 1) - max(first, cell)
+                filled[cell] = max(filled[cell], (part, _MARKS[_kind(row)]))
+        return Content.assemble(*(mark for _, mark in filled))
+
+
+def _lane(row: KernelRow, depth: int) -> str:
+    if row.kind == "host":
+        return ON_THE_HOST
+    return ".".join((row.dispatch.module or "no module").split(".")[:depth])
+
+
+def _kind(row: KernelRow) -> str:
+    if row.kind != "compute":
+        return row.kind
+    return "backward" if row.result.phase == "backward" else "forward"
