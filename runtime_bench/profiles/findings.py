@@ -69,7 +69,7 @@ def finding_for(kernel: KernelResult, assembly: str | None = None) -> Finding | 
     if dispatch.kind == "copy":
         return Finding(_BELOW, "It only moves data. In another layout it may not be needed.")
     if dispatch.schedule and not dispatch.tuned:
-        return Finding(_BELOW, "Its schedule is a guess: tune it. Then try another layout.")
+        return Finding(_BELOW, "It is untuned: tune it. Then try another layout.")
     if dispatch.schedule:
         return Finding(_BELOW, "It is tuned already. Try another layout, or a larger batch.")
     return Finding(

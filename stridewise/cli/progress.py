@@ -17,9 +17,9 @@ _QUIET_SECONDS = 2
 
 
 class Steps:
-    """Call it as each step starts."""
+    """Call it as each step starts. Off a terminal, only `long` ones tell more than that."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, long: bool = False) -> None:
         console = Console(stderr=True)
         columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()) if total else ()
         # A thread that redraws the bar would disturb the timings.
@@ -33,7 +33,7 @@ class Steps:
         )
         self._task = self._bar.add_task("", total=total)
         self._total, self._started, self._shown = total, 0, -math.inf
-        self._work, self._quiet_until = "", -math.inf
+        self._long, self._work, self._quiet_until = long, "", -math.inf
 
     def __call__(self, name: str) -> None:
         self._started += 1
@@ -51,7 +51,9 @@ class Steps:
             self._bar.start()
             done = max(self._started - 1, 0)
             self._bar.update(self._task, completed=done, description=printable(text), refresh=True)
-        elif (work := text.partition(":")[0]) != self._work or time.monotonic() > self._quiet_until:
+            return
+        work = text.partition(":")[0]
+        if self._long and (work != self._work or time.monotonic() > self._quiet_until):
             self._work, self._quiet_until = work, time.monotonic() + _QUIET_SECONDS
             complain(text)
 

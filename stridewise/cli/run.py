@@ -81,7 +81,7 @@ def run(
 
     keep_freed_memory()
     options = common.asked_options(winograd, tf32, passes, plugins)
-    with Steps(0):
+    with Steps(0, long=True):
         work = read_input(words, target, device, selection, train)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     if not cluster:
@@ -95,7 +95,8 @@ def run(
     ceilings: dict[str, Ceilings] = {name: own} if own else {}
     settings = Settings(device, options, effort, brief, peers, complain, splat, timeout, own)
     runner: Runner = partial(run_on_cluster, cluster, target, ceilings) if cluster else run_locally
-    listed, totals = Sweep(work, settings, name, ceilings).run(runner, Steps, output, overwrite)
+    progress = partial(Steps, long=len(work.jobs) > 1 or not work.jobs[0].signature)
+    listed, totals = Sweep(work, settings, name, ceilings).run(runner, progress, output, overwrite)
     print_profile(listed, kernels=kernels, totals=totals)
     if work.errors or totals.statuses["wrong"] or totals.statuses["failed"]:
         raise typer.Exit(FAILURE)

@@ -71,7 +71,7 @@ def tune(
         from stridewise.cli.model_tuning import read_for_tuning
 
         resolved = find_target(target, device)
-        with Steps(0):
+        with Steps(0, long=True):
             models, of_models = read_for_tuning(words, selection, resolved, device, options, train)
         tasks = in_tuning_order([of_models], budget)
     else:
@@ -101,7 +101,7 @@ def tune(
     for model, pieces in () if cluster else models.items():
         from stridewise.runtime_bench.tuning.gains import times_around_tuning
 
-        with Steps(0):
+        with Steps(0, long=True):
             doing(f"Timing {model}, before and after")
             times = times_around_tuning(pieces)
         print_gain(model, *times, graphs_only=train)

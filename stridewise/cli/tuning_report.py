@@ -29,7 +29,7 @@ def cells_of(tuning: Tuning) -> tuple[str, ...]:
 
 @contextmanager
 def reporting_progress(total: int) -> Iterator[Callable[[Task, int, float], None]]:
-    with Steps(total) as steps:
+    with Steps(total, long=True) as steps:
 
         def report(task: Task, tried: int, speed_up: float) -> None:
             if tried:

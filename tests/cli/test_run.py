@@ -8,7 +8,7 @@ from support.checks import invoke
 import stridewise as sw
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.profiles.comparison import differences
-from stridewise.tui.commands import run_arguments
+from stridewise.tui.commands import Command
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 
@@ -98,7 +98,7 @@ def test_a_recorded_command_runs_the_same_kernels(tmp_path):
         return profile.cases[0], profile.environment
 
     case, environment = run("run", SMALL)
-    again, same = run(*run_arguments(case, environment))
+    again, same = run(*Command.of(case, environment).words())
     assert [k.dispatch for k in again.kernels] == [k.dispatch for k in case.kernels]
     assert not list(differences(environment, same))
 

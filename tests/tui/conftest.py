@@ -121,6 +121,9 @@ class User:
         workers = [worker for worker in self.app.workers if worker.group in ("default", "compare")]
         await asyncio.gather(*(worker.wait() for worker in workers), return_exceptions=True)
         await self.pilot.pause()
+        # The footer is drawn anew when other keys apply.
+        while any(not any(key.size for key in f.children) for f in self.app.screen.query("Footer")):
+            await self.pilot.pause()
 
     @property
     def screen(self):

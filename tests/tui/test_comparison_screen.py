@@ -14,7 +14,7 @@ async def test_lists_the_changes_worst_first(dashboard, run, baseline):
         await user.press("i")
         assert user.order(*names) == names[::-1]
         await user.press("i", "down", "down")
-        assert "+200 us - - 200 us added" in user.line("pack_image")
+        assert "+200 us stem.conv - - 200 us added" in user.line("pack_image")
         await user.press("tab", "enter")
         assert "stem.conv" in user.line("module")
         await user.press("escape", "tab", "down", "down", "enter")

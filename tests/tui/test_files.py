@@ -17,6 +17,7 @@ from stridewise.passes.artifact import Listing, Stage
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
+from stridewise.tui.commands import Command
 from stridewise.tui.open_profile import SAMPLE
 
 
@@ -54,7 +55,7 @@ def test_the_sample_is_whole_and_can_be_run_again():
     for recorded in sample.cases:
         assert recorded.median_us and recorded.kernels_us and sample.code[recorded.key].listings
         if recorded.command:
-            assert run_arguments(recorded, sample.environment)[0] == "run"
+            assert Command.of(recorded, sample.environment).words()[0] == "run"
 
 
 @pytest.mark.parametrize(

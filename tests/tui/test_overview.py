@@ -9,17 +9,17 @@ NET, SMALL, MEDIUM, CRASHED, OFF = CASES
 async def test_shows_where_the_time_goes_and_what_went_wrong(dashboard, run):
     async with dashboard(run) as user:
         assert user.order(*CASES) == list(CASES)
-        assert "68.8% ━━━━━━━━══ 1.10 ms 2.00x 60% 20% 1" in user.line(NET)
+        assert "68.8% ━━━━━━━━━━ 1.10 ms 2.00x 60% - 1" in user.line(NET)
         assert "200 us - - 25%" in user.line(MEDIUM)
         assert "✗ failed the compiler crashed" in user.line(CRASHED)
         assert "✗ wrong relative error 3e-1" in user.line(OFF)
-        assert "20% in copies" in user.line("Kernels of tiny net")
+        assert "in copies" not in user.line("Kernels of tiny net"), "its fill was not timed"
         assert "════" in user.line("pack_image")
-        assert "fill_00000000 - - - copy" in user.line("fill_")
+        assert "fill_00000000 - - - -" in user.line("fill_")
         await user.press("x")
         assert "Kernels of conv crashed" in user.screen
         await user.press("x")
-        assert "conv_0123abcd - - - compute" in user.line("conv_0123abcd")
+        assert "conv_0123abcd - - - - - tuned" in user.line("conv_0123abcd")
 
 
 async def test_sorts_by_value_with_the_unmeasured_last(dashboard, run):
@@ -63,7 +63,7 @@ async def test_groups_and_folds(dashboard, run):
         assert "75.0%" in user.line("conv (2)")
         assert "5.0%" in user.line("pooling (1)")
         await user.press("g", "home", "enter")
-        assert "70.0%" in user.line("▸ stem.conv (2)")
+        assert "70.0%" in user.line("▸ stem (2)")
         assert "pack_image" not in user.screen
         await user.press("tab", "g")
         assert user.order("model (1)", "conv (4)") == ["model (1)", "conv (4)"]

@@ -75,15 +75,21 @@ class _WorkScreen(ModalScreen[T | None]):
             )
             self.query_one(".dialog").border_subtitle = "esc closes"
 
+    @property
+    def _columns(self) -> int:
+        return min(self.app.size.width, 110) - _FRAME_WIDTH
+
     def _say(self, *lines: Content) -> None:
         self.query_one("#outcome", Static).update(Content("\n").join(lines))
 
     async def _stridewise(self, words: Sequence[str], *unshown: str) -> int:
         self.query_one("#command", Static).update(plain(f"$ {shell_line(words)}", COMPUTE))
         self._say(plain("Starting…", MUTED))
-        columns = min(self.app.size.width, 110) - _FRAME_WIDTH
         done = await run_stridewise(
-            [*words, *unshown], self._folder, columns, lambda line: self._say(plain(line, MUTED))
+            [*words, *unshown],
+            self._folder,
+            self._columns,
+            lambda line: self._say(plain(line, MUTED)),
         )
         self._printed += [done.output, *(done.messages[-_LAST_MESSAGES:] if done.status else ())]
         return done.status
@@ -181,4 +187,4 @@ class RerunScreen(_WorkScreen[str]):
                         f"Drift cannot be told from a real change: {change.caveat}.", DOUBTFUL
                     )
         for warning in filter(None, (*differences(*environments), noise_warning(case))):
-            yield plain(f"Warning: {warning}", DOUBTFUL)
+            yield plain(f"Warning: {warning}", DOUBTFUL).truncate(self._columns, ellipsis=True)

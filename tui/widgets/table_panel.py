@@ -20,12 +20,12 @@ from stridewise.tui.widgets.table import Table
 class TablePanel(Vertical, Generic[Row]):
     DEFAULT_CLASSES = "panel"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "choose", "Open", key_display="enter"),
+        Binding("enter", "choose", "Open", show=False),
         Binding("slash", "filter", "Filter", tooltip="Keep the rows that hold every word"),
-        Binding("s", "sort(1)", "Sort", tooltip="Sort by the next column"),
+        Binding("s", "sort(1)", "Sort", show=False, tooltip="Sort by the next column"),
         Binding("S", "sort(-1)", "Sort back", show=False, tooltip="Sort by the previous column"),
         Binding("i", "invert", "Invert", show=False, tooltip="Reverse the order"),
-        Binding("g", "group", "Group", tooltip="Group the rows in the next way"),
+        Binding("g", "group", "Group", show=False, tooltip="Group the rows in the next way"),
         Binding("escape", "clear_filter", "Clear filter", show=False, tooltip="Show every row"),
     ]
 

@@ -12,7 +12,7 @@ from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.reading import read_workload
-from stridewise.tui.commands import run_arguments
+from stridewise.tui.commands import Command
 
 IMAGES = (2, 3, 4, 5)
 COMMANDS = {
@@ -43,7 +43,7 @@ def test_commands_and_json_read_back(command, signature):
 def test_the_dashboard_accepts_the_command(signature):
     command = driver_command(signature)
     case = CaseResult("key", "name", "op", "ok", command=command)
-    assert run_arguments(case, Environment("", "", 1, {}, (), "", "")) == ["run", *command]
+    assert Command.of(case, Environment("", "cpu", 1, {}, (), "", "")).words() == ["run", *command]
 
 
 def test_a_wrong_peer_is_explained_and_not_timed(monkeypatch):

@@ -1,15 +1,21 @@
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 from support.checks import invoke
 from support.made_up import CEILINGS
 
 import stridewise as sw
+from stridewise.machine import cpu_name
 from stridewise.passes.artifact import Dispatch, Options
+from stridewise.passes.compiler.standalone import compile_probes
 from stridewise.passes.ops.products.least_work import least_bytes, least_flops
+from stridewise.passes.probing import MATRIX
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.measure.cache_levels import implied_caches, implied_line
-from stridewise.runtime_bench.profiles.ceilings import Point, ceilings_in
+from stridewise.runtime_bench.measure.known_ceilings import known_ceilings, remember
+from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point, ceilings_in
 from stridewise.runtime_bench.tuning.discovery import tasks_in
 
 
@@ -48,7 +54,9 @@ def test_only_unavoidable_work_counts():
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)])
-def test_probed_ceilings_reach_later_profiles(target, own_cache, tmp_path):
+def test_probed_ceilings_reach_later_profiles(target, own_cache, tmp_path, monkeypatch):
+    # Other tests keep the machine busy.
+    monkeypatch.setattr(Ceilings, "doubt", None)
     assert invoke("probe", "--target", target, "--output", tmp_path / "probes.swb").exit_code == 0
     probed = json.loads(invoke("probe", tmp_path / "probes.swb", "--json").stdout)
     assert min(probed["peak_gflops"], probed["dram_gbps"], probed["launch_us"]) > 0
@@ -57,3 +65,21 @@ def test_probed_ceilings_reach_later_profiles(target, own_cache, tmp_path):
     assert ceilings_in(profile.extras, profile.environment.device).measured == probed["measured"]
     assert profile.cases[0].kernels[0].roof.peak_gflops == probed["peak_gflops"]
     assert " roof" in str(profile)
+
+
+def test_a_senseless_probe_is_not_kept(own_cache):
+    told, cpu = [], find_target("cpu")
+    sound = replace(CEILINGS, device=cpu_name(), threads=torch.get_num_threads())
+    remember(replace(sound, launch_us=8000), told.append)
+    assert known_ceilings(cpu, None, told.append) is None and "is not kept" in told[0]
+    remember(sound, told.append)
+    assert known_ceilings(cpu, None, told.append) == sound
+
+
+def test_the_matrix_probe_does_the_work_that_it_counts():
+    small = replace(find_target("cuda:sm_90"), processors=1)
+    (probe,) = (a for a in compile_probes(small) if a.manifest.name == MATRIX)
+    kernel, turns = sw.Kernel(probe, "cuda-sim"), 3
+    sums = kernel(torch.tensor([turns, 0, 0, 0], dtype=torch.int32), torch.ones(128).half())
+    added = sums.view(32, -1) - torch.arange(32)[:, None]
+    assert 2 * added.sum() == turns * kernel.dispatches[0].flops
