@@ -74,8 +74,8 @@ def check_script(words):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(script.parent)
-        siblings = (script.with_name(f"{name}.py") for name in re.findall(r"from (\w+) ", source))
-        imports = source + "".join(path.read_text() for path in siblings if path.exists())
+        # A script imports those beside it, which import others.
+        imports = "".join(path.read_text() for path in script.parent.glob("*.py"))
         # Stood in for even where they are installed, so that the test is the same everywhere.
         extras = PROJECT["project"]["optional-dependencies"]["benchmarks"]
         for name in re.findall(r"^\s*(?:import|from) ([\w.]+)", imports, re.MULTILINE):

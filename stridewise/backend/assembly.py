@@ -84,9 +84,9 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Sym
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
     graph.output(fx.map_arg(source.output_node().args[0], value_of))
-    for node in steps:
-        if isinstance(node, fx.Node) and not (is_view(node) or computes_nothing(node)):
-            copies[node].target = announced(_left_to_torch(name, node), cast(Any, node.target))
+    for step in steps:
+        if isinstance(step, fx.Node) and not (is_view(step) or computes_nothing(step)):
+            copies[step].target = announced(_left_to_torch(name, step), cast(Any, step.target))
     return Assembled(fx.GraphModule(module, graph).forward, parts, symbols_in(needed))
 
 

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Footer, TabbedContent, TabPane
 
-from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult
+from stridewise.runtime_bench.profiles.results import DIRECT, STEP, CaseResult
 from stridewise.tui import descriptions
 from stridewise.tui.cells import case_name
 from stridewise.tui.screens.detail import DetailPage
@@ -31,7 +31,9 @@ class CaseScreen(DetailPage):
                 yield Facts("Case", descriptions.case_facts(case))
                 if timed:
                     yield SmallTable("Ways of calling", WAY_TABLE, way_rows(case))
-                yield Facts("Memory plan", descriptions.memory_facts(case))
+                # A step has one plan for each of its programs.
+                if case.op != STEP:
+                    yield Facts("Memory plan", descriptions.memory_facts(case))
                 if timed:
                     with Horizontal(classes="plots"):
                         yield Histogram(timing)

@@ -27,7 +27,7 @@ from stridewise.tui.commands import Command, shell_line
 from stridewise.tui.descriptions import noise_warning
 from stridewise.tui.open_profile import OpenProfile, unused_path
 from stridewise.tui.tables.changes import STYLE_OF_VERDICT
-from stridewise.tui.tables.sides import SIDE_TABLE
+from stridewise.tui.tables.sides import side_table
 from stridewise.tui.themes import BAD, COMPUTE, DOUBTFUL, MUTED
 from stridewise.tui.widgets.small_table import SmallTable
 
@@ -156,8 +156,9 @@ class RerunScreen(_WorkScreen[str]):
         await asyncio.to_thread(self._profile.absorb, replace(again, cases=[case]), self._folder)
         self._result = case.key
         self._say(*self._outcome(case, again), plain(f"Saved in {self._profile.path.name}.", MUTED))
-        sides = SmallTable("Side by side", SIDE_TABLE, [*filter(None, [request.recorded]), case])
-        sides.border_title = "Side by side" if request.recorded else "On its own"
+        title = "Side by side" if request.recorded else "On its own"
+        rows = [*filter(None, [request.recorded]), case]
+        sides = SmallTable(title, side_table(request.recorded), rows)
         await self.query_one(".dialog").mount(sides, after="#outcome")
 
     def _named(self, case: CaseResult) -> CaseResult:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from textual.content import Content
+
 from stridewise.errors import StridewiseError
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import Environment
@@ -42,6 +44,12 @@ def _read(path: Path) -> FileRow:
         return FileRow(path, fault=str(error).removeprefix(f"{path} "))
 
 
+def _note(row: FileRow) -> Content | None:
+    if row.fault:
+        return plain(row.fault, BAD)
+    return None if row.environment else plain("a bundle: compiled, not run", MUTED)
+
+
 FILE_TABLE: TableSpec[FileRow] = TableSpec(
     [
         text_column("profile", lambda f: f.title),
@@ -51,5 +59,5 @@ FILE_TABLE: TableSpec[FileRow] = TableSpec(
     ],
     key=lambda f: f.path,
     words=lambda f: f.title,
-    note=lambda f: plain(f.fault, BAD) if f.fault else None,
+    note=_note,
 )

@@ -150,17 +150,21 @@ def _share(row: KernelRow) -> Content:
 def _subtotal(rows: Sequence[KernelRow]) -> tuple[float, Content]:
     share = sum(row.share or 0 for row in rows)
     copying = sum(row.share or 0 for row in rows if row.is_copy)
+    total = units.duration(sum(row.median_us or 0 for row in rows) or None)
+    bar = cells.share(share or None, 1, 1, copying / (share or 1)).truncate(SHARE_WIDTH, pad=True)
+    return share, bar + f"{total:>9}"
+
+
+def _phases(rows: Sequence[KernelRow]) -> Content:
     by_phase = defaultdict[str | None, float](float)
     for row in rows:
         by_phase[row.result.phase] += row.median_us or 0
-    total = units.duration(sum(by_phase.values()) or None)
     phases = (
         f"{phase} {units.duration(us)}"
         for phase, us in sorted(by_phase.items(), key=str, reverse=True)
         if phase and us
     )
-    bar = cells.share(share or None, 1, 1, copying / (share or 1)).truncate(SHARE_WIDTH, pad=True)
-    return share, Content.assemble(bar, f"{total:>9}  ", (", ".join(phases), f"not bold {MUTED}"))
+    return Content.styled(", ".join(phases), f"not bold {MUTED}").pad_left(2)
 
 
 def _words(row: KernelRow) -> str:
@@ -198,4 +202,5 @@ KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
         "class": lambda k: k.module_class or k.op,
     },
     subtotal=_subtotal,
+    detail=_phases,
 )

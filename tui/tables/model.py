@@ -11,6 +11,7 @@ from stridewise.tui.cells import plain
 
 Row = TypeVar("Row")
 GroupPath = tuple[str, ...]
+INDENT = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class TableSpec(Generic[Row]):
     groupings: Mapping[str, Callable[[Row], str | GroupPath | None]] = field(default_factory=dict)
     # A group's weight, by which groups are ordered, and what its heading shows.
     subtotal: Callable[[Sequence[Row]], tuple[float, Content]] = lambda rows: (len(rows), Content())
+    # Follows the subtotal where all of it fits.
+    detail: Callable[[Sequence[Row]], Content] = lambda rows: Content()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Group:
     rows: Sequence[Any]
     subtotal: Content
     folded: bool
+
+    @property
+    def heading(self) -> str:
+        return f"{'▸' if self.folded else '▾'} {self.path[-1]} ({len(self.rows):,})"
 
 
 class TableModel(Generic[Row]):
@@ -75,6 +82,7 @@ class TableModel(Generic[Row]):
         self.lines: Sequence[Row | Group] = ()
         # While it is grouped, how many groups each line is in.
         self.depths: Sequence[int] = ()
+        self.widest_heading = 0
         self._words: list[str] | None = None
 
     def set_rows(self, rows: Sequence[Row]) -> None:
@@ -83,7 +91,7 @@ class TableModel(Generic[Row]):
     def arrange(self) -> None:
         rows = self._sorted(self._filtered())
         self.matches = len(rows)
-        self.lines, self.depths = rows, ()
+        self.lines, self.depths, self.widest_heading = rows, (), 0
         if self.grouping and rows:
             self.lines, self.depths = zip(*self._nested([(r, self.path_of(r)) for r in rows], ()))
 
@@ -131,6 +139,8 @@ class TableModel(Generic[Row]):
         rows = {path: [row for row, _ in inside] for path, inside in members.items()}
         subtotals = {path: self.spec.subtotal(inside) for path, inside in rows.items()}
         for path in sorted(members, key=lambda path: subtotals[path][0], reverse=True):
-            yield Group(path, rows[path], subtotals[path][1], path in self.folded), depth
+            group = Group(path, rows[path], subtotals[path][1], path in self.folded)
+            self.widest_heading = max(self.widest_heading, INDENT * depth + len(group.heading))
+            yield group, depth
             yield from () if path in self.folded else self._nested(members[path], path)
         yield from ((row, depth) for row, _ in own)

@@ -5,21 +5,24 @@ from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.tui import cells
 from stridewise.tui.tables.model import Column, TableSpec, number_column, text_column
 
-SIDE_TABLE: TableSpec[CaseResult] = TableSpec(
-    [
-        text_column("case", lambda c: cells.case_name(c.name, c.op)),
-        number_column("median", lambda c: c.median_us, units.duration),
-        Column(
-            "vs torch",
-            lambda c: c.speed_against(),
-            lambda c: cells.speed(c.speed_against()),
-            8,
-            True,
-        ),
-        number_column("error", lambda c: c.error, units.relative_error),
-        Column("status", lambda c: c.standing, lambda c: cells.status(c.standing)),
-        number_column("roofline", lambda c: c.roofline, units.percent, 8),
-        number_column("copies", lambda c: c.copy_share, units.percent, 6),
-    ],
-    key=id,
-)
+
+def side_table(recorded: CaseResult | None) -> TableSpec[CaseResult]:
+    return TableSpec(
+        [
+            text_column("run", lambda c: "recorded" if c is recorded else "now"),
+            number_column("median", lambda c: c.median_us, units.duration),
+            Column(
+                "vs torch",
+                lambda c: c.speed_against(),
+                lambda c: cells.speed(c.speed_against()),
+                8,
+                True,
+            ),
+            number_column("error", lambda c: c.error, units.relative_error),
+            Column("status", lambda c: c.standing, lambda c: cells.status(c.standing)),
+            number_column("roofline", lambda c: c.roofline, units.percent, 8),
+            number_column("copies", lambda c: c.copy_share, units.percent, 6),
+            text_column("case", lambda c: cells.case_name(c.name, c.op)),
+        ],
+        key=id,
+    )

@@ -12,7 +12,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from stridewise.tui.cells import plain
-from stridewise.tui.tables.model import Column, Group, Row, TableModel, TableSpec
+from stridewise.tui.tables.model import INDENT, Column, Group, Row, TableModel, TableSpec
 from stridewise.tui.themes import COMPUTE, MUTED
 from stridewise.tui.widgets.lines import draw_line
 
@@ -189,14 +189,15 @@ class Table(ScrollView, Generic[Row], can_focus=True):
     def _columns_in_view(self) -> dict[int, int]:
         """Widths by column. Only whole columns are shown, and the first takes what is left."""
         room = self.scrollable_content_region.width - _MARGINS
-        shown = {0: min(self._widths[0], max(room // 2, 12))}
+        names = max(self._widths[0], self.model.widest_heading)
+        shown = {0: min(names, max(room // 2, 12))}
         room -= shown[0]
         for index in range(self._first_column, len(self._widths)):
             if self._widths[index] + _GAP > room and len(shown) > 1:
                 break
             shown[index] = max(min(self._widths[index], room - _GAP), 1)
             room -= shown[index] + _GAP
-        shown[0] = max(shown[0], min(shown[0] + room, self._widths[0] + 2 * _GAP))
+        shown[0] = max(shown[0], min(shown[0] + room, names + 2 * _GAP))
         return shown
 
     def _header(self) -> Content:
@@ -217,15 +218,17 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         spec, shown = self.model.spec, self._columns_in_view()
         note: Content | None
         if isinstance(line, Group):
-            heading = f"{'▸' if line.folded else '▾'} {line.path[-1]} ({len(line.rows):,})"
-            name, note = plain(heading), line.subtotal
+            name, note = plain(line.heading), line.subtotal
         else:
             name, note = spec.columns[0].cell(line), spec.note(line)
-        indent = min(2 * depth, shown[0] // 2)
+        indent = min(INDENT * depth, shown[0] // 2)
         parts = [_shortened(name, shown.pop(0) - indent).pad_left(indent)]
         if note is not None:
             room = self.scrollable_content_region.width - _MARGINS - parts[0].cell_length - _GAP
             parts.append(note.truncate(max(room, 1), ellipsis=True))
+            detail = spec.detail(line.rows) if isinstance(line, Group) else Content()
+            if note.cell_length + detail.cell_length <= room:
+                parts[-1] += detail
         else:
             parts += [_cell(spec.columns[index], line, width) for index, width in shown.items()]
         return Content(" " * _GAP).join(parts)
