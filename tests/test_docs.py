@@ -115,7 +115,10 @@ def run_line(line):
             words = shlex.split(stage, comments=True)[1:]
             if words[0] == "tui":
                 for name in (word for word in words[1:] if not Path(word).exists()):
-                    sw.Profile(made_up.ENVIRONMENT, [made_up.case()]).save(name)
+                    if name.endswith(".swb"):
+                        invoke("compile", "conv -n 1 -c 2 -k 2 -y 1 -x 1 -F 1", "--output", name)
+                    else:
+                        sw.Profile(made_up.ENVIRONMENT, [made_up.case()]).save(name)
             done = invoke(*words, input=Path(source).read_text() if source else piped)
             # Timings on a busy machine may well trip the gate.
             assert done.exit_code in ((0, 1) if words[0] == "diff" else (0,)), (line, done.stderr)

@@ -30,6 +30,11 @@ def wmma12():
     return operand, operand, lambda lane, register: (lane // 16 * 8 + register, lane % 16)
 
 
+def depth_of(b):
+    """16, in a form that Mesa cannot see through. It takes minutes over the unrolled loops."""
+    return 16 + b.thread * (b.thread + 1) % 2
+
+
 class Cooperative(matrix_units.Cooperative):
     """As the extension defines them. A lane holds half of a row, and a load is only an address."""
 
@@ -44,7 +49,7 @@ class Cooperative(matrix_units.Cooperative):
 
     def multiply(self, b, first, second, sums):
         row, left, totals = b.thread % 16, b.thread % 32 // 16 * 8, dict(enumerate(sums))
-        for k in b.loop(16, carried=totals):
+        for k in b.loop(depth_of(b), carried=totals):
             for n in totals:
                 totals[n] = b.fma(first(row, k), second(k, left + n), totals[n])
         return list(totals.values())
@@ -68,7 +73,7 @@ def emulated(unit, dtype):
             b.write_stored(raw, memory, b.thread * pitch + register)
         b.barrier()
         totals = dict(enumerate(sums))
-        for k in b.loop(16, carried=totals):
+        for k in b.loop(depth_of(b), carried=totals):
             for register in totals:
                 factors = []
                 for holder, position, start in zip(

@@ -82,7 +82,7 @@ class TableModel(Generic[Row]):
         self.lines: Sequence[Row | Group] = ()
         # While it is grouped, how many groups each line is in.
         self.depths: Sequence[int] = ()
-        self.widest_heading = 0
+        self.widest_heading = self.deepest = 0
         self._words: list[str] | None = None
 
     def set_rows(self, rows: Sequence[Row]) -> None:
@@ -94,6 +94,7 @@ class TableModel(Generic[Row]):
         self.lines, self.depths, self.widest_heading = rows, (), 0
         if self.grouping and rows:
             self.lines, self.depths = zip(*self._nested([(r, self.path_of(r)) for r in rows], ()))
+        self.deepest = max(self.depths, default=0)
 
     def path_of(self, row: Row) -> GroupPath:
         found = self.spec.groupings[self.grouping or ""](row) or f"no {self.grouping}"

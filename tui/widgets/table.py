@@ -189,7 +189,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
     def _columns_in_view(self) -> dict[int, int]:
         """Widths by column. Only whole columns are shown, and the first takes what is left."""
         room = self.scrollable_content_region.width - _MARGINS
-        names = max(self._widths[0], self.model.widest_heading)
+        names = max(self._widths[0] + INDENT * self.model.deepest, self.model.widest_heading)
         shown = {0: min(names, max(room // 2, 12))}
         room -= shown[0]
         for index in range(self._first_column, len(self._widths)):
