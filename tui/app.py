@@ -13,11 +13,8 @@ from textual.screen import Screen
 from stridewise.errors import StridewiseError
 from stridewise.tui.cells import paragraphs
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.help import HelpScreen
 from stridewise.tui.screens.overview import OverviewScreen
 from stridewise.tui.screens.picker import PickerScreen
-from stridewise.tui.screens.questions import WorkloadScreen
-from stridewise.tui.screens.work import StartScreen
 from stridewise.tui.themes import DARK, LIGHT
 
 
@@ -72,6 +69,8 @@ class Dashboard(App[None]):
                 yield command
 
     def action_help(self) -> None:
+        from stridewise.tui.screens.help import HelpScreen
+
         self.push_screen(HelpScreen())
 
     def action_switch_light(self) -> None:
@@ -98,6 +97,9 @@ class Dashboard(App[None]):
             self.push_screen(ComparisonScreen(self.profile, baseline))
 
     def action_new_run(self) -> None:
+        from stridewise.tui.screens.questions import WorkloadScreen
+        from stridewise.tui.screens.work import StartScreen
+
         def start(words: list[str] | None) -> None:
             if words:
                 self.trusted.add(words[0].rpartition(":")[0] or words[0])

@@ -124,3 +124,15 @@ def _refusal(words: str) -> InvalidValueError:
         f"The profile's command holds {words[:80]!r}. Only a MIOpenDriver command or a model, and "
         f"{', '.join(_OPTIONS)}, are taken from a file."
     )
+
+
+@dataclass(frozen=True)
+class Request:
+    heading: str
+    command: Command
+    # What to set the result against.
+    recorded: CaseResult | None = None
+    # The options of `tune`, if that comes first.
+    tuning: Sequence[str] = ()
+    # For the name of a layer that is taken out.
+    label: str | None = None

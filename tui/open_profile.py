@@ -22,7 +22,6 @@ from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import Environment, Status
 from stridewise.runtime_bench.profiles.store import ProfileWriter
 from stridewise.runtime_bench.profiles.summary import CaseSummary
-from stridewise.runtime_bench.profiles.unrun import profile_of_bundle
 
 SAMPLE = Path(__file__).with_name("sample.swp")
 
@@ -74,6 +73,8 @@ class OpenProfile:
         # The profile as it was before the dashboard last changed it.
         self.earlier: Path | None = None
         if is_bundle(path):
+            from stridewise.runtime_bench.profiles.unrun import profile_of_bundle
+
             self._file = self._scratch / "bundle.swp"
             profile_of_bundle(path).save(self._file)
         self.reader = ProfileReader(self._file)

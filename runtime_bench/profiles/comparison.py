@@ -46,6 +46,10 @@ class KernelPair:
         return self.dispatch.name
 
     @property
+    def kind(self) -> str:
+        return next(kernel.kind for kernel in (self.after, self.before) if kernel)
+
+    @property
     def before_us(self) -> float | None:
         return self.before.median_us if self.before else None
 

@@ -90,6 +90,10 @@ class KernelResult:
     runs_in: Literal["kernel", "torch", "host"] = "kernel"
 
     @property
+    def kind(self) -> str:
+        return self.dispatch.kind if self.runs_in == "kernel" else self.runs_in
+
+    @property
     def roofline(self) -> float | None:
         """The least time that the device's ceilings allow, as a fraction of the median."""
         return self.roof.least_us / self.median_us if self.roof and self.median_us else None

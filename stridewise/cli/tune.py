@@ -11,7 +11,6 @@ from stridewise.cli import common
 from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import check_writable
-from stridewise.progress import doing
 
 if TYPE_CHECKING:
     from stridewise.cli.inputs import Source
@@ -99,6 +98,7 @@ def tune(
             results.append((task, outcome))
     print_results(results, unreached=len(results) < len(tasks), path=output or own_path())
     for model, pieces in () if cluster else models.items():
+        from stridewise.progress import doing
         from stridewise.runtime_bench.tuning.gains import times_around_tuning
 
         with Steps(0, long=True):

@@ -13,10 +13,8 @@ from textual.screen import Screen
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult
 from stridewise.tui.cells import paragraphs
-from stridewise.tui.commands import Command, can_be_run, shell_line
+from stridewise.tui.commands import Command, Request, can_be_run, shell_line
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.questions import ConsentScreen, VariantScreen
-from stridewise.tui.screens.work import Request, RerunScreen
 from stridewise.tui.tables.kernels import KernelRow
 from stridewise.tui.widgets.table import Table
 
@@ -101,6 +99,8 @@ class Page(Screen[None]):
             )
 
     def action_vary(self) -> None:
+        from stridewise.tui.screens.questions import VariantScreen
+
         case = self.case
         assert case
 
@@ -136,6 +136,10 @@ class Page(Screen[None]):
             self.complain(error)
 
     def _start(self, request: Request) -> None:
+        # Dialogs stay out of the first paint.
+        from stridewise.tui.screens.questions import ConsentScreen
+        from stridewise.tui.screens.work import RerunScreen
+
         bench = cast(Bench, self.app)
         name = request.command.model_file
         if name and not os.path.isfile(bench.folder / name):

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -23,7 +23,7 @@ from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, plain
 from stridewise.tui.child import run_stridewise
-from stridewise.tui.commands import Command, shell_line
+from stridewise.tui.commands import Request, shell_line
 from stridewise.tui.descriptions import noise_warning
 from stridewise.tui.open_profile import OpenProfile, unused_path
 from stridewise.tui.tables.changes import STYLE_OF_VERDICT
@@ -116,18 +116,6 @@ class StartScreen(_WorkScreen[Path]):
 
 def _apart(word: str) -> list[str]:
     return word.split("=", 1) if word.startswith("--output=") else [word]
-
-
-@dataclass(frozen=True)
-class Request:
-    heading: str
-    command: Command
-    # What to set the result against.
-    recorded: CaseResult | None = None
-    # The options of `tune`, if that comes first.
-    tuning: Sequence[str] = ()
-    # For the name of a layer that is taken out.
-    label: str | None = None
 
 
 class RerunScreen(_WorkScreen[str]):

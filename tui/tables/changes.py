@@ -100,10 +100,10 @@ KERNEL_CHANGE_TABLE: TableSpec[KernelPair] = TableSpec(
         number_column("before", lambda p: p.before_us, units.duration),
         number_column("after", lambda p: p.after_us, units.duration),
         text_column("remark", lambda p: p.remark),
-        text_column("kind", lambda p: p.dispatch.kind, MUTED),
+        text_column("kind", lambda p: p.kind, MUTED),
     ],
     key=id,
     sort=1,
-    words=lambda p: f"{p.name} {p.dispatch.kind} {p.dispatch.module or ''} {p.remark}",
-    groupings={"kind": lambda p: p.dispatch.kind, "module": lambda p: p.dispatch.module},
+    words=lambda p: f"{p.name} {p.kind} {p.dispatch.module or ''} {p.remark}",
+    groupings={"kind": lambda p: p.kind, "module": lambda p: p.dispatch.module},
 )

@@ -76,7 +76,7 @@ class KernelRow:
 
     @property
     def kind(self) -> str:
-        return self.dispatch.kind if self.result.runs_in == "kernel" else self.result.runs_in
+        return self.result.kind
 
     @property
     def is_copy(self) -> bool:
