@@ -1,6 +1,9 @@
 import gc
 import os
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -51,11 +54,30 @@ def workers_in_this_process(monkeypatch):
     monkeypatch.setattr(workers.Pool, "map", lambda self, function, items: map(function, items))
 
 
+@pytest.fixture
+def vulkan_gives_way(monkeypatch):
+    """The two newest threads of an open Mesa device spin, at the cost of the compiler's."""
+    from stridewise.runtime_bench.devices import drivers
+
+    class Polite(drivers.OpenDevice):
+        def __init__(self, device):
+            super().__init__(device)
+            time.sleep(0.01)
+            for thread in sorted(map(int, os.listdir("/proc/self/task")))[-2:]:
+                with suppress(OSError):
+                    if " R " in Path(f"/proc/self/task/{thread}/stat").read_text():
+                        os.setpriority(os.PRIO_PROCESS, thread, 19)
+
+    monkeypatch.setattr(drivers, "OpenDevice", Polite)
+
+
 @pytest.fixture(autouse=True)
 def vulkan_closes(request):
     """Mesa's software device would take both cores from every later test."""
+    if on_vulkan := request.node.get_closest_marker("vulkan"):
+        request.getfixturevalue("vulkan_gives_way")
     yield
-    if request.node.get_closest_marker("vulkan"):
+    if on_vulkan:
         from stridewise.runtime_bench.runtime import reorder_sessions
 
         reorder_sessions.reorderer.cache_clear()

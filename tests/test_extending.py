@@ -140,11 +140,13 @@ def test_editing_a_gpu_generator_leaves_the_keys_of_cpu_tunings_alone(tmp_path):
         "print(*(BACKENDS[name].generators[0].digest() for name in ('cpu', 'vulkan', 'cuda')))"
     )
 
+    digests = [run_python(code, cwd=tmp_path).stdout.split()]
+
     def changed_by(name):
-        before = run_python(code, cwd=tmp_path).stdout.split()
         with (tmp_path / "stridewise" / "passes" / name).open("a") as file:
             file.write("# edited\n")
-        return [a != b for a, b in zip(before, run_python(code, cwd=tmp_path).stdout.split())]
+        digests.append(run_python(code, cwd=tmp_path).stdout.split())
+        return [a != b for a, b in zip(*digests[-2:])]
 
     assert changed_by("backends/gpu/gemm.py") == [False, True, True]
     assert changed_by("backends/cpu/microkernel.py") == [True, False, False]
