@@ -54,7 +54,7 @@ class Rates:
 
 
 # Zen 4 takes two of its own cycles for two FMAs of 512 bits, so its caches are nearer. Few of the
-# timed schedules overflowed L2 by much, so `overflow` is kept above the fit's 0.024.
+# timed schedules overflowed L2 by much, so `overflow` is kept above the fits' 0.024 and 0.04.
 FITTED = {
     "znver4": Rates(
         load=0.74,
@@ -80,7 +80,33 @@ FITTED = {
         usable_l2=0.56,
         overflow=0.08,
         straggling=0.11,
-    )
+    ),
+    "znver5": Rates(
+        load=0.77,
+        tile=5.8,
+        sum=1.6,
+        far_byte=0.058,
+        near_byte=0.0021,
+        scattered=2.2,
+        read_start_bytes=19,
+        write_start_bytes=260,
+        streamed_byte=0.01,
+        shared_byte=0.43,
+        exposed=0.53,
+        copy=1.7,
+        shuffle=0.43,
+        masked_store=3.1,
+        windowed_transform=4.9,
+        plain_transform=4,
+        filter_transform=1.9,
+        edge_tests=0.013,
+        awkward_strides=0.37,
+        row=2.8,
+        block=140,
+        usable_l2=0.4,
+        overflow=0.08,
+        straggling=0.07,
+    ),
 }
 _DEFAULT = Rates()
 
