@@ -40,7 +40,7 @@ class Dashboard(App[None]):
         self.profile = profile
         self.baseline = baseline
         self.folder = folder
-        self.trusted: set[str | None] = {None}
+        self.trusted: set[str] = set()
         # Over SSH every frame of an animation is traffic.
         self.animation_level = "none"
         self.register_theme(DARK)

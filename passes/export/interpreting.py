@@ -56,9 +56,7 @@ class _Reader:
         function = _function(op, name)
         if name == "aten.mul.Tensor" and (gated := _gated_by_itself(op)) is not None:
             function, args = torch.nn.functional.silu, [self.values[gated]]
-        given = fx.node.map_aggregate(
-            args, lambda v: self.examples[v.name] if isinstance(v, _Slot) else v
-        )
+        given = _filled(args, self.examples)
         try:
             found = function(*given)
         except Exception as error:  # torch refuses operands with many kinds of error.
@@ -150,10 +148,7 @@ class _Node(torch.nn.Module):
 
     def forward(self, held: dict[str, torch.Tensor]) -> None:
         for function, args, names in self._steps:
-            given = fx.node.map_aggregate(
-                args, lambda v: held[v.name] if isinstance(v, _Slot) else v
-            )
-            found = function(*given)
+            found = function(*_filled(args, held))
             held.update(zip(names, found if len(names) > 1 else [found]))
         for name in self._last_read:
             del held[name]
@@ -161,6 +156,10 @@ class _Node(torch.nn.Module):
 
 def _unused(owner: torch.nn.Module, name: str) -> str:
     return _unused(owner, f"{name}_") if hasattr(owner, name) else name
+
+
+def _filled(args: Sequence[Any], held: Mapping[str, torch.Tensor]) -> Any:
+    return fx.node.map_aggregate(args, lambda v: held[v.name] if isinstance(v, _Slot) else v)
 
 
 def _slots_in(args: Sequence[Any]) -> list[_Slot]:

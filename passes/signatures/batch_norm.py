@@ -8,7 +8,7 @@ import torch
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
+from stridewise.passes.signatures.layout import AnyLayout
 from stridewise.passes.signatures.normalization import DIRECTIONS, Normalization, statistic
 from stridewise.passes.signatures.spec import TensorSpec
 
@@ -54,16 +54,13 @@ class BatchNormSignature(Normalization):
         if not (training or forward):
             raise InvalidValueError('direction="backward" needs training=True')
         tracks = fields.flag("track_running_stats", track_running_stats)
+        super().__init__(
+            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
+        )
         vars(self).update(
-            input_shape=shape,
             training=training,
             track_running_stats=forward and (tracks or not training),
             momentum=fields.fraction("momentum", momentum),
-            eps=fields.fraction("eps", eps),
-            dtype=fields.float_dtype(dtype),
-            input_layout=layout_name(parse_order(input_layout or layout, rank, "input_layout")),
-            output_layout=layout_name(parse_order(output_layout or layout, rank, "output_layout")),
-            direction=direction,
         )
 
     @property

@@ -8,8 +8,8 @@ import torch
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
-from stridewise.passes.signatures.normalization import DIRECTIONS, Normalization, statistic
+from stridewise.passes.signatures.layout import AnyLayout
+from stridewise.passes.signatures.normalization import Normalization, statistic
 from stridewise.passes.signatures.spec import TensorSpec, dense
 from stridewise.passes.signatures.tensors import dtype_name
 
@@ -44,15 +44,10 @@ class GroupNormSignature(Normalization):
             raise InvalidValueError(
                 f"input_shape {shape} must be (N, C, ...), where groups ({groups}) divides C"
             )
-        vars(self).update(
-            input_shape=shape,
-            groups=groups,
-            eps=fields.fraction("eps", eps),
-            dtype=fields.float_dtype(dtype),
-            input_layout=layout_name(parse_order(input_layout or layout, rank, "input_layout")),
-            output_layout=layout_name(parse_order(output_layout or layout, rank, "output_layout")),
-            direction=fields.choice("direction", direction, DIRECTIONS),
+        super().__init__(
+            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
         )
+        vars(self).update(groups=groups)
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import torch
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
-from stridewise.passes.signatures.normalization import DIRECTIONS, Normalization, statistic
+from stridewise.passes.signatures.normalization import Normalization, statistic
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name
 
@@ -49,18 +49,14 @@ class LayerNormSignature(Normalization):
         if not last or shape[-len(last) :] != last:
             raise InvalidValueError(f"normalized_shape {last} must end input_shape {shape}")
         affine = fields.flag("elementwise_affine", elementwise_affine)
-        rank = len(shape)
+        super().__init__(
+            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
+        )
         vars(self).update(
-            input_shape=shape,
             normalized_shape=last,
-            eps=fields.fraction("eps", eps),
             elementwise_affine=affine,
             bias=fields.flag("bias", bias) and affine,
-            dtype=fields.float_dtype(dtype),
-            input_layout=layout_name(parse_order(input_layout or layout, rank, "input_layout")),
             weight_layout=layout_name(parse_order(weight_layout, len(last), "weight_layout")),
-            output_layout=layout_name(parse_order(output_layout or layout, rank, "output_layout")),
-            direction=fields.choice("direction", direction, DIRECTIONS),
         )
 
     @property

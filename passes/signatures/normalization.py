@@ -1,4 +1,4 @@
-"""What layer norm and batch norm share."""
+"""What the norms share."""
 
 import dataclasses
 import math
@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from stridewise.passes.signatures.fields import FLOAT_TYPES
-from stridewise.passes.signatures.layout import parse_order
+from stridewise.passes.signatures import fields
+from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
@@ -31,6 +31,24 @@ class Normalization(Signature):
     output_layout: str
     direction: str
 
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        eps: float,
+        dtype: torch.dtype | str,
+        input_layout: AnyLayout,
+        output_layout: AnyLayout,
+        direction: str,
+    ) -> None:
+        vars(self).update(
+            input_shape=shape,
+            eps=fields.fraction("eps", eps),
+            dtype=fields.float_dtype(dtype),
+            input_layout=layout_name(parse_order(input_layout, len(shape), "input_layout")),
+            output_layout=layout_name(parse_order(output_layout, len(shape), "output_layout")),
+            direction=fields.choice("direction", direction, DIRECTIONS),
+        )
+
     @abstractmethod
     def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         """torch's op on the arguments by name. Its results that are not None are ours."""
@@ -47,7 +65,7 @@ class Normalization(Signature):
     def storage(self) -> str:
         """The type and the layouts, for a name."""
         layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
-        return f"{FLOAT_TYPES[dtype_name(self.dtype)]} {layouts}"
+        return f"{fields.FLOAT_TYPES[dtype_name(self.dtype)]} {layouts}"
 
     def activation(self, name: str) -> TensorSpec:
         """x, y, or the gradient of either."""

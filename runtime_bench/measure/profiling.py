@@ -44,7 +44,8 @@ from stridewise.runtime_bench.profiles.results import (
     CaseResult,
     KernelResult,
     Timing,
-    describe_case,
+    code_of,
+    describe_compiled,
 )
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
@@ -101,15 +102,10 @@ def measure(
     doing(f"Verifying {manifest.name}")
     verdict = thorough_verdict(kernel, expected) if expected else Verdict(None)
     case = replace(
-        describe_case(manifest.name, manifest.signature),
+        describe_compiled(manifest),
         error=verdict.error,
         flops=signature.flops if signature else _known_flops(manifest),
-        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
         kernels=kernel_results(kernel),
-        glossary=manifest.glossary,
-        sizes=manifest.changing,
-        arena_bytes=manifest.arena_bytes,
-        intermediate_bytes=manifest.intermediate_bytes,
         tf32=has_tf32_products(manifest),
     )
     if kernel.device.simulated:
@@ -131,7 +127,7 @@ def measure(
         if watched:
             times = [without_warm_up(each, timings[DIRECT]) for each in watched]
         else:
-            times = captured(clock, inputs, timings[DIRECT], effort)
+            times = _captured(clock, inputs, timings[DIRECT], effort)
         if transfer := clock.transfer(inputs):
             moves = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)
@@ -168,7 +164,7 @@ def thinned(samples: list[float] | None) -> Timing | None:
     return Timing((tuple(samples[:: len(samples) // _TRACED_CALLS.stop + 1]),)) if samples else None
 
 
-def captured(
+def _captured(
     clock: Clock[Any], inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
 ) -> list[list[float]]:
     if clock.is_one_launch():
@@ -179,10 +175,6 @@ def captured(
 
 def _known_flops(manifest: Manifest) -> int | None:
     return sum(dispatch.flops or 0 for dispatch in manifest.dispatches) or None
-
-
-def code_of(manifest: Manifest) -> CaseCode:
-    return CaseCode(manifest.stages, manifest.listings)
 
 
 def profile_kernel(

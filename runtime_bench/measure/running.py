@@ -25,7 +25,7 @@ from stridewise.runtime_bench.measure.peers import (
     torch_peer,
 )
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, TF32_TOLERANCE
-from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Timing
+from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Timing, code_of
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
@@ -66,7 +66,7 @@ def _run_kernel(job: Job, settings: Settings, built: Artifact | None) -> Outcome
     doing(f"Compiling {job.name}")
     started = time.perf_counter()
     kernel = Kernel(built or job.built(settings.options), settings.device)
-    seconds, code = time.perf_counter() - started, profiling.code_of(kernel.artifact.manifest)
+    seconds, code = time.perf_counter() - started, code_of(kernel.artifact.manifest)
     try:
         doing(f"Running {job.name} in torch")
         inputs, expected = profiling.inputs_and_expectation(kernel, signature or job.model)

@@ -7,11 +7,11 @@ import hashlib
 import json
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from stridewise.passes.artifact import Dispatch, Glossary, Listing, Stage
+from stridewise.passes.artifact import Dispatch, Glossary, Listing, Manifest, Stage
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.occupancy import Occupancy
@@ -225,6 +225,22 @@ def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
     identity = json.dumps(signature or name, sort_keys=True)
     key = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return CaseResult(key, name, signature["op"] if signature else MODEL, "ok", signature=signature)
+
+
+def describe_compiled(manifest: Manifest) -> CaseResult:
+    """A case as far as the compiler knows it, without its kernels."""
+    return replace(
+        describe_case(manifest.name, manifest.signature),
+        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
+        arena_bytes=manifest.arena_bytes,
+        intermediate_bytes=manifest.intermediate_bytes,
+        sizes=manifest.changing,
+        glossary=manifest.glossary,
+    )
+
+
+def code_of(manifest: Manifest) -> "CaseCode":
+    return CaseCode(manifest.stages, manifest.listings)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from stridewise.passes.artifact import Manifest
 from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (
-    CaseCode,
     CaseResult,
     Environment,
     KernelResult,
-    describe_case,
+    code_of,
+    describe_compiled,
 )
 
 
@@ -35,23 +35,19 @@ def unrun_profile(manifests: Sequence[Manifest]) -> Profile:
         started="",
         ran=False,
     )
-    code = {name: CaseCode(each.stages, each.listings) for name, each in zip(names, manifests)}
+    code = {name: code_of(each) for name, each in zip(names, manifests)}
     return Profile(environment, list(map(_case, names, manifests)), code)
 
 
 def _case(name: str, manifest: Manifest) -> CaseResult:
     return replace(
-        describe_case(name, manifest.signature),
+        describe_compiled(manifest),
         key=name,
+        name=name,
         status="skipped",
         reason="compiled, not run",
         kernels=tuple(
             KernelResult(each, occupancy=occupancy_of(each, manifest.target))
             for each in manifest.dispatches
         ),
-        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
-        arena_bytes=manifest.arena_bytes,
-        intermediate_bytes=manifest.intermediate_bytes,
-        sizes=manifest.changing,
-        glossary=manifest.glossary,
     )

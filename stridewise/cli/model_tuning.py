@@ -1,19 +1,22 @@
-"""What `tune` finds in a model."""
+"""What `tune` finds in a model, and what it gains there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stridewise.cli.inputs import models_among, models_to_train
+from stridewise.cli.progress import Steps
+from stridewise.cli.tuning_report import print_gain
 from stridewise.errors import InvalidValueError
 from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.examples import Example
 from stridewise.passes.targets import Target
+from stridewise.progress import doing
 from stridewise.runtime_bench.measure.training import training_step
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import on_target
 from stridewise.runtime_bench.tuning.discovery import tasks_in
-from stridewise.runtime_bench.tuning.gains import Piece, pieces_of, whole_model
+from stridewise.runtime_bench.tuning.gains import Piece, pieces_of, times_around_tuning, whole_model
 from stridewise.runtime_bench.tuning.tasks import Task
 from stridewise.runtime_bench.workloads.selection import Selection
 
@@ -48,3 +51,11 @@ def read_for_tuning(
     if found and not kept:
         raise InvalidValueError("--filter matches no module with a convolution or a matrix product")
     return models, kept
+
+
+def report_gains(models: Mapping[str, Sequence[Piece]], graphs_only: bool) -> None:
+    for name, pieces in models.items():
+        with Steps(0, long=True):
+            doing(f"Timing {name}, before and after")
+            times = times_around_tuning(pieces)
+        print_gain(name, *times, graphs_only)

@@ -43,7 +43,7 @@ def tune(
     """Search each kernel's schedules, and store the winners."""
     from stridewise.cli.inputs import bundle_among, names_model, read_sources
     from stridewise.cli.progress import Steps
-    from stridewise.cli.tuning_report import print_gain, print_results, reporting_progress
+    from stridewise.cli.tuning_report import print_results, reporting_progress
     from stridewise.passes.compiler.tuning_file import TuningFile, own_path
     from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
     from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
@@ -67,7 +67,7 @@ def tune(
         chosen = selection.among(carried, lambda each: (each.task.label, None))
         tasks = in_tuning_order([[each.task for each in chosen]], budget)
     elif train or names_model(words):
-        from stridewise.cli.model_tuning import read_for_tuning
+        from stridewise.cli.model_tuning import read_for_tuning, report_gains
 
         resolved = find_target(target, device)
         with Steps(0, long=True):
@@ -97,14 +97,8 @@ def tune(
                 TuningFile(output).add([outcome])
             results.append((task, outcome))
     print_results(results, unreached=len(results) < len(tasks), path=output or own_path())
-    for model, pieces in () if cluster else models.items():
-        from stridewise.progress import doing
-        from stridewise.runtime_bench.tuning.gains import times_around_tuning
-
-        with Steps(0, long=True):
-            doing(f"Timing {model}, before and after")
-            times = times_around_tuning(pieces)
-        print_gain(model, *times, graphs_only=train)
+    if models and not cluster:
+        report_gains(models, graphs_only=train)
     if unread or any(isinstance(outcome, StridewiseError) for _, outcome in results):
         raise typer.Exit(FAILURE)
 

@@ -145,17 +145,19 @@ class Page(Screen[None]):
         if name and not os.path.isfile(bench.folder / name):
             raise InvalidValueError(f"There is no {name} here: open the profile where it was run.")
 
-        def go_on(agreed: bool | None) -> None:
+        def start() -> None:
+            self.app.push_screen(RerunScreen(request, self.profile, bench.folder), bench.show_case)
+
+        if not name or name in bench.trusted:
+            start()
+            return
+
+        def start_if(agreed: bool | None) -> None:
             if agreed:
                 bench.trusted.add(name)
-                self.app.push_screen(
-                    RerunScreen(request, self.profile, bench.folder), bench.show_case
-                )
+                start()
 
-        if name and name not in bench.trusted:
-            self.app.push_screen(ConsentScreen(str((bench.folder / name).resolve())), go_on)
-        else:
-            go_on(True)
+        self.app.push_screen(ConsentScreen(str((bench.folder / name).resolve())), start_if)
 
 
 class Bench(Protocol):
@@ -163,6 +165,6 @@ class Bench(Protocol):
 
     folder: Path
     # The files that the user has agreed to run.
-    trusted: set[str | None]
+    trusted: set[str]
 
     async def show_case(self, key: str | None) -> None: ...

@@ -60,6 +60,7 @@ class Group:
     path: GroupPath
     rows: Sequence[Any]
     subtotal: Content
+    detail: Content
     folded: bool
 
     @property
@@ -140,7 +141,8 @@ class TableModel(Generic[Row]):
         rows = {path: [row for row, _ in inside] for path, inside in members.items()}
         subtotals = {path: self.spec.subtotal(inside) for path, inside in rows.items()}
         for path in sorted(members, key=lambda path: subtotals[path][0], reverse=True):
-            group = Group(path, rows[path], subtotals[path][1], path in self.folded)
+            detail = self.spec.detail(rows[path])
+            group = Group(path, rows[path], subtotals[path][1], detail, path in self.folded)
             self.widest_heading = max(self.widest_heading, INDENT * depth + len(group.heading))
             yield group, depth
             yield from () if path in self.folded else self._nested(members[path], path)

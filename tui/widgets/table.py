@@ -226,9 +226,8 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         if note is not None:
             room = self.scrollable_content_region.width - _MARGINS - parts[0].cell_length - _GAP
             parts.append(note.truncate(max(room, 1), ellipsis=True))
-            detail = spec.detail(line.rows) if isinstance(line, Group) else Content()
-            if note.cell_length + detail.cell_length <= room:
-                parts[-1] += detail
+            if isinstance(line, Group) and note.cell_length + line.detail.cell_length <= room:
+                parts[-1] += line.detail
         else:
             parts += [_cell(spec.columns[index], line, width) for index, width in shown.items()]
         return Content(" " * _GAP).join(parts)
