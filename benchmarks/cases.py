@@ -3,16 +3,11 @@
 import re
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import stridewise as sw
-from stridewise.runtime_bench.workloads.reading import read_workload
-
-SUITE = Path(__file__).with_name("conv.txt")
-GPU_SCALE = 16
-# With this many elements in a tensor, a case and its float64 reference fit in 8 GiB.
-MOST_ELEMENTS = 2**26
+from stridewise.runtime_bench.check import convolutions
+from stridewise.runtime_bench.check.convolutions import SUITE
 
 Group = Callable[[sw.ConvSignature], bool]
 
@@ -42,23 +37,7 @@ GROUPS: Mapping[str, Group] = {
 
 def suite(workload: Path = SUITE, pattern: str = "") -> list[sw.ConvSignature]:
     """Each case of `workload` channels-first and channels-last, if its name matches `pattern`."""
-    signatures = []
-    for case in read_workload([str(workload)]).cases:
-        assert isinstance(case.signature, sw.ConvSignature)
-        spatial = "DHW"[2 - len(case.signature.input_shape) :]
-        for layout in f"NC{spatial}", f"N{spatial}C":
-            layouts = dict.fromkeys(("input_layout", "weight_layout", "output_layout"), layout)
-            signatures.append(replace(case.signature, **layouts))
-    return [signature for signature in signatures if re.search(pattern, signature.name)]
-
-
-def scaled(signature: sw.ConvSignature, scale: int = GPU_SCALE) -> sw.ConvSignature:
-    """With a batch that fills a GPU."""
-    largest = max(spec.elements for spec in (*signature.arguments, *signature.results))
-    while scale > 1 and largest * scale > MOST_ELEMENTS:
-        scale //= 2
-    batch, *rest = signature.input_shape
-    return replace(signature, input_shape=(batch * scale, *rest))
+    return [each for each in convolutions.suite(workload) if re.search(pattern, each.name)]
 
 
 def print_means(ratios: Mapping[sw.ConvSignature, float], against: str) -> None:

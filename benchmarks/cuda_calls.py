@@ -18,7 +18,7 @@ from stridewise.runtime_bench.devices.cuda_driver import Driver
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.streams import on_the_stand_in
+from support.streams import pretend_cuda
 
 QUEUEING = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuMemcpyAsync")
 
@@ -46,17 +46,20 @@ def main() -> None:
     for depth in 2, 50:
         model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth))), torch.randn(4, 16)
         cases[f"{depth} layers"] = sw.export(model, (x,)), (x,)
-    for name, (program, args) in cases.items():
-        kernel = sw.compile(program, target="cuda:sm_90")
-        card = on_the_stand_in(kernel, IdleDriver)
-        # The simulated card need not know of the arena, since nothing runs.
-        session = kernel.session
-        session._allocate = super(type(session), session)._allocate
-        card.stand_in.calls.clear()
+    kernels = {name: sw.compile(case[0], target="cuda:sm_90") for name, case in cases.items()}
+    plain = torch.empty, torch.empty_strided, torch.Tensor.data_ptr
+    gpu = pretend_cuda(setattr, bind=lambda mock: IdleDriver(mock.look_up, 0))
+    for name, kernel in kernels.items():
+        kernel(*cases[name][1])
+    # No kernel runs from here on, so the mock's wrappers of these would only add time.
+    torch.empty, torch.empty_strided, torch.Tensor.data_ptr = plain
+    for name, kernel in kernels.items():
+        args = cases[name][1]
+        gpu.mock.calls.clear()
         # Two sets of arguments take turns, so that each call has addresses to rewrite.
         calls = [partial(kernel, *(tensor.clone() for tensor in args)) for _ in range(2)]
         each = microseconds(lambda calls=calls: (calls[0](), calls[1]())) / 2
-        print(f"| {name} | {card.launches} | {each:.1f} | {card.stand_in.calls.total()} |")
+        print(f"| {name} | {len(kernel.dispatches)} | {each:.1f} | {gpu.mock.calls.total()} |")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cases import dense_channels_last, scaled, suite
+from cases import dense_channels_last, suite
 from iree.compiler import ir
 from ptx_events import SECTOR_BYTES, Events, count_events
 
@@ -25,6 +25,7 @@ from stridewise.passes.compiler.standalone import compile_launches
 from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ops.products.problem import Problem
 from stridewise.passes.targets import Target
+from stridewise.runtime_bench.check.convolutions import scaled
 from stridewise.runtime_bench.tuning.candidates import problems_in
 
 LEAST_SECTOR_USE = 0.9

@@ -1,18 +1,15 @@
-"""Whole models on GPUs.
+"""Real architectures for GPUs, with none present. `stridewise check` times models on one.
 
 compile: every architecture, small, for five targets, with nothing left to torch.
 verify:  small ones against float64, and a training step of each.
 kernels: at full size in f16 for sm_90: matrix instructions, spills, sectors and copies.
-time:    on a card, at full size, beside eager and Inductor.
 """
 
 import argparse
 import copy
-import math
 import re
-import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -23,8 +20,7 @@ from ptx_events import SECTOR_BYTES, count_events
 
 import stridewise as sw
 from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, plain_symbol
-from stridewise.runtime_bench.devices.cuda_plan import Launch, Place
-from stridewise.runtime_bench.devices.stand_in_process import binary_of, connection
+from stridewise.runtime_bench.devices.simulated_gpu import readable_bytes
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942", "vulkan:ampere", "metal")
 LEAST_ON_MATRIX_UNITS, LEAST_SECTOR_USE = 0.95, 0.9
@@ -50,9 +46,7 @@ def main() -> None:
     parser.add_argument("--devices", nargs="+", default=["cuda-sim", "vulkan"], help="to verify on")
     given, faults = parser.parse_args(), 0
     transformers.logging.set_verbosity_error()
-    if given.part == "time" and not torch.cuda.is_available():
-        sys.exit("timing needs a card, and torch finds none")
-    print(torch.cuda.get_device_name() if given.part == "time" else "Not timed", end="\n\n")
+    print("Not timed", end="\n\n")
     for name in filter(partial(re.search, given.filter), ARCHITECTURES):
         try:
             for cells, good in PARTS[given.part](name, given):
@@ -127,19 +121,15 @@ def verified(name: str, given: argparse.Namespace) -> Rows:
 
 def sector_use(kernel: sw.Kernel, wanted: set[str]) -> dict[str, float]:
     """Of a sample of each kernel's blocks, on zeros."""
-    binary, uses = binary_of(kernel.artifact), {}
-    plan = connection().plan(binary)
-    room = dict(enumerate([*binary.tensor_bytes, plan.arena_bytes])) | plan.regions
+    plan, uses = kernel.artifact.manifest.plan, {}
     for step in plan.call:
-        if isinstance(step, Launch) and step.name in wanted - uses.keys():
-            values = [
-                range(room[p.region] - p.offset) if isinstance(p, Place) else p
-                for p in step.parameters
-            ]
-            events = count_events(
-                step.ptx, step.name, step.grid, step.block, step.shared_bytes, values
-            )
-            uses[step.name] = events.used_bytes / (events.sectors * SECTOR_BYTES)
+        if (name := plain_symbol(step.kernel)) in wanted - uses.keys():
+            code = plan.kernels[step.kernel]
+            ptx = kernel.artifact.binary[code.start : code.stop].decode()
+            rooms = (range(readable_bytes(plan.storages[n].nbytes)) for n in step.storages)
+            values = [*rooms, *step.constants]
+            events = count_events(ptx, name, step.grid, code.block, code.shared_bytes, values)
+            uses[name] = events.used_bytes / (events.sectors * SECTOR_BYTES)
     return uses
 
 
@@ -189,44 +179,7 @@ def examined(name: str, given: argparse.Namespace) -> Rows:
     )
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    """Calls follow each other with no wait, as in a loop of the user's."""
-    times = []
-    for _ in range(7):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(10):
-            call()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 10)
-    return statistics.median(times[2:])
-
-
-@torch.no_grad()
-def timed(name: str, given: argparse.Namespace) -> Rows:
-    torch.backends.cudnn.benchmark = True
-    for dtype in given.dtypes:
-        model, args = build(name, False, getattr(torch, dtype))
-        order = torch.channels_last
-        model = model.to("cuda", memory_format=order)
-        args = [
-            t.cuda().contiguous(memory_format=order) if t.dim() == 4 else t.cuda() for t in args
-        ]
-        torch.compiler.reset()
-        ours = torch.compile(model, backend="stridewise", options={"strict": True})
-        wide, wide_args = widened(model, args)
-        text, good = judged(ours(*args), model(*args), wide(*wide_args))
-        calls = {"ours": ours, "eager": model, "Inductor": torch.compile(model)}
-        times = {
-            peer: milliseconds(partial(call, *args)) if good else math.nan
-            for peer, call in calls.items()
-        }
-        ratios = (f"{times[peer] / times['ours']:.2f}x {peer}" for peer in ("eager", "Inductor"))
-        yield [dtype, text, f"{times['ours']:.2f} ms", *ratios], good
-
-
-PARTS = {"compile": compiled, "verify": verified, "kernels": examined, "time": timed}
+PARTS = {"compile": compiled, "verify": verified, "kernels": examined}
 
 if __name__ == "__main__":
     main()

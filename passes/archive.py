@@ -19,11 +19,12 @@ from typing import Any
 from stridewise.errors import FileFormatError, InvalidValueError, TooLargeError
 from stridewise.files import replacing
 from stridewise.passes.artifact import Artifact, Blob, Interface, Manifest
+from stridewise.passes.upgrades import upgraded
 from stridewise.passes.weights import Weights
 from stridewise.serialization import from_json, to_json
 
 FORMAT = "stridewise-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIX, MODULE_SUFFIX = ".swb", ".vmfb"
 
 _INDEX, _MANIFEST, _BINARY, _SOURCE = "index.json", "manifest.json", "module.vmfb", "source.mlirbc"
@@ -152,16 +153,17 @@ def read_source(path: Path, number: int) -> bytes:
 
 def read_manifests(path: Path) -> list[Manifest]:
     with _opened(path) as (archive, index):
-        return [_manifest(archive, number) for number in range(len(index["cases"]))]
+        return [_manifest(archive, index, number) for number in range(len(index["cases"]))]
 
 
-def _manifest(archive: zipfile.ZipFile, number: int) -> Manifest:
-    return from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
+def _manifest(archive: zipfile.ZipFile, index: Mapping[str, Any], number: int) -> Manifest:
+    stored = from_json(Manifest, json.loads(archive.read(f"{number}/{_MANIFEST}")))
+    return upgraded(stored, index["version"])
 
 
 def read_artifact(path: Path, number: int) -> Artifact:
-    with _opened(path) as (archive, _):
-        manifest = _manifest(archive, number)
+    with _opened(path) as (archive, index):
+        manifest = _manifest(archive, index, number)
 
         def blob(part: str) -> Blob:
             name = f"{number}/{part}"

@@ -1,6 +1,5 @@
 """A compiled program and all that is known about it. Needs neither torch nor IREE."""
 
-import functools
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from stridewise.errors import InvalidValueError
+from stridewise.passes.plan import Block, LaunchPlan, block_starts
 from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 from stridewise.passes.targets import Target
 from stridewise.passes.weights import Weights
@@ -182,41 +182,12 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Block:
-    """A tensor in the arena. It starts where the last of the earlier blocks `below` it ends."""
-
-    nbytes: int
-    below: tuple[int, ...]
-
-
-def block_starts(blocks: Iterable[Block], maximum: Callable[..., Any] = max) -> list[Any]:
-    starts: list[Any] = []
-    tops: list[Any] = []
-    for block in blocks:
-        starts.append(
-            functools.reduce(maximum, (tops[n] for n in block.below)) if block.below else 0
-        )
-        tops.append(starts[-1] + block.nbytes)
-    return starts
-
-
-@dataclass(frozen=True)
-class Placing:
-    """A launch's grid, the arena's block for each operand that has one, and its numbers."""
-
-    grid: tuple[int, ...]
-    blocks: tuple[int | None, ...]
-    numbers: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Varying:
     """The parts of a manifest that hold sizes that change. The last block marks the arena's end."""
 
     interface: Interface
     dispatches: tuple[Dispatch, ...]
     blocks: tuple[Block, ...]
-    placings: tuple[Placing, ...]
 
     def named(self, sizes: Iterable[int]) -> dict[str, int]:
         return dict(zip(map(str, self.interface.symbols), sizes, strict=True))
@@ -255,6 +226,10 @@ class Manifest:
     # The weights that only loading reads.
     packed_weights: tuple[str, ...] = ()
     glossary: Glossary = field(default_factory=Glossary)
+    # It keeps its dynamic sizes as expressions. With none, only IREE's runtime can run the binary.
+    plan: LaunchPlan | None = None
+    # Why a binary from an earlier release would give wrong results, if it would.
+    fault: str | None = None
 
     def at(self, sizes: Iterable[int]) -> Self:
         """For other values of the symbols."""

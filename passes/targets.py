@@ -83,8 +83,10 @@ class GpuTarget:
     # The most that one binding may span, where the device has such a limit.
     buffer_bytes: int | None = None
     device_name: str = field(default="", compare=False)
-    # What a CUDA binary's PTX is written for. The oldest bundles do not say.
+    # What a CUDA binary's PTX is written for.
     ptx: str | None = None
+    # Whether its limits are the least of all the GPUs that run its binaries, not those of `arch`.
+    portable: bool = False
 
     packs_weights: ClassVar[bool] = False
 
@@ -92,7 +94,10 @@ class GpuTarget:
     def name(self) -> str:
         return f"{self.backend}:{self.arch}"
 
-    machine = name
+    @property
+    def machine(self) -> str:
+        """What a schedule was planned for, in the key of a tuning."""
+        return self.name + " portable" * self.portable
 
 
 Target = CpuTarget | GpuTarget

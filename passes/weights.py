@@ -1,7 +1,9 @@
 """A program's frozen weights, as an IREE parameter archive. Needs no compiler."""
 
+import ctypes
 import io
 import mmap
+import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -12,6 +14,7 @@ from typing import IO, Any, Self
 from stridewise.errors import TooLargeError
 
 SCOPE = "model"
+_CHUNK_BYTES = 2**24
 
 
 class Weights:
@@ -22,12 +25,26 @@ class Weights:
 
     @classmethod
     def of(cls, buffers: Mapping[str, Any]) -> Self:
+        """Write an archive. A buffer that has to be copied first is given as a function.
+
+        Those copies pass through a file one by one, so that memory never holds them all.
+        """
         import iree.runtime as rt
 
         index = rt.ParameterIndex()
-        for key, buffer in buffers.items():
-            index.add_buffer(key, buffer)
-        with _needing_room(), tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
+        with (
+            _needing_room(),
+            tempfile.TemporaryDirectory(prefix="stridewise-") as folder,
+            open(f"{folder}/copies", "w+b") as copies,
+        ):
+            handle = rt.FileHandle.wrap_fd(copies.fileno())
+            for key, buffer in buffers.items():
+                if callable(buffer):
+                    start = copies.tell()
+                    index.add_from_file_handle(key, handle, copies.write(buffer()), start)
+                else:
+                    index.add_buffer(key, buffer)
+            copies.flush()
             index.create_archive_file(path := f"{folder}/weights.irpa")
             return cls(open(path, "rb"))
 
@@ -64,9 +81,25 @@ class Weights:
             index.add_from_file_handle(key, source, place.stop - place.start, place.start)
         return index.create_provider(SCOPE)
 
+    def chunks(self, key: str) -> Iterator[tuple[int, int, int]]:
+        """Yield a weight in pieces: each one's offset in the weight, its address and its size.
+
+        A piece is unmapped when the next is asked for, so that little of the file is resident.
+        """
+        place, descriptor = self.places[key], self._file.fileno()
+        for start in range(place.start, place.stop, _CHUNK_BYTES):
+            skipped = start % mmap.ALLOCATIONGRANULARITY
+            nbytes = min(_CHUNK_BYTES, place.stop - start)
+            with mmap.mmap(
+                descriptor, skipped + nbytes, access=mmap.ACCESS_COPY, offset=start - skipped
+            ) as memory:
+                address = ctypes.addressof(ctypes.c_char.from_buffer(memory, skipped))
+                yield start - place.start, address, nbytes
+
     def write(self, stream: IO[bytes]) -> None:
-        with self.mapped() as memory:
-            shutil.copyfileobj(memory, stream)
+        offset = 0
+        while chunk := os.pread(self._file.fileno(), _CHUNK_BYTES, offset):
+            offset += stream.write(chunk)
 
     def __del__(self) -> None:
         self._file.close()
@@ -79,7 +112,7 @@ class Weights:
 def _needing_room() -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, IndexError) as error:
         raise TooLargeError(
             f"cannot write the weights to {tempfile.gettempdir()}: {error}. TMPDIR names that."
         ) from None

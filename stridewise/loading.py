@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from stridewise.errors import FileFormatError, InvalidValueError
+from stridewise.errors import InvalidValueError
 from stridewise.passes.archive import read_artifact, read_index
-from stridewise.passes.backends.cuda.known_faults import known_fault
+from stridewise.passes.upgrades import refusal
 from stridewise.runtime_bench.devices.session import check_release
 
 if TYPE_CHECKING:
@@ -49,8 +50,8 @@ def _for_arrays(path: Path, number: int, device: str | None) -> object:
     from stridewise.runtime_bench.runtime.array_kernel import ArrayKernel
 
     artifact = read_artifact(path, number)
-    if artifact.manifest.target.backend == "cuda" and (fault := known_fault(artifact.manifest)):
-        raise FileFormatError(f"{path} holds {fault}: rebuild it with `stridewise compile`")
+    if fault := artifact.manifest.fault:
+        raise refusal(str(path), fault, shlex.quote(str(path)))
     return ArrayKernel(artifact, device)
 
 

@@ -98,11 +98,20 @@ class Pool:
         for worker in self.workers:
             self._idle.put(worker)
 
-    def map(self, function: Callable[[U], T], items: Iterable[U]) -> Iterator[T | WorkerLostError]:
+    def map(
+        self,
+        function: Callable[[U], T],
+        items: Iterable[U],
+        spoils: Callable[[T | WorkerLostError], bool] = lambda _: False,
+    ) -> Iterator[T | WorkerLostError]:
+        """Yield each item's result, in order. One that `spoils` its worker ends that process."""
+
         def call(item: U) -> T | WorkerLostError:
             worker = self._idle.get()
             try:
-                return worker.attempt(function, item)
+                if spoils(result := worker.attempt(function, item)):
+                    worker.stop()
+                return result
             finally:
                 self._idle.put(worker)
 

@@ -3,6 +3,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,16 +43,25 @@ def own_cache(tmp_path, monkeypatch):
 def workers_in_this_process(monkeypatch):
     """Each takes seconds to start, which only the tests of their isolation need to pay."""
     from stridewise import workers
-    from stridewise.runtime_bench.devices.simulated_host import serve
+    from stridewise.runtime_bench.devices.simulated_iree import serve
 
     in_a_child = workers.Worker.call
 
     def call(self, function, *args):
-        # The stand-in driver would stay in this process for good.
+        # The mock driver would stay in this process for good.
         return in_a_child(self, function, *args) if function is serve else function(*args)
 
     monkeypatch.setattr(workers.Worker, "call", call)
-    monkeypatch.setattr(workers.Pool, "map", lambda self, function, items: map(function, items))
+    monkeypatch.setattr(
+        workers.Pool, "map", lambda self, function, items, **_: map(function, items)
+    )
+
+
+@pytest.fixture
+def mock_cuda(monkeypatch):
+    from support.streams import pretend_cuda
+
+    return pretend_cuda(partial(monkeypatch.setattr, raising=False))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.checks import Function, invoke, run_python
+from support.checks import DEVICES, Function, invoke, run_python
 from torch import nn
 
 import stridewise as sw
@@ -21,7 +21,13 @@ sys.modules["torch"] = sys.modules["iree.compiler"] = None
 import numpy as np
 import stridewise as sw
 
-kernel = pickle.loads(pickle.dumps(sw.load("model.swb")))
+if DEVICE == "cuda":
+    from stridewise.passes.backends.cuda.targets import cuda_target
+    from stridewise.runtime_bench.devices import cuda_driver, mock_driver, simulated_gpu
+
+    mock = mock_driver.MockDriver(simulated_gpu.SimulatedGpu(cuda_target("sm_89")))
+    cuda_driver.installed_look_up = lambda: mock.look_up
+kernel = pickle.loads(pickle.dumps(sw.load("model.swb", device=DEVICE)))
 ids, x = np.load("ids.npy"), np.load("x.npy")
 np.save("y.npy", kernel(ids, image=x)["y"])
 for wrong in (ids + 100, x), (ids, x.astype("float64")), (ids, x[:, :2]):
@@ -41,15 +47,15 @@ class Mixed(nn.Module):
         return {"y": self.conv(image) + self.table(ids)[:, :, None, None]}
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)])
-def test_a_stripped_bundle_runs_where_torch_cannot_be_imported(tmp_path, target):
+@pytest.mark.parametrize("device", [*DEVICES, "cuda"])
+def test_a_stripped_bundle_runs_where_torch_cannot_be_imported(tmp_path, device):
     model, ids, x = Mixed(), torch.tensor([1, 8, 3]), torch.randn(3, 4, 6, 6)
     example = {"image": x[:2].contiguous(memory_format=torch.channels_last)}
     batch = {0: torch.export.Dim("batch")}
-    kernel = sw.compile(model, (ids[:2],), example, target=target, dynamic_shapes=(batch, batch))
+    kernel = sw.compile(model, (ids[:2],), example, device=device, dynamic_shapes=(batch, batch))
     kernel.save(tmp_path / "model.swb", strip=True)
     np.save(tmp_path / "ids.npy", ids), np.save(tmp_path / "x.npy", x)
-    done = run_python(WITHOUT_TORCH, cwd=tmp_path)
+    done = run_python(f"DEVICE = {device!r}{WITHOUT_TORCH}", cwd=tmp_path)
     assert done.stdout.split() == ["OutOfRangeError", *["InvalidValueError"] * 2], done.stderr
     torch.testing.assert_close(torch.tensor(np.load(tmp_path / "y.npy")), model(ids, x)["y"])
 

@@ -83,6 +83,10 @@ class Backend(ABC, Generic[T]):
         """What else its results depend on, for the key of the cache."""
         return None
 
+    def absent_types(self) -> set[str]:
+        """Return the dtypes that its kernels cannot load or store."""
+        return set()
+
     def check(self, spec: TensorSpec) -> None:
         """Raises for an argument or a result that the target cannot take."""
         self.check_size(spec)
@@ -97,6 +101,10 @@ class Backend(ABC, Generic[T]):
     @abstractmethod
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         """By `plain_symbol`, from the files that iree-compile left in `dumps`."""
+
+    def code_in(self, binary: bytes) -> dict[str, slice]:
+        """Return where each kernel's source lies, by `plain_symbol`, if we launch it ourselves."""
+        return {}
 
     @abstractmethod
     def probes(self) -> list[Launch]:

@@ -15,7 +15,7 @@ from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.kernels import KernelCompiler
 from stridewise.passes.compiler.linking import link
 from stridewise.passes.compiler.lowered import Lowered
-from stridewise.passes.compiler.planning import Plan, plan_of
+from stridewise.passes.compiler.planning import Planner, planner_for
 from stridewise.passes.compiler.translation import translate
 from stridewise.passes.compiler.tuning_file import stored_tuning
 from stridewise.passes.compiler.tunings import Key, key_for
@@ -110,11 +110,11 @@ def _finish(
     with module.context:
         whole = compilation.options.stock or compilation.options.plain
         graph = None if whole else graph_of(module)
-        plan = graph and plan_of(graph, described_kernels(module, compilation.target))
-    if isinstance(plan, Plan):
-        return link(lowered, plan, compilation, compiler, dump)
+        read = graph and planner_for(graph, described_kernels(module, compilation.target))
+    if isinstance(read, Planner):
+        return link(lowered, read, compilation, compiler, dump)
     if lowered.program.interface.symbols:
-        subject = place_of(name_of(plan), plan.location) if plan else "IREE alone"
+        subject = place_of(name_of(read), read.location) if read else "IREE alone"
         raise NotFixedError(f"{subject} cannot take sizes that change: it has no kernel of ours")
     compiler.write_into(lowered.module)
     return translate(lowered, compilation, dump)

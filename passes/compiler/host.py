@@ -1,17 +1,18 @@
-"""The program that loads a plan's kernels and weights, and launches them: MLIR in IREE's HAL."""
+"""Generates, from a launch plan, the host program that IREE's runtime runs: MLIR in its HAL."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import ENTRY_POINT, Block, block_starts
+from stridewise.passes.artifact import ENTRY_POINT
 from stridewise.passes.backends.base import Backend
+from stridewise.passes.compiler.arena import arrange
 from stridewise.passes.compiler.kernels import Compiled
-from stridewise.passes.compiler.planning import Plan, Step, Storage, arrange
 from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, round_up
 from stridewise.passes.ir.modules import parse_module, region_of_new
+from stridewise.passes.plan import Block, KernelStep, LaunchPlan, Step, block_starts
 from stridewise.passes.weights import SCOPE
 from stridewise.sizes import Symbol, is_fixed
 
@@ -81,22 +82,15 @@ class _Function:
 
 
 class Host:
-    """The entry point takes the plan's arguments, the arena, and each symbol's value."""
+    """The entry point takes the call's tensors that have elements, the arena, and each symbol."""
 
     def __init__(
-        self,
-        plan: Plan,
-        kernels: Mapping[str, Compiled],
-        grids: Mapping[str, tuple[int, ...]],
-        backend: Backend[Any],
+        self, plan: LaunchPlan, kernels: Mapping[str, Compiled], backend: Backend[Any]
     ) -> None:
-        self._plan, self._kernels, self._grids, self._backend = plan, kernels, grids, backend
-        made = {storage for step in plan.call for storage in step.written if storage.is_own}
-        self.block_numbers, self.blocks = arrange(plan.call, made, backend.alignment)
-        read = (storage for step in plan.call for storage in step.storages)
-        self.constants = {s: None for s in read if s.argument is None and s not in made}
-        # For each of those, the global that holds its buffer, and its offset there.
-        self._kept: dict[Storage, tuple[str, int]] = {}
+        self._plan, self._kernels, self._backend = plan, kernels, backend
+        self._storages, self._resident = plan.storages, dict.fromkeys(plan.resident)
+        # For each resident storage, the global that holds its buffer, and its offset there.
+        self._kept: dict[int, tuple[str, int]] = {}
         self._globals: dict[str, str] = {}
         distinct = dict.fromkeys(kernel.binary for kernel in kernels.values())
         self._libraries = {binary: f"library{n}" for n, binary in enumerate(distinct)}
@@ -131,47 +125,51 @@ class Host:
 
     def _stages(self) -> Iterator[Sequence[Step]]:
         """One ends only where nothing that it has computed is still needed for loading."""
-        steps = self._plan.loading
-        last = {s: at for at, step in enumerate(steps) for s in step.storages if s.is_own}
+        steps, storages = self._plan.loading, self._storages
+        last = {
+            n: at for at, step in enumerate(steps) for n in step.storages if not storages[n].key
+        }
         first = needed = nbytes = 0
         for at, step in enumerate(steps):
-            needed = max(needed, *(last.get(storage, 0) for storage in step.storages))
-            nbytes += sum(storage.nbytes for storage in step.storages if storage.weight)
+            needed = max(needed, *(last.get(n, 0) for n in step.storages))
+            nbytes += sum(storages[n].nbytes for n in step.storages if storages[n].key)
             if needed <= at and nbytes > _STAGE_BYTES and at + 1 < len(steps):
                 yield steps[first : at + 1]
                 first, nbytes = at + 1, 0
         yield steps[first:]
 
     def _load_stage(self, steps: Sequence[Step]) -> str:
-        f, alignment = _Function(), self._backend.alignment
-        used = dict.fromkeys(storage for step in steps for storage in step.storages)
-        wanted = [
-            s for s in (*used, *self.constants) if s.weight and (s in used or s not in self._kept)
-        ]
-        places = self._load_weights(f, list(dict.fromkeys(wanted)))
-        for storage in [s for s in places if s in self.constants and s not in self._kept]:
-            buffer, name = places[storage][0].split()[0], f'"{storage.weight}.weight"'
-            self._kept[storage] = self._keep(f, buffer, "!hal.buffer", name), 0
-        lasting = [storage for storage in used if storage.is_own and storage in self.constants]
-        starts = [0, *itertools.accumulate(round_up(each.nbytes, alignment) for each in lasting)]
+        f, alignment, storages = _Function(), self._backend.alignment, self._storages
+        used = dict.fromkeys(n for step in steps for n in step.storages)
+        pending = (n for n in self._resident if n not in self._kept)
+        places = self._load_weights(
+            f, [n for n in dict.fromkeys((*used, *pending)) if storages[n].key]
+        )
+        for n in [n for n in places if n in self._resident and n not in self._kept]:
+            buffer, name = places[n][0].split()[0], f'"{storages[n].key}.weight"'
+            self._kept[n] = self._keep(f, buffer, "!hal.buffer", name), 0
+        lasting = [n for n in used if not storages[n].key and n in self._resident]
+        rooms = (round_up(storages[n].nbytes, alignment) for n in lasting)
+        starts = [0, *itertools.accumulate(rooms)]
         if lasting:
             name = self._keep(f, pool := f.allocate(starts[-1]), "!hal.buffer")
-            self._kept |= {storage: (name, start) for storage, start in zip(lasting, starts)}
-            places |= {storage: (_buffer(pool), start) for storage, start in zip(lasting, starts)}
-        numbers, blocks = arrange(steps, used.keys() - places.keys(), alignment)
-        if numbers:
+            self._kept |= {n: (name, start) for n, start in zip(lasting, starts)}
+            places |= {n: (_buffer(pool), start) for n, start in zip(lasting, starts)}
+        passing = {n: storages[n].nbytes for n in used if n not in places}
+        block_of, blocks = arrange((step.storages for step in steps), passing, alignment)
+        if block_of:
             spare = f.allocate((starts := block_starts(blocks))[-1])
-            places |= {storage: (_buffer(spare), starts[n]) for storage, n in numbers.items()}
+            places |= {n: (_buffer(spare), starts[block]) for n, block in block_of.items()}
         if steps:
             self._run(f, steps, places)
         return f.ended("util.initializer")
 
-    def _load_weights(self, f: _Function, weights: Sequence[Storage]) -> dict[Storage, _Place]:
-        if not weights:
+    def _load_weights(self, f: _Function, numbers: Sequence[int]) -> dict[int, _Place]:
+        if not (weights := [self._storages[n] for n in numbers]):
             return {}
         scope, *keys = (
             f.new(f'util.buffer.constant : !util.buffer = "{key}"')
-            for key in (SCOPE, *(each.weight for each in weights))
+            for key in (SCOPE, *(each.key for each in weights))
         )
         entries = ", ".join(
             f"{scope}::{key}[%start] : !hal.buffer{{{f.index(each.nbytes)}}}"
@@ -179,10 +177,13 @@ class Host:
         )
         results = f"%weights:{len(weights)} = "
         f.queue("io_parameters.load", f"type(%kind) usage(%lasting) {{ {entries} }}", results)
-        return {storage: (_buffer(f"%weights#{n}"), 0) for n, storage in enumerate(weights)}
+        return {n: (_buffer(f"%weights#{at}"), 0) for at, n in enumerate(numbers)}
 
     def _entry(self, symbols: Sequence[Symbol]) -> list[str]:
-        plan, count = self._plan, len(self._plan.arguments) + 1
+        plan, storages = self._plan, self._storages
+        # Drivers refuse empty buffers.
+        arguments = [n for n in range(plan.arena) if storages[n].nbytes]
+        count = len(arguments) + 1
         parameters = [f"%buffer{n}: !hal.buffer" for n in range(count)]
         parameters += [f"%size{n}: i64" for n in range(len(symbols))]
         header = (
@@ -191,15 +192,17 @@ class Host:
         if symbols:
             f, starts, functions = self._computing_sizes(symbols)
         else:
-            f, starts, functions = _Function(), block_starts(self.blocks), []
+            f, starts, functions = _Function(), block_starts(plan.blocks), []
         recorded = self._backend.records_once and not symbols and bool(plan.call)
         buffers = [
             f"{f.index(n)} : index" if recorded else _buffer(f"%buffer{n}") for n in range(count)
         ]
-        places: dict[Storage, _Place] = {s: (buffers[n], 0) for n, s in enumerate(plan.arguments)}
-        places |= {s: (buffers[-1], starts[n]) for s, n in self.block_numbers.items()}
-        for storage, (name, start) in self._kept.items():
-            places[storage] = _buffer(f.load(name, "!hal.buffer")), start
+        places: dict[int, _Place] = {n: (buffer, 0) for n, buffer in zip(arguments, buffers)}
+        for n, storage in enumerate(storages):
+            if storage.block is not None:
+                places[n] = buffers[-1], starts[storage.block]
+        for n, (name, start) in self._kept.items():
+            places[n] = _buffer(f.load(name, "!hal.buffer")), start
         if not recorded:
             if plan.call:
                 self._run(f, plan.call, places)
@@ -207,9 +210,7 @@ class Host:
         how = f'mode("None") {_CATEGORIES} bindings({f.index(count)})'
         commands = self._record(f, plan.call, places, how)
         name, call = self._keep(f, commands, "!hal.command_buffer"), _Function()
-        lengths = map(
-            call.index, [*(storage.nbytes for storage in plan.arguments), max(starts[-1], 1)]
-        )
+        lengths = map(call.index, [*(storages[n].nbytes for n in arguments), max(starts[-1], 1)])
         table = ", ".join(
             f"({_buffer(f'%buffer{n}')})[%zero, {length}]" for n, length in enumerate(lengths)
         )
@@ -223,24 +224,24 @@ class Host:
         """The entry point's beginning, each block's start in it, and the function that it calls."""
         wanted = dict.fromkeys(
             number
-            for step in self._plan.call
+            for step in _launches(self._plan.call)
             for number in (
-                *self._grids[step.dispatch.name],
-                *step.numbers,
-                *(s.nbytes for s in step.storages),
+                *step.grid,
+                *step.constants,
+                *(self._storages[n].nbytes for n in step.storages),
             )
             if not is_fixed(number)
         )
-        text = _sizes_function(symbols, [*wanted], self.blocks)
-        count = len(wanted) + len(self.blocks)
-        starts = [("start", n) for n in range(len(self.blocks))]
+        text = _sizes_function(symbols, [*wanted], blocks := self._plan.blocks)
+        count = len(wanted) + len(blocks)
+        starts = [("start", n) for n in range(len(blocks))]
         f = _Function({key: f"%sizes#{n}" for n, key in enumerate((*wanted, *starts))})
         given = ", ".join(f"%size{n}" for n in range(len(symbols)))
         kinds = f"({', '.join(['i64'] * len(symbols))}) -> ({', '.join(['index'] * count)})"
         f.lines.append(f"%sizes:{count} = util.call @sizes({given}) : {kinds}")
         return f, starts, [text]
 
-    def _run(self, f: _Function, steps: Sequence[Step], places: Mapping[Storage, _Place]) -> None:
+    def _run(self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place]) -> None:
         mode = "OneShot" if self._backend.records_once else "OneShot|AllowInlineExecution"
         how = f'mode("{mode}") {_CATEGORIES}'
         f.queue(
@@ -249,20 +250,20 @@ class Host:
         )
 
     def _record(
-        self, f: _Function, steps: Sequence[Step], places: Mapping[Storage, _Place], how: str
+        self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place], how: str
     ) -> str:
         commands = f.new(f"hal.command_buffer.create device({_DEVICE}) {how} : !hal.command_buffer")
-        for step in steps:
-            name = step.dispatch.name
+        for step in _launches(steps):
+            name = step.kernel
             library = self._libraries[self._kernels[name].binary]
             code = f.load(f"{library}.loaded", "!hal.executable")
             entry = f.load(f'"{name}.entry"', "i64")
-            grid = ", ".join(map(f.index, self._grids[name]))
+            grid = ", ".join(map(f.index, step.grid))
             numbers = [
-                f.once(f"arith.index_castui {f.index(n)} : index to i32") for n in step.numbers
+                f.once(f"arith.index_castui {f.index(n)} : index to i32") for n in step.constants
             ]
             bindings = ", ".join(
-                f"({places[s][0]})[{f.index(places[s][1])}, {f.index(s.nbytes)}]"
+                f"({places[s][0]})[{f.index(places[s][1])}, {f.index(self._storages[s].nbytes)}]"
                 for s in step.storages
             )
             constants = f"constants([{', '.join(numbers)}])" * bool(numbers)
@@ -274,6 +275,11 @@ class Host:
             ]
         f.lines.append(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
         return commands
+
+
+def _launches(steps: Sequence[Step]) -> Sequence[KernelStep]:
+    """Our planner issues nothing but kernels."""
+    return cast(Sequence[KernelStep], steps)
 
 
 def _buffer(value: str) -> str:

@@ -19,10 +19,10 @@ from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.cache import cache_key, find_piece, keep_piece
 from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.listings import DUMP_SOURCES, read_sources, write_dump
-from stridewise.passes.ir.executables import Export, constant_of, exports_of
+from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import Definition, has_structured_kernels
-from stridewise.passes.ir.modules import children, descendants, parse_module, to_bytecode
+from stridewise.passes.ir.modules import children, parse_module, to_bytecode
 from stridewise.progress import counting
 
 # Starting the compiler takes as long as a small kernel, and a large batch leaves cores idle.
@@ -41,6 +41,8 @@ class Compiled:
     is_on_team: bool
     # Where IREE chose it.
     grid: tuple[int, ...] | None
+    workgroup_size: tuple[int, ...]
+    local_memory_bytes: int
 
 
 class KernelCompiler:
@@ -210,12 +212,9 @@ def _compile(
             code[plain_symbol(export.name)].resources,
             scratch[export.name] if on_team else 0,
             bool(on_team),
-            _grid(export),
+            export.grid,
+            export.workgroup_size,
+            export.local_memory_bytes,
         )
         for export in exports
     }
-
-
-def _grid(export: Export) -> tuple[int, ...] | None:
-    counts = list(map(constant_of, next(descendants(export.declaration, "hal.return")).operands))
-    return None if None in counts else tuple(filter(None, counts))

@@ -1,21 +1,23 @@
 """A graph of our own launches to an artifact. IREE compiles each kernel, and then only the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stridewise.errors import CompileError
-from stridewise.passes.artifact import Artifact, Dispatch, Need, Placing, Varying, block_starts
+from stridewise.passes.artifact import Artifact, Dispatch, Need, Varying, plain_symbol
 from stridewise.passes.backends.base import Backend
 from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.host import Host
-from stridewise.passes.compiler.kernels import KernelCompiler
+from stridewise.passes.compiler.kernels import Compiled, KernelCompiler
 from stridewise.passes.compiler.listings import write_dump
 from stridewise.passes.compiler.lowered import Lowered
-from stridewise.passes.compiler.planning import Plan
+from stridewise.passes.compiler.planning import Planner
+from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import grid_of
 from stridewise.passes.ir.modules import children, needs_in
+from stridewise.passes.plan import KernelCode, LaunchPlan, block_starts
 from stridewise.passes.transforms.base import Compilation
 from stridewise.progress import doing
 from stridewise.sizes import is_fixed, with_sizes
@@ -23,14 +25,14 @@ from stridewise.sizes import is_fixed, with_sizes
 
 def link(
     lowered: Lowered,
-    plan: Plan,
+    planner: Planner,
     compilation: Compilation,
     compiler: KernelCompiler,
     dump: Path | None,
 ) -> Artifact:
+    """Compile the kernels, plan their launches, and generate the host program from that plan."""
     module, backend, interface = lowered.module, compilation.backend, lowered.program.interface
-    used = {step.dispatch.name: step.dispatch for step in (*plan.loading, *plan.call)}
-    for dispatch in used.values():
+    for dispatch in (used := planner.kernels).values():
         _check(dispatch, backend)
     if dump:
         write_dump(dump, lowered.stages, {}, None)
@@ -40,40 +42,46 @@ def link(
         for op in children(module.operation, "stream.executable")
     }
     grids = {name: declared[name] or kernel.grid or () for name, kernel in kernels.items()}
-    host = Host(plan, kernels, grids, backend)
+    plan, launched = planner.plan(grids, backend.alignment)
+    host = Host(plan, kernels, backend).text(interface.symbols)
     flags = [*backend.flags(), "--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]
     doing("Linking")
-    binary = run_compiler(host.text(interface.symbols).encode(), [*flags, "--verify=false"])
+    binary = run_compiler(host.encode(), [*flags, "--verify=false"])
     dispatches = tuple(
         replace(each, resources=kernels[each.name].resources, grid=tuple(grids[each.name]))
-        for each in (step.dispatch for step in plan.call)
+        for each in launched
     )
-    weights = dict.fromkeys(s.weight for step in plan.loading for s in step.storages if s.weight)
+    weights = {storage.key for storage in plan.storages if storage.key}
     manifest = lowered.manifest(
         compilation,
         {name: kernel.listing for name, kernel in kernels.items()},
         dispatches=dispatches,
-        arena_bytes=0 if interface.symbols else block_starts(host.blocks)[-1],
-        intermediate_bytes=sum(block.nbytes for block in host.blocks),
+        arena_bytes=0 if interface.symbols else block_starts(plan.blocks)[-1],
+        intermediate_bytes=sum(block.nbytes for block in plan.blocks),
         scratch_bytes=max((kernel.scratch_bytes for kernel in kernels.values()), default=0),
         symbols=tuple(name for name, kernel in kernels.items() if kernel.is_on_team),
-        packed_weights=tuple(sorted(weights.keys() - {s.weight for s in host.constants})),
+        packed_weights=tuple(sorted(weights - {plan.storages[n].key for n in plan.resident})),
+        plan=with_code(plan, backend.code_in(binary), kernels),
     )
     if interface.symbols:
         needs = *needs_in(module.operation), *_needs(dispatches, backend)
         distinct = {need.margin: need for need in reversed(needs) if not need.always_holds}
-        placings = tuple(
-            Placing(
-                grids[step.dispatch.name],
-                tuple(map(host.block_numbers.get, step.storages)),
-                step.numbers,
-            )
-            for step in plan.call
-        )
         interface = replace(interface, needs=tuple(reversed(distinct.values())))
-        manifest = replace(manifest, varying=Varying(interface, dispatches, host.blocks, placings))
+        manifest = replace(manifest, varying=Varying(interface, dispatches, plan.blocks))
         manifest = manifest.at(symbol.example for symbol in interface.symbols)
     return Artifact(manifest, binary, lowered.source)
+
+
+def with_code(
+    plan: LaunchPlan, spans: Mapping[str, slice], kernels: Mapping[str, Compiled | Export]
+) -> LaunchPlan:
+    """Return the plan with what a driver needs to launch each kernel that `spans` finds."""
+    code = {
+        name: KernelCode(span.start, span.stop, kernel.workgroup_size, kernel.local_memory_bytes)
+        for name, kernel in kernels.items()
+        if (span := spans.get(plain_symbol(name)))
+    }
+    return replace(plan, kernels=code)
 
 
 def _check(dispatch: Dispatch, backend: Backend[Any]) -> None:

@@ -22,8 +22,10 @@ from stridewise.passes.compiler.launches import (
     check_bindings,
     launches_of,
 )
+from stridewise.passes.compiler.linking import with_code
 from stridewise.passes.compiler.listings import DUMP_SOURCES, read_sources, write_dump
 from stridewise.passes.compiler.lowered import Lowered
+from stridewise.passes.compiler.stream_plan import plan_of_streams
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.frozen import weights_as_literals, weights_as_parameters
@@ -111,6 +113,12 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
         scratch_bytes=scratch_bytes,
         symbols=symbols,
     )
+    # IREE's runtime takes a plain module's tensors as views, and a reorder's with their lengths.
+    if (spans := backend.code_in(binary)) and not compilation.options.plain:
+        tensors = *manifest.interface.inputs, *manifest.written
+        if tensors and (plan := plan_of_streams(module, [spec.nbytes for spec in tensors])):
+            exports = {export.name: export for export in exports_of(module)}
+            manifest = replace(manifest, plan=with_code(plan, spans, exports))
     return Artifact(manifest, binary, source)
 
 

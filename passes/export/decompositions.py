@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 
 from stridewise.passes.export.attention import attention_rewrites
+from stridewise.passes.export.gpu_ops import GPU_REWRITES
 from stridewise.passes.export.rewrites import REWRITES, unpooled
 from stridewise.passes.export.symbolic import is_surely
 from stridewise.passes.ops.attention import MOST_GRADIENT_DEPTH
@@ -76,7 +77,7 @@ def for_any_target() -> dict[Any, Callable[..., Any]]:
     more: dict[Any, Any] = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
-    table |= REWRITES
+    table |= REWRITES | GPU_REWRITES
     # torch's are views of storage.
     for op in aten.unfold.default, aten.diagonal.default:
         table.pop(op, None)

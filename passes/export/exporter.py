@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +15,9 @@ from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
+from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
 from stridewise.passes.export.guards import guards_of, tracing_any_size
-from stridewise.passes.export.model import Model, copy_of
+from stridewise.passes.export.model import Model
 from stridewise.passes.export.program import Program
 from stridewise.passes.export.recording import record
 from stridewise.passes.export.size_one import admit_ones
@@ -64,11 +64,7 @@ def export_module(
             traced = None
         traced = traced or _traced(_decomposed(_trace(module, example[0], example[1])))
     program = traced.program(type(module).__name__)
-    # The kernel's weights are frozen, so training on must not change what it is compared with. A
-    # module that refuses to be copied is used as it is.
-    with suppress(RuntimeError, TypeError):
-        module = copy_of(module, _snapshot(traced, program.weights))
-    return replace(program, model=Model(module, args, kwargs))
+    return replace(program, model=Model(module, args, kwargs, _archived(traced, program.weights)))
 
 
 def _for_changing_sizes(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> Traced:
@@ -79,7 +75,7 @@ def _for_changing_sizes(module: torch.nn.Module, example: Any, dynamic_shapes: A
     return _traced(exported, idle)
 
 
-def _snapshot(
+def _archived(
     traced: Traced, weights: Weights | None
 ) -> Callable[[torch.Tensor], torch.Tensor | None]:
     """Gives a tensor's frozen self from the archive, which takes no memory until it is read."""
@@ -87,16 +83,18 @@ def _snapshot(
     found = {_memory_of(t): places[n.name] for n, t in traced.frozen.items() if n.name in places}
 
     def frozen(tensor: torch.Tensor) -> torch.Tensor | None:
-        if not (tensor.is_cpu and tensor.is_contiguous() and (at := found.get(_memory_of(tensor)))):
+        if not (at := found.get(_memory_of(tensor))):
             return None
         flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=at.start)
-        return flat.as_strided(tensor.shape, tensor.stride())
+        return flat.view(tensor.shape)
 
     return frozen
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _unshared(example: Any) -> Any:
@@ -107,6 +105,7 @@ def _unshared(example: Any) -> Any:
 def _decomposed(
     exported: torch.export.ExportedProgram, target: Target | None = None
 ) -> torch.export.ExportedProgram:
+    expose_batch_norm_updates(exported.graph)
     with warnings.catch_warnings():
         # torch warns about its own use of a deprecated pytree class.
         warnings.simplefilter("ignore", FutureWarning)

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +61,12 @@ def export_nodes(
     needs = [Need(n - 1, "a tensor would be empty") for n in copier.dimensions]
     interface = replace(interface, symbols=tuple(found), needs=(*interface.needs, *needs))
     glossary = label_nodes(graph)
-    weights = {key: bytes_of(tensor) for key, tensor in copier.weights.items()}
+    weights = {
+        key: bytes_of(tensor)
+        if tensor.is_cpu and tensor.is_contiguous()
+        else partial(bytes_of, tensor)
+        for key, tensor in copier.weights.items()
+    }
     return Program(
         name,
         interface,

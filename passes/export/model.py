@@ -1,7 +1,5 @@
 """A module as it was when it was exported: what its kernel is verified and timed against."""
 
-import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,51 +8,53 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.export.replicas import alias_of, replica_of
 from stridewise.passes.export.trees import tensors_in
-
-
-def copy_of(
-    module: torch.nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor | None]
-) -> torch.nn.Module:
-    """Its parameters and buffers are copied too, but for those that have a `stand_in`."""
-    memo = {}
-    for tensor in (*module.parameters(), *module.buffers()):
-        if (other := stand_in(tensor)) is not None:
-            wraps = isinstance(tensor, torch.nn.Parameter) and other is not tensor
-            memo[id(tensor)] = torch.nn.Parameter(other, tensor.requires_grad) if wraps else other
-    with warnings.catch_warnings():
-        # torch warns about its own use of a deprecated pytree class.
-        warnings.simplefilter("ignore", FutureWarning)
-        return copy.deepcopy(module, memo)
 
 
 class Model:
     """Like a signature, it takes and gives flat tensors."""
 
     def __init__(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        module: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        archived: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
-        self._flat = _Flat(module, (tuple(args), dict(kwargs)))
+        """`archived` gives a weight's frozen values, so that training on changes nothing here."""
+        # Each tensor that lies in the archive, with an empty one in its layout, and its device.
+        self._moved: list[tuple[torch.Tensor, torch.Tensor, torch.device]] = []
+
+        def frozen(tensor: torch.Tensor) -> torch.Tensor:
+            if (values := archived(tensor)) is None:
+                return alias_of(tensor)
+            twin = alias_of(tensor, values)
+            self._moved.append((twin, torch.empty_like(tensor, device="meta"), tensor.device))
+            return twin
+
+        self._flat = _Flat(replica_of(module, frozen), (tuple(args), dict(kwargs)))
         self._examples = tuple(t.detach().clone() for t in tensors_in((tuple(args), dict(kwargs))))
 
     def sample_args(self) -> tuple[torch.Tensor, ...]:
         return self._examples
 
     def module(self) -> torch.nn.Module:
+        """Return it as eager would run it. Only now do weights take their device and layout."""
+        while self._moved:
+            tensor, like, device = self._moved.pop()
+            if (tensor.stride(), tensor.device) != (like.stride(), device):
+                tensor.data = torch.empty_like(like, device=device).copy_(tensor.detach())
         return self._flat
 
     def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
-        module = self._flat.to(args[0].device) if args else self._flat
+        module = self.module().to(args[0].device) if args else self.module()
         return lambda: module(*args)
 
     def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The results in float64, on the CPU."""
-        named = (*self._flat.named_parameters(), *self._flat.named_buffers())
-        state = {name: _widened(tensor.detach().cpu()) for name, tensor in named}
-        on_host = [arg.detach().cpu() for arg in args]
-        return in_float64(
-            lambda *wide: torch.func.functional_call(self._flat, state, wide), on_host
-        )
+        wide = replica_of(self._flat, lambda t: alias_of(t, _widened(t.detach().cpu())))
+        return in_float64(wide, [arg.detach().cpu() for arg in args])
 
 
 def in_float64(

@@ -25,7 +25,7 @@ from stridewise.forks import released_by_fork
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.hollow import Hollow, HollowOps, Outline
-from stridewise.passes.export.model import copy_of
+from stridewise.passes.export.replicas import replica_of
 from stridewise.passes.export.strided import ON_STORAGE, storage_decompositions
 from stridewise.passes.ops.known import why_unknown
 
@@ -37,7 +37,7 @@ _tracing = released_by_fork(threading.RLock())
 def record(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
     """It raises for whatever is unusual, such as a change to a buffer, or an unknown op."""
     # Tracing may leave hollow tensors in a module's attributes.
-    module = copy_of(module, lambda tensor: tensor)
+    module = replica_of(module, lambda tensor: tensor)
     recorder = _Recorder(module)
     leaves, tree = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
     names = _parameter_names(module, len(args))

@@ -1,6 +1,5 @@
 """A model at another batch, in another type or layout, or one of its modules alone."""
 
-import copy
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.export.examples import Example
+from stridewise.passes.export.replicas import replica_of
 from stridewise.passes.export.trees import tensors_in
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.layout import LOGICAL_ORDER, parse_layout
@@ -40,7 +40,7 @@ def with_dtype(example: Example, name: str) -> Example:
         example,
         fields.FLOAT_TYPES[dtype_name(dtype)],
         lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
-        copy.deepcopy(example.module).to(dtype),
+        replica_of(example.module).to(dtype),
     )
 
 
@@ -56,7 +56,7 @@ def with_layout(example: Example, name: str) -> Example:
         is_image = tensor.dim() == rank and tensor.is_floating_point()
         return _stored(tensor, order) if is_image else tensor
 
-    module = copy.deepcopy(example.module)
+    module = replica_of(example.module)
     # As `memory_format` does, which is how eager would be run.
     if rank > 3 and order in (Permutation.identity(rank), Permutation.channels_last(rank)):
         for parameter in module.parameters():

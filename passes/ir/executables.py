@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from stridewise.passes.artifact import ENTRY_POINT
-from stridewise.passes.ir.modules import children
+from stridewise.passes.ir.modules import children, descendants
 
 # The bits of a binding's access.
 READS, WRITES = 1, 2
 
-_LOCAL_MEMORY = "workgroup_local_memory"
+_LOCAL_MEMORY, _THREADS = "workgroup_local_memory", "workgroup_size"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,17 @@ class Export:
     def local_memory_bytes(self) -> int:
         attributes = self.declaration.attributes
         return int(attributes[_LOCAL_MEMORY].value) if _LOCAL_MEMORY in attributes else 0
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        """The workgroups along each axis, or None if the launch decides them."""
+        counts = list(map(constant_of, next(descendants(self.declaration, "hal.return")).operands))
+        return None if None in counts else tuple(filter(None, counts))
+
+    @property
+    def workgroup_size(self) -> tuple[int, ...]:
+        attributes = self.declaration.attributes
+        return tuple(n.value for n in attributes[_THREADS]) if _THREADS in attributes else ()
 
     def clear_local_memory(self) -> None:
         if self.local_memory_bytes:

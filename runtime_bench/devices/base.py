@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
-from stridewise.errors import DeviceError, FileFormatError
-from stridewise.passes.artifact import Artifact, Manifest
-from stridewise.passes.targets import GpuTarget, Target
+import torch
+
+from stridewise.errors import DeviceError
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.streams import Streams
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,24 @@ class Device(ABC):
         """Then only a user who asks for it gets it."""
         return self.simulated
 
+    def has_streams(self) -> bool:
+        """Return whether our calls queue on the caller's stream, and can be captured in a graph."""
+        return False
+
+    def streams(self, session: Any) -> Streams | None:
+        """Return the means to make streams and graphs here, if there are any."""
+        return None
+
+    def torch_device(self) -> torch.device:
+        """Return where the tensors that its sessions take have to be."""
+        return torch.device("cpu")
+
     def threads(self) -> int | None:
         """Where its speed depends on how many it is given."""
         return None
 
     def timing_method(self, effort: str) -> str:
         return effort
-
-    def known_fault(self, manifest: Manifest) -> str | None:
-        """Why a binary from an earlier release would give wrong results, if it would."""
-        return None
-
-    def today(self, target: Any) -> Target:
-        """A stored target, with what has been learnt of it since."""
-        return cast(Target, target)
 
     def listed(self) -> list[DeviceInfo]:
         try:
@@ -74,10 +81,3 @@ class Device(ABC):
             return [DeviceInfo(self.uri, None, reason)]
         listed = [DeviceInfo(f"{self.uri}://{each['path']}", each["name"]) for each in found]
         return listed or [DeviceInfo(self.uri, None, "the driver found no device")]
-
-
-def refusal(subject: str, fault: str, rebuild: str = "OLD.swb") -> FileFormatError:
-    return FileFormatError(
-        f"{subject} holds {fault}. Rebuild it where iree-base-compiler is installed: "
-        f"stridewise compile {rebuild} --output NEW.swb"
-    )

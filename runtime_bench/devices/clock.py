@@ -9,6 +9,7 @@ import torch
 
 from stridewise.passes.signatures.tensors import empty
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.streams import Streams
 
 Call = Callable[[], object]
 S = TypeVar("S", bound=Session)
@@ -26,6 +27,7 @@ class Clock(Generic[S]):
 
     def __init__(self, session: S) -> None:
         self.session, self.manifest = session, session.manifest
+        self._streams: Streams | None = None
 
     def resident(self, position: int, tensor: torch.Tensor) -> Any:
         """One input, where it stays between calls."""
@@ -45,6 +47,19 @@ class Clock(Generic[S]):
     def peer_call(self, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]) -> Call:
         """torch's, on the same terms as `timed_call`."""
         return bind(*inputs)
+
+    def peer_device(self) -> torch.device:
+        """Return the fastest place here for torch to run what this device runs."""
+        return self.session.torch_device
+
+    @contextmanager
+    def replaying(self, streams: Streams | None) -> Iterator[None]:
+        """Within it, a timed call is bound as a graph that `streams` captures, if there are any."""
+        self._streams = streams
+        try:
+            yield
+        finally:
+            self._streams = None
 
     def fair_to_torch(self) -> AbstractContextManager[None]:
         return nullcontext()

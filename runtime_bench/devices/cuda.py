@@ -1,27 +1,25 @@
-"""NVIDIA's cards."""
+"""NVIDIA's GPUs, on torch's tensors and streams."""
 
-import sys
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
-from stridewise.passes.artifact import Artifact, Manifest
-from stridewise.passes.backends.cuda.known_faults import known_fault
-from stridewise.passes.backends.cuda.targets import cuda_target, nearest_cuda_architecture, runs_on
+from stridewise.passes.artifact import Artifact
+from stridewise.passes.backends.cuda.targets import cuda_mismatch, target_of_capability
 from stridewise.passes.targets import GpuTarget
-from stridewise.runtime_bench.devices.cuda_driver import Driver, installed_look_up
-from stridewise.runtime_bench.devices.cuda_session import Streams, StreamSession
+from stridewise.runtime_bench.devices import cuda_driver
+from stridewise.runtime_bench.devices.cuda_session import (
+    CudaSession,
+    is_launched_directly,
+    prefers_own_launcher,
+)
 from stridewise.runtime_bench.devices.gpu_session import Gpu
-from stridewise.runtime_bench.devices.session import Session, check_release
-from stridewise.runtime_bench.devices.stand_in_process import binary_of, connection
+from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.torch_gpu import TorchGpuDevice, TorchGpuSession
 
-
-@cache
-def _driver(index: int) -> Driver:
-    return Driver(installed_look_up(), index)
+# torch's limit for the text of an assertion on the device.
+_LONGEST_MESSAGE = 250
 
 
 class CudaDevice(TorchGpuDevice):
@@ -31,28 +29,38 @@ class CudaDevice(TorchGpuDevice):
         return bool(torch.version.cuda)
 
     def target_of(self, card: Any) -> GpuTarget:
-        return cuda_target(nearest_cuda_architecture(10 * card.major + card.minor))
+        return target_of_capability(card.major, card.minor)
 
     def mismatch(self, wanted: GpuTarget, present: GpuTarget) -> str | None:
-        return None if runs_on(wanted, present.arch) else f"is {present.arch}"
+        return cuda_mismatch(wanted, present)
+
+    def has_streams(self) -> bool:
+        return prefers_own_launcher()
 
     def session_on(self, artifact: Artifact, gpu: Gpu) -> Session:
-        check_release(artifact.manifest.name, artifact.manifest.iree_version)
-        if sys.platform != "linux" or not (plan := connection().plan(binary_of(artifact))):
-            return TorchGpuSession(artifact, gpu)
-        place = gpu.torch_device
-        streams = Streams(
-            partial(torch._C._cuda_getCurrentRawStream, place.index),
-            torch.cuda.is_current_stream_capturing,
-            lambda tensor: tensor.record_stream(torch.cuda.current_stream(place)),
-        )
-        return StreamSession(artifact.manifest, gpu, plan, _driver(place.index), streams)
+        kind = TorchCudaSession if is_launched_directly(artifact.manifest) else TorchGpuSession
+        return kind(artifact, gpu)
 
-    def known_fault(self, manifest: Manifest) -> str | None:
-        return known_fault(manifest)
 
-    def today(self, target: GpuTarget) -> GpuTarget:
-        """An earlier release knew neither a card's TF32 nor its own PTX."""
-        return replace(
-            cuda_target(target.arch), processors=target.processors, device_name=target.device_name
-        )
+class TorchCudaSession(CudaSession):
+    """A call is one more op on torch's current stream, with memory from torch's allocator."""
+
+    def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
+        self.torch_device = place = gpu.torch_device
+        self.current_stream = partial(torch._C._cuda_getCurrentRawStream, place.index)  # type: ignore[method-assign]
+        messages = dict.fromkeys(check.message for check in artifact.manifest.checks)
+        self._failure = "; or ".join(messages)[:_LONGEST_MESSAGE]
+        super().__init__(artifact, gpu, cuda_driver.installed_driver(place.index))
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def lend(self, allocation: torch.Tensor) -> None:
+        allocation.record_stream(torch.cuda.current_stream(self.torch_device))
+
+    def raise_if_failed(self, failed: torch.Tensor) -> None:
+        """As torch's own kernels do: the GPU asserts, and the next wait for it raises."""
+        torch._assert_async(failed.logical_not(), self._failure)

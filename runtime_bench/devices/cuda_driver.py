@@ -2,34 +2,50 @@
 
 import ctypes
 import functools
-from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from stridewise.errors import DeviceError
+from stridewise.errors import DeviceError, TooLargeError
 
 # With no types declared, ctypes passes its own objects as they are, which is the fastest.
 _Function = ctypes.CFUNCTYPE(c_int)
 # The first that has all of them. It settles which version of each the driver gives.
 _VERSION = 11040
-_MAX_DYNAMIC_SHARED_SIZE = 8
+OUT_OF_MEMORY = 2
+# A function's attribute, and then a device's.
+MAX_DYNAMIC_SHARED_SIZE = 8
+CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_MEMORY_OPTIN = 75, 76, 97
 
 
 def installed_look_up() -> int:
+    """Return the address of the installed driver's cuGetProcAddress."""
     return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGetProcAddress, c_void_p).value or 0
 
 
-class Driver:
-    """For one card, in torch's own context. Modules stay, since graphs may hold them."""
+@functools.cache
+def installed_driver(index: int) -> "Driver":
+    """Return the driver for the GPU of that number."""
+    try:
+        return Driver(installed_look_up(), index)
+    except (OSError, AttributeError) as error:
+        raise DeviceError(f"there is no cuda device: {error}") from None
 
-    def __init__(self, look_up: int, index: int) -> None:
-        """`look_up` is the address of cuGetProcAddress."""
-        self._look_up = _Function(look_up)
+
+class Driver:
+    """One GPU's primary context, which torch uses too. Modules stay, since graphs may hold them."""
+
+    def __init__(self, look_up: int, index: int, owner: object = None) -> None:
+        """`look_up` is the address of cuGetProcAddress, and `owner` what keeps it valid."""
+        self._look_up, self._owner = _Function(look_up), owner
         self.function = functools.cache(self._function)
         self.kernel = functools.cache(self._kernel)
         self._module = functools.cache(self._load)
         self.call("cuInit", 0)
         self.call("cuDeviceGet", byref(device := c_int()), index)
-        self.context = self.made("cuDevicePrimaryCtxRetain", device)
+        self._device, self.context = device, self.made("cuDevicePrimaryCtxRetain", device)
 
     def _function(self, name: str) -> Any:
         address = c_void_p()
@@ -42,18 +58,68 @@ class Driver:
             raise self.error(name, status)
 
     def made(self, name: str, *args: Any) -> c_void_p:
-        """For a function that writes a handle through its first parameter."""
+        """Call a function that writes a handle through its first parameter, and return that."""
         self.call(name, byref(handle := c_void_p()), *args)
         return handle
 
-    def error(self, subject: str, status: int) -> DeviceError:
+    def error(self, subject: str, status: int) -> DeviceError | TooLargeError:
         self.function("cuGetErrorName")(status, byref(name := c_char_p()))
-        return DeviceError(f"{subject} failed: {(name.value or b'%d' % status).decode()}")
+        kind = TooLargeError if status == OUT_OF_MEMORY else DeviceError
+        return kind(f"{subject} failed: {(name.value or b'%d' % status).decode()}")
 
-    def _load(self, ptx: str) -> c_void_p:
-        return self.made("cuModuleLoadDataEx", ptx.encode(), 0, None, None)
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current: this thread may have another GPU's, or none yet."""
+        self.call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            self.function("cuCtxPopCurrent")(byref(c_void_p()))
 
-    def _kernel(self, ptx: str, name: str, shared_bytes: int) -> c_void_p:
+    def attribute(self, number: int) -> int:
+        self.call("cuDeviceGetAttribute", byref(value := c_int()), number, self._device)
+        return value.value
+
+    def name(self) -> str:
+        self.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), 256, self._device)
+        return text.value.decode()
+
+    def upload(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        """Queue a copy from the host. The driver has read pageable memory when it returns."""
+        places = c_uint64(to), c_void_p(source)
+        self.call("cuMemcpyHtoDAsync", *places, c_size_t(nbytes), c_void_p(stream))
+
+    def download(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        places = c_void_p(to), c_uint64(source)
+        self.call("cuMemcpyDtoHAsync", *places, c_size_t(nbytes), c_void_p(stream))
+
+    def synchronize(self, stream: int) -> None:
+        self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def _load(self, ptx: bytes) -> c_void_p:
+        return self.made("cuModuleLoadDataEx", ptx, 0, None, None)
+
+    def _kernel(self, ptx: bytes, name: str, shared_bytes: int) -> c_void_p:
         kernel = self.made("cuModuleGetFunction", self._module(ptx), name.encode())
-        self.call("cuFuncSetAttribute", kernel, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+        self.call("cuFuncSetAttribute", kernel, MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
         return kernel
+
+
+class DeviceMemory:
+    """An allocation of the driver's own, which is freed with the last reference to it."""
+
+    def __init__(self, driver: Driver, nbytes: int) -> None:
+        with driver.current():
+            self._address = driver.made("cuMemAlloc", c_size_t(max(nbytes, 1))).value or 0
+        self.nbytes = nbytes
+        # At exit the driver may be gone, and the process's memory goes anyway.
+        weakref.finalize(self, _free, driver, self._address).atexit = False
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def _free(driver: Driver, address: int) -> None:
+    # After a kernel has faulted, or in a forked child, every call fails.
+    with suppress(DeviceError), driver.current():
+        driver.call("cuMemFree", c_uint64(address))

@@ -1,72 +1,81 @@
-"""A CUDA binary as one more op on torch's current stream."""
+"""A CUDA program whose calls queue its launch plan on the current stream. Needs no torch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-
-from stridewise.errors import DeviceError
-from stridewise.passes.artifact import Manifest
+from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.passes.artifact import Artifact, Manifest
 from stridewise.runtime_bench.devices.cuda_driver import Driver
-from stridewise.runtime_bench.devices.cuda_launcher import Launcher
-from stridewise.runtime_bench.devices.cuda_plan import Plan
+from stridewise.runtime_bench.devices.cuda_launcher import Allocation, Launcher
 from stridewise.runtime_bench.devices.gpu_session import Gpu, check_resources
 from stridewise.runtime_bench.devices.session import Session
 
-# torch's limit for the text of an assertion on the device.
-_LONGEST_MESSAGE = 250
+_LAUNCHER_VARIABLE = "STRIDEWISE_CUDA_LAUNCHER"
 
 
-@dataclass(frozen=True)
-class Streams:
-    """What it needs of torch.cuda."""
-
-    current: Callable[[], int]
-    is_capturing: Callable[[], bool]
-    # Keeps a tensor's memory, once freed, until the current stream is done with it.
-    lend: Callable[[torch.Tensor], None]
+def prefers_own_launcher() -> bool:
+    """Return False if the environment asks for IREE's runtime."""
+    launcher = os.environ.get(_LAUNCHER_VARIABLE) or "stream"
+    if launcher not in ("stream", "iree"):
+        raise InvalidValueError(f"{_LAUNCHER_VARIABLE} must be stream or iree, got {launcher!r}")
+    return launcher == "stream"
 
 
-class StreamSession(Session):
-    """The arena comes from torch's allocator in each call, which is what makes streams safe."""
+def is_launched_directly(manifest: Manifest) -> bool:
+    """Return whether our launcher runs a CUDA binary. Otherwise IREE's runtime does."""
+    return prefers_own_launcher() and manifest.plan is not None
 
-    def __init__(
-        self, manifest: Manifest, gpu: Gpu, plan: Plan, driver: Driver, streams: Streams
-    ) -> None:
+
+class CudaSession(Session):
+    """A subclass says where memory and streams come from: torch, or the driver itself.
+
+    Each call takes an arena of its own, which is what makes it safe on several streams.
+    """
+
+    is_capturable = True
+
+    def __init__(self, artifact: Artifact, gpu: Gpu, driver: Driver) -> None:
+        manifest, self.gpu, self.driver = artifact.manifest, gpu, driver
+        super().__init__(manifest, gpu.uri)
         check_resources(manifest, gpu)
-        self.gpu, self.torch_device, self._streams = gpu, gpu.torch_device, streams
-        self._arena_bytes, self._known_streams = plan.arena_bytes, {streams.current()}
-        messages = dict.fromkeys(check.message for check in manifest.checks)
-        self._failure = "; or ".join(messages)[:_LONGEST_MESSAGE]
+        self._known_streams = {stream := self.current_stream()}
         try:
-            self._launcher = Launcher(driver, plan, self._allocate, streams.current())
+            self._launcher = Launcher(driver, artifact, self.allocate, stream)
         except DeviceError as error:
             raise DeviceError(f"cannot load {manifest.name} on {gpu.uri}: {error}") from None
-        super().__init__(manifest, gpu.uri)
 
-    def _allocate(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Allocation:
+        """Return device memory that the current stream may use."""
+
+    def current_stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def lend(self, allocation: Any) -> None:
+        """Keep an allocation's memory, once it is freed, until the current stream is done."""
 
     def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
-        assert self.manifest.varying
-        self._launcher.resize(self.manifest.varying, sizes)
-        self.sizes, self._arena_bytes = sizes, arena_bytes
+        self._launcher.resize(sizes)
+        self.sizes, self.arena_bytes = sizes, arena_bytes
 
-    def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    def run(self, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> None:
         tensors = [*inputs, *outputs]
-        if self._arena_bytes:
-            tensors.append(self._allocate(self._arena_bytes))
-        if (stream := self._streams.current()) not in self._known_streams:
+        if self.arena_bytes:
+            tensors.append(self.arena())
+        if (stream := self.current_stream()) not in self._known_streams:
             self._known_streams.add(stream)
-            for constant in self._launcher.constants:
-                assert isinstance(constant, torch.Tensor)
-                self._streams.lend(constant)
-        as_graph = self.uses_graphs and not self._streams.is_capturing()
+            for allocation in self._launcher.resident.values():
+                self.lend(allocation)
+        as_graph = self.uses_graphs and not self.is_capturing()
         self._launcher([tensor.data_ptr() for tensor in tensors], stream, as_graph)
 
-    def raise_if_failed(self, failed: torch.Tensor) -> None:
-        """As torch's own kernels do: the card asserts, and the next wait for it raises."""
-        torch._assert_async(failed.logical_not(), self._failure)
+    def arena(self) -> Allocation:
+        return self.allocate(self.arena_bytes)
 
     def close(self) -> None:
         if launcher := vars(self).pop("_launcher", None):

@@ -18,7 +18,7 @@ from iree import _runtime_libs
 from stridewise.errors import DeviceError
 from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices.cuda_driver import installed_look_up
-from stridewise.runtime_bench.devices.stand_in_library import load_stand_in
+from stridewise.runtime_bench.devices.shim_library import load_shim
 
 THREADLESS = "local-sync"
 # The default leaves out DISCARD, which a fill or a copy into the buffer needs.
@@ -123,7 +123,7 @@ def _supply_cuda_library() -> None:
         try:
             ctypes.CDLL("libcuda.so")
         except OSError:
-            load_stand_in("libcuda.so", "cuGetProcAddress", installed_look_up())
+            load_shim("libcuda.so", "cuGetProcAddress", installed_look_up())
 
 
 def open_device(uri: str, keep_open: bool, stream: int = 0) -> OpenDevice:

@@ -69,7 +69,8 @@ class GpuClock(Clock[G]):
         """Takes turns among enough bound calls that none finds its inputs in the L2 cache."""
         nbytes = sum(spec.nbytes for spec in self.manifest.interface.inputs)
         wanted = 1 + -(-self.session.gpu.cache_bytes // max(nbytes, 1))
-        calls = [bind() for _ in range(min(wanted, _MOST_COPIES))]
+        # Each graph holds a whole model's intermediates, which flush the cache themselves.
+        calls = [bind() for _ in range(min(wanted, 2 if self._streams else _MOST_COPIES))]
         for call in calls:
             call()
         turns = itertools.cycle(calls)

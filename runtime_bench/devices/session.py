@@ -35,6 +35,8 @@ class Session(ABC):
     counters: Sequence[Counters | None] = ()
     # Whether calls that repeat may be launched as one graph, on a device that has them.
     uses_graphs = False
+    # Whether a call only queues work on the caller's stream, so that a graph can capture it.
+    is_capturable = False
     # Whether it has tensors of its own, beside torch's.
     has_own_tensors = False
     _abandoned = _closed = False

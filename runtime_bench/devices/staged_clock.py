@@ -1,6 +1,6 @@
 """Times a staged session without its transfers, and those apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -19,6 +19,17 @@ class StagedClock(GpuClock[StagedSession]):
 
     def call_on(self, residents: Sequence[Any]) -> Call:
         return cast(Call, self.session.call_on(residents))
+
+    def peer_device(self) -> torch.device:
+        """torch has no tensors on this device, but may reach the same GPU by CUDA, ROCm or MPS."""
+        found = torch.accelerator.current_accelerator(check_available=True)
+        return found if found and not self.session.gpu.software else torch.device("cpu")
+
+    def peer_call(self, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]) -> Call:
+        call = bind(*inputs)
+        if all(tensor.is_cpu for tensor in inputs):
+            return call
+        return lambda: [step() for step in (call, torch.accelerator.synchronize)]
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
         return partial(self.session.move, inputs, self._outputs)

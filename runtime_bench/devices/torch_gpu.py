@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,14 +12,20 @@ from stridewise.errors import DeviceError, StridewiseError
 from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import GpuTarget
+from stridewise.passes.upgrades import refusal
 from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.base import refusal
 from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.devices.gpu import GpuClock, GpuDevice
 from stridewise.runtime_bench.devices.gpu_session import Gpu, GpuSession
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.streams import Streams, TorchStreams
 from stridewise.runtime_bench.devices.torch_switches import fair_torch
 from stridewise.runtime_bench.devices.torch_trace import device_microseconds, trace_device
+
+NOT_CAPTURABLE = (
+    "this call goes through IREE's runtime, which a CUDA graph cannot capture. For a CUDA bundle "
+    "from an earlier release, rebuild it: stridewise compile OLD.swb --target cuda --output NEW.swb"
+)
 
 
 class TorchGpuDevice(GpuDevice):
@@ -59,7 +65,7 @@ class TorchGpuDevice(GpuDevice):
         )
 
     def open(self, artifact: Artifact) -> Session:
-        if fault := self.known_fault(artifact.manifest):
+        if fault := artifact.manifest.fault:
             raise refusal(artifact.manifest.name, fault)
         return self.session_on(artifact, self.gpu_for(artifact.manifest.target))
 
@@ -68,6 +74,12 @@ class TorchGpuDevice(GpuDevice):
 
     def clock(self, session: Any) -> Clock[Any]:
         return TorchGpuClock(session)
+
+    def streams(self, session: Any) -> Streams:
+        return TorchStreams(session.torch_device)
+
+    def torch_device(self) -> torch.device:
+        return cast(torch.device, self.find().torch_device)
 
 
 def uri_of(place: torch.device) -> str:
@@ -109,6 +121,8 @@ class TorchGpuSession(GpuSession):
     def _after_torch(self) -> Iterator[None]:
         """Waiting also makes the device's context current on this thread, as IREE needs."""
         with torch.cuda.device(self.gpu.torch_device.index):
+            if torch.cuda.is_current_stream_capturing():
+                raise DeviceError(NOT_CAPTURABLE)
             if not self._stream or torch.cuda.current_stream().cuda_stream != self._stream:
                 torch.cuda.current_stream().synchronize()
             yield
@@ -138,6 +152,10 @@ class TorchGpuClock(GpuClock[Session]):
 
     def _waited_for(self, call: Call) -> Call:
         stream = torch.cuda.current_stream(self.session.torch_device)
+        if self._streams:
+            # cuDNN's search and Inductor's compile have to be over before a capture.
+            call()
+            call = self._streams.capture(call)
         return lambda: [step() for step in (call, stream.synchronize)]
 
     def fair_to_torch(self) -> AbstractContextManager[None]:

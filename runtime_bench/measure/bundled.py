@@ -21,10 +21,9 @@ from stridewise.passes.compiler.presence import has_compiler, require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets import Target
-from stridewise.runtime_bench.devices.base import refusal
+from stridewise.passes.upgrades import refusal, target_to_rebuild
 from stridewise.runtime_bench.devices.registry import (
     device_at,
-    device_for,
     find_target,
     present_gpu,
 )
@@ -45,7 +44,7 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
     if (target_name or "auto").lower() in ("auto", stored, stored.partition(":")[0]):
         check_release(str(path), entries[0].iree_version)
         manifest = read_artifact(path, 0).manifest
-        target = device_for(manifest.target, None).today(manifest.target)
+        target = target_to_rebuild(manifest.target)
         flags, build = list(manifest.flags), partial(_stored, device)
     else:
         require_compiler(f"{path} is for {stored}, and rebuilding it")
@@ -100,7 +99,7 @@ def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) 
     """The stored one, unless it holds a kernel that is known to be wrong."""
     artifact = read_artifact(path, number)
     manifest = artifact.manifest
-    if not (fault := device_for(manifest.target, None).known_fault(manifest)):
+    if not (fault := manifest.fault):
         return artifact
     quoted = shlex.quote(str(path))
     if not has_compiler():

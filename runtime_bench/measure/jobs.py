@@ -25,6 +25,7 @@ from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
 
+Subject = Signature | Model
 Outcome = tuple[CaseResult, CaseCode | None]
 
 

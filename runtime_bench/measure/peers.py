@@ -16,7 +16,7 @@ from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.verification import Verdict, verify
-from stridewise.runtime_bench.profiles.results import EAGER
+from stridewise.runtime_bench.profiles.results import DIRECT, EAGER
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
 
@@ -24,7 +24,7 @@ COMPILE, INDUCTOR, STOCK = "compile", "inductor", "stock"
 # For a reorder: our own plain variant, and the library that the op comes from.
 BASELINE, FBGEMM = "baseline", "fbgemm"
 YARDSTICK = "yardstick"
-ON_TORCHS_THREADS = {EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
+ON_TORCHS_THREADS = {DIRECT, EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
 
 
 def require_right(verdict: Verdict) -> None:
@@ -43,14 +43,25 @@ def torch_peer(
         backend = "stridewise" if way == COMPILE else INDUCTOR
         module = cast(Any, torch.compile(module, backend=backend, dynamic=False, options=options))
     frozen = way == INDUCTOR and isinstance(subject, Model)
-    with torch.no_grad(), clock.fair_to_torch(), _freezing() if frozen else nullcontext():
+    with torch.no_grad(), clock.fair_to_torch(), freezing() if frozen else nullcontext():
         require_right(
             expected.judge(tensors_in(module(*inputs)), allows_tf32(session.manifest.options))
         )
         bind = subject.baseline if way == EAGER else lambda *own: partial(module, *own)
         (call := clock.peer_call(bind, inputs))()
-    on_cpu = {EAGER: "torch-cpu", INDUCTOR: "inductor-cpu"}
-    return {way if clock.runs_torch else on_cpu.get(way, way): call}
+    return {column_for(way, None if clock.runs_torch else session.torch_device): call}
+
+
+def column_for(way: str, elsewhere: torch.device | None) -> str:
+    """Name a peer's column. One that ran `elsewhere` must not pass for a time on our device."""
+    if elsewhere is None or way not in (EAGER, INDUCTOR):
+        return way
+    return f"{'torch' if way == EAGER else way}-{elsewhere.type}"
+
+
+def why_not_timed(way: str, error: Exception) -> str:
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"{way} is not timed: {reason}"
 
 
 def yardstick_for(target: Target) -> dict[str, Call]:
@@ -83,7 +94,7 @@ def _backend_options(kernel: Kernel) -> dict[str, Any]:
     return {"target": kernel.target, "device": kernel.device.uri, "winograd": winograd}
 
 
-def _freezing() -> Any:
+def freezing() -> Any:
     """Dynamo reads this setting too, so it cannot be one of Inductor's options."""
     from torch._inductor import config
 

@@ -3,13 +3,14 @@
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from stridewise.errors import UnsupportedError
+from stridewise.errors import DeviceError, UnsupportedError
 from stridewise.machine import require_memory
 from stridewise.passes.artifact import Manifest
 from stridewise.passes.export.model import Model
@@ -128,6 +129,10 @@ def measure(
             times = [without_warm_up(each, timings[DIRECT]) for each in watched]
         else:
             times = _captured(clock, inputs, timings[DIRECT], effort)
+        if clock.device_timer and EAGER in peers:
+            # Without the right to profile a GPU, the whole calls' times still stand.
+            with suppress(DeviceError):
+                case = replace(case, eager_kernels_us=clock.device_timer(peers[EAGER]))
         if transfer := clock.transfer(inputs):
             moves = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=moves[""].median_us)

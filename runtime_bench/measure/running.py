@@ -1,7 +1,7 @@
 """Runs one job: compiles or loads it, verifies it, and times it beside its peers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -23,6 +23,7 @@ from stridewise.runtime_bench.measure.peers import (
     fbgemm_peer,
     require_right,
     torch_peer,
+    why_not_timed,
 )
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, TF32_TOLERANCE
 from stridewise.runtime_bench.profiles.results import EAGER, CaseResult, Timing, code_of
@@ -30,12 +31,25 @@ from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
 _FAILURES = (StridewiseError, MemoryError, RuntimeError)
+# Gives the calls to time beside ours, and the names of the peers that have none.
+_FindPeers = Callable[
+    [Job, Kernel, Settings, Sequence[torch.Tensor], Expectation | None],
+    tuple[dict[str, Call], list[str]],
+]
 
 
-def run_job(job: Job, settings: Settings, built: Artifact | None = None) -> Outcome:
+def run_job(
+    job: Job,
+    settings: Settings,
+    built: Artifact | None = None,
+    find_peers: _FindPeers | None = None,
+) -> Outcome:
     """A case that fails is a result like any other."""
     try:
-        case, code = _run_step(job, settings) if job.step else _run_kernel(job, settings, built)
+        if job.step:
+            case, code = _run_step(job, settings)
+        else:
+            case, code = _run_kernel(job, settings, built, find_peers or _peers)
     except _FAILURES as error:
         return _failed(job, settings, error), None
     known = job.case
@@ -52,11 +66,15 @@ def _run_step(job: Job, settings: Settings) -> Outcome:
     started = time.perf_counter()
     with job.step(settings.device, settings.options) as step:
         seconds = time.perf_counter() - started
-        case = step.measure(settings.effort, settings.ceilings, EAGER in settings.peers)
+        case = step.measure(
+            settings.effort, settings.ceilings, EAGER in settings.peers, settings.complain
+        )
     return replace(case, compile_seconds=seconds), step.code()
 
 
-def _run_kernel(job: Job, settings: Settings, built: Artifact | None) -> Outcome:
+def _run_kernel(
+    job: Job, settings: Settings, built: Artifact | None, find_peers: _FindPeers
+) -> Outcome:
     effort, signature = (
         (job.shares_binary and settings.brief_effort) or settings.effort,
         job.signature,
@@ -75,7 +93,7 @@ def _run_kernel(job: Job, settings: Settings, built: Artifact | None) -> Outcome
             inputs = [_splatted(tensor, settings.splat) for tensor in inputs]
             if subject := signature or job.model:
                 for_peers = computed_expectation(kernel, subject, inputs)
-        peers, absent = _peers(job, kernel, settings, inputs, for_peers)
+        peers, absent = find_peers(job, kernel, settings, inputs, for_peers)
         case = profiling.measure(kernel, expected, inputs, effort, peers, settings.ceilings)
     except _FAILURES as error:
         return _failed(job, settings, error), code
@@ -121,8 +139,7 @@ def _peers(
             else:
                 raise UnsupportedError("the workload holds no torch module")
         except Exception as error:  # Other compilers fail with any kind of error.
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            settings.complain(f"{job.name}: {way} is not timed: {reason}")
+            settings.complain(f"{job.name}: {why_not_timed(way, error)}")
             absent += [] if way == EAGER else [way]
     return peers, absent
 

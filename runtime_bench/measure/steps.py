@@ -1,9 +1,10 @@
 """Profiles a step: any code that runs torch.compile's graphs, forward and backward."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -15,7 +16,13 @@ from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure import profiling
 from stridewise.runtime_bench.measure.expectation import verdict_on_part
-from stridewise.runtime_bench.measure.peers import YARDSTICK, yardstick_for
+from stridewise.runtime_bench.measure.peers import (
+    INDUCTOR,
+    YARDSTICK,
+    column_for,
+    why_not_timed,
+    yardstick_for,
+)
 from stridewise.runtime_bench.measure.step_clock import PartCall, StepClock, untimed_rows
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
@@ -34,8 +41,9 @@ from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, 
 class Step:
     """Runs `function` twice. The first call compiles, and an optimizer makes its state then."""
 
-    def __init__(self, name: str, function: Call) -> None:
+    def __init__(self, name: str, function: Call, under_inductor: Call | None = None) -> None:
         self.name, self._function, self._calls = name, function, list[PartCall]()
+        self._under_inductor = under_inductor
         doing(f"Tracing and compiling {name}")
         function()
         with listening(self._note):
@@ -61,7 +69,13 @@ class Step:
         listings = {name: listing for m in manifests for name, listing in m.listings.items()}
         return CaseCode(tuple(stages), listings)
 
-    def measure(self, effort: Effort, ceilings: Ceilings | None, eager: bool = True) -> CaseResult:
+    def measure(
+        self,
+        effort: Effort,
+        ceilings: Ceilings | None,
+        eager: bool = True,
+        complain: Callable[[str], None] = warnings.warn,
+    ) -> CaseResult:
         doing(f"Verifying {self.name}")
         with torch.no_grad():
             verdicts = [verdict_on_part(*segment) for segment in self.segments]
@@ -80,17 +94,30 @@ class Step:
         )
         if wrong := next((verdict for verdict in verdicts if verdict.fault), None):
             return replace(case, status="wrong", reason=wrong.fault, error=wrong.error)
-        return case if case.simulated else self._timed(case, effort, ceilings, eager)
+        if case.simulated:
+            return case
+        return self._timed(case, effort, ceilings, self._peers(eager, complain))
+
+    def _peers(self, eager: bool, complain: Callable[[str], None]) -> dict[str, Call]:
+        device, peers = self.kernel.clock, dict[str, Call]()
+        elsewhere = None if device.runs_torch else torch.device("cpu")
+        if eager:
+            peers[column_for(EAGER, elsewhere)] = self._call_eagerly
+            peers |= yardstick_for(device.manifest.target)
+        if self._under_inductor:
+            try:
+                (call := partial(self._call, self._under_inductor))()
+                peers[column_for(INDUCTOR, elsewhere)] = call
+            except Exception as error:  # Other compilers fail with any kind of error.
+                complain(why_not_timed(INDUCTOR, error))
+        return peers
 
     def _timed(
-        self, case: CaseResult, effort: Effort, ceilings: Ceilings | None, eager: bool
+        self, case: CaseResult, effort: Effort, ceilings: Ceilings | None, peers: dict[str, Call]
     ) -> CaseResult:
         doing(f"Timing {self.name}")
         device, clock = self.kernel.clock, StepClock(self._call, self._calls, self._on_card)
-        calls: dict[str, Call] = {DIRECT: clock}
-        if eager:
-            calls[EAGER if device.runs_torch else "torch-cpu"] = self._call_eagerly
-            calls |= yardstick_for(device.manifest.target)
+        calls: dict[str, Call] = {DIRECT: clock, **peers}
         with clock.watching(effort.most_calls):
             timings = time_in_rounds(calls, effort, device.needs_pause(True))
         kernels = tuple(clock.rows(timings[DIRECT], ceilings))
@@ -99,8 +126,8 @@ class Step:
         yardstick = timings.pop(YARDSTICK, None)
         return replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
 
-    def _call(self) -> None:
-        self._function()
+    def _call(self, function: Call | None = None) -> None:
+        (function or self._function)()
         if self._on_card:
             torch.cuda.synchronize()
 

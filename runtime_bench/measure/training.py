@@ -1,8 +1,8 @@
 """A model's training step: forward, and backward from random gradients of its results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,18 +15,20 @@ from stridewise.passes.export.trees import tensors_in
 from stridewise.passes.targets import Target
 from stridewise.passes.transforms.pipeline import chosen_passes
 from stridewise.runtime_bench.devices.registry import device_for
-from stridewise.runtime_bench.devices.torch_gpu import TorchGpuDevice
 from stridewise.runtime_bench.devices.torch_switches import fair_torch
 from stridewise.runtime_bench.measure.steps import Step
 
 
 @contextmanager
 def training_step(
-    example: Example, target: Target, device: str | None, options: Options
+    example: Example,
+    target: Target,
+    device: str | None,
+    options: Options,
+    with_inductor: bool = False,
 ) -> Iterator[Step]:
     """It has no loss and no optimizer, so the weights stay as they are."""
-    found = device_for(target, device)
-    place = found.find().torch_device if isinstance(found, TorchGpuDevice) else "cpu"
+    place = device_for(target, device).torch_device()
     module = example.module.to(place)
     # An exported program keeps the mode that it was exported in.
     with suppress(NotImplementedError):
@@ -40,14 +42,14 @@ def training_step(
     # Variants of a model share their code, and after a few Dynamo would quietly run it eagerly.
     torch.compiler.reset()
     settings = _backend_options(target, device, options)
-    compiled = torch.compile(module, backend="stridewise", dynamic=False, options=settings)
+    ours = torch.compile(module, backend="stridewise", dynamic=False, options=settings)
 
     @cache
     def gradient(position: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         generator = torch.Generator().manual_seed(position)
         return torch.randn(shape, generator=generator).to(place, dtype)
 
-    def step() -> None:
+    def step(compiled: Callable[..., Any]) -> None:
         for leaf in leaves:
             leaf.grad = None
         if not (results := [t for t in tensors_in(compiled(*args, **kwargs)) if t.requires_grad]):
@@ -57,7 +59,8 @@ def training_step(
 
     with fair_torch(options), torch.enable_grad():
         try:
-            ready = Step(example.name, step)
+            rival = partial(step, torch.compile(module, dynamic=False)) if with_inductor else None
+            ready = Step(example.name, partial(step, ours), rival)
         except StridewiseError:
             raise
         except Exception as error:  # It runs the user's code, which may raise anything.

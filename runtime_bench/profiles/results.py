@@ -143,6 +143,8 @@ class CaseResult:
     glossary: Glossary = field(default_factory=Glossary)
     # A fixed piece of torch's work, timed in the same rounds. An edit to a model cannot move it.
     yardstick: Timing | None = None
+    # On a GPU, torch's kernels together by the device's clock, without the cost of calling them.
+    eager_kernels_us: float | None = None
 
     @property
     def standing(self) -> str:
@@ -193,6 +195,12 @@ class CaseResult:
     def kernels_us(self) -> float | None:
         """The sum of the kernels' medians."""
         return sum(kernel.median_us or 0 for kernel in self.kernels) or None
+
+    @property
+    def kernel_speed(self) -> float | None:
+        """Our kernels against torch's, by the device's clock. Above 1, ours are faster."""
+        ours, theirs = self.kernels_us, self.eager_kernels_us
+        return theirs / ours if ours and theirs and self.status == "ok" else None
 
     def share_of(self, kernel: KernelResult) -> float | None:
         """The kernel's fraction of the time spent in this case's kernels."""

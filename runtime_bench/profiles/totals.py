@@ -39,7 +39,9 @@ class Totals:
 
     @property
     def ways(self) -> list[str]:
-        return list(self._speeds)
+        """The peers' columns. torch's is always there, unless it ran on another device."""
+        elsewhere = any(way.startswith("torch-") for way in self._speeds)
+        return [way for way, (_, n) in self._speeds.items() if n or way != EAGER or not elsewhere]
 
     def add(self, case: CaseResult) -> None:
         self.statuses[case.standing] += 1

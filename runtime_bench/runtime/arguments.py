@@ -96,7 +96,12 @@ class Parameter:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def conform(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return tensor if self.fits(tensor, device) else self.empty(device).copy_(tensor.detach())
+        if self.fits(tensor, device):
+            return tensor
+        if not self.shape and tensor.is_cpu and device.type != "cpu":
+            # As a kernel's argument, since a copy from the host would wait and break a capture.
+            return self.empty(device).fill_(tensor.item())
+        return self.empty(device).copy_(tensor.detach())
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

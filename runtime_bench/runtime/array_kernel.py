@@ -11,15 +11,19 @@ from stridewise.passes.nesting import Nesting, flat_arguments
 from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.targets import CpuTarget
 from stridewise.runtime_bench.devices.cpu_session import SCHEMES, CpuSession
+from stridewise.runtime_bench.devices.cuda_arrays import open_without_torch
+from stridewise.runtime_bench.devices.cuda_session import is_launched_directly
 from stridewise.runtime_bench.devices.drivers import driver_of
 from stridewise.runtime_bench.devices.gpu_session import Gpu, require_match
 from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES, HostMemory, numpy_dtype
 from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.simulated_gpu import SIMULATED
+from stridewise.runtime_bench.devices.simulated_session import simulated_session
 from stridewise.runtime_bench.devices.staged import StagedSession
 from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu, vulkan_mismatch
 from stridewise.runtime_bench.runtime.sizing import Sizer
 
-_DRIVERS = {"cpu": SCHEMES, "rocm": ("hip",)}
+_DRIVERS = {"cpu": SCHEMES, "cuda": ("cuda", SIMULATED), "rocm": ("hip",)}
 
 
 class ArrayKernel:
@@ -78,6 +82,10 @@ def _opened(artifact: Artifact, uri: str | None) -> Session:
         )
     if isinstance(target, CpuTarget):
         return CpuSession(artifact, uri)
+    if uri == SIMULATED:
+        return simulated_session(artifact)
+    if target.backend == "cuda" and is_launched_directly(artifact.manifest):
+        return open_without_torch(artifact, uri)
     if target.backend != "vulkan":
         # These drivers themselves refuse code for another card.
         return StagedSession(artifact, Gpu(uri, uri, target, 0))

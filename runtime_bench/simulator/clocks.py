@@ -71,9 +71,16 @@ class Clocks:
         np.maximum(self.known, offered[:, None], out=self.known, where=warps)
 
     def fence_proxy(self, mask: Mask) -> None:
-        warps = np.ones_like(self._own, bool) if mask is None else self._warps(mask)
-        self.known[:, :, FENCED][warps] = self.known[:, :, SEEN][warps]
-        np.einsum("bww->bw", self.known[:, :, FENCED])[warps] = self.now
+        """A fence covers what its thread has seen, and what that thread wrote itself.
+
+        So it covers a warp's own writes only if every lane runs it, or the warp has synchronized.
+        """
+        some = whole = np.ones_like(self._own, bool)
+        if mask is not None:
+            some, whole = self._warps(mask), ~self._warps(~mask)
+        fenced = self.known[:, :, FENCED]
+        np.maximum(fenced, self.known[:, :, SEEN], out=fenced, where=some[:, :, None])
+        np.einsum("bww->bw", fenced)[whole] = self.now
 
     def release(self, mask: Mask) -> None:
         own = self.history.released[self.first : self.first + len(self.floor)]

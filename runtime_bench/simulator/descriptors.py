@@ -4,11 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.lanes import Array
+from stridewise.runtime_bench.simulator.lanes import Array, Fault
 from stridewise.runtime_bench.simulator.shared_races import CHUNK
 
 _ROW_BYTES = (CHUNK, 128, 64, 32)
 """For each swizzle mode. The first is no swizzle."""
+
+# The start, the leading and the stride offsets, the base offset and the swizzle mode.
+_FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 7 << 49 | 3 << 62
 
 
 @lru_cache(maxsize=1024)
@@ -17,6 +20,8 @@ def chunk_addresses(descriptor: int, side: int, transposed: bool) -> Array:
 
     They come in the order of a (side, depth) matrix or, if transposed, of a (depth, side) one.
     """
+    if reserved := descriptor & ~_FIELDS:
+        raise Fault(f"the matrix descriptor {descriptor:#x} sets the reserved bits {reserved:#x}")
     start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
     row_bytes, base_offset = _ROW_BYTES[descriptor >> 62], descriptor >> 49 & 7
     in_row = row_bytes // CHUNK

@@ -24,6 +24,7 @@ from stridewise.runtime_bench.simulator.decoder import Op, decode
 from stridewise.runtime_bench.simulator.lanes import GARBAGE, UNSIGNED, Array, uniform
 from stridewise.runtime_bench.simulator.linker import Linked, link
 from stridewise.runtime_bench.simulator.syntax import Function, parse
+from stridewise.runtime_bench.simulator.versions import check_version
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def load(ptx: str, name: str) -> Program:
         raise SimulationError(f"the PTX has no kernel '{name}'. It has: {', '.join(kernels)}")
     linked = link(module, kernels[name])
     ops = [decode(instruction, module.target) for instruction in linked.instructions]
+    check_version(module, linked.instructions)
     garbage = {bits: uniform(GARBAGE, bits) for bits in UNSIGNED}
     return Program(
         module.target,

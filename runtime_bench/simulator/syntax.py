@@ -65,6 +65,8 @@ class Function:
 @dataclass
 class Module:
     target: str = ""
+    # Ten times the major number plus the minor one, as 78 for PTX 7.8.
+    version: int = 0
     variables: dict[str, Variable] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
 
@@ -86,6 +88,8 @@ def parse(ptx: str) -> Module:
             module.variables[declared.name] = declared
     if not module.target:
         raise SimulationError("the PTX has no .target")
+    if not module.version:
+        raise SimulationError("the PTX has no .version")
     return module
 
 
@@ -113,6 +117,10 @@ def _apply_setting(module: Module, statement: Statement) -> None:
         if not (values and re.fullmatch(r"sm_\d+[af]?", values[0])):
             raise statement.error("unknown target")
         module.target = values[0]
+    elif name == ".version":
+        if not (values and re.fullmatch(r"\d+\.\d", values[0])):
+            raise statement.error("unknown version")
+        module.version = int(values[0].replace(".", ""))
     elif name == ".address_size" and values != ["64"]:
         raise statement.error("only 64-bit addresses are simulated")
 

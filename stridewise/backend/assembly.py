@@ -12,6 +12,7 @@ from torch import fx
 from stridewise.backend.fallback import computes_nothing, depends_on_data
 from stridewise.backend.nodes import is_item, is_view, producer_of, tensors_in
 from stridewise.backend.partition import Segment
+from stridewise.backend.scalars import inline_constant_scalars
 from stridewise.backend.segments import SegmentCompiler
 from stridewise.backend.settings import Settings
 from stridewise.passes.artifact import Dispatch
@@ -42,6 +43,7 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Sym
     """What a functional ATen graph does."""
     home, graph, source = home_of(module.graph), fx.Graph(), fx.Graph()
     source.output(source.graph_copy(module.graph, {}))
+    inline_constant_scalars(source, module, home)
     given, parts, needed = graph.placeholder("parts"), list[Any](), list[object]()
     copies = {node: graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
 

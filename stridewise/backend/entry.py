@@ -28,6 +28,7 @@ def compile_graph(
     from stridewise.backend.reuse import Serving, earlier_for
     from stridewise.backend.specializing import SpecializingGraph
     from stridewise.passes.export.decompositions import for_any_target
+    from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
 
     if mode not in (None, "default", "reduce-overhead"):
         raise InvalidValueError(
@@ -41,6 +42,7 @@ def compile_graph(
     def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
         return SpecializingGraph(name, graph, settings, default_dtype)
 
+    expose_batch_norm_updates(module.graph)
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),

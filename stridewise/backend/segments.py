@@ -9,6 +9,7 @@ from torch import fx
 from stridewise.backend.fallback import computes_nothing, obstacle, report
 from stridewise.backend.nodes import aten, form_of, is_item, is_view, producer_of
 from stridewise.backend.partition import Partition, Segment
+from stridewise.backend.scalars import is_host_arithmetic
 from stridewise.backend.settings import Settings
 from stridewise.errors import CompileError, PassError, StridewiseError, UnsupportedError
 from stridewise.passes.compiler.driver import compile_program
@@ -61,7 +62,7 @@ class SegmentCompiler:
             if is_view(node):
                 if reason or node.target in _VIEWS_OF_STORAGE or computes_nothing(node):
                     self._partition.in_torch.add(node)
-            elif computes_nothing(node):
+            elif computes_nothing(node) or is_host_arithmetic(node, self._home):
                 self._partition.in_torch.add(node)
             elif reason:
                 self._fall_back(node, reason)

@@ -10,6 +10,7 @@ from stridewise import __version__
 from stridewise.cli import (
     cache,
     cases,
+    check,
     compile,
     devices,
     diff,
@@ -60,6 +61,7 @@ def _on_a_workload(command: Callable[..., None]) -> None:
     app.command(context_settings={"ignore_unknown_options": True})(selecting(command))
 
 
+app.command()(check.check)
 _on_a_workload(run.run)
 _on_a_workload(compile.compile)
 _on_a_workload(export.export)

@@ -107,13 +107,12 @@ def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> b
     """Whether a bundle's candidates can be raced, or others have to be compiled."""
     from stridewise.passes.archive import read_artifact
     from stridewise.passes.compiler.presence import has_compiler
-    from stridewise.runtime_bench.devices.base import refusal
-    from stridewise.runtime_bench.devices.registry import device_for
+    from stridewise.passes.upgrades import refusal
     from stridewise.runtime_bench.runtime.precision import allows_tf32, has_tf32
 
     target = carried[0].task.target
     for number in (number for each in carried for number in each.members.values()):
-        if fault := device_for(target, None).known_fault(read_artifact(bundle, number).manifest):
+        if fault := read_artifact(bundle, number).manifest.fault:
             if not has_compiler():
                 most = max(2, *(len(each.members) for each in carried))
                 raise refusal(str(bundle), fault, f"{shlex.quote(str(bundle))} --candidates {most}")

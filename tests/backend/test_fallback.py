@@ -1,4 +1,5 @@
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import stridewise as sw
 from stridewise.backend import segments
 from stridewise.backend.recording import recorded_calls
 from stridewise.errors import FallbackWarning
+from stridewise.runtime_bench.runtime.parts import listening
 
 
 @torch.library.custom_op("stridewise_tests::reverse", mutates_args=())
@@ -123,3 +125,12 @@ def test_a_view_that_cannot_be_compiled_is_no_fallback(monkeypatch):
     result, calls, reports = run(lambda x: x.diagonal().sin(), x)
     torch.testing.assert_close(result, x.diagonal().sin())
     assert (calls, reports) == (1, [])
+
+
+def test_a_constant_number_is_no_argument_of_a_kernel():
+    x = torch.randn(4).half()
+    fast = torch.compile(lambda x: x * torch.tensor(2.5), backend="stridewise")
+    seen = []
+    with listening(lambda part, args: seen.append(args) or nullcontext()):
+        assert torch.equal(fast(x), x * torch.tensor(2.5))
+    assert [len(args) for args in seen] == [1]

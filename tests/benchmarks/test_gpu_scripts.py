@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import stridewise as sw
 from stridewise.passes.backends.cuda.ptxas import ptxas_path
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -33,13 +32,3 @@ def test_a_sample_of_the_tensor_core_kernels_wastes_nothing():
     done = run_script("cuda_kernels.py", "--filter", "k35 .* fwd", *rival)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 of 1 cases pass" in done.stdout
-
-
-@pytest.mark.vulkan
-def test_the_suite_runs_from_a_bundle(tmp_path):
-    bundle = tmp_path / "suite.swb"
-    sw.compile(sw.ConvSignature((1, 3, 5, 5), (3, 3, 3, 3)), target="vulkan").save(bundle)
-    done = run_script("gpu_suite.py", "run", bundle, "--stock", bundle)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "1 verified, 0 wrong or failed, 0 not reached" in done.stdout
-    assert "Against stock IREE, float32" in done.stdout

@@ -114,6 +114,19 @@ def test_a_model_of_the_second_format_keeps_its_weights_and_ranges(tmp_path):
     assert case.ranges == "batch = 2 (from 1 to 8)"
 
 
+@pytest.mark.parametrize("name", ["format-1.swb", "format-2-cuda.swb"])
+def test_a_cuda_bundle_with_no_plan_runs_as_it_is(name, monkeypatch):
+    """The second is a stripped model with dynamic shapes, for sm_90. Never regenerate it."""
+    monkeypatch.setitem(sys.modules, "iree.compiler", None)
+    kernel = sw.load(FIRST_FORMAT.with_name(name), device="cuda-sim")
+    assert kernel.artifact.manifest.plan is None
+    if kernel.sizer:
+        x = torch.randn(5, 8)
+        torch.testing.assert_close(kernel(x), (x @ torch.arange(32.0).view(4, 8).T).softmax(1))
+    else:
+        assert sw.profile(kernel).cases[0].standing == "ok"
+
+
 def test_a_rebuilt_module_keeps_its_weights(tmp_path):
     layers = [torch.nn.Conv1d(channels, 5, 3) for channels in (3, 5, 5)]
     model, x = torch.nn.Sequential(*layers), torch.randn(2, 3, 9)
@@ -139,7 +152,7 @@ def test_a_kernel_for_an_absent_device_compiles_but_does_not_run():
 
 
 def test_a_later_format_asks_for_an_upgrade(bundle, tmp_path):
-    later = rewritten(bundle, tmp_path / "later.swb", b'"version": 2', b'"version": 3')
+    later = rewritten(bundle, tmp_path / "later.swb", b'"version": 3', b'"version": 4')
     with pytest.raises(FileFormatError, match="upgrade stridewise"):
         sw.load(later)
 

@@ -11,8 +11,8 @@ from support.checks import invoke
 import stridewise as sw
 from stridewise.passes.archive import read_artifact, read_index
 from stridewise.passes.artifact import Dispatch
-from stridewise.passes.backends.cuda.known_faults import known_fault
-from stridewise.runtime_bench.devices.registry import device_at
+from stridewise.passes.backends.rocm.targets import rocm_target
+from stridewise.passes.upgrades import upgraded
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 
@@ -89,6 +89,6 @@ def test_run_and_compile_rebuild_it(tmp_path, monkeypatch):
 )
 def test_which_delegated_kernels_count(name, wrong):
     dispatch = Dispatch(f"{name}_12345678", "compute", schedule="delegated splits(1)")
-    manifest = replace(read_artifact(MODEL, 0).manifest, dispatches=(dispatch,))
-    assert bool(known_fault(manifest)) == wrong
-    assert not device_at("hip").known_fault(manifest)
+    manifest = replace(read_artifact(MODEL, 0).manifest, dispatches=(dispatch,), fault=None)
+    assert bool(upgraded(manifest, 1).fault) == wrong
+    assert not upgraded(replace(manifest, target=rocm_target("gfx942")), 1).fault

@@ -9,9 +9,10 @@ import stridewise as sw
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.transforms.base import Compilation
+from stridewise.runtime_bench.check.convolutions import draw_signature
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, verify
 from support.checks import Function
-from support.strategies import draw_cpu_schedule, draw_signature
+from support.strategies import draw_cpu_schedule
 
 aten = torch.ops.aten
 _CALLS = 6

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 
 def crash(*_):
@@ -13,3 +14,16 @@ class CrashesOnArrival:
 
     def __reduce__(self):
         return crash, (None,)
+
+
+def hang(*_):
+    time.sleep(600)
+
+
+def wrong_kernel():
+    """An example that computes one thing where it is traced, and another in float64."""
+    import torch
+
+    from stridewise.passes.export.examples import function_example
+
+    return function_example(lambda x: x * x.element_size(), (torch.randn(4),))

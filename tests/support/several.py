@@ -8,9 +8,9 @@ import torch
 import stridewise as sw
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
+from stridewise.runtime_bench.check.convolutions import draw_signature
 from stridewise.runtime_bench.measure.verification import poisoned, verify
 from stridewise.runtime_bench.runtime.precision import uses_tf32
-from support.strategies import draw_signature
 
 
 class Several(Signature):

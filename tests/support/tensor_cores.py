@@ -13,8 +13,9 @@ from stridewise.passes.backends.registry import backend_for, resolve_target
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.transforms.base import Compilation
+from stridewise.runtime_bench.check.convolutions import draw_layout, draw_signature
 from support.several import Several, faults_of
-from support.strategies import channels_last, draw_layout, draw_signature
+from support.strategies import channels_last
 
 TF32 = Options(tf32_convs=True, tf32_matmuls=True)
 DTYPES = ("float16", "float16", "bfloat16", "float32")

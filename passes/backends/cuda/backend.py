@@ -27,6 +27,8 @@ _MMA_SYNC = {
     "float16": "<NV_MMA_SYNC_F32_16x8x16_F16>",
     "bfloat16": "<NV_MMA_SYNC_F32_16x8x16_BF16>",
 }
+# IREE stores each module as a string that ends with a zero.
+_PTX_MODULE, _ENTRY = re.compile(rb"\.version \d[^\0]+"), re.compile(rb"\.entry (\w+)\(")
 _MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma)", re.MULTILINE)
 
 
@@ -54,6 +56,13 @@ class CudaBackend(GpuBackend):
             if RESIDENT_WORKGROUPS not in attributes:
                 attributes[RESIDENT_WORKGROUPS] = ir.Attribute.parse("1 : i32", module.context)
         return super().finish(module)
+
+    def code_in(self, binary: bytes) -> dict[str, slice]:
+        return {
+            name.decode(): slice(*module.span())
+            for module in _PTX_MODULE.finditer(binary)
+            for name in _ENTRY.findall(module[0])
+        }
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         # ptxas does not see dynamic shared memory.

@@ -1,5 +1,7 @@
 """The NVIDIA cards that can be named. Needs neither torch nor IREE."""
 
+from dataclasses import replace
+
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.passes.targets import HALVES, TF32, GpuTarget
 
@@ -18,39 +20,45 @@ _CUDA = {
     "sm_120": (99, 170, 87),
     "sm_121": (99, 48, 88),
 }
+PORTABLE = "portable"
 # It alone has wgmma, and runs on sm_90 alone.
 HOPPER_PTX = "sm_90a"
-# Bundles that do not name their PTX hold that of sm_80 for these.
-_ONCE_SM_80 = ("sm_90", "sm_100", "sm_103", "sm_110")
 
 
-def nearest_cuda_architecture(capability: int) -> str:
-    """PTX runs on every later card, so one that is not listed takes the one before it."""
+def target_of_capability(major: int, minor: int) -> GpuTarget:
+    """Return a GPU's target. One that is not listed takes the one before it, whose PTX it runs."""
+    capability = 10 * major + minor
     earlier = [arch for arch in _CUDA if int(arch.removeprefix("sm_")) <= capability]
-    return earlier[-1] if earlier else f"sm_{capability}"
+    return cuda_target(earlier[-1] if earlier else f"sm_{capability}")
 
 
 def ptx_architecture(target: GpuTarget) -> str:
-    return target.ptx or ("sm_80" if target.arch in _ONCE_SM_80 else target.arch)
+    return target.ptx or target.arch
 
 
 def ptx_version(target: GpuTarget) -> int:
     return _CUDA[ptx_architecture(target).removesuffix("a")][2]
 
 
-def runs_on(target: GpuTarget, arch: str) -> bool:
-    """Whether a card of this architecture takes the target's PTX."""
-    needed, present = (name.removeprefix("sm_") for name in (ptx_architecture(target), arch))
-    return needed == f"{present}a" if needed.endswith("a") else int(needed) <= int(present)
+def cuda_mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:
+    """Return why the `present` GPU cannot take the `wanted` target's PTX, if it cannot."""
+    needed, own = (name.removeprefix("sm_") for name in (ptx_architecture(wanted), present.arch))
+    runs = needed == f"{own}a" if needed.endswith("a") else int(needed) <= int(own)
+    return None if runs else f"is {present.arch}"
 
 
 def cuda_target(arch: str | None) -> GpuTarget:
-    """With no `arch`, the one whose binaries run on the most cards."""
-    if (arch := arch or "sm_80") not in _CUDA:
+    """Return the named target. The default is portable: it fits every GPU from sm_80 on."""
+    if arch in (None, PORTABLE):
+        least = min(kib for name, (kib, *_) in _CUDA.items() if name != "sm_75")
+        return replace(cuda_target("sm_80"), shared_memory_bytes=least * 1024, portable=True)
+    if arch not in _CUDA:
         number = arch.removeprefix("sm_")
         if number.isdecimal() and int(number) < 75:
             raise UnsupportedError(f"cuda:{arch} is too old: stridewise needs sm_75 or later")
-        raise InvalidValueError(f"unknown CUDA architecture {arch!r}: use {', '.join(_CUDA)}")
+        raise InvalidValueError(
+            f"unknown CUDA architecture {arch!r}: use {', '.join((*_CUDA, PORTABLE))}"
+        )
     kib, processors, _ = _CUDA[arch]
     # IREE emits an mma.sync shape that Turing lacks, and aborts.
     matrix_types = () if arch == "sm_75" else (*HALVES, TF32)

@@ -8,9 +8,10 @@ import stridewise as sw
 from stridewise.errors import CompileError, InvalidValueError, UnsupportedError
 from stridewise.passes.artifact import Options
 from stridewise.passes.backends.cuda import ptxas
-from stridewise.passes.backends.cuda.targets import runs_on
+from stridewise.passes.backends.cuda.targets import cuda_mismatch, cuda_target
 from stridewise.passes.backends.registry import backend_for, resolve_target
 from stridewise.passes.compiler.sources import compile_source
+from stridewise.passes.upgrades import upgraded
 
 HALF = sw.ConvSignature((1, 32, 16, 16), (32, 32, 3, 3), dtype=torch.float16, layout="NHWC")
 
@@ -37,10 +38,23 @@ def test_each_architecture_gets_its_own_ptx(arch, ptx, runs, refuses):
     artifact = sw.compile(HALF, target=f"cuda:{arch}").artifact
     target = artifact.manifest.target
     assert re.search(rb"\.target (\w+)", artifact.binary)[1].decode() == ptx
-    assert runs_on(target, runs)
-    assert not runs_on(target, refuses)
+    assert not cuda_mismatch(target, cuda_target(runs))
+    assert cuda_mismatch(target, cuda_target(refuses))
     # Bundles of the first release do not name their PTX.
-    assert runs_on(replace(target, ptx=None), "sm_80")
+    first = upgraded(replace(artifact.manifest, target=replace(target, ptx=None)), 1)
+    assert not cuda_mismatch(first.target, cuda_target("sm_80"))
+
+
+def test_the_default_cuda_target_fits_the_gpus_with_least_shared_memory():
+    wide = sw.ConvSignature((64, 256, 14, 14), (256, 256, 3, 3), dtype="float16", layout="NHWC")
+    portable, a100 = (sw.compile(wide, target=f"cuda:{name}") for name in ("portable", "sm_80"))
+    needs = [
+        max(d.resources["shared_memory_bytes"] for d in k.dispatches) for k in (portable, a100)
+    ]
+    assert needs[0] <= 99 * 1024 < needs[1]
+    assert resolve_target("cuda") == portable.artifact.manifest.target
+    # An A100's tuned schedules must not reach it either.
+    assert resolve_target("cuda").machine != resolve_target("cuda:sm_80").machine
 
 
 def test_a_name_without_an_architecture_means_the_device_or_else_a_default():

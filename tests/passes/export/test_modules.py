@@ -1,5 +1,6 @@
 import json
 import os
+import threading
 from collections import namedtuple
 from dataclasses import replace
 
@@ -112,3 +113,20 @@ def test_a_result_reads_the_same_where_its_class_is_unknown():
 def test_training_mode_is_refused(module):
     with pytest.raises(sw.UnsupportedError, match=r"\.eval\(\)"):
         sw.export(module, (torch.randn(3, 4),))
+
+
+def test_compiling_copies_neither_the_module_nor_its_weights(monkeypatch):
+    class Unique(torch.nn.Conv2d):
+        def __deepcopy__(self, memo):
+            raise AssertionError("copied")
+
+    conv, x = Unique(4, 4, 3).to(memory_format=torch.channels_last), torch.randn(1, 4, 5, 5)
+    conv.lock = threading.Lock()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "__deepcopy__", None)
+        kernel = sw.compile(conv, (x,))
+    expected = conv(x)
+    conv.weight.data.zero_()
+    frozen = kernel.model.module()
+    assert torch.equal(frozen(x)[0], expected)
+    assert frozen.inner.weight.stride() == conv.weight.stride()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.checks import assert_matches_float64, compile_with
 from support.several import Several, faults_by_seed, faults_of
-from support.strategies import DIRECTIONS, draw_cpu_schedule, draw_signature
+from support.strategies import draw_cpu_schedule
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
@@ -14,6 +14,8 @@ from stridewise.passes.backends.cpu.heuristics import choose_cpu_schedule
 from stridewise.passes.backends.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.signatures.conv import DIRECTIONS
+from stridewise.runtime_bench.check.convolutions import draw_signature
 from stridewise.runtime_bench.tuning.candidates import problems_in
 
 

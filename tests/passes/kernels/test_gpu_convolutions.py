@@ -6,7 +6,7 @@ import pytest
 from support.checks import assert_matches_float64, compile_with
 from support.matrix_emulation import emulated
 from support.several import Several, faults_by_seed, faults_of
-from support.strategies import DIRECTIONS, draw_gpu_schedule, draw_signature
+from support.strategies import draw_gpu_schedule
 
 import stridewise as sw
 from stridewise.passes.backends.cpu import products as cpu_products
@@ -19,6 +19,8 @@ from stridewise.passes.backends.rocm.delegated import (
     DelegatedSchedule,
     can_delegate,
 )
+from stridewise.passes.signatures.conv import DIRECTIONS
+from stridewise.runtime_bench.check.convolutions import draw_signature
 from stridewise.runtime_bench.devices.registry import present_gpu
 
 

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support.strategies import draw_signature
 
 import stridewise as sw
 from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.runtime_bench.check.convolutions import draw_signature
 
 randoms = st.randoms(use_true_random=True)
 

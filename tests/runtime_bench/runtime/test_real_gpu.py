@@ -1,20 +1,14 @@
-"""Needs a real GPU. Runs the bundle of `benchmarks/gpu_suite.py build` too, if there is one."""
-
-from pathlib import Path
+"""Needs a real GPU. `stridewise check` covers far more kernels."""
 
 import pytest
 import torch
 
 import stridewise as sw
-from stridewise.errors import DeviceError
-from stridewise.passes.archive import read_artifact, read_index
-from stridewise.passes.signatures.registry import signature_from_json
-from stridewise.runtime_bench.devices.registry import device_name
 from stridewise.runtime_bench.measure.profiling import check
+from stridewise.runtime_bench.runtime.array_kernel import ArrayKernel
 
 pytestmark = pytest.mark.gpu
 
-BUNDLES = sorted(Path(__file__).parents[3].glob("gpu-suite-*.swb"))
 SIGNATURE = sw.ConvSignature((8, 32, 28, 28), (64, 32, 3, 3), padding=1, layout="NHWC")
 
 
@@ -26,17 +20,6 @@ def assert_verified(signature, kernel):
 @pytest.fixture
 def compiler():
     pytest.importorskip("iree.compiler")
-
-
-@pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.stem)
-def test_every_case_of_a_prebuilt_suite(bundle):
-    try:
-        device_name(read_artifact(bundle, 0).manifest.target, None)
-    except DeviceError as error:
-        pytest.skip(str(error))
-    for entry in read_index(bundle):
-        kernel = sw.load(bundle, case=entry.name)
-        assert_verified(signature_from_json(entry.signature), kernel)
 
 
 @pytest.mark.parametrize("direction", ["forward", "input_grad", "weight_grad"])
@@ -71,3 +54,37 @@ def test_a_profile_has_a_time_for_each_kernel(compiler):
     (case,) = sw.profile(sw.compile(SIGNATURE, target="auto")).cases
     assert case.status == "ok"
     assert all(k.median_us > 0 for k in case.kernels if k.dispatch.kind == "compute")
+
+
+@pytest.fixture
+def cuda(compiler):
+    if not (torch.version.cuda and torch.cuda.is_available()):
+        pytest.skip("it needs NVIDIA's GPU")
+
+
+def test_numbers_on_the_host_do_not_break_a_capture(cuda):
+    scale, x = torch.tensor(0.5), torch.randn(64, device="cuda")
+    options = {"strict": True}
+    fast = torch.compile(
+        lambda x: x * torch.tensor(2.5) + scale, backend="stridewise", options=options
+    )
+    fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, x * 2.5 + 0.5)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_fused_cells_train_as_in_eager(cuda, kind):
+    cell, x = kind(8, 16).cuda(), torch.randn(4, 8, device="cuda")
+    fast = torch.compile(cell, backend="stridewise", options={"strict": True})
+    ours, eagers = (torch.autograd.grad(f(x)[0].sum(), cell.parameters()) for f in (fast, cell))
+    torch.testing.assert_close(ours, eagers, rtol=1e-4, atol=1e-5)
+
+
+def test_a_bundle_runs_through_the_driver_alone(cuda):
+    kernel, args = sw.compile(SIGNATURE, target="cuda"), SIGNATURE.sample_args()
+    result = ArrayKernel(kernel.artifact)(*(each.numpy() for each in args))
+    assert torch.equal(torch.from_numpy(result), kernel(*args))

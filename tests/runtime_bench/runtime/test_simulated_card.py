@@ -14,9 +14,9 @@ from support.checks import invoke
 
 import stridewise as sw
 from stridewise.passes.backends.cuda.targets import cuda_target
+from stridewise.runtime_bench.devices import simulated_iree
 from stridewise.runtime_bench.devices.registry import find_target, present_gpu
-from stridewise.runtime_bench.devices.simulated_card import Card
-from stridewise.runtime_bench.devices.stand_in_process import connection
+from stridewise.runtime_bench.devices.simulated_gpu import SimulatedGpu
 
 SIGNATURE = sw.ConvSignature((1, 8, 6, 6), (16, 8, 3, 3), padding=1)
 ARGS = SIGNATURE.sample_args()
@@ -118,7 +118,7 @@ def test_a_binary_for_a_later_card_does_not_load(kernel):
 )
 def test_which_cards_run_which_ptx(ptx, runs_on):
     for number in 89, 90, 100, 103, 120:
-        card = Card(cuda_target(f"sm_{number}"))
+        card = SimulatedGpu(cuda_target(f"sm_{number}"))
         if number in runs_on:
             card.check_module(f".target {ptx}\n")
         else:
@@ -127,7 +127,7 @@ def test_which_cards_run_which_ptx(ptx, runs_on):
 
 
 def test_launch_limits():
-    card = Card(cuda_target("sm_86"))
+    card = SimulatedGpu(cuda_target("sm_86"))
     ptx = ".version 7.6\n.target sm_80\n.address_size 64\n.visible .entry idle()\n{\nret;\n}\n"
     idle, one = card.function(ptx, "idle"), (1, 1, 1)
     for grid, block, shared, complaint in [
@@ -185,9 +185,21 @@ def test_threads_and_a_forked_child(kernel):
     assert is_right(kernel)
 
 
-def test_an_interrupted_call_does_not_answer_the_next(kernel):
+def test_ctrl_c_ends_a_simulated_call(kernel, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SimulatedGpu, "launch", interrupted)
+        kernel(*ARGS)
     assert is_right(kernel)
-    os.kill(connection().worker._process.pid, signal.SIGSTOP)
+
+
+def test_an_interrupted_call_through_iree_does_not_answer_the_next(kernel, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_CUDA_LAUNCHER", "iree")
+    kernel = sw.Kernel(kernel.artifact, "cuda-sim")
+    assert is_right(kernel)
+    os.kill(simulated_iree._child.worker._process.pid, signal.SIGSTOP)
     main = threading.main_thread().ident
     threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGUSR1)).start()
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -199,7 +211,8 @@ def test_an_interrupted_call_does_not_answer_the_next(kernel):
     assert is_right(kernel)
 
 
-def test_a_bundle_needs_no_tools_and_ignores_a_real_driver(kernel, tmp_path):
+@pytest.mark.parametrize("launcher", ["stream", "iree"])
+def test_a_bundle_needs_no_tools_and_ignores_a_real_driver(kernel, tmp_path, launcher):
     kernel.save(tmp_path / "conv.swb")
     # Opening this one would fail.
     (tmp_path / "libcuda.so").write_text("the real driver")
@@ -211,7 +224,8 @@ def test_a_bundle_needs_no_tools_and_ignores_a_real_driver(kernel, tmp_path):
     )
     done = subprocess.run(
         [sys.executable, "-c", script, tmp_path / "conv.swb"],
-        env=os.environ | {"PATH": "", "LD_LIBRARY_PATH": str(tmp_path)},
+        env=os.environ
+        | {"PATH": "", "LD_LIBRARY_PATH": str(tmp_path), "STRIDEWISE_CUDA_LAUNCHER": launcher},
         capture_output=True,
         text=True,
     )

@@ -15,7 +15,7 @@ from stridewise.errors import DeviceError
 from stridewise.passes.artifact import Options
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.runtime_bench.devices import torch_gpu
+from stridewise.runtime_bench.devices import torch_gpu, torch_trace
 from stridewise.runtime_bench.devices.gpu_session import Gpu
 from stridewise.runtime_bench.devices.registry import device_at, device_name, present_gpu
 from stridewise.runtime_bench.measure import profiling
@@ -38,6 +38,7 @@ def stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext())
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: stream)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: stream.synchronize())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return stream
 
 
@@ -70,6 +71,12 @@ def test_a_call_sees_what_torchs_stream_had_queued(kernel, stream):
     torch.testing.assert_close(kernel(late, w), SIGNATURE.baseline(x, w)())
 
 
+def test_a_call_through_iree_refuses_to_be_captured(kernel, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(DeviceError, match="cannot capture"):
+        kernel(*SIGNATURE.sample_args())
+
+
 def test_timed_calls_rotate_through_more_than_the_cache(kernel, monkeypatch):
     inputs, seen = SIGNATURE.sample_args(), []
     monkeypatch.setattr(kernel.session, "run", lambda given, _: seen.append(given[0].data_ptr()))
@@ -91,12 +98,13 @@ def test_measuring_gives_torch_our_tf32_and_deals_out_the_launches(kernel, monke
         return [("Memset (Device)", 9.0), *((n, i + 1.0) for i, n in enumerate(names))] * calls
 
     monkeypatch.setattr(torch_gpu, "trace_device", trace)
+    monkeypatch.setattr(torch_trace, "trace_device", lambda call, calls: [("cudnn", 7.0)] * calls)
     inputs = SIGNATURE.sample_args()
     peers = {"eager": kernel.clock.peer_call(SIGNATURE.baseline, inputs)}
     case = profiling.measure(kernel, SIGNATURE, inputs, Effort(0.01), peers)
     assert (case.status, set(case.timings)) == ("ok", {"direct", "eager"})
     assert [k.median_us for k in case.kernels] == [i + 1.0 for i in range(len(names))]
-    assert case.transfer_us > 0
+    assert case.transfer_us > 0 and case.eager_kernels_us == 7
     assert settings == [(tf32, tf32, True)]
     assert torch.backends.cudnn.allow_tf32
 

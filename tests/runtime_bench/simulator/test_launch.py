@@ -198,3 +198,22 @@ def test_counters_are_also_a_mapping():
 def test_it_needs_only_numpy():
     check = "import sys, stridewise.simulator; assert not {'torch', 'iree'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "least"),
+    [
+        ("sm_90a", "", "8.0"),
+        ("sm_90", "fence.proxy.async;", "8.0"),
+        ("sm_80", "ld.shared::cta.u32 %r1, [%s];", "7.8"),
+        ("sm_89", "cvt.rn.f16x2.e4m3x2 %r1, %h1;", "8.1"),
+    ],
+)
+def test_a_version_that_is_too_low_is_refused_as_ptxas_would(target, body, least):
+    def under(version):
+        ptx = kernel(f"ret; {body}", target=target).replace(".version 8.3", f".version {version}")
+        launch(ptx, "k", (1, 1, 1), (32, 1, 1), 0, [])
+
+    under(least)
+    with pytest.raises(SimulationError, match=f"needs PTX {least}, but the .version is 7"):
+        under("7.8" if least != "7.8" else "7.7")

@@ -75,6 +75,16 @@ NEEDS = {
         "fence.proxy.async.shared::cta;",
         r"no fence\.proxy",
     ),
+    "a proxy fence in every lane that wrote": (
+        f"{FILL} and.b32 %r8, %t, 31; setp.eq.u32 %p1, %r8, 0; [] @%p1 {PUBLISH} {FENCE} {PRODUCT}",
+        "bar.warp.sync -1;",
+        r"no fence\.proxy",
+    ),
+    "no reserved bit in a descriptor": (
+        f"{READY} or.b64 %d1, %d1, 0x4000; [] {PRODUCT}",
+        "xor.b64 %d1, %d1, 0x4000;",
+        "reserved bits 0x4000",
+    ),
     "overwriting in flight": (f"{READY} {PRODUCT} [] bar.sync 0; {FILL}", WAIT, "wgmma in flight"),
     "a barrier after the wait": (
         f"{READY} {PRODUCT} bar.sync 0; {WAIT} [] {FILL}",

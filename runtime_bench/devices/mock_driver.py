@@ -1,42 +1,53 @@
-"""What we and IREE call of CUDA's driver, over a simulated card. Work is done at once."""
+"""The functions of CUDA's driver that we and IREE call, as callbacks over a simulated GPU."""
 
 import ctypes
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
 from typing import Any
 
 from stridewise.errors import SimulationError
-from stridewise.runtime_bench.devices.cuda_recording import Recorder
-from stridewise.runtime_bench.devices.simulated_card import Card, Function
+from stridewise.runtime_bench.devices.cuda_driver import (
+    CAPABILITY_MAJOR,
+    CAPABILITY_MINOR,
+    MAX_DYNAMIC_SHARED_SIZE,
+    MAX_SHARED_MEMORY_OPTIN,
+    OUT_OF_MEMORY,
+    Driver,
+)
+from stridewise.runtime_bench.devices.simulated_gpu import Function, SimulatedGpu, host_bytes
 
-_SUCCESS, _OUT_OF_MEMORY, _UNKNOWN = 0, 2, 999
-_ERROR_NAMES = {_OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY", _UNKNOWN: b"CUDA_ERROR_UNKNOWN"}
-_MAX_BLOCK_DIM_X, _CONCURRENT_MANAGED_ACCESS, _MAX_SHARED_MEMORY_OPTIN = 2, 89, 97
-_MAX_DYNAMIC_SHARED_SIZE = 8
+_SUCCESS, _UNKNOWN = 0, 999
+_ERROR_NAMES = {OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY", _UNKNOWN: b"CUDA_ERROR_UNKNOWN"}
+_MAX_BLOCK_DIM_X, _CONCURRENT_MANAGED_ACCESS = 2, 89
 _BLOCK_LIMITS = (1024, 1024, 64)
 
-_ADDRESS, _OUT = c_uint64, POINTER(c_uint64)
+_ADDRESS = _STREAM = c_uint64
+_OUT = POINTER(c_uint64)
 _CREATING = ("cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuEventCreate")
 _WITHOUT_EFFECT = (
     *("cuInit", "cuCtxSetCurrent", "cuDevicePrimaryCtxRelease", "cuMemPrefetchAsync"),
-    *("cuStreamDestroy", "cuStreamSynchronize", "cuStreamWaitEvent", "cuDeviceGetUuid"),
+    *("cuStreamDestroy", "cuStreamWaitEvent", "cuDeviceGetUuid"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent"),
     *("cuEventDestroy", "cuEventQuery", "cuEventRecord", "cuEventSynchronize"),
 )
 
+Work = Callable[[], None]
 
-class StandInDriver:
-    def __init__(self, card: Card) -> None:
-        self.card = card
+
+class MockDriver:
+    """Work is done at once, unless its stream is capturing or is a `held_stream`."""
+
+    def __init__(self, gpu: SimulatedGpu) -> None:
+        self.gpu = gpu
         self.calls = Counter[str]()
-        self.worker: Card | Recorder = card
-        # The work that a stream is capturing, and that of each graph.
-        self._captured: list[Callable[[], None]] | None = None
-        self._graphs: dict[int, list[Callable[[], None]]] = {}
-        self._fault: Exception | None = None
+        # The work that waits on each held stream, that each stream is capturing, and of each graph.
+        self.held: dict[int, deque[Work]] = {}
+        self.capturing: dict[int, list[Work]] = {}
+        self._graphs: dict[int, list[Work]] = {}
+        self._fault: BaseException | None = None
         self._handles = itertools.count(1)
         self._modules: dict[int, tuple[str, list[int]]] = {}
         self._functions: dict[int, Function] = {}
@@ -46,6 +57,22 @@ class StandInDriver:
         self._define_kernels()
         self._define_graphs()
         self.look_up = self._address_of("cuGetProcAddress")
+
+    def driver(self) -> Driver:
+        """Return our own binding over this mock, which it keeps alive."""
+        return Driver(self.look_up, 0, owner=self)
+
+    def held_stream(self) -> int:
+        """Return a new stream, whose work waits until it is synchronized."""
+        self.held[stream := next(self._handles)] = deque()
+        return stream
+
+    def synchronize(self, *streams: int) -> None:
+        """Do what waits on these streams. They take turns, as they might on a GPU."""
+        queues = [self.held[stream] for stream in streams if stream in self.held]
+        while queues := list(filter(None, queues)):
+            for waiting in queues:
+                self._do(waiting.popleft())
 
     def raise_any_fault(self) -> None:
         fault, self._fault = self._fault, None
@@ -59,25 +86,33 @@ class StandInDriver:
             self.calls[name] += 1
             try:
                 action(*arguments)
-            except Exception as error:  # It cannot travel through IREE's frames.
+            except BaseException as error:  # It cannot travel through C's frames, nor can Ctrl-C.
                 self._fault = self._fault or error
-                return _OUT_OF_MEMORY if isinstance(error, MemoryError) else _UNKNOWN
+                return OUT_OF_MEMORY if isinstance(error, MemoryError) else _UNKNOWN
             return _SUCCESS
 
         self._callbacks[name] = ctypes.CFUNCTYPE(c_int, *types)(call)
 
-    def _define_queued(self, name: str, work: Callable[..., Any], *types: Any) -> None:
-        """`work` reads the arguments, and gives what is to be done."""
-        self._define(name, lambda *arguments: self._queue(work(*arguments)), *types)
+    def _define_queued(self, name: str, work: Callable[..., None], *types: Any) -> None:
+        """Define a function whose last parameter, after those of `types`, is a stream."""
 
-    def _queue(self, action: Callable[[], None]) -> None:
+        def queue(*arguments: int) -> None:
+            self._queue(arguments[-1], partial(work, *arguments[:-1]))
+
+        self._define(name, queue, *types, _STREAM)
+
+    def _queue(self, stream: int, work: Work) -> None:
+        if (later := self.capturing.get(stream, self.held.get(stream))) is not None:
+            later.append(work)
+        else:
+            self._do(work)
+
+    def _do(self, work: Work) -> None:
         """A fault is kept from IREE, whose queue would never work again. Later work is dropped."""
         try:
-            if self._captured is not None:
-                self._captured.append(action)
-            elif not self._fault:
-                action()
-        except Exception as error:
+            if not self._fault:
+                work()
+        except BaseException as error:
             self._fault = error
 
     def _address_of(self, name: str) -> int:
@@ -109,66 +144,69 @@ class StandInDriver:
         self._define_giving("cuDeviceGetAttribute", self._attribute, c_int, c_int)
 
     def _attribute(self, number: int) -> int:
-        """Any other is a feature that this card lacks, such as memory pools."""
-        known = dict(enumerate(_BLOCK_LIMITS, _MAX_BLOCK_DIM_X))
+        """Any other is a feature that this GPU lacks, such as memory pools."""
+        known, target = dict(enumerate(_BLOCK_LIMITS, _MAX_BLOCK_DIM_X)), self.gpu.target
         known[_CONCURRENT_MANAGED_ACCESS] = 1
-        known[_MAX_SHARED_MEMORY_OPTIN] = self.card.target.shared_memory_bytes
+        known[MAX_SHARED_MEMORY_OPTIN] = target.shared_memory_bytes
+        known[CAPABILITY_MAJOR], known[CAPABILITY_MINOR] = divmod(int(target.arch[3:]), 10)
         return known.get(number, 0)
 
     def _define_memory(self) -> None:
-        memory = self.card.memory
+        gpu, memory = self.gpu, self.gpu.memory
 
-        def copy(*arguments: int) -> Callable[[], None]:
-            return partial(self.worker.copy, *arguments)
+        def upload(to: int, source: int, nbytes: int, stream: int) -> None:
+            # Pageable memory is read before the call returns. A graph reads it at each launch.
+            data = host_bytes(source, nbytes)
+            is_staged = stream in self.held and stream not in self.capturing
+            self._queue(stream, partial(gpu.upload, to, data.copy() if is_staged else data))
 
-        def upload(to: int, source: int, nbytes: int) -> Callable[[], None]:
-            return partial(self.worker.upload, to, ctypes.string_at(source, nbytes))
+        def download(to: int, source: int, nbytes: int) -> None:
+            gpu.download(host_bytes(to, nbytes), source)
 
-        def fill(*arguments: int) -> Callable[[], None]:
-            return partial(self.worker.fill, *arguments)
-
-        self._define_giving("cuMemAlloc", memory.allocate, _ADDRESS, c_size_t)
-        for name in "cuMemAllocManaged", "cuMemHostAlloc":
-            self._define_giving(name, memory.allocate_shared, _ADDRESS, c_size_t)
+        for name in "cuMemAlloc", "cuMemAllocManaged", "cuMemHostAlloc":
+            self._define_giving(name, memory.allocate, _ADDRESS, c_size_t)
         self._define("cuMemHostRegister", memory.register, _ADDRESS, c_size_t)
         for name in "cuMemFree", "cuMemFreeHost", "cuMemHostUnregister":
             self._define(name, memory.free, _ADDRESS)
         self._define_giving("cuMemHostGetDevicePointer", int, _ADDRESS, _ADDRESS)
-        self._define_queued("cuMemcpyAsync", copy, _ADDRESS, _ADDRESS, c_size_t)
-        self._define_queued("cuMemcpyHtoDAsync", upload, _ADDRESS, _ADDRESS, c_size_t)
+        self._define("cuMemcpyHtoDAsync", upload, _ADDRESS, _ADDRESS, c_size_t, _STREAM)
+        self._define_queued("cuMemcpyDtoHAsync", download, _ADDRESS, _ADDRESS, c_size_t)
+        self._define_queued("cuMemcpyAsync", gpu.copy, _ADDRESS, _ADDRESS, c_size_t)
         for kind in ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32:
             width = ctypes.sizeof(kind)
             name = f"cuMemsetD{8 * width}Async"
-            self._define_queued(name, partial(fill, width), _ADDRESS, kind, c_size_t)
+            self._define_queued(name, partial(gpu.fill, width), _ADDRESS, kind, c_size_t)
 
     def _define_kernels(self) -> None:
         self._define_giving("cuModuleLoadDataEx", self._load, c_uint64, c_char_p)
         self._define("cuModuleUnload", self._unload, c_uint64)
         self._define_giving("cuModuleGetFunction", self._function, c_uint64, c_uint64, c_char_p)
         self._define("cuFuncSetAttribute", self._set_attribute, c_uint64, c_int, c_int)
-        sizes = [c_uint] * 7
-        self._define_queued("cuLaunchKernel", self._launch, c_uint64, *sizes, c_void_p, _OUT)
+        self._define("cuLaunchKernel", self._launch, c_uint64, *[c_uint] * 7, _STREAM, _OUT)
+        self._define("cuStreamSynchronize", self.synchronize, _STREAM)
 
     def _define_graphs(self) -> None:
-        def end(_: int, out: Any) -> None:
+        def end(stream: int, out: Any) -> None:
             out[0] = next(self._handles)
-            self._graphs[out[0]], self._captured = self._captured or [], None
+            self._graphs[out[0]] = self.capturing.pop(stream)
 
         def instantiate(graph: int) -> int:
             self._graphs[handle := next(self._handles)] = self._graphs[graph]
             return handle
 
-        self._define("cuStreamBeginCapture", lambda: setattr(self, "_captured", []))
-        self._define("cuStreamEndCapture", end, c_uint64, _OUT)
+        def launch(graph: int, stream: int) -> None:
+            for work in self._graphs[graph]:
+                self._queue(stream, work)
+
+        self._define("cuStreamBeginCapture", lambda s: self.capturing.update({s: []}), _STREAM)
+        self._define("cuStreamEndCapture", end, _STREAM, _OUT)
         self._define_giving("cuGraphInstantiateWithFlags", instantiate, c_uint64, c_uint64)
-        self._define(
-            "cuGraphLaunch", lambda graph: [*map(self._queue, self._graphs[graph])], c_uint64
-        )
+        self._define("cuGraphLaunch", launch, c_uint64, _STREAM)
         for name in "cuGraphDestroy", "cuGraphExecDestroy":
             self._define(name, self._graphs.pop, c_uint64)
 
     def _load(self, image: bytes) -> int:
-        self.card.check_module(ptx := image.decode())
+        self.gpu.check_module(ptx := image.decode())
         self._modules[handle := next(self._handles)] = ptx, []
         return handle
 
@@ -179,23 +217,25 @@ class StandInDriver:
     def _function(self, module: int, name: bytes) -> int:
         ptx, own = self._modules[module]
         handle = next(self._handles)
-        self._functions[handle] = self.card.function(ptx, name.decode())
+        self._functions[handle] = self.gpu.function(ptx, name.decode())
         own.append(handle)
         return handle
 
     def _set_attribute(self, handle: int, attribute: int, value: int) -> None:
-        if attribute != _MAX_DYNAMIC_SHARED_SIZE:
+        if attribute != MAX_DYNAMIC_SHARED_SIZE:
             _refuse(f"function attribute {attribute}")
-        self.card.allow_shared_memory(self._functions[handle], value)
+        self.gpu.allow_shared_memory(self._functions[handle], value)
 
-    def _launch(self, handle: int, *rest: Any) -> Callable[[], None]:
-        grid, block, (shared_bytes, _, places) = rest[:3], rest[3:6], rest[6:]
+    def _launch(self, handle: int, *rest: Any) -> None:
+        grid, block, (shared_bytes, stream, places) = rest[:3], rest[3:6], rest[6:]
         function = self._functions[handle]
         parameters = [
             (c_uint64 if bits == 64 else c_uint).from_address(places[position]).value
             for position, bits in enumerate(function.parameters)
         ]
-        return partial(self.worker.launch, function, grid, block, shared_bytes, parameters)
+        self._queue(
+            stream, partial(self.gpu.launch, function, grid, block, shared_bytes, parameters)
+        )
 
 
 def _put(out: Any, value: int) -> None:

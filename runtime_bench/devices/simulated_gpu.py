@@ -1,4 +1,4 @@
-"""A card's memory, modules and launch limits. The simulator runs what is launched on it."""
+"""A GPU's memory, modules and launch limits. The simulator runs what is launched on it."""
 
 import ctypes
 import re
@@ -9,12 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stridewise.errors import DeviceError, SimulationError
-from stridewise.passes.targets import GpuTarget
-from stridewise.runtime_bench.devices.cuda_plan import Triple
+from stridewise.passes.artifact import Manifest, plain_symbol
+from stridewise.passes.backends.cuda.targets import cuda_target
+from stridewise.passes.targets import GpuTarget, Target
+from stridewise.runtime_bench.devices.session import by_dispatch
 from stridewise.runtime_bench.profiles.counters import Counters
 
 Bytes = NDArray[np.uint8]
+Triple = tuple[int, int, int]
 
+SIMULATED = "cuda-sim"
+OUT_OF_ROOM = "the simulated GPU ran out of host memory: use a smaller batch"
 # All ones is a NaN in every floating-point type.
 POISON = 0xFF
 _SHARED_BYTES_UNASKED = 48 * 1024
@@ -26,46 +31,63 @@ def readable_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % _VECTOR_BYTES
 
 
+def host_bytes(address: int, nbytes: int) -> Bytes:
+    """Return an array over the host's memory, which is not copied."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)
+
+
+def card_for(target: Target) -> GpuTarget:
+    """Return the GPU that stands behind a binary's target: the named one of its architecture."""
+    return cuda_target(target.name.partition(":")[2])
+
+
+def _extents(manifest: Manifest) -> dict[str, list[int]]:
+    """Return the bytes that each kernel of ours may reach through each of its bindings.
+
+    Ours bind their operands in order. IREE's own may bind them in any, and are left out.
+    """
+    return {
+        plain_symbol(dispatch.name): [
+            *(readable_bytes(spec.nbytes) for spec in dispatch.operands[:-1]),
+            dispatch.operands[-1].nbytes,
+        ]
+        for dispatch in manifest.dispatches
+        if dispatch.operands and "_dispatch_" not in dispatch.name
+    }
+
+
 class Memory:
     """A device address is the host address of the array that stands for it."""
 
     def __init__(self) -> None:
         self._allocations: dict[int, Bytes] = {}
-        self.shared_with_host: set[int] = set()
-        # Memory that is never touched takes no room.
-        self.poisons = True
+        # The bytes that are allocated now, and the most that have been.
+        self.nbytes = self.peak_bytes = 0
 
     def allocate(self, nbytes: int) -> int:
         # The simulator aligns an array that owns its data, as a card would an allocation.
-        room = readable_bytes(nbytes)
-        allocation = np.full(room, POISON, np.uint8) if self.poisons else np.empty(room, np.uint8)
-        self._allocations[address := int(allocation.ctypes.data)] = allocation
-        return address
-
-    def allocate_shared(self, nbytes: int) -> int:
-        self.shared_with_host.add(address := self.allocate(nbytes))
+        allocation = np.full(readable_bytes(nbytes), POISON, np.uint8)
+        self._add(address := int(allocation.ctypes.data), allocation)
         return address
 
     def register(self, address: int, nbytes: int) -> None:
         """Host memory, such as a binary's constants, becomes visible to the card."""
-        lent = (ctypes.c_uint8 * nbytes).from_address(address)
-        self._allocations[address] = np.frombuffer(memoryview(lent), np.uint8)
-        self.shared_with_host.add(address)
+        self._add(address, host_bytes(address, nbytes))
+
+    def _add(self, address: int, allocation: Bytes) -> None:
+        self._allocations[address] = allocation
+        self.nbytes += allocation.size
+        self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
     def free(self, address: int) -> None:
-        del self._allocations[address]
-        self.shared_with_host.discard(address)
-
-    def holding(self, address: int) -> tuple[int, Bytes]:
-        """The allocation that it lies in, and that one's start. Empty if there is none."""
-        for start, allocation in list(self._allocations.items()):
-            if 0 <= address - start < allocation.size:
-                return start, allocation
-        return address, np.empty(0, np.uint8)
+        self.nbytes -= self._allocations.pop(address).size
 
     def onward(self, address: int) -> Bytes:
-        start, allocation = self.holding(address)
-        return allocation[address - start :]
+        """Return the bytes from an address to its allocation's end, or none if it is stray."""
+        for start, allocation in list(self._allocations.items()):
+            if 0 <= address - start < allocation.size:
+                return allocation[address - start :]
+        return np.empty(0, np.uint8)
 
     def span(self, address: int, nbytes: int) -> Bytes:
         if (room := self.onward(address)).size < nbytes:
@@ -83,14 +105,35 @@ class Function:
 
 
 @dataclass
-class Card:
-    """It takes the architecture of whichever binary is being loaded or run."""
+class SimulatedGpu:
+    """Checks modules and launches as a GPU of the `target` would, and runs them at once."""
 
     target: GpuTarget
     memory: Memory = field(default_factory=Memory)
     # By kernel, the bytes of each binding, where they are known. A launch has only addresses.
     extents: Mapping[str, Sequence[int]] = field(default_factory=dict)
     launches: list[tuple[str, Counters]] = field(default_factory=list)
+
+    def begin_call(self, manifest: Manifest) -> None:
+        """Forget the launches so far, and bound the next ones by the manifest's operands."""
+        self.extents, self.launches = _extents(manifest), []
+
+    def check_call(self, inputs: Sequence[Bytes], buffers: Sequence[tuple[int, int]]) -> None:
+        """Raise if the call changed an input, or wrote past the end of a buffer.
+
+        Each buffer is an address and a size, and the inputs' come first.
+        """
+        names = ", ".join(dict(self.launches))
+        if any((self.memory.onward(at)[nbytes:] != POISON).any() for at, nbytes in buffers):
+            raise SimulationError(f"a tensor was written to past its end, by one of {names}")
+        for position, (given, buffer) in enumerate(zip(inputs, buffers)):
+            if not np.array_equal(given, self.memory.span(*buffer)):
+                raise SimulationError(f"input {position} was written to, by one of {names}")
+
+    def counters_of(self, manifest: Manifest) -> list[Counters | None]:
+        """Return the last call's counters for each of the manifest's dispatches."""
+        names = [plain_symbol(dispatch.name) for dispatch in manifest.dispatches]
+        return [next(iter(each), None) for each in by_dispatch(names, self.launches)]
 
     def check_module(self, ptx: str) -> None:
         if not (found := re.search(r"^\s*\.target\s+(sm_(\d+)([af]?))", ptx, re.MULTILINE)):
@@ -118,8 +161,11 @@ class Card:
     def copy(self, to: int, source: int, nbytes: int) -> None:
         self.memory.span(to, nbytes)[:] = self.memory.span(source, nbytes)
 
-    def upload(self, to: int, data: bytes) -> None:
-        self.memory.span(to, len(data))[:] = np.frombuffer(data, np.uint8)
+    def upload(self, to: int, source: Bytes) -> None:
+        self.memory.span(to, source.size)[:] = source
+
+    def download(self, to: Bytes, source: int) -> None:
+        to[:] = self.memory.span(source, to.size)
 
     def fill(self, width: int, to: int, value: int, count: int) -> None:
         if to % width:
@@ -134,7 +180,7 @@ class Card:
         shared_bytes: int,
         parameters: Sequence[int],
     ) -> None:
-        # Only the process that holds the card needs it.
+        # Importing it takes a tenth of a second, which listing the devices need not pay.
         from stridewise.runtime_bench.simulator.launch import launch
 
         try:

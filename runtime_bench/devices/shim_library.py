@@ -32,10 +32,10 @@ _READ_WRITE, _GLOBAL_FUNCTION, _LARGEST_PAGE = 6, 0x12, 2**16
 _SHN_ABS = 0xFFF1
 
 
-def load_stand_in(name: str, symbol: str, address: int) -> None:
+def load_shim(name: str, symbol: str, address: int) -> None:
     """From now on, opening `name` in this process finds this library, whatever is installed."""
     if sys.platform != "linux":
-        raise DeviceError("the simulated card needs Linux")
+        raise DeviceError("IREE's runtime can use the simulated GPU only on Linux")
     with tempfile.NamedTemporaryFile(prefix="stridewise-", suffix=".so") as file:
         file.write(_image(name, symbol, address))
         file.flush()

@@ -1,0 +1,53 @@
+"""Places tensors in one buffer, so that those that are never live together share space."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from stridewise.passes.ir.index import round_up
+from stridewise.passes.plan import Block
+from stridewise.sizes import example
+
+
+def arrange(
+    steps: Iterable[Sequence[int]], nbytes: Mapping[int, int], alignment: int
+) -> tuple[dict[int, int], tuple[Block, ...]]:
+    """Return the block number of each storage in `nbytes`, and the blocks, with one for the end.
+
+    `steps` lists the storages that each step uses. The largest are placed first, at the example's
+    sizes. The order found holds at any others.
+    """
+    lives: dict[int, tuple[int, int]] = {}
+    for at, storages in enumerate(steps):
+        for storage in filter(nbytes.__contains__, storages):
+            lives[storage] = lives.get(storage, (at, at))[0], at
+    rooms = {storage: round_up(nbytes[storage], alignment) for storage in lives}
+    starts: dict[int, int] = {}
+    rivals: dict[int, list[int]] = {storage: [] for storage in lives}
+    for storage in sorted(lives, key=lambda each: -example(rooms[each])):
+        (first, last), start = lives[storage], 0
+        live = [other for other in starts if lives[other][0] <= last and first <= lives[other][1]]
+        for other in sorted(live, key=starts.__getitem__):
+            if starts[other] < start + example(rooms[storage]):
+                start = max(start, starts[other] + example(rooms[other]))
+        for other in live:
+            low, high = (other, storage) if starts[other] < start else (storage, other)
+            rivals[high].append(low)
+        starts[storage] = start
+    numbers = {each: n for n, each in enumerate(sorted(starts, key=starts.__getitem__))}
+    below = [sorted(map(numbers.__getitem__, rivals[each])) for each in numbers]
+    nearest = _nearest([*below, list(range(len(numbers)))])
+    return numbers, tuple(map(Block, [*map(rooms.__getitem__, numbers), 0], nearest))
+
+
+def _nearest(below: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Without those that lie below another of the same list."""
+    reaches: list[int] = []
+    nearest = []
+    for own in below:
+        reach, kept = 0, []
+        for other in reversed(own):
+            if not reach >> other & 1:
+                reach |= reaches[other] | 1 << other
+                kept.append(other)
+        reaches.append(reach)
+        nearest.append(tuple(kept))
+    return nearest

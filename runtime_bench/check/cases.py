@@ -1,0 +1,226 @@
+"""Which cases the check runs on a device, and in what order."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any, Literal, cast
+
+import torch
+
+from stridewise.passes.backends.registry import backend_for
+from stridewise.passes.signatures import fields
+from stridewise.passes.signatures.attention import AttentionSignature
+from stridewise.passes.signatures.batch_norm import BatchNormSignature
+from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.group_norm import GroupNormSignature
+from stridewise.passes.signatures.layer_norm import LayerNormSignature
+from stridewise.passes.signatures.matmul import MatmulSignature
+from stridewise.passes.signatures.reorder import ReorderSignature
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.passes.targets import Target
+from stridewise.runtime_bench.check import convolutions, functions, models, trials
+from stridewise.runtime_bench.check.case import Case
+from stridewise.runtime_bench.devices.base import Device
+from stridewise.runtime_bench.measure.peers import INDUCTOR
+from stridewise.runtime_bench.profiles.results import EAGER
+from stridewise.runtime_bench.runtime.precision import has_tf32
+
+# Only the sizes differ from device to device. An emulated one gets those that take it seconds.
+Scale = Literal["emulated", "cpu", "gpu"]
+_Sizes = dict[Scale, tuple[Any, ...]]
+
+_RANDOM_CONVOLUTIONS = 60
+_RESNET_50 = 64, (3, 4, 6, 3)
+# The arguments of each model's function.
+_MODELS: dict[Callable[..., Any], _Sizes] = {
+    models.resnet: {
+        "emulated": (8, (1,), 2, 16),
+        "cpu": (*_RESNET_50, 1, 224),
+        "gpu": (*_RESNET_50, 32, 224),
+    },
+    models.transformer: {
+        "emulated": (32, 1, 2, 16),
+        "cpu": (384, 2, 2, 128),
+        "gpu": (768, 4, 8, 512),
+    },
+    models.convnext: {"emulated": (16, 1, 1, 32), "cpu": (96, 2, 1, 224), "gpu": (96, 3, 32, 224)},
+    models.unet: {"emulated": (8, 1, 1, 8), "cpu": (32, 2, 1, 64), "gpu": (64, 3, 8, 128)},
+}
+_IMAGES: _Sizes = {"emulated": (2, 16, 6, 10), "cpu": (8, 64, 56, 56), "gpu": (64, 128, 56, 56)}
+# M, K and N.
+_MATMUL: _Sizes = {"emulated": (72, 64, 40), "cpu": (512, 768, 768), "gpu": (8192, 768, 3072)}
+_HEADS: _Sizes = {"emulated": (1, 2, 40, 32), "cpu": (2, 8, 256, 64), "gpu": (8, 16, 1024, 64)}
+# Requests, tables, ads, and indices for each.
+_REORDER: _Sizes = {"emulated": (3, 4, 5, 6), "cpu": (16, 32, 64, 20), "gpu": (64, 64, 256, 20)}
+
+
+def cases_for(target: Target, device: Device) -> list[Case]:
+    """Return every case. The groups take turns, each with its most telling cases first.
+
+    So whatever the budget, what has been reached is spread over all of them.
+    """
+    scale: Scale = "emulated" if device.is_emulated() else "cpu" if device.threads() else "gpu"
+    absent = backend_for(target).absent_types()
+    # f16 is first where there are matrix units, since that is what they are used for.
+    order = ("float16", "float32") if "float16" in target.matrix_types else ("float32", "float16")
+    dtypes = [torch_dtype(name) for name in (*order, "bfloat16") if name not in absent]
+    # Each with the number of its cases in a turn.
+    groups = [
+        (_convolutions(scale, dtypes, has_tf32(target)), 4),
+        (_matmuls(scale, dtypes, has_tf32(target)), 1),
+        (_attention(scale, dtypes), 2),
+        (_norms(scale, dtypes), 3),
+        (_functions(scale, dtypes), 6),
+        (_streams(scale, dtypes[0]) if device.has_streams() else iter(()), 2),
+        (_models(scale, dtypes), 1),
+        (_dynamic_shapes(scale, dtypes), 1),
+        (_random_convolutions(dtypes), 2),
+        (_reorders(scale), 1),
+        (_training(scale, dtypes), 1),
+    ]
+    cases: dict[str, Case] = {}
+    while turn := [case for group, count in groups for case in itertools.islice(group, count)]:
+        for case in turn:
+            cases.setdefault(case.name, case)
+    return list(cases.values())
+
+
+def _each_in_every(items: Sequence[Any], dtypes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Pair each item with each dtype, so that all items and all dtypes come early."""
+    for shift in range(len(dtypes)):
+        for at, item in enumerate(items):
+            yield item, dtypes[(at + shift) % len(dtypes)]
+
+
+def _of(group: str, signature: Signature, tf32: bool = False) -> Case:
+    return Case(group, signature.name + " TF32" * tf32, signature, tf32=tf32)
+
+
+def _products(
+    group: str, signatures: Sequence[Any], dtypes: Sequence[torch.dtype], tf32: bool
+) -> Iterator[Case]:
+    for signature, dtype in _each_in_every(signatures, [*dtypes, *[None] * tf32]):
+        yield _of(group, replace(signature, dtype=dtype or torch.float32), tf32=dtype is None)
+
+
+def _convolutions(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[Case]:
+    resize = {"emulated": convolutions.shrunk, "gpu": convolutions.scaled}.get(scale, replace)
+    signatures = convolutions.suite()
+    # If the time runs out, those that ran are still a fair sample.
+    Random(0).shuffle(signatures)
+    # First comes a dense 3x3 in channels-last, which is what tensor cores are at their best on.
+    signatures.sort(
+        key=lambda each: "4x128x28x28 k128" not in each.name or "NHWC fwd" not in each.name
+    )
+    for case in _products("convolutions", list(map(resize, signatures)), dtypes, tf32):
+        # Against cuDNN, each type is a contest of its own.
+        kind = "TF32" if case.tf32 else _short(cast(ConvSignature, case.source).dtype)
+        yield replace(case, group=f"{case.group} in {kind}")
+
+
+def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[Case]:
+    m, k, n = _MATMUL[scale]
+    signatures = [
+        MatmulSignature((m, k), (k, n), bias=True, other_layout=(1, 0)),
+        MatmulSignature((4, m // 8, k - 1), (4, k - 1, n // 4 + 1)),
+        MatmulSignature((k, m), (m, n), input_layout=(1, 0)),
+    ]
+    return _products("matmuls", signatures, dtypes, tf32)
+
+
+def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    batch, heads, tokens, depth = shape = _HEADS[scale]
+    shared = batch, heads // 2, tokens, depth
+    signatures = [
+        AttentionSignature(shape, is_causal=True),
+        AttentionSignature(shape, shared, mask_shape=(batch, 1, tokens, tokens)),
+        AttentionSignature(shape, is_causal=True, direction="backward"),
+    ]
+    return _products("attention", signatures, dtypes, False)
+
+
+def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    batch, channels, height, width = shape = _IMAGES[scale]
+    signatures = [
+        signature
+        for direction in ("forward", "backward")
+        for signature in (
+            LayerNormSignature((batch, height, width * 8), width * 8, direction=direction),
+            BatchNormSignature(shape, layout="NHWC", direction=direction),
+            GroupNormSignature(shape, channels // 4, direction=direction),
+        )
+    ]
+    return _products("norms", signatures, dtypes, False)
+
+
+def _functions(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    pairs = itertools.chain(
+        _each_in_every([*functions.ON_ANY_TYPE, *functions.ON_FLOATS], dtypes),
+        _each_in_every(functions.ON_ANY_TYPE, [torch.int32, torch.int64]),
+    )
+    for function, dtype in pairs:
+        source = partial(functions.example_of, function, _IMAGES[scale], dtype)
+        yield Case("other kernels", f"{function.__name__} {_short(dtype)}", source)
+
+
+def _reorders(scale: Scale) -> Iterator[Case]:
+    *counts, length = _REORDER[scale]
+    batch, tables, ads = counts
+    yield _of("reorders", ReorderSignature(batch, tables, ads, length))
+    yield _of("reorders", ReorderSignature(batch, tables, ads, None, broadcast=True))
+    yield _of("reorders", ReorderSignature(batch, tables, ads, length, dtype="int64"))
+
+
+def _random_convolutions(dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    random = Random(0)
+    for _ in range(_RANDOM_CONVOLUTIONS):
+        yield _of("random signatures", convolutions.draw_signature(random, dtypes))
+
+
+def _model(
+    group: str, build: Any, sizes: Sequence[Any], dtype: torch.dtype, label: str = "", **more: Any
+) -> Case:
+    source = partial(models.example_of, build, sizes, dtype, more.pop("dynamic_axes", ()))
+    return Case(group, f"{build.__name__} {_short(dtype)} {label}".strip(), source, **more)
+
+
+def _models(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    for build, dtype in _each_in_every(list(_MODELS), dtypes):
+        yield _model("models", build, _MODELS[build][scale], dtype, peers=(EAGER, INDUCTOR))
+
+
+def _dynamic_shapes(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    changing = [(models.transformer, (0, 1)), (models.convnext, (2, 3))]
+    for (build, axes), dtype in _each_in_every(changing, dtypes[:2]):
+        more = {"dynamic_axes": axes, "trial": trials.at_other_sizes}
+        yield _model("dynamic shapes", build, _MODELS[build][scale], dtype, "dynamic", **more)
+
+
+def _streams(scale: Scale, dtype: torch.dtype) -> Iterator[Case]:
+    for build in models.resnet, models.transformer:
+        for label, trial in (
+            ("in a graph", trials.from_a_graph),
+            ("on streams", trials.on_several_streams),
+        ):
+            sizes = _MODELS[build]["cpu" if scale == "gpu" else scale]
+            yield _model("streams and graphs", build, sizes, dtype, label, trial=trial)
+
+
+def _training(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    """In f16 a step would need its loss scaled."""
+    wide = [dtype for dtype in dtypes if dtype != torch.float16]
+    for build, dtype in _each_in_every([models.resnet, models.transformer], wide):
+        sizes = _MODELS[build][scale]
+        if build is models.resnet and scale != "emulated":
+            # Two stages have every kind of layer, and spare Inductor minutes of compiling.
+            sizes = sizes[0], (1, 1), 4 * sizes[2], sizes[3] // 2
+        yield _model(
+            "training", build, sizes, dtype, "training step", peers=(EAGER, INDUCTOR), trains=True
+        )
+
+
+def _short(dtype: torch.dtype) -> str:
+    return fields.FLOAT_TYPES.get(dtype_name(dtype), dtype_name(dtype))
