@@ -4,7 +4,7 @@ import numpy as np
 
 from stridewise.simulator import launch
 
-TEMPLATE = """.version 8.3
+TEMPLATE = """.version 8.6
 .target {target}
 .address_size 64
 .extern .shared .align 16 .b8 dynamic[];

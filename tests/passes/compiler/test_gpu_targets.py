@@ -46,7 +46,7 @@ def test_each_architecture_gets_its_own_ptx(arch, ptx, runs, refuses):
 
 
 def test_the_default_cuda_target_fits_the_gpus_with_least_shared_memory():
-    wide = sw.ConvSignature((64, 256, 14, 14), (256, 256, 3, 3), dtype="float16", layout="NHWC")
+    wide = sw.MatmulSignature((4096, 4096), (4096, 4096), dtype="float16")
     portable, a100 = (sw.compile(wide, target=f"cuda:{name}") for name in ("portable", "sm_80"))
     needs = [
         max(d.resources["shared_memory_bytes"] for d in k.dispatches) for k in (portable, a100)

@@ -211,7 +211,7 @@ def test_it_needs_only_numpy():
 )
 def test_a_version_that_is_too_low_is_refused_as_ptxas_would(target, body, least):
     def under(version):
-        ptx = kernel(f"ret; {body}", target=target).replace(".version 8.3", f".version {version}")
+        ptx = kernel(f"ret; {body}", target=target).replace(".version 8.6", f".version {version}")
         launch(ptx, "k", (1, 1, 1), (32, 1, 1), 0, [])
 
     under(least)
