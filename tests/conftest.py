@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from stridewise.machine import collect_seldom
 
@@ -17,14 +16,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # It takes seconds, in every new cache folder.
 os.environ["STRIDEWISE_PROBE"] = "0"
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# The tests of a real GPU need only pytest, for a machine on which nothing can be installed.
+with suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
