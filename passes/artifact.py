@@ -54,6 +54,14 @@ class Need:
         return ends(self.margin)[0] >= 0
 
 
+def needs_to_fit(sizes: Iterable[int], bits: int, message: str) -> list[Need]:
+    """Return what keeps each size within a signed integer, if it is so at the example."""
+    most = 2 ** (bits - 1)
+    small = (n for n in dict.fromkeys(sizes) if abs(example(n)) < most)
+    needs = (Need(margin, message) for n in small for margin in (most - 1 - n, most + n))
+    return [need for need in needs if not need.always_holds]
+
+
 @dataclass(frozen=True)
 class Interface:
     """The tensors of a call, flattened, and how they nest (see `export/trees.py`).

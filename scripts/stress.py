@@ -1,6 +1,7 @@
 """Compiles random convolutions or graphs, and compares each with float64.
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs] [--changing]
+python scripts/stress.py --uneven
 python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores]
 """
 
@@ -18,6 +19,7 @@ from support.changing_graphs import changing_faults_by_seed
 from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
 from support.tensor_cores import tensor_core_faults_by_seed
+from support.uneven import uneven_faults_by_seed
 
 from stridewise.machine import usable_workers
 from stridewise.workers import Pool
@@ -33,6 +35,7 @@ def main() -> None:
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
     parser.add_argument("--changing", action="store_true", help="call them at other sizes")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
+    parser.add_argument("--uneven", action="store_true", help="Winograd on inputs of any scale")
     parser.add_argument(
         "--device", help="except for graphs of fixed sizes; by default, the target's"
     )
@@ -42,6 +45,8 @@ def main() -> None:
     if arguments.changing:
         find = changing_faults_by_seed if arguments.graphs else changing_convolution_faults_by_seed
         find, together = partial(find, device=arguments.device), 1
+    elif arguments.uneven:
+        find = uneven_faults_by_seed
     elif arguments.graphs:
         find, together = graph_faults_by_seed, 1
     elif arguments.tensor_cores:

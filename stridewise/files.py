@@ -2,17 +2,41 @@
 
 import fcntl
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from stridewise.errors import InvalidValueError
 
 
-def check_writable(path: Path) -> None:
-    """Fail before long work, rather than after it, if its result could not be saved."""
+class Kind(NamedTuple):
+    """A kind of file that we write, and a pattern for its first bytes."""
+
+    name: str
+    start: bytes
+
+
+BUNDLE = Kind("bundle", rb"PK\x03\x04.{26}index\.json")
+MODULE = Kind("module of IREE's", rb"PK\x03\x04.{26}module\.fb|.{8}IREE")
+PROFILE = Kind("profile", rb"SQLite format 3\x00.{52}SWPF")
+
+
+def check_writable(path: Path, kind: Kind | None = None) -> None:
+    """Fail before long work, rather than after it, if its result could not be saved.
+
+    With a `kind`, a file that is there has to be of that kind, or empty.
+    """
     check_folder(path)
+    if kind and path.exists() and path.stat().st_size:
+        check_readable(path)
+        with path.open("rb") as file:
+            if not re.match(kind.start, file.read(128), re.DOTALL):
+                raise InvalidValueError(
+                    f"{path} is not a {kind.name}, so it is not replaced: choose another name"
+                )
     for lock in _locks_of(path):
         with suppress(OSError), lock.open("rb") as file:
             _take(file.fileno(), fcntl.LOCK_SH, path)
@@ -22,10 +46,23 @@ def check_folder(path: Path) -> None:
     """As `check_writable`, for a caller that may itself be the `sole_writer`."""
     if path.is_dir():
         raise InvalidValueError(f"cannot write {path}: it is a folder")
+    if path.exists() and not path.is_file():
+        raise InvalidValueError(f"cannot write {path}: it is not a regular file")
     if not path.parent.is_dir():
         raise InvalidValueError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
         raise InvalidValueError(f"cannot write {path}: its folder is read-only")
+
+
+def files_named_by(words: Iterable[str | Path]) -> Iterator[Path]:
+    """Yield those among a command's words, of which one may be `file.py:factory`."""
+    for word in map(str, words):
+        yield from (Path(n) for n in {word, word.rpartition(":")[0]} if os.path.isfile(n))
+
+
+def check_not_among(path: Path, inputs: Iterable[str | Path]) -> None:
+    if path.exists() and any(map(path.samefile, files_named_by(inputs))):
+        raise InvalidValueError(f"{path} is this command's own input: choose another --output")
 
 
 @contextmanager

@@ -208,6 +208,19 @@ def ends(size: int) -> tuple[int, int]:
     return size.ends if isinstance(size, Size) else (size, size)
 
 
+def fits(size: int, bits: int) -> bool:
+    """Whether a signed integer of that width holds it in every call."""
+    return -(1 << bits - 1) <= ends(size)[0] and ends(size)[1] < 1 << bits - 1
+
+
+def compared_in(size: int) -> Iterator[int]:
+    """Yield what it divides or compares. Those parts must not wrap, while sums and products may."""
+    for atom in (atom for atoms in _terms(size) for atom in atoms):
+        for part in () if isinstance(atom, Symbol) else vars(atom).values():
+            if isinstance(part, Size):
+                yield from (part, *compared_in(part))
+
+
 def example(size: int) -> int:
     """For choices that bear on speed alone."""
     return size.example if isinstance(size, Size) else size
@@ -261,9 +274,13 @@ def dimensions(sizes: Iterable[int]) -> str:
 
 def symbols_in(value: object) -> list[Symbol]:
     """Anywhere in nested dataclasses and collections, in order of name."""
-    found: set[Symbol] = set()
-    _mapped(value, lambda size: found.update(size.symbols()) or size)  # type: ignore[func-returns-value]
-    return sorted(found, key=str)
+    return sorted({symbol for size in sizes_in(value) for symbol in size.symbols()}, key=str)
+
+
+def sizes_in(value: object) -> list[Size]:
+    found: list[Size] = []
+    _mapped(value, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
+    return list(dict.fromkeys(found))
 
 
 def with_sizes(value: T, values: Mapping[str, int] | None = None) -> T:

@@ -124,7 +124,7 @@ def _default(settings: str, generator: Generator[Any, Any], problem: object) -> 
     """Choosing one takes as long as compiling it."""
     if not generator.schedule_types:
         return generator.default(problem)
-    key = cache_key(repr(problem).encode(), settings)
+    key = cache_key(repr(problem).encode(), settings, generator.options.winograd)
     if text := find_piece(key, str):
         return generator.read_schedule(text)
     keep_piece(key, schedule_to_text(schedule := generator.default(problem)))

@@ -1,7 +1,7 @@
 """Signatures and modules to programs."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,15 @@ from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
-from stridewise.passes.export.guards import guards_of, tracing_any_size
+from stridewise.passes.export.guards import tracing_any_size
 from stridewise.passes.export.model import Model
+from stridewise.passes.export.preserving import Snapshot
 from stridewise.passes.export.program import Program
 from stridewise.passes.export.recording import record
-from stridewise.passes.export.size_one import admit_ones
+from stridewise.passes.export.sameness import Numbering
 from stridewise.passes.export.strided import storage_decompositions
 from stridewise.passes.export.symbolic import Symbols
+from stridewise.passes.export.watching import CHANGES_STATE, Watch, refusing
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import Target
@@ -53,26 +55,57 @@ def export_module(
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
-    example = _unshared((tuple(args), dict(kwargs)))
-    traced: Traced | None
-    if dynamic_shapes is not None:
-        traced = _for_changing_sizes(module, example, dynamic_shapes)
-    else:
-        try:
-            traced = record(module, args, kwargs)
-        except Exception:  # What it cannot record, torch.export may, and otherwise says why.
-            traced = None
-        traced = traced or _traced(_decomposed(_trace(module, example[0], example[1])))
+    example, state = _unshared((tuple(args), dict(kwargs))), Snapshot(module, args, kwargs)
+
+    def trace(watch: Watch) -> Traced:
+        if dynamic_shapes is not None:
+            return _for_changing_sizes(module, example, dynamic_shapes, watch, state)
+        with state.restored():
+            if recorded := record(module, example[0], example[1], watch):
+                return recorded
+        with state.restored(), watch.over(module):
+            return _traced(_decomposed(_trace(module, example[0], example[1])))
+
+    with refusing():
+        traced = trace(watch := Watch())
+        if watch.keeps_tensors:
+            _check_same_again(traced, trace(Watch(repeated=True)))
     program = traced.program(type(module).__name__)
     return replace(program, model=Model(module, args, kwargs, _archived(traced, program.weights)))
 
 
-def _for_changing_sizes(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> Traced:
-    with tracing_any_size() as idle:
-        exported = _decomposed(_trace(module, example[0], example[1], dynamic_shapes))
-    if symbols := _symbols(exported.graph.find_nodes(op="placeholder")):
-        idle = admit_ones(module, exported, example, symbols.env, idle)
-    return _traced(exported, idle)
+def _check_same_again(first: Traced, second: Traced) -> None:
+    """A cached table or a saved activation changes no result, but a running total does."""
+    numbering = Numbering()
+    if numbering.results(first) != numbering.results(second):
+        raise UnsupportedError(
+            "the module keeps a tensor that changes its next call's results: pass that state in "
+            'and return it, or use torch.compile(backend="stridewise")'
+        )
+
+
+def _for_changing_sizes(
+    module: torch.nn.Module, example: Any, dynamic_shapes: Any, watch: Watch, state: Snapshot
+) -> Traced:
+    from stridewise.passes.export.size_one import Trace, conditions_of
+
+    def trace(example: Any, shapes: Any) -> Trace:
+        with state.restored(), watch.over(module), tracing_any_size() as idle:
+            exported = _decomposed(_trace(module, example[0], example[1], shapes))
+        return Trace(_traced(exported), idle)
+
+    def with_axes(example: Any, axes: Sequence[dict[int, Any]]) -> Trace:
+        shapes = torch.export.ShapesCollection()
+        for leaf, own in zip(pytree.tree_leaves(example), axes):
+            if own:
+                shapes[leaf] = own
+        return trace(example, shapes.dynamic_shapes(module, *example) if any(axes) else None)
+
+    general = trace(example, dynamic_shapes)
+    if not (symbols := general.traced.symbols).env:
+        return general.traced
+    conditions = conditions_of(general, example, with_axes)
+    return replace(general.traced, needs=tuple(symbols.needs(conditions)))
 
 
 def _archived(
@@ -134,14 +167,10 @@ def _trace(
         raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
 
 
-def _traced(exported: torch.export.ExportedProgram, idle: Collection[Any] = ()) -> Traced:
-    """`idle` has the guards that a call need not meet."""
+def _traced(exported: torch.export.ExportedProgram) -> Traced:
     graph, names = exported.graph, exported.graph_signature
     if len(names.user_outputs) != len(names.output_specs):
-        raise UnsupportedError(
-            "the module changes a buffer or an argument in place: with batch norm, call .eval(), "
-            'or train through torch.compile(backend="stridewise")'
-        )
+        raise UnsupportedError(CHANGES_STATE)
     state, arguments, frozen = {**exported.state_dict, **exported.constants}, [], {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), names.input_specs):
         if spec.kind == InputKind.USER_INPUT:
@@ -150,10 +179,7 @@ def _traced(exported: torch.export.ExportedProgram, idle: Collection[Any] = ()) 
             frozen[node] = tensor
     results: Any = graph.output_node().args[0]
     trees, symbols = (exported.call_spec.in_spec, exported.call_spec.out_spec), _symbols(arguments)
-    needs = (
-        tuple(symbols.needs(g for g in guards_of(symbols.env) if g not in idle)) if symbols else ()
-    )
-    return Traced(graph, frozen, arguments, results, trees, symbols or Symbols(), needs)
+    return Traced(graph, frozen, arguments, results, trees, symbols or Symbols())
 
 
 def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.artifact import Glossary, Interface, Need
+from stridewise.passes.artifact import Glossary, Interface, Need, needs_to_fit
 from stridewise.passes.export.importing import TYPES, import_graph
 from stridewise.passes.export.program import Program
 from stridewise.passes.export.strided import ON_STORAGE
@@ -22,7 +22,7 @@ from stridewise.passes.ir.torch_ir import TensorType
 from stridewise.passes.signatures.tensors import bytes_of, dtype_name, spec_of
 from stridewise.passes.weights import Weights
 from stridewise.scripts import short_path
-from stridewise.sizes import NotFixedError, is_fixed, symbols_in
+from stridewise.sizes import NotFixedError, compared_in, is_fixed, symbols_in
 
 aten = torch.ops.aten
 
@@ -59,6 +59,9 @@ def export_nodes(
     graph = copier.extract(nodes, inputs, outputs)
     found = symbols_in((interface, copier.sizes))
     needs = [Need(n - 1, "a tensor would be empty") for n in copier.dimensions]
+    needs += needs_to_fit(copier.dimensions, 32, "a tensor would be too large")
+    parts = (part for size in copier.numbers for part in (size, *compared_in(size)))
+    needs += needs_to_fit(parts, 64, "arithmetic on sizes would overflow")
     interface = replace(interface, symbols=tuple(found), needs=(*interface.needs, *needs))
     glossary = label_nodes(graph)
     weights = {
@@ -103,6 +106,7 @@ class _Copier:
         self.weights: dict[str, torch.Tensor] = {}
         self.sizes: list[object] = []
         self.dimensions: dict[int, None] = {}
+        self.numbers: list[int] = []
 
     def extract(
         self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
@@ -153,9 +157,13 @@ class _Copier:
         if isinstance(value, torch.SymBool):
             raise NotFixedError(f"an op takes the condition {value}")
         if isinstance(value, torch.SymFloat):
-            self.sizes.append(term := self._symbols.term(value))
+            # Python computes it in float64, which not every GPU has.
+            read_as = {getattr(user.meta.get("val"), "dtype", None) for user in node.users}
+            dtype = "float64" if torch.float64 in read_as else "float32"
+            self.sizes.append(term := self._symbols.term(value, dtype))
             return self._call(own.float.default, value, to_text([term]))
         self.sizes.append(size := self._symbols.size(value))
+        self.numbers.append(size)
         return size if is_fixed(size) else self._call(own.size.default, value, repr(size))
 
     def _weight(self, node: fx.Node) -> fx.Node:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from stridewise.passes.cache import cache_key, find_piece, keep_piece
+from stridewise.passes.export.allowed import NotRecorded, failing_in_torch
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 
@@ -44,6 +45,8 @@ class Hollow(torch.Tensor):
         device = torch.device(outline.device)
         made = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
         made.outline = outline
+        # An extension in C++ would otherwise read from address 0.
+        torch._C._set_throw_on_mutable_data_ptr(made)
         return made
 
     @classmethod
@@ -68,7 +71,7 @@ class HollowOps:
                 keep_piece(key, outlines := _inferred(op, args, kwargs))
             self._known[call] = outlines
         results = tuple(map(Hollow, outlines))
-        return results[0] if len(op._schema.returns) == 1 else results
+        return results[0] if [str(r.type) for r in op._schema.returns] == ["Tensor"] else results
 
 
 def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Outline, ...]:
@@ -84,10 +87,14 @@ def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Outline, ...]
     operands, options = fx.node.map_aggregate((args, kwargs), on_meta)
     if any(argument.name == "device" for argument in op._schema.arguments):
         options = {**options, "device": "meta"}
-    result = op(*operands, **options)
+    with failing_in_torch():
+        result = op(*operands, **options)
     if op is torch.ops.aten.convolution.default and result.dim() > 3:
-        backend = torch._C._select_conv_backend(*args)
+        with failing_in_torch():
+            backend = torch._C._select_conv_backend(*args)
         order = torch._C._conv_determine_backend_memory_format(args[0], args[1], backend)
         result = torch.empty(result.shape, dtype=result.dtype, device="meta", memory_format=order)
-    results = result if len(op._schema.returns) > 1 else [result]
+    results = result if isinstance(result, tuple | list) else [result]
+    if not all(isinstance(each, torch.Tensor) for each in results):
+        raise NotRecorded(f"{op} gives something other than tensors")
     return tuple(Outline.of(each, next(iter(devices), "cpu")) for each in results)

@@ -5,6 +5,7 @@ torch.export gives the same graph, but takes ten times as long: it imports Dynam
 
 import functools
 import inspect
+import logging
 import operator
 import re
 import sys
@@ -13,32 +14,46 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
-from stridewise.errors import UnsupportedError
 from stridewise.forks import released_by_fork
+from stridewise.passes.export.allowed import NotRecorded, OnlyAllowed, failing_in_torch
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.hollow import Hollow, HollowOps, Outline
 from stridewise.passes.export.replicas import replica_of
 from stridewise.passes.export.strided import ON_STORAGE, storage_decompositions
+from stridewise.passes.export.watching import Watch
 from stridewise.passes.ops.known import why_unknown
 
 aten = torch.ops.aten
 _TORCH, _OURS = (str(Path(file).parent) for file in (torch.__file__, __file__))
+_log = logging.getLogger("stridewise")
 _tracing = released_by_fork(threading.RLock())
 
 
-def record(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    """It raises for whatever is unusual, such as a change to a buffer, or an unknown op."""
-    # Tracing may leave hollow tensors in a module's attributes.
+def record(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watch
+) -> Traced | None:
+    """Return None for whatever is unusual, such as a change to a buffer, or an unknown op."""
+    try:
+        return _record(module, args, kwargs, watch)
+    except NotRecorded as reason:
+        _log.info("%s goes to torch.export: %s", type(module).__name__, reason)
+        return None
+
+
+def _record(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watch
+) -> Traced:
+    # The hooks go on a replica, since other threads may be calling the module.
     module = replica_of(module, lambda tensor: tensor)
-    recorder = _Recorder(module)
+    recorder, allowed = _Recorder(module), OnlyAllowed()
     leaves, tree = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
     names = _parameter_names(module, len(args))
     given = [recorder.argument(_name_of(path, names), leaf) for path, leaf in leaves]
@@ -46,12 +61,19 @@ def record(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, An
 
     def call(*flat: Any) -> list[Any]:
         positional, keywords = pytree.tree_unflatten(flat, tree)
-        results, nesting = pytree.tree_flatten(module(*positional, **keywords))
+        with allowed:
+            results, nesting = pytree.tree_flatten(module(*positional, **keywords))
         trees.append(nesting)
         return results
 
-    with _as_when_exporting(), recorder:
-        returned = torch.func.functionalize(call)(*given)
+    try:
+        with _as_when_exporting(), watch.over(module), failing_in_torch(), recorder:
+            returned = torch.func.functionalize(call)(*given)
+    finally:
+        if recorder.bug:
+            raise recorder.bug
+    if allowed.has_failed or recorder.has_failed:
+        raise NotRecorded("it catches the failure of an op")
     results = list(map(recorder.node_of, returned))
     recorder.graph.output([node for node in results if isinstance(node, fx.Node)])
     for node in reversed(recorder.graph.nodes):
@@ -72,9 +94,13 @@ def _as_when_exporting() -> Iterator[None]:
 
 def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
     names: list[str] = []
-    for each in inspect.signature(module.forward).parameters.values():
+    with failing_in_torch():
+        parameters = inspect.signature(module.forward).parameters
+    for each in parameters.values():
         many = each.kind == each.VAR_POSITIONAL
         names += [f"{each.name}_{n}" for n in range(count)] if many else [each.name]
+    if len(names) < count:
+        raise NotRecorded("it is given too many arguments")
     return names
 
 
@@ -88,6 +114,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.frozen = fx.Graph(), dict[fx.Node, torch.Tensor]()
         self._results_of = HollowOps()
+        # They are kept here because the user's code may catch what is raised.
+        self.has_failed, self.bug = False, cast(Exception | None, None)
         self._table = decompositions() | storage_decompositions()
         self._table[aten.native_batch_norm.default] = _batch_norm
         for op in aten.upsample_bilinear2d, aten.upsample_nearest2d:
@@ -98,10 +126,12 @@ class _Recorder(TorchDispatchMode):
         self._names = {id(tensor): name for name, tensor in named}
         self._paths: list[tuple[str, type]] = []
         for path, inner in module.named_modules():
+            if isinstance(inner, torch.jit.ScriptModule):
+                raise NotRecorded("it holds TorchScript")
             inner.register_forward_pre_hook(
-                lambda own, _, path=path: self._paths.append((path, type(own)))
+                lambda own, _, path=path: self._paths.append((path, type(own))), prepend=True
             )
-            inner.register_forward_hook(lambda *_: self._paths.__delitem__(-1))
+            inner.register_forward_hook(lambda *_: self._paths.__delitem__(-1), always_call=True)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -128,13 +158,23 @@ class _Recorder(TorchDispatchMode):
         return self._nodes[id(tensor)][1].meta["val"]  # type: ignore[no-any-return]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        except NotRecorded:
+            self.has_failed = True
+            raise
+        except Exception as error:
+            self.bug = self.bug or error
+            raise
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate(
-            (args, kwargs or {}), lambda v: self._hollow(v) if isinstance(v, torch.Tensor) else v
+            (args, kwargs), lambda v: self._hollow(v) if isinstance(v, torch.Tensor) else v
         )
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.clone.default
         for rewrite in filter(None, (self._table.get(op), op._can_decompose() and op.decompose)):
-            with self:
+            with self, failing_in_torch():
                 if (result := rewrite(*args, **kwargs)) is not NotImplemented:
                     return result
         return self._write_down(op, *args, **kwargs)
@@ -144,21 +184,21 @@ class _Recorder(TorchDispatchMode):
         count = int(op is aten.upsample_bilinear2d.vec)
         factors = list(rest[count:])
         if any(factors) and not (len(factors) == 2 and all(factors)):
-            raise UnsupportedError("a resize has a factor for one axis only")
+            raise NotRecorded("a resize has a factor for one axis only")
         args = (x, None, *rest[:count], factors) if any(factors) else (x, size, *rest[:count], None)
         if op in self._table and (gathered := self._table[op](*args)) is not NotImplemented:
             return gathered
         with _pop_mode_temporarily():
             result = self._write_down(op, *args)
         if list(result.shape[2:]) != list(size):
-            raise UnsupportedError("a resize has sizes that do not follow from its factors")
+            raise NotRecorded("a resize has sizes that do not follow from its factors")
         return result
 
     def _write_down(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op is aten._assert_tensor_metadata.default:
             return None
         if not _is_known(op):
-            raise UnsupportedError(f"{op} is not known")
+            raise NotRecorded(f"{op} is not known")
         result = self._results_of(op, args, kwargs)
         node = self.graph.call_function(op, *fx.node.map_aggregate((args, kwargs), self.node_of))
         node.meta = {"val": result, "stack_trace": _callers()}
@@ -173,8 +213,15 @@ class _Recorder(TorchDispatchMode):
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
     is_dense = tensor.layout == torch.strided and not torch._is_functional_tensor(tensor)
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense:
-        raise UnsupportedError("a tensor is not a plain one")
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
+    if (
+        not is_plain
+        or tensor.is_nested
+        or tensor.is_neg()
+        or tensor.is_complex()
+        or tensor.is_quantized
+    ):
+        raise NotRecorded("a tensor is not a plain one")
     return Hollow(Outline.of(tensor))
 
 
@@ -185,7 +232,7 @@ def _batch_norm(
     if not training:
         return aten._native_batch_norm_legit_no_training(x, w, b, mean, variance, *numbers)
     if mean is not None:
-        raise UnsupportedError("the module changes a buffer")
+        raise NotRecorded("the module changes a buffer")
     return aten._native_batch_norm_legit.no_stats(x, w, b, training, *numbers)
 
 
@@ -198,7 +245,7 @@ def _is_known(op: Any) -> bool:
 def _callers() -> str:
     """The innermost line of the user's code, or else of a `forward` of torch's."""
     frame, found = sys._getframe(), ""
-    while frame.f_back and frame.f_code.co_name != "record":
+    while frame.f_back and frame.f_code.co_name != "_record":
         frame = frame.f_back
         file = frame.f_code.co_filename
         if not file.startswith((_TORCH, _OURS, "<")) or (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from stridewise.passes.export.symbolic import is_surely
 from stridewise.passes.ir.terms import limits
 from stridewise.passes.signatures.tensors import dtype_name
 
@@ -68,19 +69,17 @@ def _scaled_product(
 def _put_under_a_mask(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:
+    """Unless the values differ along the masked axes, their count need not be known."""
     *whole, mask = indices
-    if (
-        mask is None
-        or mask.dtype != torch.bool
-        or values.numel() != 1
-        or any(each is not None for each in whole)
-    ):
+    if mask is None or mask.dtype != torch.bool or any(each is not None for each in whole):
         return NotImplemented
-    mask, value = (
-        mask.reshape(*mask.shape, *[1] * (x.dim() - len(whole) - mask.dim())),
-        values.reshape(()),
-    )
-    return torch.empty_like(x).copy_(torch.where(mask, x + value if accumulate else value, x))
+    inner = x.dim() - len(whole) - mask.dim()
+    outer = max(values.dim() - inner, 0)
+    if not all(is_surely(size == 1) for size in values.shape[:outer]):
+        return NotImplemented
+    mask, values = mask.reshape((*mask.shape, *[1] * inner)), values.reshape(values.shape[outer:])
+    chosen = torch.where(mask, x + values if accumulate else values, x)
+    return aten.copy(torch.empty_like(x), chosen)
 
 
 @_rewrites(aten.constant_pad_nd.default)

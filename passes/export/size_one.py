@@ -1,42 +1,68 @@
 """Models ask whether a batch or a sequence is 1, mostly to skip a step that would change nothing.
 
-torch.export records the answer, and then lets a call ignore it. We let it only after a trial.
+torch.export records the answer, and then lets a call ignore it. We trace that case too, and let a
+call ignore the answer only if both graphs compute the same.
 """
 
-from collections.abc import Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
+import sympy
 import torch
-from torch import fx
 from torch.utils import _pytree as pytree
 
-from stridewise.passes.export.graphs import is_assertion
+from stridewise.errors import StridewiseError
+from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.guards import guards_of
-from stridewise.passes.export.symbolic import shape_env_of
+from stridewise.passes.export.sameness import Numbering
 
-# In units of the results' rounding.
-_SAME_WITHIN = 16
+# Each set of sizes that are 1 together takes a trace. Any further set is refused.
+_MOST_TRACES = 7
 
 
-def admit_ones(
-    module: torch.nn.Module, exported: Any, example: Any, env: Any, idle: Set[Any]
-) -> set[Any]:
-    """Widens the ranges of the symbols at whose 1 the graph gives the module's results.
+class Trace(NamedTuple):
+    traced: Traced
+    # The guards by which torch alone has told a size from 1.
+    idle: Set[Any]
 
-    Returns the guards that need not be met: those that this makes idle, and the `idle` ones.
-    """
-    doubts = {
-        guard: symbol
-        for guard in guards_of(env)
-        for symbol in guard.free_symbols
-        if _excludes_one(guard, symbol)
-        and (guard not in idle or env.var_to_range[symbol].lower > 1)
-    }
-    alike = {s for s in set(doubts.values()) if _agree(module, exported, example, s)}
-    for symbol in alike:
-        if (limits := env.var_to_range[symbol]).lower == 2:
+
+# From the example's arguments and keywords, and the leaves' axes that may change.
+Tracer = Callable[[Any, Sequence[dict[int, Any]]], Trace]
+
+
+def conditions_of(general: Trace, example: Any, tracer: Tracer) -> list[Any]:
+    """Return what a call's sizes must meet. It widens the range of each that may be 1 after all."""
+    env = general.traced.symbols.env
+    guards, doubts = _sorted_out(general)
+    waiting, done = [frozenset([symbol]) for symbol in sorted(doubts, key=str)], set[Any]()
+    for ones in waiting:
+        if ones in done:
+            continue
+        done.add(ones)
+        elsewhere = sympy.Or(*(sympy.Ne(symbol, 1) for symbol in sorted(ones, key=str)))
+        case = _case(general, example, tracer, ones) if len(done) <= _MOST_TRACES else None
+        if case is None:
+            guards.append(elsewhere)
+            continue
+        guards += [sympy.Or(elsewhere, guard) for guard in case[0] if guard not in guards]
+        waiting += [ones | {symbol} for symbol in sorted(case[1], key=str)]
+    for symbol in doubts:
+        if sympy.Ne(symbol, 1) not in guards and (limits := env.var_to_range[symbol]).lower == 2:
             env.var_to_range[symbol] = type(limits)(1, limits.upper)
-    return {*idle, *(guard for guard, symbol in doubts.items() if symbol in alike)}
+    return guards
+
+
+def _sorted_out(trace: Trace) -> tuple[list[Any], set[Any]]:
+    """Return the guards that stand, and the symbols at whose 1 the graph may be another."""
+    guards, doubts = [], set()
+    for guard in guards_of(env) if (env := trace.traced.symbols.env) else ():
+        symbol = next((each for each in guard.free_symbols if _excludes_one(guard, each)), None)
+        # Once a range starts at 2, later questions are answered from it and leave no guard.
+        if symbol is not None and (guard not in trace.idle or env.var_to_range[symbol].lower > 1):
+            doubts.add(symbol)
+        elif guard not in trace.idle:
+            guards.append(guard)
+    return guards, doubts
 
 
 def _excludes_one(guard: Any, symbol: Any) -> bool:
@@ -44,39 +70,44 @@ def _excludes_one(guard: Any, symbol: Any) -> bool:
     return str(guard) in spellings
 
 
-def _agree(module: torch.nn.Module, exported: Any, example: Any, symbol: Any) -> bool:
-    names = exported.graph_signature.user_inputs
-    nodes = exported.graph.find_nodes(op="placeholder")[-len(names) :]
-    traced = [node.meta.get("val") for node in nodes]
-    sizes = {**shape_env_of(traced).backed_var_to_val, symbol: 1}
+def _case(
+    general: Trace, example: Any, tracer: Tracer, ones: Set[Any]
+) -> tuple[list[Any], set[Any]] | None:
+    """As `_sorted_out` for a trace at these sizes of 1, or None if its graph is another."""
+    at_one = dict.fromkeys(ones, sympy.Integer(1))
+    shapes = [[size.xreplace(at_one) for size in shape] for shape in _shapes(general.traced)]
+    usual = general.traced.symbols.env.backed_var_to_val
 
-    def cut(value: Any, like: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        ends = (n if isinstance(n, int) else int(n.node.expr.xreplace(sizes)) for n in like.shape)
-        return value[tuple(map(slice, ends))].clone()
+    def cut(value: Any, shape: Sequence[Any]) -> Any:
+        ends = (int(size.xreplace(usual)) for size in shape)
+        return value[tuple(map(slice, ends))].clone() if shape else value
 
     leaves, tree = pytree.tree_flatten(example)
-    args, kwargs = pytree.tree_unflatten(list(map(cut, leaves, traced)), tree)
+    auto = torch.export.Dim.AUTO
+    axes = [{axis: auto for axis, n in enumerate(shape) if n.free_symbols} for shape in shapes]
     try:
-        with torch.no_grad():
-            found = _Unchecked(exported.graph_module).run(
-                *exported._graph_module_flat_inputs(args, kwargs)
-            )
-            wanted = pytree.tree_leaves(module(*args, **kwargs))
-        return all(_is_same(*pair) for pair in zip(found, wanted, strict=True))
-    except Exception:  # It runs the user's code, which may raise anything.
-        return False
+        case = tracer(pytree.tree_unflatten(list(map(cut, leaves, shapes)), tree), axes)
+    except StridewiseError:
+        return None
+    pairs = [pair for both in zip(_shapes(case.traced), shapes) for pair in zip(*both)]
+    shared = {own: size for own, size in pairs if own.is_Symbol}
+    if any(own.free_symbols - shared.keys() for own, _ in pairs):
+        return None
+    numbering = Numbering()
+    theirs = numbering.results(case.traced, lambda expr: expr.xreplace(shared))
+    ours = numbering.results(general.traced, lambda expr: expr.xreplace(at_one))
+    if (theirs, case.traced.trees[1]) != (ours, general.traced.trees[1]):
+        return None
+    guards, doubts = _sorted_out(case)
+    env = case.traced.symbols.env
+    guards = [env.replace(guard).xreplace(shared) for guard in guards]
+    guards += [sympy.Eq(own.xreplace(shared), size) for own, size in pairs]
+    doubted = [env.replace(symbol).xreplace(shared) for symbol in doubts]
+    guards += [sympy.Ne(size, 1) for size in doubted if not size.is_Symbol]
+    return guards, {size for size in doubted if size.is_Symbol}
 
 
-class _Unchecked(fx.Interpreter):
-    def call_function(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return None if is_assertion(target) else target(*args, **kwargs)
-
-
-def _is_same(found: Any, wanted: Any) -> bool:
-    if not isinstance(wanted, torch.Tensor):
-        return bool(found == wanted)
-    rounding = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
-    allowed = _SAME_WITHIN * rounding * wanted.double().norm()
-    return found.shape == wanted.shape and bool((found.double() - wanted).norm() <= allowed)
+def _shapes(traced: Traced) -> Iterator[list[Any]]:
+    for node in traced.arguments:
+        shape = getattr(node.meta.get("val"), "shape", ())
+        yield [n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n) for n in shape]

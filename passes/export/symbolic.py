@@ -84,10 +84,10 @@ class Symbols:
         like = spec_of(name, torch.empty_strided(*usual, dtype=tensor.dtype, device="meta"))
         return TensorSpec(name, shape, like.dtype, like.order)
 
-    def term(self, value: torch.SymFloat) -> Term:
+    def term(self, value: torch.SymFloat, dtype: str) -> Term:
         def of(expr: Any) -> Term:
             if expr.is_number or expr.is_integer:
-                return constant(float(expr) if expr.is_number else self._size(expr), "float32")
+                return constant(float(expr) if expr.is_number else self._size(expr), dtype)
             return _rule(_FLOATS, expr)(*map(of, expr.args))  # type: ignore[no-any-return]
 
         return of(value.node.expr)

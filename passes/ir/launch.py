@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, tensor
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Dispatch, Need
+from stridewise.passes.artifact import Dispatch, Need, needs_to_fit
 from stridewise.passes.ir.builder import STORAGE_TYPES, Buffer, Numbers
 from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, ceil_div
 from stridewise.passes.ir.modules import (
@@ -22,9 +22,9 @@ from stridewise.passes.ir.modules import (
 )
 from stridewise.passes.ir.torch_ir import body_of, builtin_size, builtin_type, changing_sizes
 from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.targets import Target
+from stridewise.passes.targets import GpuTarget, Target
 from stridewise.serialization import from_json, to_json
-from stridewise.sizes import Size, Symbol, is_fixed, symbols_in
+from stridewise.sizes import Size, Symbol, compared_in, is_fixed, sizes_in, symbols_in
 
 # In a spec's shape, a size that only its buffer's length gives.
 ANY_SIZE = -1
@@ -225,6 +225,9 @@ class KernelLibrary:
             shapes.append([next(given) if n == ANY_SIZE else builtin_size(n) for n in unknown])
         counts = map(_elements, specs, shapes) if _has_any_size(specs) else ()
         symbols = tuple(symbols_in((kernel.identity, specs)))
+        if isinstance(self.target, GpuTarget):
+            parts = (part for n in sizes_in((kernel.identity, specs)) for part in compared_in(n))
+            add_needs(self._module, needs_to_fit(parts, 32, "a GPU's indices would overflow"))
         numbers = [*(start // PART_ALIGNMENT for start in starts.values()), *counts, *scalars]
         values = [_passed(n, body) for n in (*numbers, *(symbol.size for symbol in symbols))]
         kinds = tuple(str(value.type) for value in values[: len(numbers)])

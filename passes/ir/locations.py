@@ -19,6 +19,9 @@ _LOCATION = re.compile(r'"([^"@]*)@([^"]+)":(\d+)')
 _ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
+# Each op of a traced module passes through it.
+_WATCHING = str(Path(__file__).parents[1] / "export" / "watching.py")
+_ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 _LONGEST_LINE = 200
 
 
@@ -32,6 +35,7 @@ def label_nodes(graph: torch.fx.Graph) -> Glossary:
         modules = list((node.meta.get("nn_module_stack") or {}).values())
         classes |= {path: name for path, kind in modules if (name := _class_name(kind))}
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        frames = [frame for frame in frames if frame[0] != _WATCHING]
         frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
         if frames and "@" not in frames[-1][0]:
             file, line = frames[-1]
@@ -61,7 +65,7 @@ def shorten_paths(module: ir.Operation) -> None:
     def shortened(text: str) -> ir.Location | None:
         if not (found := _ABSOLUTE.search(text)):
             return None
-        name = (found[1] or "") + short_path(found[2])
+        name = _unescaped(found[1] or "") + short_path(_unescaped(found[2]))
         return ir.Location.file(name, int(found[3]), 0, module.context)
 
     for op in (module, *descendants(module)):
@@ -75,7 +79,15 @@ def shorten_paths(module: ir.Operation) -> None:
 def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
     """The module path and the `file:line` that `label_nodes` recorded, where it did."""
     found = _LOCATION.search(str(location))
-    return (found[1] or None, f"{found[2]}:{found[3]}") if found else (None, None)
+    if not found:
+        return None, None
+    return _unescaped(found[1]) or None, f"{_unescaped(found[2])}:{found[3]}"
+
+
+def _unescaped(text: str) -> str:
+    """MLIR prints each byte that is not ASCII as a backslash and two hexadecimal digits."""
+    raw = _ESCAPE.sub(lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
+    return raw.decode(errors="replace")
 
 
 def shared_location(locations: Sequence[ir.Location]) -> ir.Location:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.targets import HALVES
-from stridewise.sizes import Size, example, read_size
+from stridewise.sizes import Size, compared_in, example, fits, read_size
 
 FLOATS = ("float32", "float64", *HALVES)
 Like: TypeAlias = "Term | float"
@@ -52,6 +52,8 @@ class Term:
         _binary("div", swapped=True),
         _binary("rem"),
     )
+    # For sizes, which divide only what is not negative.
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
     __lt__, __gt__ = _binary("lt", dtype="bool"), _binary("lt", True, "bool")
@@ -122,9 +124,16 @@ def computed_in(dtype: str) -> str:
 
 
 def constant(number: Like, dtype: str) -> Term:
-    """Integers wrap, as torch's do. A size is a constant for the length of a call."""
+    """Integers wrap, as torch's do.
+
+    A size is a constant for the length of a call. It is computed in 64 bits, unless 32 are asked
+    for, or are enough over its whole range.
+    """
     if isinstance(number, Size):
-        number = Term("size", index_type(number), number=number)
+        if dtype == "int32" or all(fits(part, 32) for part in (number, *compared_in(number))):
+            number = Term("size", "int32", number=number)
+        else:
+            number = number.computed(lambda symbol: constant(symbol.size, "int64"), maximum)
     if isinstance(number, Term):
         return number.to(dtype)
     if dtype == "bool":
@@ -209,7 +218,7 @@ def from_text(text: str) -> tuple[Term, ...]:
 
 
 def index_type(size: int) -> str:
-    """Not every GPU has 64 bits. A call is refused whose tensors outgrow the example's type."""
+    """For places in a tensor. A call is refused whose tensors outgrow the example's type."""
     return "int32" if example(size) < 2**31 else "int64"
 
 

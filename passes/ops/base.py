@@ -65,13 +65,14 @@ class KernelOp(ABC):
         return cls(operands=tuple(op.operands), layouts=layouts, shape=shape, **settings)
 
     def emit(self) -> ir.Value:
+        settings = ((name, getattr(self, name)) for name in self._settings())
         return torch_ir.emit(
             "operator",
             torch_ir.with_shape(self.operands[0], self.layouts[-1](self.shape)),
             *self.operands,
             name=ir.StringAttr.get(self.name),
             layouts=to_attribute(tuple(layout.axes for layout in self.layouts)),
-            **{name: to_attribute(getattr(self, name)) for name in self._settings()},
+            **{name: to_attribute(value) for name, value in settings if value is not None},
         )
 
     def specs(self, *names: str) -> list[TensorSpec]:

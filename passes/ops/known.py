@@ -41,9 +41,7 @@ _MOVING = _aten("""
 # And these, in the types that our own kernels lack.
 _PRODUCTS = _aten("addmm bmm convolution convolution_backward mm")
 # In f64 these would take a library of functions, which IREE lacks.
-_WITHOUT_F64 = _aten("""
-    acos asin atan atan2 cos erf erfc floor_divide fmod gelu remainder sin tan tanh
-""")
+_WITHOUT_F64 = _aten("acos asin atan atan2 cos erf erfc gelu sin tan tanh")
 
 
 def is_ours(name: str) -> bool:

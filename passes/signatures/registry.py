@@ -23,6 +23,7 @@ _KINDS: dict[str, Any] = {
     "matmul": MatmulSignature,
     "reorder": ReorderSignature,
 }
+OPS = tuple(_KINDS)
 
 
 def signature_from_json(described: Mapping[str, Any]) -> Signature:

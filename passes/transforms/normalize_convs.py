@@ -9,6 +9,7 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ops.products.op import ConvOp
 from stridewise.passes.ops.products.problem import Role, operand_roles
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.steps import reaches_a_step
 
 
 class NormalizeConvs(Pass):
@@ -70,6 +71,7 @@ class _Geometry:
             padding=per_axis(self.padding),
             groups=self.groups,
             epilogue=("add",) * len(bias),
+            exact=1 if reaches_a_step(like) else None,
         ).emit()
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.passes.artifact import needs_to_fit
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.modules import add_needs
 from stridewise.passes.ir.terms import (
     FLOATS,
     Term,
@@ -48,7 +50,12 @@ class _Windows:
 
     @property
     def integer(self) -> str:
-        return index_type((self.size + self.taps + 1) * (self.stride or self.outputs + 1))
+        return index_type(self.reach)
+
+    @property
+    def reach(self) -> int:
+        """A bound on the numbers from which a window's place is computed."""
+        return (self.size + self.taps + 1) * (self.stride or self.outputs + 1)
 
     def start(self, output: Term) -> Term:
         return output * self.stride - self.pad if self.stride else output * self.size / self.outputs
@@ -106,6 +113,8 @@ def _windows(
         found.append(
             _Windows(axis, size, count, *own or [smallest(ceil_div(size, count or 1) + 1, size)])
         )
+    adaptive = (each.reach for each in found if not each.stride)
+    add_needs(op.parent.parent, needs_to_fit(adaptive, 32, "a pool would be too large"))
     return found[::-1]
 
 

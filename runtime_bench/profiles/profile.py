@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from stridewise.files import check_writable
+from stridewise.files import PROFILE, check_writable
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Environment
 from stridewise.runtime_bench.profiles.store import write_profile
@@ -40,7 +40,7 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.swp` file. If that fails, an earlier file at `path` is left as it was."""
-        check_writable(Path(path))
+        check_writable(Path(path), PROFILE)
         write_profile(
             Path(path), self.environment, self.workload_id, self.cases, self.code, self.extras
         )

@@ -15,7 +15,7 @@ import torch
 from torch.autograd import profiler
 
 from stridewise.errors import InvalidValueError, UnsupportedError
-from stridewise.files import check_writable
+from stridewise.files import BUNDLE, MODULE, check_writable
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.machine import require_memory
 from stridewise.passes.archive import MODULE_SUFFIX, write_archive
@@ -92,8 +92,9 @@ class Kernel:
 
         `strip` leaves out the IR, the examples and the reference results.
         """
-        check_writable(path := Path(path))
-        if path.suffix.lower() == MODULE_SUFFIX:
+        is_plain = (path := Path(path)).suffix.lower() == MODULE_SUFFIX
+        check_writable(path, MODULE if is_plain else BUNDLE)
+        if is_plain:
             require_compiler("writing a .vmfb")
             from stridewise.passes.compiler.plain import write_plain_module
 

@@ -13,6 +13,7 @@ from stridewise.runtime_bench.workloads.outcome import SkipOp, quoted
 
 _DTYPES = {"float": "float32", "c10::half": "float16", "c10::bfloat16": "bfloat16"}
 _NOT_TENSORS = ("", "scalar", "scalarlist")
+_UNRECORDED = object()
 COLUMNS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 
 
@@ -56,21 +57,31 @@ class Call:
         if any(len(column) not in (0, len(dims)) for column in (strides, numbers)):
             raise InvalidValueError(f"the lists of {name} must have one entry for each argument")
         for at, (argument, shape, kind) in enumerate(zip(declared, dims, kinds)):
-            if (kind := str(kind).lower()) not in _NOT_TENSORS:
+            # Early releases name a number's type, such as `Int`, as they do a tensor's.
+            takes_tensors = "Tensor" in str(argument.type)
+            if (kind := str(kind).lower()) not in _NOT_TENSORS and takes_tensors:
                 self._values[argument.name] = _operand(shape, kind, strides[at] if strides else ())
             elif numbers and numbers[at] != "":
                 self._values[argument.name] = _literal(argument.name, str(numbers[at]).title())
+            elif kind not in _NOT_TENSORS:
+                self._values[argument.name] = _UNRECORDED
 
     def get(self, *names: str) -> Any:
         """The first of these arguments that it has, or None."""
-        return next((self._values[name] for name in names if name in self._values), None)
+        name = next((name for name in names if name in self._values), None)
+        if name and self._values[name] is _UNRECORDED:
+            raise self._lacking(name)
+        return self._values[name] if name else None
 
     def value(self, *names: str) -> Any:
         if (found := self.get(*names)) is None or isinstance(found, Operand):
-            raise InvalidValueError(
-                f"{self.name} has no value for {names[0]}; torch records those from release 2.1 on"
-            )
+            raise self._lacking(names[0])
         return found
+
+    def _lacking(self, name: str) -> InvalidValueError:
+        return InvalidValueError(
+            f"{self.name} has no value for {name}; torch records those from release 2.1 on"
+        )
 
     def tensor(self, *names: str) -> Operand:
         if not isinstance(found := self.get(*names), Operand):

@@ -4,21 +4,25 @@ import json
 import re
 
 from stridewise.errors import FileFormatError, InvalidValueError
-from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.passes.signatures.registry import OPS, signature_from_json
 from stridewise.runtime_bench.workloads.limits import MAX_DIGITS
 from stridewise.runtime_bench.workloads.outcome import Found, Outcome, parser, quoted
 
-_OP, _SHAPE = re.compile(r'"op"\s*:'), re.compile(r'"(\w+_shape|tables)"\s*:')
+_SHAPE = re.compile(r'"(\w+_shape|tables)"\s*:')
+_OP = re.compile(rf'"op"\s*:\s*"({"|".join(OPS)})"')
 
 
 def is_described(line: str) -> bool:
-    return line.startswith("{") and bool(_OP.search(line) and _SHAPE.search(line))
+    """Either mark is enough, so that a case that lacks the other is reported."""
+    return line.startswith("{") and bool(_OP.search(line) or _SHAPE.search(line))
 
 
 @parser
 def read_described(line: str) -> Outcome:
     try:
         fields = json.loads(line)
+        if "op" not in fields:
+            raise InvalidValueError(f'the JSON has no "op": give one of {", ".join(OPS)}')
         count, signature = fields.pop("count", 1), signature_from_json(fields)
     except (json.JSONDecodeError, FileFormatError, RecursionError) as error:
         raise InvalidValueError(f"the JSON does not describe a case: {error}") from None

@@ -11,6 +11,8 @@ MAX_TRACE_BYTES = 64 * 2**30
 # Of benchdnn's files within each other, and of all the times that one is included.
 MAX_NESTING = 32
 MAX_INCLUSIONS = 10_000
+MAX_TRACE_NESTING = 32
+MAX_TRACE_VALUE_BYTES = 2**20
 MAX_LINE_LENGTH = 2**16
 MAX_LINES_ABOVE_HEADER = 200
 MAX_CASES = 1_000_000

@@ -16,6 +16,7 @@ from stridewise.runtime_bench.workloads.aten_ops import TRACED, UNIMPLEMENTED, r
 from stridewise.runtime_bench.workloads.collector import Collector
 from stridewise.runtime_bench.workloads.lines import Text
 from stridewise.runtime_bench.workloads.outcome import Broken, Found, Outcome, Unimplemented
+from stridewise.runtime_bench.workloads.trace_bounds import BoundedTrace
 
 _OBJECT = re.compile(r'\s*\{.*"(traceEvents|schemaVersion|deviceProperties)"\s*:', re.DOTALL)
 _LIST = re.compile(r'\s*\[\s*\{.*"ph"\s*:', re.DOTALL)
@@ -33,7 +34,7 @@ def read_trace(text: Text, collector: Collector) -> None:
     trace, problem = _Trace(collector.source), None
     prefix = "item" if _LIST.match(text.start) else "traceEvents.item"
     try:
-        for event in ijson.items(_Utf8(text), prefix, use_float=True):
+        for event in ijson.items(BoundedTrace(text), prefix, use_float=True):
             try:
                 trace.take(event)
             except InvalidValueError:
@@ -54,19 +55,6 @@ def read_trace(text: Text, collector: Collector) -> None:
     if problem:
         collector.add(None, [Broken(problem)])
     collector.workload.calls = len(trace.kinds)
-
-
-class _Utf8:
-    """The parser takes bytes, and refuses a whole file for one name that is not UTF-8."""
-
-    def __init__(self, text: Text) -> None:
-        self._text, self._size = text, 0
-
-    def read(self, size: int) -> bytes:
-        piece = self._text.stream.read(size).encode(errors="replace")
-        self._size += len(piece)
-        limits.check_trace_size(self._size, self._text.source)
-        return piece
 
 
 class _Trace:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from stridewise.backend.fallback import computes_nothing, depends_on_data
+from stridewise.backend.fallback import computes_nothing, depends_on_data, report_failure
 from stridewise.backend.nodes import is_item, is_view, producer_of, tensors_in
 from stridewise.backend.partition import Segment
 from stridewise.backend.scalars import inline_constant_scalars
@@ -81,7 +81,8 @@ def assemble(name: str, module: fx.GraphModule, settings: Settings, symbols: Sym
         varying = kernel.artifact.manifest.varying
         own = [symbol.size for symbol in varying.interface.symbols] if varying else []
         in_torch = partial(_in_torch, segment, symbols)
-        caller = new_part(partial(_caller, kernel, in_torch, own, strides, home), (own, strides))
+        calling = partial(_caller, kernel, in_torch, own, strides, home, settings.strict)
+        caller = new_part(calling, (own, strides))
         call = graph.call_method("__call__", (caller, *map(argument_of, segment.inputs)))
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
@@ -139,6 +140,7 @@ def _caller(
     symbols: Sequence[int],
     traced_strides: Sequence[tuple[int, ...]],
     home: torch.device,
+    strict: bool,
     values: Values,
 ) -> Callable[..., Any]:
     sizes, wanted = with_sizes((tuple(symbols), traced_strides), values)
@@ -154,7 +156,11 @@ def _caller(
     ]
 
     def run_segment(*args: torch.Tensor) -> list[torch.Tensor]:
-        results = kernel.run(args, None, fitted)
+        try:
+            results = kernel.run(args, None, fitted)
+        except Exception as error:
+            report_failure(f"a part of the {kernel.name} graph", error, strict)
+            return in_torch(values, *args)
         if results and results[0].device != home:
             results = [result.to(home) for result in results]
         # Strides that differ only on axes of size 1 are never used.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager
 
 from stridewise.backend.settings import Settings
 from stridewise.errors import InvalidValueError
@@ -24,17 +25,33 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Split into a forward and a backward graph, each of which compiles when it first runs."""
     require_compiler()
-    from stridewise.backend.captured import Captured
-    from stridewise.backend.reuse import Serving, earlier_for
-    from stridewise.backend.specializing import SpecializingGraph
-    from stridewise.passes.export.decompositions import for_any_target
-    from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
+    from stridewise.backend.fallback import NO_FALLBACK, report_failure
 
     if mode not in (None, "default", "reduce-overhead"):
         raise InvalidValueError(
             f"the stridewise backend has no mode {mode!r}: use reduce-overhead, or options="
         )
     settings = Settings.parse({"graphs": mode == "reduce-overhead", **(options or {})})
+    try:
+        return _compiled(module, example_inputs, settings)
+    except Exception as error:
+        if isinstance(error, NO_FALLBACK):
+            raise
+        # If torch cannot trace it either, its own error says why.
+        in_torch = aot_eager(module, list(example_inputs))
+        report_failure("a graph", error, settings.strict)
+        return in_torch
+
+
+def _compiled(
+    module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
+) -> Callable[..., Any]:
+    from stridewise.backend.captured import Captured
+    from stridewise.backend.reuse import Serving, earlier_for
+    from stridewise.backend.specializing import SpecializingGraph
+    from stridewise.passes.export.decompositions import for_any_target
+    from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
+
     default_dtype, captured = torch.get_default_dtype(), Captured(module)
     if earlier := earlier_for(captured, settings):
         return earlier

@@ -5,16 +5,36 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.backend.nodes import aten, is_view, operands_of, tensors_in
-from stridewise.errors import FallbackWarning, UnsupportedError
+from stridewise.errors import (
+    FallbackWarning,
+    OutOfRangeError,
+    PassError,
+    SimulationError,
+    StridewiseError,
+    UnsupportedError,
+    ZeroDivisorError,
+)
 from stridewise.passes.export.graphs import origin_of_node
 from stridewise.passes.ops.known import why_unknown
 from stridewise.passes.signatures.spec import ELEMENT_BYTES
 from stridewise.passes.signatures.tensors import dtype_name, is_expanded
 
 _NAMESPACES = ("aten", "prims", "stridewise")
+
+# The user's own pass, option or input is at fault, or they asked to hear of it.
+NO_FALLBACK = (
+    PassError,
+    OutOfRangeError,
+    ZeroDivisorError,
+    SimulationError,
+    FallbackWarning,
+    torch.OutOfMemoryError,
+    TorchDynamoException,
+)
 
 _reported: set[str] = set()
 
@@ -81,8 +101,23 @@ def report(node: fx.Node, reason: str, strict: bool) -> None:
         subject += f" on {' and '.join(str(tuple(t.shape)) for t in operands_of(node))}"
     if source := origin_of_node(node).source:
         subject += f" at {source}"
+    _report(subject, reason, strict)
+
+
+def report_failure(subject: str, error: Exception, strict: bool) -> None:
+    """For an error at any stage of ours. It is raised again if it is one that the user must see."""
+    if isinstance(error, NO_FALLBACK) or (strict and isinstance(error, StridewiseError)):
+        raise error
+    _report(subject, reason_for(error), strict, again=True)
+
+
+def reason_for(error: Exception) -> str:
+    return str(error) if isinstance(error, StridewiseError) else f"stridewise failed with {error!r}"
+
+
+def _report(subject: str, reason: str, strict: bool, again: bool = False) -> None:
     if strict:
         raise UnsupportedError(f"{subject} cannot be compiled, and strict is set: {reason}")
-    if subject not in _reported:
+    if again or subject not in _reported:
         _reported.add(subject)
         warnings.warn(f"{subject} runs in torch: {reason}", FallbackWarning, stacklevel=1)

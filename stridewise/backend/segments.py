@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from stridewise.backend.fallback import computes_nothing, obstacle, report
+from stridewise.backend.fallback import NO_FALLBACK, computes_nothing, obstacle, reason_for, report
 from stridewise.backend.nodes import aten, form_of, is_item, is_view, producer_of
 from stridewise.backend.partition import Partition, Segment
 from stridewise.backend.scalars import is_host_arithmetic
 from stridewise.backend.settings import Settings
-from stridewise.errors import CompileError, PassError, StridewiseError, UnsupportedError
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.export.graphs import export_nodes
 from stridewise.passes.export.symbolic import Symbols
@@ -36,7 +35,8 @@ class SegmentCompiler:
         self._device = settings.device_for(home)
         self._target = find_target(settings.target, self._device)
         self._partition = Partition(graph)
-        self._outcomes: dict[Segment, Kernel | StridewiseError] = {}
+        self._options = settings.options_for(self._target)
+        self._outcomes: dict[Segment, Kernel | Exception] = {}
 
     def steps(self) -> list[Step]:
         """What to run, in order: ops in torch, and compiled segments."""
@@ -71,10 +71,10 @@ class SegmentCompiler:
         report(node, reason, self._settings.strict)
         self._partition.in_torch.add(node)
 
-    def _attempt(self, ops: Sequence[fx.Node]) -> Kernel | StridewiseError:
+    def _attempt(self, ops: Sequence[fx.Node]) -> Kernel | Exception:
         segment = self._partition.segment(ops)
         if segment not in self._outcomes:
-            options = self._settings.options_for(self._target)
+            options = self._options
             try:
                 program = export_nodes(
                     self._name, segment.nodes, segment.inputs, segment.outputs, self._symbols
@@ -85,9 +85,9 @@ class SegmentCompiler:
                 tuned = [d.tuned for d in artifact.manifest.dispatches if d.schedule]
                 _log.info("%s: %d of %d schedules are tuned", self._name, sum(tuned), len(tuned))
                 self._outcomes[segment] = Kernel(artifact, self._device)
-            except (PassError, NotFixedError):
+            except (*NO_FALLBACK, NotFixedError):
                 raise
-            except (CompileError, UnsupportedError) as error:
+            except Exception as error:  # A bug of ours must not stop the user's model either.
                 self._outcomes[segment] = error
         return self._outcomes[segment]
 
@@ -115,4 +115,4 @@ class SegmentCompiler:
         # Models repeat their layers, and each would take another search.
         for node in partition.graph.find_nodes(op="call_function", target=op.target):
             if form_of(node) == form_of(op):
-                self._fall_back(node, str(outcome))
+                self._fall_back(node, reason_for(outcome))

@@ -9,7 +9,12 @@ import torch
 from stridewise.errors import InvalidValueError
 from stridewise.passes.artifact import Options
 from stridewise.passes.targets import Target
-from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
+from stridewise.runtime_bench.devices.registry import (
+    default_target,
+    device_name,
+    find_target,
+    require_clock,
+)
 from stridewise.runtime_bench.devices.torch_gpu import uri_of
 from stridewise.runtime_bench.runtime.precision import chosen_options, has_tf32, on_target
 
@@ -59,6 +64,13 @@ class Settings:
         return on_target(
             replace(asked, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls), target
         )
+
+    def check_for(self, home: torch.device) -> None:
+        """Raise for an option that cannot be served, which no fallback should hide."""
+        from stridewise.passes.transforms.pipeline import whole_pipeline
+
+        whole_pipeline(self.options_for(target := self.target_for(home)))
+        device_name(target, self.device_for(home))
 
     def may_use_tf32(self, home: torch.device) -> bool:
         return has_tf32(self.target_for(home))

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
 from stridewise.backend.assembly import Assembled, assemble, home_of
+from stridewise.backend.fallback import NO_FALLBACK, reason_for, report_failure
 from stridewise.backend.nodes import aten, base_of, inherit_modules
 from stridewise.backend.settings import Settings
 from stridewise.errors import FallbackWarning, InvalidValueError
@@ -75,14 +76,21 @@ class SpecializingGraph:
         if not (version := self._versions.get(key)):
             settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
             with _compiling, collector_paused():
-                version = self._versions.get(key) or self._for_any_size(settings, args)
-                version = version or self._for_these_sizes(settings, args)
+                version = self._versions.get(key) or self._version_for(settings, args)
                 if len(self._versions) >= _REMEMBERED_SIZES:
                     del self._versions[next(iter(self._versions))]
                 self._versions[key] = version
         results = version(*args)
         args.clear()
         return results
+
+    def _version_for(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any]:
+        settings.check_for(home_of(self._module.graph))
+        try:
+            return self._for_any_size(settings, args) or self._for_these_sizes(settings, args)
+        except Exception as error:
+            report_failure(f"a {self._name} graph", error, settings.strict)
+            return self._module.forward
 
     def _for_these_sizes(self, settings: Settings, args: Sequence[Any]) -> Callable[..., Any]:
         with _tracing_alone(self._default_dtype):
@@ -93,8 +101,14 @@ class SpecializingGraph:
         if (switches := (settings.tf32_convs, settings.tf32_matmuls)) not in self._general:
             try:
                 self._general[switches] = self._env and self._generalize(settings)
-            except NotFixedError as error:
-                message = f"each new size of this {self._name} graph compiles anew, because {error}"
+            except Exception as error:
+                is_refusal = settings.strict and not isinstance(error, NotFixedError)
+                if is_refusal or isinstance(error, NO_FALLBACK):
+                    raise
+                reason = reason_for(error)
+                message = (
+                    f"each new size of this {self._name} graph compiles anew, because {reason}"
+                )
                 warnings.warn(message, FallbackWarning, stacklevel=1)
                 self._general[switches] = None
         if not (general := self._general[switches]):

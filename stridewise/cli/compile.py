@@ -19,7 +19,7 @@ from stridewise.cli.common import (
     complain,
 )
 from stridewise.errors import InvalidValueError, StridewiseError
-from stridewise.files import check_writable
+from stridewise.files import BUNDLE, MODULE, check_not_among, check_writable, files_named_by
 from stridewise.passes.archive import MODULE_SUFFIX
 
 if TYPE_CHECKING:
@@ -56,11 +56,14 @@ def compile(
 
     It also prints what each kernel needs of its GPU.
     """
+    plain = bool(output and output.suffix.lower() == MODULE_SUFFIX)
+    if dump:
+        _check_dump_spares(dump, words)
     if output:
-        check_writable(output)
+        check_not_among(output, words)
+        check_writable(output, MODULE if plain else BUNDLE)
     elif strip:
         raise InvalidValueError("--strip needs --output, the bundle to write")
-    plain = bool(output and output.suffix.lower() == MODULE_SUFFIX)
     if candidates and (plain or not output):
         raise InvalidValueError("--candidates needs --output, the bundle to put them in")
 
@@ -136,6 +139,16 @@ def _write_module(path: Path, artifact: "Artifact") -> None:
         for specs in sides
     )
     complain(f"Wrote {path}. In memory order, its function main takes {taken}, and gives {given}.")
+
+
+def _check_dump_spares(dump: Path, words: list[str]) -> None:
+    for path in map(Path.resolve, files_named_by(words)):
+        if path.is_relative_to(dump.resolve()) and re.fullmatch(
+            r"(\d+|kernel)-.*\.mlir", path.name
+        ):
+            raise InvalidValueError(
+                f"the dump may replace its own input, {path}: choose another --dump"
+            )
 
 
 def _dump_folders(dump: Path | None, names: list[str]) -> list[Path | None]:

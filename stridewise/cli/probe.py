@@ -8,7 +8,7 @@ import typer
 
 from stridewise.cli.common import DeviceName, TargetName, complain
 from stridewise.errors import InvalidValueError
-from stridewise.files import check_writable
+from stridewise.files import BUNDLE, check_not_among, check_writable
 from stridewise.serialization import to_json
 
 
@@ -27,7 +27,8 @@ def probe(
 ) -> None:
     """Measure the device's ceilings, for the roofline of later runs."""
     if output:
-        check_writable(output)
+        check_not_among(output, [bundle] if bundle else [])
+        check_writable(output, BUNDLE)
 
     from stridewise.passes import probing
     from stridewise.passes.archive import read_artifact, read_index, write_archive

@@ -9,7 +9,7 @@ import typer
 from stridewise.cli import common
 from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError
-from stridewise.files import check_writable
+from stridewise.files import check_not_among, check_writable
 
 if TYPE_CHECKING:
     from stridewise.runtime_bench.workloads.selection import Selection
@@ -63,6 +63,7 @@ def run(
     if train and (cluster or splat is not None or set(ways) - {"direct", "eager"}):
         raise InvalidValueError("--train takes no --cluster or --splat, and of --via only eager")
     if output:
+        check_not_among(output, [*words, *(plugins or ())])
         check_writable(output)
 
     from stridewise.cli.inputs import read_input

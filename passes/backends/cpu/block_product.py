@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder
+from stridewise.passes.backends.cpu.copying import is_finite
 from stridewise.passes.backends.cpu.microkernel import Point, accumulate, tile_points
 from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.prefetching import LINE_BYTES, Upcoming
@@ -29,6 +30,8 @@ class Destination:
     continues: Condition
     finishes: Condition
     epilogue: Epilogue
+    # An earlier attempt at the same sums. A tile that is all finite there is left out.
+    earlier: View | None = None
 
 
 def multiply_block(
@@ -45,6 +48,7 @@ def multiply_block(
         views = [_by_loop_axes(view, t, phases) for view, t in zip(operands, nest.operands)]
         result = _by_loop_axes(destination.view, nest.result, phases)
         extras = [_by_loop_axes(view, nest.result, phases) for view in destination.epilogue.extras]
+        earlier = destination.earlier and _by_loop_axes(destination.earlier, nest.result, phases)
         epilogue = Epilogue(destination.epilogue.steps, extras)
         outputs, reduction = _loop_extents(b, plan, schedule, block_extents, phases, result)
         unroll = _unroll_factors(plan, schedule, reduction)
@@ -55,10 +59,10 @@ def multiply_block(
                 _prefetch_tile(b, points, lane, here)
                 for block in upcoming:
                     block.fetch_part(b, *_tile_number(schedule, outputs, corner))
-            sums = accumulate(
-                b, [view.at(corner) for view in views], points, lane, reduction, unroll, nest.paired
-            )
-            _store(b, sums, lane, here)
+            with b.when(b.negated(is_finite(b, earlier.at(corner), tile)) if earlier else True):
+                factors = [view.at(corner) for view in views]
+                sums = accumulate(b, factors, points, lane, reduction, unroll, nest.paired)
+                _store(b, sums, lane, here)
 
 
 def _tile_number(

@@ -83,6 +83,21 @@ class CpuBuilder(Builder):
         op = ir.Operation.create("llvm.inline_asm", [addend.type], [addend, a, b], attributes)
         return Value(op.result)
 
+    def larger(self, a: Value, b: Value) -> Value:
+        """One instruction, which gives `b` if either is a NaN."""
+        return self.select(self.below(b, a), a, b)
+
+    def largest_lane(self, magnitudes: Value) -> Value:
+        """Floats that are not negative are ordered as their bits are."""
+        words = self._shaped(ir.IntegerType.get_signless(32), magnitudes.lanes)
+        most = vector.reduction(words.element_type, "maxsi", arith.bitcast(words, magnitudes))
+        return Value(arith.bitcast(self.f32, most))
+
+    def any_lane(self, flags: Value) -> Value:
+        if flags.lanes == 1:
+            return flags
+        return Value(vector.reduction(flags.type.element_type, "or", flags))
+
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Into L2. It never faults, wherever `at` points."""
         at = 2 * at if isinstance(buffer, Pairs) and not buffer.halves else at

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from stridewise.passes.backends.cpu.block_product import Destination, multiply_block
 from stridewise.passes.backends.cpu.builder import CpuBuilder
+from stridewise.passes.backends.cpu.magnitudes import Bounds
 from stridewise.passes.backends.cpu.plan import Plan
 from stridewise.passes.backends.cpu.prefetching import Upcoming
 from stridewise.passes.backends.cpu.redoing import Redo
@@ -46,6 +47,13 @@ def emit_conv(
     unpacked = dict(enumerate(inputs[:2])) | dict(
         zip(also_unpacked(schedule), inputs[2 + len(nest.extras) :])
     )
+    if nest.winograd:
+        bounds, redo = Bounds(b, plan), Redo(b, plan, plain, schedule, [*unpacked.values()])
+
+    def mend(staged: View, extents: Mapping[str, Index]) -> None:
+        bounds.mark(staged, extents)
+        redo.where_not_finite(staged, extents, numbers, (first_chunk, beyond_chunk))
+
     counts = {"split": schedule.splits} | plan.counts_of(nest.result)
     first, beyond = _share(b.workgroup, schedule.workgroups, counts)
     for item in b.loop(first, beyond):
@@ -86,9 +94,10 @@ def emit_conv(
                 and packed_blocks(plan, tensor) != 1
             ]
             multiply_block(b, plan, schedule, operands, to, block.extents, upcoming)
+            if nest.winograd:
+                bounds.take(operands, block.extents, continues, finishes)
         if nest.result in staged:
-            redo = Redo(b, plan, plain, [*unpacked.values()], numbers, (first_chunk, beyond_chunk))
-            stager.write(nest.result, target, home, finish, redo.where_not_finite)
+            stager.write(nest.result, target, home, finish, mend)
 
 
 def also_unpacked(schedule: CpuSchedule) -> list[int]:
@@ -110,7 +119,7 @@ def packed_blocks(plan: Plan, tensor: Tensor) -> int:
 
 
 def packed_elements(plan: Plan, tensor: Tensor) -> int:
-    return packed_blocks(plan, tensor) * plan.layout(tensor).elements + SLACK
+    return packed_blocks(plan, tensor) * plan.room_for(tensor) + SLACK
 
 
 def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> None:
@@ -130,5 +139,4 @@ def _packed_view(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> Vi
     number: Index = 0
     for axis, count in plan.counts_of(tensor).items():
         number = number * count + block.numbers[axis]
-    layout = plan.layout(tensor)
-    return layout.view(buffer, number * layout.elements)
+    return plan.layout(tensor).view(buffer, number * plan.room_for(tensor))

@@ -175,6 +175,22 @@ class Plan:
         """The form in which the register tiles see a tensor that is not used in place."""
         return self.transformed_layout(tensor) if self.nest.winograd else self.staged_layout(tensor)
 
+    @remembered
+    def pixel_layout(self, tensor: Tensor) -> Layout:
+        """A staged block without its channels."""
+        sizes = self.staged_layout(tensor).sizes
+        axes = tuple((axis, n) for axis, n in sizes.items() if axis not in ("c", "k"))
+        return Layout.of(axes, self.lanes if self.lane == "g" else 1, None)
+
+    def keeps_magnitudes(self, tensor: Tensor) -> bool:
+        """Whether the largest of each pixel is kept behind a block of it. See `magnitudes.py`."""
+        return bool(self.nest.winograd) and tensor in self.nest.operands and tensor.kind != "filter"
+
+    def room_for(self, tensor: Tensor) -> int:
+        """The elements that a block takes in scratch, or when it is packed."""
+        behind = self.pixel_layout(tensor).elements if self.keeps_magnitudes(tensor) else 0
+        return self.layout(tensor).elements + behind
+
     def staging_of(self, tensor: Tensor) -> Hashable:
         """All that staging its blocks depends on, so that layers can share the kernel."""
         nest = self.nest

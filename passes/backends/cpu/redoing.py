@@ -1,98 +1,80 @@
-"""Winograd mixes the inputs of a tile, and so spreads a NaN or an infinity. This takes it back."""
+"""Winograd mixes the inputs of a tile, and so spreads a NaN or a large value. This undoes that."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from stridewise.passes.backends.cpu.block_product import Destination, multiply_block
 from stridewise.passes.backends.cpu.builder import CpuBuilder
 from stridewise.passes.backends.cpu.copying import is_finite
 from stridewise.passes.backends.cpu.plan import Plan
-from stridewise.passes.backends.cpu.staging import Block
-from stridewise.passes.backends.cpu.view import View
-from stridewise.passes.ir.builder import Buffer, Value
+from stridewise.passes.backends.cpu.schedule import CpuSchedule
+from stridewise.passes.backends.cpu.staging import Block, Stager, in_place_with_edges
+from stridewise.passes.backends.cpu.view import NO_EPILOGUE, View
+from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, spread
-from stridewise.passes.ops.products.addressing import Phases, Position, addressing, loop_extents
 from stridewise.passes.ops.products.nest import Nest
-from stridewise.sizes import typical
+
+# Every Winograd kernel holds this code, so its register tile is small, and quick to compile.
+_ROWS = 4
 
 
-@dataclass(frozen=True)
 class Redo:
-    """For one block of the result, which sums the reduction's `chunks` from the first to beyond."""
+    """Plain sums, on the blocks of a `winograd` plan. `plain` is its nest without Winograd."""
 
-    b: CpuBuilder
-    plan: Plan
-    plain: Nest
-    operands: Sequence[Buffer]
-    numbers: Mapping[str, Index]
-    chunks: tuple[Index, Index]
+    def __init__(
+        self,
+        b: CpuBuilder,
+        winograd: Plan,
+        plain: Nest,
+        schedule: CpuSchedule,
+        operands: Sequence[Buffer],
+    ) -> None:
+        def in_positions(sizes: Mapping[str, int]) -> dict[str, int]:
+            tiles = {a: winograd.nest.winograd * plain.phases[a][0].spacing for a in transformed}
+            return {axis: n * tiles.get(axis, 1) for axis, n in sizes.items()}
+
+        lane, transformed = winograd.lane, winograd.nest.transformed
+        plan = Plan(plain, lane, b.lanes, b.lanes, in_positions(winograd.block))
+        self._b, self._operands, self._chunk_counts = b, operands, winograd.chunk_counts
+        self._plan = plan = replace(plan, steps=in_positions(winograd.steps))
+        rows = ("k" if lane == "c" else "c") if plain.computes_filter else [*plain.phases][-1]
+        tile = {lane: b.lanes, rows: _ROWS}
+        self._schedule = replace(schedule, tile=tile, unroll={}, prefetch=False)
+        self._staged = [tensor for tensor in plain.operands if lane in tensor.axes]
+        self._stager = Stager(b, plan, [*self._staged, plain.result], [])
 
     def where_not_finite(
-        self, staged: View, corner: Mapping[str, Index], extents: Mapping[str, Index]
+        self,
+        staged: View,
+        extents: Mapping[str, Index],
+        numbers: Mapping[str, Index],
+        chunks: tuple[Index, Index],
     ) -> None:
-        """Each such element is summed again, plainly. A finite one has met no such input."""
-        b = self.b
+        """For one block of the result, which sums the `chunks` from the first to beyond.
+
+        The finite elements stay as they are, so that a NaN does not change even their rounding.
+        """
+        b, plan = self._b, self._plan
+        sums = self._stager.place_of(plan.nest.result)
         with b.when(b.negated(is_finite(b, staged, extents))):
-            for at in b.loops(extents):
-                value = b.load(staged.buffer, offset := staged.at(at).offset)
-                with b.when(b.negated(b.below(b.abs(value), b.constant(math.inf)))):
-                    for phases, position in self._in_phases({a: corner[a] + at[a] for a in at}):
-                        b.store(self._sum(phases, position), staged.buffer, offset)
+            for chunk in b.loop(*chunks):
+                block = Block.at(b, plan, {**numbers, **spread(chunk, self._chunk_counts)})
+                to = Destination(sums, b.less(chunks[0], chunk), False, NO_EPILOGUE, staged)
+                multiply_block(b, plan, self._schedule, self._read(block), to, block.extents, [])
+            vectors = (extents[plan.lane] + b.lanes - 1) // b.lanes
+            for at in b.loops({**extents, plan.lane: vectors}):
+                at[plan.lane] *= b.lanes
+                old, new = (view.at(at).load(b, plan.lane, b.lanes) for view in (staged, sums))
+                value = b.select(b.below(b.abs(old), b.like(old, math.inf)), old, new)
+                staged.at(at).store(b, value, plan.lane, b.lanes)
 
-    def _in_phases(self, element: Position) -> Iterator[tuple[Phases, Position]]:
-        """The body runs for the phases that an element of the result is in, at its position."""
-        b, axes = self.b, self.plain.result.axes
-        for chosen in itertools.product(*self.plain.phases.values()):
-            phases = dict(zip(self.plain.phases, chosen))
-            strided = {a: axes[a].step for a in phases if a in axes and axes[a].step > 1}
-            own = (b.within(element[a] % n - phases[a].first, 1) for a, n in strided.items())
-            with b.when(b.all(*own)):
-                yield phases, {a: at // strided.get(a, 1) for a, at in element.items()}
-
-    def _sum(self, phases: Phases, position: Position) -> Value:
-        b, plan, plain = self.b, self.plan, self.plain
-        whole, total = loop_extents(plain, phases), {0: b.constant(0)}
-        for chunk in b.loop(*self.chunks, total):
-            block = Block.at(b, plan, {**self.numbers, **spread(chunk, plan.chunk_counts)})
-            ranges: dict[str, tuple[Index, Index]] = {}
-            for axis in sorted(
-                whole.keys() - position.keys(), key=lambda axis: (typical(whole[axis]), axis)
-            ):
-                step = plan.nest.plain.axes[axis].step if axis in plan.nest.transformed else 1
-                first, count = (
-                    (block.origin[axis], block.extents[axis])
-                    if axis in plan.chunk_counts
-                    else (0, whole[axis])
-                )
-                ranges[axis] = first * step, b.min((first + count) * step, whole[axis])
-            total[0] = b.add(total[0], self._over(phases, ranges, position))
-        return total[0]
-
-    def _over(
-        self, phases: Phases, ranges: Mapping[str, tuple[Index, Index]], position: Position
-    ) -> Value:
-        """A sum stops at its first NaN, so that an input full of them is not slow."""
-        b = self.b
-        if not ranges:
-            return self._product(phases, position)
-        (axis, (first, beyond)), *inner = ranges.items()
-        total = {0: b.constant(0)}
-        for at in b.loop(first, beyond, total):
-            with b.when(b.equal(total[0], total[0]) if inner else True, total):
-                total[0] = b.add(total[0], self._over(phases, dict(inner), {**position, axis: at}))
-        return total[0]
-
-    def _product(self, phases: Phases, position: Position) -> Value:
-        """Padding is zeros. An input gradient has none: there the product does not exist."""
-        b, zero, factors, inside = self.b, self.b.constant(0), [], []
-        for tensor, buffer in zip(self.plain.operands, self.operands):
-            where = addressing(self.plain, tensor, phases)
-            inside.append(exists := where.exists(b, position))
-            factors.append(
-                b.select(
-                    exists, b.load(buffer, b.choose(exists, where.offset.at(position), 0)), zero
-                )
-            )
-        backward = any(phase.tap_step < 0 for phase in phases.values())
-        return b.select(b.all(*inside) if backward else True, b.mul(*factors), zero)
+    def _read(self, block: Block) -> list[View]:
+        views = []
+        for tensor, buffer in zip(self._plan.nest.operands, self._operands):
+            if tensor in self._staged:
+                views.append(self._stager.place_of(tensor))
+                self._stager.read(tensor, buffer, block, views[-1])
+            else:
+                views.append(in_place_with_edges(self._plan, tensor, buffer, block))
+        return views

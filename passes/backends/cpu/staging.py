@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from stridewise.passes.backends.cpu.builder import CpuBuilder, Pairs
 from stridewise.passes.backends.cpu.copying import copy, fill_zeros
+from stridewise.passes.backends.cpu.magnitudes import magnitudes_beside, measure
 from stridewise.passes.backends.cpu.plan import Layout, Plan
 from stridewise.passes.backends.cpu.view import Edge, Epilogue, View
 from stridewise.passes.backends.cpu.winograd import tile_extents, transform
@@ -54,7 +55,7 @@ class Stager:
         self._b, self._plan = b, plan
         self._starts, end = {}, 0
         for tensor in resident:
-            self._starts[tensor], end = end, end + plan.layout(tensor).elements
+            self._starts[tensor], end = end, end + plan.room_for(tensor)
         # Blocks on their way to or from Winograd's form take turns in one area.
         self._transit = end
         if plan.nest.winograd:
@@ -87,6 +88,9 @@ class Stager:
                 copy(b, view.at(at), staged.at(at), extents)
         if plan.nest.winograd:
             transform(b, plan, tensor, staged, target, block.extents)
+        if plan.keeps_magnitudes(tensor):
+            spans = self._spans(tensor, block)
+            measure(b, plan, tensor, staged, spans, magnitudes_beside(plan, tensor, target))
 
     def _stretches(
         self, tensor: Tensor, source: Buffer, block: Block, start: Position, extents: Position
@@ -114,9 +118,9 @@ class Stager:
         target: View,
         block: Block,
         epilogue: Epilogue,
-        mend: Callable[..., None],
+        mend: Callable[[View, Mapping[str, Index]], None],
     ) -> None:
-        """`mend` gets what Winograd gave, with its corner and extents, before the epilogue."""
+        """`mend` gets what Winograd gave, with its extents, before the epilogue."""
         b, plan = self._b, self._plan
         staged = self.place_of(tensor)
         if plan.nest.winograd:
@@ -128,7 +132,7 @@ class Stager:
             for axis, span in self._spans(tensor, block).items()
         }
         if plan.nest.winograd:
-            mend(staged, corner, extents)
+            mend(staged, extents)
         copy(b, staged, target, extents, epilogue)
 
     def _spans(self, tensor: Tensor, block: Block) -> dict[str, Index]:

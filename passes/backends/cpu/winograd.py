@@ -73,7 +73,7 @@ def transform(
     inverse: bool = False,
 ) -> None:
     """From a staged block to its transform, or back. `extents` bounds the channels and tiles."""
-    lane, staged = str(plan.vector_axis(tensor)), _by_tile(plan, tensor, staged)
+    lane, staged = str(plan.vector_axis(tensor)), by_tile(plan, tensor, staged)
     pieces = list(itertools.product(*_pieces(plan.nest, tensor, staged, transformed, inverse)))
     for at in _each_tile(b, plan, tensor, extents):
         source, target = (transformed, staged) if inverse else (staged, transformed)
@@ -120,7 +120,7 @@ def _pieces(
         yield pieces
 
 
-def _by_tile(plan: Plan, tensor: Tensor, staged: View) -> View:
+def by_tile(plan: Plan, tensor: Tensor, staged: View) -> View:
     """With strides from tile to tile. Along `q<axis>` they go from element to element."""
     strides = dict(staged.strides)
     for axis in plan.nest.transformed if tensor.kind != "filter" else ():

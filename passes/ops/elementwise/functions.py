@@ -198,13 +198,13 @@ def whole_power(x: Term, exponent: Term, bits: int = 63) -> Term:
 
 
 def fmod(x: Term, y: Term) -> Term:
-    """Exact. A GPU's own takes one rounded quotient, so this takes 22 bits of it at a time."""
-    if x.dtype != "float32":
-        return x % y
+    """Exact. A GPU's own takes one rounded quotient, so this takes a mantissa of it at a time."""
+    whole, width, steps = ("int64", 52, 20) if x.dtype == "float64" else ("int32", 23, 6)
     rest, step = abs(x), abs(y)
-    for _ in range(6 if y.known is None or abs(y.known) > 1e-4 else 12):
-        exponent = (rest.bits_as("int32") & 0x7F800000) - (22 << 23)
-        scaled = maximum(step, (step.bits_as("int32") & 0x7FFFFF | exponent).bits_as(x.dtype))
+    for _ in range(steps if y.known is None or abs(y.known) > 1e-4 else 2 * steps):
+        exponent = (rest.bits_as(whole) & -(1 << width)) - ((width - 1) << width)
+        mantissa = step.bits_as(whole) & ((1 << width) - 1)
+        scaled = maximum(step, (mantissa | exponent).bits_as(x.dtype))
         scaled = where(exponent > 0, scaled, step)
         rest = (-floor(rest / scaled)).apply("fma", scaled, rest)
         rest = where(rest < 0, rest + scaled, where(rest >= scaled, rest - scaled, rest))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.passes.artifact import needs_to_fit
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, reshaped
 from stridewise.passes.ir.terms import Term, operand, substituted, walk, where
@@ -43,6 +44,9 @@ class FoldGenerator(Generator[Fold, T]):
     def lower(
         self, library: KernelLibrary, fold: Fold, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
+        # Its terms may broadcast to more elements than any tensor has.
+        for need in needs_to_fit([fold.group_size], 32, "a reduction would be too large"):
+            library.require(need)
         results = self._lower(library, fold, operands, outermost=True)
         return list(map(reshaped, results, fold.results))
 

@@ -37,6 +37,8 @@ class ConvOp(ProductOp):
     dilation: tuple[int, ...]
     padding: tuple[int, ...]
     groups: int
+    # 1 where sums of integers have to stay exact, which rules out Winograd's algorithm.
+    exact: int | None = None
 
     def problem(self) -> ConvProblem:
         roles = operand_roles(self.computes)

@@ -7,6 +7,7 @@ import torch
 from support.checks import assert_matches_float64, compile_with
 from support.several import Several, faults_by_seed, faults_of
 from support.strategies import draw_cpu_schedule
+from support.uneven import uneven_faults_by_seed
 
 import stridewise as sw
 from stridewise.passes.artifact import Options
@@ -127,3 +128,8 @@ def test_a_weight_gradient_in_slices_copies_nothing_more(winograd, dtype):
 
     kernel = assert_matches_float64(signature, compile_with(signature, target, sliced))
     assert [d.name.startswith("conv_dw") for d in kernel.dispatches] == [False, True] * 3
+
+
+def test_under_winograd_an_error_is_bounded_by_the_results_own_window():
+    """scripts/stress.py --uneven goes on from here."""
+    assert not uneven_faults_by_seed("cpu", range(12))

@@ -1,0 +1,82 @@
+"""What the fast tracer lets a module ask of a tensor: ops, which it sees, and its description.
+
+Anything else, such as `.numpy()` or `.data_ptr()`, may reach for data that is not there.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from stridewise.passes.export.watching import name_of
+
+_BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHERS = "eq ne lt le gt ge neg pos abs invert getitem setitem len iter reversed hash"
+_OPERATORS = {f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")}
+_OPERATORS |= {f"__{name}__" for name in _OTHERS.split()}
+_METHODS = """
+    shape ndim ndimension nelement dtype device layout itemsize requires_grad is_cpu is_cuda is_meta
+    is_mps is_nested is_sparse is_quantized is_mkldnn T mT data type float double half bfloat16 long
+    int short char byte bool new _set_grad_enabled
+"""
+# These take Python's data, and read any tensor among it with no op.
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+# ATen has ops by these names too, but the methods reach past the dispatcher.
+_PAST_THE_DISPATCHER = {"item", "set_", "set_data", "resize_", "is_set_to", "backward", "format"}
+_LIBRARIES = ("torch.nn.functional", "torch.functional", "torch._C._nn", "torch._C._linalg")
+
+
+class NotRecorded(BaseException):
+    """Hands a module to torch.export. The user's `except Exception` must not catch it."""
+
+
+@contextmanager
+def failing_in_torch() -> Iterator[None]:
+    """The user's code and torch's may raise anything. torch.export then succeeds, or says why."""
+    try:
+        yield
+    except Exception as error:
+        raise NotRecorded(repr(error)) from error
+
+
+class OnlyAllowed(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # A bare `except` catches anything, and the trace would then follow a path that eager never
+        # takes.
+        self.has_failed = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        try:
+            is_of_a_library = getattr(func, "__module__", None) in _LIBRARIES
+            if not (is_of_a_library or _is_allowed(name)) or _hides_a_tensor(name, args, kwargs):
+                raise NotRecorded(f"it uses {name}")
+            return func(*args, **kwargs)
+        except BaseException:
+            self.has_failed = True
+            raise
+
+
+@functools.cache
+def _is_allowed(name: str) -> bool:
+    if name in _OPERATORS or name in _FROM_DATA or name in _METHODS.split():
+        return True
+    is_op = isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket)
+    return is_op and name not in _PAST_THE_DISPATCHER
+
+
+def _hides_a_tensor(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = [*args, *kwargs.values()]
+    if name in ("__getitem__", "__setitem__"):
+        given = [*args[1], *args[2:]] if isinstance(args[1], tuple) else given
+    elif name not in _FROM_DATA:
+        return False
+    nested = pytree.tree_leaves([each for each in given if isinstance(each, list | tuple)])
+    return any(isinstance(leaf, torch.Tensor) for leaf in nested)

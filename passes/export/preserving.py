@@ -1,0 +1,231 @@
+"""Puts back the Python state that tracing has changed.
+
+Tracing runs the user's code on tensors with no data. Code that keeps one, in an attribute, a
+closure, a global or a cache, would leave the user's eager model broken.
+"""
+
+import functools
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+
+# Their functions and classes keep no tensors, and the objects of most are live: files and locks.
+_CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "stridewise"} - {"__main__"}
+_OPEN_CLASSES = ("torch.", "types", "argparse", "collections", "functools", "_thread")
+_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
+_SEQUENCES = (list, set, deque)
+_CALLED = (types.FunctionType, torch.nn.Module)
+_ABSENT = object()
+
+
+class _Held(NamedTuple):
+    holder: Any
+    contents: dict[Any, Any]
+    # A library may have done what cannot be undone, such as importing a package.
+    is_a_librarys: bool
+
+
+class Snapshot:
+    """What is held by `roots`, and by the variables that their functions and methods name."""
+
+    def __init__(self, *roots: object) -> None:
+        self._held: list[_Held] = []
+        self._tensors: list[tuple[torch.Tensor, bool]] = []
+        self._caches: list[tuple[Any, int]] = []
+        # Holding each object keeps its `id` from being used again.
+        seen: dict[int, object] = {}
+        waiting = deque((root, False) for root in roots)
+        while waiting:
+            value, is_a_librarys = waiting.popleft()
+            if type(value) in _ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            is_a_librarys = is_a_librarys or _is_installed(value)
+            inner = ((each, is_a_librarys) for each in self._visit(value, is_a_librarys, seen))
+            # The user's own objects come first, so that they count as such.
+            (waiting.extend if is_a_librarys else waiting.extendleft)(list(inner))
+
+    def _visit(self, value: Any, is_a_librarys: bool, seen: dict[int, object]) -> Iterator[object]:
+        def keep(holder: Any) -> Iterable[object]:
+            self._held.append(_Held(holder, contents := _contents(holder), is_a_librarys))
+            return contents.values()
+
+        kind = type(value)
+        if issubclass(kind, types.FunctionType):
+            yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
+            if _package_of(value) not in _CLOSED:
+                for scope, named in _named_globals(value):
+                    if seen.setdefault(-id(scope), value) is value:
+                        keep(scope)
+                    yield from named
+        elif issubclass(kind, type):
+            if _package_of(value) not in _CLOSED:
+                yield from (*keep(value), *value.__bases__)
+            return
+        elif issubclass(kind, (dict, types.CellType, *_SEQUENCES)):
+            yield from keep(value)
+        elif issubclass(kind, tuple | frozenset):
+            yield from value
+        elif issubclass(kind, torch.Tensor):
+            self._tensors.append((value, value.requires_grad))
+        elif kind is types.MethodType:
+            yield from (value.__func__, value.__self__)
+        elif kind in (staticmethod, classmethod, property):
+            yield value.fget if kind is property else value.__func__
+        elif kind is functools.partial:
+            yield from (value.func, value.args, value.keywords)
+        elif kind is functools._lru_cache_wrapper:
+            self._caches.append((value, value.cache_info().misses))
+        if _package_of(kind) not in _CLOSED:
+            yield from (kind, *keep(_Slots(value)))
+        elif not (kind.__module__.startswith(_OPEN_CLASSES) or issubclass(kind, _CALLED)):
+            return
+        with suppress(AttributeError):
+            yield object.__getattribute__(value, "__dict__")
+
+    def has_new_tensors(self) -> bool:
+        """Whether anything holds a tensor now that it did not."""
+        return any(map(_gained_a_tensor, self._held)) or any(map(_has_grown, self._caches))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put it all back when the block ends, however it does."""
+        try:
+            yield
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        for held in self._held:
+            if _differs(held) and (not held.is_a_librarys or _gained_a_tensor(held)):
+                _put_back(held.holder, held.contents)
+        for tensor, requires_grad in self._tensors:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad_(requires_grad)
+        for cache, _ in filter(_has_grown, self._caches):
+            cache.cache_clear()
+        self._caches = [(cache, cache.cache_info().misses) for cache, _ in self._caches]
+        torch.clear_autocast_cache()
+
+
+class _Slots:
+    """The attributes of an object that has `__slots__`."""
+
+    def __init__(self, owner: Any) -> None:
+        kind: Any = type(owner)
+        self.owner, self.members = owner, _members_of(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _members_of(kind: type) -> list[Any]:
+    own = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [each for each in chain(*own) if isinstance(each, types.MemberDescriptorType)]
+
+
+def _package_of(value: Any) -> str:
+    is_function = isinstance(value, types.FunctionType)
+    name = value.__globals__.get("__name__") if is_function else value.__module__
+    return str(name).partition(".")[0]
+
+
+def _is_installed(value: object) -> bool:
+    if not issubclass(type(value), types.FunctionType | type):
+        return False
+    module = sys.modules.get(_package_of(value))
+    return "-packages" in str(getattr(module, "__file__", ""))
+
+
+def _named_globals(function: Any) -> Iterator[tuple[dict[str, Any], list[object]]]:
+    """Yield each module's variables, with the values of those whose names the code has."""
+    codes, names = [function.__code__], set[str]()
+    for code in codes:
+        names.update(code.co_names)
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    scopes = [function.__globals__]
+    for scope in scopes:
+        named = [scope[name] for name in names & scope.keys()]
+        yield scope, named
+        for module in (each for each in named if issubclass(type(each), types.ModuleType)):
+            inner = object.__getattribute__(module, "__dict__")
+            is_open = str(inner.get("__name__")).partition(".")[0] not in _CLOSED
+            if is_open and not any(inner is each for each in scopes):
+                scopes.append(inner)
+
+
+def _contents(holder: Any) -> dict[Any, Any]:
+    """A subclass's own methods are passed over, since they may compute or refuse."""
+    if isinstance(holder, dict):
+        return dict(_base_of(holder).items(holder))
+    if isinstance(holder, _SEQUENCES):
+        items = _base_of(holder).__iter__(holder)
+        return (
+            {id(each): each for each in items}
+            if isinstance(holder, set)
+            else dict(enumerate(items))
+        )
+    if isinstance(holder, type):
+        return dict(vars(holder))
+    found = {}
+    for member, owner in _places_of(holder):
+        with suppress(AttributeError, ValueError):
+            found[member] = member.__get__(owner)
+    return found
+
+
+def _places_of(holder: Any) -> list[tuple[Any, object]]:
+    if isinstance(holder, _Slots):
+        return [(member, holder.owner) for member in holder.members]
+    return [(vars(types.CellType)["cell_contents"], holder)]
+
+
+def _base_of(holder: object) -> Any:
+    return next(base for base in (OrderedDict, dict, *_SEQUENCES) if isinstance(holder, base))
+
+
+def _differs(held: _Held) -> bool:
+    now = _contents(held.holder)
+    return [*now] != [*held.contents] or any(now[k] is not v for k, v in held.contents.items())
+
+
+def _gained_a_tensor(held: _Held) -> bool:
+    now = _contents(held.holder).items()
+    new = [value for key, value in now if held.contents.get(key, _ABSENT) is not value]
+    return bool(new and Snapshot(*new)._tensors)
+
+
+def _has_grown(cache: tuple[Any, int]) -> bool:
+    return bool(cache[0].cache_info().misses != cache[1])
+
+
+def _put_back(holder: Any, contents: dict[Any, Any]) -> None:
+    now = _contents(holder)
+    # Importing a submodule makes it a variable of its package, and happens only once.
+    added = [k for k in now if k not in contents and not isinstance(now[k], types.ModuleType)]
+    changed = {k: v for k, v in contents.items() if now.get(k, _ABSENT) is not v}
+    if isinstance(holder, _SEQUENCES):
+        (base := _base_of(holder)).clear(holder)
+        getattr(base, "update" if base is set else "extend")(holder, contents.values())
+    elif isinstance(holder, dict):
+        base = _base_of(holder)
+        is_reordered = [k for k in now if k in contents] != [*contents]
+        for key in now if is_reordered else added:
+            base.__delitem__(holder, key)
+        for key, value in (contents if is_reordered else changed).items():
+            base.__setitem__(holder, key, value)
+    elif isinstance(holder, type):
+        for key in added:
+            type.__delattr__(holder, key)
+        for key, value in changed.items():
+            type.__setattr__(holder, key, value)
+    else:
+        for member, owner in _places_of(holder):
+            if member in added:
+                member.__delete__(owner)
+            elif member in changed:
+                member.__set__(owner, changed[member])

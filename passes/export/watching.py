@@ -1,0 +1,95 @@
+"""Watches a module's call under either tracer, for changes that a kernel could not repeat."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import UnsupportedError
+from stridewise.passes.export.preserving import Snapshot
+
+CHANGES_STATE = (
+    "the module changes a weight, a buffer or an argument: with batch norm, call .eval(), "
+    'or use torch.compile(backend="stridewise"), which makes such changes'
+)
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+
+
+def name_of(function: Any) -> str:
+    """Return `add_` for that method or op, and `data` or `data=` for that attribute's accessors."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f"{getattr(function.__self__, '__name__', '')}{'=' * (name == '__set__')}"
+    return name.partition(".")[0]
+
+
+class Watch(TorchFunctionMode):
+    """With `repeated`, the call that is traced follows one on other arguments."""
+
+    def __init__(self, repeated: bool = False) -> None:
+        super().__init__()
+        self._repeated = repeated
+        # The module's calls that are under way. The tracer's own work is not watched.
+        self._calls: list[Snapshot | None] = []
+        # Whether the call has left a tensor where the next one may find it.
+        self.keeps_tensors = False
+
+    @contextmanager
+    def over(self, module: torch.nn.Module) -> Iterator[None]:
+        def before(_: object, args: Any, kwargs: Any) -> None:
+            self._calls.append(None if self._calls else Snapshot(module))
+            if self._repeated and len(self._calls) == 1:
+                other = pytree.tree_map_only(torch.Tensor, torch.empty_like, (args, kwargs))
+                module(*other[0], **other[1])
+
+        def after(*_: object) -> None:
+            if self._calls and (snapshot := self._calls.pop()):
+                self.keeps_tensors |= snapshot.has_new_tensors()
+
+        hooks = torch.nn.Module.register_forward_pre_hook, torch.nn.Module.register_forward_hook
+        with ExitStack() as undo, self:
+            undo.callback(self._calls.clear)
+            undo.enter_context(hooks[0](module, before, prepend=True, with_kwargs=True))
+            undo.enter_context(hooks[1](module, after, always_call=True))
+            yield
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if not self._calls:
+            return func(*args, **kwargs)
+        if name == "data":
+            return args[0].detach()
+        # torch.export would make these changes to the user's own tensors.
+        if name == "data=" or any(map(_has_data, _written_by(name, args, kwargs))):
+            raise Refusal(CHANGES_STATE)
+        return func(*args, **kwargs)
+
+
+class Refusal(BaseException):
+    """Ends a trace. The user's `except Exception` must not take it for the failure of an op."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise UnsupportedError(str(refusal)) from None
+
+
+def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    is_method = name.endswith("_") and not name.endswith(("__", "_grad_"))
+    in_place = is_method or name in _IN_PLACE or kwargs.get("inplace")
+    first = [*args, *kwargs.values()][:1] if in_place else []
+    return pytree.tree_leaves([first, kwargs.get("out")])
+
+
+def _has_data(value: object) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and not torch._is_functional_tensor(value)  # type: ignore[arg-type]
