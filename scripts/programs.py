@@ -30,7 +30,7 @@ def main() -> None:
     seeds = range(given.seed, given.seed + given.count)
     batches = [seeds[first : first + _TOGETHER] for first in range(0, len(seeds), _TOGETHER)]
     faulty, totals = 0, Counter()
-    with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(batches)), 1800) as pool:
+    with tempfile.TemporaryDirectory() as cache, Pool(usable_workers(len(seeds)), 1800) as pool:
         os.environ |= {"STRIDEWISE_CACHE_DIR": cache, "OMP_WAIT_POLICY": "PASSIVE"}
         for batch, found in zip(
             batches, pool.map(partial(outcomes_by_seed, given.device), batches)

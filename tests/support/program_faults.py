@@ -80,7 +80,8 @@ def _against_eager(drawn, **settings):
             _require_same((compiled(*ours), ours), (twin(*theirs), theirs))
     _require_same(_state(model, scope), _state(twin, twins_scope), "the model's state")
     for warning in caught:
-        if "stridewise failed" in str(warning.message):
+        # AOTAutograd cannot give a backend a graph that assigns to `.data`.
+        if "stridewise failed" in (text := str(warning.message)) and "set_ on a graph" not in text:
             raise Fault(warning.message)
     return "right"
 

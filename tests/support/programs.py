@@ -159,7 +159,7 @@ def draw_program(seed):
     kinds = random.choices(list(_KINDS), _WEIGHTS, k=random.randint(1, 4))
     lines = [line for kind in kinds for line in _statement(random, kind).splitlines()]
     about_sizes = "sizes" in kinds or "branches" in kinds
-    changes = random.random() < (0.5 if about_sizes else 0.1)
+    changes = random.random() < (0.35 if about_sizes else 0.08)
     changing = random.choice([(0,), (0,), (0, 1)]) if changes else ()
     sizes = random.choice([(2, 3), (2, 2), (2, 3), (1, 3), (2, 1), (3, 2)])
 
