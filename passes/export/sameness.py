@@ -34,6 +34,8 @@ class Numbering:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
+        # By the number of a batch that repeats it.
+        self._matrices: dict[int, _Tensor] = {}
         self._constants: list[torch.Tensor] = []
 
     def results(self, traced: Traced, expression: Callable[[Any], Any] | None = None) -> list[Any]:
@@ -85,11 +87,31 @@ class Numbering:
             sizes = [first.shape[axis] for axis in order]
             ranks = [sorted(order).index(axis) for axis in order]
             return first if order == sorted(order) else ("permute", first.number, ranks, sizes)
-        if name in ("mm", "bmm") and math.prod(shape[:-2]) == 1:
-            return "mm", first.number, args[1].number, first.shape[-2:], shape[-1]
+        if linear := not kwargs and self._of_a_linear(name, args, shape):
+            return linear
         if name in _LIKE:
             args = args[1:]
         return op, args, {k: v for k, v in kwargs.items() if k not in _OF_LAYOUTS}, shape
+
+    def _of_a_linear(self, name: str, args: Any, shape: tuple[Any, ...]) -> Any:
+        """Which ops a linear layer becomes depends on its input's strides, and so on sizes of 1."""
+        if name == "addmm" and args[0].shape == shape[-1:]:
+            product = self._number((self._of_a_linear("mm", args[1:], shape), args[1].dtype))
+            return "add a row", product, args[0].number, shape[-1:]
+        if name == "add" and all(isinstance(each, _Tensor) for each in args):
+            is_of_a_row = (args[0].shape, args[1].shape) == (shape, shape[-1:])
+            return is_of_a_row and ("add a row", args[0].number, args[1].number, shape[-1:])
+        if name == "expand" and args[0].shape == shape[1:]:
+            key = "batch of", args[0].number, shape
+            self._matrices[self._number((key, args[0].dtype))] = args[0]
+            return key
+        if name in ("mm", "bmm"):
+            right = self._matrices.get(args[1].number)
+            if right and right.shape == args[1].shape[1:]:
+                return "mm", args[0].number, right.number, right.shape
+            if math.prod(shape[:-2]) == 1:
+                return "mm", args[0].number, args[1].number, args[1].shape[-2:]
+        return None
 
     def _constant(self, tensor: torch.Tensor) -> int:
         """A weight is one object in every graph, but a literal is made anew in each call."""
