@@ -12,8 +12,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stridewise.passes.export.watching import name_of
-
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem setitem len iter reversed hash"
 _OPERATORS = {f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")}
@@ -53,19 +51,30 @@ class OnlyAllowed(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
         try:
-            is_of_a_library = getattr(func, "__module__", None) in _LIBRARIES
-            if not (is_of_a_library or _is_allowed(name)) or _hides_a_tensor(name, args, kwargs):
-                raise NotRecorded(f"it uses {name}")
+            if not _is_allowed(func, args, kwargs := kwargs or {}):
+                raise NotRecorded(f"it uses {name_of(func)}")
             return func(*args, **kwargs)
         except BaseException:
             self.has_failed = True
             raise
 
 
+def name_of(function: Any) -> str:
+    """Return `add_` for that method or op, and `data` or `data=` for that attribute's accessors."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f"{getattr(function.__self__, '__name__', '')}{'=' * (name == '__set__')}"
+    return name.partition(".")[0]
+
+
+def _is_allowed(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    name, is_of_a_library = name_of(function), getattr(function, "__module__", "") in _LIBRARIES
+    return (is_of_a_library or _is_listed(name)) and not _hides_a_tensor(name, args, kwargs)
+
+
 @functools.cache
-def _is_allowed(name: str) -> bool:
+def _is_listed(name: str) -> bool:
     if name in _OPERATORS or name in _FROM_DATA or name in _METHODS.split():
         return True
     is_op = isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket)

@@ -63,7 +63,7 @@ def export_module(
         with state.restored():
             if recorded := record(module, example[0], example[1], watch):
                 return recorded
-        with state.restored(), watch.over(module):
+        with state.restored(), watch.over_export(module):
             return _traced(_decomposed(_trace(module, example[0], example[1])))
 
     with refusing():
@@ -90,7 +90,7 @@ def _for_changing_sizes(
     from stridewise.passes.export.size_one import Trace, conditions_of
 
     def trace(example: Any, shapes: Any) -> Trace:
-        with state.restored(), watch.over(module), tracing_any_size() as idle:
+        with state.restored(), watch.over_export(module), tracing_any_size() as idle:
             exported = _decomposed(_trace(module, example[0], example[1], shapes))
         return Trace(_traced(exported), idle)
 

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.export.allowed import name_of
 from stridewise.passes.export.preserving import Snapshot
+from stridewise.passes.export.stand_ins import STAND_INS
 
 CHANGES_STATE = (
     "the module changes a weight, a buffer or an argument: with batch norm, call .eval(), "
@@ -17,14 +20,6 @@ CHANGES_STATE = (
 )
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
-
-
-def name_of(function: Any) -> str:
-    """Return `add_` for that method or op, and `data` or `data=` for that attribute's accessors."""
-    name: str = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return f"{getattr(function.__self__, '__name__', '')}{'=' * (name == '__set__')}"
-    return name.partition(".")[0]
 
 
 class Watch(TorchFunctionMode):
@@ -35,6 +30,8 @@ class Watch(TorchFunctionMode):
         self._repeated = repeated
         # The module's calls that are under way. The tracer's own work is not watched.
         self._calls: list[Snapshot | None] = []
+        # Why the trace is wrong, if it ends well only because the user's code catches an error.
+        self._refusal, self._is_in_torch = "", False
         # Whether the call has left a tensor where the next one may find it.
         self.keeps_tensors = False
 
@@ -52,6 +49,7 @@ class Watch(TorchFunctionMode):
 
         hooks = torch.nn.Module.register_forward_pre_hook, torch.nn.Module.register_forward_hook
         with ExitStack() as undo, self:
+            self._refusal = ""
             undo.callback(self._calls.clear)
             undo.enter_context(hooks[0](module, before, prepend=True, with_kwargs=True))
             undo.enter_context(hooks[1](module, after, always_call=True))
@@ -67,8 +65,40 @@ class Watch(TorchFunctionMode):
             return args[0].detach()
         # torch.export would make these changes to the user's own tensors.
         if name == "data=" or any(map(_has_data, _written_by(name, args, kwargs))):
+            self._refusal = CHANGES_STATE
             raise Refusal(CHANGES_STATE)
-        return func(*args, **kwargs)
+        stand_in: Callable[..., Any] = STAND_INS.get(func, func)
+        self._is_in_torch = True
+        try:
+            return stand_in(*args, **kwargs)
+        except Exception:
+            self._note_failure(name)
+            raise
+        finally:
+            self._is_in_torch = False
+
+    @contextmanager
+    def over_export(self, module: torch.nn.Module) -> Iterator[None]:
+        """There a tensor's value may become a symbol, on which only a later branch fails."""
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        make = ShapeEnv._make_data_dependent_error
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if self._calls and not self._is_in_torch:
+                self._note_failure("a branch on a tensor's value")
+            return make(*args, **kwargs)
+
+        with mock.patch.object(ShapeEnv, "_make_data_dependent_error", noting), self.over(module):
+            yield
+        if self._refusal:
+            raise UnsupportedError(self._refusal)
+
+    def _note_failure(self, subject: str) -> None:
+        self._refusal = (
+            f"the module catches an error from {subject}, which may arise only because a trace has "
+            'no data: use torch.compile(backend="stridewise")'
+        )
 
 
 class Refusal(BaseException):

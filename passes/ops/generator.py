@@ -31,7 +31,7 @@ class Generator(ABC, Generic[P, T]):
     # The type of its problems, and those of its schedules.
     family: ClassVar[Any]
     schedule_types: ClassVar[tuple[type, ...]] = ()
-    # Digests of its earlier code, whose tuned schedules still give the same kernels.
+    # Digests of its earlier code, whose tuned schedules are still good ones.
     earlier_digests: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, target: T, options: Options) -> None:

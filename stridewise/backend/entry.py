@@ -51,6 +51,7 @@ def _compiled(
     from stridewise.backend.specializing import SpecializingGraph
     from stridewise.passes.export.decompositions import for_any_target
     from stridewise.passes.export.gpu_ops import expose_batch_norm_updates
+    from stridewise.passes.export.stand_ins import STAND_INS
 
     default_dtype, captured = torch.get_default_dtype(), Captured(module)
     if earlier := earlier_for(captured, settings):
@@ -60,6 +61,10 @@ def _compiled(
         return SpecializingGraph(name, graph, settings, default_dtype)
 
     expose_batch_norm_updates(module.graph)
+    if replaced := [node for node in module.graph.nodes if node.target in STAND_INS]:
+        for node in replaced:
+            node.target = STAND_INS[node.target]
+        module.recompile()
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),

@@ -54,7 +54,6 @@ TO_INTEGERS = ("byte", "char", "short", "int", "long")
 # torch rewrites these samples before any backend sees them, into what its own kernels do not give.
 REWRITTEN_BY_TORCH = {
     "bilinear": lambda x: x.dtype == torch.uint8,
-    "MultiLabelMarginLoss": lambda x: x.dim() < 2,
 }
 
 

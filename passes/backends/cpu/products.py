@@ -40,7 +40,7 @@ class CpuProducts(Generator[Any, CpuTarget]):
     family, schedule_types, earlier_digests = (
         Problem,
         (CpuSchedule,),
-        (FIRST_DIGEST, "cbaa977d458e"),
+        (FIRST_DIGEST, "cbaa977d458e", "41b14d5a3c76"),
     )
 
     def default(self, problem: Problem) -> CpuSchedule:

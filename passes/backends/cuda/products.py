@@ -45,7 +45,7 @@ class TensorCoreProducts(PortableProducts):
 
     schedule_types, earlier_digests = (
         (TensorCoreSchedule, *PortableProducts.schedule_types),
-        ("da4106d512c1",),
+        ("da4106d512c1", "f441888c3c5a"),
     )
 
     def serves(self, problem: Any) -> bool:

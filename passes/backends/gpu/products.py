@@ -39,7 +39,7 @@ _SUMMING_THREADS = 128
 
 class PortableProducts(Generator[Problem, GpuTarget]):
     family = Problem
-    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST, "58329124eea6")
+    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST, "58329124eea6", "8ce0b4d312f5")
     schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
 
     def default(self, problem: Problem) -> Any:

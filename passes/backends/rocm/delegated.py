@@ -45,7 +45,7 @@ class DelegatedSchedule:
 
 class DelegatedProducts(PortableProducts):
     schedule_types = (DelegatedSchedule, *PortableProducts.schedule_types)
-    earlier_digests = (FIRST_DIGEST, "3203f509ed01")
+    earlier_digests = (FIRST_DIGEST, "3203f509ed01", "534a29322fbd")
 
     def serves(self, problem: Any) -> bool:
         typed = isinstance(problem, ConvProblem) and problem.dtype in self.target.matrix_types
