@@ -11,12 +11,10 @@ from unittest import mock
 
 import torch
 import torch._functorch.config
-from cases import suite
 from torch import nn
 
 import stridewise as sw
 from stridewise.machine import cpu_name, keep_freed_memory
-from stridewise.passes.backends.cpu.redoing import Redo
 from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.transforms.add_checks import AddChecks
@@ -61,7 +59,7 @@ def main() -> None:
     elif arguments.part == "error":
         print_errors(arguments.elements)
     else:
-        print_costs(arguments.filter)
+        print_costs()
 
 
 def ratio(
@@ -137,7 +135,7 @@ def print_errors(most: int) -> None:
             print(f"| {elements:,} | {mean} | " + " | ".join(cells) + " |", flush=True)
 
 
-def print_costs(pattern: str) -> None:
+def print_costs() -> None:
     """Each beside the same program, built without the check."""
 
     def cost(program: sw.Program, args: tuple[torch.Tensor, ...], *check: object) -> float:
@@ -149,16 +147,6 @@ def print_costs(pattern: str) -> None:
         args = (torch.randint(30_000, (tokens,)),)
         extra = cost(sw.export(nn.Embedding(30_000, width), args), args, AddChecks, "apply") - 1
         print(f"Index check, {tokens:,} rows of {width}: {extra:+.1%}", flush=True)
-    cases, costs = suite(pattern=pattern), []
-    for case in cases:
-        if any("winograd" in (each.schedule or "") for each in sw.compile(case).dispatches):
-            costs.append(cost(sw.export(case), case.sample_args(), Redo, "where_not_finite"))
-    own = statistics.geometric_mean(costs)
-    whole = own ** (len(costs) / len(cases))
-    print(
-        f"Winograd check: {own - 1:+.1%} of its {len(costs)} cases, "
-        f"{whole - 1:+.1%} of all {len(cases)}"
-    )
 
 
 if __name__ == "__main__":
