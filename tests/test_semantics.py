@@ -228,3 +228,71 @@ def test_a_seeded_slice_of_torchs_own_samples(tmp_path):
     options = ["--slice", "6", "--samples", "1", "--jobs", "1", "--output", tmp_path / "out"]
     done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
     assert re.search(r"^6 checked in [1-9]\d+ calls, 0 faulty$", done.stdout, re.M), done.stdout
+
+
+@each_device
+def test_arithmetic_on_sizes_has_64_bits(device):
+    def function(x, whole):
+        n = x.shape[0]
+        return x.sum(0) / (n * n), whole + n * n, whole + n * n // 7 % 1000, x[:1] * (1 / n)
+
+    whole, shapes = torch.arange(2), ({0: torch.export.Dim.AUTO}, None)
+    kernel = sw.compile(function, (torch.ones(9, 1), whole), device=device, dynamic_shapes=shapes)
+    x = torch.ones(50_000, 1)
+    torch.testing.assert_close(kernel(x, whole), function(x, whole), rtol=1e-6, atol=0)
+
+
+def test_a_float_that_follows_from_a_size_is_as_precise_as_its_reader():
+    def function(x):
+        return x * (1 / x.shape[0])
+
+    x = torch.ones(7, dtype=torch.float64)
+    kernel = sw.compile(function, (x[:4],), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    assert torch.equal(kernel(x), function(x))
+
+
+def test_a_gpu_refuses_sizes_at_which_its_indices_would_wrap():
+    def function(x):
+        return x[x.shape[0] * x.shape[0] % 7] + 1
+
+    shapes, x = ({0: torch.export.Dim.AUTO},), torch.arange(50_000.0)
+    on_cpu, on_gpu = (
+        sw.compile(function, (x[:9],), device=device, dynamic_shapes=shapes)
+        for device in ("cpu", "cuda-sim")
+    )
+    assert (on_cpu(x), on_gpu(x[:100])) == (function(x), function(x[:100]))
+    with pytest.raises(sw.InvalidValueError, match="overflow"):
+        on_gpu(x)
+
+
+def test_remainders_in_float64_are_exact():
+    def function(a, b):
+        return torch.div(a, b, rounding_mode="floor"), a.fmod(b), a % b
+
+    a = tensor([7, -7, 1e200, 5.5, -0.0, math.inf, 3, 1], dtype=torch.float64)
+    b = tensor([2, 2, 3, -0.1, 1, 2, 0, math.inf], dtype=torch.float64)
+    found = sw.compile(function, (a, b))(a, b)
+    torch.testing.assert_close(found, function(a, b), rtol=0, atol=0, equal_nan=True)
+
+
+def test_assignment_under_a_mask_compiles():
+    def function(x, row):
+        y = x * 2
+        y[y < 0] = 0
+        y[x[:, 0] > 0] = row
+        return y
+
+    args = torch.randn(5, 3), torch.randn(3)
+    for fast in compiled(function), sw.compile(function, args):
+        assert torch.equal(fast(*args), function(*args))
+
+
+@pytest.mark.parametrize("step", [lambda y: y / 64 == 9, torch.floor, torch.Tensor.int, None])
+def test_a_step_function_rules_out_winograd(step):
+    def function(mask):
+        return (step or torch.relu)(functional.conv2d(mask, ones, padding=1))
+
+    ones, mask = torch.ones(64, 64, 3, 3), (torch.rand(1, 1, 28, 28) > 0.1).expand(1, 64, 28, 28)
+    kernel = sw.compile(function, (mask := mask.float(),))
+    assert any("winograd" in (each.schedule or "") for each in kernel.dispatches) == (not step)
+    torch.testing.assert_close(kernel(mask), function(mask), rtol=0 if step else 1e-5, atol=0)

@@ -134,3 +134,27 @@ def test_a_constant_number_is_no_argument_of_a_kernel():
     with listening(lambda part, args: seen.append(args) or nullcontext()):
         assert torch.equal(fast(x), x * torch.tensor(2.5))
     assert [len(args) for args in seen] == [1]
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "backend.captured.Captured",
+        "backend.specializing._retrace",
+        "backend.segments.export_nodes",
+        "runtime_bench.runtime.kernel.Kernel.run",
+    ],
+)
+def test_a_failure_at_any_stage_falls_back_unless_strict(monkeypatch, stage):
+    def broken(*_):
+        raise KeyError("a bug")
+
+    monkeypatch.setattr(f"stridewise.{stage}", broken)
+    monkeypatch.setattr("stridewise.backend.fallback._reported", set())
+    x = torch.randn(4, requires_grad=True)
+    result, _, reports = run(lambda x: x * 3, x)
+    assert torch.equal(result, x * 3) and "a bug" in reports[0]
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.autograd.grad(result.sum(), x)[0].tolist() == [3] * 4
+    with pytest.raises(Exception, match=r"strict is set.*a bug"):
+        run(lambda x: x * 4, x, options={"strict": True})

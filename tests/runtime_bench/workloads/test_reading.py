@@ -192,3 +192,10 @@ def test_every_line_of_a_real_file_is_accounted_for(read, name, cases, skipped, 
     assert [int(error.split(":")[1]) for error in workload.errors] == bad_lines
     assert workload.lines["other"] == other
     assert workload.lines.total() == len(content.splitlines())
+
+
+@pytest.mark.parametrize(
+    "line", ['{"input_shape": [1, 4, 8, 8], "weight_shape": [4, 4, 3, 3]}', '{"op": "conv"}']
+)
+def test_a_json_line_that_lacks_a_field_is_an_error(read, line):
+    assert len(read(f"conv -n 1\n{line}\n").errors) == 1

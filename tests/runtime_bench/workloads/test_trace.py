@@ -129,3 +129,25 @@ def test_miopens_logger_of_2024_swaps_two_flags(only, flags, tracks):
     line = f"MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnorm -m 1 -F 1 {flags}"
     assert only(line).track_running_stats == tracks
     assert not only(line.partition("./bin/")[2]).track_running_stats
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("[" * 20_000 + "]" * 20_000, "nests deeper"), ('"' + 'a\\",' * 2**20 + '"', "longer than")],
+    ids=["nesting", "string"],
+)
+def test_a_trace_past_the_limits_is_refused(read, value, cause):
+    with pytest.raises(sw.InvalidValueError, match=cause):
+        read('{"traceEvents": [{"args": ' + value + "}]}")
+
+
+def test_brackets_in_a_string_are_no_nesting(read):
+    events = [event('\\"[{' * 40_000 + "\\", 0, 1, 1), event("aten::mm", 5, 1, 2, **MM)]
+    assert len(read(json.dumps({"traceEvents": events})).cases) == 1
+
+
+def test_a_number_that_an_old_trace_lacks_is_named(read):
+    old = {"Input Dims": [[2], [4, 8], [8, 2], [], []], "Input type": ["float"] * 3 + ["Int"] * 2}
+    events = [event("aten::mm", 0, 1, 1, **MM), event("aten::addmm", 5, 1, 2, **old)]
+    (error,) = read(json.dumps({"traceEvents": events})).errors
+    assert "no value for alpha" in str(error)
