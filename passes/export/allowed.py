@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
 
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem setitem len iter reversed hash"
@@ -19,12 +20,13 @@ _OPERATORS |= {f"__{name}__" for name in _OTHERS.split()}
 _METHODS = """
     shape ndim ndimension nelement dtype device layout itemsize requires_grad is_cpu is_cuda is_meta
     is_mps is_nested is_sparse is_quantized is_mkldnn T mT data type float double half bfloat16 long
-    int short char byte bool new _set_grad_enabled
+    int short char byte bool new _set_grad_enabled data= grad grad_fn is_leaf
 """
 # These take Python's data, and read any tensor among it with no op.
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 # ATen has ops by these names too, but the methods reach past the dispatcher.
 _PAST_THE_DISPATCHER = {"item", "set_", "set_data", "resize_", "is_set_to", "backward", "format"}
+_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 _LIBRARIES = ("torch.nn.functional", "torch.functional", "torch._C._nn", "torch._C._linalg")
 
 
@@ -52,7 +54,12 @@ class OnlyAllowed(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
-            if not _is_allowed(func, args, kwargs := kwargs or {}):
+            kwargs = kwargs or {}
+            # A weight is frozen, and so are its values.
+            if name_of(func) in _READS and has_data(args[0]):
+                with no_dispatch():
+                    return func(*args, **kwargs)
+            if not _is_allowed(func, args, kwargs):
                 raise NotRecorded(f"it uses {name_of(func)}")
             return func(*args, **kwargs)
         except BaseException:
@@ -89,3 +96,9 @@ def _hides_a_tensor(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     nested = pytree.tree_leaves([each for each in given if isinstance(each, list | tuple)])
     return any(isinstance(leaf, torch.Tensor) for leaf in nested)
+
+
+def has_data(value: object) -> bool:
+    """Whether it is one of the user's own tensors, and not a tracer's."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and not torch._is_functional_tensor(value)  # type: ignore[arg-type]

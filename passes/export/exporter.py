@@ -1,5 +1,6 @@
 """Signatures and modules to programs."""
 
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import CompileError, InvalidValueError, StridewiseError, UnsupportedError
+from stridewise.forks import released_by_fork
 from stridewise.machine import collector_paused
 from stridewise.passes.artifact import Interface
 from stridewise.passes.export.boundary import Traced
@@ -29,6 +31,9 @@ from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 from stridewise.passes.targets import Target
 from stridewise.passes.weights import Weights
+
+# torch's tracers keep their state in globals, and in the module.
+_tracing = released_by_fork(threading.RLock())
 
 
 def export_signature(signature: Signature, target: Target | None = None) -> Program:
@@ -55,7 +60,7 @@ def export_module(
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
-    example, state = _unshared((tuple(args), dict(kwargs))), Snapshot(module, args, kwargs)
+    example = _unshared((tuple(args), dict(kwargs)))
 
     def trace(watch: Watch) -> Traced:
         if dynamic_shapes is not None:
@@ -66,7 +71,8 @@ def export_module(
         with state.restored(), watch.over_export(module):
             return _traced(_decomposed(_trace(module, example[0], example[1])))
 
-    with refusing():
+    with _tracing, refusing():
+        state = Snapshot(module, args, kwargs)
         traced = trace(watch := Watch())
         if watch.keeps_tensors:
             _check_same_again(traced, trace(Watch(repeated=True)))

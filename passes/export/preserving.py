@@ -47,11 +47,11 @@ class Snapshot:
                 continue
             seen[id(value)] = value
             is_a_librarys = is_a_librarys or _is_installed(value)
-            inner = ((each, is_a_librarys) for each in self._visit(value, is_a_librarys, seen))
+            inner = ((each, is_a_librarys) for each in self._visit(value, is_a_librarys))
             # The user's own objects come first, so that they count as such.
             (waiting.extend if is_a_librarys else waiting.extendleft)(list(inner))
 
-    def _visit(self, value: Any, is_a_librarys: bool, seen: dict[int, object]) -> Iterator[object]:
+    def _visit(self, value: Any, is_a_librarys: bool) -> Iterator[object]:
         def keep(holder: Any) -> Iterable[object]:
             self._held.append(_Held(holder, contents := _contents(holder), is_a_librarys))
             return contents.values()
@@ -60,10 +60,7 @@ class Snapshot:
         if issubclass(kind, types.FunctionType):
             yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
             if _package_of(value) not in _CLOSED:
-                for scope, named in _named_globals(value):
-                    if seen.setdefault(-id(scope), value) is value:
-                        keep(scope)
-                    yield from named
+                yield from chain(*map(keep, _named_globals(value)))
         elif issubclass(kind, type):
             if _package_of(value) not in _CLOSED:
                 yield from (*keep(value), *value.__bases__)
@@ -91,7 +88,12 @@ class Snapshot:
 
     def has_new_tensors(self) -> bool:
         """Whether anything holds a tensor now that it did not."""
-        return any(map(_gained_a_tensor, self._held)) or any(map(_has_grown, self._caches))
+        return any(map(_new_tensors, self._held)) or any(map(_has_grown, self._caches))
+
+    def has_new_tensors_beyond(self, others: object) -> bool:
+        known = {id(tensor) for tensor, _ in Snapshot(others)._tensors}
+        known |= {id(tensor) for tensor, _ in self._tensors}
+        return any(id(tensor) not in known for tensor in chain(*map(_new_tensors, self._held)))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -103,7 +105,7 @@ class Snapshot:
 
     def _restore(self) -> None:
         for held in self._held:
-            if _differs(held) and (not held.is_a_librarys or _gained_a_tensor(held)):
+            if _differs(held) and (not held.is_a_librarys or _new_tensors(held)):
                 _put_back(held.holder, held.contents)
         for tensor, requires_grad in self._tensors:
             if tensor.requires_grad != requires_grad:
@@ -112,6 +114,13 @@ class Snapshot:
             cache.cache_clear()
         self._caches = [(cache, cache.cache_info().misses) for cache, _ in self._caches]
         torch.clear_autocast_cache()
+
+
+class _Variables(NamedTuple):
+    """The globals that a function names. Any others are not its to change."""
+
+    scope: dict[str, Any]
+    names: set[str]
 
 
 class _Slots:
@@ -141,8 +150,8 @@ def _is_installed(value: object) -> bool:
     return "-packages" in str(getattr(module, "__file__", ""))
 
 
-def _named_globals(function: Any) -> Iterator[tuple[dict[str, Any], list[object]]]:
-    """Yield each module's variables, with the values of those whose names the code has."""
+def _named_globals(function: Any) -> Iterator[_Variables]:
+    """Yield those of its own module, and of any other that it names."""
     codes, names = [function.__code__], set[str]()
     for code in codes:
         names.update(code.co_names)
@@ -150,7 +159,7 @@ def _named_globals(function: Any) -> Iterator[tuple[dict[str, Any], list[object]
     scopes = [function.__globals__]
     for scope in scopes:
         named = [scope[name] for name in names & scope.keys()]
-        yield scope, named
+        yield _Variables(scope, names)
         for module in (each for each in named if issubclass(type(each), types.ModuleType)):
             inner = object.__getattribute__(module, "__dict__")
             is_open = str(inner.get("__name__")).partition(".")[0] not in _CLOSED
@@ -169,6 +178,8 @@ def _contents(holder: Any) -> dict[Any, Any]:
             if isinstance(holder, set)
             else dict(enumerate(items))
         )
+    if isinstance(holder, _Variables):
+        return {name: holder.scope[name] for name in holder.names if name in holder.scope}
     if isinstance(holder, type):
         return dict(vars(holder))
     found = {}
@@ -193,10 +204,10 @@ def _differs(held: _Held) -> bool:
     return [*now] != [*held.contents] or any(now[k] is not v for k, v in held.contents.items())
 
 
-def _gained_a_tensor(held: _Held) -> bool:
+def _new_tensors(held: _Held) -> list[torch.Tensor]:
     now = _contents(held.holder).items()
     new = [value for key, value in now if held.contents.get(key, _ABSENT) is not value]
-    return bool(new and Snapshot(*new)._tensors)
+    return [tensor for tensor, _ in Snapshot(*new)._tensors] if new else []
 
 
 def _has_grown(cache: tuple[Any, int]) -> bool:
@@ -218,6 +229,10 @@ def _put_back(holder: Any, contents: dict[Any, Any]) -> None:
             base.__delitem__(holder, key)
         for key, value in (contents if is_reordered else changed).items():
             base.__setitem__(holder, key, value)
+    elif isinstance(holder, _Variables):
+        for key in added:
+            del holder.scope[key]
+        holder.scope.update(changed)
     elif isinstance(holder, type):
         for key in added:
             type.__delattr__(holder, key)

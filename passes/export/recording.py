@@ -9,7 +9,6 @@ import logging
 import operator
 import re
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,7 +20,6 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
-from stridewise.forks import released_by_fork
 from stridewise.passes.export.allowed import NotRecorded, OnlyAllowed, failing_in_torch
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
@@ -34,7 +32,6 @@ from stridewise.passes.ops.known import why_unknown
 aten = torch.ops.aten
 _TORCH, _OURS = (str(Path(file).parent) for file in (torch.__file__, __file__))
 _log = logging.getLogger("stridewise")
-_tracing = released_by_fork(threading.RLock())
 
 
 def record(
@@ -85,7 +82,7 @@ def _record(
 @contextmanager
 def _as_when_exporting() -> Iterator[None]:
     """Libraries then skip checks that depend on the data."""
-    with _tracing, ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
+    with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
         for flag in "_is_compiling_flag", "_is_exporting_flag":
             undo.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
             setattr(torch.compiler, flag, True)

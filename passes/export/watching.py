@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.export.allowed import name_of
+from stridewise.passes.export.allowed import has_data, name_of
 from stridewise.passes.export.preserving import Snapshot
 from stridewise.passes.export.stand_ins import STAND_INS
 
@@ -29,7 +29,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self._repeated = repeated
         # The module's calls that are under way. The tracer's own work is not watched.
-        self._calls: list[Snapshot | None] = []
+        self._calls: list[tuple[Snapshot, Snapshot] | None] = []
         # Why the trace is wrong, if it ends well only because the user's code catches an error.
         self._refusal, self._is_in_torch = "", False
         # Whether the call has left a tensor where the next one may find it.
@@ -38,14 +38,18 @@ class Watch(TorchFunctionMode):
     @contextmanager
     def over(self, module: torch.nn.Module) -> Iterator[None]:
         def before(_: object, args: Any, kwargs: Any) -> None:
-            self._calls.append(None if self._calls else Snapshot(module))
+            given = *args, *kwargs.values()
+            self._calls.append(None if self._calls else (Snapshot(module), Snapshot(*given)))
             if self._repeated and len(self._calls) == 1:
                 other = pytree.tree_map_only(torch.Tensor, torch.empty_like, (args, kwargs))
                 module(*other[0], **other[1])
 
-        def after(*_: object) -> None:
-            if self._calls and (snapshot := self._calls.pop()):
-                self.keeps_tensors |= snapshot.has_new_tensors()
+        def after(_: object, __: object, results: object) -> None:
+            if self._calls and (snapshots := self._calls.pop()):
+                self.keeps_tensors |= snapshots[0].has_new_tensors()
+                # A cache of keys and values is passed in and returned, and so is not lost.
+                if results is not None and snapshots[1].has_new_tensors_beyond(results):
+                    raise Refusal(CHANGES_STATE)
 
         hooks = torch.nn.Module.register_forward_pre_hook, torch.nn.Module.register_forward_hook
         with ExitStack() as undo, self:
@@ -63,8 +67,10 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "data":
             return args[0].detach()
+        if name == "data=" and args[0] is args[1]:  # As in a `.to()` that has nothing to do.
+            return None
         # torch.export would make these changes to the user's own tensors.
-        if name == "data=" or any(map(_has_data, _written_by(name, args, kwargs))):
+        if name == "data=" or any(map(has_data, _written_by(name, args, kwargs))):
             self._refusal = CHANGES_STATE
             raise Refusal(CHANGES_STATE)
         stand_in: Callable[..., Any] = STAND_INS.get(func, func)
@@ -118,8 +124,3 @@ def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     in_place = is_method or name in _IN_PLACE or kwargs.get("inplace")
     first = [*args, *kwargs.values()][:1] if in_place else []
     return pytree.tree_leaves([first, kwargs.get("out")])
-
-
-def _has_data(value: object) -> bool:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and not torch._is_functional_tensor(value)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Any Python is traced rightly or refused, and the user's objects stay as they were."""
 
 import functools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -149,3 +150,36 @@ def test_one_hot_raises_for_a_class_out_of_range(ahead):
     for bad in 3, -1:
         with pytest.raises(sw.OutOfRangeError):
             fast(torch.tensor([[0, bad]]))
+
+
+def test_a_weights_values_may_be_read_and_a_needless_move_is_no_change():
+    def step(self, x):
+        self.to(x.device)
+        return x * sum(self.total.tolist()) + self.plain.tolist()[1] if self.flag else x
+
+    model = Stateful(step)
+    model.flag = torch.tensor(True)
+    torch.testing.assert_close(sw.compile(model, (X,))(X), model(X))
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_an_argument_that_is_given_a_tensor_has_to_be_returned(returned):
+    def function(x, state):
+        state["sum"] = state["sum"] + x
+        return state if returned else x * 2
+
+    state = {"sum": X}
+    with nullcontext() if returned else pytest.raises(sw.UnsupportedError, match="an argument"):
+        assert torch.equal(sw.compile(function, (X, state))(X, state)["sum"], X * 2)
+    assert state["sum"] is X
+
+
+def test_a_global_is_restored():
+    def function(x):
+        global X
+        X = x * 2
+        return x + 1
+
+    before = X
+    sw.export(function, (X,))
+    assert X is before
