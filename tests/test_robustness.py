@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import torch
 from support.checks import assert_matches_float64, invoke, run_python
 from support.damage import KINDS, read_damaged
 
@@ -75,7 +76,8 @@ def test_a_full_disk_leaves_no_half_written_entry(own_cache, monkeypatch):
 
 
 def test_a_killed_compile_leaves_the_earlier_bundle_and_a_sound_cache(own_cache, tmp_path):
-    (bundle := tmp_path / "out.swb").write_text("earlier")
+    sw.compile(torch.nn.ReLU(), (torch.ones(4),)).save(bundle := tmp_path / "out.swb")
+    earlier = bundle.read_bytes()
     (scratch := tmp_path / "scratch").mkdir()
     words = ["compile", "conv -n 1 -c 2 -k 2 -y 1 -x 1 -F 1", "--output", bundle]
     environment = os.environ | {"TMPDIR": str(scratch)}
@@ -83,7 +85,7 @@ def test_a_killed_compile_leaves_the_earlier_bundle_and_a_sound_cache(own_cache,
         while not list(scratch.glob("stridewise-*")) and killed.poll() is None:
             time.sleep(0.01)
         killed.kill()
-    assert (killed.returncode, bundle.read_text()) == (-signal.SIGKILL, "earlier")
+    assert (killed.returncode, bundle.read_bytes()) == (-signal.SIGKILL, earlier)
     assert invoke(*words).exit_code == 0
 
 

@@ -53,7 +53,7 @@ def _verify(result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> 
     if not result.is_floating_point():
         differing = int((result != reference).sum())
         return Verdict(None, f"{differing} elements differ") if differing else Verdict(0.0)
-    reference = reference.double()
+    reference = reference.detach().double()
     # Where float64 itself is not finite, the result has to say the same.
     finite = reference.isfinite()
     if not finite.all():

@@ -41,7 +41,13 @@ class Redo:
         rows = ("k" if lane == "c" else "c") if plain.computes_filter else [*plain.phases][-1]
         tile = {lane: b.lanes, rows: _ROWS}
         self._schedule = replace(schedule, tile=tile, unroll={}, prefetch=False)
-        self._staged = [tensor for tensor in plain.operands if lane in tensor.axes]
+        # Padding is zeros, which make a NaN of an infinity. An input gradient has no padding.
+        is_padded = all(phases[0].tap_step > 0 for phases in plain.phases.values())
+        self._staged = [
+            tensor
+            for tensor in plain.operands
+            if lane in tensor.axes or (is_padded and plan.overhanging(tensor))
+        ]
         self._stager = Stager(b, plan, [*self._staged, plain.result], [])
 
     def where_not_finite(
