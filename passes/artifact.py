@@ -227,7 +227,7 @@ class Manifest:
     intermediate_bytes: int | None = None
     # For a binary that serves many shapes, the integers that tell it this one.
     sizes: tuple[int, ...] = ()
-    # By the digests of each problem and its generator, the tuned schedule there was, or None.
+    # By each problem's digest and its schedule version, the tuned schedule there was, or None.
     tunings: Mapping[str, str | None] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     varying: Varying | None = None

@@ -12,6 +12,22 @@ from stridewise.passes.targets import GpuTarget, Target
 _ONCE_SM_80 = ("sm_90", "sm_100", "sm_103", "sm_110")
 # A forward pass, an input gradient, or a weight gradient whose filter has more than one tap.
 _SOUND = re.compile(r"conv_(dx_)?\d.*|conv_dw_[\dx]+_\d+x\d+(x1)*x(?!1[x_])\d.*")
+# Earlier releases keyed a tuning on a digest of its generator's source. These are the digests whose
+# schedules still apply. The first release had one for all its generators.
+_FIRST_DIGEST = "fb8d967b59dc"
+_SCHEDULE_VERSIONS = {
+    **dict.fromkeys(("cbaa977d458e", "41b14d5a3c76"), "cpu-1"),
+    **dict.fromkeys(("58329124eea6", "8ce0b4d312f5", "3203f509ed01", "534a29322fbd"), "gpu-1"),
+    **dict.fromkeys(("da4106d512c1", "f441888c3c5a"), "tensor-cores-1"),
+}
+SOURCE_DIGESTS = (_FIRST_DIGEST, *_SCHEDULE_VERSIONS)
+
+
+def schedule_version_of(stored: str, machine: str) -> str:
+    """Return the schedule version that the `generator` of a stored tuning's key stands for."""
+    if stored == _FIRST_DIGEST:
+        return "cpu-1" if machine.startswith("cpu") else "gpu-1"
+    return _SCHEDULE_VERSIONS.get(stored, stored)
 
 
 def upgraded(manifest: Manifest, version: int) -> Manifest:

@@ -1,15 +1,12 @@
 """A backend, a device and a kernel family from outside the package, which is left as it is."""
 
-import shutil
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import ClassVar
 
 import pytest
 import torch
 from iree.compiler import ir
 from iree.compiler.dialects import arith
-from support.checks import run_python
 
 import stridewise as sw
 from stridewise.passes.artifact import Dispatch
@@ -131,22 +128,3 @@ def test_a_toy_backend_compiles_tunes_runs_and_profiles_a_toy_family():
 def test_a_backend_without_the_family_says_so():
     with pytest.raises(sw.UnsupportedError, match="has no kernel for a SquareProblem"):
         sw.compile(Model(), (X,), passes=PASSES)
-
-
-def test_editing_a_gpu_generator_leaves_the_keys_of_cpu_tunings_alone(tmp_path):
-    shutil.copytree(Path(sw.__file__).parent, tmp_path / "stridewise")
-    code = (
-        "from stridewise.passes.backends.registry import BACKENDS\n"
-        "print(*(BACKENDS[name].generators[0].digest() for name in ('cpu', 'vulkan', 'cuda')))"
-    )
-
-    digests = [run_python(code, cwd=tmp_path).stdout.split()]
-
-    def changed_by(name):
-        with (tmp_path / "stridewise" / "passes" / name).open("a") as file:
-            file.write("# edited\n")
-        digests.append(run_python(code, cwd=tmp_path).stdout.split())
-        return [a != b for a, b in zip(*digests[-2:])]
-
-    assert changed_by("backends/gpu/gemm.py") == [False, True, True]
-    assert changed_by("backends/cpu/microkernel.py") == [True, False, False]

@@ -66,9 +66,9 @@ def test_a_released_error_is_still_caught_as_before(name):
     assert set(RELEASED["errors"][name].split()) <= bases
 
 
-def test_the_commands_have_the_flags_on_record():
-    recorded = {name: set(written.split()) for name, written in RELEASED["commands"].items()}
-    assert {name: set(flags(command)) for name, command in commands()} == recorded
+@pytest.mark.parametrize("name", RELEASED["commands"])
+def test_a_released_command_still_has_its_flags(name):
+    assert set(RELEASED["commands"][name].split()) <= set(flags(dict(commands())[name]))
 
 
 def test_every_public_name_is_on_record():

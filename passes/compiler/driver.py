@@ -152,7 +152,7 @@ def _is_ours(kind: type) -> bool:
 
 def _tuned(seen: dict[str, str | None], generator: Generator[Any, Any], problem: object) -> Any:
     key = key_for(generator, problem)
-    if (name := " ".join((key.problem, key.generator, *key.earlier))) not in seen:
+    if (name := f"{key.problem} {key.generator}") not in seen:
         seen[name] = _stored(name, generator.target)
     try:
         return (text := seen[name]) and generator.read_schedule(text)
@@ -162,10 +162,8 @@ def _tuned(seen: dict[str, str | None], generator: Generator[Any, Any], problem:
 
 
 def _stored(name: str, target: Target) -> str | None:
-    problem, generator, *earlier = name.split()
-    tuning = stored_tuning(
-        Key(problem, target.machine, generator, tuple(earlier)), target.device_name
-    )
+    problem, version = name.split(maxsplit=1)
+    tuning = stored_tuning(Key(problem, target.machine, version), target.device_name)
     return tuning.schedule if tuning else None
 
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from stridewise.databases import connect, is_cut_short
 from stridewise.errors import FileFormatError, InvalidValueError, StridewiseError
 from stridewise.passes.cache import cache_folder
 from stridewise.passes.compiler.tunings import Key, Tuning
+from stridewise.passes.upgrades import SOURCE_DIGESTS, schedule_version_of
 from stridewise.serialization import from_json, to_json
 
 T = TypeVar("T")
@@ -44,12 +46,12 @@ class TuningFile:
 
     def find(self, key: Key, device: str) -> Tuning | None:
         """The newest for that device, or with no `device` for any."""
-        digests = key.generator, *key.earlier
-        among = ", ".join("?" * len(digests))
-        condition = (
-            f"WHERE problem = ? AND machine = ? AND generator IN ({among}) AND ? IN (device, '')"
+        condition = "WHERE problem = ? AND machine = ? AND ? IN (device, '')"
+        found, wanted = (
+            self._select(condition, key.problem, key.machine, device),
+            _upgraded_key(key),
         )
-        return next(iter(self._select(condition, key.problem, key.machine, *digests, device)), None)
+        return next((tuning for tuning in found if tuning.key == wanted), None)
 
     def all(self) -> list[Tuning]:
         """The newest first."""
@@ -57,14 +59,8 @@ class TuningFile:
 
     def add(self, tunings: Iterable[Tuning]) -> int:
         """Commits all or none. Returns how many were newer than what the file had."""
-        rows = [(*_values(t.key), t.device, t.measured, json.dumps(to_json(t))) for t in tunings]
         with self._writing() as database:
-            return database.executemany(
-                f"INSERT INTO tunings VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT ({_KEY_COLUMNS}) DO "
-                "UPDATE SET measured = excluded.measured, json = excluded.json "
-                "WHERE excluded.measured > measured",
-                rows,
-            ).rowcount
+            return _insert(database, map(_upgraded, tunings))
 
     def remove(self, tunings: Iterable[Tuning]) -> int:
         """One that has been measured again meanwhile stays."""
@@ -81,10 +77,13 @@ class TuningFile:
             database.execute("BEGIN")
             if not self._has_schema(database):
                 return []
-            query = f"SELECT json FROM tunings {condition} ORDER BY measured DESC"
-            rows = database.execute(query, values).fetchall()
+            return self._read(database, condition, *values)
+
+    def _read(self, database: sqlite3.Connection, condition: str, *values: str) -> list[Tuning]:
+        query = f"SELECT json FROM tunings {condition} ORDER BY measured DESC"
+        rows = database.execute(query, values).fetchall()
         try:
-            return [_sound(from_json(Tuning, json.loads(text))) for (text,) in rows]
+            return [_upgraded(_sound(from_json(Tuning, json.loads(text)))) for (text,) in rows]
         except (TypeError, ValueError) as error:
             raise DamagedError(f"{self.path} is damaged: {error}") from None
 
@@ -96,6 +95,10 @@ class TuningFile:
             database.execute("BEGIN IMMEDIATE")
             for statement in () if self._has_schema(database) else _SCHEMA:
                 database.execute(statement)
+            # Rows are matched by key from here on, so those of earlier releases get today's.
+            is_old = f"WHERE generator IN ({', '.join('?' * len(SOURCE_DIGESTS))})"
+            _insert(database, self._read(database, is_old, *SOURCE_DIGESTS))
+            database.execute(f"DELETE FROM tunings {is_old}", SOURCE_DIGESTS)
             yield database
 
     @contextmanager
@@ -170,6 +173,23 @@ def _inode(path: Path) -> int | None:
     with suppress(OSError):
         return os.stat(path).st_ino
     return None
+
+
+def _upgraded_key(key: Key) -> Key:
+    return replace(key, generator=schedule_version_of(key.generator, key.machine))
+
+
+def _upgraded(tuning: Tuning) -> Tuning:
+    return replace(tuning, key=_upgraded_key(tuning.key))
+
+
+def _insert(database: sqlite3.Connection, tunings: Iterable[Tuning]) -> int:
+    return database.executemany(
+        f"INSERT INTO tunings VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT ({_KEY_COLUMNS}) DO "
+        "UPDATE SET measured = excluded.measured, json = excluded.json "
+        "WHERE excluded.measured > measured",
+        [(*_values(t.key), t.device, t.measured, json.dumps(to_json(t))) for t in tunings],
+    ).rowcount
 
 
 def _values(key: Key) -> tuple[str, str, str]:

@@ -5,7 +5,7 @@ Tuning files store these by field name: add fields with defaults, and never rena
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stridewise.serialization import to_json
@@ -20,9 +20,8 @@ class Key:
     problem: str
     # What a schedule was planned for, as its target's `machine` says.
     machine: str
-    # A digest of the generator's code, and those of its earlier code that still count.
+    # The generator's `schedule_version`.
     generator: str
-    earlier: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,4 @@ class Tuning:
 
 def key_for(generator: "Generator[Any, Any]", problem: object) -> Key:
     digest = hashlib.sha256(json.dumps(to_json((problem, *generator.allowances(problem)))).encode())
-    return Key(
-        digest.hexdigest()[:24],
-        generator.target.machine,
-        generator.digest(),
-        generator.earlier_digests,
-    )
+    return Key(digest.hexdigest()[:24], generator.target.machine, generator.schedule_version)

@@ -1,11 +1,6 @@
 """What turns one family's problems into launches, on one backend."""
 
-import functools
-import hashlib
-import inspect
 import json
-import re
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -21,9 +16,6 @@ from stridewise.serialization import from_json, to_json
 P = TypeVar("P")
 T = TypeVar("T", bound=Target)
 
-_MAKES_KERNELS = tuple(f"stridewise.passes.{layer}" for layer in ("backends", "ops", "ir"))
-_IMPORT = re.compile(r"^from (\S+) import (\([^)]*\)|.*)", re.MULTILINE)
-
 
 class Generator(ABC, Generic[P, T]):
     """A schedule is a dataclass of its choices. One with nothing to choose has only `lower`."""
@@ -31,8 +23,9 @@ class Generator(ABC, Generic[P, T]):
     # The type of its problems, and those of its schedules.
     family: ClassVar[Any]
     schedule_types: ClassVar[tuple[type, ...]] = ()
-    # Digests of its earlier code, whose tuned schedules are still good ones.
-    earlier_digests: ClassVar[tuple[str, ...]] = ()
+    # A stored tuning applies only under this name. Count it up when a change to the kernels gives
+    # a schedule another meaning, or makes earlier winners poor choices.
+    schedule_version: ClassVar[str] = "unversioned"
 
     def __init__(self, target: T, options: Options) -> None:
         self.target, self.options = target, options
@@ -75,19 +68,6 @@ class Generator(ABC, Generic[P, T]):
     def allowances(self, problem: P) -> tuple[object, ...]:
         """What the options let its schedules use. A tuning holds only where they are the same."""
         return (False,)
-
-    @classmethod
-    @functools.cache
-    def digest(cls) -> str:
-        """Of its file and the kernel code that it imports: a time holds for that code only."""
-        sources, waiting = dict[str, str](), [cls.__module__]
-        while waiting:
-            if (name := waiting.pop()) not in sources and name in sys.modules:
-                sources[name] = inspect.getsource(sys.modules[name])
-                for origin, names in _IMPORT.findall(sources[name]):
-                    if origin.startswith(_MAKES_KERNELS):
-                        waiting += [origin, *(f"{origin}.{n}" for n in re.findall(r"\w+", names))]
-        return hashlib.sha256("".join(sorted(sources.values())).encode()).hexdigest()[:12]
 
     def read_schedule(self, text: str) -> Any:
         kinds = {kind.__name__: kind for kind in self.schedule_types}

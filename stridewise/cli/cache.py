@@ -129,7 +129,7 @@ def _is_stale(tuning: Tuning) -> bool:
     from stridewise.passes.backends.registry import BACKENDS
 
     kinds = (kind for backend in BACKENDS.values() for kind in backend.generators)
-    return not any(tuning.key.generator in (k.digest(), *k.earlier_digests) for k in kinds)
+    return all(tuning.key.generator != kind.schedule_version for kind in kinds)
 
 
 def _origin(tuning: Tuning) -> str:

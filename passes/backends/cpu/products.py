@@ -21,7 +21,6 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch, Part, flat_spec
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.ops.maps.problem import Map
 from stridewise.passes.ops.products.launches import (
-    FIRST_DIGEST,
     add_splits,
     conv_dispatch,
     in_nest_order,
@@ -37,11 +36,7 @@ _SUMMED_BY_A_WORKGROUP, _FLOPS_FOR_A_WORKGROUP = 8192, 2**18
 
 
 class CpuProducts(Generator[Any, CpuTarget]):
-    family, schedule_types, earlier_digests = (
-        Problem,
-        (CpuSchedule,),
-        (FIRST_DIGEST, "cbaa977d458e", "41b14d5a3c76"),
-    )
+    family, schedule_types, schedule_version = Problem, (CpuSchedule,), "cpu-1"
 
     def default(self, problem: Problem) -> CpuSchedule:
         return choose_cpu_schedule(problem, self.target, self.options.winograd)

@@ -43,10 +43,8 @@ from stridewise.sizes import as_typical, is_fixed, typical
 class TensorCoreProducts(PortableProducts):
     """The tuner may also try a portable kernel."""
 
-    schedule_types, earlier_digests = (
-        (TensorCoreSchedule, *PortableProducts.schedule_types),
-        ("da4106d512c1", "f441888c3c5a"),
-    )
+    schedule_types = (TensorCoreSchedule, *PortableProducts.schedule_types)
+    schedule_version = "tensor-cores-1"
 
     def serves(self, problem: Any) -> bool:
         return super().serves(problem) and suits_tensor_cores(problem, self.target, self.options)

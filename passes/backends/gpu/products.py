@@ -22,7 +22,6 @@ from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, Structured
 from stridewise.passes.ops.generator import Generator
 from stridewise.passes.ops.products.launches import (
-    FIRST_DIGEST,
     add_splits,
     allows_tf32,
     conv_dispatch,
@@ -39,7 +38,7 @@ _SUMMING_THREADS = 128
 
 class PortableProducts(Generator[Problem, GpuTarget]):
     family = Problem
-    earlier_digests: ClassVar[tuple[str, ...]] = (FIRST_DIGEST, "58329124eea6", "8ce0b4d312f5")
+    schedule_version = "gpu-1"
     schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
 
     def default(self, problem: Problem) -> Any:

@@ -23,7 +23,6 @@ from stridewise.passes.ir.builder import Builder, Value
 from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.ir.launch import Loops, Structured, tensor_type
 from stridewise.passes.ops.products.epilogue import apply_epilogue
-from stridewise.passes.ops.products.launches import FIRST_DIGEST
 from stridewise.passes.ops.products.nest import tap_axis
 from stridewise.passes.ops.products.problem import ConvProblem, Problem, Window
 from stridewise.passes.signatures.permutation import Permutation
@@ -45,7 +44,6 @@ class DelegatedSchedule:
 
 class DelegatedProducts(PortableProducts):
     schedule_types = (DelegatedSchedule, *PortableProducts.schedule_types)
-    earlier_digests = (FIRST_DIGEST, "3203f509ed01", "534a29322fbd")
 
     def serves(self, problem: Any) -> bool:
         typed = isinstance(problem, ConvProblem) and problem.dtype in self.target.matrix_types

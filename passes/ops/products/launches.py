@@ -14,8 +14,6 @@ from stridewise.passes.targets import TF32, Target
 from stridewise.sizes import symbols_in, with_sizes
 
 T = TypeVar("T")
-# Of the generators in release 0.1.0.
-FIRST_DIGEST = "fb8d967b59dc"
 
 
 class Splitting(Protocol):

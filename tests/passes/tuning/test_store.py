@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -77,7 +78,9 @@ def test_a_newer_format_is_left_alone():
 
 
 def test_results_are_exported_pruned_and_merged(tmp_path):
-    current = replace(TUNING, key=replace(KEY, generator=CpuProducts.digest()), label="[b]current")
+    current = replace(
+        TUNING, key=replace(KEY, generator=CpuProducts.schedule_version), label="[b]current"
+    )
     TuningFile(own_path()).add([TUNING, current])
     assert "[b]current" in invoke("cache").stdout
     invoke("cache", "export", tmp_path / "out.swt")
@@ -107,10 +110,22 @@ def test_the_least_recently_used_binaries_go_first(own_cache):
     assert (folder / "notes.txt").exists()
 
 
-@pytest.mark.parametrize("name", ["cpu:x86-64-v2", "vulkan:llvmpipe"])
-def test_what_the_release_tuned_still_applies(name):
-    """`stridewise tune` of release 0.1.0 wrote this file. Never write it again."""
-    invoke("cache", "merge", Path(__file__).with_name("release-0.1.0.swt"))
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("release-0.1.0.swt", "cpu:x86-64-v2"),
+        ("release-0.1.0.swt", "vulkan:llvmpipe"),
+        ("keyed-by-digest.swt", "cpu:x86-64-v2"),
+    ],
+)
+def test_what_a_release_tuned_still_applies(file, name, merged):
+    """`stridewise tune` of 61037f0 and of 30a5286 wrote these files. Never write them again."""
+    if merged:
+        invoke("cache", "merge", Path(__file__).with_name(file))
+    else:
+        own_path().parent.mkdir(exist_ok=True)
+        shutil.copyfile(Path(__file__).with_name(file), own_path())
     (tuning,) = (each for each in read_tunings(own_path()) if each.key.machine.startswith(name))
     backend, _, arch = name.partition(":")
     target = (
@@ -121,3 +136,5 @@ def test_what_the_release_tuned_still_applies(name):
     generator = backend_for(target).generators[0](target, Options())
     assert (launch.tuned, launch.schedule) == (True, str(generator.read_schedule(tuning.schedule)))
     assert "stale" not in invoke("cache").stdout
+    invoke("cache", "prune", "--filter", name)
+    assert tuning not in TuningFile(own_path()).all()
