@@ -54,10 +54,13 @@ class Need:
         return ends(self.margin)[0] >= 0
 
 
-def needs_to_fit(sizes: Iterable[int], bits: int, message: str) -> list[Need]:
-    """Return what keeps each size within a signed integer, if it is so at the example."""
+def needs_to_fit(sizes: Iterable[int], bits: int, message: str, widens: bool = True) -> list[Need]:
+    """Return what keeps each size within a signed integer of so many bits.
+
+    With `widens`, code takes a wider type where the example needs one, so such a size is left out.
+    """
     most = 2 ** (bits - 1)
-    small = (n for n in dict.fromkeys(sizes) if abs(example(n)) < most)
+    small = (n for n in dict.fromkeys(sizes) if abs(example(n)) < most or not widens)
     needs = (Need(margin, message) for n in small for margin in (most - 1 - n, most + n))
     return [need for need in needs if not need.always_holds]
 

@@ -177,15 +177,22 @@ class Size(_Base):
     def example(self) -> int:
         return int(self.computed(lambda symbol: symbol.example))
 
-    def computed(self, value_of: Callable[[Symbol], Any], maximum: Any = max) -> Any:
-        """In any kind of number that has +, * and //."""
+    def computed(
+        self,
+        value_of: Callable[[Symbol], Any],
+        maximum: Any = max,
+        factor: Callable[[int], Any] | None = None,
+    ) -> Any:
+        """In any kind of number that has +, * and //. `factor` may give a factor's value whole."""
 
         def inner(size: int) -> Any:
-            return size.computed(value_of, maximum) if isinstance(size, Size) else size
+            return size.computed(value_of, maximum, factor) if isinstance(size, Size) else size
 
         def of_atom(atom: _Atom) -> Any:
             if isinstance(atom, Symbol):
                 return value_of(atom)
+            if factor and (whole := factor(_of(atom))) is not None:
+                return whole
             if isinstance(atom, _Quotient):
                 return inner(atom.dividend) // inner(atom.divisor)
             if isinstance(atom, _Clamped):

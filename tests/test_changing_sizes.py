@@ -123,3 +123,12 @@ def test_a_model_that_differs_at_a_size_of_1_refuses_it(function):
     assert_right(kernel, model, torch.randn(2, 2))
     with pytest.raises(sw.InvalidValueError, match="axis 0"):
         kernel(torch.randn(1, 2))
+
+
+def test_a_gpu_without_64_bit_integers_compiles_a_norm_of_a_strided_size():
+    model = nn.Sequential(nn.AvgPool2d(3, 2, 1), nn.GroupNorm(2, 4))
+    shapes = (dict.fromkeys((2, 3), Dim.AUTO),)
+    kernel = sw.compile(
+        model, (torch.randn(2, 4, 9, 7),), target="vulkan:generic", dynamic_shapes=shapes
+    )
+    assert kernel.dispatches

@@ -6,12 +6,14 @@ Anything else, such as `.numpy()` or `.data_ptr()`, may reach for data that is n
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
+
+T = TypeVar("T")
 
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem setitem len iter reversed hash"
@@ -61,7 +63,7 @@ class OnlyAllowed(TorchFunctionMode):
                     return func(*args, **kwargs)
             if not _is_allowed(func, args, kwargs):
                 raise NotRecorded(f"it uses {name_of(func)}")
-            return func(*args, **kwargs)
+            return without_pointers(func(*args, **kwargs))
         except BaseException:
             self.has_failed = True
             raise
@@ -98,7 +100,16 @@ def _hides_a_tensor(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in nested)
 
 
+def without_pointers(value: T) -> T:
+    """Make traced tensors raise in C++ that asks for their data, as `to_dlpack` does."""
+    for each in value if isinstance(value, tuple | list) else [value]:
+        if isinstance(each, torch.Tensor) and torch._is_functional_tensor(each):
+            torch._C._set_throw_on_mutable_data_ptr(each)
+    return value
+
+
 def has_data(value: object) -> bool:
     """Whether it is one of the user's own tensors, and not a tracer's."""
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and not torch._is_functional_tensor(value)  # type: ignore[arg-type]
+    if not isinstance(value, torch.Tensor) or torch._is_functional_tensor(value):
+        return False
+    return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)

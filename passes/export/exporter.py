@@ -74,6 +74,8 @@ def export_module(
     with _tracing, refusing():
         state = Snapshot(module, args, kwargs)
         traced = trace(watch := Watch())
+        if any(t.data_ptr() in array for array in state.rewritten for t in traced.frozen.values()):
+            raise UnsupportedError(CHANGES_STATE)
         if watch.keeps_tensors:
             _check_same_again(traced, trace(Watch(repeated=True)))
     program = traced.program(type(module).__name__)

@@ -61,7 +61,7 @@ def export_nodes(
     needs = [Need(n - 1, "a tensor would be empty") for n in copier.dimensions]
     needs += needs_to_fit(copier.dimensions, 32, "a tensor would be too large")
     parts = (part for size in copier.numbers for part in (size, *compared_in(size)))
-    needs += needs_to_fit(parts, 64, "arithmetic on sizes would overflow")
+    needs += needs_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
     interface = replace(interface, symbols=tuple(found), needs=(*interface.needs, *needs))
     glossary = label_nodes(graph)
     weights = {

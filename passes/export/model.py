@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.export.preserving import Snapshot
 from stridewise.passes.export.replicas import alias_of, replica_of
 from stridewise.passes.export.trees import tensors_in
 
@@ -62,7 +63,8 @@ def in_float64(
 ) -> tuple[torch.Tensor, ...]:
     wide = tuple(map(_widened, args))
     try:
-        with torch.no_grad(), _InFloat64():  # type: ignore[no-untyped-call]
+        # A table that it caches would otherwise stay in float64.
+        with Snapshot(function).restored(), torch.no_grad(), _InFloat64():  # type: ignore[no-untyped-call]
             return tuple(function(*wide))
     except Exception as error:  # It runs the user's code, which may raise anything.
         raise UnsupportedError(f"torch cannot run the model in float64: {error}") from error

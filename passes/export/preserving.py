@@ -6,6 +6,7 @@ closure, a global or a cache, would leave the user's eager model broken.
 
 import functools
 import sys
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -13,15 +14,18 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 # Their functions and classes keep no tensors, and the objects of most are live: files and locks.
 _CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "stridewise"} - {"__main__"}
-_OPEN_CLASSES = ("torch.", "types", "argparse", "collections", "functools", "_thread")
+_OPEN_CLASSES = ("torch.", "types", "argparse", "collections", "functools", "weakref")
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
 _SEQUENCES = (list, set, deque)
 _CALLED = (types.FunctionType, torch.nn.Module)
 _ABSENT = object()
+# A larger one is data, such as a mapped file, which it would be too costly to copy.
+_MOST_ARRAY_BYTES = 2**20
 
 
 class _Held(NamedTuple):
@@ -38,6 +42,9 @@ class Snapshot:
         self._held: list[_Held] = []
         self._tensors: list[tuple[torch.Tensor, bool]] = []
         self._caches: list[tuple[Any, int]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        # The addresses of the numpy arrays whose elements were put back.
+        self.rewritten: list[range] = []
         # Holding each object keeps its `id` from being used again.
         seen: dict[int, object] = {}
         waiting = deque((root, False) for root in roots)
@@ -71,6 +78,10 @@ class Snapshot:
             yield from value
         elif issubclass(kind, torch.Tensor):
             self._tensors.append((value, value.requires_grad))
+        elif kind is np.ndarray and value.flags.writeable and value.nbytes <= _MOST_ARRAY_BYTES:
+            self._arrays.append((value, value.copy()))
+        elif issubclass(kind, threading.local):
+            yield vars(value)
         elif kind is types.MethodType:
             yield from (value.__func__, value.__self__)
         elif kind in (staticmethod, classmethod, property):
@@ -110,6 +121,10 @@ class Snapshot:
         for tensor, requires_grad in self._tensors:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad_(requires_grad)
+        for array, before in self._arrays:
+            if array.shape == before.shape and array.tobytes() != before.tobytes():
+                array[...] = before
+                self.rewritten.append(range(array.ctypes.data, array.ctypes.data + array.nbytes))
         for cache, _ in filter(_has_grown, self._caches):
             cache.cache_clear()
         self._caches = [(cache, cache.cache_info().misses) for cache, _ in self._caches]

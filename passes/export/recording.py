@@ -20,7 +20,12 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
-from stridewise.passes.export.allowed import NotRecorded, OnlyAllowed, failing_in_torch
+from stridewise.passes.export.allowed import (
+    NotRecorded,
+    OnlyAllowed,
+    failing_in_torch,
+    without_pointers,
+)
 from stridewise.passes.export.boundary import Traced
 from stridewise.passes.export.decompositions import decompositions
 from stridewise.passes.export.hollow import Hollow, HollowOps, Outline
@@ -57,7 +62,7 @@ def _record(
     arguments, trees = list(map(recorder.node_of, given)), [tree]
 
     def call(*flat: Any) -> list[Any]:
-        positional, keywords = pytree.tree_unflatten(flat, tree)
+        positional, keywords = pytree.tree_unflatten(without_pointers(flat), tree)
         with allowed:
             results, nesting = pytree.tree_flatten(module(*positional, **keywords))
         trees.append(nesting)

@@ -227,7 +227,8 @@ class KernelLibrary:
         symbols = tuple(symbols_in((kernel.identity, specs)))
         if isinstance(self.target, GpuTarget):
             parts = (part for n in sizes_in((kernel.identity, specs)) for part in compared_in(n))
-            add_needs(self._module, needs_to_fit(parts, 32, "a GPU's indices would overflow"))
+            needs = needs_to_fit(parts, 32, "a GPU's indices would overflow", widens=False)
+            add_needs(self._module, needs)
         numbers = [*(start // PART_ALIGNMENT for start in starts.values()), *counts, *scalars]
         values = [_passed(n, body) for n in (*numbers, *(symbol.size for symbol in symbols))]
         kinds = tuple(str(value.type) for value in values[: len(numbers)])

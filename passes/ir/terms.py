@@ -130,10 +130,8 @@ def constant(number: Like, dtype: str) -> Term:
     for, or are enough over its whole range.
     """
     if isinstance(number, Size):
-        if dtype == "int32" or all(fits(part, 32) for part in (number, *compared_in(number))):
-            number = Term("size", "int32", number=number)
-        else:
-            number = number.computed(lambda symbol: constant(symbol.size, "int64"), maximum)
+        is_narrow = dtype == "int32" or _fits_32_bits(number)
+        number = Term("size", "int32", number=number) if is_narrow else _in_64_bits(number)
     if isinstance(number, Term):
         return number.to(dtype)
     if dtype == "bool":
@@ -144,6 +142,21 @@ def constant(number: Like, dtype: str) -> Term:
         return Term("constant", dtype, number=float(number))
     low, high = limits(dtype)
     return Term("constant", dtype, number=(int(number) - low) % (high - low + 1) + low)
+
+
+def _fits_32_bits(size: int) -> bool:
+    """One more bit lets `(n + 1) // 2` pass. A GPU refuses the sizes at which that would wrap."""
+    return fits(size, 32) and all(fits(part, 33) for part in compared_in(size))
+
+
+def _in_64_bits(size: Size) -> Term:
+    """Some GPUs emulate 64 bits, and cannot divide them, so factors stay narrow if they can."""
+
+    def factor(part: int) -> Term | None:
+        return constant(part, "int64") if _fits_32_bits(part) else None
+
+    term: Term = size.computed(lambda symbol: factor(symbol.size), maximum, factor)
+    return term
 
 
 def limits(dtype: str) -> tuple[Any, Any]:

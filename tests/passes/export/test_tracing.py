@@ -1,6 +1,7 @@
 """Any Python is traced rightly or refused, and the user's objects stay as they were."""
 
 import functools
+import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -57,6 +58,7 @@ REFUSED = {
     "first input": lambda s, x: assigned(s, "kept", x * 1) if s.kept is None else s.kept,
     "numpy": lambda s, x: torch.from_numpy(x.numpy() * 2),
     "numpy of a constant": lambda s, x: torch.from_numpy(np.asarray(s.plain) * 2),
+    "dlpack": lambda s, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x * 2)),
     "caught read": lambda s, x: caught(lambda: int(x.max())),
     "caught branch": lambda s, x: caught(lambda: 1 if x.max().item() > 0 else 2),
     "caught change": lambda s, x: caught(lambda: s.plain.add_(1)),
@@ -82,14 +84,14 @@ def test_a_lazy_table_and_a_saved_activation_compile_and_are_not_left_behind(sha
         __slots__ = ("last",)
 
     def step(self, x):
-        slotted.last = x * 2
+        slotted.last = local.last = x * 2
         self.kept = torch.arange(4.0) if self.kept is None else self.kept
         return self.kept + ones() + self.weight.data
 
-    model, slotted = Stateful(step), Slotted()
+    model, slotted, local = Stateful(step), Slotted(), threading.local()
     kernel = sw.compile(lambda x: model(x), (X * 0,), dynamic_shapes=shapes)
     model.assert_untouched()
-    assert not hasattr(slotted, "last")
+    assert not hasattr(slotted, "last") and not vars(local)
     torch.testing.assert_close(kernel(X), model(X))
 
 
@@ -183,3 +185,22 @@ def test_a_global_is_restored():
     before = X
     sw.export(function, (X,))
     assert X is before
+
+
+def test_a_numpy_array_is_restored_and_may_change_only_if_no_op_reads_it():
+    counts = np.zeros(4, "float32")
+
+    def function(x, reads):
+        counts[0] += 1
+        return x + torch.from_numpy(counts) if reads else x + 1
+
+    sw.export(function, (X, False))
+    with pytest.raises(sw.UnsupportedError):
+        sw.export(function, (X, True))
+    assert not counts.any()
+
+
+def test_the_float64_reference_leaves_no_table_behind(tmp_path):
+    model = Stateful(lambda s, x: assigned(s, "kept", torch.ones(4)))
+    sw.compile(lambda x: model(x), (X,)).save(tmp_path / "model.swb")
+    model.assert_untouched()
