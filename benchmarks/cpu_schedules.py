@@ -23,18 +23,18 @@ from cpu_architectures import build
 from schedule_timing import problem_of
 from scipy.optimize import least_squares
 
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import CpuTarget
 from stridewise.machine import keep_freed_memory
-from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.backends.cpu.costs import CostModel
-from stridewise.passes.backends.cpu.heuristics import cheapest
-from stridewise.passes.backends.cpu.rates import FITTED, Rates
-from stridewise.passes.backends.cpu.schedule import CpuSchedule
-from stridewise.passes.backends.cpu.tiles import Tiling
-from stridewise.passes.backends.registry import resolve_target
-from stridewise.passes.export.exporter import export_module
-from stridewise.passes.ops.generator import schedule_to_text
-from stridewise.passes.ops.products.problem import Problem
-from stridewise.passes.targets import CpuTarget
+from stridewise.passes.frontend.exporter import export_module
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.generator import schedule_to_text
+from stridewise.passes.targets.cpu.costs import CostModel
+from stridewise.passes.targets.cpu.heuristics import cheapest
+from stridewise.passes.targets.cpu.rates import FITTED, Rates
+from stridewise.passes.targets.cpu.schedule import CpuSchedule
+from stridewise.passes.targets.cpu.tiles import RegisterTiling
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.tuning.candidates import compile_candidate, problems_in
@@ -48,19 +48,19 @@ PRIOR, UNFITTED = 0.12, ("memory_byte", "launch")
 
 
 class Timed(NamedTuple):
-    problem: Problem
+    problem: GemmProblem
     schedules: Sequence[CpuSchedule]
     microseconds: Sequence[float]
 
 
-def problems(target: CpuTarget) -> Iterator[Problem]:
+def problems(target: CpuTarget) -> Iterator[GemmProblem]:
     """Two thirds of the suite, and a third of some models' layers."""
     yield from (problem_of(each, target) for n, each in enumerate(suite()) if (n + n // 6) % 3)
     for name in MODELS:
         yield from [*problems_in(export_module(*build(name), {}), target, Options())][::3]
 
 
-def candidates(target: CpuTarget, problem: Problem) -> list[tuple[CpuSchedule, Artifact]]:
+def candidates(target: CpuTarget, problem: GemmProblem) -> list[tuple[CpuSchedule, Artifact]]:
     draw, found, rates = random.Random(repr(problem)), {}, Rates()
     for _ in range(SCHEDULES + 3):
         FITTED[target.cpu] = rates
@@ -86,7 +86,7 @@ def time_all(target: CpuTarget) -> Iterator[Timed]:
 def estimates(target: CpuTarget, timed: Timed) -> list[float]:
     problem, found = timed.problem, []
     for each in timed.schedules:
-        tiling = Tiling(each.nest_for(problem), target, each.lane, each.tile, each.unroll)
+        tiling = RegisterTiling(each.nest_for(problem), target, each.lane, each.tile, each.unroll)
         model = CostModel(tiling, each.block, problem.frozen_filter)
         found.append(model.cycles_with(each.placements))
     return found

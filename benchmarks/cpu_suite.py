@@ -12,9 +12,9 @@ from cases import SUITE, print_means, suite
 
 import stridewise as sw
 from stridewise.machine import cpu_name, keep_freed_memory
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.compiler.standalone import compile_probes
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.runtime_bench.measure.jobs import Job, Settings
 from stridewise.runtime_bench.measure.peers import STOCK
 from stridewise.runtime_bench.measure.probes import measure_ceilings

@@ -16,15 +16,15 @@ from iree.compiler import ir
 from ptx_events import SECTOR_BYTES, Events, count_events
 
 import stridewise as sw
-from stridewise.passes import artifact
-from stridewise.passes.backends.cuda.heuristics import ranked_schedules
-from stridewise.passes.backends.cuda.products import TensorCoreProducts
-from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.backends.registry import resolve_target
+from stridewise.core import artifact
+from stridewise.core.targets import Target
 from stridewise.passes.compiler.standalone import compile_launches
 from stridewise.passes.ir.launch import KernelLibrary, Launch
-from stridewise.passes.ops.products.problem import Problem
-from stridewise.passes.targets import Target
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.targets.cuda.gemm_launches import TensorCoreGemms
+from stridewise.passes.targets.cuda.heuristics import ranked_schedules
+from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.runtime_bench.check.convolutions import scaled
 from stridewise.runtime_bench.tuning.candidates import problems_in
 
@@ -32,7 +32,7 @@ LEAST_SECTOR_USE = 0.9
 COLUMNS = ("Case", "Schedule", "Registers", "Spills", "Serialized", "Conflicts", "Sectors", "Step")
 
 # The nearest schedule that it has, and its events under that one.
-Rival = Callable[[Problem, TensorCoreSchedule], tuple[TensorCoreSchedule, Events]]
+Rival = Callable[[GemmProblem, TensorCoreSchedule], tuple[TensorCoreSchedule, Events]]
 
 
 def main() -> None:
@@ -89,7 +89,7 @@ def step_of(launches: Sequence[Events]) -> float:
 
 
 def examine(
-    problem: Problem, target: Target, schedule: TensorCoreSchedule
+    problem: GemmProblem, target: Target, schedule: TensorCoreSchedule
 ) -> list[tuple[dict[str, int], Events]]:
     """For each launch. Only the generator knows the grids: a binary computes them as it runs."""
     grids = {}
@@ -102,7 +102,7 @@ def examine(
             return launch(kernel, values)
 
         library.launch = noting
-        return TensorCoreProducts(target, artifact.Options()).lower(
+        return TensorCoreGemms(target, artifact.Options()).lower(
             library, problem, schedule, operands
         )
 

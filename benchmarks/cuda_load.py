@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import stridewise as sw
-from stridewise.runtime_bench.devices.simulated_gpu import SimulatedGpu
+from stridewise.runtime_bench.devices.simulated.simulated_gpu import SimulatedGpu
 
 CHANNELS = 2048
 

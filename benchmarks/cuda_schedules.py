@@ -19,13 +19,13 @@ import torch
 from schedule_timing import problem_of, time_layers
 
 import stridewise as sw
-from stridewise.passes.backends.cuda.costs import Rates, Work, cycles, work_of
-from stridewise.passes.backends.cuda.heuristics import ranked_schedules
-from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.backends.cuda.space import varied_schedules
-from stridewise.passes.backends.cuda.tiling import tiling_of
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.signatures.registry import signature_from_json
+from stridewise.passes.targets.cuda.costs import GpuRates, Work, cycles, work_of
+from stridewise.passes.targets.cuda.heuristics import ranked_schedules
+from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.targets.cuda.space import varied_schedules
+from stridewise.passes.targets.cuda.tiling import tiling_of
+from stridewise.passes.targets.registry import resolve_target
 
 TIMES = Path(__file__).with_name("prototype_times.jsonl")
 TARGET = resolve_target("cuda:sm_90")
@@ -34,7 +34,7 @@ CHANNELS = (32, 48, 64, 64, 96, 128, 128, 160, 192, 256, 256, 320, 384, 512, 768
 SIDES = (6, 8, 10, 13, 16, 20, 24, 30, 40, 48, 60, 80, 96, 120, 160)
 FOLDS = 4
 # Where a fit starts and what it is drawn towards, so that it owes nothing to an earlier one.
-GUESSES = Rates(2500, 128, 60, 12, 30, 2500, 900, 20, 150, 10, 25, 8, 3000, 16, 6, 4, 4)
+GUESSES = GpuRates(2500, 128, 60, 12, 30, 2500, 900, 20, 150, 10, 25, 8, 3000, 16, 6, 4, 4)
 
 # A layer's schedules: what each asks of the card, and its microseconds.
 Timed = list[tuple[Work, float]]
@@ -107,14 +107,14 @@ def read_times(path: Path) -> list[list[Timed]]:
     return list(by_shape.values())
 
 
-def fit(layers: Sequence[Timed]) -> Rates:
+def fit(layers: Sequence[Timed]) -> GpuRates:
     """An error that all of a layer's schedules share changes no choice, and so counts less."""
     from scipy.optimize import least_squares
 
     start = astuple(GUESSES)
 
-    def rates(logarithms: Sequence[float]) -> Rates:
-        return Rates(*(usual * math.exp(each) for usual, each in zip(start, logarithms)))
+    def rates(logarithms: Sequence[float]) -> GpuRates:
+        return GpuRates(*(usual * math.exp(each) for usual, each in zip(start, logarithms)))
 
     def errors(logarithms: Sequence[float]) -> list[float]:
         tried, found = rates(logarithms), [0.1 * each for each in logarithms]
@@ -127,7 +127,7 @@ def fit(layers: Sequence[Timed]) -> Rates:
     return rates(least_squares(errors, [0.0] * len(start), loss="soft_l1", f_scale=0.05).x)
 
 
-def regret(layer: Timed, rates: Rates) -> float:
+def regret(layer: Timed, rates: GpuRates) -> float:
     """The time of the schedule that the model picks, over the best one's."""
     _, picked = min(layer, key=lambda timed: cycles(timed[0], rates))
     return picked / min(microseconds for _, microseconds in layer)
@@ -136,7 +136,7 @@ def regret(layer: Timed, rates: Rates) -> float:
 def report_fit(shapes: Sequence[Sequence[Timed]]) -> None:
     layers = [layer for shape in shapes for layer in shape]
     fitted = fit(layers)
-    for field in fields(Rates):
+    for field in fields(GpuRates):
         print(f"{field.name}: float = {getattr(fitted, field.name):.4g}")
     unseen = []
     for fold in range(FOLDS):
@@ -144,7 +144,10 @@ def report_fit(shapes: Sequence[Sequence[Timed]]) -> None:
         rates = fit([layer for shape in seen for layer in shape])
         unseen += [regret(layer, rates) for shape in shapes[fold::FOLDS] for layer in shape]
     print(f"\n{len(layers)} cases, {sum(map(len, layers))} schedules. The pick over the best:")
-    regrets = {"today": [regret(layer, Rates()) for layer in layers], "left out of a fit": unseen}
+    regrets = {
+        "today": [regret(layer, GpuRates()) for layer in layers],
+        "left out of a fit": unseen,
+    }
     for name, each in regrets.items():
         print(f"{name}: {statistics.geometric_mean(each):.3f}, at worst {max(each):.2f}")
 

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from stridewise.passes.artifact import Dispatch
+from stridewise.core.artifact import Dispatch
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
 from stridewise.runtime_bench.profiles.store import write_profile

@@ -9,10 +9,10 @@ import torch
 from cases import dense_channels_last, suite
 
 import stridewise as sw
-from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, REGISTERS, SPILL_BYTES, Manifest
-from stridewise.passes.compiler.parallel import Task, compile_all
+from stridewise.core.artifact import MATRIX_INSTRUCTIONS, REGISTERS, SPILL_BYTES, Manifest
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.compiler.parallel import CompileTask, compile_all
 from stridewise.passes.signatures.tensors import dtype_name
-from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices.registry import find_target
 
 TARGETS = "cuda:sm_80,cuda:sm_90,rocm:gfx942,vulkan,metal"
@@ -58,7 +58,7 @@ def needs_matrix_units(signature: sw.ConvSignature, target: GpuTarget) -> bool:
 
 def check_target(cases: list[sw.ConvSignature], target: GpuTarget, jobs: int | None) -> list[str]:
     started, faults, registers = time.monotonic(), [], []
-    for signature, result in zip(cases, compile_all([Task(c, target) for c in cases], jobs)):
+    for signature, result in zip(cases, compile_all([CompileTask(c, target) for c in cases], jobs)):
         if isinstance(result, sw.StridewiseError):
             found = [str(result)]
         else:

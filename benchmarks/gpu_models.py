@@ -19,8 +19,8 @@ from architectures import ARCHITECTURES, build
 from ptx_events import SECTOR_BYTES, count_events
 
 import stridewise as sw
-from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, plain_symbol
-from stridewise.runtime_bench.devices.simulated_gpu import readable_bytes
+from stridewise.core.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, plain_symbol
+from stridewise.runtime_bench.devices.simulated.simulated_gpu import readable_bytes
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942", "vulkan:ampere", "metal")
 LEAST_ON_MATRIX_UNITS, LEAST_SECTOR_USE = 0.95, 0.9

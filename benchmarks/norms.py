@@ -15,8 +15,8 @@ from torch import nn
 
 import stridewise as sw
 from stridewise.machine import cpu_name, keep_freed_memory
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.driver import build
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.passes.transforms.add_checks import AddChecks
 from stridewise.passes.transforms.base import Compilation
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds

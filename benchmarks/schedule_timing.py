@@ -10,15 +10,15 @@ from multiprocessing.synchronize import Lock
 import torch
 
 import stridewise as sw
-from stridewise.passes.artifact import SPILL_BYTES, Options
-from stridewise.passes.backends.cuda.schedule import TensorCoreSchedule
-from stridewise.passes.ops.generator import schedule_to_text
-from stridewise.passes.ops.products.problem import Problem
+from stridewise.core.artifact import SPILL_BYTES, Options
+from stridewise.core.targets import Target
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.generator import schedule_to_text
 from stridewise.passes.signatures.tensors import empty
-from stridewise.passes.targets import Target
+from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
 from stridewise.runtime_bench.devices.clock import Call
+from stridewise.runtime_bench.devices.gpu.torch_trace import trace_device
 from stridewise.runtime_bench.devices.registry import find_target
-from stridewise.runtime_bench.devices.torch_trace import trace_device
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.verification import TOLERANCES
 from stridewise.runtime_bench.tuning.candidates import compile_candidate, problems_in
@@ -40,7 +40,7 @@ class Layer:
     faults: dict[TensorCoreSchedule, str] = field(default_factory=dict)
 
 
-def problem_of(signature: sw.ConvSignature, target: Target) -> Problem:
+def problem_of(signature: sw.ConvSignature, target: Target) -> GemmProblem:
     (problem,) = problems_in(sw.export(signature), target, TF32)
     return problem
 

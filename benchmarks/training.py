@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from stridewise.backend.recording import KernelCall, recorded_calls
+from stridewise.dynamo.recording import KernelCall, recorded_calls
 from stridewise.machine import keep_freed_memory
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE

@@ -15,11 +15,11 @@ from norms import ratio
 
 import stridewise as sw
 from stridewise.machine import cpu_name, keep_freed_memory
-from stridewise.passes.backends.cpu import staging
-from stridewise.passes.backends.cpu.magnitudes import Bounds
-from stridewise.passes.backends.cpu.redoing import Redo
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.driver import build
+from stridewise.passes.targets.cpu import staging
+from stridewise.passes.targets.cpu.magnitudes import Bounds
+from stridewise.passes.targets.cpu.redoing import Redo
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.passes.transforms.base import Compilation
 
 GUARD = (staging, "measure"), (Bounds, "take"), (Bounds, "mark"), (Redo, "where_not_finite")

@@ -15,12 +15,12 @@ from typing import NamedTuple, TypeVar
 
 import platformdirs
 
-from stridewise import sizes
+from stridewise.core import sizes
+from stridewise.core.artifact import Artifact
+from stridewise.core.serialization import from_json, to_json
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import replacing
-from stridewise.passes.archive import read_artifact, write_archive
-from stridewise.passes.artifact import Artifact
-from stridewise.serialization import from_json, to_json
+from stridewise.formats.bundle import read_artifact, write_archive
 
 T = TypeVar("T")
 _BINARIES, _PIECES = "binaries", "pieces"
@@ -29,7 +29,7 @@ _LIMIT_VARIABLE, _USUAL_LIMIT = "STRIDEWISE_CACHE_SIZE", "4G"
 _TRIMS_IN_A_FILLING = 100
 
 
-class Entry(NamedTuple):
+class CachedFile(NamedTuple):
     used: float
     nbytes: int
     path: str
@@ -42,10 +42,11 @@ def cache_folder() -> Path:
 
 @functools.cache
 def source_digest() -> str:
-    """Of all the code in `passes`, so that no edit is missed."""
-    digest, root = hashlib.sha256(), Path(__file__).resolve().parent
-    for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir"), Path(sizes.__file__)]):
-        digest.update(path.read_bytes())
+    """Return a digest of all the source that a binary depends on, so that no edit is missed."""
+    digest = hashlib.sha256()
+    for root in (Path(__file__).resolve().parent, Path(sizes.__file__).parent):
+        for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir")]):
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
@@ -105,7 +106,7 @@ def _writing(path: Path, limit: int) -> Iterator[None]:
         )
 
 
-def binaries() -> list[Entry]:
+def binaries() -> list[CachedFile]:
     """The least recently used first, and with them any drafts that a killed writer left."""
     entries = []
     for folder in _BINARIES, _PIECES:
@@ -115,7 +116,7 @@ def binaries() -> list[Entry]:
         ):
             for file in filter(lambda file: _OURS.fullmatch(file.name), files):
                 with suppress(FileNotFoundError):
-                    entries.append(Entry(file.stat().st_mtime, file.stat().st_size, file.path))
+                    entries.append(CachedFile(file.stat().st_mtime, file.stat().st_size, file.path))
     return sorted(entries)
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.changing_convolutions import changing_convolution_faults_by_seed
-from support.changing_graphs import changing_faults_by_seed
+from support.dynamic_convolutions import changing_convolution_faults_by_seed
+from support.dynamic_graphs import changing_faults_by_seed
 from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
 from support.tensor_cores import tensor_core_faults_by_seed

@@ -22,8 +22,10 @@ from stridewise.errors import (
 if TYPE_CHECKING:
     from stridewise import ops
     from stridewise.api import compile, export, profile, tune
+    from stridewise.core.permutation import Permutation
     from stridewise.loading import load
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.compiler.pipeline import default_passes
+    from stridewise.passes.frontend.program import Program
     from stridewise.passes.ir.views import Op
     from stridewise.passes.signatures.attention import AttentionSignature
     from stridewise.passes.signatures.batch_norm import BatchNormSignature
@@ -31,9 +33,7 @@ if TYPE_CHECKING:
     from stridewise.passes.signatures.group_norm import GroupNormSignature
     from stridewise.passes.signatures.layer_norm import LayerNormSignature
     from stridewise.passes.signatures.matmul import MatmulSignature
-    from stridewise.passes.signatures.permutation import Permutation
     from stridewise.passes.transforms.base import Pass
-    from stridewise.passes.transforms.pipeline import default_passes
     from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
     from stridewise.runtime_bench.profiles.profile import Profile
     from stridewise.runtime_bench.runtime.kernel import Kernel
@@ -86,11 +86,11 @@ _HOME_OF = {
     "MatmulSignature": "passes.signatures.matmul",
     "Op": "passes.ir.views",
     "Pass": "passes.transforms.base",
-    "Permutation": "passes.signatures.permutation",
+    "Permutation": "core.permutation",
     "Profile": "runtime_bench.profiles.profile",
-    "Program": "passes.export.program",
+    "Program": "passes.frontend.program",
     "compile": "api",
-    "default_passes": "passes.transforms.pipeline",
+    "default_passes": "passes.compiler.pipeline",
     "export": "api",
     "load": "loading",
     "profile": "api",

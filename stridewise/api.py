@@ -16,7 +16,7 @@ from stridewise.runtime_bench.runtime.precision import chosen_options, on_target
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.frontend.program import Program
     from stridewise.passes.transforms.base import Pass
     from stridewise.runtime_bench.profiles.profile import Profile
 
@@ -38,7 +38,7 @@ def export(
     `dynamic_shapes` says which of a module's sizes may change, as for `torch.export.export`.
     """
     require_compiler()
-    from stridewise.passes.export.sources import program_of
+    from stridewise.passes.frontend.sources import program_of
 
     return program_of(source, args, kwargs, dynamic_shapes)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.archive import read_artifact, read_index
-from stridewise.passes.upgrades import refusal
+from stridewise.formats.bundle import read_artifact, read_index
+from stridewise.formats.upgrades import refusal
 from stridewise.runtime_bench.devices.session import check_release
 
 if TYPE_CHECKING:

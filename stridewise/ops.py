@@ -6,10 +6,10 @@ Both turn ragged [request][table][ad] into [table][request][ad], and take FBGEMM
 import torch
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.reordering import Shape
 from stridewise.passes.signatures import fields
+from stridewise.passes.signatures.reorder import Shape
 from stridewise.runtime_bench.runtime.reorder_calls import (
-    Call,
+    ReorderCall,
     check_offsets,
     check_values,
     usual_indices,
@@ -44,7 +44,7 @@ def reorder_batched_ad_lengths(
     count = cat_ad_lengths.numel()
     tables = _tables("cat_ad_lengths has", count, requests, ads, broadcast)
     shape = Shape(requests, tables, ads, broadcast, count, tables * (row or ads))
-    return Call(shape, cat_ad_lengths, batch_offsets).run(device, variant)
+    return ReorderCall(shape, cat_ad_lengths, batch_offsets).run(device, variant)
 
 
 def reorder_batched_ad_indices(
@@ -89,7 +89,7 @@ def reorder_batched_ad_indices(
             results = max(int(reordered_cat_ad_offsets[-1]), 0)
     shape = Shape(requests, tables, ads, broadcast, cat_ad_indices.numel(), results)
     offsets = cat_ad_offsets, reordered_cat_ad_offsets
-    return Call(shape, cat_ad_indices, batch_offsets, offsets).run(device, variant)
+    return ReorderCall(shape, cat_ad_indices, batch_offsets, offsets).run(device, variant)
 
 
 def _tables(subject: str, segments: int, requests: int, ads: int, broadcast: bool) -> int:

@@ -46,7 +46,7 @@ def own_cache(tmp_path, monkeypatch):
 def workers_in_this_process(monkeypatch):
     """Each takes seconds to start, which only the tests of their isolation need to pay."""
     from stridewise import workers
-    from stridewise.runtime_bench.devices.simulated_iree import serve
+    from stridewise.runtime_bench.devices.simulated.simulated_iree import serve
 
     in_a_child = workers.Worker.call
 

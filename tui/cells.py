@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from textual.content import Content
 
-from stridewise.passes.signatures.layout import lettered
+from stridewise.core.layout import lettered
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.results import MODEL, STEP
 from stridewise.text import printable

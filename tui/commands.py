@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from stridewise.core.targets import names_a_cpu
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 
@@ -49,7 +50,7 @@ class Command:
         # The case may come from a bundle or from Python, where no option of `run` chose these.
         if case.simulated and "--device" not in options:
             options += ["--target", environment.target, "--device", "cuda-sim"]
-        elif "--target" not in options and not environment.target.startswith("cpu"):
+        elif "--target" not in options and not names_a_cpu(environment.target):
             options += ["--target", environment.target]
         if case.tf32 and "--tf32" not in options:
             options.append("--tf32")

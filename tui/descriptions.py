@@ -2,7 +2,7 @@
 
 from textual.content import Content
 
-from stridewise.passes.signatures.layout import lettered
+from stridewise.core.layout import lettered
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
@@ -11,7 +11,7 @@ from stridewise.runtime_bench.profiles.results import STANDINGS, CaseResult, Env
 from stridewise.runtime_bench.profiles.static_table import grid_of
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, plain
-from stridewise.tui.open_profile import Totals
+from stridewise.tui.open_profile import RunTotals
 from stridewise.tui.tables.kernels import KernelRow
 from stridewise.tui.themes import COPY
 from stridewise.tui.widgets.facts import Fact
@@ -22,7 +22,7 @@ _NOT_RUN = plain("compiled, not run")
 _NOT_TIMED = ("simulated", plain("not timed"))
 
 
-def run_headlines(totals: Totals, environment: Environment) -> list[Headline]:
+def run_headlines(totals: RunTotals, environment: Environment) -> list[Headline]:
     if not environment.ran:
         return [(units.counted(totals.statuses.total(), "case"), _NOT_RUN)]
     counts = [

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self, get_args, get_type_hints
 
 from stridewise.errors import FileFormatError, InvalidValueError
-from stridewise.passes.archive import is_bundle
+from stridewise.formats.bundle import is_bundle
 from stridewise.runtime_bench.profiles.ceilings import EXTRA
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.reader import ProfileReader
@@ -27,7 +27,7 @@ SAMPLE = Path(__file__).with_name("sample.swp")
 
 
 @dataclass(frozen=True)
-class Totals:
+class RunTotals:
     """Times are count x median. Only verified cases have one."""
 
     statuses: Counter[str]
@@ -127,7 +127,7 @@ class OpenProfile:
         self._by_key.update((case.key, case) for case in cases)
         self._revision = max((case.revision for case in cases), default=self._revision)
         self.cases = list(self._by_key.values())
-        self.totals = Totals.of(self.cases)
+        self.totals = RunTotals.of(self.cases)
 
     def _current_inode(self) -> int:
         try:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from stridewise.core.plan import ArenaBlock
+from stridewise.core.sizes import example
 from stridewise.passes.ir.index import round_up
-from stridewise.passes.plan import Block
-from stridewise.sizes import example
 
 
 def arrange(
     steps: Iterable[Sequence[int]], nbytes: Mapping[int, int], alignment: int
-) -> tuple[dict[int, int], tuple[Block, ...]]:
+) -> tuple[dict[int, int], tuple[ArenaBlock, ...]]:
     """Return the block number of each storage in `nbytes`, and the blocks, with one for the end.
 
     `steps` lists the storages that each step uses. The largest are placed first, at the example's
@@ -35,7 +35,7 @@ def arrange(
     numbers = {each: n for n, each in enumerate(sorted(starts, key=starts.__getitem__))}
     below = [sorted(map(numbers.__getitem__, rivals[each])) for each in numbers]
     nearest = _nearest([*below, list(range(len(numbers)))])
-    return numbers, tuple(map(Block, [*map(rooms.__getitem__, numbers), 0], nearest))
+    return numbers, tuple(map(ArenaBlock, [*map(rooms.__getitem__, numbers), 0], nearest))
 
 
 def _nearest(below: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

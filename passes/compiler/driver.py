@@ -7,28 +7,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import FileFormatError
+from stridewise.core.artifact import Artifact, Options, Stage
+from stridewise.core.sizes import DynamicShapeError, with_sizes
+from stridewise.core.targets import Target
+from stridewise.errors import FileFormatError, UnsupportedError
+from stridewise.files import replacing
+from stridewise.formats.tunings import Key
 from stridewise.machine import collector_paused
-from stridewise.passes.artifact import Artifact, Options, Stage
 from stridewise.passes.cache import cache_key, cached, find_piece, keep_piece
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.kernels import KernelCompiler
 from stridewise.passes.compiler.linking import link
 from stridewise.passes.compiler.lowered import Lowered
+from stridewise.passes.compiler.pipeline import is_ours, run_passes, whole_pipeline
 from stridewise.passes.compiler.planning import Planner, planner_for
-from stridewise.passes.compiler.translation import translate
-from stridewise.passes.compiler.tuning_file import stored_tuning
-from stridewise.passes.compiler.tunings import Key, key_for
-from stridewise.passes.export.program import Program
+from stridewise.passes.compiler.stock.translation import translate
+from stridewise.passes.compiler.stock.vmfb import plain_program
+from stridewise.passes.compiler.tuning_cache import stored_tuning
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.ir.launch import described_kernels
 from stridewise.passes.ir.locations import place_of, shorten_paths
 from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode, to_listing
 from stridewise.passes.ir.torch_ir import name_of
-from stridewise.passes.ops.generator import Generator, schedule_to_text
-from stridewise.passes.targets import Target
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.generator import Generator, schedule_to_text
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.pipeline import is_ours, run_passes, whole_pipeline
-from stridewise.sizes import NotFixedError, with_sizes
+from stridewise.passes.transforms.known_ops import why_left
 
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
@@ -90,6 +94,14 @@ def compile_identified(
         return cached(key, lambda: _finish(lowered, compilation, compiler))
 
 
+def write_plain_module(path: Path, artifact: Artifact) -> None:
+    """Write a `.vmfb`. It is compiled anew from the artifact's IR, with its options and tunings."""
+    target, options = artifact.manifest.target, replace(artifact.manifest.options, plain=True)
+    plain = compile_program(plain_program(artifact), target, options)
+    with replacing(path) as draft:
+        draft.write_bytes(plain.binary)
+
+
 def build(
     program: Program,
     compilation: Compilation,
@@ -106,16 +118,21 @@ def build(
 def _finish(
     lowered: Lowered, compilation: Compilation, compiler: KernelCompiler, dump: Path | None = None
 ) -> Artifact:
-    module = lowered.module.operation
-    with module.context:
-        whole = compilation.options.stock or compilation.options.plain
-        graph = None if whole else graph_of(module)
-        read = graph and planner_for(graph, described_kernels(module, compilation.target))
+    """Link the program's launches. Only IR that was not traced by us may go to IREE whole."""
+    module, program, read = lowered.module.operation, lowered.program, None
+    if not (compilation.options.stock or compilation.options.plain):
+        with module.context:
+            graph = graph_of(module)
+            read = graph and planner_for(graph, described_kernels(module, compilation.target))
     if isinstance(read, Planner):
         return link(lowered, read, compilation, compiler, dump)
-    if lowered.program.interface.symbols:
-        subject = place_of(name_of(read), read.location) if read else "IREE alone"
-        raise NotFixedError(f"{subject} cannot take sizes that change: it has no kernel of ours")
+    subject = place_of(name_of(read), read.location) if read else "IREE alone"
+    if program.interface.symbols:
+        raise DynamicShapeError(
+            f"{subject} cannot take sizes that change: it has no kernel of ours"
+        )
+    if read and program.traced:
+        raise UnsupportedError(f"{subject} cannot be compiled: {why_left(read)}")
     compiler.write_into(lowered.module)
     return translate(lowered, compilation, dump)
 
@@ -151,14 +168,19 @@ def _is_ours(kind: type) -> bool:
 
 
 def _tuned(seen: dict[str, str | None], generator: Generator[Any, Any], problem: object) -> Any:
-    key = key_for(generator, problem)
-    if (name := f"{key.problem} {key.generator}") not in seen:
-        seen[name] = _stored(name, generator.target)
-    try:
-        return (text := seen[name]) and generator.read_schedule(text)
-    except FileFormatError as error:
-        warnings.warn(f"a tuned schedule is not used: {error}", stacklevel=1)
-        return None
+    """Return the problem's tuned schedule, or else that of the same GEMM with fewer ops fused."""
+    shorter = problem.with_shorter_epilogues() if isinstance(problem, GemmProblem) else ()
+    for key in map(generator.tuning_key, (problem, *shorter)):
+        if (name := f"{key.problem} {key.generator}") not in seen:
+            seen[name] = _stored(name, generator.target)
+        try:
+            if (text := seen[name]) and generator.accepts(
+                problem, found := generator.read_schedule(text)
+            ):
+                return found
+        except FileFormatError as error:
+            warnings.warn(f"a tuned schedule is not used: {error}", stacklevel=1)
+    return None
 
 
 def _stored(name: str, target: Target) -> str | None:

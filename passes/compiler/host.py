@@ -2,19 +2,19 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import ENTRY_POINT
-from stridewise.passes.backends.base import Backend
+from stridewise.core.artifact import ENTRY_POINT
+from stridewise.core.plan import ArenaBlock, LaunchPlan, Step, block_starts
+from stridewise.core.sizes import Symbol, is_static
+from stridewise.core.weights import SCOPE
 from stridewise.passes.compiler.arena import arrange
-from stridewise.passes.compiler.kernels import Compiled
+from stridewise.passes.compiler.kernels import KernelBinary
 from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, round_up
 from stridewise.passes.ir.modules import parse_module, region_of_new
-from stridewise.passes.plan import Block, KernelStep, LaunchPlan, Step, block_starts
-from stridewise.passes.weights import SCOPE
-from stridewise.sizes import Symbol, is_fixed
+from stridewise.passes.targets.base import Backend
 
 # Weights that are only packed are let go after each stage of about this many bytes.
 _STAGE_BYTES = 2**26
@@ -85,7 +85,7 @@ class Host:
     """The entry point takes the call's tensors that have elements, the arena, and each symbol."""
 
     def __init__(
-        self, plan: LaunchPlan, kernels: Mapping[str, Compiled], backend: Backend[Any]
+        self, plan: LaunchPlan, kernels: Mapping[str, KernelBinary], backend: Backend[Any]
     ) -> None:
         self._plan, self._kernels, self._backend = plan, kernels, backend
         self._storages, self._resident = plan.storages, dict.fromkeys(plan.resident)
@@ -224,13 +224,13 @@ class Host:
         """The entry point's beginning, each block's start in it, and the function that it calls."""
         wanted = dict.fromkeys(
             number
-            for step in _launches(self._plan.call)
+            for step in self._plan.call
             for number in (
                 *step.grid,
                 *step.constants,
                 *(self._storages[n].nbytes for n in step.storages),
             )
-            if not is_fixed(number)
+            if not is_static(number)
         )
         text = _sizes_function(symbols, [*wanted], blocks := self._plan.blocks)
         count = len(wanted) + len(blocks)
@@ -253,7 +253,7 @@ class Host:
         self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place], how: str
     ) -> str:
         commands = f.new(f"hal.command_buffer.create device({_DEVICE}) {how} : !hal.command_buffer")
-        for step in _launches(steps):
+        for step in steps:
             name = step.kernel
             library = self._libraries[self._kernels[name].binary]
             code = f.load(f"{library}.loaded", "!hal.executable")
@@ -277,17 +277,12 @@ class Host:
         return commands
 
 
-def _launches(steps: Sequence[Step]) -> Sequence[KernelStep]:
-    """Our planner issues nothing but kernels."""
-    return cast(Sequence[KernelStep], steps)
-
-
 def _buffer(value: str) -> str:
     return f"{value} : !hal.buffer"
 
 
 def _sizes_function(
-    symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[Block]
+    symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[ArenaBlock]
 ) -> str:
     """It returns the sizes, and then each block's start."""
     module = parse_module("")
@@ -306,7 +301,7 @@ def _sizes_function(
                 """As one variable, so that a sum of many does not grow."""
                 return math.variable(math.value(number), 0, UNBOUNDED)
 
-            rooms = (Block(known(block.nbytes), block.below) for block in blocks)  # type: ignore[arg-type]
+            rooms = (ArenaBlock(known(block.nbytes), block.below) for block in blocks)  # type: ignore[arg-type]
             starts = block_starts(rooms, math.max)
             ir.Operation.create("util.return", [], list(map(math.value, (*sizes, *starts))))
     return str(module.body.operations[0])

@@ -10,19 +10,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from iree.compiler import ir
-from iree.compiler.passmanager import PassManager
 
+from stridewise.core.artifact import Dispatch, Listing, plain_symbol
 from stridewise.errors import CompileError
 from stridewise.machine import usable_cores
-from stridewise.passes.artifact import Dispatch, Listing, plain_symbol
-from stridewise.passes.backends.base import Backend, Code
 from stridewise.passes.cache import cache_key, find_piece, keep_piece
 from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.listings import DUMP_SOURCES, read_sources, write_dump
 from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.index import ceil_div
-from stridewise.passes.ir.launch import Definition, has_structured_kernels
+from stridewise.passes.ir.launch import Definition
 from stridewise.passes.ir.modules import children, parse_module, to_bytecode
+from stridewise.passes.targets.base import Backend, Code
 from stridewise.progress import counting
 
 # Starting the compiler takes as long as a small kernel, and a large batch leaves cores idle.
@@ -31,16 +30,14 @@ _BINARY = re.compile(r'executable \w+ @"?([\w$.]+)"? \{\s*hal.executable.binary 
 
 
 @dataclass(frozen=True)
-class Compiled:
+class KernelBinary:
     # The text of a `hal.executable.binary`, from the symbol on. On a CPU it holds the kernel's
     # whole batch, since making a library takes LLVM longer than most kernels do.
     binary: str = field(repr=False)
     listing: Listing = field(repr=False)
     resources: Mapping[str, int]
     scratch_bytes: int
-    is_on_team: bool
-    # Where IREE chose it.
-    grid: tuple[int, ...] | None
+    uses_pool: bool
     workgroup_size: tuple[int, ...]
     local_memory_bytes: int
 
@@ -52,9 +49,9 @@ class KernelCompiler:
         self._backend, self._settings, self._dump = backend, settings, dump
         self._cores, self._pool = usable_cores(), ThreadPoolExecutor(usable_cores())
         self._sources: dict[str, tuple[Definition | str, Dispatch]] = {}
-        self._compiled: dict[str, Compiled] = {}
+        self._compiled: dict[str, KernelBinary] = {}
         self._waiting: list[str] = []
-        self._started: list[tuple[Sequence[str], Future[dict[str, Compiled]]]] = []
+        self._started: list[tuple[Sequence[str], Future[dict[str, KernelBinary]]]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +69,9 @@ class KernelCompiler:
             self._start(self._waiting[:_MOST_IN_A_BATCH])
             del self._waiting[:_MOST_IN_A_BATCH]
 
-    def finish(self, module: ir.Module, dispatches: Mapping[str, Dispatch]) -> dict[str, Compiled]:
+    def finish(
+        self, module: ir.Module, dispatches: Mapping[str, Dispatch]
+    ) -> dict[str, KernelBinary]:
         """Those in `dispatches`. Any that was not deferred has its code in `module`."""
         for op in children(module.operation, "stream.executable"):
             if (
@@ -120,22 +119,22 @@ class KernelCompiler:
 
     def _add(self, name: str, source: Definition | str, dispatch: Dispatch) -> None:
         self._sources[name] = source, dispatch
-        if self._settings and (found := find_piece(self._key(name), Compiled)):
+        if self._settings and (found := find_piece(self._key(name), KernelBinary)):
             self._compiled[name] = found
         else:
             self._waiting.append(name)
 
-    def _start(self, names: Sequence[str], subject: str = "") -> Future[dict[str, Compiled]]:
+    def _start(self, names: Sequence[str], subject: str = "") -> Future[dict[str, KernelBinary]]:
         batch = _batch({name: self._sources[name] for name in names}, self._backend)
-        future = self._pool.submit(_compile, *batch, subject, self._backend, self._dump)
+        future = self._pool.submit(_compile, batch, subject, self._backend, self._dump)
         self._started.append((names, future))
         return future
 
 
 def _batch(
     kernels: Mapping[str, tuple[Definition | str, Dispatch]], backend: Backend[Any]
-) -> tuple[bytes, bool]:
-    """A module of executables, and whether IREE has to tile any of them."""
+) -> bytes:
+    """Return the bytecode of a module that holds these kernels' executables."""
     module = parse_module("\n".join(text for text, _ in kernels.values() if isinstance(text, str)))
     with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
         for source, _ in kernels.values():
@@ -144,9 +143,7 @@ def _batch(
         for executable in children(module.operation):
             executable.attributes["sym_visibility"] = ir.StringAttr.get("public")
             _state_layout(executable, kernels[executable.attributes["sym_name"].value][1], backend)
-        if structured := has_structured_kernels(module.operation):
-            PassManager.parse("builtin.module(canonicalize,cse)").run(module.operation)
-    return to_bytecode(module), structured
+    return to_bytecode(module)
 
 
 def _state_layout(executable: ir.Operation, dispatch: Dispatch, backend: Backend[Any]) -> None:
@@ -169,9 +166,9 @@ def _state_layout(executable: ir.Operation, dispatch: Dispatch, backend: Backend
 
 
 def _compile(
-    source: bytes, verify: bool, subject: str, backend: Backend[Any], dump: Path | None
-) -> dict[str, Compiled]:
-    flags = [*backend.flags(), f"--verify={verify}".lower(), "--mlir-disable-threading"]
+    source: bytes, subject: str, backend: Backend[Any], dump: Path | None
+) -> dict[str, KernelBinary]:
+    flags = [*backend.flags(), "--verify=false", "--mlir-disable-threading"]
     with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
         folder, wanted = Path(name), "--iree-hal-dump-executable-{}-to=" + name
         try:
@@ -185,7 +182,7 @@ def _compile(
             )
             sources, exports = read_sources(folder), exports_of(module)
             scratch = {export.name: export.local_memory_bytes for export in exports}
-            on_team, _ = backend.finish(module)
+            on_pool, _ = backend.finish(module)
             for executable in children(module.operation, "hal.executable"):
                 executable.attributes["sym_visibility"] = ir.StringAttr.get(
                     "public", module.context
@@ -206,13 +203,12 @@ def _compile(
             if dump:
                 write_dump(dump, (), read_sources(folder), folder)
     return {
-        export.name: Compiled(
+        export.name: KernelBinary(
             binaries[export.executable],
             Listing(sources[export.name], code[plain_symbol(export.name)].assembly),
             code[plain_symbol(export.name)].resources,
-            scratch[export.name] if on_team else 0,
-            bool(on_team),
-            export.grid,
+            scratch[export.name] if on_pool else 0,
+            bool(on_pool),
             export.workgroup_size,
             export.local_memory_bytes,
         )

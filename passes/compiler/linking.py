@@ -5,22 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stridewise.errors import CompileError
-from stridewise.passes.artifact import Artifact, Dispatch, Need, Varying, plain_symbol
-from stridewise.passes.backends.base import Backend
+from stridewise.core.artifact import Artifact, Dispatch, DynamicParts, Guard, plain_symbol
+from stridewise.core.plan import KernelCode, LaunchPlan, block_starts
+from stridewise.core.sizes import is_static
 from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.host import Host
-from stridewise.passes.compiler.kernels import Compiled, KernelCompiler
+from stridewise.passes.compiler.kernels import KernelBinary, KernelCompiler
 from stridewise.passes.compiler.listings import write_dump
 from stridewise.passes.compiler.lowered import Lowered
 from stridewise.passes.compiler.planning import Planner
-from stridewise.passes.ir.executables import Export
-from stridewise.passes.ir.launch import grid_of
-from stridewise.passes.ir.modules import children, needs_in
-from stridewise.passes.plan import KernelCode, LaunchPlan, block_starts
+from stridewise.passes.ir.modules import guards_in
+from stridewise.passes.targets.base import Backend
 from stridewise.passes.transforms.base import Compilation
 from stridewise.progress import doing
-from stridewise.sizes import is_fixed, with_sizes
 
 
 def link(
@@ -33,24 +30,16 @@ def link(
     """Compile the kernels, plan their launches, and generate the host program from that plan."""
     module, backend, interface = lowered.module, compilation.backend, lowered.program.interface
     for dispatch in (used := planner.kernels).values():
-        _check(dispatch, backend)
+        backend.check_dispatch(dispatch)
     if dump:
         write_dump(dump, lowered.stages, {}, None)
     kernels = compiler.finish(module, used)
-    declared = {
-        op.attributes["sym_name"].value: grid_of(op)
-        for op in children(module.operation, "stream.executable")
-    }
-    grids = {name: declared[name] or kernel.grid or () for name, kernel in kernels.items()}
-    plan, launched = planner.plan(grids, backend.alignment)
+    plan, launched = planner.plan(backend.alignment)
     host = Host(plan, kernels, backend).text(interface.symbols)
     flags = [*backend.flags(), "--compile-from=hal", "--iree-vm-bytecode-module-strip-source-map"]
     doing("Linking")
     binary = run_compiler(host.encode(), [*flags, "--verify=false"])
-    dispatches = tuple(
-        replace(each, resources=kernels[each.name].resources, grid=tuple(grids[each.name]))
-        for each in launched
-    )
+    dispatches = tuple(replace(each, resources=kernels[each.name].resources) for each in launched)
     weights = {storage.key for storage in plan.storages if storage.key}
     manifest = lowered.manifest(
         compilation,
@@ -59,21 +48,21 @@ def link(
         arena_bytes=0 if interface.symbols else block_starts(plan.blocks)[-1],
         intermediate_bytes=sum(block.nbytes for block in plan.blocks),
         scratch_bytes=max((kernel.scratch_bytes for kernel in kernels.values()), default=0),
-        symbols=tuple(name for name, kernel in kernels.items() if kernel.is_on_team),
+        symbols=tuple(name for name, kernel in kernels.items() if kernel.uses_pool),
         packed_weights=tuple(sorted(weights - {plan.storages[n].key for n in plan.resident})),
-        plan=with_code(plan, backend.code_in(binary), kernels),
+        plan=_with_code(plan, backend.code_in(binary), kernels),
     )
     if interface.symbols:
-        needs = *needs_in(module.operation), *_needs(dispatches, backend)
+        needs = *guards_in(module.operation), *_needs(dispatches, backend)
         distinct = {need.margin: need for need in reversed(needs) if not need.always_holds}
-        interface = replace(interface, needs=tuple(reversed(distinct.values())))
-        manifest = replace(manifest, varying=Varying(interface, dispatches, plan.blocks))
+        interface = replace(interface, guards=tuple(reversed(distinct.values())))
+        manifest = replace(manifest, dynamic=DynamicParts(interface, dispatches, plan.blocks))
         manifest = manifest.at(symbol.example for symbol in interface.symbols)
     return Artifact(manifest, binary, lowered.source)
 
 
-def with_code(
-    plan: LaunchPlan, spans: Mapping[str, slice], kernels: Mapping[str, Compiled | Export]
+def _with_code(
+    plan: LaunchPlan, spans: Mapping[str, slice], kernels: Mapping[str, KernelBinary]
 ) -> LaunchPlan:
     """Return the plan with what a driver needs to launch each kernel that `spans` finds."""
     code = {
@@ -84,20 +73,10 @@ def with_code(
     return replace(plan, kernels=code)
 
 
-def _check(dispatch: Dispatch, backend: Backend[Any]) -> None:
-    if len(dispatch.operands) > backend.most_bindings:
-        raise CompileError(
-            f"the kernel for {dispatch.origin} takes {len(dispatch.operands)} tensors, and at most "
-            f"{backend.most_bindings} can be bound"
-        )
-    for spec in dispatch.operands:
-        backend.check_size(with_sizes(spec), dispatch.source and f"a tensor of {dispatch.origin}")
-
-
-def _needs(dispatches: Sequence[Dispatch], backend: Backend[Any]) -> Iterator[Need]:
-    most = backend.most_changing_elements
+def _needs(dispatches: Sequence[Dispatch], backend: Backend[Any]) -> Iterator[Guard]:
+    most = backend.most_dynamic_elements
     for dispatch in dispatches:
         subject = f"a tensor of {dispatch.origin}"
-        for spec in (spec for spec in dispatch.operands if not is_fixed(spec.elements)):
-            yield from (Need(size - 1, f"{subject} would be empty") for size in spec.shape)
-            yield Need(most - spec.elements, f"{subject} would have over {most:,} elements")
+        for spec in (spec for spec in dispatch.operands if not is_static(spec.elements)):
+            yield from (Guard(size - 1, f"{subject} would be empty") for size in spec.shape)
+            yield Guard(most - spec.elements, f"{subject} would have over {most:,} elements")

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stridewise.passes.artifact import Listing, Stage, plain_symbol
+from stridewise.core.artifact import Listing, Stage, plain_symbol
 
 DUMP_SOURCES = "--iree-hal-dump-executable-sources-to=."
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Listing, Manifest, Stage
+from stridewise.core.artifact import Listing, Manifest, Stage
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.listings import abridged
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.ir.modules import checks_in
 from stridewise.passes.transforms.base import Compilation
 

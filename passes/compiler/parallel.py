@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import Target
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
-from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
 from stridewise.workers import Pool
 
 
 @dataclass(frozen=True)
-class Task:
+class CompileTask:
     source: Signature | Program
     target: Target
     options: Options = field(default_factory=Options)
@@ -23,7 +23,7 @@ class Task:
 
 
 def compile_all(
-    tasks: Sequence[Task], workers: int | None = None
+    tasks: Sequence[CompileTask], workers: int | None = None
 ) -> Iterator[Artifact | StridewiseError]:
     """The result of each task, in order. One that fails does not stop the others."""
     workers = min(workers or usable_workers(len(tasks)), len(tasks))
@@ -34,7 +34,7 @@ def compile_all(
         yield from pool.map(_compile, tasks)
 
 
-def _compile(task: Task) -> Artifact | StridewiseError:
+def _compile(task: CompileTask) -> Artifact | StridewiseError:
     try:
         return compile_source(task.source, task.target, task.options, task.dump)
     except StridewiseError as error:

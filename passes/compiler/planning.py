@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Dispatch
+from stridewise.core.artifact import Dispatch
+from stridewise.core.plan import LaunchPlan, Role, Step, Storage
+from stridewise.core.sizes import is_static
+from stridewise.core.spec import dense
 from stridewise.passes.compiler.arena import arrange
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.launch import numbers_of
 from stridewise.passes.ir.locations import origin_of
 from stridewise.passes.ir.modules import children
-from stridewise.passes.plan import KernelStep, LaunchPlan, Role, Storage
-from stridewise.passes.signatures.spec import dense
-from stridewise.sizes import is_fixed
 
 _ALIASES = (
     "aten.view",
@@ -52,7 +52,7 @@ class _Launch:
         return self.buffers[-self.dispatch.written :]
 
 
-class _LeftToIreeError(Exception):
+class _NotALaunchError(Exception):
     """The graph holds something that is no launch of ours."""
 
 
@@ -62,13 +62,13 @@ def planner_for(graph: ir.Operation, kernels: Mapping[str, Dispatch]) -> Planner
     for op in children(graph):
         try:
             planner.visit(op)
-        except _LeftToIreeError:
+        except _NotALaunchError:
             return op
     return planner
 
 
 class Planner:
-    """Collects a graph's launches. They become a plan once their kernels' grids are known."""
+    """Collects a graph's launches and their buffers, and makes a launch plan of them."""
 
     def __init__(self, graph: ir.Operation, kernels: Mapping[str, Dispatch]) -> None:
         self._kernels, self._launches, self._arguments = kernels, list[_Launch](), list[_Buffer]()
@@ -82,18 +82,16 @@ class Planner:
         """Each kernel that is launched, by name."""
         return {launch.dispatch.name: launch.dispatch for launch in self._launches}
 
-    def plan(
-        self, grids: Mapping[str, tuple[int, ...]], alignment: int
-    ) -> tuple[LaunchPlan, list[Dispatch]]:
+    def plan(self, alignment: int) -> tuple[LaunchPlan, list[Dispatch]]:
         """Return the plan, and a description of each launch of a call."""
         loading, call = self._split()
         arena = _Buffer(0)
         bound = (buffer for launch in self._launches for buffer in launch.buffers)
         numbers = {b: n for n, b in enumerate(dict.fromkeys((*self._arguments, arena, *bound)))}
 
-        def step(launch: _Launch) -> KernelStep:
+        def step(launch: _Launch) -> Step:
             name, storages = launch.dispatch.name, tuple(numbers[b] for b in launch.buffers)
-            return KernelStep(name, tuple(grids[name]), storages, launch.constants)
+            return Step(name, launch.dispatch.grid, storages, launch.constants)
 
         steps = tuple(map(step, call))
         made = {numbers[b]: b.nbytes for launch in call for b in launch.written if b.is_own}
@@ -118,7 +116,7 @@ class Planner:
         while count != len(call):
             count = len(call)
             for launch in self._launches:
-                if not (is_fixed(*launch.constants) and varying.isdisjoint(launch.buffers)):
+                if not (is_static(*launch.constants) and varying.isdisjoint(launch.buffers)):
                     varying.update(launch.written)
                     call.add(launch)
         return [[each for each in self._launches if (each in call) == s] for s in (False, True)]
@@ -132,7 +130,7 @@ class Planner:
     def _buffer(self, value: ir.Value) -> _Buffer:
         buffer, version = self._held.get(value, (None, 0))
         if buffer is None or buffer.version != version:
-            raise _LeftToIreeError
+            raise _NotALaunchError
         return buffer
 
     def visit(self, op: ir.Operation) -> None:
@@ -150,16 +148,16 @@ class Planner:
             for value in op.operands:
                 buffer = self._buffer(value)
                 if _nbytes(value) and not buffer.is_own:
-                    raise _LeftToIreeError
+                    raise _NotALaunchError
                 buffer.nbytes = _nbytes(value)
                 self._pass(buffer)
         elif not name.startswith((*_NUMBERS, torch_ir.FLOAT, "arith.constant")):
-            raise _LeftToIreeError
+            raise _NotALaunchError
 
     def _launch(self, op: ir.Operation) -> None:
         dispatch = self._kernels.get(op.attributes["entry_points"][0].value[-1])
-        if not dispatch or (constants := numbers_of(op)) is None:
-            raise _LeftToIreeError
+        if not (dispatch and dispatch.grid) or (constants := numbers_of(op)) is None:
+            raise _NotALaunchError
         tensors = (v for v in op.operands if isinstance(v.type, ir.RankedTensorType))
         buffers = list(map(self._buffer, tensors))
         buffers += [_Buffer(0) for _ in dispatch.operands[len(buffers) :]]
@@ -168,7 +166,7 @@ class Planner:
         specs = dispatch.operands[-dispatch.written :]
         for value, buffer, spec in zip(op.results, launch.written, specs):
             if not buffer.is_own or buffers.count(buffer) > 1:
-                raise _LeftToIreeError
+                raise _NotALaunchError
             buffer.nbytes, buffer.version = spec.nbytes, buffer.version + 1
             self._held[value] = buffer, buffer.version
         self._launches.append(launch)

@@ -1,59 +1,66 @@
-"""Compiles the ragged reorder: one binary for all shapes, described anew for each."""
+"""Compiles the ragged reorder: a program of one op, whose sizes are all dynamic."""
 
 import functools
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from stridewise.passes.artifact import Artifact, Interface, Options
-from stridewise.passes.backends.registry import backend_for
-from stridewise.passes.cache import cache_key, cached
-from stridewise.passes.compiler.child import iree_version
-from stridewise.passes.compiler.driver import build
-from stridewise.passes.export.program import Program
-from stridewise.passes.ir.modules import to_bytecode
-from stridewise.passes.ops.ragged.program import CHECK, RaggedGenerator
-from stridewise.passes.reordering import Reordering, sizes_for
-from stridewise.passes.signatures.reorder import ReorderSignature
-from stridewise.passes.targets import Target
-from stridewise.passes.transforms.base import Compilation
+from iree.compiler import ir
+
+from stridewise.core.artifact import Artifact, Interface, Options
+from stridewise.core.dtypes import I32
+from stridewise.core.targets import Target
+from stridewise.passes.compiler.driver import compile_identified
+from stridewise.passes.compiler.standalone import program_of
+from stridewise.passes.frontend.program import Program
+from stridewise.passes.ir.terms import constant
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.ragged.generator import RaggedGenerator
+from stridewise.passes.kernels.ragged.problem import (
+    SYMBOLS,
+    ReorderOp,
+    ReorderProblem,
+    symbol_values,
+    symbolic_sizes,
+)
+from stridewise.passes.signatures.reorder import Reordering, ReorderSignature
+from stridewise.passes.targets.registry import backend_for
 
 
 @functools.cache
-def compile_reordering(kind: Reordering, target: Target) -> Artifact:
-    """Its interface is empty, since each call brings its own sizes."""
-    return cached(cache_key(b"", kind, target, iree_version()), lambda: _build(kind, target))
+def compile_reordering(
+    kind: Reordering, target: Target, dump: Path | None = None
+) -> tuple[Artifact, RaggedGenerator[Any]]:
+    """Return the binary that serves every shape, and the generator that splits each call's work."""
+    problem = ReorderProblem(kind, symbolic_sizes())
+    generator = backend_for(target).generator_for(problem)
+    assert isinstance(generator, RaggedGenerator)
+    program = functools.partial(_program, problem)
+    return compile_identified((b"", kind), program, target, Options(), dump), generator
 
 
 def compile_reorder(
     signature: ReorderSignature, target: Target, options: Options, dump: Path | None = None
 ) -> Artifact:
-    kind = signature.reordering(optimized=not options.baseline)
-    sizes = sizes_for(kind, signature.shape, target)
-    shared = _build(kind, target, dump) if dump else compile_reordering(kind, target)
-    inputs, outputs = signature.arguments, signature.results
-    offsets = tuple(spec for spec in inputs if spec.name != "values")
-    values = tuple(spec for spec in inputs if spec.name == "values")
-    operands = {CHECK: (*offsets, outputs[1]), kind.name: (*values, outputs[0])}
-    dispatches = tuple(
-        replace(dispatch, operands=specs, bytes=sum(spec.nbytes for spec in specs))
-        if (specs := operands.get(dispatch.name))
-        else dispatch
-        for dispatch in shared.manifest.dispatches
-    )
+    """Return the shared binary, with a manifest that fixes it to the signature's shape."""
+    kind, shape = signature.reordering(optimized=not options.baseline), signature.shape
+    shared, generator = compile_reordering(kind, target, dump)
+    sizes = map(int, symbol_values(shape, generator.work_split(kind, shape)))
     manifest = replace(
-        shared.manifest,
+        shared.manifest.fixed_at(sizes),
         name=signature.name,
         options=options.without_passes(),
-        interface=Interface(inputs, outputs),
-        dispatches=dispatches,
+        interface=Interface(signature.arguments, signature.results),
         signature=signature.to_json(),
-        sizes=tuple(map(int, sizes)),
     )
     return replace(shared, manifest=manifest)
 
 
-def _build(kind: Reordering, target: Target, dump: Path | None = None) -> Artifact:
-    generator = backend_for(target).generator_for(kind)
-    assert isinstance(generator, RaggedGenerator)
-    program = Program(kind.name, Interface((), ()), to_bytecode(generator.module(kind)))
-    return build(program, Compilation(target), dump, passes=())
+def _program(problem: ReorderProblem) -> Program:
+    def reorder(module: ir.Operation, inputs: list[ir.Value]) -> list[ir.Value]:
+        operands = *inputs, Operands().tabulate(constant(0, I32), [1])
+        return ReorderOp(operands=operands, sizes=problem.sizes, **asdict(problem.kind)).emit_all()
+
+    *inputs, results, faults = problem.words().values()
+    interface = Interface(tuple(inputs), (results, faults), symbols=SYMBOLS)
+    return program_of(problem.kind.name, interface, reorder)

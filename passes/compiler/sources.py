@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from stridewise.passes.artifact import Artifact, Options
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import Target
 from stridewise.passes.compiler.driver import compile_identified, compile_program
 from stridewise.passes.compiler.reorders import compile_reorder
-from stridewise.passes.export.exporter import export_signature
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.exporter import export_signature
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
 
 
 def compile_source(

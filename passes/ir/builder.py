@@ -14,16 +14,19 @@ from typing import Any, NamedTuple, TypeVar
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref, scf, vector
 
+from stridewise.core.dtypes import BF16, F16, F32, KERNEL_FLOATS, DType
+from stridewise.core.sizes import Symbol
+from stridewise.passes.ir.evaluation import evaluate
 from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
-from stridewise.passes.ir.torch_ir import GENERATED_TYPES
-from stridewise.sizes import Symbol
+from stridewise.passes.ir.terms import Term
+from stridewise.passes.ir.torch_ir import element_type
 
 K = TypeVar("K")
 
-# bfloat16 is stored as bits, because not every backend has the type.
-STORAGE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "i16"}
-STORAGE_TYPES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
-STORAGE_TYPES |= {"float64": "f64", "uint8": "i8", "bool": "i8"}
+
+def storage_type(dtype: DType) -> str:
+    """Return the MLIR type of an element in memory. bf16 is bits, as not every target has it."""
+    return dtype.short if dtype.kind == "f" else f"i{dtype.bits}"
 
 
 class Value(ir.Value):  # type: ignore[misc]
@@ -48,7 +51,7 @@ class Buffer:
     """Flat memory, indexed by element. A GPU kernel may see it as vectors of `width` elements."""
 
     memref: ir.Value
-    dtype: str
+    dtype: DType
     width: int = 1
 
 
@@ -75,11 +78,8 @@ class Builder(IndexMath):
     def __init__(self, numbers: Numbers = NO_NUMBERS, index_type: ir.Type | None = None) -> None:
         super().__init__(numbers.symbols)
         self.f32, self.index_type = ir.F32Type.get(), index_type or self.index_type
-        # Those of the launch: an Index, which is not negative, or a Value.
-        self.scalars: list[Any] = [
-            Value(each) if each.type == self.f32 else self.from_index(each, UNBOUNDED)
-            for each in numbers.scalars
-        ]
+        # The launch's scalar arguments, none of which is negative.
+        self.scalars = [self.from_index(each, UNBOUNDED) for each in numbers.scalars]
 
     def workgroup_id(self, count: int, dimension: int = 0) -> Index:
         index = ir.IndexType.get()
@@ -87,8 +87,8 @@ class Builder(IndexMath):
         op = ir.Operation.create("stream.dispatch.workgroup.id", [index], [], attributes)
         return self.from_index(op.result, count)
 
-    def allocate(self, elements: int, space: str, dtype: str = "float32") -> Buffer:
-        kind = ir.Type.parse(f"memref<{elements}x{STORAGE_TYPES[dtype]}, {space}>")
+    def allocate(self, elements: int, space: str, dtype: DType = F32) -> Buffer:
+        kind = ir.Type.parse(f"memref<{elements}x{storage_type(dtype)}, {space}>")
         return Buffer(memref.AllocOp(kind, [], [], alignment=64).result, dtype)
 
     # Control flow
@@ -181,7 +181,7 @@ class Builder(IndexMath):
 
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
         """`lanes` neighbours. With `count`, only that many are read, and the rest are zero."""
-        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[buffer.dtype]), lanes)
+        stored = self._shaped(ir.Type.parse(storage_type(buffer.dtype)), lanes)
         where = (buffer.memref, [self.address(at)])
         if lanes == 1:
             raw = memref.load(*where)
@@ -193,10 +193,14 @@ class Builder(IndexMath):
 
     def load_where(self, buffer: Buffer, at: Index, mask: ir.Value) -> Value:
         """The other lanes are zero, and need not exist."""
-        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[buffer.dtype]), mask.type.shape[0])
-        zeros = self.splat(stored, 0.0 if buffer.dtype.startswith("float") else 0)
+        stored = self._shaped(ir.Type.parse(storage_type(buffer.dtype)), mask.type.shape[0])
+        zeros = self.zeros(stored, buffer.dtype)
         raw = vector.maskedload(stored, buffer.memref, [self.address(at)], mask, zeros)
         return self.widen(Value(raw), buffer.dtype)
+
+    def zeros(self, kind: ir.Type, dtype: DType) -> Value:
+        """Return a zero of `kind`, which is the storage type of `dtype` or a vector of that."""
+        return self.splat(kind, 0.0 if dtype.kind == "f" else 0)
 
     def takes_vectors(self, buffer: Buffer) -> bool:
         """Whether `load` can read several neighbours from it."""
@@ -226,23 +230,23 @@ class Builder(IndexMath):
             ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
         )
 
-    def widen(self, raw: Value, dtype: str) -> Value:
+    def widen(self, raw: Value, dtype: DType) -> Value:
         floats = self._shaped(self.f32, raw.lanes)
-        if dtype == "float16":
+        if dtype == F16:
             return Value(arith.extf(floats, raw))
-        if dtype == "bfloat16":
+        if dtype == BF16:
             words = self._shaped(ir.IntegerType.get_signless(32), raw.lanes)
             high = arith.shli(arith.extui(words, raw), self.splat(words, 16))
             return Value(arith.bitcast(floats, high))
         return raw
 
-    def narrow(self, value: Value, dtype: str) -> Value:
-        stored = self._shaped(ir.Type.parse(STORAGE_TYPES[dtype]), value.lanes)
-        if dtype not in GENERATED_TYPES and value.type == stored:
+    def narrow(self, value: Value, dtype: DType) -> Value:
+        stored = self._shaped(ir.Type.parse(storage_type(dtype)), value.lanes)
+        if dtype not in KERNEL_FLOATS and value.type == stored:
             return value
-        if dtype == "bfloat16":
+        if dtype == BF16:
             return Value(arith.trunci(stored, self._floats(self._round_to_high_half, value)))
-        return self._floats(lambda x: arith.truncf(stored, x) if dtype == "float16" else x, value)
+        return self._floats(lambda x: arith.truncf(stored, x) if dtype == F16 else x, value)
 
     def _round_to_high_half(self, value: Value) -> ir.Value:
         """To nearest, ties to even. A NaN stays one, where rounding would carry into the sign."""
@@ -333,9 +337,28 @@ class Builder(IndexMath):
     def pack(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
             return scalars[0]
-        return self._floats(
-            lambda *x: vector.from_elements(self._shaped(self.f32, len(x)), x), *scalars
-        )
+        return Value(vector.from_elements(self._shaped(scalars[0].type, len(scalars)), scalars))
+
+    def evaluate(
+        self,
+        terms: Sequence[Term],
+        known: dict[Term, ir.Value],
+        leaf: Callable[..., Any] | None = None,
+    ) -> list[Value]:
+        """Emit terms, and add what is emitted to `known`.
+
+        `leaf` gets each term that is not known yet, with its arguments' values. It emits those that
+        read memory or a position, and returns None for the others.
+        """
+
+        def special(term: Term, *args: ir.Value) -> ir.Value | None:
+            if term.op == "size":
+                return self.to_integer(term.number, element_type(term.dtype))
+            if (term.op, term.dtype) == ("rough_exp", F32):
+                return self.exp(Value(args[0]))
+            return leaf(term, *args) if leaf else None
+
+        return list(map(Value, evaluate(terms, known, special)))
 
     def _floats(self, op: Callable[..., ir.Value], *operands: Value) -> Value:
         require_alike(*operands)

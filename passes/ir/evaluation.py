@@ -6,7 +6,8 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
-from stridewise.passes.ir.terms import FLOATS, Term, computed_in, operand, walk, where
+from stridewise.core.dtypes import BOOL, F16, F32, I32, I64, U8, DType
+from stridewise.passes.ir.terms import Term, operand, rewritten, unrounded, walk, where
 from stridewise.passes.ir.torch_ir import element_type
 
 # For floats, signed integers, and unsigned ones and bools.
@@ -59,38 +60,28 @@ def with_lanes(value: ir.Value, lanes: int) -> ir.Value:
     return vector.broadcast(ir.VectorType.get([lanes], value.type), value)
 
 
-def unrounded(term: Term) -> Term:
-    """For a store, which rounds to a half type by itself."""
-    rounds = term.op == "cast" and term.args[0].dtype == computed_in(term.dtype)
-    return term.args[0] if rounds else term
-
-
 def as_stored(terms: Sequence[Term]) -> list[Term]:
     """For a kernel on flat memory, where bools are bytes."""
-    new: dict[Term, Term] = {}
-    for t in walk(terms):
-        flag = t.op in ("operand", "fetch") and t.dtype == "bool"
-        made = Term(t.op, "uint8" if flag else t.dtype, map(new.__getitem__, t.args), t.number)
-        new[t] = made.to(t.dtype)
-    return [new[t].to("uint8") if t.dtype == "bool" else unrounded(new[t]) for t in terms]
+
+    def from_byte(t: Term) -> Term:
+        is_flag = t.op in ("operand", "fetch") and t.dtype == BOOL
+        return Term(t.op, U8, t.args, t.number).to(BOOL) if is_flag else t
+
+    return [t.to(U8) if t.dtype == BOOL else unrounded(t) for t in rewritten(terms, from_byte)]
 
 
 def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
-    op, kind = term.op, _register(computed_in(term.dtype), lanes)
+    op, kind = term.op, _register(term.dtype.widened, lanes)
     if op == "constant":
-        return arith.constant(
-            kind, term.number - 256 * (term.dtype == "uint8" and term.number > 127)
-        )
+        return arith.constant(kind, term.number - 256 * (term.dtype == U8 and term.number > 127))
     source = term.args[0].dtype
-    column = 0 if source in FLOATS else 1 if source.startswith("int") else 2
+    column = 0 if source.is_float else 1 if source.kind == "i" else 2
     if op == "cast":
-        return _cast(args[0], computed_in(source), term.dtype, lanes)
-    if source == "uint8" and op in ("div", "rem", "shr"):
+        return _cast(args[0], source.widened, term.dtype, lanes)
+    if source == U8 and op in ("div", "rem", "shr"):
         # IREE's SPIR-V has no unsigned ops on bytes.
-        wide = [_cast(arg, source, "int32", lanes) for arg in args]
-        return _cast(
-            _emit(Term(op, "int32", (operand(0, "int32"),)), wide, lanes), "int32", source, lanes
-        )
+        wide = [_cast(arg, source, I32, lanes) for arg in args]
+        return _cast(_emit(Term(op, I32, (operand(0, I32),)), wide, lanes), I32, source, lanes)
     if column == 1 and op in ("div", "rem"):
         # IREE makes it unsigned where it knows the sign, and then cannot lower it to SPIR-V. It
         # cannot tell that this is 0, while the compilers after it can.
@@ -109,33 +100,33 @@ def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
     return emit(*args)
 
 
-def _register(dtype: str, lanes: int) -> ir.Type:
+def _register(dtype: DType, lanes: int) -> ir.Type:
     return element_type(dtype) if lanes == 1 else ir.VectorType.get([lanes], element_type(dtype))
 
 
-def _cast(value: ir.Value, source: str, dtype: str, lanes: int) -> ir.Value:
+def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
     if source == dtype:
         return value
-    kind, given = _register(computed_in(dtype), lanes), Term("operand", source)
-    if dtype == "bool":
+    kind, given = _register(dtype.widened, lanes), Term("operand", source)
+    if dtype == BOOL:
         return _applied(given.ne(0), given, value)
-    if computed_in(dtype) != dtype:
-        value, given = _cast(value, source, "float32", lanes), Term("operand", "float32")
-        if dtype == "float16":
+    if dtype.widened != dtype:
+        value, given = _cast(value, source, F32, lanes), Term("operand", F32)
+        if dtype == F16:
             return arith.extf(kind, arith.truncf(_register(dtype, lanes), value))
-        bits = given.bits_as("int32")
+        bits = given.bits_as(I32)
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & -(2**16)
-        return _applied(where(given.is_nan(), given, nearest.bits_as("float32")), given, value)
+        return _applied(where(given.is_nan(), given, nearest.bits_as(F32)), given, value)
     widens, signed = (
         element_type(dtype).width > element_type(source).width,
-        source.startswith("int"),
+        source.kind == "i",
     )
-    if source in FLOATS and dtype in FLOATS:
+    if source.is_float and dtype.is_float:
         return (arith.extf if widens else arith.truncf)(kind, value)
-    if source in FLOATS:
-        whole = "int64" if dtype == "int64" else "int32"
+    if source.is_float:
+        whole = I64 if dtype == I64 else I32
         return _cast(arith.fptosi(_register(whole, lanes), value), whole, dtype, lanes)
-    if dtype in FLOATS:
+    if dtype.is_float:
         return (arith.sitofp if signed else arith.uitofp)(kind, value)
     if widens:
         return (arith.extsi if signed else arith.extui)(kind, value)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import ENTRY_POINT
+from stridewise.core.artifact import ENTRY_POINT
 from stridewise.passes.ir.modules import children, descendants
 
 # The bits of a binding's access.

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import BOOL, U8
+from stridewise.core.spec import dense
+from stridewise.core.weights import SCOPE, Weights
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.modules import to_attribute
-from stridewise.passes.signatures.spec import dense
-from stridewise.passes.weights import SCOPE, Weights
 
 _RESOURCE = re.compile(r'dense_resource<"?([^>"]+)"?>')
 # MLIR prints a literal of more than a hundred elements like this.
@@ -49,7 +50,7 @@ def weights_as_literals(module: ir.Operation, weights: Weights) -> None:
 
     def literal(key: str, kind: torch_ir.TensorType) -> ir.Value:
         """A resource cannot hold bools."""
-        stored = kind._replace(dtype="uint8") if kind.dtype == "bool" else kind
+        stored = kind._replace(dtype=U8) if kind.dtype == BOOL else kind
         element = ir.Type.parse(torch_ir.ELEMENT_TYPES[stored.dtype])
         data = ir.DenseResourceElementsAttr.get_from_buffer(
             memory[weights.places[key]], key, ir.RankedTensorType.get(list(kind.shape), element), 8

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from stridewise.sizes import Size, Symbol, ends, is_fixed
+from stridewise.core.sizes import Size, Symbol, ends, is_static
 
 # The range of a size that is known only at run time.
 UNBOUNDED = 2**62
@@ -85,7 +85,7 @@ class Affine:
 
     def _steps_by(self, divisor: int) -> bool:
         whole = all(scale % divisor == 0 for _, scale in self.terms)
-        return whole and (is_fixed(divisor) or not self.constant)
+        return whole and (is_static(divisor) or not self.constant)
 
 
 Index: TypeAlias = int | Affine
@@ -106,7 +106,7 @@ def bounds(index: Index) -> tuple[int, int]:
 def fixed_part(index: Index) -> int:
     """What can be written into an instruction."""
     constant = index.constant if isinstance(index, Affine) else index
-    return constant if is_fixed(constant) else 0
+    return constant if is_static(constant) else 0
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -126,7 +126,7 @@ def unflatten(index: Index, sizes: Sequence[int]) -> list[Index]:
     return [index, *reversed(coordinates)][: len(sizes)]
 
 
-def spread(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
+def delinearize(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
     """Positions along the axes of `extents`, the last one fastest."""
     return dict(zip(extents, unflatten(index, list(extents.values()))))
 

@@ -7,29 +7,26 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, tensor
+from iree.compiler.dialects import flow, tensor
 
+from stridewise.core.artifact import Dispatch, Guard, guards_to_fit
+from stridewise.core.dtypes import F32, DType
+from stridewise.core.serialization import from_json, to_json
+from stridewise.core.sizes import Symbol, compared_in, is_static, sizes_in, symbols_in
+from stridewise.core.spec import TensorSpec
+from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Dispatch, Need, needs_to_fit
-from stridewise.passes.ir.builder import STORAGE_TYPES, Buffer, Numbers
-from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, ceil_div
+from stridewise.passes.ir.builder import Buffer, Numbers, storage_type
+from stridewise.passes.ir.index import IndexMath, ceil_div
 from stridewise.passes.ir.modules import (
-    add_needs,
+    add_guards,
     children,
     from_attribute,
     region_of_new,
     to_attribute,
 )
-from stridewise.passes.ir.torch_ir import body_of, builtin_size, builtin_type, changing_sizes
-from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.targets import GpuTarget, Target
-from stridewise.serialization import from_json, to_json
-from stridewise.sizes import Size, Symbol, compared_in, is_fixed, sizes_in, symbols_in
+from stridewise.passes.ir.torch_ir import body_of, builtin_size, builtin_type, dynamic_sizes
 
-# In a spec's shape, a size that only its buffer's length gives.
-ANY_SIZE = -1
-
-_COUNT_BY_IREE = "iree_tensor_ext.dispatch.workgroup_count_from_slice"
 _DESCRIPTION, _TARGET = "stridewise.dispatch", "stridewise.target"
 _GRID, _NUMBERS = "stridewise.grid", "stridewise.numbers"
 # A `Part` starts on a multiple of this, and is passed as the count of them.
@@ -40,7 +37,7 @@ PART_ALIGNMENT = 64
 class Loops:
     """A kernel that is written out in full. `emit` takes flat buffers, and the numbers."""
 
-    # Along each axis of the grid. With none, each launch says how many.
+    # The count along each axis of the grid.
     workgroups: tuple[int, ...]
     translation: str
     emit: Callable[[list[Buffer], Numbers], None]
@@ -48,15 +45,6 @@ class Loops:
     widths: Sequence[int] = ()
     # Of the function, as text.
     attributes: Mapping[str, str] = field(default_factory=dict)
-    # The type in which scalars that are indices are passed to it: this or i32.
-    integer: str = "index"
-
-
-@dataclass(frozen=True)
-class Structured:
-    """A kernel of tensor ops on its bindings, which IREE tiles and distributes."""
-
-    emit: Callable[[list[ir.Value]], None]
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,7 @@ class Launch:
 
     identity: Hashable
     dispatch: Dispatch
-    body: Loops | Structured
+    body: Loops
 
 
 @dataclass(frozen=True)
@@ -76,17 +64,16 @@ class Part:
     start: int
 
 
-def flat_spec(name: str, elements: int, dtype: str = "float32") -> TensorSpec:
+def flat_spec(name: str, elements: int, dtype: DType = F32) -> TensorSpec:
     return TensorSpec(name, (elements,), dtype, (0,))
 
 
 def tensor_type(spec: TensorSpec) -> ir.Type:
-    unknown = ir.ShapedType.get_dynamic_size()
-    return builtin_type([unknown if n == ANY_SIZE else n for n in spec.memory_shape], spec.dtype)
+    return builtin_type(spec.memory_shape, spec.dtype)
 
 
 def reshaped(value: ir.Value, spec: TensorSpec) -> ir.Value:
-    sizes = _unknown_sizes(value), changing_sizes(spec.memory_shape)
+    sizes = _unknown_sizes(value), dynamic_sizes(spec.memory_shape)
     return flow.tensor_reshape(tensor_type(spec), value, *sizes)
 
 
@@ -98,26 +85,9 @@ def described_kernels(module: ir.Operation, target: Target) -> dict[str, Dispatc
             if (own := op.attributes[_TARGET].value) != target.name:
                 raise InvalidValueError(f"the IR holds kernels for {own}, not for {target.name}")
             dispatch = from_json(Dispatch, to_json(from_attribute(op.attributes[_DESCRIPTION])))
-            kernels[dispatch.name] = dispatch
+            grid = from_attribute(op.attributes[_GRID]) if _GRID in op.attributes else ()
+            kernels[dispatch.name] = replace(dispatch, grid=grid)
     return kernels
-
-
-def has_structured_kernels(module: ir.Operation) -> bool:
-    """Whether any is left to IREE's own pipelines."""
-    inner = (
-        code
-        for op in children(module, "stream.executable")
-        for code in children(op, "builtin.module")
-    )
-    return any(
-        "translation_info" not in f.attributes for m in inner for f in children(m, "func.func")
-    )
-
-
-def grid_of(executable: ir.Operation) -> tuple[int, ...] | None:
-    """None where IREE chooses it."""
-    attributes = executable.attributes
-    return from_attribute(attributes[_GRID]) if _GRID in attributes else None
 
 
 def numbers_of(launch: ir.Operation) -> tuple[int, ...] | None:
@@ -133,8 +103,8 @@ class Definition:
     # The operands that it is given. It creates the others.
     given: int
     parts: tuple[int, ...]
-    # The types of a start for each of `parts`, any counts of elements, and then the scalars.
-    numbers: tuple[str, ...]
+    # How many i32 arguments come before the symbols: a start for each of `parts`, then the scalars.
+    numbers: int
     symbols: tuple[Symbol, ...]
 
     @functools.cached_property
@@ -148,31 +118,21 @@ class Definition:
         return self.kernel.dispatch.name + f"_{self.digest[:8]}" * bool(self.kernel.identity)
 
     @property
-    def grid(self) -> tuple[int, ...] | None:
-        body = self.kernel.body
-        return (*body.workgroups, 1, 1)[:3] if isinstance(body, Loops) and body.workgroups else None
+    def grid(self) -> tuple[int, ...]:
+        return (*self.kernel.body.workgroups, 1, 1)[:3]
 
     def declare(self) -> ir.Operation:
-        """An executable with no code yet."""
-        index, name, grid = ir.IndexType.get(), self.name, self.grid
-        facts = {"sym_name": name, "sym_visibility": "private"} | ({_GRID: grid} if grid else {})
+        """Emit the kernel's `stream.executable`, with its grid but no code yet."""
+        facts = {"sym_name": self.name, "sym_visibility": "private", _GRID: self.grid}
         attributes = {key: to_attribute(value) for key, value in facts.items()}
         with ir.InsertionPoint(inside := region_of_new("stream.executable", attributes)):
-            export = {
-                "sym_name": to_attribute(name),
-                "function_ref": ir.FlatSymbolRefAttr.get(name),
-            }
-            loops = isinstance(self.kernel.body, Loops)
-            passed = sum(not is_fixed(count) for count in grid) if grid else int(loops)
-            block = region_of_new("stream.executable.export", export, [index] * passed)
+            function = ir.FlatSymbolRefAttr.get(self.name)
+            export = {"sym_name": attributes["sym_name"], "function_ref": function}
+            passed = [ir.IndexType.get() for count in self.grid if not is_static(count)]
+            block = region_of_new("stream.executable.export", export, passed)
             with ir.InsertionPoint(block):
                 workload = iter(block.arguments)
-                if grid:
-                    counts = [builtin_size(n) if is_fixed(n) else next(workload) for n in grid]
-                elif loops:
-                    counts = [*workload, builtin_size(1), builtin_size(1)]
-                else:
-                    counts = list(ir.Operation.create(_COUNT_BY_IREE, [index] * 3).results)
+                counts = [builtin_size(n) if is_static(n) else next(workload) for n in self.grid]
                 ir.Operation.create("stream.return", [], counts)
             ir.Operation.create("stream.executable.end")
         return inside.owner.operation
@@ -201,53 +161,43 @@ class KernelLibrary:
         self.layer: str | None = None
         self._module, self._names = module, {*described_kernels(module, target)}
 
-    def require(self, need: Need) -> None:
-        add_needs(self._module, [need])
+    def require(self, need: Guard) -> None:
+        add_guards(self._module, [need])
 
     def launch(
-        self,
-        kernel: Launch,
-        operands: Sequence[ir.Value | Part],
-        scalars: Sequence[ir.Value | int] = (),
-        sizes: Sequence[ir.Value] = (),
-        workgroups: ir.Value | None = None,
+        self, kernel: Launch, operands: Sequence[ir.Value | Part], scalars: Sequence[int] = ()
     ) -> list[ir.Value]:
-        """The tensors that it writes: in place where `operands` goes that far, and otherwise new.
+        """Emit a launch, and return the tensors that it writes.
 
-        A scalar is an int, an index or an f32. `sizes` has each `ANY_SIZE` of the new tensors.
+        Those that `operands` includes are updated in place, and the others are new.
         """
-        specs, index, body = kernel.dispatch.operands, ir.IndexType.get(), kernel.body
+        specs, index = kernel.dispatch.operands, ir.IndexType.get()
         tensors = [each.tensor if isinstance(each, Part) else each for each in operands]
         starts = {at: each.start for at, each in enumerate(operands) if isinstance(each, Part)}
-        shapes, given = list(map(_unknown_sizes, tensors)), iter(sizes)
-        for spec in specs[len(tensors) :]:
-            unknown = (n for n in spec.memory_shape if n == ANY_SIZE or isinstance(n, Size))
-            shapes.append([next(given) if n == ANY_SIZE else builtin_size(n) for n in unknown])
-        counts = map(_elements, specs, shapes) if _has_any_size(specs) else ()
+        shapes = list(map(_unknown_sizes, tensors))
+        shapes += [dynamic_sizes(spec.memory_shape) for spec in specs[len(tensors) :]]
         symbols = tuple(symbols_in((kernel.identity, specs)))
-        if isinstance(self.target, GpuTarget):
+        if (bits := self.target.index_bits) < 64:
             parts = (part for n in sizes_in((kernel.identity, specs)) for part in compared_in(n))
-            needs = needs_to_fit(parts, 32, "a GPU's indices would overflow", widens=False)
-            add_needs(self._module, needs)
-        numbers = [*(start // PART_ALIGNMENT for start in starts.values()), *counts, *scalars]
-        values = [_passed(n, body) for n in (*numbers, *(symbol.size for symbol in symbols))]
-        kinds = tuple(str(value.type) for value in values[: len(numbers)])
-        definition = Definition(kernel, len(tensors), tuple(starts), kinds, symbols)
+            needs = guards_to_fit(parts, bits, "a GPU's indices would overflow", widens=False)
+            add_guards(self._module, needs)
+        numbers = [*(start // PART_ALIGNMENT for start in starts.values()), *scalars]
+        definition = Definition(kernel, len(tensors), tuple(starts), len(numbers), symbols)
+        numbers += [symbol.size for symbol in symbols]
         if (name := definition.name) not in self._names:
             self._add(definition)
         written = range(len(specs))[-kernel.dispatch.written :]
         ties = [ir.IntegerAttr.get(index, at if at < len(tensors) else -1) for at in written]
         op = flow.DispatchOp(
             [tensors[at].type if at < len(tensors) else tensor_type(specs[at]) for at in written],
-            changing_sizes(definition.grid or ()) if workgroups is None else [workgroups],
+            dynamic_sizes(definition.grid),
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
-            [*tensors, *values],
+            [*tensors, *(builtin_size(n, ir.IntegerType.get_signless(32)) for n in numbers)],
             [*chain(*shapes[: len(tensors)])],
             [*chain(*shapes[written[0] :])],
             tied_operands=ir.ArrayAttr.get(ties),
         )
-        if workgroups is None and not any(isinstance(n, ir.Value) for n in numbers):
-            op.attributes[_NUMBERS] = to_attribute([*numbers, *(s.size for s in symbols)])
+        op.attributes[_NUMBERS] = to_attribute(numbers)
         return list(op.results)
 
     def _add(self, definition: Definition) -> None:
@@ -256,8 +206,6 @@ class KernelLibrary:
         described = replace(dispatch, name=name)
         if dispatch.schedule:
             described = replace(described, tuned=self.tuned, layer=self.layer)
-        if _has_any_size(dispatch.operands):
-            described = replace(described, operands=())
         with ir.InsertionPoint.at_block_begin(body_of(self._module)), ir.Location.unknown():
             executable = definition.declare()
         executable.attributes[_TARGET] = to_attribute(self.target.name)
@@ -268,67 +216,44 @@ class KernelLibrary:
             definition.define(executable)
 
 
-def _has_any_size(specs: Sequence[TensorSpec]) -> bool:
-    return any(ANY_SIZE in spec.shape for spec in specs)
-
-
-def _passed(number: ir.Value | int, body: Loops | Structured) -> ir.Value:
-    if not isinstance(number, ir.Value):
-        return builtin_size(number, ir.IntegerType.get_signless(32))
-    narrows = isinstance(body, Loops) and body.integer != "index" == str(number.type)
-    return arith.index_cast(ir.IntegerType.get_signless(32), number) if narrows else number
-
-
 def _unknown_sizes(value: ir.Value) -> list[ir.Value]:
     kind = value.type
     return [tensor.dim(value, builtin_size(a)) for a in range(kind.rank) if kind.is_dynamic_dim(a)]
 
 
-def _elements(spec: TensorSpec, unknown: Sequence[ir.Value]) -> ir.Value:
-    known = arith.constant(ir.IndexType.get(), abs(spec.elements))
-    return functools.reduce(arith.muli, unknown, known)
-
-
 def _define_function(definition: Definition) -> None:
     kernel, name, given = definition.kernel, definition.name, definition.given
     specs, body, binding = kernel.dispatch.operands, kernel.body, ir.Type.parse("!stream.binding")
-    numbers = map(ir.Type.parse, (*definition.numbers, *["i32"] * len(definition.symbols)))
+    numbers = [ir.IntegerType.get_signless(32)] * (definition.numbers + len(definition.symbols))
     parameters = [*[binding] * given, *numbers, *[binding] * (len(specs) - given)]
     attributes = {
         "sym_name": ir.StringAttr.get(name),
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(parameters, [])),
     }
-    if isinstance(body, Loops):
-        translation = f"#iree_codegen.translation_info<{body.translation}>"
-        attributes["translation_info"] = ir.Attribute.parse(translation)
-        attributes |= {key: ir.Attribute.parse(text) for key, text in body.attributes.items()}
+    texts = {"translation_info": f"#iree_codegen.translation_info<{body.translation}>"}
+    attributes |= {key: ir.Attribute.parse(t) for key, t in {**texts, **body.attributes}.items()}
     if kernel.dispatch.schedule:
         attributes["stridewise.schedule"] = ir.StringAttr.get(kernel.dispatch.schedule)
-    block = region_of_new("func.func", attributes, parameters)
-    with ir.InsertionPoint(block):
+    with ir.InsertionPoint(block := region_of_new("func.func", attributes, parameters)):
         bindings = [each for each in block.arguments if each.type == binding]
-        if isinstance(body, Loops):
-            passed = [each for each in block.arguments if each.type != binding]
-            symbols = dict(zip(definition.symbols, passed[len(definition.numbers) :]))
-            math, rest = IndexMath(symbols), iter(passed[: len(definition.numbers)])
-            starts = {at: math.from_index(next(rest), 2**31) for at in definition.parts}
-            buffers = []
-            for at, (spec, width) in enumerate(zip(specs, body.widths or [1] * len(specs))):
-                count: Index = ceil_div(spec.elements, width)
-                count = math.from_index(next(rest), UNBOUNDED) if _has_any_size(specs) else count
-                start = math.value(starts.get(at, 0) * PART_ALIGNMENT)
-                length = count if isinstance(count, int) else math.value(count)
-                buffers.append(_subspan(bindings[at], spec, width, start, length))
-            body.emit(buffers, Numbers(list(rest), symbols))
-        else:
-            body.emit(bindings)
+        passed = [each for each in block.arguments if each.type != binding]
+        symbols = dict(zip(definition.symbols, passed[definition.numbers :]))
+        math, rest = IndexMath(symbols), iter(passed[: definition.numbers])
+        starts = {at: math.from_index(next(rest), 2**31) for at in definition.parts}
+        buffers = []
+        for at, (spec, width) in enumerate(zip(specs, body.widths or [1] * len(specs))):
+            count = ceil_div(spec.elements, width)
+            start = math.value(starts.get(at, 0) * PART_ALIGNMENT)
+            length = count if is_static(count) else math.value(count)
+            buffers.append(_subspan(bindings[at], spec, width, start, length))
+        body.emit(buffers, Numbers(list(rest), symbols))
         ir.Operation.create("func.return")
 
 
 def _subspan(
     binding: ir.Value, spec: TensorSpec, width: int, start: ir.Value, length: ir.Value | int
 ) -> Buffer:
-    element = STORAGE_TYPES[spec.dtype]
+    element = storage_type(spec.dtype)
     # SPIR-V cannot load a vector from an array of scalars.
     access = f"vector<{width}x{element}>" if width > 1 else element
     fixed = isinstance(length, int)

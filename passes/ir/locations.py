@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Glossary
+from stridewise.core.artifact import Glossary
 from stridewise.passes.ir.modules import descendants
 from stridewise.scripts import short_path
 
@@ -20,7 +20,7 @@ _ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
 # Each op of a traced module passes through it.
-_WATCHING = str(Path(__file__).parents[1] / "export" / "watching.py")
+_WATCHING = str(Path(__file__).parents[1] / "frontend" / "watching.py")
 _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 _LONGEST_LINE = 200
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.artifact import ENTRY_POINT, Check, Guard
+from stridewise.core.serialization import from_json, to_json
+from stridewise.core.sizes import Size, read_size
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import ENTRY_POINT, Check, Need
-from stridewise.serialization import from_json, to_json
-from stridewise.sizes import Size, read_size
 
-WRAPPED, CHECKS, _NEEDS = "graph", "stridewise.checks", "stridewise.needs"
+WRAPPED, CHECKS, _GUARDS = "graph", "stridewise.checks", "stridewise.needs"
 
 # The bindings try to import a module for the dialect of each op and type that they hand out, and
 # remember only success. Failing for these took two thirds of the time of our passes.
@@ -69,15 +69,15 @@ def checks_in(module: ir.Operation) -> tuple[Check, ...]:
     return from_json(tuple[Check, ...], found)
 
 
-def needs_in(module: ir.Operation) -> tuple[Need, ...]:
-    found = from_attribute(module.attributes[_NEEDS]) if _NEEDS in module.attributes else ()
-    return from_json(tuple[Need, ...], to_json(found))
+def guards_in(module: ir.Operation) -> tuple[Guard, ...]:
+    found = from_attribute(module.attributes[_GUARDS]) if _GUARDS in module.attributes else ()
+    return from_json(tuple[Guard, ...], to_json(found))
 
 
-def add_needs(module: ir.Operation, needs: Iterable[Need]) -> None:
+def add_guards(module: ir.Operation, needs: Iterable[Guard]) -> None:
     if new := [need for need in needs if not need.always_holds]:
-        module.attributes[_NEEDS] = to_attribute(
-            to_json([*dict.fromkeys((*needs_in(module), *new))])
+        module.attributes[_GUARDS] = to_attribute(
+            to_json([*dict.fromkeys((*guards_in(module), *new))])
         )
 
 
@@ -110,7 +110,9 @@ def to_attribute(value: Any) -> ir.Attribute:
         return ir.ArrayAttr.get(list(map(to_attribute, value)))
     if type(value) is int:
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
-    scalars = {bool: ir.BoolAttr.get, float: ir.FloatAttr.get_f64, str: ir.StringAttr.get}
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    scalars = {bool: ir.BoolAttr.get, float: ir.FloatAttr.get_f64}
     return scalars[type(value)](value)
 
 

@@ -7,18 +7,16 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from stridewise.passes.signatures.spec import ELEMENT_BYTES
-from stridewise.passes.targets import HALVES
-from stridewise.sizes import Size, compared_in, example, fits, read_size
+from stridewise.core.dtypes import BOOL, F32, HALF_TYPES, I32, I64, DType
+from stridewise.core.sizes import Size, compared_in, example, fits, read_size
 
-FLOATS = ("float32", "float64", *HALVES)
 Like: TypeAlias = "Term | float"
 
 _made: weakref.WeakValueDictionary[object, Term] = weakref.WeakValueDictionary()
 
 
 def _binary(
-    op: str, swapped: bool = False, dtype: str | None = None
+    op: str, swapped: bool = False, dtype: DType | None = None
 ) -> Callable[[Term, Like], Term]:
     def method(self: Term, other: Like) -> Term:
         pair = self, self.like(other)
@@ -34,11 +32,11 @@ class Term:
     """
 
     op: str
-    dtype: str
+    dtype: DType
     args: tuple[Term, ...]
     number: Any
 
-    def __new__(cls, op: str, dtype: str, args: Iterable[Term] = (), number: Any = None) -> Term:
+    def __new__(cls, op: str, dtype: DType, args: Iterable[Term] = (), number: Any = None) -> Term:
         args = tuple(args)
         if (term := _made.get(key := (op, dtype, args, repr(number)))) is None:
             term = _made[key] = super().__new__(cls)
@@ -56,9 +54,9 @@ class Term:
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
-    __lt__, __gt__ = _binary("lt", dtype="bool"), _binary("lt", True, "bool")
-    __le__, __ge__ = _binary("le", dtype="bool"), _binary("le", True, "bool")
-    eq, ne = _binary("eq", dtype="bool"), _binary("ne", dtype="bool")
+    __lt__, __gt__ = _binary("lt", dtype=BOOL), _binary("lt", True, BOOL)
+    __le__, __ge__ = _binary("le", dtype=BOOL), _binary("le", True, BOOL)
+    eq, ne = _binary("eq", dtype=BOOL), _binary("ne", dtype=BOOL)
 
     def __mul__(self, other: Like) -> Term:
         other = self.like(other)
@@ -83,13 +81,25 @@ class Term:
     def __repr__(self) -> str:
         return to_text([self])
 
+    @staticmethod
+    def parse(text: str) -> Term:
+        """Return the term that has this `repr`."""
+        return from_text(text)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Term.parse, (repr(self),)
+
+    def with_args(self, args: Iterable[Term]) -> Term:
+        """Return the same op on other arguments."""
+        return Term(self.op, self.dtype, args, self.number)
+
     def with_each_size(self, change: Callable[[Size], int]) -> Term:
         sizes = (term for term in walk([self]) if term.op == "size")
         return substituted([self], {t: constant(change(t.number), t.dtype) for t in sizes})[0]
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in FLOATS
+        return self.dtype.is_float
 
     @property
     def known(self) -> Any:
@@ -106,41 +116,37 @@ class Term:
     def apply(self, op: str, *others: Like) -> Term:
         return Term(op, self.dtype, (self, *map(self.like, others)))
 
-    def to(self, dtype: str) -> Term:
+    def to(self, dtype: DType) -> Term:
         return self if dtype == self.dtype else Term("cast", dtype, [self])
 
-    def bits_as(self, dtype: str) -> Term:
+    def bits_as(self, dtype: DType) -> Term:
         return Term("bitcast", dtype, [self])
 
     def widened(self) -> Term:
-        return self.to(computed_in(self.dtype))
+        return self.to(self.dtype.widened)
 
     def is_nan(self) -> Term:
-        return self.ne(self) if self.is_float else constant(False, "bool")
+        return self.ne(self) if self.is_float else constant(False, BOOL)
 
 
-def computed_in(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
-
-
-def constant(number: Like, dtype: str) -> Term:
+def constant(number: Like, dtype: DType) -> Term:
     """Integers wrap, as torch's do.
 
     A size is a constant for the length of a call. It is computed in 64 bits, unless 32 are asked
     for, or are enough over its whole range.
     """
     if isinstance(number, Size):
-        is_narrow = dtype == "int32" or _fits_32_bits(number)
-        number = Term("size", "int32", number=number) if is_narrow else _in_64_bits(number)
+        is_narrow = dtype == I32 or _fits_32_bits(number)
+        number = Term("size", I32, number=number) if is_narrow else _in_64_bits(number)
     if isinstance(number, Term):
         return number.to(dtype)
-    if dtype == "bool":
+    if dtype == BOOL:
         return Term("constant", dtype, number=int(bool(number)))
-    if dtype in HALVES:
-        return constant(number, "float32").to(dtype)
-    if dtype in FLOATS:
+    if dtype in HALF_TYPES:
+        return constant(number, F32).to(dtype)
+    if dtype.is_float:
         return Term("constant", dtype, number=float(number))
-    low, high = limits(dtype)
+    low, high = dtype.limits
     return Term("constant", dtype, number=(int(number) - low) % (high - low + 1) + low)
 
 
@@ -153,31 +159,24 @@ def _in_64_bits(size: Size) -> Term:
     """Some GPUs emulate 64 bits, and cannot divide them, so factors stay narrow if they can."""
 
     def factor(part: int) -> Term | None:
-        return constant(part, "int64") if _fits_32_bits(part) else None
+        return constant(part, I64) if _fits_32_bits(part) else None
 
     term: Term = size.computed(lambda symbol: factor(symbol.size), maximum, factor)
     return term
 
 
-def limits(dtype: str) -> tuple[Any, Any]:
-    if dtype in FLOATS:
-        return -float("inf"), float("inf")
-    count = 2 if dtype == "bool" else 256 ** ELEMENT_BYTES[dtype]
-    return (-count // 2, count // 2 - 1) if dtype.startswith("int") else (0, count - 1)
-
-
-def operand(place: int, dtype: str) -> Term:
+def operand(place: int, dtype: DType) -> Term:
     return Term("operand", dtype, number=place)
 
 
-def position(axis: int, dtype: str = "int32") -> Term:
+def position(axis: int, dtype: DType = I32) -> Term:
     return Term("position", dtype, number=axis)
 
 
 def where(condition: Term, yes: Like, no: Like) -> Term:
     model = yes if isinstance(yes, Term) else no
     assert isinstance(model, Term)
-    return Term("select", model.dtype, (condition.to("bool"), model.like(yes), model.like(no)))
+    return Term("select", model.dtype, (condition.to(BOOL), model.like(yes), model.like(no)))
 
 
 def maximum(a: Term, b: Like) -> Term:
@@ -202,11 +201,26 @@ def walk(terms: Iterable[Term], stop: Callable[[Term], bool] = lambda term: Fals
     return list(seen)
 
 
+def unrounded(term: Term) -> Term:
+    """For a store, which rounds to a half type by itself."""
+    rounds = term.op == "cast" and term.args[0].dtype == term.dtype.widened
+    return term.args[0] if rounds else term
+
+
+def rewritten(terms: Sequence[Term], rule: Callable[[Term], Term]) -> tuple[Term, ...]:
+    """Rebuild terms from their leaves up. `rule` gets each one with its arguments rewritten."""
+    new: dict[Term, Term] = {}
+    for term in walk(terms):
+        new[term] = rule(term.with_args(map(new.__getitem__, term.args)))
+    return tuple(new[term] for term in terms)
+
+
 def substituted(terms: Sequence[Term], changes: Mapping[Term, Term]) -> tuple[Term, ...]:
+    """Replace each subterm that is a key of `changes`. What replaces it is not searched again."""
     new = dict(changes)
     for term in walk(terms, changes.__contains__):
         if term not in new:
-            new[term] = Term(term.op, term.dtype, map(new.__getitem__, term.args), term.number)
+            new[term] = term.with_args(map(new.__getitem__, term.args))
     return tuple(new[term] for term in terms)
 
 
@@ -226,13 +240,13 @@ def from_text(text: str) -> tuple[Term, ...]:
     terms: list[Term] = []
     for op, dtype, number, *args in steps:
         read = read_size if op == "size" else json.loads
-        terms.append(Term(op, dtype, (terms[int(arg)] for arg in args), read(number)))
+        terms.append(Term(op, DType(dtype), (terms[int(arg)] for arg in args), read(number)))
     return tuple(terms[int(number)] for number in results)
 
 
-def index_type(size: int) -> str:
+def index_type(size: int) -> DType:
     """For places in a tensor. A call is refused whose tensors outgrow the example's type."""
-    return "int32" if example(size) < 2**31 else "int64"
+    return I32 if example(size) < 2**31 else I64
 
 
 def clamped_index(index: Term, size: int, wraps: bool) -> Term:

@@ -9,23 +9,16 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from stridewise.core.dtypes import DTYPES, KERNEL_FLOATS, DType
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import DynamicShapeError, Size, is_static, read_size
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import children, descendants, to_attribute
 from stridewise.passes.ir.terms import from_text
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.sizes import NotFixedError, Size, is_fixed, read_size
 
+# As the torch dialect spells them.
 ELEMENT_TYPES = {
-    "bool": "i1",
-    "uint8": "ui8",
-    "int8": "si8",
-    "int16": "si16",
-    "int32": "si32",
-    "int64": "si64",
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float32": "f32",
-    "float64": "f64",
+    d: {"b": "i1", "u": f"ui{d.bits}", "i": f"s{d.short}"}.get(d.kind, d.short) for d in DTYPES
 }
 LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
 # Each takes a string: a key in the program's weights, a `Size`, and a float's term in sizes.
@@ -34,9 +27,6 @@ FROZEN = LITERAL, WEIGHT
 # Types have `?` for a size that changes. This spells out an op's results or a function's arguments.
 SHAPES = "stridewise.shapes"
 
-GENERATED_TYPES = ("float32", "float16", "bfloat16")
-# torch's own numbers for those types.
-_SCALAR_TYPES = dict(zip(ELEMENT_TYPES, (11, 0, 1, 2, 3, 4, 5, 15, 6, 7)))
 # In a graph of values, these change nothing if they keep the shape.
 _ALIASES = (
     "aten.clone",
@@ -52,11 +42,11 @@ _TENSOR = re.compile(r"!torch\.vtensor<\[([\d,?]*)\],(\w+)>")
 
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
-    dtype: str
+    dtype: DType
 
     @property
     def in_mlir(self) -> ir.Type:
-        sizes = ",".join(str(size) if is_fixed(size) else "?" for size in self.shape)
+        sizes = ",".join(str(size) if is_static(size) else "?" for size in self.shape)
         return ir.Type.parse(f"!torch.vtensor<[{sizes}],{ELEMENT_TYPES[self.dtype]}>")
 
 
@@ -99,7 +89,7 @@ def set_types(op: ir.Operation, values: Sequence[ir.Value], kinds: Sequence[obje
     for value, kind in zip(values, kinds):
         if isinstance(kind, TensorType):
             value.set_type(kind.in_mlir)
-    if not all(is_fixed(*shape) for shape in shapes):
+    if not all(is_static(*shape) for shape in shapes):
         op.attributes[SHAPES] = to_attribute([" ".join(map(repr, shape)) for shape in shapes])
 
 
@@ -112,25 +102,25 @@ def create(
     """Emits any op, and gives its results."""
     types = [kind.in_mlir if isinstance(kind, TensorType) else kind for kind in kinds]
     op = ir.Operation.create(name, types, list(operands), attributes)
-    if any(isinstance(kind, TensorType) and not is_fixed(*kind.shape) for kind in kinds):
+    if any(isinstance(kind, TensorType) and not is_static(*kind.shape) for kind in kinds):
         set_types(op, op.results, kinds)
     return list(op.results)
 
 
 def holds_floats(value: ir.Value) -> bool:
     """Whether generated kernels can take this value."""
-    return is_tensor(value) and dtype_of(value) in GENERATED_TYPES and 0 not in shape_of(value)
+    return is_tensor(value) and dtype_of(value) in KERNEL_FLOATS and 0 not in shape_of(value)
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
     return type_of(value).shape
 
 
-def dtype_of(value: ir.Value) -> str:
+def dtype_of(value: ir.Value) -> DType:
     return type_of(value).dtype
 
 
-def tensor_type(shape: Sequence[int], dtype: str) -> TensorType:
+def tensor_type(shape: Sequence[int], dtype: DType) -> TensorType:
     return TensorType(tuple(shape), dtype)
 
 
@@ -138,29 +128,29 @@ def with_shape(value: ir.Value, shape: Sequence[int]) -> TensorType:
     return tensor_type(shape, dtype_of(value))
 
 
-def element_type(dtype: str) -> ir.Type:
+def element_type(dtype: DType) -> ir.Type:
     return ir.Type.parse(ELEMENT_TYPES[dtype].removeprefix("s").removeprefix("u"))
 
 
-def builtin_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    sizes = [size if is_fixed(size) else ir.ShapedType.get_dynamic_size() for size in shape]
+def builtin_type(shape: Sequence[int], dtype: DType) -> ir.Type:
+    sizes = [size if is_static(size) else ir.ShapedType.get_dynamic_size() for size in shape]
     return ir.RankedTensorType.get(sizes, element_type(dtype))
 
 
 def builtin_size(size: int, kind: ir.Type | None = None) -> ir.Value:
     """Only our own linker reads one that changes."""
     kind = kind or ir.IndexType.get()
-    if is_fixed(size):
+    if is_static(size):
         return arith.constant(kind, size)
     return create("builtin.unrealized_conversion_cast", [kind], [constant(size)])[0]
 
 
-def changing_sizes(shape: Sequence[int]) -> list[ir.Value]:
-    return [builtin_size(size) for size in shape if not is_fixed(size)]
+def dynamic_sizes(shape: Sequence[int]) -> list[ir.Value]:
+    return [builtin_size(size) for size in shape if not is_static(size)]
 
 
 def unwritten(kind: TensorType) -> ir.Value:
-    (empty,) = create("tensor.empty", [builtin_type(*kind)], changing_sizes(kind.shape))
+    (empty,) = create("tensor.empty", [builtin_type(*kind)], dynamic_sizes(kind.shape))
     return from_builtin(empty, kind)
 
 
@@ -288,11 +278,11 @@ def with_rank(value: ir.Value, rank: int) -> ir.Value:
     return view(value, (1,) * (rank - len(shape)) + shape)
 
 
-def convert(value: ir.Value, dtype: str) -> ir.Value:
+def convert(value: ir.Value, dtype: DType) -> ir.Value:
     if dtype_of(value) == dtype:
         return value
     result = tensor_type(shape_of(value), dtype)
-    return emit("aten.to.dtype", result, value, _SCALAR_TYPES[dtype], False, False, None)
+    return emit("aten.to.dtype", result, value, dtype.torch_number, False, False, None)
 
 
 def zeros(like: ir.Value, of_same_dtype: ir.Value) -> ir.Value:
@@ -357,9 +347,9 @@ def before(op: ir.Operation, location: ir.Location | None = None) -> Iterator[No
     with ir.InsertionPoint(op), location or op.location:
         try:
             yield
-        except NotFixedError as error:
+        except DynamicShapeError as error:
             subject = place_of(name_of(op), op.location)
-            raise NotFixedError(f"{subject} cannot take sizes that change: {error}") from None
+            raise DynamicShapeError(f"{subject} cannot take sizes that change: {error}") from None
 
 
 def replace(op: ir.Operation, value: ir.Value) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import DType
 from stridewise.errors import InvalidValueError
 from stridewise.passes.ir import torch_ir
 
@@ -45,7 +46,7 @@ class Op:
         return torch_ir.shape_of(self.value)
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return torch_ir.dtype_of(self.value)
 
     @property
@@ -57,7 +58,9 @@ class Op:
     ) -> Op:
         """Adds an op after this one. Its result has this one's type, unless it is told another."""
         with self._place, self.value.location:
-            kind = torch_ir.tensor_type(self.shape if shape is None else shape, dtype or self.dtype)
+            kind = torch_ir.tensor_type(
+                self.shape if shape is None else shape, DType(dtype or self.dtype)
+            )
             made = Op(torch_ir.emit(name, kind, *map(self._operand, args)))
         self._added.append(made.operation)
         return made

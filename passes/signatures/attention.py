@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stridewise.core.layout import AnyLayout
+from stridewise.core.permutation import Permutation
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.attention_math import BACKWARD, scale_of, whole_mask
-from stridewise.passes.signatures.layout import AnyLayout
 from stridewise.passes.signatures.normalization import DIRECTIONS
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec, dense
 from stridewise.passes.signatures.tensors import dtype_name
 
 # Batch, heads, sequence and depth.
@@ -137,7 +137,7 @@ class AttentionSignature(Signature):
             f"keys {k}" * (k != q),
             f"values {v}" * (v != k),
             f"mask {mask}" if mask else "causal" * self.is_causal,
-            fields.FLOAT_TYPES[dtype_name(self.dtype)],
+            dtype_name(self.dtype).short,
             layouts[0] if len(set(layouts)) == 1 else "/".join(layouts),
             "fwd" if self.direction == "forward" else "bwd",
         ]
@@ -154,7 +154,7 @@ class AttentionSignature(Signature):
         )
 
     def module(self) -> torch.nn.Module:
-        return _Module(self)
+        return _Attention(self)
 
     def baseline(self, *args: Tensor) -> Callable[[], object]:
         if self.direction == "forward":
@@ -176,7 +176,7 @@ class AttentionSignature(Signature):
         return self._fields_as_json("attention") | derived
 
 
-class _Module(torch.nn.Module):
+class _Attention(torch.nn.Module):
     def __init__(self, signature: AttentionSignature) -> None:
         super().__init__()
         self.signature = signature

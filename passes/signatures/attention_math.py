@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.passes.signatures.permutation import Permutation
+from stridewise.core.permutation import Permutation
 
 aten = torch.ops.aten
 

@@ -9,20 +9,15 @@ from typing import Any
 
 import torch
 
+from stridewise.core.layout import LOGICAL_ORDER, layout_name, parse_layout, parse_weight_layout
+from stridewise.core.permutation import Permutation
+from stridewise.core.serialization import to_json
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.conv_module import ConvModule
-from stridewise.passes.signatures.layout import (
-    LOGICAL_ORDER,
-    layout_name,
-    parse_layout,
-    parse_weight_layout,
-)
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name
-from stridewise.serialization import to_json
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 
@@ -195,7 +190,7 @@ class ConvSignature(Signature):
             f"o{sizes(self.output_padding)}" if any(self.output_padding) else "",
             f"g{self.groups}" if self.groups > 1 else "",
             "bias" if self.bias else "",
-            fields.FLOAT_TYPES[dtype_name(self.dtype)],
+            dtype_name(self.dtype).short,
             layouts[0] if len(set(layouts)) == 1 else "/".join(layouts),
             {"forward": "fwd", "input_grad": "dx", "weight_grad": "dw"}[self.direction],
         ]

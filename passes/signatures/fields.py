@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from stridewise.core.dtypes import KERNEL_FLOATS, DType
 from stridewise.errors import InvalidValueError
-
-FLOAT_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+from stridewise.passes.signatures.tensors import torch_dtype
 
 Padding = tuple[int | tuple[int, int], ...]
 
@@ -55,12 +55,14 @@ def padding(value: Any, rank: int) -> Padding:
     return tuple(entries)
 
 
-def float_dtype(value: torch.dtype | str) -> torch.dtype:
-    for name, short in FLOAT_TYPES.items():
-        dtype: torch.dtype = getattr(torch, name)
-        if value in (dtype, name, short):
-            return dtype
-    raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {value}")
+def float_dtype(value: torch.dtype | str, allowed: Sequence[DType] = KERNEL_FLOATS) -> torch.dtype:
+    """Return the torch dtype for one that is given as itself, by name, or as `f32` and the like."""
+    for dtype in allowed:
+        if value in (torch_dtype(dtype), dtype, dtype.short):
+            return torch_dtype(dtype)
+    raise InvalidValueError(
+        f"dtype must be {', '.join(allowed[:-1])} or {allowed[-1]}, got {value}"
+    )
 
 
 def flag(field: str, value: Any) -> bool:

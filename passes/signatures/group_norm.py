@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from stridewise.core.layout import AnyLayout
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout
 from stridewise.passes.signatures.normalization import Normalization, statistic
-from stridewise.passes.signatures.spec import TensorSpec, dense
 from stridewise.passes.signatures.tensors import dtype_name
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from stridewise.core.layout import AnyLayout, layout_name, parse_order
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
 from stridewise.passes.signatures.normalization import Normalization, statistic
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from stridewise.core.layout import AnyLayout, parse_order
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout, parse_order
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name
 
 
@@ -86,19 +86,19 @@ class MatmulSignature(Signature):
     @property
     def name(self) -> str:
         left, right = ("x".join(map(str, s)) for s in (self.input_shape, self.other_shape))
-        dtype = fields.FLOAT_TYPES[dtype_name(self.dtype)]
+        dtype = dtype_name(self.dtype).short
         layouts = f"{self.input_layout}/{self.other_layout}/{self.output_layout}"
         return f"matmul {left} by {right}{' bias' * self.bias} {dtype} {layouts}"
 
     def module(self) -> torch.nn.Module:
-        return _Product()
+        return _Matmul()
 
     def to_json(self) -> dict[str, Any]:
         derived = {"dtype": dtype_name(self.dtype), "output_shape": list(self.output_shape)}
         return self._fields_as_json("matmul") | derived
 
 
-class _Product(torch.nn.Module):
+class _Matmul(torch.nn.Module):
     def forward(self, left: torch.Tensor, right: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
         if left.dim() == 2:
             return torch.addmm(bias[0], left, right) if bias else torch.mm(left, right)

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from stridewise.core.dtypes import F32
+from stridewise.core.layout import AnyLayout, layout_name, parse_order
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.layout import AnyLayout, layout_name, parse_order
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 DIRECTIONS = ("forward", "backward")
@@ -65,7 +66,7 @@ class Normalization(Signature):
     def storage(self) -> str:
         """The type and the layouts, for a name."""
         layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
-        return f"{fields.FLOAT_TYPES[dtype_name(self.dtype)]} {layouts}"
+        return f"{dtype_name(self.dtype).short} {layouts}"
 
     def activation(self, name: str) -> TensorSpec:
         """x, y, or the gradient of either."""
@@ -122,4 +123,4 @@ class _Module(torch.nn.Module):
 
 
 def statistic(name: str, shape: tuple[int, ...]) -> TensorSpec:
-    return TensorSpec(name, shape, "float32", tuple(range(len(shape))))
+    return dense(name, shape, F32)

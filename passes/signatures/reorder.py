@@ -1,29 +1,50 @@
 """The signature of a ragged reorder in a sweep: every request alike, as in FBGEMM's benchmark."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stridewise.core.dtypes import I32, I64, KERNEL_FLOATS, DType, signed
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.machine import require_memory
-from stridewise.passes.reordering import Reordering, Shape
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, empty, torch_dtype
 
-VALUE_TYPES = {**fields.FLOAT_TYPES, "int32": "i32", "int64": "i64"}
+VALUE_TYPES = (*KERNEL_FLOATS, I32, I64)
 # Odd, so that multiples of it repeat as seldom as the type allows.
 _SCRAMBLE = 40503
 
 
+@dataclasses.dataclass(frozen=True)
+class Reordering:
+    """All that a binary fixes. With no `offset_bytes` each segment is one value, a length."""
+
+    value_bytes: int
+    offset_bytes: int
+    optimized: bool = True
+
+    @property
+    def name(self) -> str:
+        op = "indices" if self.offset_bytes else "lengths"
+        return f"reorder_{op}_{8 * self.value_bytes}bit{'' if self.optimized else '_baseline'}"
+
+
+class Shape(NamedTuple):
+    requests: int
+    tables: int
+    # In all requests together.
+    ads: int
+    broadcast: bool
+    values: int
+    results: int
+
+
 def value_dtype(value: torch.dtype | str) -> torch.dtype:
-    for name, short in VALUE_TYPES.items():
-        if value in (torch_dtype(name), name, short):
-            return torch_dtype(name)
-    raise InvalidValueError(f"dtype must be one of {', '.join(VALUE_TYPES)}; got {value}")
+    return fields.float_dtype(value, VALUE_TYPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +81,7 @@ class ReorderSignature(Signature):
 
     def reordering(self, optimized: bool) -> Reordering:
         offset_bytes = 4 if self.shape.results < 2**31 else 8
-        return Reordering(self._value_bytes, offset_bytes if self.length else None, optimized)
+        return Reordering(self._value_bytes, offset_bytes if self.length else 0, optimized)
 
     @property
     def _value_bytes(self) -> int:
@@ -70,7 +91,7 @@ class ReorderSignature(Signature):
     def name(self) -> str:
         op, length = ("indices", f" len{self.length}") if self.length else ("lengths", "")
         sizes = f"b{self.batch} t{self.tables} a{self.ads}{length}"
-        return f"reorder {op} {sizes}{' broadcast' * self.broadcast} {VALUE_TYPES[self.dtype]}"
+        return f"reorder {op} {sizes}{' broadcast' * self.broadcast} {DType(self.dtype).short}"
 
     @property
     def arguments(self) -> tuple[TensorSpec, ...]:
@@ -79,7 +100,7 @@ class ReorderSignature(Signature):
         values = _flat("values", shape.values, self._value_bytes)
         if not self.length:
             return values, requests
-        width = self.reordering(True).offset_bytes or 0
+        width = self.reordering(True).offset_bytes
         before = _flat("offsets", shape.values // self.length + 1, width)
         after = _flat("reordered_offsets", shape.results // self.length + 1, width)
         return before, values, after, requests
@@ -117,4 +138,4 @@ class ReorderSignature(Signature):
 
 
 def _flat(name: str, elements: int, nbytes: int) -> TensorSpec:
-    return TensorSpec(name, (elements,), f"int{8 * nbytes}", (0,))
+    return TensorSpec(name, (elements,), signed(8 * nbytes), (0,))

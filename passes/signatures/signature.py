@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.core.serialization import to_json
+from stridewise.core.spec import TensorSpec
 from stridewise.passes.signatures.tensors import random_tensors
-from stridewise.serialization import to_json
 
 
 class Signature(ABC):

@@ -1,19 +1,22 @@
 """torch tensors that match a spec."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import torch
 
+from stridewise.core.dtypes import DTYPES, DType
+from stridewise.core.permutation import Permutation
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.machine import require_memory
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> DType:
+    return DType(str(dtype).removeprefix("torch."))
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -23,7 +26,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
     dtype = dtype_name(tensor.dtype)
-    if dtype not in ELEMENT_BYTES:
+    if dtype not in DTYPES:
         raise UnsupportedError(f"{name!r} has dtype {dtype}, which stridewise does not support")
     return TensorSpec(name, tuple(tensor.shape), dtype, Permutation.of(tensor).axes)
 

@@ -6,18 +6,19 @@ from functools import partial
 
 from iree.compiler import ir
 
+from stridewise.core.artifact import ENTRY_POINT, Check
+from stridewise.core.dtypes import I32
+from stridewise.core.serialization import to_json
 from stridewise.errors import UnsupportedError
-from stridewise.passes.artifact import ENTRY_POINT, Check
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import CHECKS, checks_in, children, graph_of, to_attribute
-from stridewise.passes.ir.terms import FLOATS, Term, constant, where
-from stridewise.passes.ops.elementwise.reading import arguments_of, is_elementwise
-from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.ir.terms import Term, constant, where
+from stridewise.passes.kernels.elementwise.reading import arguments_of, is_elementwise
+from stridewise.passes.kernels.reduction.op import Reducing
 from stridewise.passes.transforms import lower_indexing
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.rewriting import stem
-from stridewise.serialization import to_json
 
 _CHECKED = "stridewise.checked"
 _DIVIDING = ("div", "floor_divide", "fmod", "remainder")
@@ -49,10 +50,8 @@ class AddChecks(Pass):
             op.attributes[_CHECKED] = ir.UnitAttr.get()
             checks.append(check)
             with torch_ir.before(end, op.location):
-                f = Folding("check", shape := torch_ir.shape_of(value), range(len(shape)))
-                number = where(is_wrong(f.input(value)), constant(len(checks), "int32"), 0).apply(
-                    "max"
-                )
+                f = Reducing("check", shape := torch_ir.shape_of(value), range(len(shape)))
+                number = where(is_wrong(f.input(value)), constant(len(checks), I32), 0).apply("max")
                 if failed is not None:
                     number = where(f.input(failed, f.kept) > 0, f.input(failed, f.kept), number)
                 failed = torch_ir.view(f.emit((number, f.kept))[0], [1])
@@ -73,9 +72,7 @@ def _checks_of(op: ir.Operation) -> Iterator[Found]:
                 message = f"an index is out of range in {_place(op)}: axis {axis} has size {size}"
                 if 0 not in torch_ir.shape_of(index):
                     yield index, partial(_is_outside, low, size), Check("index", message)
-    elif (
-        stem(op) in _DIVIDING and is_elementwise(op) and torch_ir.dtype_of(op.result) not in FLOATS
-    ):
+    elif stem(op) in _DIVIDING and is_elementwise(op) and not torch_ir.dtype_of(op.result).is_float:
         divisor, message = (
             arguments_of(op)[1],
             f"ZeroDivisionError: an integer divisor is 0 in {_place(op)}",

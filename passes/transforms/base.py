@@ -3,19 +3,19 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Options
-from stridewise.passes.backends.base import Backend
-from stridewise.passes.backends.registry import backend_for
+from stridewise.core.artifact import Options
+from stridewise.core.targets import Target
 from stridewise.passes.ir.launch import Definition
-from stridewise.passes.ops.generator import Generator
-from stridewise.passes.targets import Target
+from stridewise.passes.kernels.generator import Generator
+from stridewise.passes.targets.base import Backend
+from stridewise.passes.targets.registry import backend_for
 
 
 @dataclass
@@ -41,10 +41,17 @@ class Pass(ABC):
     """Takes valid IR to valid IR. Its `name` is its class's, as `swap-gelu`, unless it has one."""
 
     name: str
+    # Whether programs are right without it. A compile adds back any other pass that is left out.
+    is_optional: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "-", cls.__name__).lower()
+
+    @property
+    def lowers(self) -> Collection[str]:
+        """The names of the torch ops that it rewrites. `aten.add.*` stands for every overload."""
+        return ()
 
     def summary(self) -> str:
         """The first line of its docstring, or for one of ours of its file's."""

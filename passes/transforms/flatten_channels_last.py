@@ -2,28 +2,27 @@
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import shape_of
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
 _TOKENS = Permutation.channels_last(3)
+rules = Rules()
 
 
-class FlattenChannelsLast(Pass):
+class FlattenChannelsLast(Rewriting):
     """Only beside a transpose to or from tokens, which channels-first would have to make anyway."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, "aten.view"):
-            if torch_ir.is_tensor(source := op.operands[0]) and _is_beside_tokens(op):
-                before, after = (
-                    Permutation.channels_last(len(shape_of(v))) for v in (source, op.result)
-                )
-                with torch_ir.before(op):
-                    moved = torch_ir.view(
-                        torch_ir.permute(source, before), after(shape_of(op.result))
-                    )
-                    torch_ir.replace(op, torch_ir.permute(moved, after.inverse()))
+    rules, is_optional = rules, True
+
+
+@rules("view")
+def _flatten(op: ir.Operation, source: ir.Value, _: object) -> None:
+    require(_is_beside_tokens(op))
+    before, after = (Permutation.channels_last(len(shape_of(v))) for v in (source, op.result))
+    moved = torch_ir.view(torch_ir.permute(source, before), after(shape_of(op.result)))
+    give(op.result, torch_ir.permute(moved, after.inverse()))
 
 
 def _is_beside_tokens(view: ir.Operation) -> bool:

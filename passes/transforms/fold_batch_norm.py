@@ -1,46 +1,45 @@
 """Inference batch norm becomes a scale and a shift for each channel."""
 
-from contextlib import suppress
+from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import F32, F64
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
 
-_INFERENCE = "aten._native_batch_norm_legit_no_training"
+rules = Rules()
 
 
-class FoldBatchNorm(Pass):
+class FoldBatchNorm(Rewriting):
     """`fuse-epilogues` then joins both to the convolution before them.
 
     Scaling the result rather than the filter keeps weights that are arguments out of a further
     pass, and half-precision ones from being rounded twice. Frozen statistics are combined at load.
     """
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, _INFERENCE, "aten.batch_norm"):
-            with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                _fold(op)
-        torch_ir.erase_dead_ops(module)
+    rules = rules
 
 
-def _fold(op: ir.Operation) -> None:
-    x, weight, bias, mean, variance, *settings = op.operands
-    if torch_ir.name_of(op) != _INFERENCE and torch_ir.constant_of(settings.pop(0)):
-        return
-    if not torch_ir.is_tensor(x) or torch_ir.is_none(mean):
-        return
+@rules("batch_norm")
+def _composite(op: ir.Operation, *operands: Any) -> None:
+    *tensors, training, momentum, eps, _ = operands
+    require(not training and tensors[3] is not None)
+    _fold(op, *tensors, momentum, eps)
+
+
+@rules("_native_batch_norm_legit_no_training")
+def _fold(op: ir.Operation, *operands: Any) -> None:
+    x, weight, bias, mean, variance, _, eps = operands
     _, channels, *spatial = torch_ir.shape_of(x)
-    wide = "float64" if torch_ir.dtype_of(x) == "float64" else "float32"
+    wide = F64 if torch_ir.dtype_of(x) == F64 else F32
     kind = torch_ir.tensor_type([channels], wide)
-    padded = torch_ir.emit(
-        "aten.add.Scalar", kind, torch_ir.convert(variance, wide), settings[1], 1
-    )
+    padded = torch_ir.emit("aten.add.Scalar", kind, torch_ir.convert(variance, wide), eps, 1)
     scale = torch_ir.emit("aten.rsqrt", kind, padded)
-    if not torch_ir.is_none(weight):
+    if weight is not None:
         scale = torch_ir.emit("aten.mul.Tensor", kind, scale, torch_ir.convert(weight, wide))
     moved = torch_ir.emit("aten.mul.Tensor", kind, scale, torch_ir.convert(mean, wide))
-    if torch_ir.is_none(bias):
+    if bias is None:
         shift = torch_ir.emit("aten.neg", kind, moved)
     else:
         shift = torch_ir.emit("aten.sub.Tensor", kind, torch_ir.convert(bias, wide), moved, 1)

@@ -1,26 +1,28 @@
 """Zero pads in front of a convolution, and crops behind a transposed one, join the op."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.core.sizes import example, is_static
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.products.op import ConvOp
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import example, is_fixed
+from stridewise.passes.kernels.gemm.op import ConvOp
+from stridewise.passes.transforms.rewriting import Rewriting, Rules
+
+rules = Rules()
 
 
-class FoldPad(Pass):
+class FoldPad(Rewriting):
     """Both only move the image's edge, which the op's `padding` and shapes already describe."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, ConvOp.name):
-            fold = _fold_crop if op.attributes["computes"].value == "image" else _fold_pad
-            with suppress(torch_ir.NotConstantError):
-                while folded := fold(op):
-                    op = folded
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
+
+
+@rules(ConvOp.name)
+def _fold(op: ir.Operation, *_: object) -> None:
+    fold = _fold_crop if op.attributes["computes"].value == "image" else _fold_pad
+    while folded := fold(op):
+        op = folded
 
 
 def _fold_pad(op: ir.Operation) -> ir.Operation | None:
@@ -29,7 +31,7 @@ def _fold_pad(op: ir.Operation) -> ir.Operation | None:
     if pad is None or torch_ir.constant_of(pad.operands[2]) != 0:
         return None
     sides = conv.layouts[0].inverse()(torch_ir.pad_sides(pad))
-    if not all(is_fixed(n) and n >= 0 for pair in sides for n in pair) or any(sides[0] + sides[1]):
+    if not all(is_static(n) and n >= 0 for pair in sides for n in pair) or any(sides[0] + sides[1]):
         return None
     padding = tuple(pad + before for pad, (before, _) in zip(conv.padding, sides[2:]))
     with torch_ir.before(op):
@@ -47,7 +49,7 @@ def _fold_crop(op: ir.Operation) -> ir.Operation | None:
     position, start, _, step = map(torch_ir.constant_of, crop.operands[1:])
     axis, kept = conv.layouts[-1][position], torch_ir.shape_of(crop.result)[position]
     start = (start or 0) + conv.shape[axis] * (example(start or 0) < 0)
-    if axis < 2 or step != 1 or not kept or not is_fixed(start):
+    if axis < 2 or step != 1 or not kept or not is_static(start):
         return None
     shape, padding = list(conv.shape), list(conv.padding)
     shape[axis] = kept

@@ -11,6 +11,8 @@ from iree.compiler.passmanager import PassManager
 from stridewise.errors import InvalidValueError, PassError
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.modules import graph_of
+from stridewise.passes.kernels.op import verify_kernel_ops
+from stridewise.passes.kernels.verifying import InvalidOpError
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.scripts import blaming, import_script, located
 
@@ -59,7 +61,8 @@ def apply_foreign(step: Pass, module: ir.Operation, compilation: Compilation) ->
     try:
         step.apply(module, compilation)
         module.verify()
-    except ir.MLIRError as error:
+        verify_kernel_ops(module)
+    except (ir.MLIRError, InvalidOpError) as error:
         raise PassError(f"{step.name} left invalid IR: {error}") from None
     except Exception as error:  # It is the user's code, which may raise anything.
         code = getattr(step.apply, "__code__", None)

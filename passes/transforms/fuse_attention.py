@@ -3,44 +3,31 @@
 import itertools
 import math
 from contextlib import suppress
-from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.backends.base import Backend
+from stridewise.core.dtypes import F32
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import is_static
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.attention import AttentionOp
-from stridewise.passes.ops.elementwise.reading import CASTS
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import is_fixed
+from stridewise.passes.kernels.attention import AttentionOp
+from stridewise.passes.kernels.elementwise.reading import CASTS
+from stridewise.passes.transforms.rewriting import Context, NoMatchError, Rewriting, Rules, require
 
 # Fewer queries leave most of a vector idle. With deeper heads, the scores are the small part.
 _LEAST_QUERIES, _MOST_DEPTH = 8, 256
 _SCALINGS = {"aten.mul.Scalar": 1, "aten.div.Scalar": -1}
+rules = Rules()
 
 
-class FuseAttention(Pass):
+class FuseAttention(Rewriting):
     """It matches what `scaled_dot_product_attention` decomposes into, and the same written out.
 
     Where something else reads the scores or the weights, as a backward pass does, they stay. So
     do they where the backend has no kernel for them.
     """
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, "aten.bmm"):
-            with suppress(_NoMatchError, torch_ir.NotConstantError), torch_ir.before(op):
-                _rewrite(op, compilation.backend)
-        torch_ir.erase_dead_ops(module)
-
-
-class _NoMatchError(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _NoMatchError
+    rules, is_optional = rules, True
 
 
 class _Walk:
@@ -58,7 +45,7 @@ class _Walk:
 
     def expect(self, name: str) -> ir.Operation:
         op = self.take(name)
-        _require(op)
+        require(op)
         return op
 
     def take_cast(self) -> ir.Operation | None:
@@ -89,7 +76,7 @@ class _Walk:
             op = self.value.owner.operation
             name = torch_ir.name_of(op)
             if scalings and name in _SCALINGS and (factor := torch_ir.constant_of(op.operands[1])):
-                _require(is_fixed(factor) and torch_ir.same_type(op.operands[0], op.result))
+                require(is_static(factor) and torch_ir.same_type(op.operands[0], op.result))
                 self.scale *= factor ** _SCALINGS[name]
             elif not _keeps_matrices(op):
                 return
@@ -106,34 +93,35 @@ def _keeps_matrices(op: ir.Operation) -> bool:
     )
 
 
-def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
-    _require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
+@rules("bmm", context=True)
+def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
+    require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
     walk = _Walk(second.operands[0])
     walk.skip(scalings=False)
     walk.take_cast()
     guard = walk.take("aten.where.self", operand=2)
     softmax = walk.expect("aten._softmax")
     shape = torch_ir.shape_of(softmax.result)
-    _require(torch_ir.constant_of(softmax.operands[1]) in (-1, len(shape) - 1))
+    require(torch_ir.constant_of(softmax.operands[1]) in (-1, len(shape) - 1))
     if guard:
         walk.passed += _ops_that_zero_empty_rows(guard, walk.value)
     masks = []
     walk.take_cast()
     if added := walk.take("aten.add.Tensor"):
-        _require(torch_ir.constant_of(added.operands[2]) == 1)
-        _require(torch_ir.same_type(added.operands[0], added.result))
+        require(torch_ir.constant_of(added.operands[2]) == 1)
+        require(torch_ir.same_type(added.operands[0], added.result))
         masks = [added.operands[1]]
     walk.skip(scalings=True)
     first = walk.expect("aten.bmm")
     within = {second, *walk.passed}
-    _require(all(use.owner.operation in within for op in walk.passed for use in op.result.uses))
+    require(all(use.owner.operation in within for op in walk.passed for use in op.result.uses))
 
     tensors = (*first.operands, second.operands[1], *masks)
-    _require(all(map(torch_ir.holds_floats, tensors)))
+    require(all(map(torch_ir.holds_floats, tensors)))
     batch, queries = shape[:-2], shape[-2]
     depths = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
-    _require(batch and is_fixed(*depths) and max(depths) <= _MOST_DEPTH)
-    _require(not is_fixed(queries) or queries >= _LEAST_QUERIES)
+    require(batch and is_static(*depths) and max(depths) <= _MOST_DEPTH)
+    require(not is_static(queries) or queries >= _LEAST_QUERIES)
     # A view there and back would stand in the way of the result's layout.
     regrouped = torch_ir.only_user(second.result, "aten.view")
     whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, depths[1])
@@ -160,7 +148,7 @@ def _rewrite(second: ir.Operation, backend: Backend[Any]) -> None:
             safe=int(guard is not None),
             causal=int(causal),
         )
-        if any(backend.serving(fused.problem())):
+        if any(context.compilation.backend.serving(fused.problem())):
             result = torch_ir.view(fused.emit(), torch_ir.shape_of(end.result))
             end.result.replace_all_uses_with(result)
             return
@@ -181,12 +169,7 @@ def _source(
     grouped = False
     # The cast may stand on either side of the repeating.
     for _ in range(2):
-        if (
-            narrow
-            and torch_ir.dtype_of(walk.value) == "float32"
-            and walk.take_cast()
-            and not grouped
-        ):
+        if narrow and torch_ir.dtype_of(walk.value) == F32 and walk.take_cast() and not grouped:
             walk.skip(scalings=False)
         grouped = grouped or (shared and number > 0 and walk.take_repeated_heads(batch))
     sizes = torch_ir.shape_of(walk.value)
@@ -197,7 +180,7 @@ def _source(
 
 def _is_causal(mask: ir.Value, scores: tuple[int, ...]) -> bool:
     """Whether it is the one that `export/attention.py` writes."""
-    with suppress(_NoMatchError, torch_ir.NotConstantError):
+    with suppress(NoMatchError, torch_ir.NotConstantError):
         keys, seen, hidden = map(_Walk, _Walk(mask).expect("aten.where.self").operands)
         queries = _Walk(keys.expect("aten.le.Tensor").operands[1])
         column = queries.expect("aten.view")
@@ -218,11 +201,11 @@ def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.
     # Release 0.1.0 exported all(x) as not any(not x).
     negated = empty.take("aten.logical_not")
     along = empty.expect("aten.any.dim" if negated else "aten.all.dim")
-    _require(not negated or empty.take("aten.logical_not"))
+    require(not negated or empty.take("aten.logical_not"))
     equal = empty.expect("aten.eq.Scalar")
     filled = zeros.expect("aten.full_like")
     settings = (*list(along.operands)[1:], equal.operands[1], filled.operands[1])
     axis, *others = map(torch_ir.constant_of, settings)
-    _require(axis in (-1, len(torch_ir.shape_of(scores)) - 1) and others == [True, -math.inf, 0])
-    _require(empty.value == scores and torch_ir.same_type(guard.result, scores))
+    require(axis in (-1, len(torch_ir.shape_of(scores)) - 1) and others == [True, -math.inf, 0])
+    require(empty.value == scores and torch_ir.same_type(guard.result, scores))
     return [*empty.passed, *zeros.passed]

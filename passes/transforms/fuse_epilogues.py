@@ -1,95 +1,154 @@
-"""Scales, biases, residuals and activations join the product that they follow."""
+"""The elementwise ops behind a convolution or a matmul become its epilogue."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import KERNEL_FLOATS, DType
+from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.base import read_kernel_op
-from stridewise.passes.ops.products.op import ConvOp, MatmulOp, ProductOp
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.ir.terms import Term, operand, rewritten
+from stridewise.passes.ir.torch_ir import dtype_of, name_of, shape_of
+from stridewise.passes.kernels.elementwise.reading import (
+    CASTS,
+    arguments_of,
+    is_elementwise,
+    term_of,
+)
+from stridewise.passes.kernels.gemm.op import ConvOp, GemmOp, MatmulOp
+from stridewise.passes.kernels.gemm.problem import TAKING_A_TENSOR
+from stridewise.passes.kernels.maps.problem import work_in
+from stridewise.passes.kernels.op import read_kernel_op
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require, stem
+from stridewise.passes.transforms.step_functions import is_step
 
-# An op's name and the values of its other operands.
-_ACTIVATIONS = {
-    ("aten.relu",): "relu",
-    ("aten.relu6",): "relu6",
-    ("aten.hardtanh", 0, 6): "relu6",
-    ("aten.clamp", 0, 6): "relu6",
-    ("aten.sigmoid",): "sigmoid",
-    ("aten.silu",): "silu",
-    ("aten.gelu", "none"): "gelu",
-    ("aten.gelu", "tanh"): "gelu_tanh",
-    ("aten.hardswish",): "hardswish",
-}
-_BINARY = {("aten.add.Tensor", 1): "add", ("aten.mul.Tensor",): "mul"}
-_STEPS = {str(key[0]) for key in (*_ACTIVATIONS, *_BINARY)}
+rules = Rules()
 _VIEWS = ("aten.view", "aten.reshape", "aten._unsafe_view")
-_CONVERT = "aten.to.dtype"
-# Every step is unrolled over a register tile.
-_MOST_STEPS = 6
+# CUDA and HIP bind 16 tensors to a kernel.
+_MOST_EXTRAS = 10
+# Fusing saves storing the result and loading it again. But an epilogue is unrolled over a register
+# tile, so past this many instructions for each byte saved, a kernel of its own does better.
+_INSTRUCTIONS_FOR_A_BYTE = 16
+# Any other op of a term is one instruction.
+_INSTRUCTIONS = {"div": 4, "sqrt": 4, "rough_exp": 12, "exp": 20, "tanh": 20, "log": 25, "erf": 25}
 
 
-class FuseEpilogues(Pass):
+class FuseEpilogues(Rewriting):
     """Runs once layouts are settled, so that a view between two ops changes nothing in memory."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, ConvOp.name, MatmulOp.name):
-            product = read_kernel_op(op)
-            assert isinstance(product, ProductOp)
-            if not (isinstance(product, ConvOp) and product.computes == "filter"):
-                _fuse(op, product)
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
 
 
-def _fuse(op: ir.Operation, product: ProductOp) -> None:
-    """Epilogues work in f32, so steps between a widening and the narrowing back fuse too."""
-    value, dtype, best = op.result, torch_ir.dtype_of(op.result), None
-    while len(product.epilogue) <= _MOST_STEPS:
-        user = torch_ir.only_user(value, *_VIEWS, *_STEPS, _CONVERT)
-        if user is None or not torch_ir.holds_floats(user.result):
-            break
-        if torch_ir.name_of(user) in _STEPS:
-            with torch_ir.before(user):
-                longer = _with_step(product, value, user)
-            if longer is None:
-                break
-            product = longer
-        value = user.result
-        if torch_ir.dtype_of(value) == dtype and torch_ir.name_of(user) not in _VIEWS:
-            best = user, product
-        elif torch_ir.dtype_of(value) not in (dtype, "float32"):
-            break
-    if best:
-        last, product = best
+@rules(ConvOp.name, MatmulOp.name)
+def _fuse(op: ir.Operation, *_: object) -> None:
+    gemm = read_kernel_op(op)
+    assert isinstance(gemm, GemmOp)
+    require(not (isinstance(gemm, ConvOp) and gemm.computes == "filter"))
+    epilogue = _Epilogue(op, gemm)
+    for last, fused in [*epilogue.candidates()][-1:]:
         with torch_ir.before(last, op.location):
-            torch_ir.replace(last, torch_ir.view(product.emit(), torch_ir.shape_of(last.result)))
+            give(last.result, fused.emit())
+        # A dead op would count as a user of another GEMM's result.
+        for value in reversed(epilogue.values):
+            if value != op.result and not any(value.uses):
+                value.owner.operation.erase()
 
 
-def _with_step(product: ProductOp, value: ir.Value, user: ir.Operation) -> ProductOp | None:
-    name, others = torch_ir.name_of(user), [v for v in user.operands if v != value]
-    with suppress(torch_ir.NotConstantError):
-        if step := _ACTIVATIONS.get((name, *map(torch_ir.constant_of, others))):
-            return replace(product, epilogue=(*product.epilogue, step))
-    with suppress(torch_ir.NotConstantError):
-        step = _BINARY.get((name, *map(torch_ir.constant_of, others[1:])))
-        if step and (extra := _as_extra(product, others[0], torch_ir.shape_of(value))):
-            return replace(
-                product,
-                operands=(*product.operands, extra),
-                layouts=(*product.layouts, product.layouts[-1]),
-                epilogue=(*product.epilogue, step),
-            )
-    return None
+class _Epilogue:
+    """Takes in the ops that follow a GEMM, one by one in program order."""
+
+    def __init__(self, op: ir.Operation, gemm: GemmOp) -> None:
+        self._gemm, self._dtype, self._has_step = gemm, gemm.dtype, False
+        problem = gemm.problem()
+        start = operand(0, problem.accumulator) if problem.term is None else problem.term
+        self._terms = {op.result: start.to(self._dtype)}
+
+    def candidates(self) -> Iterator[tuple[ir.Operation, GemmOp]]:
+        """Yield each op at which the epilogue could end, with the GEMM that would compute it."""
+        while (op := self._next_user()) and self._take(op):
+            term, dtype = self._terms[op.result], dtype_of(op.result)
+            term = term if self._has_step else _without_rounding(term, self._dtype)
+            if _cost(term) > _INSTRUCTIONS_FOR_A_BYTE * 2 * self._dtype.itemsize:
+                return
+            # A kernel that reads the result can widen it for free.
+            widens = name_of(op) in CASTS and dtype.bits > dtype_of(op.operands[0]).bits
+            is_whole = all(value == op.result for value, _ in self._outside_uses())
+            if is_whole and dtype in KERNEL_FLOATS and not widens and name_of(op) not in _VIEWS:
+                yield op, replace(self._gemm, formula=repr(term))
+
+    @property
+    def values(self) -> list[ir.Value]:
+        """The GEMM's result and those of the ops taken in, in program order."""
+        return list(self._terms)
+
+    def _outside_uses(self) -> list[tuple[ir.Value, ir.Operation]]:
+        uses = ((value, use.owner.operation) for value in self._terms for use in value.uses)
+        return [(v, op) for v, op in uses if len(op.results) != 1 or op.result not in self._terms]
+
+    def _next_user(self) -> ir.Operation | None:
+        first = None
+        for _, user in self._outside_uses():
+            first = user if first is None or user.is_before_in_block(first) else first
+        return first
+
+    def _take(self, op: ir.Operation) -> bool:
+        if name_of(op) in _VIEWS and torch_ir.is_tensor(op.result):
+            self._terms[op.result] = self._terms[op.operands[0]]
+            return True
+        if not is_elementwise(op):
+            return False
+        gemm, shape = self._gemm, shape_of(op.result)
+        tensors = dict.fromkeys(each for each in arguments_of(op) if isinstance(each, ir.Value))
+        if any(shape_of(value) != shape for value in tensors if value in self._terms):
+            return False
+        with torch_ir.before(op):
+            extras = {v: _as_extra(gemm, v, shape) for v in tensors if v not in self._terms}
+        first = len(gemm.operands) - 1
+        if not all(extras.values()) or first + len(extras) > _MOST_EXTRAS:
+            return False
+        read = self._terms | {v: operand(n, dtype_of(v)) for n, v in enumerate(extras, first)}
+        self._terms[op.result] = term_of(op, read.__getitem__)
+        self._has_step |= is_step(op)
+        self._gemm = replace(
+            gemm,
+            operands=(*gemm.operands, *extras.values()),
+            layouts=gemm.layouts + gemm.layouts[-1:] * len(extras),
+            epilogue=(*gemm.epilogue, *_names(op, bool(extras))),
+        )
+        return True
 
 
-def _as_extra(product: ProductOp, other: ir.Value, seen_as: tuple[int, ...]) -> ir.Value | None:
-    """`other`, which broadcasts to the view `seen_as` of the result, in the result's own axes."""
-    if not torch_ir.holds_floats(other) or len(torch_ir.shape_of(other)) > len(seen_as):
-        return None
-    shape, stored = torch_ir.shape_of(other), product.layouts[-1](product.shape)
+def _names(op: ir.Operation, reads_extra: bool) -> list[str]:
+    """Name an op in an epilogue. The names are part of a tuning's key, so keep them as they are."""
+    name, settings = stem(op), arguments_of(op)[1:]
+    if name in TAKING_A_TENSOR and not reads_extra:
+        return [{"add": "plus", "mul": "times"}[name]]
+    if name in ("hardtanh", "clamp") and settings == [0, 6]:
+        return ["relu6"]
+    return [] if name_of(op) in CASTS else ["gelu_tanh" if settings == ["tanh"] else name]
+
+
+def _without_rounding(term: Term, dtype: DType) -> Term:
+    """Keep in f32 what eager rounds to the GEMM's own dtype between two ops."""
+
+    def rule(t: Term) -> Term:
+        match t.op, t.args:
+            case "cast", [Term(op="cast", dtype=narrow, args=[wide])] if narrow == dtype:
+                return wide if wide.dtype == t.dtype == dtype.widened else t
+        return t
+
+    return rewritten([term], rule)[0]
+
+
+def _cost(term: Term) -> int:
+    return sum(_INSTRUCTIONS.get(each.op, 1) for each in work_in(term))
+
+
+def _as_extra(product: GemmOp, other: ir.Value, seen_as: tuple[int, ...]) -> ir.Value | None:
+    """View `other`, which broadcasts to the view `seen_as` of the result, in the result's axes."""
+    shape, stored = shape_of(other), product.layouts[-1](product.shape)
     shape = (1,) * (len(seen_as) - len(shape)) + shape
     if any(size not in (1, whole) for size, whole in zip(shape, seen_as)):
         return None

@@ -4,70 +4,65 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import F32
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term, substituted, walk
-from stridewise.passes.ir.torch_ir import depending_on_arguments, shape_of
-from stridewise.passes.ops.base import KERNEL_OPS
-from stridewise.passes.ops.elementwise.reading import CASTS, arguments_of, is_elementwise, term_of
-from stridewise.passes.ops.folds.op import FoldOp
-from stridewise.passes.ops.folds.problem import levels, without_spreads
-from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.ir.torch_ir import shape_of
+from stridewise.passes.kernels.elementwise.reading import (
+    CASTS,
+    arguments_of,
+    is_elementwise,
+    term_of,
+)
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.op import KERNEL_OPS
+from stridewise.passes.kernels.reduction.op import ReductionOp
+from stridewise.passes.kernels.reduction.problem import expand_m2, levels
+from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, require
 
 _MOST_TENSORS, _MOST_TERMS = 10, 120
 # In each pass over the elements an operand is computed again.
 _MOST_TERMS_REPEATED = 8
 _DEEPEST_MOVE = 6
+rules = Rules()
 
 
-class FuseFolds(Pass):
+class FuseFolds(Rewriting):
     """Runs once layouts are settled, and after the products have taken their epilogues."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        computed = depending_on_arguments(module)
-        weights = {v for op in torch_ir.operations(module) for v in op.results if v not in computed}
-        for op in torch_ir.find(module, FoldOp.name):
-            if weights.isdisjoint(op.results):
-                _Fusion(op, weights).run()
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
+
+
+@rules(ReductionOp.name, context=True)
+def _fuse(context: Context, op: ir.Operation, *_: object) -> None:
+    require(context.constants.isdisjoint(op.results))
+    _Fusion(op, context.constants).run()
 
 
 class _Fusion:
     def __init__(self, op: ir.Operation, weights: set[ir.Value]) -> None:
-        self._op, self._fold, self._weights = op, FoldOp.read(op), weights
+        self._op, self._fold, self._weights = op, ReductionOp.read(op), weights
         self._tensors, self._inside = Operands(), {op}
         self._results = dict(zip(op.results, self._fold.terms))
 
     def run(self) -> None:
-        fold, op = self._fold, self._op
-        with torch_ir.before(op):
-            read = (term for term in walk(fold.terms) if term.op == "operand")
-            terms = substituted(
-                fold.terms, {term: self._produced(fold.operands[term.number]) for term in read}
-            )
-            self._results = dict(zip(op.results, terms))
-            while any(map(self._take, self._readers())):
-                pass
-            if len(self._inside) == 1 and self._tensors.values == [
-                fold.operands[t.number] for t in walk(fold.terms) if t.op == "operand"
-            ]:
-                return
-            kept = [
-                v
-                for v in self._results
-                if any(use.owner.operation not in self._inside for use in v.uses)
-            ]
-            if not kept:
-                return
-            terms = tuple(self._results[value] for value in kept)
-            fused = replace(
-                fold,
-                operands=tuple(self._tensors.values),
-                terms=terms,
-                results=tuple(map(shape_of, kept)),
-            )
-            for old, new in zip(kept, fused.emit_all()):
-                old.replace_all_uses_with(new)
+        fold = self._fold
+        read = {t: fold.operands[t.number] for t in walk(fold.terms) if t.op == "operand"}
+        terms = substituted(fold.terms, {t: self._produced(value) for t, value in read.items()})
+        self._results = dict(zip(self._op.results, terms))
+        while any(map(self._take, self._readers())):
+            pass
+        require(len(self._inside) > 1 or self._tensors.values != [*read.values()])
+        kept = {
+            value: term
+            for value, term in self._results.items()
+            if any(use.owner.operation not in self._inside for use in value.uses)
+        }
+        require(kept)
+        operands, shapes = tuple(self._tensors.values), tuple(map(shape_of, kept))
+        fused = replace(fold, operands=operands, terms=tuple(kept.values()), results=shapes)
+        for old, new in zip(kept, fused.emit_all()):
+            old.replace_all_uses_with(new)
 
     def _produced(self, value: ir.Value) -> Term:
         """What depends on weights alone stays apart, since it runs once, at load."""
@@ -84,7 +79,7 @@ class _Fusion:
             widens = (
                 torch_ir.name_of(op) in CASTS
                 and torch_ir.holds_floats(op.operands[0])
-                and torch_ir.dtype_of(value) == "float32"
+                and torch_ir.dtype_of(value) == F32
             )
             if widens or (cheap and len(readers) == 1 and shape_of(value) == self._fold.shape):
                 return term_of(op, self._produced)
@@ -92,9 +87,7 @@ class _Fusion:
 
     @property
     def _passes(self) -> int:
-        return len(levels(without_spreads(self._fold.terms))) + (
-            self._fold.shape in self._fold.results
-        )
+        return len(levels(expand_m2(self._fold.terms))) + (self._fold.shape in self._fold.results)
 
     def _readers(self) -> list[ir.Operation]:
         users = (use.owner.operation for value in self._results for use in value.uses)

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import example
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.base import KERNEL_OPS, KernelOp
-from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.kernels.op import KERNEL_OPS, KernelOp
 from stridewise.passes.transforms import layout_rules
-from stridewise.sizes import example
 
 
 def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:

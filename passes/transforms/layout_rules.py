@@ -6,11 +6,11 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.base import KERNEL_OPS
-from stridewise.passes.ops.elementwise.reading import is_elementwise
-from stridewise.passes.ops.folds.op import FoldOp
-from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.kernels.elementwise.reading import is_elementwise
+from stridewise.passes.kernels.op import KERNEL_OPS
+from stridewise.passes.kernels.reduction.op import ReductionOp
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
 # The second operand of these names axes.
@@ -29,7 +29,7 @@ def tensor_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 def takes_any_order(op: ir.Operation) -> bool:
-    if not (name := torch_ir.name_of(op)).startswith(("aten.", "prims.", FoldOp.name)):
+    if not (name := torch_ir.name_of(op)).startswith(("aten.", "prims.", ReductionOp.name)):
         return False
     tensors = tensor_operands(op)
     if not (tensors and len(op.results)) or not all(
@@ -44,7 +44,7 @@ def takes_any_order(op: ir.Operation) -> bool:
         return False
     if len(torch_ir.shape_of(op.results[0])) != rank_of(op):
         return False
-    return name in (FoldOp.name, "aten.full_like") or is_elementwise(op)
+    return name in (ReductionOp.name, "aten.full_like") or is_elementwise(op)
 
 
 def rank_of(op: ir.Operation) -> int:
@@ -54,8 +54,8 @@ def rank_of(op: ir.Operation) -> int:
 def restate(op: ir.Operation, layout: Permutation, tensors: Sequence[ir.Value]) -> list[ir.Value]:
     """`op` on `tensors`, which are its own in `layout`. So are its results."""
     name, remaining = torch_ir.name_of(op), list(tensors)
-    if name == FoldOp.name:
-        return FoldOp.read(op).reordered(layout, tensors).emit_all()
+    if name == ReductionOp.name:
+        return ReductionOp.read(op).reordered(layout, tensors).emit_all()
     operands: list[Any] = [remaining.pop(0) if torch_ir.is_tensor(v) else v for v in op.operands]
     if name == _CAT:
         operands[0] = torch_ir.emit(torch_ir.LIST, op.operands[0].type, *tensors)

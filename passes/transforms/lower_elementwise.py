@@ -4,13 +4,12 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.terms import Term, computed_in, constant, index_type, position
+from stridewise.passes.ir.terms import Term, constant, index_type, position
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
-from stridewise.passes.ops.elementwise.reading import is_elementwise, term_of
-from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.transforms.base import Compilation
-from stridewise.passes.transforms.rewriting import Rewriting, Rules, give
+from stridewise.passes.kernels.elementwise.formulas import FORMULAS
+from stridewise.passes.kernels.elementwise.reading import CASTS, is_elementwise, term_of
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
 rules = Rules()
 
@@ -20,13 +19,12 @@ class LowerElementwise(Rewriting):
 
     rules = rules
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        super().apply(module, compilation)
-        for op in filter(is_elementwise, torch_ir.operations(module)):
-            with torch_ir.before(op):
-                tensors = Operands()
-                _tabulated(op, term_of(op, tensors.read), tensors)
-        torch_ir.erase_dead_ops(module)
+
+@rules(*CASTS, *(f"{name}.*" for name in FORMULAS))
+def _elementwise(op: ir.Operation, *_: object) -> None:
+    require(is_elementwise(op))
+    tensors = Operands()
+    _tabulated(op, term_of(op, tensors.read), tensors)
 
 
 def _tabulated(op: ir.Operation, term: Term, tensors: Operands | None = None) -> None:
@@ -53,7 +51,7 @@ def _scalar(op: ir.Operation, number: float, *options: object) -> None:
 
 @rules("arange.start_step")
 def _range(op: ir.Operation, start: float, _: float, step: float, *options: object) -> None:
-    dtype = computed_in(dtype_of(op.result))
+    dtype = dtype_of(op.result).widened
     _tabulated(
         op,
         position(0, index_type(shape_of(op.result)[0])).to(dtype) * constant(step, dtype)

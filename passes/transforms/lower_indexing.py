@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import BOOL, I32
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.terms import (
-    Term,
-    clamped_index,
-    computed_in,
-    constant,
-    position,
-)
+from stridewise.passes.ir.terms import Term, clamped_index, constant, position
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
-from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.ops.scattering import scattered
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.scatter import scattered
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
 
 rules = Rules()
@@ -52,7 +47,7 @@ def indexing_of(op: ir.Operation) -> Indexing | None:
         indices = {axis: index for axis, index in enumerate(second) if index is not None}
     else:
         indices = {0: second} if stem(op) == "embedding" else {second % len(shape): others[0]}
-    whole = all(dtype_of(index).startswith("int") for index in indices.values())
+    whole = all(dtype_of(index).kind == "i" for index in indices.values())
     return Indexing(shape, indices, isinstance(second, list)) if whole else None
 
 
@@ -73,7 +68,7 @@ def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
     for axis, index in how.indices.items():
         padding = len(own) - len(shape_of(index))
         at = [
-            position(start + padding + n) if size != 1 else constant(0, "int32")
+            position(start + padding + n) if size != 1 else constant(0, I32)
             for n, size in enumerate(shape_of(index))
         ]
         coordinates[axis] = clamped_index(tensors.fetch(index, at), how.shape[axis], how.wraps)
@@ -114,8 +109,8 @@ def _put(
 ) -> None:
     """Sums of a half type are held in f32 until all are in."""
     base = torch_ir.view(op.operands[0], how.shape)
-    dtype = computed_in(dtype_of(base)) if combining else dtype_of(base)
-    combining = "max" if (combining, dtype) == ("sum", "bool") else combining or ""
+    dtype = dtype_of(base).widened if combining else dtype_of(base)
+    combining = "max" if (combining, dtype) == ("sum", BOOL) else combining or ""
     axis = next(iter(how.indices)) if "scatter" in stem(op) else None
     updates = tensors.tabulate(update.to(dtype_of(base)).to(dtype), shape)
     give(

@@ -1,26 +1,29 @@
 """Views, slices, pads and concatenations become addressing in maps, and maps join each other."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import DType
+from stridewise.core.sizes import largest, smallest
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import constant, walk
 from stridewise.passes.ir.torch_ir import name_of, shape_of
-from stridewise.passes.ops.base import KERNEL_OPS
-from stridewise.passes.ops.maps.op import Formula, MapOp, Read
-from stridewise.passes.ops.maps.problem import Walk, work_in
-from stridewise.passes.ops.scattering import ScatterOp
-from stridewise.passes.transforms import moves
+from stridewise.passes.kernels.maps.op import Formula, MapOp, Read
+from stridewise.passes.kernels.maps.problem import Strided, work_in
+from stridewise.passes.kernels.op import KERNEL_OPS
+from stridewise.passes.kernels.scatter import ScatterOp
+from stridewise.passes.transforms import view_ops
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import largest, smallest
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
-_PUTS = {"aten.slice_scatter": moves.sliced, "aten.select_scatter": moves.selected}
+_PUTS = {"aten.slice_scatter": view_ops.sliced, "aten.select_scatter": view_ops.selected}
+_LOWERED = {MapOp.name, _CAT, _PAD, *_PUTS, *view_ops.MOVES, *view_ops.RESHAPES}
+_ASSERTION = "aten._assert_tensor_metadata"
 # CUDA and HIP bind 16 tensors to a kernel.
 _MOST_TENSORS, _MOST_TERMS = 12, 600
 # Steps that cost less than storing their result and reading it again.
@@ -30,22 +33,25 @@ _LIGHT_WORK = 3
 class LowerMoves(Pass):
     """A tensor is stored only if a kernel reads it whole, or if several would each compute it."""
 
+    @property
+    def lowers(self) -> Collection[str]:
+        return *_LOWERED, _ASSERTION
+
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, "aten._assert_tensor_metadata"):
+        for op in torch_ir.find(module, _ASSERTION):
             op.erase()
         torch_ir.erase_dead_ops(module)
         computed = torch_ir.depending_on_arguments(module)
         for function in torch_ir.functions(module):
             _Lowering([op.operation for op in torch_ir.body_of(function)], computed).run()
-        torch_ir.erase_dead_ops(module)
 
 
 def _arguments(op: ir.Operation) -> list[Any] | None:
     """None unless it is an op that takes formulas."""
     name = name_of(op)
-    if name in (MapOp.name, _CAT, _PAD, *_PUTS, *moves.MOVES, *moves.RESHAPES):
+    if name in _LOWERED:
         with suppress(torch_ir.NotConstantError):
-            given = op.operands[:1] if name in moves.RESHAPES else op.operands
+            given = op.operands[:1] if name in view_ops.RESHAPES else op.operands
             arguments = list(map(torch_ir.tensor_or_constant, given))
             in_place = "in_place" in op.attributes
             return arguments if torch_ir.is_tensor(op.result) and not in_place else None
@@ -143,19 +149,19 @@ class _Lowering:
         name, (shape, dtype) = name_of(op), torch_ir.type_of(op.result)
         if name == MapOp.name:
             return self._refined(self._fused(MapOp.read(op).formula))
-        if name in moves.RESHAPES:
+        if name in view_ops.RESHAPES:
             return self._find(given[0])
-        if name in moves.MOVES:
+        if name in view_ops.MOVES:
             repeats = name in ("aten.expand", "aten.repeat", "aten.unfold")
             source = self._for(given[0], shape) if repeats else self._find(given[0])
-            return moves.MOVES[name](op, source, shape, *given[1:])
+            return view_ops.MOVES[name](op, source, shape, *given[1:])
         if name == _PAD and not any(n != 0 for sides in torch_ir.pad_sides(op) for n in sides):
             return self._find(given[0])
         if name == _CAT:
             parts = [self._as(each, dtype) for each in given[0]]
             if len(parts) == 1:
                 return parts[0]
-            if rolled := moves.rolled(parts, shape, given[1]):
+            if rolled := view_ops.rolled(parts, shape, given[1]):
                 return rolled
         if name in _PUTS:
             base, part = self._own_copy(given[0]), self._as(given[1], dtype)
@@ -171,14 +177,14 @@ class _Lowering:
         kind, first = torch_ir.type_of(op.result), 0
         whole = torch_ir.unwritten(kind)
         for part in (self._as(each, kind.dtype) for each in parts if 0 not in shape_of(each)):
-            place = moves.narrowed(Walk.dense(kind.shape), axis, first).within(part.shape)
+            place = view_ops.narrowed(Strided.dense(kind.shape), axis, first).within(part.shape)
             whole, first = part.emit(Read(whole, place)), first + part.shape[axis]
         return whole
 
     def _padded(self, op: ir.Operation, x: ir.Value, _: object, number: float) -> ir.Value:
         """Negative amounts crop."""
         (shape, dtype), inner = torch_ir.type_of(op.result), self._find(x)
-        filling, place = Formula(shape, constant(number, dtype)), Walk.dense(shape)
+        filling, place = Formula(shape, constant(number, dtype)), Strided.dense(shape)
         if 0 in inner.shape:
             return filling.emit()
         whole, sides = torch_ir.unwritten(torch_ir.type_of(op.result)), torch_ir.pad_sides(op)
@@ -186,11 +192,11 @@ class _Lowering:
             kept = list(inner.shape)
             kept[axis] += smallest(before, 0) + smallest(after, 0)
             cut, before = largest(-before, 0), largest(before, 0)
-            inner = inner.moved(kept, lambda w, a=axis, n=cut: moves.narrowed(w, a, n))  # type: ignore[misc]
+            inner = inner.moved(kept, lambda w, a=axis, n=cut: view_ops.narrowed(w, a, n))  # type: ignore[misc]
             for first, count in (0, before), (before + kept[axis], largest(after, 0)):
                 border = replace(filling, shape=(*kept[:axis], count, *shape[axis + 1 :]))
-                whole = border.emit(Read(whole, moves.narrowed(place, axis, first)))
-            place = moves.narrowed(place, axis, before)
+                whole = border.emit(Read(whole, view_ops.narrowed(place, axis, first)))
+            place = view_ops.narrowed(place, axis, before)
         return inner.emit(Read(whole, place))
 
     def _fused(self, formula: Formula) -> Formula:
@@ -200,7 +206,7 @@ class _Lowering:
         for number, (tensor, steps) in enumerate(reads):
             if tensor is None:
                 continue
-            if number not in fetched and steps == Walk.dense(shape_of(tensor)).broadcast(rank):
+            if number not in fetched and steps == Strided.dense(shape_of(tensor)).broadcast(rank):
                 parts[number] = self._for(tensor, formula.shape).expanded(formula.shape)
             else:
                 reads[number] = Read(self._store(tensor), steps)
@@ -213,7 +219,7 @@ class _Lowering:
 
     def _refined(self, formula: Formula) -> Formula:
         """On an operand's finer grid, as for the sum that follows a reversed partition."""
-        dense = Walk.dense(formula.shape)
+        dense = Strided.dense(formula.shape)
         fetched = {term.number for term in walk([formula.term]) if term.op == "fetch"}
         for number, (tensor, steps) in enumerate(formula.reads):
             part = self._finer.get(tensor) if tensor in self._private else None
@@ -228,7 +234,7 @@ class _Lowering:
     def _find(self, value: ir.Value) -> Formula:
         return self._formulas.get(value) or Formula.of(value)
 
-    def _as(self, value: ir.Value, dtype: str) -> Formula:
+    def _as(self, value: ir.Value, dtype: DType) -> Formula:
         return replace(formula := self._find(value), term=formula.term.to(dtype))
 
     def _for(self, value: ir.Value, shape: tuple[int, ...]) -> Formula:

@@ -1,20 +1,18 @@
 """Each of our ops becomes launches of kernels generated for the target."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
+from stridewise.core.sizes import as_typical
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.launch import KernelLibrary
-from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
-from stridewise.passes.ops.generator import Generator
-from stridewise.passes.ops.maps.op import MapOp
-from stridewise.passes.ops.products.layers import layer_of
-from stridewise.passes.ops.products.op import ConvOp
+from stridewise.passes.kernels.gemm.layers import layer_of
+from stridewise.passes.kernels.generator import Generator
+from stridewise.passes.kernels.maps.op import MapOp
+from stridewise.passes.kernels.op import KERNEL_OPS, verified
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import as_typical
 
 
 class LowerToKernels(Pass):
@@ -59,10 +57,8 @@ class _Work(NamedTuple):
 
 
 def _work_of(op: ir.Operation, compilation: Compilation) -> _Work:
-    own = whole = (read := read_kernel_op(op)).problem()
+    own = whole = verified(op).problem()
     generator, through = compilation.backend.generator_for(as_typical(own)), {}
-    if isinstance(read, ConvOp) and read.exact:
-        generator = type(generator)(generator.target, replace(generator.options, winograd=False))
     for position, copy in enumerate(map(_copy_out_of_place, op.operands)):
         if copy and (joined := generator.reading_through(whole, position, _map_of(copy))):
             whole, through[position] = joined, copy

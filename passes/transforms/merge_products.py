@@ -8,15 +8,17 @@ from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import shared_location
-from stridewise.passes.ops.attention import AttentionOp
-from stridewise.passes.ops.elementwise.reading import is_elementwise
-from stridewise.passes.ops.products.op import MatmulOp
-from stridewise.passes.transforms import moves
+from stridewise.passes.kernels.attention import AttentionOp
+from stridewise.passes.kernels.elementwise.reading import is_elementwise
+from stridewise.passes.kernels.gemm.op import MatmulOp
+from stridewise.passes.transforms import view_ops
 from stridewise.passes.transforms.base import Compilation, Pass
 
 
 class MergeProducts(Pass):
     """Only where the weights are joined at load, and each reader takes its part in place."""
+
+    is_optional = True
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         if not compilation.target.packs_weights:
@@ -27,12 +29,11 @@ class MergeProducts(Pass):
             if _can_join(product) and _is_read_in_place(op.result):
                 rows, *weights = product.operands
                 kinds = tuple(map(torch_ir.dtype_of, weights))
-                settings = product.layouts, product.epilogue, kinds
+                settings = product.layouts, product.epilogue, product.formula, kinds
                 groups[_viewed(rows), torch_ir.type_of(rows), settings].append(op)
         for ops in (group for group in groups.values() if len(group) > 1):
             with torch_ir.before(ops[0], shared_location([op.location for op in ops])):
                 _merge(ops)
-        torch_ir.erase_dead_ops(module)
 
 
 def _can_join(product: MatmulOp) -> bool:
@@ -43,14 +44,14 @@ def _can_join(product: MatmulOp) -> bool:
 
 
 def _viewed(value: ir.Value) -> ir.Value:
-    while view := torch_ir.producer(value, *moves.RESHAPES):
+    while view := torch_ir.producer(value, *view_ops.RESHAPES):
         value = view.operands[0]
     return value
 
 
 def _is_read_in_place(value: ir.Value) -> bool:
     def takes_part(user: ir.Operation) -> bool:
-        if torch_ir.name_of(user) in (*moves.RESHAPES, *moves.MOVES):
+        if torch_ir.name_of(user) in (*view_ops.RESHAPES, *view_ops.MOVES):
             return _is_read_in_place(user.result)
         return torch_ir.name_of(user) in (AttentionOp.name, torch_ir.LIST) or is_elementwise(user)
 

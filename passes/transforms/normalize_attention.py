@@ -3,12 +3,15 @@
 from iree.compiler import ir
 
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.attention import AttentionGradientsOp
-from stridewise.passes.ops.folds.op import Folding
+from stridewise.passes.kernels.attention import AttentionGradientsOp
+from stridewise.passes.kernels.reduction.op import Reducing
 from stridewise.passes.signatures.attention_math import TOKENS_FIRST
 from stridewise.passes.transforms.rewriting import Rewriting, Rules
 
+rules = Rules()
 
+
+@rules("stridewise.attention_backward")
 def _gradients(
     op: ir.Operation,
     gradient: ir.Value,
@@ -23,7 +26,7 @@ def _gradients(
     *operands, gradient, result = (
         torch_ir.permute(tensor, TOKENS_FIRST) for tensor in (query, key, value, gradient, result)
     )
-    f = Folding("attention_shift", torch_ir.shape_of(result), [3])
+    f = Reducing("attention_shift", torch_ir.shape_of(result), [3])
     shift = f.emit(((f.input(gradient) * f.input(result)).apply("sum"), f.kept))
     masks = [] if mask is None else [torch_ir.with_rank(mask, 4)]
     fused = AttentionGradientsOp(
@@ -36,4 +39,4 @@ def _gradients(
 class NormalizeAttention(Rewriting):
     """A graph has this op only where its target has the kernels."""
 
-    rules = Rules({"stridewise.attention_backward": _gradients})
+    rules = rules

@@ -1,37 +1,21 @@
 """Every flavour of convolution, and each of its gradients, becomes `stridewise.conv`."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import F32
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.products.op import ConvOp
-from stridewise.passes.ops.products.problem import Role, operand_roles
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.steps import reaches_a_step
+from stridewise.passes.kernels.gemm.op import ConvOp
+from stridewise.passes.kernels.gemm.problem import Role, operand_roles
+from stridewise.passes.kernels.reduction.op import Reducing, wide
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require, stem
+from stridewise.passes.transforms.step_functions import reaches_a_step
 
-
-class NormalizeConvs(Pass):
-    """Convolutions of other types, or of dynamic shapes, are left to IREE."""
-
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        rewrites = {"aten.convolution": _forward, "aten.convolution_backward": _backward}
-        rewrites |= dict.fromkeys(("aten.conv1d", "aten.conv2d", "aten.conv3d"), _forward)
-        for op in torch_ir.find(module, *rewrites):
-            tensors = [value for value in (*op.operands[:2], *op.results) if _is_given(value)]
-            if all(_is_generated(value) for value in tensors):
-                with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                    rewrites[torch_ir.name_of(op)](op)
-        torch_ir.erase_dead_ops(module)
-
-
-def _is_given(value: ir.Value) -> bool:
-    return not torch_ir.is_none(value)
-
-
-def _is_generated(value: ir.Value) -> bool:
-    return torch_ir.is_tensor(value) and torch_ir.dtype_of(value) in torch_ir.GENERATED_TYPES
+Emit = Callable[[ConvOp], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -50,19 +34,28 @@ class _Geometry:
         """What x and y are. A transposed convolution is a plain one read backwards."""
         return ("features", "image") if self.transposed else ("image", "features")
 
-    def emit(
-        self, computes: Role, like: ir.Value, known: dict[Role, ir.Value], *bias: ir.Value
-    ) -> ir.Value:
+    def replace(
+        self,
+        emit: Emit,
+        like: ir.Value,
+        computes: Role,
+        known: dict[Role, ir.Value],
+        *bias: ir.Value,
+    ) -> None:
+        """Replace the tensor `like` with the convolution that computes it, if anything reads it."""
+        if not (any(like.uses) and torch_ir.is_tensor(like)):
+            return
         shape = torch_ir.shape_of(like)
         per_channel = [torch_ir.view(each, (1, shape[1], *[1] * (len(shape) - 2))) for each in bias]
         operands = (*(known[role] for role in operand_roles(computes)), *per_channel)
         if any(0 in torch_ir.shape_of(operand) for operand in operands):
-            return torch_ir.zeros(like, operands[0])
+            give(like, torch_ir.zeros(like, operands[0]))
+            return
 
         def per_axis(values: list[int]) -> tuple[int, ...]:
             return tuple(values * (len(shape) - 2) if len(values) == 1 else values)
 
-        return ConvOp.in_logical_order(
+        conv = ConvOp.in_logical_order(
             like,
             *operands,
             computes=computes,
@@ -72,34 +65,48 @@ class _Geometry:
             groups=self.groups,
             epilogue=("add",) * len(bias),
             exact=1 if reaches_a_step(like) else None,
-        ).emit()
+        )
+        give(like, emit(conv))
 
 
-def _forward(op: ir.Operation) -> None:
-    x, w, bias, *settings = op.operands
-    values = list(map(torch_ir.constant_of, settings))
-    if torch_ir.name_of(op) != "aten.convolution":
-        values[3:3] = False, [0]
-    if len(torch_ir.shape_of(x)) != len(torch_ir.shape_of(w)):
-        return
-    geometry = _Geometry(*values)
+def convolution_rules(emit: Emit) -> Rules:
+    """Return rules that read each of ATen's convolutions as `ConvOp`s, and give those to `emit`."""
+    rules = Rules()
+    rules("convolution", "conv1d", "conv2d", "conv3d")(partial(_forward, emit))
+    rules("convolution_backward")(partial(_backward, emit))
+    return rules
+
+
+def _forward(emit: Emit, op: ir.Operation, x: ir.Value, w: ir.Value, *operands: Any) -> None:
+    bias, *settings = operands
+    if stem(op) != "convolution":
+        settings[3:3] = False, [0]
+    require(len(torch_ir.shape_of(x)) == len(torch_ir.shape_of(w)))
+    geometry = _Geometry(*settings)
     x_role, y_role = geometry.roles
-    known: dict[Role, ir.Value] = {x_role: x, "filter": w}
-    torch_ir.replace(op, geometry.emit(y_role, op.result, known, *filter(_is_given, [bias])))
+    geometry.replace(
+        emit, op.result, y_role, {x_role: x, "filter": w}, *[bias] * (bias is not None)
+    )
 
 
-def _backward(op: ir.Operation) -> None:
-    dy, x, w, _, *settings, _ = op.operands
-    geometry = _Geometry(*map(torch_ir.constant_of, settings))
+def _backward(emit: Emit, op: ir.Operation, *operands: Any) -> None:
+    dy, x, w, _, *settings, _ = operands
+    geometry, (dx, dw, db) = _Geometry(*settings), op.results
     x_role, y_role = geometry.roles
     known: dict[Role, ir.Value] = {x_role: x, "filter": w, y_role: dy}
-    dx, dw, db = op.results
-    if any(dx.uses) and _is_given(dx):
-        dx.replace_all_uses_with(geometry.emit(x_role, dx, known))
-    if any(dw.uses) and _is_given(dw):
-        dw.replace_all_uses_with(geometry.emit("filter", dw, known))
-    if any(db.uses) and _is_given(db):
-        axes = [axis for axis in range(len(torch_ir.shape_of(dy))) if axis != 1]
-        db.replace_all_uses_with(
-            torch_ir.emit("aten.sum.dim_IntList", torch_ir.type_of(db), dy, axes, False, None)
-        )
+    geometry.replace(emit, dx, x_role, known)
+    geometry.replace(emit, dw, "filter", known)
+    if any(db.uses) and torch_ir.is_tensor(db):
+        f = Reducing("sum", shape := torch_ir.shape_of(dy), {*range(len(shape))} - {1})
+        f.replace([db], (wide(f.input(dy)).apply("sum"), f.kept))
+
+
+def _as_kernel_op(conv: ConvOp) -> ir.Value:
+    require(conv.problem().accumulator == F32)
+    return conv.emit()
+
+
+class NormalizeConvs(Rewriting):
+    """Convolutions of f64 or integers are left to `normalize-reductions`."""
+
+    rules, is_optional = convolution_rules(_as_kernel_op), True

@@ -4,37 +4,32 @@ import math
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import at_most
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import shape_of
-from stridewise.passes.ops.base import KernelOp
-from stridewise.passes.ops.transposing import TransposeOp
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import at_most
+from stridewise.passes.kernels.transpose import TransposeOp
+from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, give, require
 
 # Below these, it is better to fuse the copy into a map.
 _FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**14, 8
+rules = Rules()
 
 
-class NormalizeCopies(Pass):
+class NormalizeCopies(Rewriting):
     """A map would read them element by element."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        computed = torch_ir.depending_on_arguments(module)
-        for op in torch_ir.find(module, "aten.permute"):
-            if op.result in computed and torch_ir.holds_floats(op.result):
-                with torch_ir.before(op):
-                    elements = math.prod(shape_of(op.result))
-                    if not at_most(elements, _FEWEST_ELEMENTS - 1) and (kernel := _transpose(op)):
-                        torch_ir.replace(op, kernel.emit())
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
 
 
-def _transpose(op: ir.Operation) -> KernelOp | None:
-    if not (order := torch_ir.reordering(op)):
-        return None
-    source, layouts = op.operands[0], (Permutation.identity(len(order)), order)
-    kernel = TransposeOp(operands=(source,), layouts=layouts, shape=shape_of(source))
+@rules("permute", context=True)
+def _transpose(context: Context, op: ir.Operation, source: ir.Value, _: object) -> None:
+    order, shape = torch_ir.reordering(op), shape_of(source)
+    if not order or op.result in context.constants or not torch_ir.holds_floats(source):
+        return
+    require(not at_most(math.prod(shape), _FEWEST_ELEMENTS - 1))
+    layouts = Permutation.identity(len(order)), order
+    kernel = TransposeOp(operands=(source,), layouts=layouts, shape=shape)
     problem = kernel.problem()
-    long = len(problem.axes) > 1 and not any(at_most(n, _SHORTEST_SIDE - 1) for n in problem.sides)
-    return kernel if long else None
+    if len(problem.axes) > 1 and not any(at_most(n, _SHORTEST_SIDE - 1) for n in problem.sides):
+        give(op.result, kernel.emit())

@@ -1,33 +1,29 @@
 """Linear layers and other matrix products become `stridewise.matmul`."""
 
-from contextlib import suppress
+from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.products.op import MatmulOp
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.kernels.gemm.op import MatmulOp
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
+
+rules = Rules()
 
 
-class NormalizeMatmuls(Pass):
-    """Products of other types, or of empty or dynamic shapes, are left to IREE."""
+class NormalizeMatmuls(Rewriting):
+    """Matmuls of f64 or integers, and empty ones, are left to `normalize-reductions`."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, "aten.mm", "aten.bmm", "aten.addmm"):
-            with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                _rewrite(op)
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
 
 
-def _rewrite(op: ir.Operation) -> None:
-    operands, addends = list(op.operands), []
-    if torch_ir.name_of(op) == "aten.addmm":
-        addends, operands, scales = operands[:1], operands[1:3], operands[3:]
-        if any(torch_ir.constant_of(scale) != 1 for scale in scales):
-            return
-    if not all(map(torch_ir.holds_floats, (*operands, *addends, op.result))):
-        return
+@rules("mm", "bmm", "addmm")
+def _rewrite(op: ir.Operation, *given: Any) -> None:
+    *addends, left, right = given[:3]
+    operands = [left, right]
+    require(all(scale == 1 for scale in given[3:]))
+    require(all(map(torch_ir.holds_floats, (*operands, *addends, op.result))))
     shape = whole = torch_ir.shape_of(op.result)
     if len(whole) == 3 and (matrix := _repeated_matrix(operands[1])):
         shape = whole[0] * whole[1], whole[2]

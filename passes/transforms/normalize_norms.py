@@ -5,13 +5,11 @@ from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
-from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.ir.torch_ir import shape_of
-from stridewise.passes.ops.elementwise.functions import sqrt
-from stridewise.passes.ops.folds.op import Folding, FoldOp, Result
-from stridewise.passes.ops.folds.problem import SPREAD
-from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.kernels.elementwise.functions import sqrt
+from stridewise.passes.kernels.reduction.op import Reducing, Result
+from stridewise.passes.kernels.reduction.problem import M2
 from stridewise.passes.transforms.rewriting import Rewriting, Rules
 
 rules = Rules()
@@ -24,18 +22,18 @@ class NormalizeNorms(Rewriting):
     rules = rules
 
 
-def _statistics(f: Folding, x: Term, eps: float) -> tuple[Term, Term]:
-    return x.apply("sum") / f.count, 1 / sqrt(x.apply(SPREAD) / f.count + eps)
+def _statistics(f: Reducing, x: Term, eps: float) -> tuple[Term, Term]:
+    return x.apply("sum") / f.count, 1 / sqrt(x.apply(M2) / f.count + eps)
 
 
 def _parameter(
-    f: Folding, value: Maybe, like: Term, shape: Sequence[int] | None = None, default: int = 1
+    f: Reducing, value: Maybe, like: Term, shape: Sequence[int] | None = None, default: int = 1
 ) -> Term:
     return like.like(default) if value is None else f.input(value, shape).to(like.dtype)
 
 
 def _normalized(
-    f: Folding, x: ir.Value, w: Maybe, b: Maybe, eps: float, shape: Sequence[int] | None = None
+    f: Reducing, x: ir.Value, w: Maybe, b: Maybe, eps: float, shape: Sequence[int] | None = None
 ) -> list[Result]:
     mean, rstd = _statistics(f, value := f.input(x), eps)
     y = (value - mean) * (rstd * _parameter(f, w, value, shape))
@@ -58,7 +56,7 @@ def _spatial(x: ir.Value) -> range:
 
 @rules("native_layer_norm")
 def _layer(op: ir.Operation, x: ir.Value, sizes: list[int], w: Maybe, b: Maybe, eps: float) -> None:
-    f = Folding("layer_norm", shape_of(x), _trailing(x, sizes))
+    f = Reducing("layer_norm", shape_of(x), _trailing(x, sizes))
     f.replace(op.results, *_normalized(f, x, w, b, eps))
 
 
@@ -73,8 +71,8 @@ def _layer_gradients(
     w: Maybe,
     *_: object,
 ) -> None:
-    rows = Folding("layer_norm_dx", shape_of(x), inner := _trailing(x, sizes))
-    columns = Folding("layer_norm_dw", shape_of(x), range(inner.start))
+    rows = Reducing("layer_norm_dx", shape_of(x), inner := _trailing(x, sizes))
+    columns = Reducing("layer_norm_dw", shape_of(x), range(inner.start))
     for f in rows, columns:
         given, scale = f.input(dy), f.input(rstd, rows.kept)
         unit = (f.input(x) - f.input(mean, rows.kept)) * scale
@@ -93,7 +91,7 @@ def _layer_gradients(
 @rules("native_group_norm")
 def _group(op: ir.Operation, x: ir.Value, w: Maybe, b: Maybe, *settings: Any) -> None:
     _, channels, _, groups, eps = settings
-    f = Folding("group_norm", shape_of(x), _spatial(x))
+    f = Reducing("group_norm", shape_of(x), _spatial(x))
     f.spans[1] = channels // groups
     f.replace(op.results, *_normalized(f, x, w, b, eps, _channels(x)))
 
@@ -111,14 +109,14 @@ def _group_gradients(
     """The two passes over the images read a number for each channel, whatever the groups."""
     batch, channels, pixels, groups, _ = settings
     each, by_group = _channels(x, batch), _channels(x, batch, groups)
-    f = Folding("group_norm_means", each)
+    f = Reducing("group_norm_means", each)
     (means,) = f.emit((f.input(mean, by_group), each))
 
-    f = Folding("group_norm_sums", shape_of(x), _spatial(x))
+    f = Reducing("group_norm_sums", shape_of(x), _spatial(x))
     given, centred = f.input(dy), f.input(x) - f.input(means)
     sums = f.emit((given.apply("sum"), each), ((given * centred).apply("sum"), each))
 
-    f = Folding("group_norm_dw", each, [0])
+    f = Reducing("group_norm_dw", each, [0])
     plain, moment = map(f.input, sums)
     f.replace(
         list(op.results)[1:],
@@ -126,7 +124,7 @@ def _group_gradients(
         (plain.apply("sum"), f.kept),
     )
 
-    f = Folding("group_norm_factors", each)
+    f = Reducing("group_norm_factors", each)
     f.spans[1], scale = channels // groups, f.input(rstd, by_group)
     weight = _parameter(f, w, scale, _channels(x))
     plain, moment = ((f.input(v) * weight).apply("sum") / (f.count * pixels) for v in sums)
@@ -134,7 +132,7 @@ def _group_gradients(
         (weight * scale, each), (moment * scale * scale * scale, each), (plain * scale, each)
     )
 
-    f = Folding("group_norm_dx", shape_of(x))
+    f = Reducing("group_norm_dx", shape_of(x))
     own, along, shift = map(f.input, factors)
     f.replace(
         op.results, (f.input(dy) * own - (f.input(x) - f.input(means)) * along - shift, f.shape)
@@ -160,9 +158,9 @@ def _batch(
 ) -> None:
     if not training:
         return
-    f = Folding("batch_norm", shape_of(x), [0, *_spatial(x)])
+    f = Reducing("batch_norm", shape_of(x), [0, *_spatial(x)])
     results = _normalized(f, x, w, b, eps, f.kept)
-    news = results[1][0], f.input(x).apply(SPREAD) / (f.count - 1)
+    news = results[1][0], f.input(x).apply(M2) / (f.count - 1)
     for old, new in zip([] if means is None else [means, variances], news):
         results.append((_parameter(f, old, new, f.kept) * (1 - momentum) + new * momentum, f.kept))
     f.replace(op.results, *results)
@@ -171,7 +169,7 @@ def _batch(
 @rules("native_batch_norm_backward")
 def _batch_gradients(op: ir.Operation, dy: ir.Value, x: ir.Value, w: Maybe, *settings: Any) -> None:
     means, variances, mean, rstd, training, eps, _ = settings
-    f = Folding("batch_norm_dx", shape_of(x), [0, *_spatial(x)])
+    f = Reducing("batch_norm_dx", shape_of(x), [0, *_spatial(x)])
     given = f.input(dy)
     centred = f.input(x) - _parameter(f, mean if training else means, given, f.kept)
     scale = _parameter(f, rstd if training else variances, given, f.kept)
@@ -181,14 +179,3 @@ def _batch_gradients(op: ir.Operation, dy: ir.Value, x: ir.Value, w: Maybe, *set
         given = given - db / f.count - centred * (dw * scale / f.count)
     dx = given * (scale * _parameter(f, w, scale, f.kept))
     f.replace(op.results, (dx, f.shape), (dw, f.kept), (db, f.kept))
-
-
-class LeaveFoldsToIree(Pass):
-    """Norms as plain linalg ops, since IREE has no lowering for most of them."""
-
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, FoldOp.name):
-            with torch_ir.before(op):
-                for old, new in zip(op.results, FoldOp.read(op).as_linalg()):
-                    old.replace_all_uses_with(new)
-        torch_ir.erase_dead_ops(module)

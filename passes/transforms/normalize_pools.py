@@ -1,48 +1,40 @@
 """2-D pooling, and the gradient of its maximum, become `stridewise.pool`."""
 
 import math
-from contextlib import suppress
+from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.sizes import ends, is_static
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.pooling import MOST_TAPS, PoolKind, PoolOp
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import ends, is_fixed
+from stridewise.passes.kernels.pooling import MOST_TAPS, PoolKind, PoolOp
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
 
 _BACKWARD = "stridewise.max_pool_backward"
 _MEAN = "aten.avg_pool2d"
+rules = Rules()
 
 
-class NormalizePools(Pass):
-    """IREE's own pooling needs a padded copy, and takes NCHW only."""
+class NormalizePools(Rewriting):
+    """What these kernels do not take is left to `normalize-windows`, which is slower."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        maxima = ("aten.max_pool2d", "aten.max_pool2d_with_indices")
-        for op in torch_ir.find(module, *maxima, _MEAN, _BACKWARD):
-            with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                _rewrite(op)
-        torch_ir.erase_dead_ops(module)
+    rules, is_optional = rules, True
 
 
-def _rewrite(op: ir.Operation) -> None:
+@rules("max_pool2d", "max_pool2d_with_indices", _MEAN, _BACKWARD)
+def _rewrite(op: ir.Operation, *given: Any) -> None:
     name, (result, *indices) = torch_ir.name_of(op), op.results
     count = 2 if name == _BACKWARD else 1
-    tensors = list(op.operands)[:count][::-1]
-    size, stride, padding, *others = map(torch_ir.constant_of, list(op.operands)[count:])
+    tensors, (size, stride, padding, *others) = given[:count][::-1], given[count:]
     kind: PoolKind = "max_backward" if name == _BACKWARD else "max"
-    if not torch_ir.is_tensor(tensors[0]):
-        return
     if name == _MEAN:
         ceil_mode, counts_padding, divisor = others
         counts_padding = counts_padding and any(padding)
-        if divisor is not None or (ceil_mode and counts_padding):
-            return
+        require(divisor is None and not (ceil_mode and counts_padding))
         kind, others = "mean" if counts_padding else "mean_inside", [[1]]
     settings = {"size": size, "stride": stride or size, "padding": padding, "dilation": others[0]}
     pairs = {key: (*values, *values)[:2] for key, values in settings.items()}
-    if not all(is_fixed(*values) for values in pairs.values()):
-        return
+    require(all(is_static(*values) for values in pairs.values()))
     if kind == "mean_inside":
         # Some models pool globally with a window far larger than the image.
         reaches = zip(pairs["size"], torch_ir.shape_of(tensors[0])[-2:], pairs["padding"])

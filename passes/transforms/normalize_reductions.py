@@ -1,30 +1,22 @@
 """Sums, extremes, variances, softmax, scans and sorts become `stridewise.fold`."""
 
 import math
-from functools import partial
 from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import BOOL, I32
+from stridewise.core.sizes import is_static
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.terms import (
-    FLOATS,
-    index_type,
-    limits,
-    maximum,
-    position,
-    where,
-)
+from stridewise.passes.ir.terms import index_type, maximum, position, where
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
-from stridewise.passes.ops.elementwise.functions import log
-from stridewise.passes.ops.folds.op import Folding, wide
-from stridewise.passes.ops.folds.problem import SCANS, SPREAD, identity
-from stridewise.passes.transforms.base import Compilation
+from stridewise.passes.kernels.elementwise.functions import log
+from stridewise.passes.kernels.reduction.op import Reducing, wide
+from stridewise.passes.kernels.reduction.problem import M2, SCANS, identity
+from stridewise.passes.transforms import slow_gemms, sorting
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, stem
-from stridewise.passes.transforms.sorting import SORTS, rewrite_sort
-from stridewise.sizes import is_fixed
 
-rules = Rules()
+rules = Rules(sorting.rules | slow_gemms.rules)
 
 
 class NormalizeReductions(Rewriting):
@@ -32,13 +24,10 @@ class NormalizeReductions(Rewriting):
 
     rules = rules
 
-    def rules_for(self, compilation: Compilation) -> Rules:
-        return Rules(rules | dict.fromkeys(SORTS, partial(rewrite_sort, compilation.backend)))
 
-
-def _over(op: ir.Operation, x: ir.Value, axes: int | list[int] | None) -> Folding:
+def _over(op: ir.Operation, x: ir.Value, axes: int | list[int] | None) -> Reducing:
     every = range(len(shape_of(x)))
-    return Folding(stem(op), shape_of(x), [axes] if isinstance(axes, int) else axes or every)
+    return Reducing(stem(op), shape_of(x), [axes] if isinstance(axes, int) else axes or every)
 
 
 @rules("sum.dim_IntList", "mean.dim", "prod.dim_int")
@@ -55,8 +44,8 @@ def _whole_total(op: ir.Operation, x: ir.Value, *_: object) -> None:
 
 @rules("any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
 def _truth(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> None:
-    f = Folding(stem(op), shape_of(x)) if axes == [] else _over(op, x, axes)
-    flags = f.input(x).to("bool").to("int32")
+    f = Reducing(stem(op), shape_of(x)) if axes == [] else _over(op, x, axes)
+    flags = f.input(x).to(BOOL).to(I32)
     f.replace(op.results, (flags.apply("max" if stem(op) == "any" else "min") > 0, f.kept))
 
 
@@ -70,7 +59,7 @@ def _extreme(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> Non
     results = [] if finds else [(best, f.kept)]
     if isinstance(axes, int):
         at = position(axes % len(f.shape), index_type(f.count))
-        first = where(value.eq(best) | value.is_nan(), at, limits(at.dtype)[1]).apply("min")
+        first = where(value.eq(best) | value.is_nan(), at, at.dtype.limits[1]).apply("min")
         results.append((first, f.kept))
     f.replace(op.results, *results)
 
@@ -80,10 +69,10 @@ def _variance(op: ir.Operation, x: ir.Value, axes: Any, correction: float | None
     f = _over(op, x, axes)
     value, lost = f.input(x), 1 if correction is None else correction
     freedom = (
-        max(f.count - lost, 0) if is_fixed(f.count) else maximum(value.like(f.count) - lost, 0)
+        max(f.count - lost, 0) if is_static(f.count) else maximum(value.like(f.count) - lost, 0)
     )
     f.replace(
-        op.results, (value.apply(SPREAD) / freedom, f.kept), (value.apply("sum") / f.count, f.kept)
+        op.results, (value.apply(M2) / freedom, f.kept), (value.apply("sum") / f.count, f.kept)
     )
 
 
@@ -106,24 +95,6 @@ def _softmax_gradient(op: ir.Operation, dy: ir.Value, y: ir.Value, axis: int, _:
         f.replace(op.results, (given - result.apply("rough_exp") * given.apply("sum"), f.shape))
     else:
         f.replace(op.results, (result * (given - (given * result).apply("sum")), f.shape))
-
-
-@rules("mm", "bmm", "addmm")
-def _product(op: ir.Operation, *operands: Any) -> None:
-    """Of integers, or over nothing, on which IREE crashes."""
-    *addends, a, b = (each for each in operands if isinstance(each, ir.Value))
-    *batch, rows, depth = shape_of(a)
-    if (dtype_of(a) in FLOATS and 0 not in (*shape_of(a), *shape_of(b))) or any(
-        n != 1 for n in operands[3:]
-    ):
-        return
-    f = Folding("product", (*batch, rows, depth, columns := shape_of(b)[-1]), [-2])
-    factors = f.input(a, (*batch, rows, depth, 1)), f.input(b, (*batch, 1, depth, columns))
-    total = (wide(factors[0]) * wide(factors[1])).apply("sum")
-    for addend in addends:
-        height, width = (1, 1, *shape_of(addend))[-2:]
-        total += wide(f.input(addend, (height, 1, width)))
-    f.replace(op.results, (total, f.kept))
 
 
 @rules("cumsum", "cumprod")

@@ -1,41 +1,38 @@
 """Bilinear resizing, and nearest by whole factors, become `stridewise.resize`."""
 
-from contextlib import suppress
 from fractions import Fraction
+from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Need
+from stridewise.core.artifact import Guard
+from stridewise.core.sizes import example, is_static, largest
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.modules import add_needs
-from stridewise.passes.ops.resizing import ResizeOp, Sampling
-from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.sizes import example, is_fixed, largest
+from stridewise.passes.ir.modules import add_guards
+from stridewise.passes.kernels.resize import ResizeOp, Sampling
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
 
 _LINEAR, _NEAREST = "aten.upsample_bilinear2d.vec", "aten.upsample_nearest2d.vec"
 # A GPU kernel's indices have 32 bits.
 _LARGEST_PLACE = 2**30
+rules = Rules()
 
 
-class NormalizeResizes(Pass):
-    """IREE has no bilinear resizing, and its nearest gathers single elements, in NCHW only."""
+class NormalizeResizes(Rewriting):
+    """The kernel works in any memory order, a vector of channels at a time."""
 
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        for op in torch_ir.find(module, _LINEAR, _NEAREST):
-            with suppress(torch_ir.NotConstantError), torch_ir.before(op):
-                _rewrite(op)
-        torch_ir.erase_dead_ops(module)
+    rules = rules
 
 
-def _rewrite(op: ir.Operation) -> None:
-    image, _, *corners, factors = op.operands
-    if not (torch_ir.holds_floats(image) and torch_ir.holds_floats(op.result)):
-        return
+@rules(_LINEAR, _NEAREST)
+def _rewrite(op: ir.Operation, image: ir.Value, _: object, *settings: Any) -> None:
+    *corners, factors = settings
+    require(torch_ir.holds_floats(image) and torch_ir.holds_floats(op.result))
     sizes = list(zip(torch_ir.shape_of(image), torch_ir.shape_of(op.result)))[2:]
-    given = torch_ir.constant_of(factors) or (None, None)
+    given = factors or (None, None)
     ratios = [_ratio(op, old, new, factor) for (old, new), factor in zip(sizes, given)]
     linear = torch_ir.name_of(op) == _LINEAR
-    if linear and torch_ir.constant_of(corners[0]):
+    if linear and corners[0]:
         samplings = [Sampling(0, old - 1, largest(new - 1, 1)) for old, new in sizes]
     elif linear:
         samplings = [Sampling(step - unit, 2 * step, 2 * unit) for step, unit in ratios]
@@ -45,9 +42,9 @@ def _rewrite(op: ir.Operation) -> None:
         # Which element torch picks depends on how it rounds.
         return
     margins = (2 * _LARGEST_PLACE - new * each.step for (_, new), each in zip(sizes, samplings))
-    add_needs(
+    add_guards(
         op.parent.parent,
-        (Need(n, "a resize would be too large") for n in margins if not is_fixed(n)),
+        (Guard(n, "a resize would be too large") for n in margins if not is_static(n)),
     )
     resize = ResizeOp.in_logical_order(
         op.result, image, linear=int(linear), samplings=tuple(samplings)
@@ -61,13 +58,13 @@ def _ratio(op: ir.Operation, old: int, new: int, factor: float | None) -> tuple[
     """
     if factor and old != new:
         changes = largest(new - old, old - new) - 1
-        add_needs(op.parent.parent, [Need(changes, "a resize would leave its size as it is")])
-        room = old if is_fixed(old) else 4 * example(old)
+        add_guards(op.parent.parent, [Guard(changes, "a resize would leave its size as it is")])
+        room = old if is_static(old) else 4 * example(old)
         return (
             (1 / Fraction(factor))
             .limit_denominator(_LARGEST_PLACE // (2 * room + 2))
             .as_integer_ratio()
         )
-    if is_fixed(old, new):
+    if is_static(old, new):
         return Fraction(old, new).as_integer_ratio()
-    return (1, new // old) if is_fixed(new // old) and new % old == 0 else (old, new)
+    return (1, new // old) if is_static(new // old) and new % old == 0 else (old, new)

@@ -7,25 +7,17 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import needs_to_fit
+from stridewise.core.artifact import guards_to_fit
+from stridewise.core.dtypes import DType
+from stridewise.core.sizes import smallest
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.index import ceil_div
-from stridewise.passes.ir.modules import add_needs
-from stridewise.passes.ir.terms import (
-    FLOATS,
-    Term,
-    index_type,
-    limits,
-    maximum,
-    minimum,
-    position,
-    where,
-)
+from stridewise.passes.ir.modules import add_guards
+from stridewise.passes.ir.terms import Term, index_type, maximum, minimum, position, where
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
-from stridewise.passes.ops.folds.op import Folding, wide
-from stridewise.passes.ops.maps.op import Operands
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.reduction.op import Reducing, wide
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
-from stridewise.sizes import smallest
 
 rules = Rules()
 
@@ -49,7 +41,7 @@ class _Windows:
     dilation: int = 1
 
     @property
-    def integer(self) -> str:
+    def integer(self) -> DType:
         return index_type(self.reach)
 
     @property
@@ -114,7 +106,7 @@ def _windows(
             _Windows(axis, size, count, *own or [smallest(ceil_div(size, count or 1) + 1, size)])
         )
     adaptive = (each.reach for each in found if not each.stride)
-    add_needs(op.parent.parent, needs_to_fit(adaptive, 32, "a pool would be too large"))
+    add_guards(op.parent.parent, guards_to_fit(adaptive, 32, "a pool would be too large"))
     return found[::-1]
 
 
@@ -151,7 +143,7 @@ def _averaged(
             )
 
         x = _gathered(x, each.axis, each.size if backward else each.outputs, taps, place, finish)
-        f = Folding("mean_pool", shape_of(x), [0])
+        f = Reducing("mean_pool", shape_of(x), [0])
         x = torch_ir.view(f.emit((f.input(x).apply("sum"), f.kept))[0], f.shape[1:])
     give(op.result, x)
 
@@ -162,7 +154,7 @@ def _adaptive_mean(op: ir.Operation, x: ir.Value, _: object) -> None:
     if any(not new or old % new for old, new in pairs):
         _averaged(op, x, _windows(op, x, op.result))
         return
-    f = Folding("mean_pool", shape_of(x))
+    f = Reducing("mean_pool", shape_of(x))
     f.spans = [old // new for old, new in pairs]
     f.replace(op.results, (f.input(x).apply("sum") / f.count, f.kept))
 
@@ -174,7 +166,7 @@ def _adaptive_mean_gradient(op: ir.Operation, dy: ir.Value, x: ir.Value) -> None
 
 @rules("avg_pool2d", "avg_pool3d")
 def _mean(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
-    if dtype_of(x) in FLOATS:
+    if dtype_of(x).is_float:
         _averaged(op, x, _windows(op, x, op.result, *settings[:3]), *settings[4:])
 
 
@@ -207,8 +199,8 @@ def _maximum_along(
     """With a `pitch` also the index, which as in torch is of the first maximum or the last NaN."""
     taps, _, place, exists = windows.read()
     gather = partial(_gathered, axis=windows.axis, size=windows.outputs, taps=taps, place=place)
-    values = gather(x, finish=lambda v: where(exists, wide(v), limits(v.dtype)[0]))
-    f = Folding("max_pool", shape_of(values), [0])
+    values = gather(x, finish=lambda v: where(exists, wide(v), v.dtype.limits[0]))
+    f = Reducing("max_pool", shape_of(values), [0])
     results = [best := (value := f.input(values)).apply("max")]
     if pitch:
         moved = place.to(index_type(pitch * windows.size)) * pitch
@@ -217,6 +209,6 @@ def _maximum_along(
             return where(exists, moved if indices is None else moved + inner.to(moved.dtype), -1)
 
         at = f.input(gather(x if indices is None else indices, finish=index))
-        first = where(value.eq(best) & (at >= 0), at, limits(at.dtype)[1]).apply("min")
+        first = where(value.eq(best) & (at >= 0), at, at.dtype.limits[1]).apply("min")
         results.append(where(best.is_nan(), where(value.is_nan(), at, -1).apply("max"), first))
     return [torch_ir.view(v, f.shape[1:]) for v in f.emit(*((term, f.kept) for term in results))]

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
+from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ops.base import read_kernel_op
-from stridewise.passes.ops.pointwise import PointwiseOp
-from stridewise.passes.signatures.permutation import Permutation
+from stridewise.passes.kernels.op import read_kernel_op
+from stridewise.passes.kernels.stencil import StencilOp
 from stridewise.passes.transforms import layout_rules
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.layout_choice import choose_layouts
@@ -16,13 +16,14 @@ from stridewise.passes.transforms.layout_choice import choose_layouts
 class PropagatePermutations(Pass):
     """Any choice of layouts gives the right answer: a permute is emitted wherever two differ."""
 
+    is_optional = True
+
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         for function in torch_ir.functions(module):
             rewriter = _Rewriter(choose_layouts(function), compilation.backend.coalesces)
             for op in [op.operation for op in torch_ir.body_of(function)]:
                 with torch_ir.before(op):
                     rewriter.visit(op)
-        torch_ir.erase_dead_ops(module)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class _Rewriter:
     def _absorb(self, op: ir.Operation) -> None:
         kernel, layout = read_kernel_op(op), self._layout_for(op.result)
         stored = [self._find(value) for value in op.operands]
-        if self._coalesces and isinstance(kernel, PointwiseOp):
+        if self._coalesces and isinstance(kernel, StencilOp):
             stored = [_Stored(self._in_order(value, layout), layout) for value in op.operands]
         orders = (*(each.layout for each in stored), layout)
         layouts = tuple(order * own for order, own in zip(orders, kernel.layouts))

@@ -5,30 +5,31 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.backends.base import Backend
+from stridewise.core.dtypes import F32, I32
+from stridewise.core.permutation import Permutation
+from stridewise.core.spec import dense
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term, constant, position, where
 from stridewise.passes.ir.torch_ir import shape_of
-from stridewise.passes.ops.folds.op import Folding, wide
-from stridewise.passes.ops.maps.op import Operands
-from stridewise.passes.ops.scattering import scattered
-from stridewise.passes.ops.selecting import Selection, SelectOp
-from stridewise.passes.signatures.permutation import Permutation
-from stridewise.passes.signatures.spec import dense
-from stridewise.passes.transforms.rewriting import give, stem
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.reduction.op import Reducing, wide
+from stridewise.passes.kernels.scatter import scattered
+from stridewise.passes.kernels.topk import TopK, TopKOp
+from stridewise.passes.transforms.rewriting import Context, Rules, give, stem
 
-SORTS = ("aten.sort", "aten.sort.stable", "aten.topk")
+rules = Rules()
 _ROWS_LAST = Permutation((0, 2, 1))
 
 
-def rewrite_sort(backend: Backend[Any], op: ir.Operation, x: ir.Value, *settings: Any) -> None:
+@rules("sort", "sort.stable", "topk", context=True)
+def _sort(context: Context, op: ir.Operation, x: ir.Value, *settings: Any) -> None:
     axis, descending = settings[1:3] if stem(op) == "topk" else settings[-2:]
     shape = shape_of(x) or (1,)
     axis %= len(shape)
     outer, size, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     x, count = torch_ir.view(x, (outer, size, inner)), (shape_of(op.results[0]) or (1,))[axis]
-    tensors, problem = Operands(), Selection(dense("", (1, size), "float32"), count, descending)
-    if 0 not in (outer, count, inner) and any(backend.serving(problem)):
+    tensors, problem = Operands(), TopK(dense("", (1, size), F32), count, descending)
+    if 0 not in (outer, count, inner) and any(context.compilation.backend.serving(problem)):
         origin = _selected(tensors, x, count, descending)
     else:
         origin = _counted(tensors, x, descending)
@@ -42,15 +43,15 @@ def _selected(tensors: Operands, x: ir.Value, count: int, descending: bool) -> T
     rows = torch_ir.view(x, (outer, size)) if inner == 1 else torch_ir.permute(x, _ROWS_LAST)
     rows = torch_ir.view(rows, (outer * inner, size))
     rows = torch_ir.convert(rows, wide(Operands().read(rows)).dtype)
-    chosen = SelectOp(operands=(rows,), count=count, descending=int(descending)).emit()
-    places = [position(0), position(2), position(1), constant(1, "int32")]
+    chosen = TopKOp(operands=(rows,), count=count, descending=int(descending)).emit_all()[0]
+    places = [position(0), position(2), position(1), constant(1, I32)]
     return tensors.fetch(torch_ir.view(chosen, (outer, inner, count, 2)), places)
 
 
 def _counted(tensors: Operands, x: ir.Value, descending: bool) -> Term:
     """An element's place is the number of those that come before it. A NaN is the largest."""
     outer, size, inner = grid = shape_of(x)
-    f = Folding("rank", (outer, size, size, inner), [2])
+    f = Reducing("rank", (outer, size, size, inner), [2])
     own, other = (
         wide(f.input(x, (outer, size, 1, inner))),
         wide(f.input(x, (outer, 1, size, inner))),
@@ -58,7 +59,7 @@ def _counted(tensors: Operands, x: ir.Value, descending: bool) -> Term:
     low, high = (own, other) if descending else (other, own)
     tied = own.eq(other) | (own.is_nan() & other.is_nan())
     ahead = where(tied, position(2) < position(1), (low < high) | high.is_nan())
-    (ranks,) = f.emit((ahead.to("int32").apply("sum"), f.kept))
+    (ranks,) = f.emit((ahead.to(I32).apply("sum"), f.kept))
     places = [position(0), tensors.read(torch_ir.view(ranks, grid)), position(2)]
     numbers = tensors.tabulate(position(1), grid)
     order = scattered(numbers, tensors, places, numbers, axis=1)

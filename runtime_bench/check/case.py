@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 
+from stridewise.core.targets import Target
 from stridewise.errors import StridewiseError
 from stridewise.passes.compiler.sources import compile_source
-from stridewise.passes.export.examples import Example
+from stridewise.passes.frontend.examples import Example
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
 from stridewise.runtime_bench.check.peers import torch_peers
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, Subject
 from stridewise.runtime_bench.measure.peers import INDUCTOR
@@ -26,7 +26,7 @@ Trial = Callable[[Kernel, Subject], Verdict]
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckCase:
     """It travels to the workers, so a model is given as the function that builds it."""
 
     group: str

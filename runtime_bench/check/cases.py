@@ -9,8 +9,7 @@ from typing import Any, Literal, cast
 
 import torch
 
-from stridewise.passes.backends.registry import backend_for
-from stridewise.passes.signatures import fields
+from stridewise.core.targets import Target
 from stridewise.passes.signatures.attention import AttentionSignature
 from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import ConvSignature
@@ -20,9 +19,9 @@ from stridewise.passes.signatures.matmul import MatmulSignature
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
-from stridewise.passes.targets import Target
+from stridewise.passes.targets.registry import backend_for
 from stridewise.runtime_bench.check import convolutions, functions, models, trials
-from stridewise.runtime_bench.check.case import Case
+from stridewise.runtime_bench.check.case import CheckCase
 from stridewise.runtime_bench.devices.base import Device
 from stridewise.runtime_bench.measure.peers import INDUCTOR
 from stridewise.runtime_bench.profiles.results import EAGER
@@ -57,7 +56,7 @@ _HEADS: _Sizes = {"emulated": (1, 2, 40, 32), "cpu": (2, 8, 256, 64), "gpu": (8,
 _REORDER: _Sizes = {"emulated": (3, 4, 5, 6), "cpu": (16, 32, 64, 20), "gpu": (64, 64, 256, 20)}
 
 
-def cases_for(target: Target, device: Device) -> list[Case]:
+def cases_for(target: Target, device: Device) -> list[CheckCase]:
     """Return every case. The groups take turns, each with its most telling cases first.
 
     So whatever the budget, what has been reached is spread over all of them.
@@ -81,7 +80,7 @@ def cases_for(target: Target, device: Device) -> list[Case]:
         (_reorders(scale), 1),
         (_training(scale, dtypes), 1),
     ]
-    cases: dict[str, Case] = {}
+    cases: dict[str, CheckCase] = {}
     while turn := [case for group, count in groups for case in itertools.islice(group, count)]:
         for case in turn:
             cases.setdefault(case.name, case)
@@ -95,18 +94,18 @@ def _each_in_every(items: Sequence[Any], dtypes: Sequence[Any]) -> Iterator[tupl
             yield item, dtypes[(at + shift) % len(dtypes)]
 
 
-def _of(group: str, signature: Signature, tf32: bool = False) -> Case:
-    return Case(group, signature.name + " TF32" * tf32, signature, tf32=tf32)
+def _of(group: str, signature: Signature, tf32: bool = False) -> CheckCase:
+    return CheckCase(group, signature.name + " TF32" * tf32, signature, tf32=tf32)
 
 
 def _products(
     group: str, signatures: Sequence[Any], dtypes: Sequence[torch.dtype], tf32: bool
-) -> Iterator[Case]:
+) -> Iterator[CheckCase]:
     for signature, dtype in _each_in_every(signatures, [*dtypes, *[None] * tf32]):
         yield _of(group, replace(signature, dtype=dtype or torch.float32), tf32=dtype is None)
 
 
-def _convolutions(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[Case]:
+def _convolutions(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[CheckCase]:
     resize = {"emulated": convolutions.shrunk, "gpu": convolutions.scaled}.get(scale, replace)
     signatures = convolutions.suite()
     # If the time runs out, those that ran are still a fair sample.
@@ -121,7 +120,7 @@ def _convolutions(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> It
         yield replace(case, group=f"{case.group} in {kind}")
 
 
-def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[Case]:
+def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterator[CheckCase]:
     m, k, n = _MATMUL[scale]
     signatures = [
         MatmulSignature((m, k), (k, n), bias=True, other_layout=(1, 0)),
@@ -131,7 +130,7 @@ def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterato
     return _products("matmuls", signatures, dtypes, tf32)
 
 
-def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     batch, heads, tokens, depth = shape = _HEADS[scale]
     shared = batch, heads // 2, tokens, depth
     signatures = [
@@ -142,7 +141,7 @@ def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     return _products("attention", signatures, dtypes, False)
 
 
-def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     batch, channels, height, width = shape = _IMAGES[scale]
     signatures = [
         signature
@@ -156,17 +155,17 @@ def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     return _products("norms", signatures, dtypes, False)
 
 
-def _functions(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _functions(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     pairs = itertools.chain(
         _each_in_every([*functions.ON_ANY_TYPE, *functions.ON_FLOATS], dtypes),
         _each_in_every(functions.ON_ANY_TYPE, [torch.int32, torch.int64]),
     )
     for function, dtype in pairs:
         source = partial(functions.example_of, function, _IMAGES[scale], dtype)
-        yield Case("other kernels", f"{function.__name__} {_short(dtype)}", source)
+        yield CheckCase("other kernels", f"{function.__name__} {_short(dtype)}", source)
 
 
-def _reorders(scale: Scale) -> Iterator[Case]:
+def _reorders(scale: Scale) -> Iterator[CheckCase]:
     *counts, length = _REORDER[scale]
     batch, tables, ads = counts
     yield _of("reorders", ReorderSignature(batch, tables, ads, length))
@@ -174,7 +173,7 @@ def _reorders(scale: Scale) -> Iterator[Case]:
     yield _of("reorders", ReorderSignature(batch, tables, ads, length, dtype="int64"))
 
 
-def _random_convolutions(dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _random_convolutions(dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     random = Random(0)
     for _ in range(_RANDOM_CONVOLUTIONS):
         yield _of("random signatures", convolutions.draw_signature(random, dtypes))
@@ -182,24 +181,24 @@ def _random_convolutions(dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
 
 def _model(
     group: str, build: Any, sizes: Sequence[Any], dtype: torch.dtype, label: str = "", **more: Any
-) -> Case:
+) -> CheckCase:
     source = partial(models.example_of, build, sizes, dtype, more.pop("dynamic_axes", ()))
-    return Case(group, f"{build.__name__} {_short(dtype)} {label}".strip(), source, **more)
+    return CheckCase(group, f"{build.__name__} {_short(dtype)} {label}".strip(), source, **more)
 
 
-def _models(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _models(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     for build, dtype in _each_in_every(list(_MODELS), dtypes):
         yield _model("models", build, _MODELS[build][scale], dtype, peers=(EAGER, INDUCTOR))
 
 
-def _dynamic_shapes(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _dynamic_shapes(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     changing = [(models.transformer, (0, 1)), (models.convnext, (2, 3))]
     for (build, axes), dtype in _each_in_every(changing, dtypes[:2]):
         more = {"dynamic_axes": axes, "trial": trials.at_other_sizes}
         yield _model("dynamic shapes", build, _MODELS[build][scale], dtype, "dynamic", **more)
 
 
-def _streams(scale: Scale, dtype: torch.dtype) -> Iterator[Case]:
+def _streams(scale: Scale, dtype: torch.dtype) -> Iterator[CheckCase]:
     for build in models.resnet, models.transformer:
         for label, trial in (
             ("in a graph", trials.from_a_graph),
@@ -209,7 +208,7 @@ def _streams(scale: Scale, dtype: torch.dtype) -> Iterator[Case]:
             yield _model("streams and graphs", build, sizes, dtype, label, trial=trial)
 
 
-def _training(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+def _training(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     """In f16 a step would need its loss scaled."""
     wide = [dtype for dtype in dtypes if dtype != torch.float16]
     for build, dtype in _each_in_every([models.resnet, models.transformer], wide):
@@ -223,4 +222,4 @@ def _training(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
 
 
 def _short(dtype: torch.dtype) -> str:
-    return fields.FLOAT_TYPES.get(dtype_name(dtype), dtype_name(dtype))
+    return dtype_name(dtype).short if dtype.is_floating_point else dtype_name(dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stridewise.passes.export.examples import Example, function_example
+from stridewise.passes.frontend.examples import Example, function_example
 
 
 def elementwise(x: Tensor, _: Tensor) -> Tensor:

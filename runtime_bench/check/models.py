@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stridewise.passes.export.examples import Example
+from stridewise.passes.frontend.examples import Example
 
 
 class _Residual(nn.Module):
@@ -49,7 +49,7 @@ def resnet(width: int, depths: Sequence[int], batch: int, side: int) -> tuple[nn
     return nn.Sequential(*layers, *head), torch.randn(batch, 3, side, side)
 
 
-class _Attention(nn.Module):
+class _AttentionLayer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = max(width // 64, 2)
@@ -74,7 +74,10 @@ def transformer(width: int, depth: int, batch: int, tokens: int) -> tuple[nn.Mod
     """Return GPT-2's blocks, and embedded tokens."""
     blocks: list[nn.Module] = []
     for _ in range(depth):
-        blocks += _Residual(nn.LayerNorm(width), _Attention(width)), _Residual(*_perceptron(width))
+        blocks += (
+            _Residual(nn.LayerNorm(width), _AttentionLayer(width)),
+            _Residual(*_perceptron(width)),
+        )
     return nn.Sequential(*blocks, nn.LayerNorm(width)), torch.randn(batch, tokens, width)
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from stridewise.core.targets import Target
 from stridewise.machine import usable_workers
-from stridewise.passes.targets import Target
-from stridewise.runtime_bench.check.case import Case
+from stridewise.runtime_bench.check.case import CheckCase
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.measure.jobs import Outcome, Settings
 from stridewise.runtime_bench.measure.timing import Effort
@@ -22,8 +22,8 @@ EFFORT = Effort(seconds=0.1, rounds=5)
 
 
 def run_cases(
-    cases: Sequence[Case], target: Target, settings: Settings, budget: float
-) -> Iterator[tuple[Case, Outcome]]:
+    cases: Sequence[CheckCase], target: Target, settings: Settings, budget: float
+) -> Iterator[tuple[CheckCase, Outcome]]:
     """Yield the outcome of each case that starts within `budget` seconds. The first always does.
 
     In each turn all cores compile. Then one process times the cases while the others rest, unless
@@ -38,13 +38,13 @@ def run_cases(
         count = _CASES_FOR_A_WORKER_IN_A_TURN * len(pool.workers)
         while waiting and time.time() < waiting[0][1]:
             turn, waiting, ready = waiting[:count], waiting[count:], []
-            compiled = list(pool.map(partial(_in_time, Case.compile, target, settings), turn))
+            compiled = list(pool.map(partial(_in_time, CheckCase.compile, target, settings), turn))
             for entry, seconds in zip(turn, compiled):
                 if isinstance(seconds, WorkerLostError):
                     yield entry[0], _failed(entry[0], seconds)
                 elif seconds is not None:
                     ready.append((entry, seconds))
-            run = partial(_in_time, Case.run, target, settings)
+            run = partial(_in_time, CheckCase.run, target, settings)
             outcomes = runners.map(run, [entry for entry, _ in ready], spoils=_may_have_faulted)
             for ((case, _), seconds), outcome in zip(ready, outcomes):
                 if isinstance(outcome, WorkerLostError):
@@ -56,7 +56,7 @@ def run_cases(
 
 
 def _in_time(
-    action: Callable[..., Any], target: Target, settings: Settings, entry: tuple[Case, float]
+    action: Callable[..., Any], target: Target, settings: Settings, entry: tuple[CheckCase, float]
 ) -> Any:
     case, deadline = entry
     return action(case, target, settings) if time.time() < deadline else None
@@ -69,5 +69,5 @@ def _may_have_faulted(outcome: Outcome | WorkerLostError | None) -> bool:
     return outcome is not None
 
 
-def _failed(case: Case, error: WorkerLostError) -> Outcome:
+def _failed(case: CheckCase, error: WorkerLostError) -> Outcome:
     return replace(case.described, status="failed", reason=str(error)), None

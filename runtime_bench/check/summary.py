@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from stridewise.runtime_bench.check.case import Case
+from stridewise.runtime_bench.check.case import CheckCase
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.grid import Row, grid_lines, paragraph
 from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult
@@ -17,8 +17,8 @@ _TITLES = ("right", "not reached", "vs torch", "worst", "kernels alone", "vs Ind
 
 @dataclass
 class Summary:
-    cases: Sequence[Case]
-    reached: list[tuple[Case, CaseResult]] = field(default_factory=list)
+    cases: Sequence[CheckCase]
+    reached: list[tuple[CheckCase, CaseResult]] = field(default_factory=list)
 
     @property
     def faults(self) -> Counter[str]:

@@ -15,7 +15,7 @@ _STREAMS = 3
 
 def at_other_sizes(kernel: Kernel, subject: Subject) -> Verdict:
     """Call a kernel with dynamic shapes at smaller and larger odd sizes than its example's."""
-    verdicts, example = [], kernel.artifact.manifest.changing
+    verdicts, example = [], kernel.artifact.manifest.dynamic_dims
     for halves in 1, 3:
         sizes = [min(max(s.example * halves // 2 | 1, s.low), s.high) for s in example]
         specs = kernel.artifact.manifest.at(sizes).interface.inputs

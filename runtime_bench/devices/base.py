@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from stridewise.core.artifact import Artifact
+from stridewise.core.targets import GpuTarget
 from stridewise.errors import DeviceError
-from stridewise.passes.artifact import Artifact
-from stridewise.passes.targets import GpuTarget
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.session import Session
@@ -32,6 +32,8 @@ class Device(ABC):
     backend: ClassVar[str]
     # Such a device verifies and counts, and never times.
     simulated: ClassVar[bool] = False
+    # Whether it is the processor that Python runs on.
+    is_host: ClassVar[bool] = False
 
     def __init__(self, uri: str) -> None:
         self.uri = uri

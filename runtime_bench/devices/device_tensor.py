@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch.utils import _pytree as pytree
 
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import UnsupportedError
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import empty, torch_dtype
 
 

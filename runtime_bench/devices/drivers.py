@@ -15,8 +15,8 @@ from typing import Any
 import iree.runtime as rt
 from iree import _runtime_libs
 
+from stridewise.core.weights import Weights
 from stridewise.errors import DeviceError
-from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices.cuda_driver import installed_look_up
 from stridewise.runtime_bench.devices.shim_library import load_shim
 

@@ -2,18 +2,18 @@
 
 from contextlib import suppress
 
+from stridewise.core.targets import GpuTarget, Target
 from stridewise.errors import DeviceError, InvalidValueError
 from stridewise.forks import keep_to_one_thread_if_forked
 from stridewise.passes.compiler.presence import require_compiler
-from stridewise.passes.targets import GpuTarget, Target
 from stridewise.runtime_bench.devices.base import Device
-from stridewise.runtime_bench.devices.cpu import CpuDevice
-from stridewise.runtime_bench.devices.cuda import CudaDevice
+from stridewise.runtime_bench.devices.cpu.device import CpuDevice
+from stridewise.runtime_bench.devices.cuda.device import CudaDevice
 from stridewise.runtime_bench.devices.drivers import driver_of
-from stridewise.runtime_bench.devices.hip import HipDevice
-from stridewise.runtime_bench.devices.metal import MetalDevice
-from stridewise.runtime_bench.devices.simulated import SimulatedDevice
-from stridewise.runtime_bench.devices.vulkan import VulkanDevice
+from stridewise.runtime_bench.devices.hal.hip import HipDevice
+from stridewise.runtime_bench.devices.hal.metal import MetalDevice
+from stridewise.runtime_bench.devices.hal.vulkan import VulkanDevice
+from stridewise.runtime_bench.devices.simulated.device import SimulatedDevice
 
 # Of those that run the same binaries the first is the default, and `auto` takes the first GPU here.
 DEVICES: list[type[Device]] = [
@@ -58,7 +58,7 @@ def find_target(name: str | None, uri: str | None = None) -> Target:
     """What to compile for. With no name, what the device runs, or else the CPU."""
     require_compiler()
     keep_to_one_thread_if_forked()
-    from stridewise.passes.backends.registry import resolve_target
+    from stridewise.passes.targets.registry import resolve_target
 
     name = name or default_target(uri)
     return resolve_target(name, present_gpu(name, uri))

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import iree.runtime as rt
 
+from stridewise.core.artifact import ENTRY_POINT, Manifest
+from stridewise.core.weights import Weights
 from stridewise.errors import DeviceError, FileFormatError, OutOfRangeError, ZeroDivisorError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import ENTRY_POINT, Manifest
-from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.borrowing import borrow
 from stridewise.runtime_bench.devices.host_memory import HostMemory

@@ -3,11 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from ctypes import byref, c_uint64, c_void_p
 
 import torch
-
-from stridewise.runtime_bench.devices.simulated_session import SimulatedSession
 
 # Tens of milliseconds: longer than the host takes to queue the work that follows.
 _DELAY_CYCLES = 10**8
@@ -55,33 +52,3 @@ class TorchStreams(Streams):
             graph.replay()
 
         return replay
-
-
-class SimulatedStreams(Streams):
-    """Those of a session's mock driver. Delayed streams take turns, a step at a time."""
-
-    def __init__(self, session: SimulatedSession) -> None:
-        self._session = session
-
-    @contextmanager
-    def delayed(self) -> Iterator[None]:
-        self._session.stream = self._session.mock.held_stream()
-        try:
-            yield
-        finally:
-            self._session.stream = 0
-
-    def synchronize(self) -> None:
-        with self._session.reporting(self._session.manifest.name):
-            self._session.mock.synchronize(*self._session.mock.held)
-
-    def capture(self, call: Callable[[], object]) -> Callable[[], None]:
-        driver = self._session.driver
-        with self.delayed():
-            driver.call("cuStreamBeginCapture", stream := c_void_p(self._session.stream), 0)
-            try:
-                call()
-            finally:
-                driver.call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
-        executable = driver.made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-        return lambda: driver.call("cuGraphLaunch", executable, stream)

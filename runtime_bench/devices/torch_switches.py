@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stridewise.passes.artifact import Options
+from stridewise.core.artifact import Options
 
 _backends: Any = torch.backends
 

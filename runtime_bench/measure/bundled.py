@@ -8,20 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import Target
 from stridewise.errors import FileFormatError, InvalidValueError
-from stridewise.passes.archive import (
+from stridewise.formats.bundle import (
     read_artifact,
     read_index,
     read_reference,
     read_source,
     read_weights,
 )
-from stridewise.passes.artifact import Artifact, Options
+from stridewise.formats.upgrades import refusal, target_to_rebuild
 from stridewise.passes.compiler.presence import has_compiler, require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
-from stridewise.passes.upgrades import refusal, target_to_rebuild
+from stridewise.passes.targets.cuda.targets import cuda_target
 from stridewise.runtime_bench.devices.registry import (
     device_at,
     find_target,
@@ -32,8 +33,8 @@ from stridewise.runtime_bench.measure.jobs import Batch, Job
 from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
 
 if TYPE_CHECKING:
-    from stridewise.passes.archive import Entry
-    from stridewise.passes.export.program import Program
+    from stridewise.formats.bundle import Entry
+    from stridewise.passes.frontend.program import Program
 
 
 def bundle_batch(path: Path, target_name: str | None = None, device: str | None = None) -> Batch:
@@ -44,11 +45,11 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
     if (target_name or "auto").lower() in ("auto", stored, stored.partition(":")[0]):
         check_release(str(path), entries[0].iree_version)
         manifest = read_artifact(path, 0).manifest
-        target = target_to_rebuild(manifest.target)
+        target = target_to_rebuild(manifest.target, cuda_target)
         flags, build = list(manifest.flags), partial(_stored, device)
     else:
         require_compiler(f"{path} is for {stored}, and rebuilding it")
-        from stridewise.passes.backends.registry import backend_for
+        from stridewise.passes.targets.registry import backend_for
 
         target = find_target(target_name or stored, device)
         flags, build = backend_for(target).flags(), _rebuilt
@@ -74,7 +75,7 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signat
         raise InvalidValueError(
             f"{path} was stripped of its IR, so it cannot be rebuilt: compile the model again"
         )
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.frontend.program import Program
     from stridewise.passes.ir.modules import parse_module
 
     return Program.from_module(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from stridewise.core.artifact import Artifact, Options
 from stridewise.errors import DeviceError, UnsupportedError
-from stridewise.passes.artifact import Artifact, Options
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.devices.registry import default_target, device_name, find_target
 from stridewise.runtime_bench.measure.dask_workers import (

@@ -7,12 +7,12 @@ from functools import cache, partial
 
 import torch
 
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import UnsupportedError
-from stridewise.passes.archive import contents
-from stridewise.passes.export.model import Model, in_float64
-from stridewise.passes.export.references import unpack_reference
+from stridewise.formats.bundle import contents
+from stridewise.passes.frontend.model import Model, in_float64
+from stridewise.passes.frontend.references import unpack_reference
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import empty, torch_dtype
 from stridewise.runtime_bench.measure.verification import MODEL_TOLERANCE, Verdict, poisoned, verify
 from stridewise.runtime_bench.runtime.kernel import Kernel

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.export.model import Model
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import Target
+from stridewise.passes.frontend.model import Model
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
-from stridewise.runtime_bench.measure.steps import Step
+from stridewise.runtime_bench.measure.steps import ProfiledStep
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.profiles.results import (
@@ -46,7 +46,7 @@ class Job:
     recorded: Recorded | None = None
     # Of a model: the words after `stridewise run` that give it.
     command: tuple[str, ...] | None = None
-    step: Callable[[str | None, Options], AbstractContextManager[Step]] | None = None
+    step: Callable[[str | None, Options], AbstractContextManager[ProfiledStep]] | None = None
 
     @property
     def name(self) -> str:

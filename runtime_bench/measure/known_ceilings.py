@@ -7,16 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stridewise.core.serialization import from_json, to_json
+from stridewise.core.targets import Target
 from stridewise.errors import StridewiseError
 from stridewise.files import replacing
 from stridewise.passes.cache import cache_folder
 from stridewise.passes.compiler.presence import has_compiler
-from stridewise.passes.targets import Target
 from stridewise.runtime_bench.devices.drivers import absent_cpu_features
 from stridewise.runtime_bench.devices.registry import device_for, find_target
 from stridewise.runtime_bench.measure.probes import measure_ceilings
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.serialization import from_json, to_json
 
 
 def known_ceilings(

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from stridewise.core.artifact import Artifact
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
-from stridewise.passes.artifact import Artifact
 from stridewise.progress import doing
 from stridewise.runtime_bench.measure.jobs import Job, Outcome, Settings, failure
 from stridewise.runtime_bench.measure.profiling import require_room_to_verify

@@ -8,11 +8,11 @@ from typing import Any, cast
 import torch
 
 from stridewise.errors import UnsupportedError
-from stridewise.passes.export.model import Model
-from stridewise.passes.export.trees import tensors_in
+from stridewise.passes.frontend.model import Model
+from stridewise.passes.frontend.trees import tensors_in
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
+from stridewise.runtime_bench.devices.base import Device
 from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.verification import Verdict, verify
@@ -64,9 +64,9 @@ def why_not_timed(way: str, error: Exception) -> str:
     return f"{way} is not timed: {reason}"
 
 
-def yardstick_for(target: Target) -> dict[str, Call]:
+def yardstick_for(device: Device) -> dict[str, Call]:
     """Work that is the same in every run and every release, to show how fast the processor is."""
-    if target.backend != "cpu":
+    if not device.is_host:
         return {}
     image, weight = (
         torch.ones(shape, dtype=torch.float32, device="cpu")

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 
 import torch
 
+from stridewise.core import probing
+from stridewise.core.artifact import Artifact
+from stridewise.core.probing import LINKS_IN_A_TURN, ProbePlan
 from stridewise.machine import require_memory
-from stridewise.passes import probing
-from stridewise.passes.artifact import Artifact
-from stridewise.passes.probing import LINKS_IN_A_TURN, Plan
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.cache_levels import (
     Ring,
@@ -39,7 +39,7 @@ class _Loaded:
         self.kernel, self.clock = kernel, kernel.clock
         self._data = self.clock.resident(len(kernel.artifact.manifest.interface.inputs) - 1, data)
 
-    def bind(self, plan: Plan[int] | None) -> Call:
+    def bind(self, plan: ProbePlan[int] | None) -> Call:
         plans = [torch.tensor(plan, dtype=torch.int32, device="cpu")] if plan else []
         return self.clock.call_on([*(self.clock.resident(0, each) for each in plans), self._data])
 
@@ -47,7 +47,7 @@ class _Loaded:
 class _Probe:
     """One kernel under one plan, and its best time so far."""
 
-    def __init__(self, loaded: _Loaded, plan: Plan[int] | None, launch: float) -> None:
+    def __init__(self, loaded: _Loaded, plan: ProbePlan[int] | None, launch: float) -> None:
         """`plan.turns` is the fewest that cover the working set. `launch` is in seconds."""
         self._loaded, self._plan, self._launch, self._best = loaded, plan, launch, math.inf
 
@@ -94,20 +94,20 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     start = torch.full((_data_elements(fma),), 0.5, dtype=torch.float32, device="cpu")
     links = _aligned_zeros(_data_elements(chase))
 
-    idle = _samples(_Loaded(chase, links).bind(Plan(0, 0, 0, 0)), 5 * _VISIT_SECONDS)
+    idle = _samples(_Loaded(chase, links).bind(ProbePlan(0, 0, 0, 0)), 5 * _VISIT_SECONDS)
     launch = min(idle)
-    peak = _Probe(_Loaded(fma, start), Plan(1, 0, 0, 0), launch)
+    peak = _Probe(_Loaded(fma, start), ProbePlan(1, 0, 0, 0), launch)
     copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None, launch)
     reading, plans = _Loaded(read, ones), probing.read_plans(target)
     reads = {size: _Probe(reading, plan, launch) for size, plan in plans}
     shared = matrix = None
     if kernel := kernels.get(probing.MATRIX):
         matrix = _Probe(
-            _Loaded(kernel, ones[: probing.GPU_THREADS].half()), Plan(1, 0, 0, 0), launch
+            _Loaded(kernel, ones[: probing.GPU_THREADS].half()), ProbePlan(1, 0, 0, 0), launch
         )
     if kernel := kernels.get(probing.SHARED):
         size = probing.SHARED_ELEMENTS
-        shared = _Probe(_Loaded(kernel, ones[:size]), Plan(1, size - 1, size // 2, 0), launch)
+        shared = _Probe(_Loaded(kernel, ones[:size]), ProbePlan(1, size - 1, size // 2, 0), launch)
     _visit([copy, *reads.values(), *filter(None, [shared, matrix])], peak)
 
     curve = tuple(Point(size, probe.rate()) for size, probe in reads.items())
@@ -156,7 +156,7 @@ def _latencies(
 ) -> tuple[Point, ...]:
     loaded = _Loaded(kernel, links)
     probes = {
-        size: _Probe(loaded, Plan(-(-length // LINKS_IN_A_TURN), 0, 0, start), launch)
+        size: _Probe(loaded, ProbePlan(-(-length // LINKS_IN_A_TURN), 0, 0, start), launch)
         for size, (start, length) in rings.items()
     }
     _visit([*probes.values()], peak)

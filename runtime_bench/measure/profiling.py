@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from stridewise.core.artifact import Manifest
+from stridewise.core.serialization import to_json
 from stridewise.errors import DeviceError, UnsupportedError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import Manifest
-from stridewise.passes.export.model import Model
+from stridewise.passes.frontend.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import random_tensors
@@ -50,7 +51,6 @@ from stridewise.runtime_bench.profiles.results import (
 )
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
-from stridewise.serialization import to_json
 
 _TRACED_CALLS = range(3, 41)
 _TRANSFER_EFFORT = Effort(seconds=0.01, rounds=2)
@@ -120,7 +120,7 @@ def measure(
     doing(f"Timing {manifest.name}")
     calls = {DIRECT: timed_call(kernel, inputs), **peers}
     if not signature and EAGER in peers:
-        calls |= yardstick_for(manifest.target)
+        calls |= yardstick_for(kernel.device)
     pause = clock.needs_pause(set(peers) <= ON_TORCHS_THREADS)
     with session.lock, torch.no_grad(), clock.fair_to_torch():
         with clock.watching(effort.most_calls) as watched:

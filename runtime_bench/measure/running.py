@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from stridewise.core.artifact import Artifact
 from stridewise.errors import StridewiseError, UnsupportedError
-from stridewise.passes.artifact import Artifact
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call

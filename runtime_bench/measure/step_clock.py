@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stridewise.passes.artifact import Dispatch
+from stridewise.core.artifact import Dispatch
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.profiling import kernel_results, thinned
 from stridewise.runtime_bench.measure.timing import without_warm_up

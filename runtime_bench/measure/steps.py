@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from stridewise.core.artifact import Stage
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Stage
 from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure import profiling
@@ -38,7 +38,7 @@ from stridewise.runtime_bench.profiles.results import (
 from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, listening
 
 
-class Step:
+class ProfiledStep:
     """Runs `function` twice. The first call compiles, and an optimizer makes its state then."""
 
     def __init__(self, name: str, function: Call, under_inductor: Call | None = None) -> None:
@@ -103,7 +103,7 @@ class Step:
         elsewhere = None if device.runs_torch else torch.device("cpu")
         if eager:
             peers[column_for(EAGER, elsewhere)] = self._call_eagerly
-            peers |= yardstick_for(device.manifest.target)
+            peers |= yardstick_for(self.kernel.device)
         if self._under_inductor:
             try:
                 (call := partial(self._call, self._under_inductor))()
@@ -137,7 +137,7 @@ class Step:
 
 
 def profile_step(name: str, function: Call) -> Profile:
-    step, effort = Step(name, function), Effort()
+    step, effort = ProfiledStep(name, function), Effort()
     ceilings = profiling.ceilings_of(step.kernel)
     case = step.measure(effort, ceilings)
     return profiling.profile_of(case, step.code(), step.kernel, effort, ceilings)

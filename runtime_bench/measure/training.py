@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from stridewise.core.artifact import Options
+from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError, StridewiseError
-from stridewise.passes.artifact import Options
-from stridewise.passes.export.examples import Example
-from stridewise.passes.export.trees import tensors_in
-from stridewise.passes.targets import Target
-from stridewise.passes.transforms.pipeline import chosen_passes
+from stridewise.passes.compiler.pipeline import chosen_passes
+from stridewise.passes.frontend.examples import Example
+from stridewise.passes.frontend.trees import tensors_in
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.torch_switches import fair_torch
-from stridewise.runtime_bench.measure.steps import Step
+from stridewise.runtime_bench.measure.steps import ProfiledStep
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def training_step(
     device: str | None,
     options: Options,
     with_inductor: bool = False,
-) -> Iterator[Step]:
+) -> Iterator[ProfiledStep]:
     """It has no loss and no optimizer, so the weights stay as they are."""
     place = device_for(target, device).torch_device()
     module = example.module.to(place)
@@ -60,7 +60,7 @@ def training_step(
     with fair_torch(options), torch.enable_grad():
         try:
             rival = partial(step, torch.compile(module, dynamic=False)) if with_inductor else None
-            ready = Step(example.name, partial(step, ours), rival)
+            ready = ProfiledStep(example.name, partial(step, ours), rival)
         except StridewiseError:
             raise
         except Exception as error:  # It runs the user's code, which may raise anything.

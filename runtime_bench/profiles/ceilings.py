@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stridewise.passes.artifact import MATRIX_INSTRUCTIONS, Dispatch
-from stridewise.serialization import from_json
+from stridewise.core.artifact import MATRIX_INSTRUCTIONS, Dispatch
+from stridewise.core.serialization import from_json
 
 # Under this name a profile's extras hold the ceilings of each device, by its name.
 EXTRA = "ceilings"

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from stridewise.passes.artifact import Dispatch
+from stridewise.core.artifact import Dispatch
+from stridewise.core.targets import names_a_cpu
 from stridewise.runtime_bench.profiles import drift
 from stridewise.runtime_bench.profiles.drift import Change
 from stridewise.runtime_bench.profiles.profile import Profile
@@ -248,7 +249,7 @@ def _why_no_reference(
         return "the devices differ"
     if not (_has_timing(before, EAGER) and _has_timing(after, EAGER)):
         return "torch was not timed in both runs"
-    if not (old.target.startswith("cpu") and new.target.startswith("cpu")):
+    if not (names_a_cpu(old.target) and names_a_cpu(new.target)):
         return "torch ran on the CPU, and the case did not"
     if old.versions.get("torch") != new.versions.get("torch"):
         return "the torch versions differ"

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+from stridewise.core.serialization import to_json
 from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.findings import finding_for
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
 from stridewise.runtime_bench.profiles.summary import summarize
-from stridewise.serialization import to_json
 from stridewise.text import printable
 
 CASE_COLUMNS = (

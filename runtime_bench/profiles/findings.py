@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from stridewise.passes.artifact import SPILL_BYTES
+from stridewise.core.artifact import SPILL_BYTES
 from stridewise.runtime_bench.profiles.results import KernelResult
 
 # From this share of a roof on, that roof is what bounds a kernel.

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.passes.artifact import REGISTERS, SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Dispatch
-from stridewise.passes.targets import GpuTarget, Target
+from stridewise.core.artifact import REGISTERS, SHARED_MEMORY_BYTES, WORKGROUP_SIZE, Dispatch
+from stridewise.core.targets import GpuTarget, Target
 
 GRID = "grid"
 

@@ -12,12 +12,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from stridewise.core.serialization import from_json
 from stridewise.databases import connect, is_cut_short
 from stridewise.errors import FileFormatError, InvalidValueError
 from stridewise.runtime_bench.profiles import schema
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Environment
 from stridewise.runtime_bench.profiles.summary import CaseSummary
-from stridewise.serialization import from_json
 
 _CASES_AND_DETAILS = "cases LEFT JOIN details USING (position)"
 _CASES_IN_A_BATCH = 500

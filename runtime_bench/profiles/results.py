@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from stridewise.passes.artifact import Dispatch, Glossary, Listing, Manifest, Stage
+from stridewise.core.artifact import Dispatch, Glossary, Listing, Manifest, Stage
+from stridewise.core.sizes import Symbol
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.occupancy import Occupancy
 from stridewise.runtime_bench.profiles.units import counted
-from stridewise.sizes import Symbol
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
 # What people are told. "unverified" is stored as "ok" with no error.
@@ -242,7 +242,7 @@ def describe_compiled(manifest: Manifest) -> CaseResult:
         bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
-        sizes=manifest.changing,
+        sizes=manifest.dynamic_dims,
         glossary=manifest.glossary,
     )
 

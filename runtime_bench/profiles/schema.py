@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stridewise.core.artifact import Listing, Stage
+from stridewise.core.serialization import from_json, to_json
 from stridewise.errors import FileFormatError, InvalidValueError, StridewiseError
-from stridewise.passes.artifact import Listing, Stage
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Timing
-from stridewise.serialization import from_json, to_json
 
 APPLICATION_ID = int.from_bytes(b"SWPF")
 FORMAT_VERSION = 1

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from stridewise.passes import artifact
-from stridewise.passes.artifact import Dispatch
+from stridewise.core import artifact
+from stridewise.core.artifact import Dispatch
+from stridewise.core.targets import mma_instruction, names_a_cpu
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.grid import Row, grid_lines, paragraph
 from stridewise.runtime_bench.profiles.profile import Profile
@@ -22,7 +23,7 @@ _TITLES = (*_COLUMNS, "matrix units", "grid", "occupancy", "limited by")
 
 def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
     target, rows = profile.environment.target, []
-    on_gpu = not target.startswith("cpu")
+    on_gpu = not names_a_cpu(target)
     for case in profile.cases:
         rows.append(Row(case.name, ()))
         for kernel in case.kernels:
@@ -56,8 +57,7 @@ def matrix_unit_of(dispatch: Dispatch, target: str) -> str:
         return units.UNMEASURED if count is None else "no"
     if (dispatch.schedule or "").startswith("wgmma"):
         return "wgmma" + ", serialized" * (artifact.SERIALIZED_WGMMA in dispatch.resources)
-    names = {"cuda": "mma.sync", "rocm:gfx1": "WMMA", "rocm": "MFMA", "vulkan": "cooperative"}
-    return next((name for start, name in names.items() if target.startswith(start)), "yes")
+    return mma_instruction(target) or "yes"
 
 
 def _cells(kernel: KernelResult, target: str) -> list[str]:

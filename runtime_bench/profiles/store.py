@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from stridewise.core.serialization import to_json
 from stridewise.databases import connect
 from stridewise.errors import StridewiseError
 from stridewise.files import check_folder, replacing
@@ -16,7 +17,6 @@ from stridewise.runtime_bench.profiles import schema
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Environment
 from stridewise.runtime_bench.profiles.summary import summarize
-from stridewise.serialization import to_json
 
 
 class ProfileWriter:

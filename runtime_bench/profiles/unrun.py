@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from stridewise.passes.archive import read_index, read_manifests, unique_names
-from stridewise.passes.artifact import Manifest
+from stridewise.core.artifact import Manifest
+from stridewise.formats.bundle import read_index, read_manifests, unique_names
 from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import (

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import torch
 
+from stridewise.core.artifact import Interface
+from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Interface
-from stridewise.passes.signatures.spec import TensorSpec
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES
 

@@ -1,29 +1,16 @@
 """A compiled program that is called on numpy arrays, where there is no torch."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.errors import DeviceError, InvalidValueError
-from stridewise.passes.artifact import Artifact, Dispatch, Interface
-from stridewise.passes.nesting import Nesting, flat_arguments
-from stridewise.passes.signatures.spec import TensorSpec
-from stridewise.passes.targets import CpuTarget
-from stridewise.runtime_bench.devices.cpu_session import SCHEMES, CpuSession
-from stridewise.runtime_bench.devices.cuda_arrays import open_without_torch
-from stridewise.runtime_bench.devices.cuda_session import is_launched_directly
-from stridewise.runtime_bench.devices.drivers import driver_of
-from stridewise.runtime_bench.devices.gpu_session import Gpu, require_match
+from stridewise.core.artifact import Artifact, Dispatch, Interface
+from stridewise.core.nesting import Nesting, flat_arguments
+from stridewise.core.spec import TensorSpec
+from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES, HostMemory, numpy_dtype
-from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.devices.simulated_gpu import SIMULATED
-from stridewise.runtime_bench.devices.simulated_session import simulated_session
-from stridewise.runtime_bench.devices.staged import StagedSession
-from stridewise.runtime_bench.devices.vulkan_devices import vulkan_gpu, vulkan_mismatch
+from stridewise.runtime_bench.devices.without_torch import session_for_arrays
 from stridewise.runtime_bench.runtime.sizing import Sizer
-
-_DRIVERS = {"cpu": SCHEMES, "cuda": ("cuda", SIMULATED), "rocm": ("hip",)}
 
 
 class ArrayKernel:
@@ -33,8 +20,8 @@ class ArrayKernel:
         self.artifact, self._uri, manifest = artifact, device, artifact.manifest
         self.name, self.target = manifest.name, manifest.target.name
         self.dispatches: list[Dispatch] = list(manifest.dispatches)
-        self._session = _opened(artifact, device)
-        self._sizer = Sizer(manifest, lambda *fitted: fitted) if manifest.varying else None
+        self._session = session_for_arrays(artifact, device)
+        self._sizer = Sizer(manifest, lambda *fitted: fitted) if manifest.dynamic else None
         self._inputs, self._outputs = (
             Nesting(tree) if tree else None
             for tree in (manifest.interface.input_tree, manifest.interface.output_tree)
@@ -71,27 +58,6 @@ class ArrayKernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.target}>"
-
-
-def _opened(artifact: Artifact, uri: str | None) -> Session:
-    target = artifact.manifest.target
-    schemes: Sequence[str] = _DRIVERS.get(target.backend, (target.backend,))
-    if driver_of(uri := uri or schemes[0]) not in schemes:
-        raise DeviceError(
-            f"without torch, a binary for {target.name} cannot run on {uri}: use {schemes[0]}"
-        )
-    if isinstance(target, CpuTarget):
-        return CpuSession(artifact, uri)
-    if uri == SIMULATED:
-        return simulated_session(artifact)
-    if target.backend == "cuda" and is_launched_directly(artifact.manifest):
-        return open_without_torch(artifact, uri)
-    if target.backend != "vulkan":
-        # These drivers themselves refuse code for another card.
-        return StagedSession(artifact, Gpu(uri, uri, target, 0))
-    gpu = vulkan_gpu(uri)
-    require_match(target, gpu, vulkan_mismatch(target, gpu.target))
-    return StagedSession(artifact, gpu)
 
 
 def _blank(spec: TensorSpec) -> HostMemory:

@@ -14,23 +14,23 @@ import numpy as np
 import torch
 from torch.autograd import profiler
 
+from stridewise.core.artifact import Artifact, Dispatch
+from stridewise.core.nesting import flat_arguments
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import BUNDLE, MODULE, check_writable
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
+from stridewise.formats.bundle import MODULE_SUFFIX, write_archive
 from stridewise.machine import require_memory
-from stridewise.passes.archive import MODULE_SUFFIX, write_archive
-from stridewise.passes.artifact import Artifact, Dispatch
 from stridewise.passes.compiler.presence import require_compiler
-from stridewise.passes.export.model import Model
-from stridewise.passes.export.references import pack_reference
-from stridewise.passes.export.trees import Tree, tensors_in
-from stridewise.passes.nesting import flat_arguments
+from stridewise.passes.frontend.model import Model
+from stridewise.passes.frontend.references import pack_reference
+from stridewise.passes.frontend.trees import Tree, tensors_in
 from stridewise.passes.signatures.tensors import as_array, as_tensor, is_expanded
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
+from stridewise.runtime_bench.devices.gpu.staged import StagedSession
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.devices.staged import StagedSession
 from stridewise.runtime_bench.runtime.arguments import Fitted, Parameter, overlap, require_dense
 from stridewise.runtime_bench.runtime.profiler_names import named_in_profiler
 from stridewise.runtime_bench.runtime.sizing import Sizer
@@ -53,12 +53,11 @@ class Kernel:
         self._session: Session | None = None
         interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
         self._fitted = Fitted.of(interface)
-        self.sizer = Sizer(artifact.manifest, Fitted.of) if artifact.manifest.varying else None
+        self.sizer = Sizer(artifact.manifest, Fitted.of) if artifact.manifest.dynamic else None
         self._input_tree, self._output_tree = (
             Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
         )
-        on_cpu = artifact.manifest.target.backend == "cpu"
-        self._takes_plain_tensors = on_cpu and not (self.sizer or self._input_tree)
+        self._takes_plain_tensors = self.device.is_host and not (self.sizer or self._input_tree)
 
     @property
     def name(self) -> str:
@@ -96,7 +95,7 @@ class Kernel:
         check_writable(path, MODULE if is_plain else BUNDLE)
         if is_plain:
             require_compiler("writing a .vmfb")
-            from stridewise.passes.compiler.plain import write_plain_module
+            from stridewise.passes.compiler.driver import write_plain_module
 
             write_plain_module(path, self.artifact)
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stridewise.passes.artifact import Dispatch, Glossary
+from stridewise.core.artifact import Dispatch, Glossary
 from stridewise.runtime_bench.runtime.kernel import Kernel
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import TF32, Target
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.targets import TF32, Target
 
 
 def has_tf32(target: Target) -> bool:

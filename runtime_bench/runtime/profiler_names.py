@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from torch._C._profiler import _RecordFunctionFast as Range
 
-from stridewise.runtime_bench.devices.cpu_session import CpuSession
+from stridewise.runtime_bench.devices.cpu.session import CpuSession
 from stridewise.runtime_bench.devices.session import Session
 
 
@@ -18,7 +18,7 @@ def named_in_profiler(session: Session) -> Iterator[None]:
             return
         names = [each.name for each in manifest.dispatches if each.name in manifest.symbols]
         edges = _edges(names)
-        with closing(edges), session.team.signalling(len(names), lambda: next(edges, None)):
+        with closing(edges), session.pool.signalling(len(names), lambda: next(edges, None)):
             yield
 
 

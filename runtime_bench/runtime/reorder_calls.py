@@ -7,11 +7,10 @@ import torch
 from stridewise.errors import DeviceError, InvalidValueError
 from stridewise.forks import keep_to_one_thread_if_forked
 from stridewise.machine import require_memory
-from stridewise.passes.reordering import Shape
 from stridewise.passes.signatures import fields
-from stridewise.passes.signatures.reorder import VALUE_TYPES
+from stridewise.passes.signatures.reorder import VALUE_TYPES, Shape
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
-from stridewise.runtime_bench.devices.torch_gpu import uri_of
+from stridewise.runtime_bench.devices.gpu.torch_gpu import uri_of
 from stridewise.runtime_bench.runtime.arguments import is_plain, require_dense
 from stridewise.runtime_bench.runtime.reorder_faults import find_fault
 from stridewise.runtime_bench.runtime.reorder_sessions import DirectReorderer, reorderer
@@ -44,7 +43,8 @@ def usual_indices(
         return None
     keep_to_one_thread_if_forked()
     shape = Shape(batch, tables, ads, broadcast, count, results)
-    return mover.run(shape, values, before.data_ptr(), after.data_ptr(), requests.data_ptr())
+    inputs = before.data_ptr(), values.data_ptr(), after.data_ptr(), requests.data_ptr()
+    return mover.run(shape, values, *inputs)
 
 
 def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
@@ -63,7 +63,7 @@ def check_offsets(name: str, value: Any) -> int:
     return int(entries - 1)
 
 
-class Call(NamedTuple):
+class ReorderCall(NamedTuple):
     shape: Shape
     values: torch.Tensor
     batch_offsets: torch.Tensor
@@ -80,9 +80,9 @@ class Call(NamedTuple):
             return values.new_zeros(shape.results)
         if shape.results > shape.values:
             self._require_room()
-        if shape.ads >= 2**31 - 1:
-            raise InvalidValueError("num_ads_in_batch must be below 2^31 - 1")
-        device = device or ("cpu" if values.is_cpu else uri_of(values.device))
+        if max(shape.ads, shape.requests, shape.tables) >= 2**31 - 1:
+            raise InvalidValueError("num_ads_in_batch, requests and tables must be below 2^31 - 1")
+        device = device or uri_of(values.device)
         mover = reorderer(device, optimized, values.dtype, *[each.dtype for each in offsets])
         if optimized and device == "cpu" and isinstance(mover, DirectReorderer):
             _ready[mover.dtypes] = mover

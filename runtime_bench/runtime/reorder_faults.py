@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from stridewise.passes.reordering import Shape
+from stridewise.passes.signatures.reorder import Shape
 
 
 def find_fault(

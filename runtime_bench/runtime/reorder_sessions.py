@@ -3,27 +3,31 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from stridewise.forks import released_by_fork
-from stridewise.passes.reordering import Reordering, Shape, sizes_for
-from stridewise.runtime_bench.devices.cpu_session import CpuSession
-from stridewise.runtime_bench.devices.direct import DirectLaunches
+from stridewise.passes.signatures.reorder import Reordering, Shape
+from stridewise.runtime_bench.devices.cpu.session import CpuSession
 from stridewise.runtime_bench.devices.registry import device_for, find_target
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.runtime.arguments import is_at_hand
 
+# Gives the value of each of the binary's symbols.
+_Sizing = Callable[[Shape], tuple[int, ...]]
 _opening = released_by_fork(threading.Lock())
 
 
 class Reorderer:
     """Its tensors are the values and the batch's offsets, then any offsets before and after."""
 
-    def __init__(self, kind: Reordering, session: Session, dtypes: tuple[torch.dtype, ...]) -> None:
-        self.kind, self.session, self.dtypes = kind, session, dtypes
-        self._target, self._place = session.manifest.target, session.torch_device
+    def __init__(
+        self, session: Session, sizes_of: _Sizing, dtypes: tuple[torch.dtype, ...]
+    ) -> None:
+        self.session, self.dtypes = session, dtypes
+        self._sizes_of, self._place = sizes_of, session.torch_device
         # It outlives the mode of this call, and a session may copy into it.
         with torch.inference_mode(False):
             self._faults = torch.empty(1, dtype=torch.int32, device=self._place)
@@ -35,7 +39,7 @@ class Reorderer:
         results, session = values.new_empty(shape.results), self.session
         with session.lock:
             session.require_open()
-            session.sizes = sizes_for(self.kind, shape, self._target)
+            session.resize(self._sizes_of(shape), 0)
             session.run(inputs, (results, self._faults))
             return None if self._faults.item() else results.to(tensors[0].device)
 
@@ -49,31 +53,29 @@ class Reorderer:
 
 
 class DirectReorderer(Reorderer):
-    def __init__(self, kind: Reordering, session: CpuSession, dtypes: tuple[torch.dtype, ...]):
-        super().__init__(kind, session, dtypes)
-        self._prepare = session.team.prepare
-        self._flag = ctypes.c_int32.from_address(self._faults.data_ptr())
-        single = Shape(1, 1, 1, False, 1, 1)
-        tensors = [torch.arange(2, dtype=dtype, device="cpu") for dtype in dtypes]
-        entries = session.team.entry_points(lambda: Reorderer.move(self, single, tensors), 2)
-        bindings = len(dtypes), len(dtypes) + 2
-        self._launches = DirectLaunches(entries, bindings, len(session.sizes))
+    """Launches the kernels on the CPU itself, which saves most of the time of a small call."""
 
-    def run(self, shape: Shape, values: torch.Tensor, *addresses: int) -> torch.Tensor | None:
-        """On tensors that are at hand. `addresses` are the offsets', with the batch's last."""
+    def __init__(self, session: CpuSession, sizes_of: _Sizing, dtypes: tuple[torch.dtype, ...]):
+        super().__init__(session, sizes_of, dtypes)
+        self._flag_at = self._faults.data_ptr()
+        self._flag = ctypes.c_int32.from_address(self._flag_at)
+        tensors = [torch.arange(2, dtype=dtype, device="cpu") for dtype in dtypes]
+        smallest = partial(Reorderer.move, self, Shape(1, 1, 1, False, 1, 1), tensors)
+        self._prepare, self._launch = session.pool.prepare, session.launcher(smallest)
+
+    def run(self, shape: Shape, values: torch.Tensor, *inputs: int) -> torch.Tensor | None:
+        """Reorder aligned, dense tensors. `inputs` are their addresses, in the binary's order."""
         results, session, flag = values.new_empty(shape.results), self.session, self._flag
-        sizes = sizes_for(self.kind, shape, self._target)
-        ends = ctypes.addressof(flag), values.data_ptr(), results.data_ptr()
         with session.lock:
             session.require_open()
             self._prepare()
-            flag.value = 0
-            self._launches.run(sizes.workgroups, *addresses, *ends, *sizes)
+            self._launch((*inputs, results.data_ptr(), self._flag_at, *self._sizes_of(shape)))
             return None if flag.value else results
 
     def move(self, shape: Shape, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         values, requests, *offsets = map(self._placed, tensors, self.dtypes)
-        results = self.run(shape, values, *[each.data_ptr() for each in (*offsets, requests)])
+        inputs = *offsets[:1], values, *offsets[1:], requests
+        results = self.run(shape, values, *[each.data_ptr() for each in inputs])
         return results if results is None or tensors[0].is_cpu else results.to(tensors[0].device)
 
 
@@ -82,12 +84,18 @@ def reorderer(
     device: str, optimized: bool, values: torch.dtype, *offsets: torch.dtype
 ) -> Reorderer:
     from stridewise.passes.compiler.reorders import compile_reordering
+    from stridewise.passes.kernels.ragged.problem import symbol_values
 
     index_types = [torch.promote_types(*offsets)] * 2 if offsets else []
-    kind = Reordering(values.itemsize, index_types[0].itemsize if offsets else None, optimized)
+    kind = Reordering(values.itemsize, index_types[0].itemsize if offsets else 0, optimized)
     target, dtypes = find_target(None, device), (values, torch.int32, *index_types)
     with _opening:
-        session = device_for(target, device).open(compile_reordering(kind, target))
-    if isinstance(session, CpuSession) and session.team.mode != "iree":
-        return DirectReorderer(kind, session, dtypes)
-    return Reorderer(kind, session, dtypes)
+        artifact, generator = compile_reordering(kind, target)
+        session = device_for(target, device).open(artifact)
+
+    def sizes_of(shape: Shape) -> tuple[int, ...]:
+        return symbol_values(shape, generator.work_split(kind, shape))
+
+    if isinstance(session, CpuSession) and session.pool.mode != "iree":
+        return DirectReorderer(session, sizes_of, dtypes)
+    return Reorderer(session, sizes_of, dtypes)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+from stridewise.core.artifact import Interface, Manifest
+from stridewise.core.sizes import LARGEST_SIZE, Symbol, is_static, symbols_in, with_sizes
 from stridewise.errors import InvalidValueError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import Interface, Manifest
-from stridewise.sizes import LARGEST_SIZE, Symbol, is_fixed, symbols_in, with_sizes
 
 T = TypeVar("T")
 _REMEMBERED_SIZES = 1024
@@ -19,9 +19,9 @@ class Sizer(Generic[T]):
 
     def __init__(self, manifest: Manifest, fit: Callable[[Interface, tuple[int, ...], int], T]):
         self._fit = fit
-        assert manifest.varying
-        self._manifest, self._varying = manifest, manifest.varying
-        self._interface = manifest.varying.interface
+        assert manifest.dynamic
+        self._manifest, self._varying = manifest, manifest.dynamic
+        self._interface = manifest.dynamic.interface
         self.at = functools.lru_cache(_REMEMBERED_SIZES)(self._at)
         self.for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
         # For each symbol, the first axis that is `scale * symbol + offset`.
@@ -52,7 +52,7 @@ class Sizer(Generic[T]):
         for spec, shape in zip(specs, shapes):
             for axis, wanted in enumerate(with_sizes(spec.shape, named)):
                 if shape[axis] != wanted:
-                    why = "" if is_fixed(spec.shape[axis]) else f"{spec.shape[axis]} = "
+                    why = "" if is_static(spec.shape[axis]) else f"{spec.shape[axis]} = "
                     raise self._refusal(spec, shape, f"axis {axis} must be {why}{wanted}")
         return self.at(tuple(sizes.values()))
 
@@ -67,7 +67,7 @@ class Sizer(Generic[T]):
         for symbol, size in zip(self._interface.symbols, sizes):
             if not symbol.low <= size <= symbol.high:
                 raise InvalidValueError(f"{symbol} is {size}, and must be {symbol.range}")
-        for need in self._interface.needs:
+        for need in self._interface.guards:
             if with_sizes(need.margin, named) < 0:
                 given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(need))
                 raise InvalidValueError(

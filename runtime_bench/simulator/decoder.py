@@ -11,12 +11,12 @@ from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, uni
 from stridewise.runtime_bench.simulator.linker import Instruction
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import (
-    Address,
-    Group,
+    AddressOperand,
     Literal,
+    NameOperand,
     Operand,
     Register,
-    Symbol,
+    VectorOperand,
 )
 from stridewise.runtime_bench.simulator.syntax import Statement
 
@@ -68,7 +68,7 @@ Action: TypeAlias = Run | Jump | Exit | Barrier
 
 
 @dataclass(slots=True)
-class Op:
+class Decoded:
     statement: Statement
     action: Action = field(default_factory=Exit)
     guard: Source | None = None
@@ -81,7 +81,7 @@ class Op:
     parameter: int | None = None
     """The address of the kernel parameter that it loads."""
     loads: bool = False
-    stores: tuple[Address, int] | None = None
+    stores: tuple[AddressOperand, int] | None = None
     """Where it may store to global memory, and how many bytes."""
 
 
@@ -102,7 +102,7 @@ def instruction(*names: str, having: Sequence[str] = ()) -> Callable[[_Builder],
     return register
 
 
-def decode(source: Instruction, target: str) -> Op:
+def decode(source: Instruction, target: str) -> Decoded:
     decoder = Decoder(source, target)
     try:
         if source.guard:
@@ -126,7 +126,7 @@ class Decoder:
     def __init__(self, source: Instruction, target: str) -> None:
         self.opcode, self.operands, self.target = source.opcode, source.operands, target
         self.name, *self.modifiers = source.opcode.split(".")
-        self.op = Op(source.statement)
+        self.op = Decoded(source.statement)
 
     def take(self, *choices: str) -> str | None:
         for modifier in self.modifiers:
@@ -163,7 +163,7 @@ class Decoder:
         return self.operands
 
     def items(self, operand: Operand, count: int | None = None) -> tuple[Operand, ...]:
-        items = operand.items if isinstance(operand, Group) else (operand,)
+        items = operand.items if isinstance(operand, VectorOperand) else (operand,)
         if count is not None and len(items) != count:
             raise Fault(f"expected {count} registers in an operand, not {len(items)}")
         return items
@@ -174,7 +174,7 @@ class Decoder:
         return operand.value
 
     def register(self, operand: Operand, bits: int, wider: bool = False) -> Register:
-        if isinstance(operand, Group) and len(operand.items) == 1:
+        if isinstance(operand, VectorOperand) and len(operand.items) == 1:
             operand = operand.items[0]
         if not isinstance(operand, Register):
             raise Fault("expected a register as an operand")
@@ -185,8 +185,8 @@ class Decoder:
     def source(self, operand: Operand, scalar: str, wider: bool = False) -> Source:
         """With `wider`, a register may be wider than the type, as ld, st and cvt allow."""
         dtype, bits = DTYPES[scalar], width(scalar)
-        if isinstance(operand, Literal | Symbol):
-            number = operand.address if isinstance(operand, Symbol) else operand.bits(scalar)
+        if isinstance(operand, Literal | NameOperand):
+            number = operand.address if isinstance(operand, NameOperand) else operand.bits(scalar)
             value = uniform(number, bits).view(dtype)
             return lambda machine: value
         register = self.register(operand, bits, wider)
@@ -213,7 +213,7 @@ class Decoder:
 
     def address(self, operand: Operand, shift: int = 0) -> Source:
         """As signed 64-bit integers."""
-        if not isinstance(operand, Address):
+        if not isinstance(operand, AddressOperand):
             raise Fault("expected an address in brackets as an operand")
         base, offset = operand.base, operand.offset + shift
         if not isinstance(base, Register):

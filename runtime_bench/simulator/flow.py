@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from stridewise.runtime_bench.simulator.decoder import Barrier, Exit, Jump, Op
+from stridewise.runtime_bench.simulator.decoder import Barrier, Decoded, Exit, Jump
 from stridewise.runtime_bench.simulator.operands import Register
 
 
-def leaders(ops: list[Op]) -> list[int]:
+def leaders(ops: list[Decoded]) -> list[int]:
     """Where the basic blocks begin."""
     found = {0}
     for position, op in enumerate(ops):
@@ -18,7 +18,7 @@ def leaders(ops: list[Op]) -> list[int]:
     return sorted(found - {len(ops)})
 
 
-def ranks(ops: list[Op]) -> list[int]:
+def ranks(ops: list[Decoded]) -> list[int]:
     """An order in which a loop comes before what follows it, and both arms before their join.
 
     Threads that parted meet again if those of the lowest rank run first. The order of the text
@@ -71,7 +71,7 @@ def _components(roots: list[int], nodes: set[int], edges: dict[int, list[int]]) 
     return components
 
 
-def mark_transients(ops: list[Op], registers: int) -> list[bool]:
+def mark_transients(ops: list[Decoded], registers: int) -> list[bool]:
     """Finds the registers that live within a stretch that threads always run in one go.
 
     Other threads' values in them need not be kept, and dropping them early keeps the cache warm.
@@ -94,7 +94,7 @@ def mark_transients(ops: list[Op], registers: int) -> list[bool]:
     return transient
 
 
-def parameters_stored_through(ops: list[Op]) -> set[int]:
+def parameters_stored_through(ops: list[Decoded]) -> set[int]:
     """The addresses of the parameters from which the address of some store is computed."""
     writers = defaultdict(list)
     for op in ops:

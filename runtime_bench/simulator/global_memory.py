@@ -10,7 +10,7 @@ from stridewise.runtime_bench.simulator.counters import GLOBAL_BYTES, GLOBAL_SEC
 from stridewise.runtime_bench.simulator.global_races import GlobalRaces
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, differ, spread
 from stridewise.runtime_bench.simulator.regions import Region
-from stridewise.runtime_bench.simulator.spaces import Request, Target
+from stridewise.runtime_bench.simulator.spaces import MemoryRequest, Target
 
 
 class GlobalMemory:
@@ -19,11 +19,11 @@ class GlobalMemory:
         self.starts = [region.start for region in self.regions]
         self.races, self.shape, self.counted = races, races.shape, counted
 
-    def load(self, request: Request) -> Array:
+    def load(self, request: MemoryRequest) -> Array:
         self.count(request, request.size)
         return self.fetch(request)
 
-    def fetch(self, request: Request) -> Array:
+    def fetch(self, request: MemoryRequest) -> Array:
         """A load that is not counted."""
         values: Array | None = None
         for region, part in self._by_region(request):
@@ -38,7 +38,7 @@ class GlobalMemory:
         assert values is not None
         return values
 
-    def store(self, request: Request, values: Array) -> None:
+    def store(self, request: MemoryRequest, values: Array) -> None:
         self.count(request, request.size)
         for region, part in self._by_region(request):
             items, places = self._writable(region, part)
@@ -52,7 +52,7 @@ class GlobalMemory:
                 problem = f"race: threads store different values to one place in {region.name}"
                 raise Fault(problem, culprits)
 
-    def targets(self, request: Request) -> list[Target]:
+    def targets(self, request: MemoryRequest) -> list[Target]:
         self.count(request, request.size)
         targets = []
         for region, part in self._by_region(request):
@@ -61,7 +61,7 @@ class GlobalMemory:
             targets.append(Target(items, places, self._threads(part)))
         return targets
 
-    def count(self, request: Request, sizes: Array | int) -> None:
+    def count(self, request: MemoryRequest, sizes: Array | int) -> None:
         if not self.counted:
             return
         addresses, mask = request.addresses, request.mask
@@ -73,11 +73,11 @@ class GlobalMemory:
         request.tally[GLOBAL_BYTES] += asked * copies
         request.tally[GLOBAL_SECTORS] += sectors(addresses, mask) * copies
 
-    def _threads(self, request: Request) -> Array:
+    def _threads(self, request: MemoryRequest) -> Array:
         numbers = np.arange(self.shape[0] * self.shape[1]).reshape(self.shape)
         return request.pick(numbers, self.shape)
 
-    def _writable(self, region: Region, request: Request) -> tuple[Array, Array]:
+    def _writable(self, region: Region, request: MemoryRequest) -> tuple[Array, Array]:
         addresses, size = request.addresses, request.size
         if region.writable != [(region.start, region.end)]:
             allowed = np.zeros(addresses.shape, bool)
@@ -88,7 +88,7 @@ class GlobalMemory:
         items, first = region.items(size)
         return items, request.pick(addresses, self.shape) // size - first
 
-    def _by_region(self, request: Request) -> list[tuple[Region, Request]]:
+    def _by_region(self, request: MemoryRequest) -> list[tuple[Region, MemoryRequest]]:
         addresses, size = request.addresses, request.size
         used = request.pick(addresses, addresses.shape)
         low, high = int(used.min()), int(used.max())

@@ -12,7 +12,7 @@ import numpy as np
 from stridewise.runtime_bench.simulator.clocks import Clocks
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, marked
 from stridewise.runtime_bench.simulator.regions import Region
-from stridewise.runtime_bench.simulator.spaces import Request
+from stridewise.runtime_bench.simulator.spaces import MemoryRequest
 
 _THREAD_SHIFT, _BLOCK_SHIFT, _TIME_SHIFT = 1, 11, 35
 _STRONG = 1
@@ -35,7 +35,7 @@ class GlobalRaces:
         blocks = clocks.first + np.arange(shape[0])[:, None]
         self.who = blocks << _BLOCK_SHIFT | np.arange(shape[1]) << _THREAD_SHIFT
 
-    def read(self, region: Region, request: Request) -> None:
+    def read(self, region: Region, request: MemoryRequest) -> None:
         cells, stamps = self._touch(region, request)
         if "write" in region.stamps:
             earlier = region.stamps["write"][cells]
@@ -52,7 +52,7 @@ class GlobalRaces:
         displaced = (before != 0) & ((before ^ lowest) & _WHO != 0)
         other[cells[displaced]] = before[displaced]
 
-    def write(self, region: Region, request: Request, changes: Callable[[], Array]) -> bool:
+    def write(self, region: Region, request: MemoryRequest, changes: Callable[[], Array]) -> bool:
         """`changes` tells which threads store something new. Returns whether any share a cell."""
         cells, stamps = self._touch(region, request)
         written = self._table(region, "write")
@@ -83,7 +83,7 @@ class GlobalRaces:
             region.stamps[name] = np.zeros(len(region.data) // self.cell + 2, np.int64)
         return region.stamps[name]
 
-    def _touch(self, region: Region, request: Request) -> tuple[Array, Array]:
+    def _touch(self, region: Region, request: MemoryRequest) -> tuple[Array, Array]:
         cells = request.pick(request.addresses, self.shape) // self.cell - region.start // self.cell
         when = self.clocks.tick(request.line) << _TIME_SHIFT | request.strong
         stamps = request.pick(self.who, self.shape) | when

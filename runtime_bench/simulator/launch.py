@@ -13,11 +13,11 @@ from stridewise.runtime_bench.simulator.lanes import Array, Fault
 from stridewise.runtime_bench.simulator.linker import PARAMETERS_START, SHARED_START
 from stridewise.runtime_bench.simulator.machine import Machine, Memories
 from stridewise.runtime_bench.simulator.operands import Literal, literal
-from stridewise.runtime_bench.simulator.program import Program, load
+from stridewise.runtime_bench.simulator.program import PtxProgram, load
 from stridewise.runtime_bench.simulator.regions import Region, place
 from stridewise.runtime_bench.simulator.scheduler import Scheduler
-from stridewise.runtime_bench.simulator.special_registers import SPECIAL_REGISTERS, Batch
-from stridewise.runtime_bench.simulator.syntax import Variable
+from stridewise.runtime_bench.simulator.special_registers import SPECIAL_REGISTERS, BlockBatch
+from stridewise.runtime_bench.simulator.syntax import PtxVariable
 
 Argument = Array | int | float
 
@@ -70,7 +70,7 @@ def launch(
     most = max(1, min(_BATCH_THREADS // max(prod(block), 32), _BATCH_BYTES // held))
     with np.errstate(all="ignore"):
         for first in range(0, len(numbers), most):
-            batch = Batch(grid, block, shared_bytes, numbers[first : first + most], first)
+            batch = BlockBatch(grid, block, shared_bytes, numbers[first : first + most], first)
             machine = Machine(batch, memories, program.registers, program.transient)
             for special, register in program.linked.specials.items():
                 value = np.atleast_2d(SPECIAL_REGISTERS[special](batch))
@@ -91,7 +91,7 @@ def _triple(what: str, extents: Sequence[int]) -> tuple[int, ...]:
 
 
 def _check_limits(
-    program: Program, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
+    program: PtxProgram, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int
 ) -> None:
     refuse, directives = program.kernel.header.error, program.kernel.directives
     for what, extents, largest in (("grid", grid, _LARGEST_GRID), ("block", block, _LARGEST_BLOCK)):
@@ -126,7 +126,7 @@ def _block_numbers(grid: tuple[int, ...], blocks: Sequence[int] | None) -> Array
 
 
 def _bind(
-    program: Program, arguments: Sequence[Argument], shared: int, blocks: int, fence_copies: bool
+    program: PtxProgram, arguments: Sequence[Argument], shared: int, blocks: int, fence_copies: bool
 ) -> Memories:
     linked = program.linked
     if len(arguments) != len(linked.parameters):
@@ -160,7 +160,7 @@ def _bind(
     )
 
 
-def _encode(number: int, value: object, parameter: Variable) -> bytes:
+def _encode(number: int, value: object, parameter: PtxVariable) -> bytes:
     value, size = value.item() if isinstance(value, np.generic) else value, parameter.size
     kind = parameter.type[0]
     if isinstance(value, int) and kind != "f" and -(1 << 8 * size - 1) <= value < 1 << 8 * size:
@@ -172,7 +172,7 @@ def _encode(number: int, value: object, parameter: Variable) -> bytes:
     raise InvalidValueError(f"argument {number} is {value!r}, which is no .{parameter.type}")
 
 
-def _variable(variable: Variable, address: int) -> Region:
+def _variable(variable: PtxVariable, address: int) -> Region:
     try:
         values: list[Literal] = [literal(text) for text in variable.initial]
         patterns = [value.bits(variable.type) % (1 << 64) for value in values]

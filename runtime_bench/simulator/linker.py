@@ -8,17 +8,17 @@ from stridewise.runtime_bench.simulator import syntax
 from stridewise.runtime_bench.simulator.lanes import Fault
 from stridewise.runtime_bench.simulator.operands import (
     CARRY,
-    Address,
-    Group,
+    AddressOperand,
     Label,
     Literal,
+    NameOperand,
     Operand,
     Register,
-    Symbol,
+    VectorOperand,
     literal,
 )
 from stridewise.runtime_bench.simulator.special_registers import SPECIAL_REGISTERS
-from stridewise.runtime_bench.simulator.syntax import Function, Module, Statement, Variable
+from stridewise.runtime_bench.simulator.syntax import Function, Module, PtxVariable, Statement
 
 SHARED_START = 1024
 """The driver keeps the first kilobyte of a block's shared memory."""
@@ -45,8 +45,8 @@ class Linked:
     instructions: list[Instruction] = field(default_factory=list)
     register_bits: list[int] = field(default_factory=lambda: [CARRY.bits])
     specials: dict[str, Register] = field(default_factory=dict)
-    parameters: list[tuple[Variable, int]] = field(default_factory=list)
-    variables: list[tuple[Variable, int]] = field(default_factory=list)
+    parameters: list[tuple[PtxVariable, int]] = field(default_factory=list)
+    variables: list[tuple[PtxVariable, int]] = field(default_factory=list)
     """Those in global and constant memory, with their addresses."""
     static_shared_end: int = SHARED_START
     dynamic_shared_start: int = SHARED_START
@@ -62,7 +62,7 @@ class _Family:
     members: dict[str, Register] = field(default_factory=dict)
 
 
-_Scope = ChainMap[str, Register | Symbol | Label | _Family]
+_Scope = ChainMap[str, Register | NameOperand | Label | _Family]
 
 
 def link(module: Module, kernel: Function) -> Linked:
@@ -78,14 +78,14 @@ class _Linker:
         self.module, self.linked = module, Linked()
         self.globals: _Scope = ChainMap()
         self.callers: list[str] = []
-        self.shared: dict[Variable, Symbol] = {}
+        self.shared: dict[PtxVariable, NameOperand] = {}
 
     def kernel(self, kernel: Function) -> Linked:
         self._place_module_variables(kernel)
         scope, address = self.globals.new_child(), PARAMETERS_START
         for parameter in kernel.parameters:
             address = _round_up(address, parameter.alignment)
-            scope[parameter.name] = Symbol("param", address)
+            scope[parameter.name] = NameOperand("param", address)
             self.linked.parameters.append((parameter, address))
             address += parameter.size
         self._function(kernel, scope, None)
@@ -112,24 +112,24 @@ class _Linker:
         alignment = max([16, *(v.alignment for v in dynamic)])
         start = _round_up(self.linked.static_shared_end, alignment)
         self.linked.dynamic_shared_start = start
-        self.globals.update({v.name: Symbol("shared", start) for v in dynamic})
+        self.globals.update({v.name: NameOperand("shared", start) for v in dynamic})
 
-    def _place(self, variable: Variable) -> Symbol:
+    def _place(self, variable: PtxVariable) -> NameOperand:
         linked = self.linked
         if variable.space == "shared":
             if variable not in self.shared:
                 address = _round_up(linked.static_shared_end, variable.alignment)
                 linked.static_shared_end = address + variable.size
-                self.shared[variable] = Symbol("shared", address)
+                self.shared[variable] = NameOperand("shared", address)
             return self.shared[variable]
         if variable.space in ("local", "param"):
             # What a call passes lives in the thread's own memory.
             address = _round_up(linked.local_bytes, variable.alignment)
             linked.local_bytes = address + variable.size
-            return Symbol("local", address)
+            return NameOperand("local", address)
         address = _VARIABLES_START + len(linked.variables) * _VARIABLES_APART
         linked.variables.append((variable, address))
-        return Symbol(variable.space, address)
+        return NameOperand(variable.space, address)
 
     def _function(self, function: Function, scope: _Scope, after: Label | None) -> None:
         if function.name in self.callers:
@@ -214,9 +214,11 @@ class _Linker:
 
     def _operand(self, text: str, scope: _Scope) -> Operand:
         if "|" in text:
-            return Group(tuple(self._operand(part, scope) for part in text.split("|")))
+            return VectorOperand(tuple(self._operand(part, scope) for part in text.split("|")))
         if text.startswith("{"):
-            return Group(tuple(self._operand(part, scope) for part in text[1:-1].split(",")))
+            return VectorOperand(
+                tuple(self._operand(part, scope) for part in text[1:-1].split(","))
+            )
         if text.startswith("["):
             return self._address(text[1:-1], scope)
         if text == "_":
@@ -229,19 +231,19 @@ class _Linker:
             return Register(found.index, found.bits, negated=True)
         if "+" in text or "[" in text:
             address = self._address(text, scope)
-            if isinstance(address.base, Symbol):
-                return Symbol(address.base.space, address.base.address + address.offset)
+            if isinstance(address.base, NameOperand):
+                return NameOperand(address.base.space, address.base.address + address.offset)
         return self._name(text, scope)
 
-    def _address(self, text: str, scope: _Scope) -> Address:
+    def _address(self, text: str, scope: _Scope) -> AddressOperand:
         found = _SUM.fullmatch(text)
         base = self._operand(found[1], scope) if found else self._name_or_number(text, scope)
         offset = sum(int(literal(term).value) for term in found[2].split("+")) if found else 0
         if isinstance(base, Literal):
-            return Address(None, int(base.value) + offset)
-        if not isinstance(base, Register | Symbol):
+            return AddressOperand(None, int(base.value) + offset)
+        if not isinstance(base, Register | NameOperand):
             raise Fault(f"{text} is no address")
-        return Address(base, offset)
+        return AddressOperand(base, offset)
 
     def _name_or_number(self, text: str, scope: _Scope) -> Operand:
         return literal(text) if text[:1].isdigit() else self._name(text, scope)
@@ -252,7 +254,7 @@ class _Linker:
             raise Fault(f"{name} is no label")
         return found
 
-    def _name(self, name: str, scope: _Scope) -> Register | Symbol | Label:
+    def _name(self, name: str, scope: _Scope) -> Register | NameOperand | Label:
         stem = name.rstrip("0123456789")
         for names in scope.maps:
             found = names.get(name) or names.get(stem + "<>")

@@ -13,8 +13,8 @@ from stridewise.runtime_bench.simulator.groups import Groups
 from stridewise.runtime_bench.simulator.lanes import WARP, Array, Mask, forbid, in_teams, spread
 from stridewise.runtime_bench.simulator.regions import Region
 from stridewise.runtime_bench.simulator.shared_memory import SharedMemory
-from stridewise.runtime_bench.simulator.spaces import LocalMemory, Request, Space
-from stridewise.runtime_bench.simulator.special_registers import Batch
+from stridewise.runtime_bench.simulator.spaces import LocalMemory, MemoryRequest, Space
+from stridewise.runtime_bench.simulator.special_registers import BlockBatch
 
 _NOT_HELD = np.zeros((1, 1), np.int32)
 
@@ -80,7 +80,7 @@ class Held:
 
 class Machine:
     def __init__(
-        self, batch: Batch, memories: Memories, registers: list[Array], transient: list[bool]
+        self, batch: BlockBatch, memories: Memories, registers: list[Array], transient: list[bool]
     ) -> None:
         self.batch, self.memories = batch, memories
         self.blocks, self.threads = self.shape = len(batch.numbers), batch.threads
@@ -97,7 +97,7 @@ class Machine:
         self.polled = False
         """Whether the running threads looked at memory in a way that may be a wait for others."""
         self.clocks = Clocks(memories.history, batch.first, *self.shape)
-        self.copies: Groups[Request] = Groups()
+        self.copies: Groups[MemoryRequest] = Groups()
         self.products: Groups[tuple[Array, int]] = Groups()
         self.unfenced: set[int] = set()
         """The registers that the running threads wrote since their last wgmma.fence."""
@@ -157,10 +157,12 @@ class Machine:
         groups = (x.groups if isinstance(x, Held) else _NOT_HELD for x in (new, old))
         return Held(self, np.where(self.active, *groups), held.line, [values], 0, held.role)
 
-    def request(self, addresses: Array, mask: Mask, size: int, strong: bool = False) -> Request:
+    def request(
+        self, addresses: Array, mask: Mask, size: int, strong: bool = False
+    ) -> MemoryRequest:
         shape = max(len(addresses), 1 if mask is None else len(mask)), self.threads
         mask = None if mask is None else spread(mask, shape)
-        request = Request(spread(addresses, shape), mask, size, self.line, self.tally, strong)
+        request = MemoryRequest(spread(addresses, shape), mask, size, self.line, self.tally, strong)
         request.check_alignment()
         return request
 

@@ -16,8 +16,8 @@ from stridewise.runtime_bench.simulator.decoder import (
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, both, join, uniform
 from stridewise.runtime_bench.simulator.linker import PARAMETERS_START
 from stridewise.runtime_bench.simulator.machine import Machine
-from stridewise.runtime_bench.simulator.operands import Address, Operand, Symbol
-from stridewise.runtime_bench.simulator.spaces import WINDOW, WINDOWS, Request, Space
+from stridewise.runtime_bench.simulator.operands import AddressOperand, NameOperand, Operand
+from stridewise.runtime_bench.simulator.spaces import WINDOW, WINDOWS, MemoryRequest, Space
 
 SHARED = ("shared", "shared::cta", "shared::cluster")
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -26,7 +26,7 @@ _SPACES = ("global", "local", "const", "param", "param::entry", "param::func", *
 _TYPES = (*BITS, *INTEGERS, "b8", "u8", "s8", "f32", "f64")
 _PRIORITIES = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
 
-Requests = Callable[[Machine], list[tuple[Space, Request]]]
+Requests = Callable[[Machine], list[tuple[Space, MemoryRequest]]]
 
 
 def without_cache_policy(d: Decoder) -> tuple[Operand, ...]:
@@ -39,9 +39,9 @@ def without_cache_policy(d: Decoder) -> tuple[Operand, ...]:
 
 def requests(d: Decoder, space: str | None, operand: Operand, size: int, strong: bool) -> Requests:
     """What the running threads ask of each space. With no space, the address is generic."""
-    symbol = operand.base if isinstance(operand, Address) else None
+    symbol = operand.base if isinstance(operand, AddressOperand) else None
     name = space.partition(":")[0] if space else None
-    if isinstance(symbol, Symbol):
+    if isinstance(symbol, NameOperand):
         if name not in (None, symbol.space) and (name, symbol.space) != ("param", "local"):
             raise Fault(f"the variable is in .{symbol.space}, not in .{name}")
         name = symbol.space
@@ -49,7 +49,7 @@ def requests(d: Decoder, space: str | None, operand: Operand, size: int, strong:
     if d.name == "ld":
         d.op.loads = name not in ("local", "param")
     elif d.name in ("st", "atom", "red") and name in (None, "global"):
-        assert isinstance(operand, Address)
+        assert isinstance(operand, AddressOperand)
         d.op.stores = operand, size
     if name:
         return lambda m: [(m.space(name), m.request(address(m), m.mask, size, strong))]
@@ -58,7 +58,7 @@ def requests(d: Decoder, space: str | None, operand: Operand, size: int, strong:
 
 def _generic_requests(
     address: Callable[[Machine], Array], size: int, strong: bool, machine: Machine
-) -> list[tuple[Space, Request]]:
+) -> list[tuple[Space, MemoryRequest]]:
     addresses, found = address(machine), []
     elsewhere = machine.active
     for name, start in WINDOWS.items():
@@ -124,7 +124,7 @@ def _load(d: Decoder) -> Run:
 
 
 def _parameter_offset(d: Decoder, operand: Operand, size: int) -> int | None:
-    if isinstance(operand, Address) and isinstance(operand.base, Symbol):
+    if isinstance(operand, AddressOperand) and isinstance(operand.base, NameOperand):
         offset = operand.base.address + operand.offset - PARAMETERS_START
         if operand.base.space == "param" and offset >= 0 and offset % size == 0:
             d.op.parameter = operand.base.address
@@ -132,7 +132,7 @@ def _parameter_offset(d: Decoder, operand: Operand, size: int) -> int | None:
     return None
 
 
-def _gather(machine: Machine, asked: list[tuple[Space, Request]]) -> Array:
+def _gather(machine: Machine, asked: list[tuple[Space, MemoryRequest]]) -> Array:
     if len(asked) == 1:
         space, request = asked[0]
         return space.load(request)

@@ -11,7 +11,7 @@ from stridewise.runtime_bench.simulator.fragments import ELEMENT_BITS
 from stridewise.runtime_bench.simulator.lanes import WARP, Array, Fault, both, spread
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import Operand
-from stridewise.runtime_bench.simulator.spaces import WINDOWS, Request
+from stridewise.runtime_bench.simulator.spaces import WINDOWS, MemoryRequest
 
 _ROW_BYTES = 16
 # For each type of operand: its accumulators, and the first architecture of each (rows, depth).
@@ -83,7 +83,7 @@ def _multiply(d: Decoder) -> Run:
     return run
 
 
-def _rows(d: Decoder, operand: Operand) -> tuple[int, bool, Callable[[Machine], Request]]:
+def _rows(d: Decoder, operand: Operand) -> tuple[int, bool, Callable[[Machine], MemoryRequest]]:
     """How many matrices, whether transposed, and the request of the lanes that name their rows."""
     _aligned(d)
     d.need("m8n8")
@@ -91,7 +91,7 @@ def _rows(d: Decoder, operand: Operand) -> tuple[int, bool, Callable[[Machine], 
     count, transposed = int(d.need("x1", "x2", "x4")[1]), d.flag("trans")
     address = d.address(operand, 0 if d.take("shared", "shared::cta") else -WINDOWS["shared"])
 
-    def request(machine: Machine) -> Request:
+    def request(machine: Machine) -> MemoryRequest:
         machine.align(WARP)
         mask = machine.mask if count == 4 else both(machine.mask, machine.batch.lane < 8 * count)
         return machine.request(address(machine), mask, _ROW_BYTES)

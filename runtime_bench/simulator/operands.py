@@ -36,7 +36,7 @@ class Literal:
 
 
 @dataclass(frozen=True)
-class Symbol:
+class NameOperand:
     """A variable's address in its own space."""
 
     space: str
@@ -44,8 +44,8 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Address:
-    base: Register | Symbol | None
+class AddressOperand:
+    base: Register | NameOperand | None
     offset: int
 
 
@@ -57,13 +57,15 @@ class Label:
 
 
 @dataclass(frozen=True)
-class Group:
+class VectorOperand:
     """A vector in braces, or two results joined by a bar."""
 
     items: tuple["Operand", ...]
 
 
-Operand: TypeAlias = Register | Literal | Symbol | Address | Label | Group | None
+Operand: TypeAlias = (
+    Register | Literal | NameOperand | AddressOperand | Label | VectorOperand | None
+)
 """None is the sink, `_`."""
 
 

@@ -20,7 +20,7 @@ from stridewise.runtime_bench.simulator import (  # noqa: F401 (they register th
     warp_ops,
     wgmma_ops,
 )
-from stridewise.runtime_bench.simulator.decoder import Op, decode
+from stridewise.runtime_bench.simulator.decoder import Decoded, decode
 from stridewise.runtime_bench.simulator.lanes import GARBAGE, UNSIGNED, Array, uniform
 from stridewise.runtime_bench.simulator.linker import Linked, link
 from stridewise.runtime_bench.simulator.syntax import Function, parse
@@ -28,11 +28,11 @@ from stridewise.runtime_bench.simulator.versions import check_version
 
 
 @dataclass(frozen=True)
-class Program:
+class PtxProgram:
     target: str
     kernel: Function
     linked: Linked
-    ops: list[Op]
+    ops: list[Decoded]
     leaders: set[int]
     ranks: list[int]
     registers: list[Array]
@@ -46,7 +46,7 @@ _parse = lru_cache(maxsize=32)(parse)
 
 
 @lru_cache(maxsize=64)
-def load(ptx: str, name: str) -> Program:
+def load(ptx: str, name: str) -> PtxProgram:
     module = _parse(ptx)
     kernels = {n: function for n, function in module.functions.items() if function.is_kernel}
     if name not in kernels:
@@ -55,7 +55,7 @@ def load(ptx: str, name: str) -> Program:
     ops = [decode(instruction, module.target) for instruction in linked.instructions]
     check_version(module, linked.instructions)
     garbage = {bits: uniform(GARBAGE, bits) for bits in UNSIGNED}
-    return Program(
+    return PtxProgram(
         module.target,
         kernels[name],
         linked,

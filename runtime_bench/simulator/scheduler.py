@@ -10,14 +10,14 @@ from stridewise.runtime_bench.simulator.counters import INSTRUCTIONS
 from stridewise.runtime_bench.simulator.decoder import Barrier, Exit, Jump
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, compact, forbid, spread
 from stridewise.runtime_bench.simulator.machine import Machine
-from stridewise.runtime_bench.simulator.program import Program
+from stridewise.runtime_bench.simulator.program import PtxProgram
 
 _TURNS_BETWEEN_LOOKS = 1024
 
 
 class Scheduler:
     def __init__(
-        self, program: Program, machine: Machine, tallies: list[list[int]], loop_limit: int
+        self, program: PtxProgram, machine: Machine, tallies: list[list[int]], loop_limit: int
     ) -> None:
         self.program, self.machine, self.tallies = program, machine, tallies
         self.loop_limit, self.turns = loop_limit, 0

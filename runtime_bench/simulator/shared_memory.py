@@ -9,7 +9,7 @@ from stridewise.runtime_bench.simulator.counters import CONFLICTS, WAVEFRONTS, w
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, Mask, differ, spread
 from stridewise.runtime_bench.simulator.linker import SHARED_START
 from stridewise.runtime_bench.simulator.shared_races import CHUNK, SharedRaces, Write
-from stridewise.runtime_bench.simulator.spaces import Request, Target
+from stridewise.runtime_bench.simulator.spaces import MemoryRequest, Target
 
 _REMEMBERED_PATTERNS = 4096
 
@@ -22,15 +22,15 @@ class SharedMemory:
         self.races = SharedRaces(clocks, shape, self.size)
         self._wavefronts: dict[tuple[int, bytes], tuple[int, int]] = {}
 
-    def load(self, request: Request) -> Array:
+    def load(self, request: MemoryRequest) -> Array:
         request = self._admit(request)
         self.races.read(request.addresses, request.mask, request.size, request.line, request.strong)
         return self.gather(request.addresses, request.size)
 
-    def store(self, request: Request, values: Array) -> None:
+    def store(self, request: MemoryRequest, values: Array) -> None:
         self.write(request, values, Write.STRONG if request.strong else Write.PLAIN)
 
-    def write(self, request: Request, values: Array, kind: Write) -> Request:
+    def write(self, request: MemoryRequest, values: Array, kind: Write) -> MemoryRequest:
         """Returns the request in the form in which the race tables took it."""
         request, values = self._admit(request), spread(values, self.shape)
 
@@ -48,7 +48,7 @@ class SharedMemory:
                 raise Fault("race: threads store different values to one place", lost)
         return request
 
-    def targets(self, request: Request) -> list[Target]:
+    def targets(self, request: MemoryRequest) -> list[Target]:
         request = self._admit(request)
         addresses, mask, size = request.addresses, request.mask, request.size
         everyone = np.ones(self.shape, bool)
@@ -78,7 +78,7 @@ class SharedMemory:
         starts = np.arange(0, self.data.size // size, self.size // size)
         return np.asarray(starts.reshape(-1, *[1] * (addresses.ndim - 1)) + addresses // size)
 
-    def _admit(self, request: Request) -> Request:
+    def _admit(self, request: MemoryRequest) -> MemoryRequest:
         addresses, mask = request.within(SHARED_START, self.end, "shared memory"), request.mask
         if len(addresses) > 1 and _same_rows(addresses) and _same_rows(mask):
             addresses, mask = addresses[:1], None if mask is None else mask[:1]
@@ -86,7 +86,7 @@ class SharedMemory:
         self._count(request)
         return request
 
-    def _count(self, request: Request) -> None:
+    def _count(self, request: MemoryRequest) -> None:
         addresses, mask, size = request.addresses, request.mask, request.size
         if len(addresses) > 1:
             total, conflicts = wavefronts(addresses, mask, size)

@@ -13,7 +13,7 @@ WINDOWS = {"shared": 1 << 44, "local": 1 << 45}
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """One instruction's access. Addresses and mask have one shape, a column for each thread."""
 
     addresses: Array
@@ -66,11 +66,11 @@ class Target:
 class Space(Protocol):
     """Values travel as opaque items of the request's size, one for each thread."""
 
-    def load(self, request: Request) -> Array: ...
+    def load(self, request: MemoryRequest) -> Array: ...
 
-    def store(self, request: Request, values: Array) -> None: ...
+    def store(self, request: MemoryRequest, values: Array) -> None: ...
 
-    def targets(self, request: Request) -> list[Target]: ...
+    def targets(self, request: MemoryRequest) -> list[Target]: ...
 
 
 class LocalMemory:
@@ -79,17 +79,17 @@ class LocalMemory:
         self.pitch = -(-size // 32) * 32
         self.data = np.full(shape[0] * shape[1] * self.pitch // 8, GARBAGE, np.uint64)
 
-    def load(self, request: Request) -> Array:
+    def load(self, request: MemoryRequest) -> Array:
         return self.data.view(request.item).take(self._places(request))
 
-    def store(self, request: Request, values: Array) -> None:
+    def store(self, request: MemoryRequest, values: Array) -> None:
         places = request.pick(self._places(request), self.shape)
         self.data.view(request.item).put(places, request.pick(values, self.shape))
 
-    def targets(self, request: Request) -> list[Target]:
+    def targets(self, request: MemoryRequest) -> list[Target]:
         raise Fault("an atomic operation cannot address local memory", request.mask)
 
-    def _places(self, request: Request) -> Array:
+    def _places(self, request: MemoryRequest) -> Array:
         addresses = request.within(0, self.size, "local memory")
         starts = np.arange(self.shape[0] * self.shape[1]).reshape(self.shape) * self.pitch
         return np.asarray((starts + addresses) // request.size)

@@ -11,7 +11,7 @@ from stridewise.runtime_bench.simulator.lanes import WARP, Array
 
 
 @dataclass(frozen=True)
-class Batch:
+class BlockBatch:
     """The blocks that run side by side."""
 
     grid: tuple[int, ...]
@@ -40,7 +40,7 @@ def coordinate(number: Array, extents: tuple[int, ...], axis: int) -> Array | in
     return number // prod(extents[:axis]) % extents[axis] if extents[axis] > 1 else 0
 
 
-_ALONG_AN_AXIS: dict[str, Callable[[int, Batch], Array | int]] = {
+_ALONG_AN_AXIS: dict[str, Callable[[int, BlockBatch], Array | int]] = {
     "tid": lambda axis, batch: coordinate(batch.thread, batch.block, axis),
     "ntid": lambda axis, batch: batch.block[axis],
     "ctaid": lambda axis, batch: coordinate(batch.numbers[:, None], batch.grid, axis),
@@ -52,7 +52,7 @@ _ALONG_AN_AXIS: dict[str, Callable[[int, Batch], Array | int]] = {
     "cluster_nctaid": lambda axis, batch: 1,
 }
 
-SPECIAL_REGISTERS: dict[str, Callable[[Batch], Array | int]] = {
+SPECIAL_REGISTERS: dict[str, Callable[[BlockBatch], Array | int]] = {
     "%laneid": lambda batch: batch.lane,
     "%warpid": lambda batch: batch.thread // WARP,
     "%lanemask_eq": lambda batch: 1 << batch.lane,

@@ -40,7 +40,7 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Variable:
+class PtxVariable:
     statement: Statement
     name: str
     space: str
@@ -56,8 +56,8 @@ class Function:
     header: Statement
     name: str
     is_kernel: bool
-    results: list[Variable]
-    parameters: list[Variable]
+    results: list[PtxVariable]
+    parameters: list[PtxVariable]
     directives: dict[str, tuple[int, ...]]
     body: list[Statement] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Module:
     target: str = ""
     # Ten times the major number plus the minor one, as 78 for PTX 7.8.
     version: int = 0
-    variables: dict[str, Variable] = field(default_factory=dict)
+    variables: dict[str, PtxVariable] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
 
 
@@ -93,7 +93,7 @@ def parse(ptx: str) -> Module:
     return module
 
 
-def variable(statement: Statement) -> Variable:
+def variable(statement: Statement) -> PtxVariable:
     found = _VARIABLE.fullmatch(statement.text.strip())
     words = re.findall(r"[\w:]+", found[1]) if found else []
     space = next((word for word in words if word in _SPACES), None)
@@ -106,7 +106,7 @@ def variable(statement: Statement) -> Variable:
     # After .ptr, an alignment is that of what the parameter points to.
     own = words[: words.index("ptr")] if "ptr" in words else words
     alignment = int(own[own.index("align") + 1]) if "align" in own else item
-    return Variable(
+    return PtxVariable(
         statement, found[2], space, scalar, item * count, alignment, "extern" in words, initial
     )
 

@@ -26,7 +26,7 @@ from stridewise.runtime_bench.simulator.lanes import (
 )
 from stridewise.runtime_bench.simulator.machine import Held, Machine
 from stridewise.runtime_bench.simulator.mma_ops import types
-from stridewise.runtime_bench.simulator.operands import Group, Operand
+from stridewise.runtime_bench.simulator.operands import Operand, VectorOperand
 from stridewise.runtime_bench.simulator.shared_races import CHUNK
 
 _ROWS = 64
@@ -95,7 +95,7 @@ class _Product:
         if bits > 32 or shape not in [(_ROWS, n, _DEPTH_BITS // bits) for n in widths]:
             raise Fault(f"unknown instruction {d.opcode}: no such shape for .{self.left}")
         self.columns = shape[1]
-        in_registers = len(d.operands) > 1 and isinstance(d.operands[1], Group)
+        in_registers = len(d.operands) > 1 and isinstance(d.operands[1], VectorOperand)
         scales, flips = 0 if integer else 2, (2 - in_registers) * (bits == 16)
         sums, a, b, keeps, *constants = d.exactly(4 + scales + flips)
         self.sums = self._registers(d, sums, self.columns // (4 if self.type == "f16" else 2))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from stridewise.core.artifact import Artifact
 from stridewise.errors import StridewiseError
 from stridewise.machine import require_memory
-from stridewise.passes.artifact import Artifact
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.profiling import VERIFYING_BYTES, timed_call

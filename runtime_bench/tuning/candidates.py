@@ -6,31 +6,31 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.backends.registry import backend_for
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.sizes import as_typical
+from stridewise.core.targets import Target
+from stridewise.core.weights import Weights
+from stridewise.passes.compiler.pipeline import run_passes, whole_pipeline
 from stridewise.passes.compiler.standalone import compile_launches
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.frozen import weight
 from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.ir.locations import origin_of
 from stridewise.passes.ir.modules import parse_module
-from stridewise.passes.ops.base import KERNEL_OPS, read_kernel_op
-from stridewise.passes.ops.generator import schedule_to_text
-from stridewise.passes.ops.products.problem import Problem
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.generator import schedule_to_text
+from stridewise.passes.kernels.op import KERNEL_OPS, read_kernel_op
 from stridewise.passes.signatures.tensors import bytes_of
-from stridewise.passes.targets import Target
+from stridewise.passes.targets.registry import backend_for
 from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
-from stridewise.passes.transforms.pipeline import run_passes, whole_pipeline
-from stridewise.passes.weights import Weights
 from stridewise.runtime_bench.tuning.operands import frozen_position, sample_operands
-from stridewise.sizes import as_typical
 
 
 def problems_in(
     program: Program, target: Target, options: Options
-) -> dict[Problem, list[str | None]]:
+) -> dict[GemmProblem, list[str | None]]:
     """Each distinct one that has schedules, and the module of each layer that it serves."""
     module, compilation = parse_module(program.bytecode, program.name), Compilation(target, options)
     passes = itertools.takewhile(
@@ -46,19 +46,21 @@ def problems_in(
     return found
 
 
-def first_schedules(problem: Problem, target: Target, options: Options) -> list[str]:
+def first_schedules(problem: GemmProblem, target: Target, options: Options) -> list[str]:
     """The default, then others that differ in kind, the most promising first."""
     generator = backend_for(target, options).generator_for(problem)
     schedules = generator.default(problem), *generator.starts(problem)
     return list(dict.fromkeys(map(schedule_to_text, schedules)))
 
 
-def nearby_schedules(problem: Problem, target: Target, options: Options, text: str) -> list[str]:
+def nearby_schedules(
+    problem: GemmProblem, target: Target, options: Options, text: str
+) -> list[str]:
     generator = backend_for(target, options).generator_for(problem)
     return list(map(schedule_to_text, generator.neighbours(problem, generator.read_schedule(text))))
 
 
-def spread_of_schedules(problem: Problem, target: Target, options: Options) -> Iterator[str]:
+def spread_of_schedules(problem: GemmProblem, target: Target, options: Options) -> Iterator[str]:
     """For a search that cannot follow its results: other kinds, and the default's neighbours."""
     first = first_schedules(problem, target, options)
     nearby = [
@@ -68,7 +70,9 @@ def spread_of_schedules(problem: Problem, target: Target, options: Options) -> I
         yield from (queue.pop(0) for queue in (first, first, nearby) if queue)
 
 
-def compile_candidate(problem: Problem, target: Target, options: Options, text: str) -> Artifact:
+def compile_candidate(
+    problem: GemmProblem, target: Target, options: Options, text: str
+) -> Artifact:
     """The problem alone. A frozen filter is a weight of it, and so is packed at load."""
     frozen = frozen_position(problem, target)
     generator = backend_for(target, options).generator_for(problem)

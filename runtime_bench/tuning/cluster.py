@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from stridewise.errors import StridewiseError
-from stridewise.passes.compiler.tuning_file import TuningFile, with_own_file
-from stridewise.passes.compiler.tunings import Tuning, key_for
+from stridewise.formats.tuning_file import TuningFile
+from stridewise.formats.tunings import Tuning
+from stridewise.passes.compiler.tuning_cache import with_own_file
 from stridewise.runtime_bench.devices.registry import device_name, find_target
 from stridewise.runtime_bench.measure.dask_workers import map_on_cluster, own_worker, timing_alone
 from stridewise.runtime_bench.runtime.precision import on_target
@@ -45,10 +46,10 @@ def _search(
     """`stored` has the client's results for this problem, on any machine."""
     target = find_target(target_name, device)
     options = on_target(task.options, target)
-    from stridewise.passes.backends.registry import backend_for
+    from stridewise.passes.targets.registry import backend_for
 
     generator = backend_for(target, options).generator_for(task.problem)
-    name, key = device_name(target, device), key_for(generator, task.problem)
+    name, key = device_name(target, device), generator.tuning_key(task.problem)
     earlier = next((each for each in stored if (each.key, each.device) == (key, name)), None)
     with new_pool() as pool:
         own = replace(task, target=target, options=options, key=key)

@@ -4,17 +4,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from stridewise.core.artifact import Artifact, Options
+from stridewise.core.targets import Target
 from stridewise.errors import StridewiseError
 from stridewise.machine import usable_workers
-from stridewise.passes.artifact import Artifact, Options
-from stridewise.passes.backends.registry import backend_for
-from stridewise.passes.compiler.tunings import key_for
-from stridewise.passes.export.exporter import export_signature
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.exporter import export_signature
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.matmul import MatmulSignature
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.targets import Target
+from stridewise.passes.targets.registry import backend_for
 from stridewise.runtime_bench.tuning.candidates import (
     compile_candidate,
     problems_in,
@@ -43,7 +42,7 @@ def tasks_in(
             problem,
             target,
             options.without_passes(),
-            key_for(backend_for(target, options).generator_for(problem), problem),
+            backend_for(target, options).generator_for(problem).tuning_key(problem),
             program.name
             if program.signature
             else " ".join([problem.label, *getattr(problem, "epilogue", ())]),

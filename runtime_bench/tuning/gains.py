@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from stridewise.passes.archive import contents
-from stridewise.passes.artifact import Options
+from stridewise.core.artifact import Options
+from stridewise.formats.bundle import contents
 from stridewise.passes.compiler.driver import compile_program
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend.program import Program
 from stridewise.passes.ir.modules import parse_module
 from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.runtime_bench.measure.profiling import timed_call
-from stridewise.runtime_bench.measure.steps import Step
+from stridewise.runtime_bench.measure.steps import ProfiledStep
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.runtime.kernel import Kernel
 
@@ -34,7 +34,7 @@ def whole_model(program: Program, options: Options, before: Kernel) -> Piece:
     return Piece(program, options, before, examples or random_tensors(specs, seed=0))
 
 
-def pieces_of(step: Step) -> list[Piece]:
+def pieces_of(step: ProfiledStep) -> list[Piece]:
     """A kernel's source has already been through any passes of the user's."""
     pieces = []
     for part, args in step.segments:

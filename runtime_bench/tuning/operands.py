@@ -1,58 +1,80 @@
 """The tensors that a problem is tuned on, and its result in float64."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch.nn import functional
 
-from stridewise.passes.ops.products.problem import ConvProblem, Problem, operand_roles
-from stridewise.passes.signatures.tensors import random_tensors
-from stridewise.passes.targets import Target
+from stridewise.core.targets import Target
+from stridewise.passes.ir.terms import Term, unrounded, walk
+from stridewise.passes.kernels.gemm.problem import ConvProblem, GemmProblem, operand_roles
+from stridewise.passes.signatures.tensors import random_tensors, torch_dtype
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": torch.relu,
-    "relu6": functional.relu6,
-    "sigmoid": torch.sigmoid,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "hardswish": functional.hardswish,
+# The ops of terms that torch has under another name. Any other is a function of torch's.
+_IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
+    "shr_unsigned": lambda a, n: (a >> n) & ~(-2 << (8 * a.itemsize - 1 - n)),
+    "div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "rem": torch.fmod,
+    "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype),
+    "select": torch.where,
+    "rough_exp": torch.exp,
 }
 
 
-def frozen_position(problem: Problem, target: Target) -> int | None:
+def frozen_position(problem: GemmProblem, target: Target) -> int | None:
     """The operand that is packed when a program loads. It counts where schedules differ in that."""
-    if not (isinstance(problem, Problem) and problem.frozen_filter and target.packs_weights):
+    if not (isinstance(problem, GemmProblem) and problem.frozen_filter and target.packs_weights):
         return None
     return (
         operand_roles(problem.computes).index("filter") if isinstance(problem, ConvProblem) else 1
     )
 
 
-def sample_operands(problem: Problem) -> tuple[torch.Tensor, ...]:
-    """Sums come out near 1, as in a model, where an activation would otherwise only saturate."""
+def sample_operands(problem: GemmProblem) -> tuple[torch.Tensor, ...]:
+    """Return random operands. Before an epilogue, sums come out near 1 and are exact.
+
+    Otherwise an activation would only saturate, and a comparison could go either way.
+    """
     operands = random_tensors(problem.operands, seed=0)
-    if isinstance(problem, Problem) and problem.epilogue:
-        operands[1].div_((problem.flops / 2 / problem.result.elements) ** 0.5)
+    if isinstance(problem, GemmProblem) and problem.epilogue:
+        depth = problem.flops // 2 // problem.result.elements
+        operands[0].mul_(4).round_().div_(4)
+        operands[1].mul_(4).round_().div_(4 << depth.bit_length() // 2)
     return operands
 
 
-def reference_result(problem: Problem, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+def reference_result(problem: GemmProblem, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     """A problem that is no product brings its own `reference`."""
     wide = [operand.double() for operand in operands]
     if own := getattr(problem, "reference", None):
         return torch.as_tensor(own(*wide))
-    first, second, *extras = wide
+    first, second = wide[:2]
     result = (
         _convolve(problem, first, second) if isinstance(problem, ConvProblem) else first @ second
     )
-    for step in problem.epilogue:
-        if step in _ACTIVATIONS:
-            result = _ACTIVATIONS[step](result)
+    if (term := problem.term) is None:
+        return result
+    return _evaluated(unrounded(term), [result, *operands[2:]]).double().expand(result.shape)
+
+
+def _evaluated(term: Term, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Evaluate an epilogue in torch, in the term's own dtypes."""
+    known: dict[Term, torch.Tensor] = {}
+    for t in walk([term]):
+        args, dtype = [known[arg] for arg in t.args], torch_dtype(t.dtype)
+        if t.op in ("operand", "constant"):
+            value = operands[t.number] if t.op == "operand" else t.number
+            known[t] = torch.as_tensor(value, dtype=dtype, device=operands[0].device)
+        elif t.op in ("cast", "bitcast"):
+            known[t] = args[0].to(dtype) if t.op == "cast" else args[0].view(dtype)
         else:
-            result = result + extras.pop(0) if step == "add" else result * extras.pop(0)
-    return result
+            known[t] = (_IN_TORCH.get(t.op) or getattr(torch, t.op))(*args)
+    return known[term]
 
 
 def _convolve(problem: ConvProblem, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,11 @@
 import logging
 import warnings
 
+from stridewise.core.artifact import Options
+from stridewise.core.targets import Target
 from stridewise.errors import StridewiseError
-from stridewise.passes.artifact import Options
-from stridewise.passes.compiler.tuning_file import stored_tuning
-from stridewise.passes.export.program import Program
-from stridewise.passes.targets import Target
+from stridewise.passes.compiler.tuning_cache import stored_tuning
+from stridewise.passes.frontend.program import Program
 from stridewise.runtime_bench.devices.registry import require_clock
 from stridewise.runtime_bench.tuning.discovery import tasks_in
 from stridewise.runtime_bench.tuning.tuner import Tuner, check_budget, in_tuning_order

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
+from stridewise.core.artifact import Artifact
 from stridewise.errors import StridewiseError
-from stridewise.passes.artifact import Artifact
-from stridewise.passes.compiler.tunings import Rejection, Tuning
+from stridewise.formats.tunings import Rejection, Tuning
 from stridewise.runtime_bench.measure.timing import Effort
 from stridewise.runtime_bench.profiles.results import Timing
 from stridewise.runtime_bench.tuning import bench

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Protocol
 
+from stridewise.core.artifact import Artifact
 from stridewise.errors import StridewiseError
-from stridewise.passes.archive import read_artifact
-from stridewise.passes.artifact import Artifact
+from stridewise.formats.bundle import read_artifact
 from stridewise.runtime_bench.tuning.tasks import Task
 from stridewise.workers import Pool
 

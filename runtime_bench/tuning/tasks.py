@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stridewise.core.artifact import Options
+from stridewise.core.serialization import from_json
+from stridewise.core.targets import Target
 from stridewise.errors import FileFormatError
-from stridewise.passes.archive import read_candidate_index
-from stridewise.passes.artifact import Options
-from stridewise.passes.compiler.tunings import Key
-from stridewise.passes.ops.products.problem import Problem
-from stridewise.passes.targets import Target
-from stridewise.serialization import from_json
+from stridewise.formats.bundle import read_candidate_index
+from stridewise.formats.tunings import Key
+from stridewise.passes.kernels.gemm.problem import GemmProblem
 
 # The operations that take about as long as moving a byte, on processors and GPUs alike.
 _FLOPS_FOR_A_BYTE = 10
@@ -18,7 +18,7 @@ _FLOPS_FOR_A_BYTE = 10
 
 @dataclass(frozen=True)
 class Task:
-    problem: Problem
+    problem: GemmProblem
     target: Target
     options: Options
     key: Key

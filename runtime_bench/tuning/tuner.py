@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stridewise.errors import InvalidValueError, StridewiseError
+from stridewise.formats.tunings import Key, Tuning
 from stridewise.machine import usable_workers
-from stridewise.passes.compiler.tuning_file import stored_tuning, with_own_file
-from stridewise.passes.compiler.tunings import Key, Tuning
+from stridewise.passes.compiler.tuning_cache import stored_tuning, with_own_file
 from stridewise.runtime_bench.devices.registry import device_name
 from stridewise.runtime_bench.tuning.search import Search
 from stridewise.runtime_bench.tuning.supply import BundledSupply, CompilingSupply, Supply

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stridewise.core.permutation import Permutation
 from stridewise.errors import InvalidValueError
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.runtime_bench.workloads.outcome import SkipOp, quoted
 
 _DTYPES = {"float": "float32", "c10::half": "float16", "c10::bfloat16": "bfloat16"}
@@ -17,7 +17,7 @@ _UNRECORDED = object()
 COLUMNS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 
 
-class Operand(NamedTuple):
+class TraceOperand(NamedTuple):
     shape: tuple[int, ...]
     kind: str
     strides: tuple[int, ...]
@@ -36,7 +36,7 @@ class Operand(NamedTuple):
             return Permutation.channels_last(len(self.shape))
         return Permutation.of_strides(self.shape, self.strides)
 
-    def with_rank(self, rank: int) -> "Operand":
+    def with_rank(self, rank: int) -> "TraceOperand":
         more = rank - len(self.shape)
         outer = (math.prod(self.shape),) * more
         return self._replace(shape=(1,) * more + self.shape, strides=outer + self.strides)
@@ -74,7 +74,7 @@ class Call:
         return self._values[name] if name else None
 
     def value(self, *names: str) -> Any:
-        if (found := self.get(*names)) is None or isinstance(found, Operand):
+        if (found := self.get(*names)) is None or isinstance(found, TraceOperand):
             raise self._lacking(names[0])
         return found
 
@@ -83,14 +83,14 @@ class Call:
             f"{self.name} has no value for {name}; torch records those from release 2.1 on"
         )
 
-    def tensor(self, *names: str) -> Operand:
-        if not isinstance(found := self.get(*names), Operand):
+    def tensor(self, *names: str) -> TraceOperand:
+        if not isinstance(found := self.get(*names), TraceOperand):
             raise InvalidValueError(f"{self.name} has no tensor for {names[0]}")
         if 0 in found.shape:
             raise self.skip("an empty tensor is not implemented")
         return found
 
-    def dtype(self, *tensors: Operand) -> str:
+    def dtype(self, *tensors: TraceOperand) -> str:
         kinds = sorted({tensor.kind for tensor in tensors})
         if len(kinds) > 1 or kinds[0] not in _DTYPES:
             raise self.skip(f"{' with '.join(kinds)} is not implemented; only f32, f16 or bf16")
@@ -114,11 +114,11 @@ def _listed(label: str, text: str) -> Sequence[Any]:
     return found
 
 
-def _operand(shape: Any, kind: str, strides: Any) -> Operand:
+def _operand(shape: Any, kind: str, strides: Any) -> TraceOperand:
     lists = isinstance(shape, list | tuple) and isinstance(strides, list | tuple)
     if not lists or any(type(n) is not int or n < 0 for n in (*shape, *strides)):
         raise InvalidValueError(f"sizes and strides must be integers, got {quoted(str(shape))}")
     if len(strides) not in (0, len(shape)):
         raise InvalidValueError(f"the strides {strides} do not fit the shape {shape}")
     usual = Permutation.identity(len(shape)).strides(shape)
-    return Operand(tuple(shape), kind, tuple(strides) or usual)
+    return TraceOperand(tuple(shape), kind, tuple(strides) or usual)

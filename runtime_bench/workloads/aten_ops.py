@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from stridewise.core.permutation import Permutation
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.attention import AttentionSignature
 from stridewise.passes.signatures.attention_math import TOKENS_FIRST
@@ -13,9 +14,8 @@ from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.passes.signatures.group_norm import GroupNormSignature
 from stridewise.passes.signatures.layer_norm import LayerNormSignature
 from stridewise.passes.signatures.matmul import MatmulSignature
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.signature import Signature
-from stridewise.runtime_bench.workloads.aten import COLUMNS, Call, Operand
+from stridewise.runtime_bench.workloads.aten import COLUMNS, Call, TraceOperand
 from stridewise.runtime_bench.workloads.outcome import Found, Outcome, Unimplemented, parser
 
 _GRADIENT = ("grad_output", "grad_out", "grad_out_")
@@ -66,7 +66,7 @@ def _convolution(call: Call) -> list[Signature]:
         output_layout=_output_order(call, usual),
     )
     if _direction(call) == "forward":
-        return [signature(bias=isinstance(call.get("bias"), Operand))]
+        return [signature(bias=isinstance(call.get("bias"), TraceOperand))]
     mask = call.value("output_mask")
     wanted = zip(("input_grad", "weight_grad"), mask if isinstance(mask, list) else ())
     if not (found := [signature(direction=each) for each, needed in wanted if needed]):
@@ -91,7 +91,7 @@ def _product(call: Call) -> list[Signature]:
 
 def _linear(call: Call) -> list[Signature]:
     x, w = call.tensor("input").with_rank(2), call.tensor("weight").with_rank(2)
-    rows, bias = math.prod(x.shape[:-1]), isinstance(call.get("bias"), Operand)
+    rows, bias = math.prod(x.shape[:-1]), isinstance(call.get("bias"), TraceOperand)
     layouts: dict[str, Any] = {"input_layout": x.order if len(x.shape) == 2 else None}
     layouts["other_layout"] = Permutation.of_strides(w.shape[::-1], w.strides[::-1])
     shapes = (rows, x.shape[-1]), w.shape[::-1]
@@ -103,12 +103,12 @@ def _attention(call: Call) -> list[Signature]:
     if len(q.shape) > 4:
         raise call.skip("more than two axes before the sequence are not implemented")
     mask, causal = call.get("attn_mask", "attn_bias"), call.get("is_causal") or False
-    if not isinstance(mask, Operand | None) or (mask and causal):
+    if not isinstance(mask, TraceOperand | None) or (mask and causal):
         raise call.skip("a mask beside a causal one is not implemented")
     if call.get("dropout_p"):
         call.warnings.append("attention's dropout is left out of the cases")
 
-    def order(tensor: Operand) -> Permutation:
+    def order(tensor: TraceOperand) -> Permutation:
         return Permutation.of_strides(tensor.shape, tensor.strides)
 
     output = TOKENS_FIRST if "efficient" in call.name else order(q)
@@ -142,7 +142,7 @@ def _norm_fields(call: Call, keeps_order: bool = True) -> dict[str, Any]:
 
 
 def _layer_norm(call: Call) -> list[Signature]:
-    weight, bias = (isinstance(call.get(name), Operand) for name in ("weight", "bias"))
+    weight, bias = (isinstance(call.get(name), TraceOperand) for name in ("weight", "bias"))
     fields = _norm_fields(call, keeps_order=False)
     fields |= {"elementwise_affine": weight, "bias": bias}
     return [LayerNormSignature(normalized_shape=call.value("normalized_shape"), **fields)]
@@ -157,7 +157,7 @@ def _batch_norm(call: Call) -> list[Signature]:
             )
         return [BatchNormSignature(**fields)]
     training = "no_training" not in call.name and call.value("training")
-    tracks = isinstance(call.get("running_mean"), Operand)
+    tracks = isinstance(call.get("running_mean"), TraceOperand)
     return [BatchNormSignature(training=training, track_running_stats=tracks, **fields)]
 
 

@@ -13,7 +13,7 @@ from stridewise.passes.signatures.conv import ConvSignature
 from stridewise.runtime_bench.workloads.limits import bounded_integer
 from stridewise.runtime_bench.workloads.onednn_descriptor import (
     ENTRY,
-    Context,
+    DescriptorContext,
     canonical,
     parse_descriptor,
 )
@@ -63,14 +63,14 @@ _DOUBT = "a descriptor does not name its op, so these are read as {}; --{} choos
 _MAX_COMBINATIONS = 1000
 
 
-class Driver(NamedTuple):
+class BenchdnnDriver(NamedTuple):
     """That of descriptors before which no option names one, and what to say of assuming it."""
 
     name: str
     doubt: str | None = None
 
     @classmethod
-    def chosen(cls, deconv: bool | None, source: str) -> "Driver":
+    def chosen(cls, deconv: bool | None, source: str) -> "BenchdnnDriver":
         if deconv is not None:
             return cls("deconv" if deconv else "conv")
         if any("deconv" in part.lower() for part in Path(os.path.abspath(source)).parts[-2:]):
@@ -86,7 +86,7 @@ def is_benchdnn(line: str) -> bool:
 class BenchdnnReader:
     """As in benchdnn, an option holds for the descriptors after it, up to `--reset`."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: BenchdnnDriver) -> None:
         self._driver, self._options = driver, dict[str, str]()
 
     def read_line(self, line: str) -> Iterator[Outcome | Path]:
@@ -134,9 +134,9 @@ def _set_option(option: str, options: dict[str, str]) -> None:
 
 
 def _read_descriptor(
-    descriptor: str, options: Mapping[str, str], usual: Driver
+    descriptor: str, options: Mapping[str, str], usual: BenchdnnDriver
 ) -> Iterator[Outcome]:
-    driver = Driver(named) if (named := options.get("driver")) else usual
+    driver = BenchdnnDriver(named) if (named := options.get("driver")) else usual
     lists = [(options.get(name) or default).split(",") for name, default in _DEFAULTS.items()]
     if driver.name in _OTHER_DRIVERS:
         yield Unimplemented(driver.name)
@@ -164,7 +164,7 @@ def _as_printed(outcome: Outcome, descriptor: str, values: Sequence[str]) -> str
 
 @parser
 def _parse(
-    descriptor: str, driver: Driver, has_attributes: bool, values: tuple[str, ...]
+    descriptor: str, driver: BenchdnnDriver, has_attributes: bool, values: tuple[str, ...]
 ) -> Outcome:
     kind, dtypes, bias_dtype, batch, src, weights, dst, strides = (
         value or usual for value, usual in zip(values, _DEFAULTS.values())
@@ -179,7 +179,7 @@ def _parse(
     if not _DTYPE.match(dtypes):
         raise InvalidValueError(f"--dt must name a type such as f32, got {quoted(dtypes)}")
     direction, bias = _DIRECTIONS[kind]
-    context = Context(
+    context = DescriptorContext(
         transposed=driver.name == "deconv",
         direction=direction,
         bias=bias or bias_dtype != "undef",

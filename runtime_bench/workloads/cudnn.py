@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stridewise.core.permutation import Permutation
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import ConvSignature
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.runtime_bench.workloads import limits
 from stridewise.runtime_bench.workloads.lines import Line
 from stridewise.runtime_bench.workloads.outcome import Found, Outcome, SkipOp, parser, quoted

@@ -1,11 +1,11 @@
 """A signature as a MIOpenDriver command."""
 
+from stridewise.core.layout import LOGICAL_ORDER
+from stridewise.core.permutation import Permutation
 from stridewise.passes.signatures.batch_norm import BatchNormSignature
 from stridewise.passes.signatures.conv import DIRECTIONS, ConvSignature
 from stridewise.passes.signatures.layer_norm import LayerNormSignature
-from stridewise.passes.signatures.layout import LOGICAL_ORDER
 from stridewise.passes.signatures.matmul import MatmulSignature
-from stridewise.passes.signatures.permutation import Permutation
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import dtype_name
 from stridewise.runtime_bench.workloads import miopen

@@ -20,7 +20,7 @@ _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
-class Context:
+class DescriptorContext:
     """What oneDNN states beside a descriptor. `tags` are those of src, weights and dst."""
 
     transposed: bool = False
@@ -43,7 +43,7 @@ class _Axis(NamedTuple):
     output_padding: int
 
 
-def parse_descriptor(descriptor: str, context: Context) -> Found:
+def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
     values, name = _entries(descriptor)
     if len(context.dtypes) > 1 or not context.dtypes <= _DTYPES.keys():
         types = " with ".join(sorted(context.dtypes))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from stridewise.errors import InvalidValueError
-from stridewise.runtime_bench.workloads.onednn_descriptor import Context, parse_descriptor
+from stridewise.runtime_bench.workloads.onednn_descriptor import DescriptorContext, parse_descriptor
 from stridewise.runtime_bench.workloads.outcome import (
     Broken,
     Outcome,
@@ -64,7 +64,7 @@ def _parse(
         dtypes[name], tags[name] = "undef" if tag == "undef" else kernel_type, tag
     if not tags.keys() >= {"src", "wei", "dst"}:
         raise InvalidValueError(f"expected src, wei and dst in {quoted(tensors)}")
-    context = Context(
+    context = DescriptorContext(
         transposed=primitive == "deconvolution",
         direction=_DIRECTIONS[kind],
         bias=dtypes.pop("bia", "undef") != "undef",

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from stridewise.errors import InvalidValueError
 from stridewise.runtime_bench.workloads import cudnn, limits, miopen, onednn_verbose, table, trace
-from stridewise.runtime_bench.workloads.benchdnn import BenchdnnReader, Driver, is_benchdnn
+from stridewise.runtime_bench.workloads.benchdnn import BenchdnnDriver, BenchdnnReader, is_benchdnn
 from stridewise.runtime_bench.workloads.collector import Collector
 from stridewise.runtime_bench.workloads.described import is_described, read_described
 from stridewise.runtime_bench.workloads.lines import (
@@ -71,7 +71,7 @@ def _read_lines(lines: Iterator[Line], collector: Collector, deconv: bool | None
     opening = list(itertools.islice(lines, limits.MAX_LINES_ABOVE_HEADER))
     header = _find_header(opening)
     if header is None:
-        _Commands(collector, deconv).read(itertools.chain(opening, lines))
+        _CommandReader(collector, deconv).read(itertools.chain(opening, lines))
     else:
         for number, _ in opening[:header]:
             collector.add(number, ())
@@ -117,12 +117,12 @@ def _read_command(words: Sequence[str]) -> Workload:
     return collector.workload
 
 
-class _Commands:
+class _CommandReader:
     """Reads lines of any kind but a table's, and the files that benchdnn's include."""
 
     def __init__(self, collector: Collector, deconv: bool | None) -> None:
         self._collector, self._inclusions = collector, 0
-        self._benchdnn = BenchdnnReader(Driver.chosen(deconv, collector.source))
+        self._benchdnn = BenchdnnReader(BenchdnnDriver.chosen(deconv, collector.source))
         self._open = [Path(collector.source)]
 
     def read(self, lines: Iterable[Line]) -> None:
@@ -183,7 +183,7 @@ def _find_header(opening: Sequence[Line]) -> int | None:
         # "Conv" alone is a whole command, but above a header it is a title.
         if text.strip().isalpha():
             return False
-        found = _line_outcomes(text, BenchdnnReader(Driver("conv")))
+        found = _line_outcomes(text, BenchdnnReader(BenchdnnDriver("conv")))
         return cudnn.starts_call(text) or any(isinstance(o, Found | Path) for o in found)
 
     for position, (_, text) in enumerate(opening):

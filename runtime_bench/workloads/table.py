@@ -22,10 +22,10 @@ from stridewise.runtime_bench.workloads.outcome import (
     parser,
     quoted,
 )
-from stridewise.runtime_bench.workloads.table_row import Row, folded
+from stridewise.runtime_bench.workloads.table_row import InputRow, folded
 
 # By the folded `op` cell. Rows of any other op are skipped.
-PARSERS: dict[str, Callable[[str, Row], tuple[Signature, ...]]] = {
+PARSERS: dict[str, Callable[[str, InputRow], tuple[Signature, ...]]] = {
     **dict.fromkeys(table_conv.OPS, table_conv.parse_conv),
     **dict.fromkeys(table_reorder.OPS, table_reorder.parse_reorder),
 }
@@ -210,7 +210,7 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
         for column, cell in zip(header.columns, cells)
         if column and cell and cell.lower() not in _PLACEHOLDERS
     }
-    row = Row(filled, header.delimiter)
+    row = InputRow(filled, header.delimiter)
     usual = "reorder" if "tables" in header.columns and "height" not in filled else "conv"
     op, repeats = folded(filled.get("op", usual)), row.integer("count", 1)
     if op not in PARSERS:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import DIRECTIONS, ConvSignature, check_groups
 from stridewise.runtime_bench.workloads.outcome import SkipOp, quoted
-from stridewise.runtime_bench.workloads.table_row import Row, folded
+from stridewise.runtime_bench.workloads.table_row import InputRow, folded
 
 _AXES = ("depth", "height", "width")
 _SPREAD = {
@@ -59,7 +59,7 @@ _DIRECTIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-def parse_conv(op: str, row: Row) -> tuple[ConvSignature, ...]:
+def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
     dtype = _dtype(row)
     axes: Sequence[str] = _AXES if "depth" in row.cells else _AXES[1:]
     if "depth" not in axes and (op.endswith("3d") or row.integer("filter_depth", 1, least=0) > 1):
@@ -109,7 +109,7 @@ def parse_conv(op: str, row: Row) -> tuple[ConvSignature, ...]:
     )
 
 
-def _dtype(row: Row) -> str:
+def _dtype(row: InputRow) -> str:
     text = row.cells.get("dtype", "float32")
     name = folded(text).removeprefix("torch")
     if name in DTYPES:
@@ -119,7 +119,7 @@ def _dtype(row: Row) -> str:
     raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {quoted(text)}")
 
 
-def _spread(row: Row, column: str, axes: Sequence[str], default: int) -> list[int]:
+def _spread(row: InputRow, column: str, axes: Sequence[str], default: int) -> list[int]:
     """A per-axis column such as stride_h overrides the one for all axes."""
     common = row.per_axis(column, len(axes), default) or [default] * len(axes)
     return [row.integer(f"{column}_{axis[0]}", value, default) for axis, value in zip(axes, common)]

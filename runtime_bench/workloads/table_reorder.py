@@ -2,7 +2,7 @@
 
 from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.runtime_bench.workloads import table_conv
-from stridewise.runtime_bench.workloads.table_row import Row
+from stridewise.runtime_bench.workloads.table_row import InputRow
 
 # Each column with its other names. `batch` and `dtype` are shared with convolutions.
 COLUMNS: dict[str, tuple[str, ...]] = {
@@ -25,7 +25,7 @@ _DTYPES = {
 _DTYPES |= {f"torch{name}": dtype for name, dtype in _DTYPES.items() if name == dtype}
 
 
-def parse_reorder(op: str, row: Row) -> tuple[ReorderSignature, ...]:
+def parse_reorder(op: str, row: InputRow) -> tuple[ReorderSignature, ...]:
     sizes = (row.integer("batch", 1), row.integer("tables"), row.integer("ads"))
     length = None if op.endswith("lengths") else row.integer("length")
     dtype = row.choice("dtype", _DTYPES, "int32")

@@ -27,7 +27,7 @@ def folded(text: str) -> str:
     return _NOT_ALPHANUMERIC.sub("", text).lower()
 
 
-class Row:
+class InputRow:
     """`cells` holds the cells that are not empty, by column."""
 
     def __init__(self, cells: Mapping[str, str], delimiter: str) -> None:

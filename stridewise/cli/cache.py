@@ -10,14 +10,15 @@ from typing import Annotated
 import typer
 
 from stridewise.cli.common import complain
+from stridewise.core.serialization import to_json
 from stridewise.errors import InvalidValueError
 from stridewise.files import check_writable
+from stridewise.formats.tuning_file import TuningFile, read_tunings
+from stridewise.formats.tunings import Tuning
 from stridewise.passes.cache import binaries, cache_folder, parse_size, size_limit, trim
 from stridewise.passes.compiler.presence import has_compiler
-from stridewise.passes.compiler.tuning_file import TuningFile, read_tunings, with_own_file
-from stridewise.passes.compiler.tunings import Tuning
+from stridewise.passes.compiler.tuning_cache import with_own_file
 from stridewise.runtime_bench.profiles import units
-from stridewise.serialization import to_json
 
 cache = typer.Typer(help="List, export, merge and prune the caches.", rich_markup_mode=None)
 
@@ -126,7 +127,7 @@ def _is_stale(tuning: Tuning) -> bool:
     """Only the compiler knows."""
     if not has_compiler():
         return False
-    from stridewise.passes.backends.registry import BACKENDS
+    from stridewise.passes.targets.registry import BACKENDS
 
     kinds = (kind for backend in BACKENDS.values() for kind in backend.generators)
     return all(tuning.key.generator != kind.schedule_version for kind in kinds)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stridewise.cli.common import FAILURE, USAGE, WorkloadWords, complain
-from stridewise.passes.signatures.layout import lettered
-from stridewise.serialization import to_json
+from stridewise.core.layout import lettered
+from stridewise.core.serialization import to_json
 from stridewise.text import printable
 
 if TYPE_CHECKING:
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.frontend.program import Program
     from stridewise.runtime_bench.workloads.selection import Selection
     from stridewise.runtime_bench.workloads.workload import Case, Workload
 
@@ -63,7 +63,7 @@ def _list_models(programs: list["Program"], as_json: bool) -> None:
 
 
 def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:
-    from stridewise.passes.archive import read_index
+    from stridewise.formats.bundle import read_index
 
     entries = selection.among(read_index(path), lambda entry: (entry.name, entry.label))
     if as_json:

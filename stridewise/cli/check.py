@@ -54,7 +54,7 @@ def check(
     name = found.name_for(resolved)
 
     from stridewise.cli.progress import Steps
-    from stridewise.passes.backends.registry import backend_for
+    from stridewise.passes.targets.registry import backend_for
     from stridewise.runtime_bench.check.cases import cases_for
     from stridewise.runtime_bench.check.runner import EFFORT, run_cases
     from stridewise.runtime_bench.check.summary import Summary

@@ -11,7 +11,7 @@ from stridewise.passes.compiler.presence import require_compiler
 from stridewise.text import printable
 
 if TYPE_CHECKING:
-    from stridewise.passes.artifact import Options
+    from stridewise.core.artifact import Options
 
 # Exit statuses.
 FAILURE = 1
@@ -70,7 +70,7 @@ def asked_options(
     options = chosen_options(winograd, tf32, passes, plugins or ())
     if options != options.without_passes():
         require_compiler("running passes")
-        from stridewise.passes.transforms.pipeline import chosen_passes
+        from stridewise.passes.compiler.pipeline import chosen_passes
 
         chosen_passes(options)
     return options

@@ -20,10 +20,10 @@ from stridewise.cli.common import (
 )
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import BUNDLE, MODULE, check_not_among, check_writable, files_named_by
-from stridewise.passes.archive import MODULE_SUFFIX
+from stridewise.formats.bundle import MODULE_SUFFIX
 
 if TYPE_CHECKING:
-    from stridewise.passes.artifact import Artifact
+    from stridewise.core.artifact import Artifact
     from stridewise.runtime_bench.workloads.selection import Selection
 
 
@@ -69,7 +69,7 @@ def compile(
 
     from stridewise.cli.inputs import bundle_among, read_sources
     from stridewise.cli.progress import Steps
-    from stridewise.passes.archive import Member, read_index, unique_names, write_archive
+    from stridewise.formats.bundle import Member, read_index, unique_names, write_archive
     from stridewise.runtime_bench.devices.registry import find_target
 
     asked = asked_options(winograd, tf32, passes, plugins)
@@ -82,8 +82,8 @@ def compile(
     for op in workload.skipped:
         complain(f"{op.origin}: skipped {op.op}: {op.reason}")
 
-    from stridewise.passes.compiler.parallel import Task, compile_all
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.compiler.parallel import CompileTask, compile_all
+    from stridewise.passes.frontend.program import Program
     from stridewise.runtime_bench.profiles.grid import output_width, print_lines
     from stridewise.runtime_bench.profiles.static_table import static_lines
     from stridewise.runtime_bench.profiles.unrun import unrun_profile
@@ -93,7 +93,7 @@ def compile(
 
     names = unique_names([source.program.name for source in sources])
     tasks = [
-        Task(source.program, resolved, source.options_for(resolved, asked), folder)
+        CompileTask(source.program, resolved, source.options_for(resolved, asked), folder)
         for source, folder in zip(sources, _dump_folders(dump, names))
     ]
     members, to_tune, results = [], [], compile_all(tasks, jobs)
@@ -130,7 +130,7 @@ def compile(
 
 
 def _write_module(path: Path, artifact: "Artifact") -> None:
-    from stridewise.passes.compiler.plain import write_plain_module
+    from stridewise.passes.compiler.driver import write_plain_module
 
     write_plain_module(path, artifact)
     sides = artifact.manifest.interface.inputs, artifact.manifest.written

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stridewise.cli.common import complain
+from stridewise.core.artifact import Options
+from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError
-from stridewise.passes.archive import is_bundle, read_index
-from stridewise.passes.artifact import Options
+from stridewise.formats.bundle import is_bundle, read_index
 from stridewise.passes.compiler.presence import require_compiler
-from stridewise.passes.targets import Target
 from stridewise.runtime_bench.profiles.results import Recorded
 from stridewise.runtime_bench.workloads.reading import read_workload
 from stridewise.runtime_bench.workloads.selection import Selection
@@ -20,7 +20,7 @@ from stridewise.runtime_bench.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from stridewise.cli.models import Variant
-    from stridewise.passes.export.program import Program
+    from stridewise.passes.frontend.program import Program
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.measure.jobs import Batch
 
@@ -133,8 +133,8 @@ def read_input(
     sources, workload = read_sources(words, selection)
     target = find_target(target_name, device)
 
-    from stridewise.passes.backends.registry import backend_for
     from stridewise.passes.compiler.sources import compile_source
+    from stridewise.passes.targets.registry import backend_for
 
     def job_for(source: Source) -> Job:
         program, build = source.program, partial(compile_source, source.program, target)
@@ -149,8 +149,8 @@ def read_input(
 
 
 def _training_batch(models: "Sequence[Variant]", target: Target) -> "Batch":
-    from stridewise.passes.backends.registry import backend_for
-    from stridewise.passes.export.examples import Example
+    from stridewise.passes.frontend.examples import Example
+    from stridewise.passes.targets.registry import backend_for
     from stridewise.runtime_bench.measure.jobs import Batch, Job
     from stridewise.runtime_bench.measure.training import training_step
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from stridewise.cli.inputs import models_among, models_to_train
 from stridewise.cli.progress import Steps
 from stridewise.cli.tuning_report import print_gain
+from stridewise.core.artifact import Options
+from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError
-from stridewise.passes.artifact import Options
 from stridewise.passes.compiler.driver import compile_program
-from stridewise.passes.export.examples import Example
-from stridewise.passes.targets import Target
+from stridewise.passes.frontend.examples import Example
 from stridewise.progress import doing
 from stridewise.runtime_bench.measure.training import training_step
 from stridewise.runtime_bench.runtime.kernel import Kernel

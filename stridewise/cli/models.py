@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stridewise.errors import InvalidValueError
-from stridewise.passes.export import variants
-from stridewise.passes.export.examples import Example
-from stridewise.passes.export.model_files import read_model
-from stridewise.passes.export.program import Program
+from stridewise.passes.frontend import variants
+from stridewise.passes.frontend.examples import Example
+from stridewise.passes.frontend.model_files import read_model
+from stridewise.passes.frontend.program import Program
 from stridewise.progress import doing
 from stridewise.runtime_bench.workloads.selection import Selection
 

@@ -35,14 +35,13 @@ def opt(
     resolved = find_target(target)
     options = on_target(common.asked_options(winograd, tf32, passes, plugins), resolved)
 
+    from stridewise.passes.compiler.pipeline import NAMED_PASSES, chosen_passes, run_passes
     from stridewise.passes.ir.modules import parse_module
     from stridewise.passes.transforms.base import Compilation
-    from stridewise.passes.transforms.pipeline import chosen_passes, run_passes
 
     if listing:
-        for step in {
-            each.name: each for each in chosen_passes(replace(options, passes=None))
-        }.values():
+        every = *chosen_passes(replace(options, passes=None)), *NAMED_PASSES
+        for step in {each.name: each for each in every}.values():
             print(f"{step.name:24}{step.summary()}".rstrip())
         common.complain("--passes also takes default, and MLIR's own such as canonicalize and cse.")
         return

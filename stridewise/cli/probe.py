@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from stridewise.cli.common import DeviceName, TargetName, complain
+from stridewise.core.serialization import to_json
 from stridewise.errors import InvalidValueError
 from stridewise.files import BUNDLE, check_not_among, check_writable
-from stridewise.serialization import to_json
 
 
 def probe(
@@ -30,8 +30,8 @@ def probe(
         check_not_among(output, [bundle] if bundle else [])
         check_writable(output, BUNDLE)
 
-    from stridewise.passes import probing
-    from stridewise.passes.archive import read_artifact, read_index, write_archive
+    from stridewise.core import probing
+    from stridewise.formats.bundle import read_artifact, read_index, write_archive
     from stridewise.runtime_bench.devices.registry import device_name, find_target, require_clock
     from stridewise.runtime_bench.measure.known_ceilings import remember
     from stridewise.runtime_bench.measure.probes import measure_ceilings

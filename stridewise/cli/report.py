@@ -27,7 +27,7 @@ def report(
     ] = None,
 ) -> None:
     """Print or export a profile, or what a bundle's kernels need."""
-    from stridewise.passes.archive import is_bundle
+    from stridewise.formats.bundle import is_bundle
     from stridewise.runtime_bench.profiles import exports
     from stridewise.runtime_bench.profiles.grid import output_width, print_lines
     from stridewise.runtime_bench.profiles.profile import Profile

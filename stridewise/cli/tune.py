@@ -14,8 +14,8 @@ from stridewise.files import check_writable
 
 if TYPE_CHECKING:
     from stridewise.cli.inputs import Source
-    from stridewise.passes.artifact import Options
-    from stridewise.passes.targets import Target
+    from stridewise.core.artifact import Options
+    from stridewise.core.targets import Target
     from stridewise.runtime_bench.tuning.gains import Piece
     from stridewise.runtime_bench.tuning.tasks import BundledTask, Task
     from stridewise.runtime_bench.workloads.selection import Selection
@@ -44,7 +44,8 @@ def tune(
     from stridewise.cli.inputs import bundle_among, names_model, read_sources
     from stridewise.cli.progress import Steps
     from stridewise.cli.tuning_report import print_results, reporting_progress
-    from stridewise.passes.compiler.tuning_file import TuningFile, own_path
+    from stridewise.formats.tuning_file import TuningFile
+    from stridewise.passes.compiler.tuning_cache import own_path
     from stridewise.runtime_bench.devices.registry import default_target, find_target, require_clock
     from stridewise.runtime_bench.tuning.cluster import tune_on_cluster
     from stridewise.runtime_bench.tuning.tasks import bundled_tasks
@@ -105,9 +106,9 @@ def tune(
 
 def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> bool:
     """Whether a bundle's candidates can be raced, or others have to be compiled."""
-    from stridewise.passes.archive import read_artifact
+    from stridewise.formats.bundle import read_artifact
+    from stridewise.formats.upgrades import refusal
     from stridewise.passes.compiler.presence import has_compiler
-    from stridewise.passes.upgrades import refusal
     from stridewise.runtime_bench.runtime.precision import allows_tf32, has_tf32
 
     target = carried[0].task.target

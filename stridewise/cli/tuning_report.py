@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stridewise.cli.progress import Steps
 from stridewise.errors import StridewiseError
-from stridewise.passes.compiler.tunings import Tuning
+from stridewise.formats.tunings import Tuning
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.grid import (
     Row,

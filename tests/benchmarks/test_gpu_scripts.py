@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stridewise.passes.backends.cuda.ptxas import ptxas_path
+from stridewise.passes.targets.cuda.ptxas import ptxas_path
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 RIVAL = Path(__file__).parents[1] / "support" / "sketch.py"

@@ -8,10 +8,10 @@ import torch
 from support.checks import assert_matches_float64, invoke, run_without_compiler
 
 import stridewise as sw
+from stridewise.core.targets import host_architecture
 from stridewise.errors import DeviceError, FileFormatError, InvalidValueError
-from stridewise.passes.archive import read_index, read_source, write_archive
+from stridewise.formats.bundle import read_index, read_source, write_archive
 from stridewise.passes.compiler.child import iree_version
-from stridewise.passes.targets import host_architecture
 from stridewise.runtime_bench.measure.bundled import bundle_batch
 from stridewise.runtime_bench.measure.jobs import Settings
 from stridewise.runtime_bench.measure.running import run_job

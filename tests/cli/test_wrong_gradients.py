@@ -9,10 +9,10 @@ import torch
 from support.checks import invoke
 
 import stridewise as sw
-from stridewise.passes.archive import read_artifact, read_index
-from stridewise.passes.artifact import Dispatch
-from stridewise.passes.backends.rocm.targets import rocm_target
-from stridewise.passes.upgrades import upgraded
+from stridewise.core.artifact import Dispatch
+from stridewise.formats.bundle import read_artifact, read_index
+from stridewise.formats.upgrades import upgraded
+from stridewise.passes.targets.rocm.targets import rocm_target
 
 pytestmark = pytest.mark.usefixtures("workers_in_this_process")
 

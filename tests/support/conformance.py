@@ -20,10 +20,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.backend import segments
-from stridewise.backend.settings import Settings
-from stridewise.backend.specializing import SpecializingGraph
-from stridewise.passes.export.decompositions import decompositions
+from stridewise.dynamo import segments
+from stridewise.dynamo.settings import BackendSettings
+from stridewise.dynamo.specializing import SpecializingGraph
+from stridewise.passes.frontend.decompositions import decompositions
 
 GRADIENT = "gradient"
 KINDS = ("float32", "float16", "bfloat16", "int64", "uint8", "bool", GRADIENT)
@@ -129,7 +129,7 @@ def check(name, seed=0, count=2, kinds=KINDS, target="cpu", device=None):
             samples += itertools.islice(
                 filter(_runs_in_eager, found), count * (1 + (kind == "float32"))
             )
-        settings = Settings(target=target, device=device)
+        settings = BackendSettings(target=target, device=device)
         if samples and not _check_together(name, samples, settings, outcome):
             traceable = list(filter(_is_traceable, samples))
             if not (

@@ -7,8 +7,8 @@ from io import BytesIO
 from pathlib import Path
 
 import stridewise as sw
-from stridewise.passes.archive import read_artifact, read_index, read_source
-from stridewise.passes.compiler.tuning_file import read_tunings
+from stridewise.formats.bundle import read_artifact, read_index, read_source
+from stridewise.formats.tuning_file import read_tunings
 from stridewise.runtime_bench.profiles import exports
 from stridewise.runtime_bench.profiles.comparison import compare
 from stridewise.runtime_bench.tuning.tasks import bundled_tasks
@@ -86,7 +86,7 @@ KINDS = {
     "workload": (lambda random: random.choice(WORKLOADS), [mutated], read_cases),
     "profile": ("runtime_bench/profiles/format-1.swp", [overwritten], read_profile),
     "bundle": ("cli/format-1.swb", [mutated, with_bad_json], read_bundle),
-    "tuning file": ("passes/tuning/format-1.swt", [overwritten], read_tunings),
+    "tuning file": ("formats/format-1.swt", [overwritten], read_tunings),
 }
 
 

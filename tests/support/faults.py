@@ -24,6 +24,6 @@ def wrong_kernel():
     """An example that computes one thing where it is traced, and another in float64."""
     import torch
 
-    from stridewise.passes.export.examples import function_example
+    from stridewise.passes.frontend.examples import function_example
 
     return function_example(lambda x: x * x.element_size(), (torch.randn(4),))

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from stridewise.passes.artifact import Dispatch, Listing, Stage
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.core.artifact import Dispatch, Listing, Stage
+from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.results import (

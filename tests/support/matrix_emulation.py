@@ -6,7 +6,7 @@ each function gives the lane and the register that hold an element.
 
 import copy
 
-from stridewise.passes.backends.gpu import matrix_units
+from stridewise.passes.targets.gpu import matrix_units
 
 
 def mfma():

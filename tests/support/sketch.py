@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ptx_events import count_events
 
-from stridewise.passes.backends.cuda.heuristics import is_valid
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.ir.index import round_up
+from stridewise.passes.targets.cuda.heuristics import is_valid
+from stridewise.passes.targets.registry import resolve_target
 
 sys.path.append(str(Path(__file__).resolve().parents[3] / "shared" / "hopper"))
 

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from stridewise.passes.backends.cpu.heuristics import block_sizes
-from stridewise.passes.backends.cpu.plan import Plan
-from stridewise.passes.backends.cpu.schedule import CpuSchedule
-from stridewise.passes.backends.cpu.tiles import lane_axes, tilings
-from stridewise.passes.backends.gpu.heuristics import direct_schedule, gemm_schedules
-from stridewise.passes.ops.products.nest import nest_of
+from stridewise.passes.kernels.gemm.nest import nest_of
+from stridewise.passes.targets.cpu.heuristics import block_sizes
+from stridewise.passes.targets.cpu.plan import Plan
+from stridewise.passes.targets.cpu.schedule import CpuSchedule
+from stridewise.passes.targets.cpu.tiles import lane_axes, tilings
+from stridewise.passes.targets.gpu.heuristics import direct_schedule, gemm_schedules
 
 
 def channels_last(random, rank):

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 import torch
 
-from stridewise.passes.backends.cuda.targets import cuda_target
-from stridewise.runtime_bench.devices import cuda_driver, torch_gpu, torch_trace
-from stridewise.runtime_bench.devices.cuda import CudaDevice
-from stridewise.runtime_bench.devices.gpu_session import Gpu
-from stridewise.runtime_bench.devices.mock_driver import MockDriver
-from stridewise.runtime_bench.devices.simulated_gpu import (
+from stridewise.passes.targets.cuda.targets import cuda_target
+from stridewise.runtime_bench.devices import cuda_driver
+from stridewise.runtime_bench.devices.cuda.device import CudaDevice
+from stridewise.runtime_bench.devices.gpu import torch_gpu, torch_trace
+from stridewise.runtime_bench.devices.gpu.session import Gpu
+from stridewise.runtime_bench.devices.simulated.mock_driver import MockDriver
+from stridewise.runtime_bench.devices.simulated.simulated_gpu import (
     Memory,
     SimulatedGpu,
     host_bytes,

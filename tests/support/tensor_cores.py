@@ -6,12 +6,12 @@ from random import Random
 import torch
 
 import stridewise as sw
-from stridewise.passes.artifact import Options
-from stridewise.passes.backends.cuda.heuristics import ranked_schedules, suits_tensor_cores
-from stridewise.passes.backends.cuda.space import tensor_core_neighbours, varied_schedules
-from stridewise.passes.backends.registry import backend_for, resolve_target
+from stridewise.core.artifact import Options
 from stridewise.passes.compiler.driver import build
 from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.targets.cuda.heuristics import ranked_schedules, suits_tensor_cores
+from stridewise.passes.targets.cuda.space import tensor_core_neighbours, varied_schedules
+from stridewise.passes.targets.registry import backend_for, resolve_target
 from stridewise.passes.transforms.base import Compilation
 from stridewise.runtime_bench.check.convolutions import draw_layout, draw_signature
 from support.several import Several, faults_of

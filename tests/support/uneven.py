@@ -6,9 +6,9 @@ from random import Random
 import torch
 
 import stridewise as sw
-from stridewise.passes.artifact import Options
-from stridewise.passes.backends.registry import resolve_target
-from stridewise.passes.ops.products.nest import nest_of
+from stridewise.core.artifact import Options
+from stridewise.passes.kernels.gemm.nest import nest_of
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.runtime_bench.check.convolutions import draw_signature
 from stridewise.runtime_bench.tuning.candidates import problems_in
 from support.checks import compile_with

@@ -9,8 +9,8 @@ import pytest
 from support import made_up
 from support.made_up import CEILINGS, ENVIRONMENT, case, failed, kernel
 
-from stridewise.passes.artifact import Listing, Stage
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.core.artifact import Listing, Stage
+from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
 from stridewise.tui.app import Dashboard

@@ -13,8 +13,8 @@ import pytest
 from support.light_cli import light_command, run_light
 from support.made_up import HOSTILE_NAME, case, kernel
 
-from stridewise.passes.artifact import Listing, Stage
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.core.artifact import Listing, Stage
+from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
 from stridewise.tui.commands import Command

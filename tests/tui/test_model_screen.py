@@ -3,8 +3,8 @@ from dataclasses import replace
 from support.made_up import case, kernel
 
 import stridewise as sw
-from stridewise.passes.artifact import Glossary
-from stridewise.passes.signatures.spec import TensorSpec
+from stridewise.core.artifact import Glossary
+from stridewise.core.spec import TensorSpec
 from stridewise.tui.code_lines import without_locations
 
 MATRICES = (TensorSpec("a", (4, 8), "float32", (1, 0)), TensorSpec("b", (8,), "float32", (0,)))

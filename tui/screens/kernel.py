@@ -7,8 +7,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
+from stridewise.core.artifact import Listing
 from stridewise.errors import StridewiseError
-from stridewise.passes.artifact import Listing
 from stridewise.runtime_bench.profiles.ceilings import ceilings_in
 from stridewise.runtime_bench.profiles.ceilings_table import ceiling_facts
 from stridewise.runtime_bench.profiles.results import CaseResult
@@ -17,7 +17,7 @@ from stridewise.tui.cells import plain
 from stridewise.tui.code_lines import listing_lines, without_locations
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.detail import DetailPage
-from stridewise.tui.screens.page import Part, part_of
+from stridewise.tui.screens.page import PagePart, part_of
 from stridewise.tui.tables.kernels import KernelRow, kernel_rows
 from stridewise.tui.tables.operands import OPERAND_TABLE
 from stridewise.tui.themes import COMPUTE, COPY, MUTED
@@ -43,7 +43,7 @@ class KernelScreen(DetailPage):
         super().__init__(profile, case)
         self.kernel, self._locations, self._listing = kernel, False, Listing()
 
-    def part(self, focused: bool = False) -> Part | None:
+    def part(self, focused: bool = False) -> PagePart | None:
         return part_of(self.kernel)
 
     def compose(self) -> ComposeResult:

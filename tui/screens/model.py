@@ -10,7 +10,7 @@ from stridewise.tui import descriptions
 from stridewise.tui.open_profile import OpenProfile
 from stridewise.tui.screens.detail import DetailPage
 from stridewise.tui.screens.kernel import KernelScreen
-from stridewise.tui.screens.page import Part, part_at
+from stridewise.tui.screens.page import PagePart, part_at
 from stridewise.tui.tables.kernels import KernelRow, kernel_rows
 from stridewise.tui.tables.untimed import kernels_table_for
 from stridewise.tui.widgets.headlines import Headlines
@@ -61,7 +61,7 @@ class ModelScreen(DetailPage):
     def on_mount(self) -> None:
         self.call_after_refresh(self.modules.table.seek, lambda row: row is self._slowest)
 
-    def part(self, focused: bool = False) -> Part | None:
+    def part(self, focused: bool = False) -> PagePart | None:
         panels = (panel for panel in (self.modules, self._by_class) if panel.has_focus_within)
         panel = next(panels, None)
         return part_at(panel.table) if panel else None

@@ -17,7 +17,7 @@ from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells, descriptions
 from stridewise.tui.cells import plain
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.page import Page, Part, part_at
+from stridewise.tui.screens.page import Page, PagePart, part_at
 from stridewise.tui.tables.cases import is_faulty
 from stridewise.tui.tables.kernels import kernel_rows
 from stridewise.tui.tables.untimed import cases_table_for, kernels_table_for
@@ -92,7 +92,7 @@ class OverviewScreen(Page):
                 self.query_one(Headlines).show(self._headlines())
                 self.cases.table.show(self.profile.cases, keep_cursor=True)
 
-    def part(self, focused: bool = False) -> Part | None:
+    def part(self, focused: bool = False) -> PagePart | None:
         return (
             None if focused and not self.kernels.has_focus_within else part_at(self.kernels.table)
         )

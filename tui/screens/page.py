@@ -22,22 +22,22 @@ from stridewise.tui.widgets.table import Table
 BUDGET, MODEL_BUDGET = 30, 120
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     module: str | None
     # Where the part is one launch.
     kernel: KernelRow | None = None
 
 
-def part_of(kernel: KernelRow | None) -> Part | None:
-    return Part(kernel.dispatch.module, kernel) if kernel and kernel.kind != "host" else None
+def part_of(kernel: KernelRow | None) -> PagePart | None:
+    return PagePart(kernel.dispatch.module, kernel) if kernel and kernel.kind != "host" else None
 
 
-def part_at(table: Table[KernelRow]) -> Part | None:
+def part_at(table: Table[KernelRow]) -> PagePart | None:
     """The launch under the cursor, or the module."""
     if not (group := table.current_group):
         return part_of(table.current)
     module = table.model.grouping == "module" and group.rows[0].dispatch.module
-    return Part(".".join(module.split(".")[: len(group.path)])) if module else None
+    return PagePart(".".join(module.split(".")[: len(group.path)])) if module else None
 
 
 class Page(Screen[None]):
@@ -54,7 +54,7 @@ class Page(Screen[None]):
         self.profile = profile
         self.case = case
 
-    def part(self, focused: bool = False) -> Part | None:
+    def part(self, focused: bool = False) -> PagePart | None:
         """What is selected within the case. With `focused`, only if the keys go to it."""
         return None
 

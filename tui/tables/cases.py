@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from textual.content import Content
 
-from stridewise.passes.signatures.layout import lettered
+from stridewise.core.layout import lettered
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells

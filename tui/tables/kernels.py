@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from textual.content import Content
 
-from stridewise.passes.artifact import Dispatch, Glossary
+from stridewise.core.artifact import Dispatch, Glossary
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters

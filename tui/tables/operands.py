@@ -1,7 +1,8 @@
 """The table of a kernel's operands."""
 
-from stridewise.passes.signatures.layout import lettered
-from stridewise.passes.signatures.spec import ELEMENT_BYTES, TensorSpec
+from stridewise.core.dtypes import DTYPES
+from stridewise.core.layout import lettered
+from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles import units
 from stridewise.tui.cells import dimensions
 from stridewise.tui.tables.model import TableSpec, number_column, text_column
@@ -21,7 +22,7 @@ def _strides(operand: TensorSpec) -> str | None:
 
 
 def _bytes(operand: TensorSpec) -> int | None:
-    return operand.nbytes if operand.dtype in ELEMENT_BYTES else None
+    return operand.nbytes if operand.dtype in DTYPES else None
 
 
 OPERAND_TABLE: TableSpec[TensorSpec] = TableSpec(

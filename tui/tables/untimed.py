@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from textual.content import Content
 
-from stridewise.passes.artifact import (
+from stridewise.core.artifact import (
     MATRIX_INSTRUCTIONS,
     REGISTERS,
     SHARED_MEMORY_BYTES,

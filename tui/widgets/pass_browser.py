@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import OptionList
 
-from stridewise.passes.artifact import Stage
+from stridewise.core.artifact import Stage
 from stridewise.tui.cells import plain
 from stridewise.tui.code_lines import diff_lines, listing_lines, without_locations
 from stridewise.tui.themes import MUTED

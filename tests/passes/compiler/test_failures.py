@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import stridewise as sw
-from stridewise.passes.artifact import Options
-from stridewise.passes.backends.registry import resolve_target
+from stridewise.core.artifact import Options
 from stridewise.passes.compiler.driver import build
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.passes.transforms.base import Compilation
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import stridewise as sw
-from stridewise.passes import probing
+from stridewise.core import probing
+from stridewise.core.probing import ProbePlan
 from stridewise.passes.compiler.standalone import compile_probes
-from stridewise.passes.probing import Plan
 from stridewise.runtime_bench.devices.registry import find_target
 
 RUNNING = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]
@@ -39,7 +39,7 @@ def test_the_fma_kernel_does_as_many_operations_as_it_claims(name):
     kernel = probes(name)[probing.FMA]
     start = zeros_for(kernel)
     start[:2] = 1
-    assert 2 * run(kernel, Plan(5, 0, 0, 0), start).sum() == 5 * kernel.dispatches[0].flops
+    assert 2 * run(kernel, ProbePlan(5, 0, 0, 0), start).sum() == 5 * kernel.dispatches[0].flops
 
 
 @pytest.mark.parametrize("name", RUNNING)
@@ -59,7 +59,7 @@ def test_the_chase_follows_its_links(name):
     kernel = probes(name)[probing.CHASE]
     links = zeros_for(kernel, torch.int32)
     links[:100] = torch.arange(1, 101)
-    assert run(kernel, Plan(2, 0, 0, 7), links) == 7 + 2 * probing.LINKS_IN_A_TURN
+    assert run(kernel, ProbePlan(2, 0, 0, 7), links) == 7 + 2 * probing.LINKS_IN_A_TURN
 
 
 def test_the_cpu_bandwidth_loop_holds_loads_and_little_else():

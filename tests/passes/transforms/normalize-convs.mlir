@@ -22,7 +22,7 @@ func.func @transposed(%x: !torch.vtensor<[1,4,5],f32>, %w: !torch.vtensor<[4,6,2
 // CHECK-LABEL: @backward
 // CHECK: "stridewise.conv"(%arg2, %arg0) {computes = "image"
 // CHECK: "stridewise.conv"(%arg1, %arg0) {computes = "filter"
-// CHECK: torch.aten.sum.dim_IntList %arg0
+// CHECK: "stridewise.fold"(%arg0) {label = "sum"
 // CHECK-NOT: convolution_backward
 func.func @backward(%dy: !torch.vtensor<[1,6,4],f32>, %x: !torch.vtensor<[1,4,5],f32>, %w: !torch.vtensor<[6,4,2],f32>) -> (!torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,2],f32>, !torch.vtensor<[6],f32>) {
   %0 = torch.constant.int 0

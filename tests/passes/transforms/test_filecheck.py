@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stridewise.cli.app import app
-from stridewise.passes.transforms.pipeline import PIPELINE
+from stridewise.passes.compiler.pipeline import NAMED_PASSES
 
 FILES = sorted(Path(__file__).parent.glob("*.mlir"))
 
@@ -24,4 +24,4 @@ def test_output_matches_its_checks(path):
 
 
 def test_every_pass_has_a_file():
-    assert {step.name for step in PIPELINE} <= {path.stem for path in FILES}
+    assert {step.name for step in NAMED_PASSES} <= {path.stem for path in FILES}

@@ -9,11 +9,11 @@ from support.random_graphs import graph_faults_by_seed
 from torch import nn
 
 import stridewise as sw
-from stridewise.passes.artifact import Options
-from stridewise.passes.backends.registry import resolve_target
+from stridewise.core.artifact import Options
 from stridewise.passes.compiler.driver import build
+from stridewise.passes.compiler.stock.copy_before_updates import CopyBeforeUpdates
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.passes.transforms.base import Compilation
-from stridewise.passes.transforms.copy_before_updates import CopyBeforeUpdates
 from stridewise.runtime_bench.measure.verification import verify
 
 TARGETS = ["cpu", pytest.param("vulkan", marks=pytest.mark.vulkan)]

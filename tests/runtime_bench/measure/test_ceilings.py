@@ -7,11 +7,11 @@ from support.checks import invoke
 from support.made_up import CEILINGS
 
 import stridewise as sw
+from stridewise.core.artifact import Dispatch, Options
+from stridewise.core.probing import MATRIX
 from stridewise.machine import cpu_name
-from stridewise.passes.artifact import Dispatch, Options
 from stridewise.passes.compiler.standalone import compile_probes
-from stridewise.passes.ops.products.least_work import least_bytes, least_flops
-from stridewise.passes.probing import MATRIX
+from stridewise.passes.kernels.gemm.least_work import least_bytes, least_flops
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.measure.cache_levels import implied_caches, implied_line
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings, remember

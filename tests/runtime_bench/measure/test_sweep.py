@@ -13,9 +13,9 @@ from support.faults import crash
 
 import stridewise as sw
 from stridewise.files import check_writable
-from stridewise.passes.backends.registry import resolve_target
 from stridewise.passes.compiler.sources import compile_source
 from stridewise.passes.signatures.reorder import ReorderSignature
+from stridewise.passes.targets.registry import resolve_target
 from stridewise.runtime_bench.measure.cluster import run_on_cluster
 from stridewise.runtime_bench.measure.jobs import Batch, Job, Settings
 from stridewise.runtime_bench.measure.local import run_locally

@@ -6,8 +6,8 @@ from support.checks import invoke
 from support.made_up import CEILINGS, ENVIRONMENT, case, kernel, timing
 
 import stridewise as sw
-from stridewise.passes.artifact import Dispatch
-from stridewise.passes.backends.cuda.targets import cuda_target
+from stridewise.core.artifact import Dispatch
+from stridewise.passes.targets.cuda.targets import cuda_target
 from stridewise.runtime_bench.profiles.ceilings import Point
 from stridewise.runtime_bench.profiles.comparison import compare
 from stridewise.runtime_bench.profiles.findings import finding_for

@@ -13,7 +13,7 @@ import pytest
 from support.made_up import CODE, ENVIRONMENT, HOSTILE_NAME, case, failed, timing
 
 from stridewise import FileFormatError, InvalidValueError, Profile
-from stridewise.passes.artifact import Stage
+from stridewise.core.artifact import Stage
 from stridewise.runtime_bench.profiles.reader import ProfileReader
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
 from stridewise.runtime_bench.profiles.store import ProfileWriter

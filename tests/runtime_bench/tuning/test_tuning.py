@@ -9,9 +9,10 @@ from support.checks import assert_matches_float64, invoke, run_python, run_witho
 from support.faults import CrashesOnArrival
 
 import stridewise as sw
-from stridewise.passes.artifact import Options
-from stridewise.passes.compiler.tuning_file import TuningFile, own_path, read_tunings
-from stridewise.passes.compiler.tunings import Tuning
+from stridewise.core.artifact import Options
+from stridewise.formats.tuning_file import TuningFile, read_tunings
+from stridewise.formats.tunings import Tuning
+from stridewise.passes.compiler.tuning_cache import own_path
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.tuning import bench
 from stridewise.runtime_bench.tuning.candidates import compile_candidate, spread_of_schedules

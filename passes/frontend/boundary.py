@@ -1,0 +1,62 @@
+"""A traced module, with only tensors at the boundary of its program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from stridewise.core.artifact import Guard, Interface
+from stridewise.errors import UnsupportedError
+from stridewise.passes.frontend.graphs import export_nodes
+from stridewise.passes.frontend.program import Program
+from stridewise.passes.frontend.symbolic import Symbols
+from stridewise.passes.frontend.trees import describe_tree
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An argument or a result is a node, or else a constant."""
+
+    graph: fx.Graph
+    frozen: Mapping[fx.Node, torch.Tensor]
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+    trees: tuple[pytree.TreeSpec, pytree.TreeSpec]
+    symbols: Symbols = field(default_factory=Symbols)
+    guards: tuple[Guard, ...] = ()
+
+    def program(self, name: str, interface: Interface | None = None) -> Program:
+        """What is no tensor moves into the interface's trees."""
+        _check_not_random(self.graph)
+        inputs, outputs = (
+            [node for node in side if isinstance(_value(node), torch.Tensor)]
+            for side in (self.arguments, self.results)
+        )
+        if not outputs:
+            raise UnsupportedError("the module returns no tensor")
+        interface = interface or Interface(
+            tuple(self.symbols.spec(node.name, _value(node)) for node in inputs),
+            tuple(self.symbols.spec(f"output{n}", _value(node)) for n, node in enumerate(outputs)),
+            describe_tree(self.trees[0], [*map(_value, self.arguments)]),
+            describe_tree(self.trees[1], [*map(_value, self.results)]),
+        )
+        interface = replace(interface, guards=self.guards)
+        nodes = list(self.graph.nodes)
+        return export_nodes(name, nodes, inputs, outputs, self.symbols, self.frozen, interface)
+
+
+def _check_not_random(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        # Attention has the tag even with no dropout.
+        if seeded and "attention" not in str(node.target):
+            raise UnsupportedError(
+                f"the module draws random numbers in {node.target}: with dropout, call .eval()"
+            )
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node

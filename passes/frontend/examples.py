@@ -1,0 +1,68 @@
+"""A module with example arguments, from the other things that users hold."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import InvalidValueError
+from stridewise.passes.frontend.exporter import export_module
+from stridewise.passes.frontend.program import Program
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    module: torch.nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+
+    def export(self) -> Program:
+        program = export_module(self.module, self.args, self.kwargs, self.dynamic_shapes)
+        return replace(program, name=self.name)
+
+
+def function_example(function: Callable[..., Any], args: Sequence[Any], **more: Any) -> Example:
+    return Example(
+        getattr(function, "__name__", "function"), _FunctionModule(function), args, **more
+    )
+
+
+class _FunctionModule(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+            self.model = owner
+        self.forward = function
+
+
+def program_example(exported: torch.export.ExportedProgram, name: str) -> Example:
+    """At the sizes of its own examples."""
+    if exported.example_inputs is None:
+        raise InvalidValueError(f"{name} holds no example arguments, which give the shapes")
+    return Example(name, exported.module(), *exported.example_inputs)
+
+
+def own_ranges(exported: torch.export.ExportedProgram, example: Example) -> Any:
+    """The `dynamic_shapes` that it was exported with, or None."""
+    nodes = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
+    values = [node.meta.get("val") for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+    shapes, changes = torch.export.ShapesCollection(), False
+    for tensor, value in zip(pytree.tree_leaves((example.args, example.kwargs)), values):
+        axes = {}
+        for axis, size in enumerate(getattr(value, "shape", ())):
+            if isinstance(size, torch.SymInt) and (
+                ends := exported.range_constraints.get(size.node.expr)
+            ):
+                # torch itself lets 1 through where its range starts at 2.
+                low = int(ends.lower) if ends.lower > 2 else None
+                high = int(ends.upper) if float(ends.upper) < math.inf else None
+                axes[axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
+        if axes:
+            shapes[tensor], changes = axes, True
+    return shapes.dynamic_shapes(example.module, example.args, example.kwargs) if changes else None

@@ -1,0 +1,205 @@
+"""Signatures and modules to programs."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from stridewise.core.artifact import Interface
+from stridewise.core.targets import Target
+from stridewise.core.weights import Weights
+from stridewise.errors import CompileError, InvalidValueError, StridewiseError, UnsupportedError
+from stridewise.forks import released_by_fork
+from stridewise.machine import collector_paused
+from stridewise.passes.frontend.boundary import Traced
+from stridewise.passes.frontend.decompositions import decompositions
+from stridewise.passes.frontend.fast_tracer import record
+from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
+from stridewise.passes.frontend.graph_equality import Numbering
+from stridewise.passes.frontend.guards import tracing_any_size
+from stridewise.passes.frontend.model import Model
+from stridewise.passes.frontend.preserving import Snapshot
+from stridewise.passes.frontend.program import Program
+from stridewise.passes.frontend.strided import storage_decompositions
+from stridewise.passes.frontend.symbolic import Symbols
+from stridewise.passes.frontend.watching import CHANGES_STATE, Watch, refusing
+from stridewise.passes.signatures.signature import Signature
+from stridewise.passes.signatures.tensors import empty
+
+# torch's tracers keep their state in globals, and in the module.
+_tracing = released_by_fork(threading.RLock())
+
+
+def export_signature(signature: Signature, target: Target | None = None) -> Program:
+    """Without a `target`, any can compile it."""
+    # Meta tensors, so that a problem too large for this machine still compiles.
+    args = tuple(empty(spec, "meta") for spec in signature.arguments)
+    exported = _trace(signature.module(), args, {})
+    if signature.needs_decomposing:
+        exported = _decomposed(exported, target)
+    interface = Interface(signature.arguments, signature.results)
+    program = _traced(exported).program(signature.name, interface)
+    return replace(program, signature=signature.to_json())
+
+
+@collector_paused()
+def export_module(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any = None,
+) -> Program:
+    """Freeze the module's weights, and read layouts from the strides of the examples."""
+    if not isinstance(args, tuple | list):
+        raise InvalidValueError(
+            f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
+        )
+    example = _unshared((tuple(args), dict(kwargs)))
+
+    def trace(watch: Watch) -> Traced:
+        if dynamic_shapes is not None:
+            return _for_changing_sizes(module, example, dynamic_shapes, watch, state)
+        with state.restored():
+            if recorded := record(module, example[0], example[1], watch):
+                return recorded
+        with state.restored(), watch.over_export(module):
+            return _traced(_decomposed(_trace(module, example[0], example[1])))
+
+    with _tracing, refusing():
+        state = Snapshot(module, args, kwargs)
+        traced = trace(watch := Watch())
+        if any(t.data_ptr() in array for array in state.rewritten for t in traced.frozen.values()):
+            raise UnsupportedError(CHANGES_STATE)
+        if watch.keeps_tensors:
+            _check_same_again(traced, trace(Watch(repeated=True)))
+    program = traced.program(type(module).__name__)
+    return replace(program, model=Model(module, args, kwargs, _archived(traced, program.weights)))
+
+
+def _check_same_again(first: Traced, second: Traced) -> None:
+    """A cached table or a saved activation changes no result, but a running total does."""
+    numbering = Numbering()
+    if numbering.results(first) != numbering.results(second):
+        raise UnsupportedError(
+            "the module keeps a tensor that changes its next call's results: pass that state in "
+            'and return it, or use torch.compile(backend="stridewise")'
+        )
+
+
+def _for_changing_sizes(
+    module: torch.nn.Module, example: Any, dynamic_shapes: Any, watch: Watch, state: Snapshot
+) -> Traced:
+    from stridewise.passes.frontend.size_one import Trace, conditions_of
+
+    def trace(example: Any, shapes: Any) -> Trace:
+        with state.restored(), watch.over_export(module), tracing_any_size() as idle:
+            exported = _decomposed(_trace(module, example[0], example[1], shapes))
+        return Trace(_traced(exported), idle)
+
+    def with_axes(example: Any, axes: Sequence[dict[int, Any]]) -> Trace:
+        shapes = torch.export.ShapesCollection()
+        for leaf, own in zip(pytree.tree_leaves(example), axes):
+            if own:
+                shapes[leaf] = own
+        return trace(example, shapes.dynamic_shapes(module, *example) if any(axes) else None)
+
+    general = trace(example, dynamic_shapes)
+    if not (symbols := general.traced.symbols).env:
+        return general.traced
+    conditions = conditions_of(general, example, with_axes)
+    return replace(general.traced, guards=tuple(symbols.needs(conditions)))
+
+
+def _archived(
+    traced: Traced, weights: Weights | None
+) -> Callable[[torch.Tensor], torch.Tensor | None]:
+    """Gives a tensor's frozen self from the archive, which takes no memory until it is read."""
+    memory, places = (weights.mapped(), weights.places) if weights else (None, {})
+    found = {_memory_of(t): places[n.name] for n, t in traced.frozen.items() if n.name in places}
+
+    def frozen(tensor: torch.Tensor) -> torch.Tensor | None:
+        if not (at := found.get(_memory_of(tensor))):
+            return None
+        flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=at.start)
+        return flat.view(tensor.shape)
+
+    return frozen
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _unshared(example: Any) -> Any:
+    """Tracing would take one tensor that is passed twice for one argument."""
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, example)
+
+
+def _decomposed(
+    exported: torch.export.ExportedProgram, target: Target | None = None
+) -> torch.export.ExportedProgram:
+    expose_batch_norm_updates(exported.graph)
+    with warnings.catch_warnings():
+        # torch warns about its own use of a deprecated pytree class.
+        warnings.simplefilter("ignore", FutureWarning)
+        try:
+            table = decompositions((lambda: target) if target else None)
+            exported = exported.run_decompositions(table | storage_decompositions())
+        except StridewiseError:
+            raise
+        except Exception as error:  # A decomposition refuses its operands with any kind of error.
+            raise CompileError(f"torch cannot decompose the graph: {error}") from error
+    return exported
+
+
+def _trace(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any = None
+) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(
+            module,
+            args,
+            kwargs,
+            dynamic_shapes=shapes,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+    except Exception as error:  # Tracing runs the user's code, which may raise anything.
+        raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+
+
+def _traced(exported: torch.export.ExportedProgram) -> Traced:
+    graph, names = exported.graph, exported.graph_signature
+    if len(names.user_outputs) != len(names.output_specs):
+        raise UnsupportedError(CHANGES_STATE)
+    state, arguments, frozen = {**exported.state_dict, **exported.constants}, [], {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), names.input_specs):
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(node)
+        elif isinstance(tensor := state.get(spec.target or ""), torch.Tensor):
+            frozen[node] = tensor
+    results: Any = graph.output_node().args[0]
+    trees, symbols = (exported.call_spec.in_spec, exported.call_spec.out_spec), _symbols(arguments)
+    return Traced(graph, frozen, arguments, results, trees, symbols or Symbols())
+
+
+def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:
+    """Each is called as its `Dim` is, or else after the first axis that has it."""
+    names, env = dict[Any, str](), None
+    for node in arguments:
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt):
+                env = size.node.shape_env
+                for symbol in size.node.expr.free_symbols - names.keys():
+                    given = env.source_name_to_debug_name
+                    own = (given.get(each.name, each.name) for each in env.var_to_sources[symbol])
+                    name = next((n for n in own if n.isidentifier() and n != "max"), None)
+                    names[symbol] = name or f"{node.name}_axis{axis}"
+    return Symbols(env, names) if names else None

@@ -1,0 +1,204 @@
+"""Nodes of a functional ATen graph to a program."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from stridewise.core.artifact import Glossary, Guard, Interface, guards_to_fit
+from stridewise.core.dtypes import F32, F64
+from stridewise.core.sizes import DynamicShapeError, compared_in, is_static, symbols_in
+from stridewise.core.weights import Weights
+from stridewise.errors import UnsupportedError
+from stridewise.passes.frontend.importing import TYPES, import_graph
+from stridewise.passes.frontend.program import Program
+from stridewise.passes.frontend.strided import ON_STORAGE
+from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols
+from stridewise.passes.ir.locations import label_nodes
+from stridewise.passes.ir.terms import to_text
+from stridewise.passes.ir.torch_ir import TensorType
+from stridewise.passes.signatures.tensors import bytes_of, dtype_name, spec_of
+from stridewise.scripts import short_path
+
+aten = torch.ops.aten
+
+_IDENTITIES = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
+_LABEL = re.compile(r'File "([^"@]*)@([^"]+)", line (\d+)')
+# Dynamo spells the path `stem.0` as `L['self']._modules['stem']._modules['0']`, or with getattr.
+_PATH_NOISE = re.compile(r"getattr\(|^[LG]\['\w+'\]|(?<=\()[LG]\['\w+'\]|\b_modules\b")
+
+
+_library = torch.library.Library("stridewise", "FRAGMENT")
+for _schema in "weight(str key) -> Tensor", "size(str text) -> SymInt", "float(str text) -> float":
+    _library.define(_schema)
+_ASSERTIONS = ("_assert_scalar", "sym_constrain_range", "_assert_tensor_metadata")
+
+
+def export_nodes(
+    name: str,
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    symbols: Symbols | None = None,
+    frozen: Mapping[fx.Node, torch.Tensor] | None = None,
+    interface: Interface | None = None,
+) -> Program:
+    """`nodes` compute `outputs` from `inputs`, and from the weights that are `frozen`.
+
+    Each one's `meta["val"]` gives its layout, unless the `interface` does.
+    """
+    symbols = symbols or Symbols()
+    if not interface:
+        given, made = ([symbols.spec(n.name, n.meta["val"]) for n in s] for s in (inputs, outputs))
+        interface = Interface(tuple(given), tuple(made))
+    copier = _Copier(symbols, frozen or {})
+    graph = copier.extract(nodes, inputs, outputs)
+    found = symbols_in((interface, copier.sizes))
+    needs = [Guard(n - 1, "a tensor would be empty") for n in copier.dimensions]
+    needs += guards_to_fit(copier.dimensions, 32, "a tensor would be too large")
+    parts = (part for size in copier.numbers for part in (size, *compared_in(size)))
+    needs += guards_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
+    interface = replace(interface, symbols=tuple(found), guards=(*interface.guards, *needs))
+    glossary = label_nodes(graph)
+    weights = {
+        key: bytes_of(tensor)
+        if tensor.is_cpu and tensor.is_contiguous()
+        else partial(bytes_of, tensor)
+        for key, tensor in copier.weights.items()
+    }
+    return Program(
+        name,
+        interface,
+        import_graph(graph, interface),
+        traced=True,
+        weights=Weights.of(weights) if weights else None,
+        glossary=glossary,
+    )
+
+
+class Origin(NamedTuple):
+    module: str | None
+    # The `file:line` of the user's code.
+    source: str | None
+    glossary: Glossary
+
+
+def origin_of_node(node: fx.Node) -> Origin:
+    graph = fx.Graph()
+    copy = graph.placeholder(node.name)
+    copy.meta = _portable_meta(node)
+    glossary = label_nodes(graph)
+    if not (found := _LABEL.search(copy.meta["stack_trace"] or "")):
+        return Origin(None, None, glossary)
+    return Origin(found[1] or None, f"{short_path(found[2])}:{found[3]}", glossary)
+
+
+class _Copier:
+    """To a graph in which a weight is a key, and a number that follows from sizes is its text."""
+
+    def __init__(self, symbols: Symbols, frozen: Mapping[fx.Node, torch.Tensor]) -> None:
+        self._symbols, self._frozen, self._graph = symbols, frozen, fx.Graph()
+        self._copies: dict[fx.Node, Any] = {}
+        self.weights: dict[str, torch.Tensor] = {}
+        self.sizes: list[object] = []
+        self.dimensions: dict[int, None] = {}
+        self.numbers: list[int] = []
+
+    def extract(
+        self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    ) -> fx.Graph:
+        for node in inputs:
+            self._copies[node] = self._graph.placeholder(node.name)
+            self._copies[node].meta = {"val": node.meta["val"]}
+        for node in nodes:
+            if node.op == "call_function" and not (_is_number(node) or is_assertion(node.target)):
+                self._copies[node] = self._copy(node)
+        self._graph.output(tuple(map(self._operand, outputs)))
+        return self._graph
+
+    def _copy(self, node: fx.Node) -> Any:
+        if node.target in _IDENTITIES:
+            return self._operand(node.all_input_nodes[0])
+        if (
+            not isinstance(node.target, torch._ops.OpOverload)
+            and node.target is not operator.getitem
+        ):
+            subject = " at ".join(filter(None, (str(node.target), origin_of_node(node).source)))
+            raise UnsupportedError(f"{subject} cannot be compiled: it is not an ATen op")
+        copy = self._graph.node_copy(node, self._operand)
+        copy.meta = _portable_meta(node)
+        value = node.meta.get("val")
+        results = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(n, torch.SymInt) for each in results for n in getattr(each, "shape", ())):
+            kinds = copy.meta[TYPES] = list(map(self._type, results))
+            changing = [n for kind in kinds if kind for n in kind.shape if not is_static(n)]
+            if changing and node.target in ON_STORAGE:
+                raise DynamicShapeError(f"{node.target} cannot take sizes that change")
+            self.sizes += changing
+            self.dimensions |= dict.fromkeys(changing)
+        return copy
+
+    def _type(self, value: object) -> TensorType | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return TensorType(tuple(map(self._symbols.size, value.shape)), dtype_name(value.dtype))
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node not in self._copies:
+            self._copies[node] = self._number(node) if _is_number(node) else self._weight(node)
+        return self._copies[node]
+
+    def _number(self, node: fx.Node) -> Any:
+        value, own = node.meta["val"], torch.ops.stridewise
+        if isinstance(value, torch.SymBool):
+            raise DynamicShapeError(f"an op takes the condition {value}")
+        if isinstance(value, torch.SymFloat):
+            # Python computes it in float64, which not every GPU has.
+            read_as = {getattr(user.meta.get("val"), "dtype", None) for user in node.users}
+            dtype = F64 if torch.float64 in read_as else F32
+            self.sizes.append(term := self._symbols.term(value, dtype))
+            return self._call(own.float.default, value, to_text([term]))
+        self.sizes.append(size := self._symbols.size(value))
+        self.numbers.append(size)
+        return size if is_static(size) else self._call(own.size.default, value, repr(size))
+
+    def _weight(self, node: fx.Node) -> fx.Node:
+        if node not in self._frozen:
+            raise UnsupportedError(f"{node.target} cannot be compiled: it is not an ATen op")
+        tensor, value = self._frozen[node], node.meta["val"]
+        spec_of(node.name, tensor)
+        if not tensor.numel():
+            return self._call(aten.empty.memory_format, value, list(tensor.shape))
+        key = next((key for key, other in self.weights.items() if other is tensor), node.name)
+        self.weights[key] = tensor
+        return self._call(torch.ops.stridewise.weight.default, value, key)
+
+    def _call(self, op: Any, value: object, argument: Any) -> fx.Node:
+        node = self._graph.call_function(op, (argument,))
+        node.meta["val"] = value
+        return node
+
+
+def is_assertion(target: object) -> bool:
+    return any(name in str(target) for name in _ASSERTIONS)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), SYMBOLIC | int | float)
+
+
+def _portable_meta(node: fx.Node) -> dict[str, Any]:
+    modules = node.meta.get("nn_module_stack") or {}
+    return {
+        "val": node.meta.get("val"),
+        "stack_trace": node.meta.get("stack_trace"),
+        "nn_module_stack": {
+            key: (".".join(re.findall(r"\w+", _PATH_NOISE.sub("", path))), kind)
+            for key, (path, kind) in modules.items()
+        },
+    }

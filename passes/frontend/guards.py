@@ -1,0 +1,97 @@
+"""What tracing assumes of sizes, and which of that a call need not meet."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from stridewise.passes.frontend.symbolic import shape_env_of
+
+_TORCH = Path(torch.__file__).parent
+# Where a symbolic condition is made and decided, whoever asks.
+_DECIDING = tuple(map(str, (_TORCH / "fx" / "experimental", _TORCH / "__init__.py", __file__)))
+_CONV_LAYOUT = "_conv_determine_backend_memory_format"
+_KEEP_A_LAYOUT = re.compile(r"adaptive_avg_pool|(group|instance|batch)_norm")
+
+
+def guards_of(shape_env: Any) -> list[Any]:
+    asserted = (each for group in shape_env.deferred_runtime_asserts.values() for each in group)
+    whole = (guard.expr for guard in (*shape_env.guards, *asserted))
+    return [
+        part for each in whole for part in (each.args if each.func.__name__ == "And" else [each])
+    ]
+
+
+def picks_a_way(guard: Any) -> bool:
+    """Whether it is one of the kind by which torch tells layouts apart."""
+    return getattr(guard, "rel_op", "") == "!=" and not {0, 1}.isdisjoint(guard.args)
+
+
+@contextmanager
+def tracing_any_size() -> Iterator[set[Any]]:
+    """Otherwise torch takes each size to be 2 or more, and fixes one whose example is 1.
+
+    It gives the guards by which torch alone has told a size from 1. They change no value.
+    """
+    from torch.fx.experimental import _config
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    idle, asked, evaluate = set[Any](), set[Any](), ShapeEnv.evaluate_expr
+
+    def noting(env: ShapeEnv, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        relation = getattr(condition, "rel_op", "")
+        is_of_layout = relation in ("<", ">", "<=", ">=") and _is_asked_for_a_layout()
+        with env.suppress_guards() if is_of_layout else nullcontext():
+            result = evaluate(env, condition, *args, **kwargs)
+        if relation in ("==", "!="):
+            guard = condition if result else ~condition
+            if picks_a_way(guard):
+                (asked if _is_asked_by_the_model() else idle).add(guard)
+        return result
+
+    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    layout = partial(_at_the_example, getattr(torch._C, _CONV_LAYOUT))
+    with (
+        oblivious,
+        mock.patch.object(ShapeEnv, "evaluate_expr", noting),
+        mock.patch.object(torch._C, _CONV_LAYOUT, layout),
+    ):
+        yield idle
+    idle -= asked
+
+
+def _at_the_example(function: Callable[..., Any], *args: Any) -> Any:
+    """Telling channels-last from the rest would rule out sizes of 1, and changes no value."""
+    env = shape_env_of(args)
+    with env.suppress_guards() if env else nullcontext():
+        return function(*args)
+
+
+def _asking_frame() -> Any:
+    frame: Any = sys._getframe()
+    while frame.f_code.co_filename.startswith(_DECIDING) and "__torch_" not in frame.f_code.co_name:
+        frame = frame.f_back
+    return frame
+
+
+def _is_asked_for_a_layout() -> bool:
+    """From the C++ of an op that orders sizes only to tell channels-last from the rest."""
+    names = _asking_frame().f_locals
+    op = names.get("kernel", names.get("self"))
+    return isinstance(op, torch._ops.OpOverload) and bool(_KEEP_A_LAYOUT.match(op.__name__))
+
+
+def _is_asked_by_the_model() -> bool:
+    """By its own code, or by `squeeze`, whose result has another shape at a size of 1."""
+    frame = _asking_frame()
+    if not frame.f_code.co_filename.startswith(str(_TORCH)):
+        return True
+    while frame and frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    return bool(frame) and getattr(frame.f_locals.get("func"), "__name__", "").startswith("squeeze")

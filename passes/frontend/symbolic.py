@@ -1,0 +1,202 @@
+"""torch's symbolic sizes, and the guards on them, as ours."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from stridewise.core.artifact import Guard
+from stridewise.core.dtypes import DType
+from stridewise.core.sizes import (
+    LARGEST_SIZE,
+    DynamicShapeError,
+    Symbol,
+    example,
+    largest,
+    smallest,
+)
+from stridewise.core.spec import TensorSpec
+from stridewise.passes.ir.terms import Term, constant, maximum, minimum
+from stridewise.passes.kernels.elementwise.functions import power, sqrt
+from stridewise.passes.signatures.tensors import spec_of
+
+SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+# By the names of sympy's classes, which then need not be imported for a graph of fixed sizes.
+_WHOLE = {
+    "Add": lambda *parts: sum(parts),
+    "Mul": lambda *parts: math.prod(parts),
+    "Max": largest,
+    "Min": smallest,
+    "Identity": lambda size: size,
+    "CeilDiv": lambda a, b: (a + b - 1) // b,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda size, n: math.prod([size] * n)),
+}
+_FLOATS = {
+    "Add": lambda *parts: functools.reduce(operator.add, parts),
+    "Mul": lambda *parts: functools.reduce(operator.mul, parts),
+    "Max": lambda *parts: functools.reduce(maximum, parts),
+    "Min": lambda *parts: functools.reduce(minimum, parts),
+    "OpaqueUnaryFn_sqrt": sqrt,
+    **dict.fromkeys(("ToFloat", "Identity"), lambda term: term),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **dict.fromkeys(("Pow", "FloatPow"), power),
+}
+# With no larger a denominator, a float times a size is exact.
+_FINEST_FACTOR = 2**10
+
+
+class Symbols:
+    """Of one graph. `names` may say what to call each of torch's.
+
+    torch.compile takes each size to be 2 or more, and bounds a batch to choose among its libraries.
+    With `widened`, such a range starts at 1, and none has an end.
+    """
+
+    def __init__(
+        self, shape_env: Any = None, names: Mapping[Any, str] | None = None, widened: bool = False
+    ) -> None:
+        self.env, self._names, self._widened = shape_env, names or {}, widened
+        self._sizes: dict[Any, int] = {}
+
+    def size(self, value: Any) -> int:
+        return self._size(value.node.expr) if isinstance(value, torch.SymInt) else value
+
+    def sources(self, values: Iterable[Any]) -> dict[Symbol, Callable[[Sequence[Any]], int]]:
+        """For each symbol that one of these arguments shows, how to read it off those of a call."""
+        found: dict[Symbol, Callable[[Sequence[Any]], int]] = {}
+        for at, value in enumerate(values):
+            shown: list[tuple[Any, Callable[[Sequence[Any]], int]]] = [
+                (value, operator.itemgetter(at))
+            ]
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                for kind in "size", "stride":
+                    own = enumerate(getattr(value, kind)())
+                    shown += [(n, functools.partial(_along, at, kind, axis)) for axis, n in own]
+            for number, read in shown:
+                if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
+                    found.setdefault(self._symbol(number.node.expr), read)
+        return found
+
+    def spec(self, name: str, tensor: torch.Tensor) -> TensorSpec:
+        shape, strides = (tuple(map(self.size, n)) for n in (tensor.shape, tensor.stride()))
+        if self.env is None:
+            return spec_of(name, tensor)
+        usual = ([*map(example, each)] for each in (shape, strides))
+        like = spec_of(name, torch.empty_strided(*usual, dtype=tensor.dtype, device="meta"))
+        return TensorSpec(name, shape, like.dtype, like.order)
+
+    def term(self, value: torch.SymFloat, dtype: DType) -> Term:
+        def of(expr: Any) -> Term:
+            if expr.is_number or expr.is_integer:
+                return constant(float(expr) if expr.is_number else self._size(expr), dtype)
+            return _rule(_FLOATS, expr)(*map(of, expr.args))  # type: ignore[no-any-return]
+
+        return of(value.node.expr)
+
+    def needs(self, guards: Iterable[Any]) -> Iterator[Guard]:
+        for guard in guards:
+            stated = guard.xreplace({s: type(s)(name) for s, name in self._names.items()})
+            yield Guard(self._margin(self.env.replace(guard)), f"the model was traced for {stated}")
+
+    def _margin(self, condition: Any) -> int:
+        kind = type(condition).__name__
+        if kind in ("BooleanTrue", "And", "Or"):
+            margins = map(self._margin, condition.args)
+            return (largest if kind == "Or" else smallest)(*margins) if condition.args else 0
+        if not hasattr(condition, "rel_op"):
+            raise DynamicShapeError(f"a call cannot check that {condition}")
+        is_of_sign = condition.rel_op in ("<=", ">=") and condition.lts.is_zero
+        if is_of_sign and not condition.gts.is_integer and (sizes := _positive_if(condition.gts)):
+            return smallest(*map(self._size, sizes)) - 1
+        (a, b), (c, d) = map(self._ratio, condition.args)
+        over = a * d - c * b
+        apart = largest(over, -over)
+        margins_by_op = {">=": over, ">": over - 1, "<=": -over, "<": -over - 1}
+        return (margins_by_op | {"==": -apart, "!=": apart - 1})[condition.rel_op]
+
+    def _size(self, expr: Any) -> int:
+        if expr not in self._sizes:
+            self._sizes[expr] = int(expr) if expr.is_Integer else self._converted(expr)
+        return self._sizes[expr]
+
+    def _converted(self, expr: Any) -> int:
+        kind = type(expr).__name__
+        if expr.is_Symbol:
+            return self._symbol(expr).size
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+            dividend, divisor = self._ratio(expr.args[0])
+            return (dividend + (divisor - 1) * (kind == "CeilToInt")) // divisor
+        return _rule(_WHOLE, expr)(*map(self._size, expr.args))  # type: ignore[no-any-return]
+
+    def _symbol(self, expr: Any) -> Symbol:
+        if not expr.name.startswith("s"):
+            raise DynamicShapeError("a size depends on the data")
+        limits, usual = self.env.var_to_range[expr], int(self.env.backed_var_to_val[expr])
+        if usual < 0:
+            raise DynamicShapeError(f"{usual} is no size")
+        low = 1 if self._widened and limits.lower == 2 else int(max(limits.lower, 1))
+        high = LARGEST_SIZE if self._widened else int(min(limits.upper, LARGEST_SIZE))
+        return Symbol(self._names.get(expr, expr.name), usual, min(low, usual), high)
+
+    def _ratio(self, expr: Any) -> tuple[int, int]:
+        """A float as the quotient of two sizes."""
+        if expr.is_number and (exact := Fraction(float(expr))).denominator <= _FINEST_FACTOR:
+            return exact.as_integer_ratio()
+        with suppress(DynamicShapeError):
+            if expr.is_integer:
+                return self._size(expr), 1
+        kind, parts = type(expr).__name__, list(map(self._ratio, expr.args))
+        if kind in ("IntTrueDiv", "FloatTrueDiv"):
+            kind, parts = "Mul", [parts[0], parts[1][::-1]]
+        dividend, divisor = _rule({"Mul": (1, 1), "ToFloat": (1, 1), "Add": (0, 1)}, expr, kind)
+        for a, b in parts:
+            dividend = dividend * b + a * divisor if kind == "Add" else dividend * a
+            divisor *= b
+        return dividend, divisor
+
+
+def _positive_if(expr: Any) -> list[Any] | None:
+    """The sizes whose being positive makes a float so, as attention's depth does its scale."""
+    if expr.is_number:
+        return [] if expr > 0 else None
+    if expr.is_integer:
+        return [expr]
+    parts = list(map(_positive_if, expr.args))
+    if type(expr).__name__ not in _FLOATS or None in parts:
+        return None
+    return [size for sizes in parts for size in sizes or ()]
+
+
+def _along(at: int, kind: str, axis: int, values: Sequence[Any]) -> int:
+    return getattr(values[at], kind)(axis)  # type: ignore[no-any-return]
+
+
+def shape_env_of(values: Iterable[Any]) -> Any:
+    """None if all their sizes are fixed."""
+    for value in values:
+        for number in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(number, torch.SymInt) and not number.node.expr.is_number:
+                return number.node.shape_env
+    return None
+
+
+def is_surely(condition: Any) -> bool:
+    """Whatever the sizes. Asking leaves no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def _rule(rules: Mapping[str, Any], expr: Any, kind: str | None = None) -> Any:
+    if (kind := kind or type(expr).__name__) not in rules:
+        raise DynamicShapeError(f"a call cannot compute {expr}")
+    return rules[kind]

@@ -1,0 +1,127 @@
+"""Convolutions and matrix products in the IR."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from stridewise.core.dtypes import KERNEL_FLOATS, DType
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.terms import Term
+from stridewise.passes.kernels.gemm.problem import (
+    ROLES,
+    ConvProblem,
+    GemmProblem,
+    MatmulProblem,
+    Role,
+    Window,
+    operand_roles,
+)
+from stridewise.passes.kernels.op import KernelOp
+from stridewise.passes.kernels.verifying import (
+    expect,
+    expect_broadcast,
+    expect_equal,
+    expect_operands,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmOp(KernelOp):
+    """Takes two factors, then the extra tensors that its epilogue reads.
+
+    Those have the result's rank, and are broadcast along their axes of size 1.
+    """
+
+    # The names of the fused ops, and their term as text, unless they are a plain chain.
+    epilogue: tuple[str, ...] = ()
+    formula: str | None = None
+
+    @property
+    def term(self) -> Term | None:
+        return None if self.formula is None else Term.parse(self.formula)
+
+    @property
+    def dtype(self) -> DType:
+        return super().dtype if (term := self.term) is None else term.dtype
+
+    @abstractmethod
+    def problem(self) -> GemmProblem: ...
+
+    def verify(self) -> None:
+        super().verify()
+        problem = self.problem()
+        dtypes = {spec.dtype for spec in (*problem.operands[:2], problem.result)}
+        expect(dtypes <= {*KERNEL_FLOATS}, "its factors and its result must be f32, f16 or bf16")
+        for extra in problem.extras:
+            expect_broadcast(extra.shape, problem.result.shape)
+        if (term := problem.term) is not None:
+            expect_operands([term], [problem.accumulator, *(s.dtype for s in problem.extras)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvOp(GemmOp):
+    """Computes one of image, filter and features from the other two, which come in that order.
+
+    `padding` is the leading one; the shapes imply the trailing one.
+    """
+
+    name, spatial = "stridewise.conv", True
+
+    computes: Role
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    groups: int
+    # 1 where sums of integers have to stay exact, which rules out Winograd's algorithm.
+    exact: int | None = None
+
+    def problem(self) -> ConvProblem:
+        roles = operand_roles(self.computes)
+        first, second, *extras, result = self.specs(*roles, self.computes)
+        named = {spec.name: spec for spec in (first, second, result)}
+        image, filter, features = named["image"], named["filter"], named["features"]
+        sizes = (image.shape[2:], filter.shape[2:], features.shape[2:])
+        windows = tuple(map(Window, *sizes, self.stride, self.dilation, self.padding))
+        frozen = "filter" in roles and torch_ir.is_frozen(self.operands[roles.index("filter")])
+        return ConvProblem(
+            self.computes,
+            image,
+            filter,
+            features,
+            windows,
+            self.groups,
+            self.epilogue,
+            tuple(extras),
+            frozen,
+            self.term,
+            bool(self.exact),
+        )
+
+    def verify(self) -> None:
+        super().verify()
+        problem, settings = self.problem(), (self.stride, self.dilation, self.padding)
+        image, filter, features = (problem.tensor(role).shape for role in ROLES)
+        ranks = {len(image), len(filter), len(features), *(len(each) + 2 for each in settings)}
+        expect(len(ranks) == 1, "it needs a stride, a dilation and a padding for each spatial axis")
+        expect(min(self.groups, *self.stride, *self.dilation) > 0, "a step or `groups` is below 1")
+        expect(filter[0] % self.groups == 0, "`groups` must divide the filter's first axis")
+        expect_equal(image[:2], (features[0], filter[1] * self.groups), "the batch and channels")
+        expect_equal(features[1:2], filter[:1], "the channels of the features")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulOp(GemmOp):
+    """Two matrices, or two batches of them."""
+
+    name = "stridewise.matmul"
+
+    def problem(self) -> MatmulProblem:
+        *operands, result = self.specs("input", "other", "product")
+        frozen = torch_ir.is_frozen(self.operands[1])
+        return MatmulProblem(tuple(operands), result, self.epilogue, frozen, self.term)
+
+    def verify(self) -> None:
+        super().verify()
+        (*batch, rows, depth), right = (spec.shape for spec in self.problem().operands[:2])
+        expect(len(batch) <= 1, "it takes matrices, or one batch of them")
+        expect_equal(right, (*batch, depth, self.shape[-1]), "the second factor's shape")
+        expect_equal(self.shape[:-1], (*batch, rows), "the result's batch and rows")

@@ -1,0 +1,218 @@
+"""A map in the IR, and how a pass writes one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from iree.compiler import ir
+
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import is_static
+from stridewise.core.spec import dense
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.modules import from_attribute, to_attribute
+from stridewise.passes.ir.terms import (
+    Term,
+    constant,
+    from_text,
+    index_type,
+    operand,
+    rewritten,
+    to_text,
+    walk,
+)
+from stridewise.passes.kernels.maps.problem import Map, Shape, Strided
+from stridewise.passes.kernels.op import KernelOp
+from stridewise.passes.kernels.verifying import expect, expect_operands
+
+LEAVES = ("operand", "fetch", "position")
+
+
+class Read(NamedTuple):
+    """With no tensor, it is the walk's own number that is read."""
+
+    tensor: ir.Value | None
+    walk: Strided
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A tensor that is not in memory. The leaves of `term` number its `reads`."""
+
+    shape: Shape
+    term: Term
+    reads: tuple[Read, ...] = ()
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Formula:
+        shape, dtype = torch_ir.type_of(value)
+        return cls(shape, operand(0, dtype), (Read(value, Strided.dense(shape)),))
+
+    @property
+    def tensors(self) -> list[ir.Value]:
+        return [read.tensor for read in self.reads if read.tensor is not None]
+
+    @property
+    def stored(self) -> ir.Value | None:
+        """The tensor that holds just these elements, in this order."""
+        if self.term.op != "operand":
+            return None
+        tensor, steps = self.reads[self.term.number]
+        whole = math.prod(torch_ir.shape_of(tensor)) == math.prod(self.shape)
+        return tensor if whole and steps == Strided.dense(self.shape) else None
+
+    def moved(self, shape: Sequence[int], move: Callable[[Strided], Strided]) -> Formula:
+        reads = tuple(Read(tensor, move(steps).within(shape)) for tensor, steps in self.reads)
+        return Formula(tuple(shape), self.term, reads)
+
+    def expanded(self, shape: Sequence[int]) -> Formula:
+        return self.moved(shape, lambda steps: steps.broadcast(len(shape)))
+
+    def reshaped(self, shape: Sequence[int]) -> Formula | None:
+        walks = {steps: steps.reshaped(self.shape, shape) for _, steps in self.reads}
+        return self.moved(shape, lambda old: walks[old] or old) if all(walks.values()) else None
+
+    def with_parts(self, parts: Mapping[int, Formula]) -> Formula:
+        """Some of its operands, by number, are computed in place. Tensors are numbered first."""
+        placed = [(self, t) for t in walk([self.term]) if not _is_part(t, parts)]
+        placed += [(part, t) for part in parts.values() for t in walk([part.term])]
+        found = dict.fromkeys(owner.reads[t.number] for owner, t in placed if t.op in LEAVES)
+        reads = {read: n for n, read in enumerate(sorted(found, key=lambda r: r.tensor is None))}
+
+        def renumbered(owner: Formula, inner: Mapping[int, Formula]) -> Term:
+            def rule(t: Term) -> Term:
+                if _is_part(t, inner):
+                    return renumbered(inner[t.number], {})
+                return _numbered(t, reads[owner.reads[t.number]]) if t.op in LEAVES else t
+
+            return rewritten([owner.term], rule)[0]
+
+        return Formula(self.shape, renumbered(self, parts), tuple(reads))
+
+    def emit(self, into: Read | None = None) -> ir.Value:
+        """A new tensor, or the one of `into`, which is changed in place."""
+        if 0 in self.shape:
+            kind = torch_ir.tensor_type(self.shape, self.term.dtype)
+            return into.tensor if into else torch_ir.unwritten(kind)
+        own = self.with_parts({})
+        return MapOp(
+            operands=(*own.tensors, *into[:1]) if into else tuple(own.tensors),
+            shape=self.shape,
+            term=own.term,
+            walks=tuple(read.walk for read in own.reads),
+            target=into.walk if into else None,
+        ).emit()
+
+
+def _numbered(leaf: Term, number: int) -> Term:
+    return Term(leaf.op, leaf.dtype, leaf.args, number)
+
+
+def _is_part(term: Term, parts: Mapping[int, Formula]) -> bool:
+    return term.op == "operand" and term.number in parts
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapOp(KernelOp):
+    """`shape` is that of the grid. With a `target`, the last operand is changed in place."""
+
+    name, has_one_order = "stridewise.map", True
+
+    layouts: tuple[Permutation, ...] = ()
+    term: Term
+    walks: tuple[Strided, ...]
+    target: Strided | None = None
+
+    @classmethod
+    def read(cls, op: ir.Operation) -> Self:
+        facts = {key: from_attribute(op.attributes[key]) for key in ("shape", "term", "walks")}
+        walks = [Strided(start, tuple(steps)) for start, *steps in facts["walks"]]
+        target = walks.pop() if "in_place" in op.attributes else None
+        return cls(
+            operands=tuple(op.operands),
+            shape=facts["shape"],
+            term=from_text(facts["term"])[0],
+            walks=tuple(walks),
+            target=target,
+        )
+
+    def emit(self) -> ir.Value:
+        walks = [(start, *steps) for start, steps in (*self.walks, *filter(None, [self.target]))]
+        facts = {
+            "name": self.name,
+            "shape": self.shape,
+            "term": to_text([self.term]),
+            "walks": walks,
+        }
+        attributes = {key: to_attribute(value) for key, value in facts.items()}
+        attributes |= {"in_place": ir.UnitAttr.get()} if self.target else {}
+        return torch_ir.emit("operator", *self.result_types(), *self.operands, **attributes)
+
+    def result_types(self) -> list[torch_ir.TensorType]:
+        if self.target:
+            return [torch_ir.type_of(self.operands[-1])]
+        return [torch_ir.tensor_type(self.shape, self.term.dtype)]
+
+    def verify(self) -> None:
+        formula = self.formula
+        expect_operands([self.term], list(map(torch_ir.dtype_of, formula.tensors)))
+        written = [Read(self.operands[-1], self.target)] if self.target else []
+        for tensor, (start, steps) in (*formula.reads, *written):
+            reaches = [(size - 1) * step for size, step in zip(self.shape, steps, strict=True)]
+            if tensor and is_static(start, *reaches, count := math.prod(torch_ir.shape_of(tensor))):
+                low, high = (start + sum(end(n, 0) for n in reaches) for end in (min, max))
+                expect(low >= 0 and high < count, "its strides lead outside a tensor")
+
+    @property
+    def formula(self) -> Formula:
+        tensors = *self.operands[: -1 if self.target else None], *[None] * len(self.walks)
+        return Formula(self.shape, self.term, tuple(map(Read, tensors, self.walks)))
+
+    def problem(self) -> Map:
+        kinds = map(torch_ir.type_of, self.formula.tensors)
+        operands = tuple(dense(f"input{n}", *kind) for n, kind in enumerate(kinds))
+        result, target = (
+            dense("result", *self.result_types()[0]),
+            self.target or Strided.dense(self.shape),
+        )
+        return Map(self.shape, operands, self.walks, self.term, result, target).merged()
+
+
+class Operands:
+    """Numbers the tensors that some terms read. In those terms a `position` is along an axis."""
+
+    def __init__(self) -> None:
+        self.values: list[ir.Value] = []
+
+    def read(self, value: ir.Value) -> Term:
+        """The element at the same position, with broadcasting."""
+        if value not in self.values:
+            self.values.append(value)
+        return operand(self.values.index(value), torch_ir.dtype_of(value))
+
+    def fetch(self, value: ir.Value, coordinates: Sequence[Term]) -> Term:
+        """The element at these coordinates, which have to exist."""
+        element, shape = self.read(value), torch_ir.shape_of(value)
+        place = constant(0, index_type(math.prod(shape)))
+        for coordinate, step in zip(coordinates, Strided.dense(shape).strides):
+            place = place + coordinate.to(place.dtype) * step if step else place
+        return Term("fetch", element.dtype, [place], element.number)
+
+    def tabulate(self, term: Term, shape: Sequence[int]) -> ir.Value:
+        """Emit the map that evaluates `term` at each position of `shape`."""
+        rank, reads = len(shape), list[Read]()
+
+        def rule(t: Term) -> Term:
+            if t.op == "position":
+                reads.append(Read(None, Strided(0, tuple(int(a == t.number) for a in range(rank)))))
+            elif t.op in LEAVES:
+                own = torch_ir.shape_of(self.values[t.number]) if t.op == "operand" else ()
+                reads.append(Read(self.values[t.number], Strided.dense(own).broadcast(rank)))
+            return _numbered(t, len(reads) - 1) if t.op in LEAVES else t
+
+        (term,) = rewritten([term], rule)
+        within = tuple(Read(tensor, steps.within(shape)) for tensor, steps in reads)
+        return Formula(tuple(shape), term, within).emit()

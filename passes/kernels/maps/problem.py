@@ -1,0 +1,129 @@
+"""A map, and the walks by which its grid goes through memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import I32, I64
+from stridewise.core.layout import merged_axes
+from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import common_factor, dimensions
+from stridewise.core.spec import TensorSpec
+from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.terms import Term, walk
+
+Shape = tuple[int, ...]
+
+
+class Strided(NamedTuple):
+    """A number for each place in a grid: `start`, and a step along each axis."""
+
+    offset: int
+    strides: Shape
+
+    @classmethod
+    def dense(cls, shape: Sequence[int]) -> Strided:
+        return cls(0, Permutation.identity(len(shape)).strides(shape)).within(shape)
+
+    def within(self, shape: Sequence[int]) -> Strided:
+        """No step is taken along an axis of size 1."""
+        return Strided(self.offset, tuple(step * (n != 1) for step, n in zip(self.strides, shape)))
+
+    def broadcast(self, rank: int) -> Strided:
+        return Strided(self.offset, (0,) * (rank - len(self.strides)) + self.strides)
+
+    def at(self, position: Sequence[Index]) -> Index:
+        return self.offset + sum(at * step for at, step in zip(position, self.strides))
+
+    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Strided | None:
+        """None unless each new axis lies within a run of old ones that count on in step."""
+        runs, steps, covered = merged_axes(zip(old, self.strides)), [], 1
+        for size in reversed(new):
+            if size != 1 and len(runs) > 1 and covered == runs[-1][0]:
+                covered = 1
+                runs.pop()
+            steps.append(covered * runs[-1][1] if size != 1 else 0)
+            covered *= size
+        return Strided(self.offset, tuple(steps[::-1])) if len(runs) <= 1 else None
+
+
+def work_in(term: Term) -> list[Term]:
+    return [each for each in walk([term]) if each.args and each.op != "cast"]
+
+
+@dataclass(frozen=True)
+class Map:
+    """In `term`, a leaf's number is that of a walk. The first walks are the operands'.
+
+    An `operand` is the element at its walk, a `fetch` the one at its argument, and a `position` the
+    walk's own number. The result is written along `target`; the rest of it is left as it is.
+    """
+
+    shape: Shape
+    operands: tuple[TensorSpec, ...]
+    walks: tuple[Strided, ...]
+    term: Term
+    result: TensorSpec
+    target: Strided
+
+    def merged(self) -> Map:
+        """On the fewest axes, and at least one."""
+        every = *self.walks, self.target
+        axes = merged_axes(zip(self.shape, *(each.strides for each in every)))
+        shape, *strides = zip(*axes or [(1, *[0] * len(every))])
+        *walks, target = (Strided(each.offset, own) for each, own in zip(every, strides))
+        return replace(self, shape=shape, walks=tuple(walks), target=target)
+
+    @cached_property
+    def along_rows(self) -> dict[Term, tuple[int, int]]:
+        """For each term that takes even steps along the last axis: that step, and a factor of what
+        it is at the start of any row.
+        """
+        found: dict[Term, tuple[int, int]] = {}
+        for term in walk([self.term]):
+            args = [found[arg] for arg in term.args if arg in found]
+            if len(args) == len(term.args) and (own := self._along_rows(term, args)):
+                found[term] = own
+        return found
+
+    def _along_rows(self, term: Term, args: list[tuple[int, int]]) -> tuple[int, int] | None:
+        if term.op in ("position", "operand"):
+            start, (*outer, step) = self.walks[term.number]
+            if term.op == "position":
+                return step, common_factor(start, *outer)
+            return None if step else (0, 1)
+        match term.op if term.dtype in (I32, I64) else None, args:
+            case "constant" | "size", []:
+                return 0, common_factor(term.number)
+            case "cast", [only]:
+                return only
+            case "add", [(step, factor), (other_step, other_factor)]:
+                return step + other_step, math.gcd(factor, other_factor)
+            case "mul", [(step, factor), (0, scale)] if term.args[1].op in ("constant", "size"):
+                return step * term.args[1].number, factor * scale
+        return None if any(step for step, _ in args) else (0, 1)
+
+    @property
+    def dispatch(self) -> Dispatch:
+        terms, elements = walk([self.term]), math.prod(self.shape)
+        steps = sum(each.is_float and each.op != "fetch" for each in work_in(self.term))
+        moved = elements * self.result.dtype.itemsize
+        for each in (term for term in terms if term.op in ("operand", "fetch")):
+            taken = zip(self.shape, self.walks[each.number].strides)
+            count = math.prod(n for n, step in taken if step or each.op == "fetch")
+            moved += count * each.dtype.itemsize
+        gathers = any(each.op == "fetch" for each in terms)
+        computes = steps or (work_in(self.term) and not gathers)
+        label = "elementwise" if computes else "gather" if gathers else "copy"
+        return Dispatch(
+            f"{label if self.walks else 'fill'}_{dimensions(self.shape)}",
+            "compute" if computes else "copy",
+            flops=steps * elements,
+            bytes=moved,
+            operands=(*self.operands, self.result),
+        )

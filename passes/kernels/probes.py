@@ -1,0 +1,102 @@
+"""Kernels that find a device's ceilings.
+
+Each reads its loop count, mask and stride from a plan that the host fills in, before its loop
+starts. So one binary serves a whole curve, and a loop holds little but what it measures.
+"""
+
+from collections.abc import Callable, Iterator
+
+from iree.compiler.dialects import arith
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import I32
+from stridewise.core.probing import (
+    CHASE,
+    COPY,
+    FMA,
+    LINKS_IN_A_TURN,
+    READ,
+    ProbePlan,
+    largest_bytes,
+    reading_of,
+)
+from stridewise.core.targets import Target
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import UNBOUNDED, Index
+from stridewise.passes.ir.launch import Launch, flat_spec
+
+PLAN = flat_spec("plan", len(ProbePlan._fields), I32)
+_FMA_UNROLL = 8
+
+# Takes a dispatch, its workgroups, the threads in each, and what emits it.
+Launching = Callable[[Dispatch, int, int, Callable[..., None]], Launch]
+
+
+def read_plan(b: Builder, buffer: Buffer) -> ProbePlan[Index]:
+    return ProbePlan(*(b.load_index(buffer, at) for at in range(PLAN.elements)))
+
+
+def positions(
+    b: Builder, plan: ProbePlan[Index], first: Index, sums: dict[int, Value]
+) -> Iterator[Index]:
+    """A loop that steps by the stride, and wraps around at the mask."""
+    mask, stride = b.value(plan.mask), b.value(plan.stride)
+    sums[-1] = Value(arith.andi(b.value(first), mask))
+    for _ in b.loop(0, plan.turns, sums):
+        at = sums[-1]
+        yield b.variable(at, 0, UNBOUNDED)
+        sums[-1] = Value(arith.andi(arith.addi(at, stride), mask))
+    del sums[-1]
+
+
+def fma_probe(launch: Launching, workgroups: int, threads: int, lanes: int, chains: int) -> Launch:
+    """Each of a worker's independent sums becomes `sum * start[0] + start[1]`, again and again."""
+    workers = workgroups * threads
+
+    def emit(b: Builder, plan: Buffer, start: Buffer, results: Buffer) -> None:
+        factor, addend = (b.broadcast(b.load(start, at), lanes) for at in (0, 1))
+        # Sums that started equal would be merged into one.
+        sums = {chain: b.load(start, 2 + chain * lanes, lanes) for chain in range(chains)}
+        for _ in b.loop(0, read_plan(b, plan).turns, sums):
+            for chain in [*sums] * _FMA_UNROLL:
+                sums[chain] = b.fma(sums[chain], factor, addend)
+        for chain, value in sums.items():
+            b.store(value, results, (chain * workers + b.workgroup * threads + b.thread) * lanes)
+
+    elements = chains * workers * lanes
+    operands = (PLAN, flat_spec("start", 2 + chains * lanes), flat_spec("sums", elements))
+    dispatch = Dispatch(FMA, "compute", flops=2 * _FMA_UNROLL * elements, operands=operands)
+    return launch(dispatch, workgroups, threads, emit)
+
+
+def chase_probe(launch: Launching, target: Target) -> Launch:
+    """One thread follows links, so each load waits for the one before it."""
+
+    def emit(b: Builder, given: Buffer, links: Buffer, end: Buffer) -> None:
+        plan = read_plan(b, given)
+        carried = {0: b.value(plan.start)}
+        for _ in b.loop(0, plan.turns, carried):
+            at = b.variable(carried[0], 0, UNBOUNDED)
+            for _ in range(LINKS_IN_A_TURN):
+                at = b.load_index(links, at)
+            carried[0] = b.value(at)
+        b.store(b.to_float(b.variable(carried[0], 0, UNBOUNDED)), end, 0)
+
+    links = flat_spec("links", min(largest_bytes(target) // 4, 2**25), I32)
+    return launch(
+        Dispatch(CHASE, "compute", operands=(PLAN, links, flat_spec("end", 1))), 1, 1, emit
+    )
+
+
+def read_dispatch(target: Target, sums_each: int) -> Dispatch:
+    chunk, workgroups, _ = reading_of(target)
+    data, sums = (
+        flat_spec("data", largest_bytes(target) // 4),
+        flat_spec("sums", workgroups * sums_each),
+    )
+    return Dispatch(READ, "compute", bytes=4 * chunk * workgroups, operands=(PLAN, data, sums))
+
+
+def copy_dispatch(target: Target) -> Dispatch:
+    halves = (flat_spec(name, largest_bytes(target) // 8) for name in ("data", "copy"))
+    return Dispatch.over(COPY, "copy", halves)

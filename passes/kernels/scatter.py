@@ -1,0 +1,158 @@
+"""Updates put into the rows of a tensor, in place and in order, so that repeats are no race."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import BOOL, U8
+from stridewise.core.sizes import dimensions, example
+from stridewise.core.spec import TensorSpec
+from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.builder import Buffer, Builder
+from stridewise.passes.ir.index import Index, ceil_div, share_of
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
+from stridewise.passes.ir.terms import Term, constant, index_type, operand
+from stridewise.passes.kernels.generator import Generator, T
+from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.kernels.op import KernelOp
+from stridewise.passes.kernels.reduction.problem import COMBINE
+from stridewise.passes.kernels.verifying import expect, expect_equal
+
+# Mesa's software driver ends any loop after 65,535 turns.
+MOST_TURNS = 2**15
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The updates are a grid of (outer, turns, inner) rows. Only those along `turns` collide."""
+
+    base: TensorSpec
+    rows: TensorSpec
+    updates: TensorSpec
+    grid: tuple[int, ...]
+    combining: str
+
+    @property
+    def width(self) -> int:
+        return self.updates.elements // self.rows.elements
+
+    @property
+    def owners(self) -> int:
+        return self.grid[0] * self.grid[2]
+
+    @property
+    def launches(self) -> int:
+        return ceil_div(example(self.grid[1]), MOST_TURNS)
+
+    def turns(self, b: Builder, owner: Index, rows: Buffer) -> Iterator[tuple[Index, Index]]:
+        """For this launch's share of an owner's updates: the number of each, and its row."""
+        _, turns, inner = self.grid
+        for turn in b.loop(*share_of(b.scalars[0], self.launches, turns)):
+            number = (owner // inner * turns + turn) * inner + owner % inner
+            yield number, b.from_integer(b.load(rows, number), self.base.elements // self.width)
+
+    def put(
+        self,
+        b: Builder,
+        updates: Buffer,
+        source: Index,
+        base: Buffer,
+        at: Index,
+        lanes: int = 1,
+        count: Index | None = None,
+    ) -> None:
+        value = b.load(updates, source, lanes, count)
+        if self.combining:
+            old, new = (operand(n, U8 if base.dtype == BOOL else base.dtype) for n in (0, 1))
+            known = {old: b.load(base, at, lanes, count), new: value}
+            (value,) = b.evaluate([COMBINE[self.combining](old, new)], known)
+        b.store(value, base, at, count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScatterOp(KernelOp):
+    """Its operands are flat: the base, a row for each update, and the updates."""
+
+    name = "stridewise.scatter"
+
+    grid: tuple[int, ...]
+    combining: str
+
+    def problem(self) -> Scatter:
+        base, rows, updates, _ = self.specs("base", "rows", "updates", "result")
+        return Scatter(base, rows, updates, self.grid, self.combining)
+
+    def verify(self) -> None:
+        super().verify()
+        problem = self.problem()
+        expect(self.combining in ("", *COMBINE), f"it cannot combine by {self.combining!r}")
+        expect(
+            problem.base.dtype == problem.updates.dtype, "its updates must have the base's dtype"
+        )
+        expect_equal(problem.rows.shape, (math.prod(self.grid),), "the shape of the rows")
+        expect_equal(self.shape, problem.base.shape, "the result's shape")
+
+
+class ScatterGenerator(Generator[Scatter, T]):
+    family = Scatter
+
+    @abstractmethod
+    def loops(self, problem: Scatter) -> Loops:
+        """Its buffers are the rows, the updates and the base."""
+
+    def lower(
+        self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        base, *others = operands
+        name = f"scatter_{dimensions((problem.rows.elements, problem.width))}"
+        moved = problem.rows.nbytes + (2 + bool(problem.combining)) * problem.updates.nbytes
+        launches = range(problem.launches)
+        dispatch = Dispatch(
+            name,
+            "copy",
+            flops=0,
+            bytes=moved // len(launches),
+            operands=(problem.rows, problem.updates, problem.base),
+        )
+        kernel = Launch(problem, dispatch, self.loops(problem))
+        for number in launches:
+            (base,) = library.launch(kernel, [*others, base], [number])
+        return [base]
+
+
+def scattered(
+    base: ir.Value,
+    tensors: Operands,
+    coordinates: Sequence[Term],
+    updates: ir.Value,
+    combining: str = "",
+    axis: int | None = None,
+) -> ir.Value:
+    """`coordinates` are along the base's leading axes, for each place along those of `updates`.
+
+    With an `axis`, only updates that differ along it alone can meet.
+    """
+    shape, sizes = torch_ir.shape_of(base), torch_ir.shape_of(updates)
+    if 0 in (*sizes, *shape):
+        return base
+    grid, row = (
+        sizes[: len(sizes) - len(shape) + len(coordinates)],
+        constant(0, index_type(math.prod(shape))),
+    )
+    for size, coordinate in zip(shape, coordinates):
+        row = row * size + coordinate.to(row.dtype)
+    flat = [
+        torch_ir.view(v, [math.prod(torch_ir.shape_of(v))])
+        for v in (base, tensors.tabulate(row, grid), updates)
+    ]
+    pieces = (
+        [(), grid, ()] if axis is None else [grid[:axis], grid[axis : axis + 1], grid[axis + 1 :]]
+    )
+    op = ScatterOp.in_logical_order(
+        flat[0], *flat, grid=tuple(map(math.prod, pieces)), combining=combining
+    )
+    return torch_ir.view(op.emit(), shape)

@@ -1,0 +1,122 @@
+"""The builder that CPU kernels use."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, memref, vector
+
+from stridewise.core.dtypes import I16
+from stridewise.core.targets import CpuTarget
+from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
+from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.launch import Loops
+
+_TRANSLATION = "pipeline = #iree_codegen.no_pipeline"
+# These round to the exponents of zero and of infinity.
+_EXP_RANGE = (-88, 89)
+# Adding it leaves the nearest integer, with a float's bias, in the lowest bits.
+_ROUNDS_TO_AN_EXPONENT = 1.5 * 2**23 + 127
+# A minimax fit within ln(2) / 2 of zero, to a relative error of 1e-7.
+_EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705, 1.0)
+
+
+@dataclass(frozen=True)
+class Pairs(Buffer):
+    """bf16 in twos, which are moved as if each were an f32. See `Tensor.pairing`."""
+
+    # The offset of each half, or None where it is zero. With no offsets, addresses count pairs.
+    halves: tuple[int | None, ...] = ()
+
+
+class CpuBuilder(Builder):
+    # Generators unroll as far as the registers allow, and LLVM going further spills them.
+    loop_attributes = {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}  # noqa: RUF012
+
+    def __init__(self, target: CpuTarget, workgroups: int, numbers: Numbers) -> None:
+        super().__init__(numbers)
+        self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
+
+    def exp(self, value: Value) -> Value:
+        """Half the instructions of IREE's. It gives 0 below -87.7, and infinity from 88.4."""
+        low, high = (self.like(value, limit) for limit in _EXP_RANGE)
+        value = self.select(self.below(value, low), low, value)
+        value = self.select(self.below(high, value), high, value)
+        rounder = self.like(value, _ROUNDS_TO_AN_EXPONENT)
+        rounded = self.fma(value, self.like(value, 1 / math.log(2)), rounder)
+        rest = self.fma(self.sub(rounded, rounder), self.like(value, -math.log(2)), value)
+        series = self.like(value, _EXP_TERMS[0])
+        for term in _EXP_TERMS[1:]:
+            series = self.fma(series, rest, self.like(value, term))
+        words = self._shaped(ir.IntegerType.get_signless(32), value.lanes)
+        power = arith.shli(arith.bitcast(words, rounded), self.splat(words, 23))
+        return self.mul(series, Value(arith.bitcast(value.type, power)))
+
+    def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
+        if not isinstance(buffer, Pairs):
+            return super().load(buffer, at, lanes, count)
+        halves, floats = Buffer(buffer.memref, I16), self._shaped(self.f32, lanes)
+        if not buffer.halves or (buffer.halves == (0, 1) and lanes == 1):
+            both = self.load(
+                halves,
+                at if buffer.halves else 2 * at,
+                2 * lanes,
+                None if count is None else 2 * count,
+            )
+            words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
+            return Value(vector.extract(words, [], [0])) if lanes == 1 else words
+        kind = self._shaped(ir.IntegerType.get_signless(32), lanes)
+        parts = (
+            arith.shli(
+                arith.extui(kind, self.load(halves, at + n, lanes, count)), self.splat(kind, up)
+            )
+            for n, up in zip(buffer.halves, (0, 16))
+            if n is not None
+        )
+        return Value(arith.bitcast(floats, functools.reduce(arith.ori, parts)))
+
+    def dot(self, a: Value, b: Value, addend: Value) -> Value:
+        """As `fma`, on pairs of bf16. It takes denormals as zero."""
+        text = {"asm_string": "vdpbf16ps $3, $2, $0", "constraints": "=v,0,v,v"}
+        attributes = {key: ir.StringAttr.get(value) for key, value in text.items()}
+        op = ir.Operation.create("llvm.inline_asm", [addend.type], [addend, a, b], attributes)
+        return Value(op.result)
+
+    def larger(self, a: Value, b: Value) -> Value:
+        """One instruction, which gives `b` if either is a NaN."""
+        return self.select(self.below(b, a), a, b)
+
+    def largest_lane(self, magnitudes: Value) -> Value:
+        """Floats that are not negative are ordered as their bits are."""
+        words = self._shaped(ir.IntegerType.get_signless(32), magnitudes.lanes)
+        most = vector.reduction(words.element_type, "maxsi", arith.bitcast(words, magnitudes))
+        return Value(arith.bitcast(self.f32, most))
+
+    def any_lane(self, flags: Value) -> Value:
+        if flags.lanes == 1:
+            return flags
+        return Value(vector.reduction(flags.type.element_type, "or", flags))
+
+    def prefetch(self, buffer: Buffer, at: Index) -> None:
+        """Into L2. It never faults, wherever `at` points."""
+        at = 2 * at if isinstance(buffer, Pairs) and not buffer.halves else at
+        memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
+
+    def stream(self, value: Value, memory: ir.Value, at: Index) -> None:
+        """Stores a whole register past the caches. `at` has to be aligned to one."""
+        vector.store(value, memory, [self.address(at)], nontemporal=True, alignment=4 * self.lanes)
+
+    def scratch(self, elements: int) -> Buffer:
+        """Memory of this thread's own. It is not cleared between workgroups."""
+        return self.allocate(elements, "#iree_codegen.workgroup_local")
+
+
+def cpu_loops(target: CpuTarget, workgroups: int, emit: Callable[..., None]) -> Loops:
+    """`emit` takes a builder, then the buffers."""
+
+    def body(buffers: list[Buffer], numbers: Numbers) -> None:
+        emit(CpuBuilder(target, workgroups, numbers), *buffers)
+
+    return Loops((workgroups,), _TRANSLATION, body)

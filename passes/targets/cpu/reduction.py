@@ -1,0 +1,182 @@
+"""Folds on the CPU. Vectors run along the last axis, whether it is reduced or kept."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stridewise.core.sizes import ends, smallest
+from stridewise.core.targets import CpuTarget
+from stridewise.passes.ir.builder import Buffer, Value
+from stridewise.passes.ir.index import Index, bounds, ceil_div, share_of, unflatten
+from stridewise.passes.ir.launch import Loops
+from stridewise.passes.ir.terms import Term
+from stridewise.passes.kernels.reduction.generator import ReductionGenerator, chunked
+from stridewise.passes.kernels.reduction.kernel import ReductionKernel, Spot, Step
+from stridewise.passes.kernels.reduction.problem import Reduction, levels
+from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
+from stridewise.passes.targets.cpu.prefetching import LINE_BYTES
+
+# No sum takes more terms than twice this before it joins a sum of sums.
+_BLOCK = 32
+# Elements that stay in L1, and the fewest that are worth another thread.
+_CHUNK, _LEAST_FOR_A_WORKGROUP = 4096, 16384
+# The rows of a strip are far apart, and the prefetcher follows only so many.
+_ROWS_IN_A_CHUNK, _MOST_ROWS = 32, 1024
+_STRIPS_AHEAD, _ELEMENTS_AHEAD = 4, 2048
+
+
+class CpuReductions(ReductionGenerator[CpuTarget]):
+    def chunk_size(self, fold: Reduction, forced: bool) -> int | None:
+        in_rows, elements = fold.spans[-1] != 1, math.prod(fold.shape)
+        strip = 1 if in_rows else min(fold.shape[-1], _width(self.target, fold))
+        pieces = elements // fold.group_size // strip
+        fits = 4 * fold.group_size * strip <= self.target.l2_bytes and (
+            in_rows or fold.group_size <= _MOST_ROWS
+        )
+        if (
+            fits
+            and not forced
+            and (pieces >= self.target.cores or elements < 4 * _LEAST_FOR_A_WORKGROUP)
+        ):
+            return None
+        row = math.prod(itertools.islice(reversed(fold.shape), _kept_inside(fold)))
+        return 2 * _CHUNK if in_rows else max(_ROWS_IN_A_CHUNK, 2 * _CHUNK // row)
+
+    def loops(self, fold: Reduction) -> Loops:
+        whole = all(spec.shape == fold.shape for spec in fold.results)
+        if fold.group_size == 1 and whole and not (fold.scans or levels(fold.terms)):
+            fold = replace(fold, spans=chunked(fold.shape, _CHUNK))
+        width = _width(self.target, fold)
+        counts = (*fold.parts[:-1], ceil_div(fold.parts[-1], 1 if fold.spans[-1] != 1 else width))
+        workgroups = smallest(
+            math.prod(counts),
+            ceil_div(math.prod(fold.shape), _LEAST_FOR_A_WORKGROUP),
+            self.target.most_workgroups,
+        )
+
+        def emit(b: CpuBuilder, *buffers: Buffer) -> None:
+            _CpuKernel(b, fold, buffers, width, counts, workgroups).emit()
+
+        return cpu_loops(self.target, workgroups, emit)
+
+
+def _kept_inside(fold: Reduction) -> int:
+    return next((n for n, span in enumerate(reversed(fold.spans)) if span != 1), 0)
+
+
+def _width(target: CpuTarget, fold: Reduction) -> int:
+    """Several registers, so that their sums do not wait for each other."""
+    if fold.spans[-1] != 1:
+        return min(4 * target.lanes, 1 << (ends(fold.spans[-1])[1].bit_length() - 1))
+    return min(
+        target.registers // 8 * target.lanes, 1 << (ends(fold.shape[-1])[1] - 1).bit_length()
+    )
+
+
+class _CpuKernel(ReductionKernel):
+    b: CpuBuilder
+
+    def __init__(
+        self,
+        b: CpuBuilder,
+        fold: Reduction,
+        buffers: Sequence[Buffer],
+        width: int,
+        counts: Sequence[int],
+        workgroups: int,
+    ) -> None:
+        super().__init__(b, fold, buffers)
+        self._width, self._counts, self._workgroups = width, counts, workgroups
+        self._axes = [axis for axis, span in enumerate(fold.spans) if span != 1]
+        self._row = len(fold.shape) - 1 if fold.spans[-1] != 1 else None
+
+    def groups(self) -> Iterator[Spot]:
+        b, fold, total, width = self.b, self.fold, math.prod(self._counts), self._width
+        for number in b.loop(*share_of(b.workgroup, self._workgroups, total)):
+            *outer, last = parts = unflatten(number, self._counts)
+            starts = [part * span for part, span in zip(parts, fold.spans)]
+            if self._row is not None:
+                yield Spot(parts, starts)
+                continue
+            whole, rest = fold.shape[-1] // width, fold.shape[-1] % width
+            for taken, count in (b.less(last, whole), width), (b.less(whole - 1, last), rest):
+                if taken is not False and count:
+                    with b.when(taken):
+                        yield Spot(
+                            [*outer, last * width], [*starts[:-1], last * width], width, count
+                        )
+
+    def reduce(self, group: Spot, reductions: Sequence[Term], step: Step) -> list[Value]:
+        b, totals = self.b, self._over(self._axes, group, reductions, step)
+        while self._row is not None and (lanes := totals[0].lanes) > 1:
+            halves = range(lanes // 2), range(lanes // 2, lanes)
+            totals = [
+                self.combined(
+                    r,
+                    *(
+                        b.shuffle(v, v, half) if lanes > 2 else b.lane(v, half[0])
+                        for half in halves
+                    ),
+                )
+                for r, v in zip(reductions, totals)
+            ]
+        return totals
+
+    def _over(
+        self, axes: Sequence[int], spot: Spot, reductions: Sequence[Term], step: Step
+    ) -> list[Value]:
+        if not axes:
+            self._fetch_ahead(spot)
+            return step(spot)
+        b, axis, width = self.b, axes[0], self._width
+        stride, extent = width if axis == self._row else 1, self.extent(spot, axis)
+
+        def take(totals: dict[Term, Value], values: Iterable[Value]) -> None:
+            totals |= {r: self.combined(r, totals[r], v) for r, v in zip(reductions, values)}
+
+        def stretch(first: Index, beyond: Index, block: int) -> dict[Term, Value]:
+            totals = {r: self.start_of(r, width) for r in reductions}
+            for at in b.loop(first, beyond, totals, block):
+                if block > 1:
+                    take(totals, stretch(at, b.min(at + block, beyond), 1).values())
+                else:
+                    moved = replace(spot.moved(axis, at * stride), lanes=width)
+                    take(totals, self._over(axes[1:], moved, reductions, step))
+            return totals
+
+        whole, rest = extent // stride, extent % stride
+        totals = stretch(0, whole, _BLOCK if bounds(whole)[1] > 2 * _BLOCK else 1)
+        if bounds(rest)[1]:
+            with b.when(b.less(0, rest), totals):
+                values = step(replace(spot.moved(axis, whole * stride), lanes=width, count=rest))
+                take(
+                    totals,
+                    (
+                        b.select(b.mask(rest, width), v, self.start_of(r, width))
+                        for r, v in zip(reductions, values)
+                    ),
+                )
+        return [*totals.values()]
+
+    def _fetch_ahead(self, spot: Spot) -> None:
+        """The processor's own prefetcher stops at each page, and loses track of a strip's rows."""
+        ahead = _STRIPS_AHEAD * self._width if self._row is None else _ELEMENTS_AHEAD
+        for spec, buffer in zip(self.fold.operands, self._buffers):
+            if spec.shape == self.fold.shape:
+                for line in range(0, spot.lanes, LINE_BYTES // spec.dtype.itemsize):
+                    self.b.prefetch(buffer, self._offset(spec, spot) + ahead + line)
+
+    def elements(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
+        row = None if carried else self._row
+        outer = {axis: self.extent(group, axis) for axis in self._axes if axis != row}
+        with self.b.reduce(outer, carried) as at:
+            spot = functools.reduce(lambda moved, step: moved.moved(*step), at.items(), group)
+            if row is None:
+                yield spot
+                return
+            lanes = min(self._width, 2 * self.b.lanes)
+            for start, count in self.b.pieces(self.extent(group, row), lanes):
+                yield replace(spot.moved(row, start), lanes=lanes, count=count)

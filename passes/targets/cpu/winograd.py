@@ -1,0 +1,211 @@
+"""Winograd's transforms.
+
+With a transform for each of the three tensors, the convolution is an elementwise product. The
+result comes back through the transpose of its own transform, whichever tensor it is.
+"""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from stridewise.core.sizes import is_static
+from stridewise.passes.ir.builder import Value
+from stridewise.passes.ir.index import Index
+from stridewise.passes.kernels.gemm.nest import Nest, Tensor, tap_axis
+from stridewise.passes.targets.cpu.builder import CpuBuilder
+from stridewise.passes.targets.cpu.plan import Plan
+from stridewise.passes.targets.cpu.view import View
+
+Matrix = Sequence[Sequence[Fraction]]
+# An offset for each axis.
+Place = tuple[int, ...]
+
+# By the size of a transform, those beside 0 and infinity. Points close to 1 keep rounding errors
+# smaller than the textbook's 1 and 2 do, at no cost with FMAs.
+_POINTS = {
+    3: "1",
+    4: "1 -1",
+    5: "1 -1 1/2",
+    6: "5/8 -5/8 3/2 -3/2",
+    7: "5/8 -5/8 3/2 -3/2 1",
+    8: "1/2 -1/2 1 -1 2 -2",
+}
+
+
+@functools.cache
+def transform_matrix(kind: str, outputs: int, taps: int) -> Matrix:
+    """Toom-Cook: a row for each interpolation point."""
+    width = taps if kind == "filter" else outputs
+    if taps == 1:
+        return [[Fraction(n == row % width) for n in range(width)] for row in range(outputs)]
+    points = [Fraction(0), *map(Fraction, _POINTS[outputs + taps - 1].split())]
+    if kind == "windowed":
+        rows = [[*_polynomial([p for p in points if p != point]), Fraction(0)] for point in points]
+        return [*rows, _polynomial(points)]
+    rows = []
+    for point in points:
+        scale = 1 if kind == "plain" else math.prod(point - p for p in points if p != point)
+        rows.append([point**power / scale for power in range(width)])
+    return [*rows, [Fraction(power == width - 1) for power in range(width)]]
+
+
+def _polynomial(roots: Sequence[Fraction]) -> list[Fraction]:
+    """Coefficients from the constant term up."""
+    terms = [Fraction(1)]
+    for root in roots:
+        terms = [
+            low - root * high for low, high in zip([Fraction(0), *terms], [*terms, Fraction(0)])
+        ]
+    return terms
+
+
+def transform(
+    b: CpuBuilder,
+    plan: Plan,
+    tensor: Tensor,
+    staged: View,
+    transformed: View,
+    extents: Mapping[str, Index],
+    inverse: bool = False,
+) -> None:
+    """From a staged block to its transform, or back. `extents` bounds the channels and tiles."""
+    lane, staged = str(plan.vector_axis(tensor)), by_tile(plan, tensor, staged)
+    pieces = list(itertools.product(*_pieces(plan.nest, tensor, staged, transformed, inverse)))
+    for at in _each_tile(b, plan, tensor, extents):
+        source, target = (transformed, staged) if inverse else (staged, transformed)
+        source, target, sums = source.at(at), target.at(at), dict[Place, Value]()
+        # Strands that share elements of the tensor add up on the way back.
+        awaited = Counter(
+            p for each in pieces for p in itertools.product(*(e.writes for e in each))
+        )
+
+        def load(place: Place, source: View = source) -> Value:
+            return source.shifted(sum(place)).load(b, lane, b.lanes)
+
+        for each in pieces:
+            for place, value in _apply_on_each_axis(b, each, load):
+                sums[place] = b.add(sums[place], value) if place in sums else value
+                awaited[place] -= 1
+                if not awaited[place]:
+                    target.shifted(sum(place)).store(b, sums[place], lane, b.lanes)
+
+
+class _Piece(NamedTuple):
+    """One strand's transform along one axis, with the offsets of its columns and of its rows."""
+
+    matrix: Matrix
+    reads: Sequence[int]
+    writes: Sequence[int]
+
+
+def _pieces(
+    nest: Nest, tensor: Tensor, staged: View, transformed: View, inverse: bool
+) -> Iterator[list[_Piece]]:
+    """Those of each axis."""
+    t_step = transformed.stride("t") * nest.points
+    for axis, strands in nest.transformed.items():
+        t_step //= nest.points_along(axis)
+        step = staged.stride(tap_axis(axis) if tensor.kind == "filter" else f"q{axis}")
+        offsets, pieces = itertools.count(0, t_step), []
+        for strand in strands:
+            matrix = transform_matrix(tensor.kind, nest.winograd, strand.taps)
+            own = [step * at for at in strand.elements(tensor.kind, nest.winograd)]
+            points = [next(offsets) for _ in matrix]
+            back = _Piece(list(zip(*matrix)), points, own)
+            pieces.append(back if inverse else _Piece(matrix, own, points))
+        yield pieces
+
+
+def by_tile(plan: Plan, tensor: Tensor, staged: View) -> View:
+    """With strides from tile to tile. Along `q<axis>` they go from element to element."""
+    strides = dict(staged.strides)
+    for axis in plan.nest.transformed if tensor.kind != "filter" else ():
+        strides[f"q{axis}"] = strides[axis]
+        strides[axis] *= tensor.axes[axis].step
+    return View(staged.buffer, staged.offset, strides, padded=True)
+
+
+def _each_tile(
+    b: CpuBuilder, plan: Plan, tensor: Tensor, extents: Mapping[str, Index]
+) -> Iterator[dict[str, Index]]:
+    sizes = plan.transformed_layout(tensor).sizes
+    *outer, lane = (axis for axis in sizes if axis not in ("t", "u"))
+    loops = {axis: extents[axis] if axis in ("g", "c", "k") else sizes[axis] for axis in outer}
+    tiles = tile_extents(plan, extents) if "u" in sizes else {}
+    vectors = extents[lane] + (b.lanes - 1)
+    for at in b.loops({**loops, **tiles, lane: vectors // b.lanes}):
+        tile: Index = 0
+        for axis in tiles:
+            tile = tile * tiles[axis] + at[axis]
+        yield {**at, "u": tile, lane: at[lane] * b.lanes}
+
+
+def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
+    """u has no gaps. Of fixed axes only the outermost stops at the tensor's edge, so that its tails
+    are known.
+    """
+    counts: dict[str, Index] = dict(plan.tile_counts)
+    outermost = next((axis for axis, count in counts.items() if count != 1), "n")
+    cut = [a for a in counts if a == outermost or not is_static(plan.nest.extents.get(a))]
+    return counts | {axis: extents.get(axis, counts[axis]) for axis in cut}
+
+
+def _apply_on_each_axis(
+    b: CpuBuilder, pieces: Sequence[_Piece], load: Callable[[Place], Value]
+) -> Iterator[tuple[Place, Value]]:
+    """Loads come as late and results as early as they can, to spare registers."""
+    first, last = pieces[0], pieces[-1]
+    lines: dict[Place, Sequence[Value]]
+    if len(pieces) == 1:
+        lines = {(): [load((column,)) for column in last.reads]}
+    else:
+        halfway = [_apply(b, first.matrix, [load((i, j)) for i in first.reads]) for j in last.reads]
+        lines = {(row,): line for row, line in zip(first.writes, zip(*halfway))}
+    for outer, line in lines.items():
+        for inner, value in zip(last.writes, _apply(b, last.matrix, line)):
+            yield (*outer, inner), value
+
+
+def _apply(b: CpuBuilder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+    """matrix @ values. The rows or columns of a point and its negative share their work."""
+    rows, values = [list(row) for row in matrix], list(values)
+    for left in _mirrored(list(zip(*rows))):
+        plus, minus = values[left : left + 2]
+        values[left : left + 2] = b.add(plus, minus), b.sub(plus, minus)
+        for row in rows:
+            row[left : left + 2] = (row[left] + row[left + 1]) / 2, (row[left] - row[left + 1]) / 2
+    results = {}
+    for upper in _mirrored(rows):
+        even = _combine(b, [(x + y) / 2 for x, y in zip(*rows[upper : upper + 2])], values)
+        weights = [(x - y) / 2 for x, y in zip(*rows[upper : upper + 2])]
+        scale = next(weight for weight in reversed(weights) if weight)
+        odd = _combine(b, [weight / scale for weight in weights], values)
+        for number, sign in ((upper, 1), (upper + 1, -1)):
+            results[number] = _combine(b, [Fraction(1), sign * scale], [even, odd])
+    return [results[i] if i in results else _combine(b, row, values) for i, row in enumerate(rows)]
+
+
+def _mirrored(lines: Sequence[Sequence[Fraction]]) -> list[int]:
+    return [
+        first
+        for first in range(1, len(lines) - 1, 2)
+        if all(abs(x) == abs(y) for x, y in zip(lines[first], lines[first + 1]))
+        and lines[first] != lines[first + 1]
+    ]
+
+
+def _combine(b: CpuBuilder, weights: Sequence[Fraction], values: Sequence[Value]) -> Value:
+    terms = sorted((t for t in zip(weights, values) if t[0]), key=lambda term: term[0] != 1)
+    weight, total = terms[0]
+    if weight != 1:
+        total = b.mul(total, b.like(total, float(weight)))
+    for weight, value in terms[1:]:
+        if abs(weight) == 1:
+            total = (b.add if weight > 0 else b.sub)(total, value)
+        else:
+            total = b.fma(value, b.like(value, float(weight)), total)
+    return total

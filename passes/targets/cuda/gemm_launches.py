@@ -1,0 +1,160 @@
+"""The launches of a tensor-core product: any packing, the GEMM, and the sum of its splits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from iree.compiler import ir
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.sizes import as_typical, is_static, typical
+from stridewise.core.spec import TensorSpec
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import ceil_div, delinearize
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
+from stridewise.passes.kernels.gemm.launches import conv_dispatch, in_nest_order
+from stridewise.passes.kernels.gemm.nest import nest_of
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.targets.cuda import packing, split_k
+from stridewise.passes.targets.cuda.heuristics import ranked_schedules, suits_tensor_cores
+from stridewise.passes.targets.cuda.mma import mma_of
+from stridewise.passes.targets.cuda.operands import Packing
+from stridewise.passes.targets.cuda.output import (
+    PARTIAL_WIDTH,
+    PartialSums,
+    Result,
+    extra_widths,
+    partial_elements,
+)
+from stridewise.passes.targets.cuda.pipeline import Pipeline
+from stridewise.passes.targets.cuda.ptx import RESIDENT_WORKGROUPS, PtxBuilder
+from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.targets.cuda.space import tensor_core_neighbours, tensor_core_starts
+from stridewise.passes.targets.cuda.staging import stage, write_out
+from stridewise.passes.targets.cuda.tiling import PANEL_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
+from stridewise.passes.targets.gpu.builder import gpu_loops, most_elements
+from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
+from stridewise.passes.targets.gpu.output import select_phase
+
+
+class TensorCoreGemms(PortableGemms):
+    """The tuner may also try a portable kernel."""
+
+    schedule_types = (TensorCoreSchedule, *PortableGemms.schedule_types)
+    schedule_version = "tensor-cores-1"
+
+    def serves(self, problem: Any) -> bool:
+        return super().serves(problem) and suits_tensor_cores(problem, self.target, self.options)
+
+    def default(self, problem: GemmProblem) -> TensorCoreSchedule:
+        return ranked_schedules(problem, self.target)[0]
+
+    def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
+        """A halo needs a known width. And an operand that lay well by chance may need packing."""
+        if not isinstance(schedule, TensorCoreSchedule):
+            return super().generalized(problem, schedule)
+        planned = as_typical(problem)
+        for each in schedule, *ranked_schedules(planned, self.target):
+            plain = gemm_on_unit(nest_of(problem), each.unit)
+            spanned = list(plain.nest.phases)[::-1][: each.halo]
+            sizes = (plain.nest.windowed.axes[axis].size for axis in spanned)
+            if each.halo <= plain.most_halo and is_static(*sizes) and self.accepts(problem, each):
+                return each
+        return super().generalized(problem, super().default(planned))
+
+    def accepts(self, problem: GemmProblem, schedule: Any) -> bool:
+        if not isinstance(schedule, TensorCoreSchedule):
+            return True
+        tiling = tiling_of(problem, schedule)
+        return bool(tiling.is_sound and tiling.resident(self.target))
+
+    def starts(self, problem: GemmProblem) -> Sequence[Any]:
+        return tensor_core_starts(problem, self.target)
+
+    def neighbours(self, problem: GemmProblem, schedule: Any) -> Sequence[Any]:
+        if isinstance(schedule, TensorCoreSchedule):
+            return tensor_core_neighbours(problem, self.target, schedule)
+        return super().neighbours(problem, schedule)
+
+    def lower(
+        self,
+        library: KernelLibrary,
+        problem: GemmProblem,
+        schedule: Any,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        if not isinstance(schedule, TensorCoreSchedule):
+            return super().lower(library, problem, schedule, operands)
+        target, tiling = self.target, tiling_of(problem, schedule)
+        specs, values = (in_nest_order(problem, each) for each in (problem.operands, operands))
+        for at, operand in enumerate(tiling.product.operands.values()):
+            if operand.packing:
+                kernel = _packing(target, operand.packing, specs[at])
+                specs[at] = kernel.dispatch.operands[-1]
+                (values[at],) = library.launch(kernel, [values[at]])
+        if schedule.splits == 1:
+            return library.launch(_gemm(target, problem, tiling, [*specs, problem.result]), values)
+        partials = flat_spec("partial sums", schedule.splits * partial_elements(tiling.product))
+        parts = library.launch(_gemm(target, problem, tiling, [*specs[:2], partials]), values[:2])
+        kernel = _adding(target, problem, tiling, [partials, *specs[2:], problem.result])
+        return library.launch(kernel, [*parts, *values[2:]])
+
+
+def _gemm(
+    target: GpuTarget, problem: GemmProblem, tiling: Tiling, specs: Sequence[TensorSpec]
+) -> Launch:
+    product, schedule = tiling.product, tiling.schedule
+
+    def emit(b: PtxBuilder, *buffers: Buffer) -> None:
+        first, second, *extras, written = buffers
+        memory = b.shared_bytes(tiling.shared_bytes, PANEL_ALIGNMENT)
+        place, multiplier = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
+        for phases in select_phase(b, product.nest, place["phase"]):
+            sums = Pipeline(multiplier, memory, (first, second), phases, place).run()
+            b.barrier()
+            stage(multiplier, sums, memory)
+            b.barrier()
+            output: Result | PartialSums = PartialSums(b, product, written, place)
+            if schedule.splits == 1:
+                width = product.result_width
+                output = Result(b, product, written, width, problem.term, extras, phases, place)
+            write_out(b, tiling, memory, place, output)
+
+    extras = extra_widths(product, product.result_width, specs[2:-1])
+    body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, (1, 1, *extras, 1))
+    resident = min(tiling.resident(target), ceil_div(typical(tiling.workgroups), target.processors))
+    body = replace(body, attributes={RESIDENT_WORKGROUPS: f"{max(resident, 1)} : i32"})
+    dispatch = replace(conv_dispatch(problem, schedule, ()), operands=tuple(specs))
+    return Launch((problem, schedule), dispatch, body)
+
+
+def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:
+    packer = packing.Packer(how, spec.dtype.itemsize)
+    specs = spec, flat_spec(f"packed {spec.name}", how.elements, spec.dtype)
+    dispatch = Dispatch.over(f"pack_{spec.name}", "copy", specs, flops=0)
+    body = _loops(target, packer.workgroups, packing.THREADS, specs, packer.emit)
+    return Launch((specs, how), dispatch, body)
+
+
+def _adding(
+    target: GpuTarget, problem: GemmProblem, tiling: Tiling, specs: Sequence[TensorSpec]
+) -> Launch:
+    adder = split_k.SplitKReduction(tiling.product, tiling.schedule.splits, target.processors)
+    widths = (PARTIAL_WIDTH, *extra_widths(tiling.product, adder.width, problem.extras), 1)
+    emit = partial(adder.emit, epilogue=problem.term)
+    body = _loops(target, math.prod(adder.grid.values()), split_k.THREADS, specs, emit, widths)
+    return Launch((problem, tiling.schedule), Dispatch.over("sum_splits", "compute", specs), body)
+
+
+def _loops(
+    target: GpuTarget,
+    workgroups: int,
+    threads: int,
+    specs: Sequence[TensorSpec],
+    emit: Callable[..., None],
+    widths: Sequence[int] = (),
+) -> Loops:
+    return gpu_loops(target, workgroups, threads, most_elements(specs), emit, widths, PtxBuilder)

@@ -1,0 +1,160 @@
+"""The tensor-core schedules that a problem can have, ranked by their estimated time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stridewise.core.artifact import Options
+from stridewise.core.dtypes import F32
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.ir.index import ceil_div, round_up
+from stridewise.passes.kernels.gemm.launches import allows_tf32
+from stridewise.passes.kernels.gemm.nest import nest_of
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.targets.cuda.costs import cost
+from stridewise.passes.targets.cuda.implicit_gemm import ImplicitGemm
+from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule, Unit
+from stridewise.passes.targets.cuda.targets import HOPPER_PTX
+from stridewise.passes.targets.cuda.tiling import Tiling, gemm_on_unit
+from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
+
+# For wgmma: the rows of a block, and its warps.
+_HEIGHTS = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
+_WIDEST, _NARROWEST = 256, 64
+# For mma.sync: a block, and its warps.
+_BLOCKS = (
+    ((256, 128), (4, 2)),
+    ((128, 256), (2, 4)),
+    ((128, 192), (2, 4)),
+    ((256, 64), (4, 1)),
+    ((128, 128), (2, 2)),
+    ((128, 128), (2, 4)),
+    ((128, 96), (2, 2)),
+    ((128, 64), (2, 2)),
+    ((64, 128), (2, 2)),
+    ((128, 48), (4, 1)),
+    ((64, 64), (2, 2)),
+    ((128, 32), (4, 1)),
+    ((32, 128), (1, 4)),
+    ((128, 16), (4, 1)),
+    ((16, 128), (1, 4)),
+    ((32, 32), (2, 2)),
+)
+_MOST_STAGES = 6
+# Below these, most of each instruction would multiply zeros.
+_FEWEST_WEIGHTS, _FEWEST_IN_A_GROUP = 16, 16
+# Tensor cores truncate as they add, so a longer chain would use up the error bound.
+_LONGEST_SUM = 2**16
+_MOST_PARTIAL_SUMS = 2**26
+_FEWEST_STEPS_IN_A_SPLIT = 2
+
+
+def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options) -> bool:
+    if not (problem.dtype in target.matrix_types or allows_tf32(problem, target, options)):
+        return False
+    groups, *channels = (nest_of(problem).extents[axis] for axis in "gck")
+    if groups > 1:
+        return min(channels) >= _FEWEST_IN_A_GROUP
+    return math.prod(channels) >= _FEWEST_WEIGHTS
+
+
+@functools.lru_cache(maxsize=256)
+def ranked_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCoreSchedule]:
+    """The fastest first."""
+    costs = {tiling.schedule: cost(tiling, target) for tiling in _tilings(problem, target)}
+    return sorted(costs, key=costs.__getitem__)
+
+
+def is_valid(problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedule) -> bool:
+    """For one that differs from a ranked schedule in its numbers."""
+    product = gemm_on_unit(nest_of(problem), schedule.unit)
+    if not 0 <= schedule.halo <= product.most_halo or schedule.splits < _fewest_splits(product):
+        return False
+    columns = schedule.block[1]
+    grain = 8 if schedule.unit == "wgmma" else 16 * schedule.warps[1]
+    if not 0 < columns <= _WIDEST or columns % grain or schedule.stages < 2 + schedule.overlap:
+        return False
+    tiling = Tiling(product.with_halo(schedule.halo), schedule, problem.term is not None)
+    few = schedule.splits <= max(_most_splits(tiling), _fewest_splits(product))
+    overlaps = _can_overlap(tiling) or not schedule.overlap
+    return few and overlaps and tiling.is_sound and tiling.resident(target) > 0
+
+
+def _can_overlap(tiling: Tiling) -> bool:
+    """TF32 passes through registers, which the next step would overwrite."""
+    return tiling.schedule.unit == "wgmma" and tiling.product.element_bytes == 2
+
+
+def _fewest_splits(product: ImplicitGemm) -> int:
+    return max(ceil_div(max(product.depths), _LONGEST_SUM), 1)
+
+
+def _most_splits(tiling: Tiling) -> int:
+    product = tiling.product
+    steps = ceil_div(max(product.depths), product.line)
+    return min(steps // _FEWEST_STEPS_IN_A_SPLIT, _MOST_PARTIAL_SUMS // product.nest.result.size)
+
+
+def _tilings(problem: GemmProblem, target: GpuTarget) -> Iterator[Tiling]:
+    units: list[Unit] = ["wgmma"] if target.ptx == HOPPER_PTX else []
+    if not units or problem.dtype == F32:
+        # It takes TF32 in either order, and so may save packing.
+        units.append("mma.sync")
+    for unit in units:
+        plain = gemm_on_unit(nest_of(problem), unit)
+        for halo in range(plain.most_halo + 1):
+            product = plain.with_halo(halo)
+            for shape in _shapes(product, unit):
+                tiling = Tiling(product, replace(shape, halo=halo), problem.term is not None)
+                for split in _splits(tiling, target):
+                    yield from _depths(split, target)
+
+
+def _shapes(product: ImplicitGemm, unit: Unit) -> Iterator[TensorCoreSchedule]:
+    if unit == "mma.sync":
+        swap = product.result_order[1] == ROWS
+        yield from (TensorCoreSchedule(unit, *shape, 2, swap=swap) for shape in _BLOCKS)
+        return
+    for swap in (False, True) if product.element_bytes == 2 else (False,):
+        rows, columns = (product.sides[side].size for side in (ROWS, COLUMNS)[:: -1 if swap else 1])
+        heights = [(n, warps) for n, warps in _HEIGHTS if n < rows + _HEIGHTS[0][0]]
+        for (height, warps), width in itertools.product(heights, _widths(columns)):
+            yield TensorCoreSchedule(unit, (height, width), (warps, 1), 2, swap=swap)
+
+
+def _widths(size: int) -> list[int]:
+    """wgmma takes any multiple of 8, so the blocks can be made to fill their last wave.
+
+    Where there are several, multiples of 16 keep them on the borders of sectors.
+    """
+    counts = {ceil_div(size, width) for width in range(_NARROWEST, _WIDEST + 1, 16)}
+    return sorted({round_up(ceil_div(size, count), 8 if count == 1 else 16) for count in counts})
+
+
+def _splits(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
+    """As few as accuracy allows, and as many as fill the card once or twice."""
+    schedule, steps = tiling.schedule, tiling.steps(max(tiling.product.depths))
+    fewest, most = _fewest_splits(tiling.product), _most_splits(tiling)
+    filling = (min(turns * target.processors // tiling.workgroups, most) for turns in (1, 2))
+    counts = {ceil_div(steps, ceil_div(steps, count)) for count in filling if count > fewest}
+    for count in sorted({fewest, *counts}):
+        yield tiling if count == 1 else replace(tiling, schedule=replace(schedule, splits=count))
+
+
+def _depths(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
+    """The deepest pipeline for each number of workgroups that a multiprocessor then holds."""
+    schedule, product, fewer = tiling.schedule, tiling.product, 0
+    enough = ceil_div(tiling.workgroups, target.processors)
+    deepest = min(_MOST_STAGES, max(tiling.steps(max(product.depths)), 2))
+    for stages in range(deepest, 1, -1):
+        chosen = replace(schedule, stages=stages, overlap=_can_overlap(tiling) and stages > 3)
+        candidate = replace(tiling, schedule=chosen)
+        if fewer < (resident := candidate.resident(target)) and candidate.is_sound:
+            yield candidate
+            fewer = resident
+        if fewer >= min(enough, candidate.resident_by_registers):
+            return

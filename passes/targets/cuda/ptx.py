@@ -1,0 +1,301 @@
+"""The PTX instructions that MLIR's own ops do not reach under IREE, as inline assembly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, memref
+
+from stridewise.core.dtypes import BF16, F16, F32, DType
+from stridewise.core.sizes import at_most
+from stridewise.passes.ir.builder import Buffer, Numbers, Value
+from stridewise.passes.ir.index import Affine, Condition, Index, bounds, fixed_part
+from stridewise.passes.targets.gpu.builder import GpuBuilder
+
+# A kernel's attribute: ptxas keeps to the registers that let this many share a multiprocessor.
+RESIDENT_WORKGROUPS = "nvvm.minctasm"
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
+_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+_LARGEST_DISPLACEMENT = 2**23 - 1
+_SHARED_WINDOW = 2**18
+# Of a matrix descriptor: the 128-byte swizzle, and 1024 bytes between groups of eight lines.
+_DESCRIPTOR = 1 << 62 | 1024 // 16 << 32
+
+
+@dataclass(frozen=True)
+class Address:
+    """In global memory. Accesses that differ only in `displacement` share the register."""
+
+    pointer: Value
+    displacement: int = 0
+
+
+@dataclass(frozen=True)
+class SharedMatrix:
+    """What wgmma reads. `squares` is the bytes between the squares of a transposed panel."""
+
+    start: Index
+    transposed: bool
+    squares: int
+
+
+class PtxBuilder(GpuBuilder):
+    """Shared memory is addressed by the byte. A word is 32 bits of any type."""
+
+    loop_attributes: Mapping[str, str] = {
+        "loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"
+    }
+
+    def __init__(
+        self, threads: int, workgroups: int, largest_buffer: int, numbers: Numbers
+    ) -> None:
+        super().__init__(threads, workgroups, largest_buffer, numbers)
+        self.i32, self.i64 = (ir.IntegerType.get_signless(bits) for bits in (32, 64))
+        # A coordinate that no step brings back into a tensor.
+        self.far_outside = -(2**30 if self.index_type == self.i32 else 2**62)
+
+    def asm(
+        self,
+        text: str,
+        inputs: Sequence[ir.Value] = (),
+        results: Sequence[ir.Type] = (),
+        updated: Sequence[Value] = (),
+        pure: bool = False,
+    ) -> list[Value]:
+        """`text` counts the results, as many again if they are `updated`, then the inputs."""
+        kinds = [value.type for value in updated] or list(results)
+        rules = [f"={_CONSTRAINTS[str(kind)]}" for kind in kinds]
+        rules += [*map(str, range(len(updated))), *(_CONSTRAINTS[str(v.type)] for v in inputs)]
+        several = len(kinds) > 1
+        whole = llvm.StructType.get_literal(kinds) if several else next(iter(kinds), None)
+        op = llvm.InlineAsmOp(
+            whole, [*updated, *inputs], text, ",".join(rules), has_side_effects=not pure
+        )
+        if several:
+            return [
+                Value(llvm.extractvalue(kind, op.result, [at])) for at, kind in enumerate(kinds)
+            ]
+        return list(map(Value, op.results))
+
+    # Addresses
+
+    def settled(self, index: Index) -> Index:
+        """The same, but summed once, however many other sums it goes into."""
+        if not isinstance(index, Affine):
+            return index
+        rest = index - index.constant
+        variable: Index = self.once(
+            ("settled", index.terms), lambda: self.variable(self.value(rest), *bounds(rest))
+        )
+        return variable + index.constant
+
+    def assume_below(self, index: Index, count: int) -> Index:
+        """The same, for code that runs only where it lies between 0 and `count`."""
+        if at_most(bounds(index)[1] + 1, count) or isinstance(index, int):
+            return index
+        variable: Index = self.once(
+            ("below", self.value(index), count),
+            lambda: self.variable(self.value(index), 0, count - 1),
+        )
+        return variable
+
+    def warp(self) -> Index:
+        """Passed through a shuffle, after which ptxas knows that all lanes agree on it."""
+        number = self.thread // 32
+        (shared,) = self.asm(
+            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [self.word(number)], [self.i32]
+        )
+        return self.variable(self._as_type(shared, self.index_type), *bounds(number))
+
+    def shared_bytes(self, count: int, alignment: int) -> Index:
+        """The first aligned address among them."""
+        start = memref.extract_aligned_pointer_as_index(self.shared(count // 4).memref)
+        return (self.from_index(start, _SHARED_WINDOW) + alignment - 1) // alignment * alignment
+
+    def locate(self, buffer: Buffer, *parts: Index) -> Address:
+        """Of the element at the sum of `parts`. Put last the one that differs most often."""
+        size = buffer.dtype.itemsize
+        constant = sum(map(fixed_part, parts))
+        near = abs(constant * size) <= _LARGEST_DISPLACEMENT
+        key: tuple[object, ...] = ("pointer", buffer.memref)
+        pointer = self.once(
+            key,
+            lambda: self._as_type(memref.extract_aligned_pointer_as_index(buffer.memref), self.i64),
+        )
+        offsets = [part - fixed_part(part) for part in parts if not isinstance(part, int)]
+        for offset in offsets if near else [*offsets, constant]:
+            key += (value := self.value(offset),)
+            pointer = self.once(key, partial(self._advance, pointer, value, size))
+        return Address(pointer, constant * size if near else 0)
+
+    def _advance(self, pointer: Value, elements: Value, size: int) -> Value:
+        """In one instruction. LLVM would widen the offset ahead of a loop, into two registers."""
+        wide = elements.type != self.i32
+        text = f"mad.{'lo.s64' if wide else 'wide.s32'} $0, $1, {size}, $2;"
+        offset = self._as_type(elements, self.i64) if wide else elements
+        return self.asm(text, [offset, pointer], [self.i64], pure=True)[0]
+
+    def word(self, index: Index) -> Value:
+        return self._as_type(self.value(index), self.i32)
+
+    def _as_type(self, value: ir.Value, kind: ir.Type) -> Value:
+        if value.type == kind:
+            return Value(value)
+        among_integers = ir.IndexType.get() not in (value.type, kind)
+        return Value((arith.extui if among_integers else arith.index_castui)(kind, value))
+
+    def _shared(self, at: Index, number: int) -> tuple[str, Value]:
+        """How the text names the address as its operand `number`, and that operand."""
+        constant = 0 if isinstance(at, int) else at.constant
+        return f"[${number}+{constant}]", self.word(at - constant)
+
+    # Copies
+
+    def copy_async(self, to: Index, source: Address, valid: Condition, wanted: Condition) -> None:
+        """16 bytes, if they are wanted. Where the source is not valid, zeros take its place."""
+        place, start = self._shared(to, 0)
+        text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16"
+        inputs = [start, source.pointer]
+        if valid is not True:
+            text += ", $2"
+            inputs.append(arith.xori(self._flag(valid), self._flag(True)))
+        self._asm_if(wanted, f"{text};", inputs)
+
+    def copy_part_async(self, to: Index, source: Address, nbytes: Index, wanted: Condition) -> None:
+        """Of 16 bytes, the first `nbytes` are read, and the rest are zeros."""
+        place, start = self._shared(to, 0)
+        text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16, $2;"
+        self._asm_if(wanted, text, [start, source.pointer, self.word(nbytes)])
+
+    def _asm_if(self, condition: Condition, text: str, inputs: Sequence[Value]) -> None:
+        if condition is True:
+            self.asm(text, inputs)
+        elif condition is not False:
+            self.asm(f"@${len(inputs)} {text}", [*inputs, condition])
+
+    def commit_copies(self) -> None:
+        self.asm("cp.async.commit_group;")
+
+    def await_copies(self, pending: int) -> None:
+        self.asm(f"cp.async.wait_group {pending};")
+
+    def show_to_wgmma(self) -> None:
+        """It reads shared memory through a proxy, which does not see ordinary writes by itself."""
+        self.asm("fence.proxy.async.shared::cta;")
+
+    def load_shared(self, at: Index, count: int, kind: ir.Type) -> list[Value]:
+        place, start = self._shared(at, count)
+        return self.asm(
+            f"ld.shared{_access(count, kind)} {_list(0, count)}, {place};", [start], [kind] * count
+        )
+
+    def store_shared(self, at: Index, values: Sequence[Value]) -> None:
+        place, start = self._shared(at, 0)
+        access = _access(len(values), values[0].type)
+        self.asm(f"st.shared{access} {place}, {_list(1, len(values))};", [start, *values])
+
+    def store_global(self, at: Address, values: Sequence[Value], valid: Condition) -> None:
+        access = _access(len(values), values[0].type)
+        text = f"st.global{access} [$0+{at.displacement}], {_list(1, len(values))};"
+        self._asm_if(valid, text, [at.pointer, *values])
+
+    def load_matrices(self, at: Index, count: int, transposed: bool) -> list[Value]:
+        """Eight lanes name the lines of each 8x8 matrix of 16-bit elements."""
+        place, start = self._shared(at, count)
+        shape = f"m8n8.x{count}{'.trans' * transposed}"
+        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_vector(0, count)}, {place};"
+        return self.asm(text, [start], [self.i32] * count)
+
+    def store_matrices(self, at: Index, words: Sequence[Value], transposed: bool) -> None:
+        place, start = self._shared(at, 0)
+        shape = f"m8n8.x{len(words)}{'.trans' * transposed}"
+        text = f"stmatrix.sync.aligned.{shape}.shared.b16 {place}, {_vector(1, len(words))};"
+        self.asm(text, [start, *words])
+
+    def exchange(self, value: Value, lanes_apart: int) -> Value:
+        text = f"shfl.sync.bfly.b32 $0, $1, {lanes_apart}, 31, -1;"
+        return self.asm(text, [value], [self.f32])[0]
+
+    # Conversions
+
+    def narrowed(self, values: Sequence[Value], dtype: DType) -> list[Value]:
+        """f32 values as they are stored: halves go two to a word."""
+        if dtype == F32:
+            return list(values)
+        if len(values) == 1:
+            text, half = f"cvt.rn.{_TYPES[dtype]}.f32 $0, $1;", ir.IntegerType.get_signless(16)
+            return self.asm(text, values, [half], pure=True)
+        text = f"cvt.rn.{_TYPES[dtype]}x2.f32 $0, $2, $1;"
+        pairs = zip(values[::2], values[1::2])
+        return [self.asm(text, pair, [self.i32], pure=True)[0] for pair in pairs]
+
+    def paired(self, low: Value, high: Value) -> Value:
+        """Two stored halves as a word."""
+        halves = [arith.bitcast(ir.IntegerType.get_signless(16), half) for half in (low, high)]
+        return self.asm("mov.b32 $0, {$1, $2};", halves, [self.i32], pure=True)[0]
+
+    def to_tf32(self, value: Value) -> Value:
+        """Tensor cores would truncate, and so shrink every layer's result a little."""
+        return self.asm("cvt.rna.tf32.f32 $0, $1;", [value], [self.i32], pure=True)[0]
+
+    # Products
+
+    def mma(
+        self, sums: Sequence[Value], dtype: DType, first: Sequence[Value], second: Sequence[Value]
+    ) -> list[Value]:
+        """16x8 sums, over 32 bytes of depth."""
+        kind, depth = _TYPES[dtype], 32 // dtype.itemsize
+        operands = ", ".join(_vector(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
+        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands};"
+        return self.asm(text, [*first, *second, *sums], [self.f32] * 4)
+
+    def begin_wgmma(self, sums: Sequence[Value]) -> list[Value]:
+        return self.asm("wgmma.fence.sync.aligned;", updated=sums)
+
+    def wgmma(
+        self,
+        sums: Sequence[Value],
+        dtype: DType,
+        first: SharedMatrix | Sequence[Value],
+        second: SharedMatrix,
+    ) -> list[Value]:
+        """64 rows of sums, over 32 bytes of depth. TF32 takes `first` in registers."""
+        kind, depth, count = _TYPES[dtype], 32 // dtype.itemsize, len(sums)
+        if isinstance(first, SharedMatrix):
+            inputs = [self._descriptor(first)]
+            orders = f"{first.transposed:d}, {second.transposed:d}"
+            rest = f"${2 * count}, ${2 * count + 1}, 1, 1, 1, {orders}"
+        else:
+            inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, 1, 1, 1"
+        shape = f"m64n{2 * count}k{depth}.f32.{kind}.{kind}"
+        text = f"wgmma.mma_async.sync.aligned.{shape} {_vector(0, count)}, {rest};"
+        return self.asm(text, [*inputs, self._descriptor(second)], updated=sums)
+
+    def _descriptor(self, matrix: SharedMatrix) -> Value:
+        start = matrix.start // 16
+        constant = start if isinstance(start, int) else start.constant
+        fields = _DESCRIPTOR | (matrix.squares // 16 if matrix.transposed else 1) << 16
+        moving = self._as_type(self.value(start - constant), self.i64)
+        return Value(arith.addi(moving, arith.constant(self.i64, fields + constant)))
+
+    def commit_wgmma(self) -> None:
+        self.asm("wgmma.commit_group.sync.aligned;")
+
+    def await_wgmma(self, pending: int, sums: Sequence[Value]) -> list[Value]:
+        return self.asm(f"wgmma.wait_group.sync.aligned {pending};", updated=sums)
+
+
+def _vector(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
+
+
+def _list(first: int, count: int) -> str:
+    return _vector(first, count) if count > 1 else f"${first}"
+
+
+def _access(count: int, kind: ir.Type) -> str:
+    return f"{f'.v{count}' * (count > 1)}.b{kind.width}"

@@ -1,0 +1,130 @@
+"""The builder that GPU kernels use. On SPIR-V, values are scalars."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import gpu, memref
+
+from stridewise.core.dtypes import F32, DType
+from stridewise.core.sizes import example, is_static, smallest
+from stridewise.core.spec import TensorSpec
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
+from stridewise.passes.ir.index import Condition, Index, ceil_div
+from stridewise.passes.ir.launch import Loops
+
+# Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
+_GRID_SIDE = 65535
+_VECTOR_BYTES, _MOST_LANES = 16, 8
+_THREADS = 128
+# GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
+MOST_NARROW_ELEMENTS = 2**30
+
+
+class GpuBuilder(Builder):
+    def __init__(
+        self, threads: int, workgroups: int, largest_buffer: int, numbers: Numbers
+    ) -> None:
+        narrow = example(largest_buffer) < MOST_NARROW_ELEMENTS
+        super().__init__(numbers, ir.IntegerType.get_signless(32) if narrow else None)
+        self.thread = self.from_index(gpu.thread_id(gpu.Dimension.x), threads)
+        width, height = _grid(workgroups)
+        width = width if is_static(width) else _GRID_SIDE
+        self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
+
+    def shared(self, elements: int, dtype: DType = F32) -> Buffer:
+        return self.allocate(elements, "#gpu.address_space<workgroup>", dtype)
+
+    def barrier(self) -> None:
+        ir.Operation.create("gpu.barrier")
+
+    def takes_vectors(self, buffer: Buffer) -> bool:
+        return buffer.width > 1
+
+    def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
+        """From a buffer of vectors, one of them."""
+        if buffer.width == 1:
+            return super().load(buffer, at, lanes, count)
+        raw = memref.load(buffer.memref, [self.address(at // buffer.width)])
+        return self.widen(Value(raw), buffer.dtype)
+
+    def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
+        if buffer.width == 1:
+            super().store(value, buffer, at, count)
+        else:
+            self.write_stored(self.narrow(value, buffer.dtype), buffer, at)
+
+    def read(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """`buffer.width` neighbours from an aligned position, or zeros where it is not valid."""
+        return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
+
+    def read_stored(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """As `read`, without widening to f32."""
+        # Reading the first element instead of branching keeps the loads of a step together.
+        safe = self.choose(valid, at // buffer.width, 0)
+        raw = Value(memref.load(buffer.memref, [self.address(safe)]))
+        raw = self.select(valid, raw, self.zeros(raw.type, buffer.dtype))
+        return [self.lane(raw, number) for number in range(buffer.width)]
+
+    def write_stored(self, raw: Value, buffer: Buffer, at: Index) -> None:
+        memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
+
+    def write(self, values: Sequence[Value], buffer: Buffer, at: Index) -> None:
+        self.write_stored(self.narrow(self.pack(values), buffer.dtype), buffer, at)
+
+
+def gpu_loops(
+    target: GpuTarget,
+    workgroups: int,
+    threads: int,
+    largest_buffer: int,
+    emit: Callable[..., None],
+    widths: Sequence[int] = (),
+    builder: type[GpuBuilder] = GpuBuilder,
+) -> Loops:
+    """`emit` takes a builder, then the buffers."""
+
+    def body(buffers: list[Buffer], numbers: Numbers) -> None:
+        b = builder(threads, workgroups, largest_buffer, numbers)
+        with b.when(b.less(b.workgroup, workgroups)):
+            emit(b, *buffers)
+
+    how = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]"
+    if target.backend in ("cuda", "rocm"):
+        how += f" subgroup_size = {target.subgroup_size}"
+    return Loops(_grid(workgroups), how, body, widths)
+
+
+def thread_for_each(
+    target: GpuTarget,
+    count: int,
+    specs: Sequence[TensorSpec],
+    widths: Sequence[int],
+    emit: Callable[..., None],
+) -> Loops:
+    """`emit` takes a builder, the thread's number below `count`, then the buffers."""
+
+    def guarded(b: GpuBuilder, *buffers: Buffer) -> None:
+        with b.when(b.less(number := b.workgroup * _THREADS + b.thread, count)):
+            emit(b, number, *buffers)
+
+    largest = most_elements(specs)
+    return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths)
+
+
+def most_elements(specs: Sequence[TensorSpec]) -> int:
+    return max(example(spec.elements) for spec in specs)
+
+
+def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:
+    """The elements that a thread takes from each of these at once, and computes on as a vector."""
+    if target.backend not in ("cuda", "rocm"):
+        return 1
+    return min(_VECTOR_BYTES // max(spec.dtype.itemsize for spec in specs), _MOST_LANES)
+
+
+def _grid(workgroups: int) -> tuple[int, int]:
+    """It may hold a few more than were asked for."""
+    height = ceil_div(workgroups, _GRID_SIDE)
+    width = ceil_div(workgroups, height) if is_static(height) else smallest(workgroups, _GRID_SIDE)
+    return width, height

@@ -1,0 +1,110 @@
+"""Products on any GPU, from portable kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from iree.compiler import ir
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import F32
+from stridewise.core.sizes import largest
+from stridewise.core.targets import TF32, GpuTarget
+from stridewise.errors import UnsupportedError
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import ceil_div
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
+from stridewise.passes.kernels.gemm.launches import (
+    add_splits,
+    allows_tf32,
+    conv_dispatch,
+    in_nest_order,
+    sum_of_splits,
+)
+from stridewise.passes.kernels.gemm.nest import nest_of
+from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.generator import Generator
+from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops, most_elements
+from stridewise.passes.targets.gpu.gemm import emit_gemm
+from stridewise.passes.targets.gpu.gemm_plan import Gemm, gemm_for
+from stridewise.passes.targets.gpu.heuristics import LONGEST_SUM, choose_portable_schedule
+from stridewise.passes.targets.gpu.output import Output
+from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule
+from stridewise.passes.targets.gpu.space import gpu_neighbours, gpu_starts
+from stridewise.passes.targets.gpu.unstaged import Unstaged, emit_unstaged
+
+_SUMMING_THREADS = 128
+
+
+class PortableGemms(Generator[GemmProblem, GpuTarget]):
+    family = GemmProblem
+    schedule_version = "gpu-1"
+    schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
+
+    def default(self, problem: GemmProblem) -> Any:
+        return choose_portable_schedule(problem, self.target)
+
+    def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
+        """A weight gradient takes more splits as its sums grow."""
+        nest = nest_of(problem)
+        if not nest.computes_filter:
+            return schedule
+        depth = math.prod(nest.extents[axis] for axis in ("n", *nest.phases))
+        each = LONGEST_SUM * getattr(schedule, "sharers", 1)
+        return replace(schedule, splits=largest(schedule.splits, ceil_div(depth, each)))
+
+    def starts(self, problem: GemmProblem) -> Sequence[Any]:
+        return gpu_starts(problem, self.target)
+
+    def neighbours(self, problem: GemmProblem, schedule: Any) -> Sequence[Any]:
+        return gpu_neighbours(problem, self.target, schedule)
+
+    def allowances(self, problem: GemmProblem) -> tuple[object, ...]:
+        return (False, *[TF32] * allows_tf32(problem, self.target, self.options))
+
+    def lower(
+        self,
+        library: KernelLibrary,
+        problem: GemmProblem,
+        schedule: Any,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        for spec in (*problem.operands[:2], problem.result):
+            if spec.dtype not in (F32, *self.target.half_types):
+                name = self.target.name
+                raise UnsupportedError(f"{name} cannot load or store {spec.dtype}: use float32")
+        dispatch = conv_dispatch(problem, schedule, in_nest_order(problem, problem.operands))
+        kernel = Launch((problem, schedule), dispatch, self.body(problem, schedule, dispatch))
+        written = library.launch(kernel, in_nest_order(problem, operands))
+        if schedule.splits == 1:
+            return written
+        return library.launch(self._sum(problem, schedule.splits), written)
+
+    def body(self, problem: GemmProblem, schedule: Any, dispatch: Dispatch) -> Loops:
+        nest, is_gemm = nest_of(problem), isinstance(schedule, GemmSchedule)
+        plan = gemm_for(nest, self.target, schedule) if is_gemm else Unstaged(nest, schedule)
+
+        def emit(b: GpuBuilder, *buffers: Buffer) -> None:
+            output = Output(nest, buffers[-1], problem.term, buffers[2:-1])
+            if isinstance(plan, Gemm):
+                emit_gemm(b, plan, buffers[:2], output)
+            else:
+                emit_unstaged(b, plan, buffers[:2], output)
+
+        first, second, result = map(plan.width, (*nest.operands, nest.result))
+        widths = (first, second, *(1 for _ in problem.extras), result)
+        workgroups = math.prod(plan.grid.values())
+        return gpu_loops(
+            self.target, workgroups, plan.threads, most_elements(dispatch.operands), emit, widths
+        )
+
+    def _sum(self, problem: GemmProblem, splits: int) -> Launch:
+        elements, threads = problem.result.elements, _SUMMING_THREADS
+
+        def emit(b: GpuBuilder, parts: Buffer, total: Buffer) -> None:
+            with b.when(b.less(at := b.workgroup * threads + b.thread, elements)):
+                b.store(add_splits(b, problem, splits, parts, at), total, at)
+
+        body = gpu_loops(self.target, ceil_div(elements, threads), threads, splits * elements, emit)
+        return sum_of_splits(problem, splits, body)

@@ -1,0 +1,48 @@
+"""Maps on a GPU, with a thread for each vector of the result."""
+
+import math
+
+from stridewise.core.sizes import common_factor, example
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.index import Index, unflatten
+from stridewise.passes.ir.launch import Loops
+from stridewise.passes.ir.terms import walk
+from stridewise.passes.kernels.maps.kernel import Elements, MapGenerator
+from stridewise.passes.kernels.maps.problem import Map
+from stridewise.passes.targets.gpu.builder import GpuBuilder, thread_for_each, widest_access
+
+# Fewer do better with a thread each.
+_FEWEST_FOR_VECTORS = 2**10
+
+
+class GpuMaps(MapGenerator[GpuTarget]):
+    def loops(self, problem: Map) -> Loops:
+        (*outer, length), specs = problem.shape, (*problem.operands, problem.result)
+        # For each tensor that is taken in order, what each of its rows starts on a multiple of.
+        factors = [_row_factor(problem, number) for number in range(len(problem.operands))]
+        start, (*steps, last) = problem.target
+        factors.append(common_factor(start, *steps) if last == 1 else 1)
+        in_order = {spec: factor for spec, factor in zip(specs, factors) if factor is not None}
+        lanes = common_factor(widest_access(self.target, [*in_order]), length, *in_order.values())
+        lanes = lanes if example(math.prod(problem.shape)) >= _FEWEST_FOR_VECTORS else 1
+
+        def emit(b: GpuBuilder, number: Index, *buffers: Buffer) -> None:
+            *row, vector = unflatten(number, [*outer, length // lanes])
+            Elements(b, problem, buffers, (*row, vector * lanes), lanes, lanes).emit()
+
+        widths = [1 if factor is None else lanes for factor in factors]
+        count = math.prod(problem.shape) // lanes
+        return thread_for_each(self.target, count, specs, widths, emit)
+
+
+def _row_factor(problem: Map, number: int) -> int | None:
+    terms = (t for t in walk([problem.term]) if t.op in ("operand", "fetch") and t.number == number)
+    start, (*outer, step) = problem.walks[number]
+    found = [
+        problem.along_rows.get(t.args[0], (0, 0))
+        if t.args
+        else (step, common_factor(start, *outer))
+        for t in terms
+    ]
+    return math.gcd(*(n for _, n in found)) if all(step == 1 for step, _ in found) else None

@@ -1,0 +1,114 @@
+"""The probes of a GPU."""
+
+import math
+from collections.abc import Callable
+
+from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import F16
+from stridewise.core.probing import (
+    GPU_THREADS,
+    MATRIX,
+    SHARED,
+    SHARED_ELEMENTS,
+    largest_bytes,
+    reading_of,
+)
+from stridewise.core.targets import GpuTarget
+from stridewise.passes.ir.builder import Buffer
+from stridewise.passes.ir.launch import Launch, flat_spec
+from stridewise.passes.kernels.probes import (
+    PLAN,
+    chase_probe,
+    copy_dispatch,
+    fma_probe,
+    positions,
+    read_dispatch,
+    read_plan,
+)
+from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops
+from stridewise.passes.targets.gpu.matrix_units import DEPTH, MatrixUnit, matrix_unit
+
+_VECTOR, _CHAINS = 4, 8
+
+
+def gpu_probes(target: GpuTarget) -> list[Launch]:
+    (chunk, readers, _), workgroups = reading_of(target), 16 * target.processors
+
+    # Vulkan's cooperative matrices do not take their operands from registers.
+    unit = matrix_unit(target, F16) if F16 in target.matrix_types else None
+
+    def launch(
+        dispatch: Dispatch, count: int, threads: int, emit: Callable[..., None], *widths: int
+    ) -> Launch:
+        largest = max(spec.elements for spec in dispatch.operands)
+        return Launch(
+            dispatch.name, dispatch, gpu_loops(target, count, threads, largest, emit, widths)
+        )
+
+    def read(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        """The workgroups interleave."""
+        sums = {lane: b.constant(0) for lane in range(_VECTOR)}
+        for at in positions(b, read_plan(b, plan), b.workgroup * (chunk // _VECTOR), sums):
+            for offset in range(0, chunk // _VECTOR, GPU_THREADS):
+                for lane, value in enumerate(b.read(data, (at + b.thread + offset) * _VECTOR)):
+                    sums[lane] = b.add(sums[lane], value)
+        b.write([*sums.values()], results, (b.workgroup * GPU_THREADS + b.thread) * _VECTOR)
+
+    def copy(b: GpuBuilder, source: Buffer, written: Buffer) -> None:
+        first = b.workgroup * chunk + b.thread * _VECTOR
+        places = [first + at for at in range(0, chunk, GPU_THREADS * _VECTOR)]
+        for at, values in [(at, b.read(source, at)) for at in places]:
+            b.write(values, written, at)
+
+    def share(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        shared, thread = b.shared(SHARED_ELEMENTS), b.thread
+        for offset in range(0, SHARED_ELEMENTS, GPU_THREADS):
+            b.store(b.load(data, thread + offset), shared, thread + offset)
+        b.barrier()
+        sums = {chain: b.constant(0) for chain in range(_CHAINS)}
+        for at in positions(b, read_plan(b, plan), 0, sums):
+            for chain in range(_CHAINS):
+                sums[chain] = b.add(sums[chain], b.load(shared, at + thread + chain * GPU_THREADS))
+        for chain, value in sums.items():
+            b.store(value, results, (chain * workgroups + b.workgroup) * GPU_THREADS + thread)
+
+    sums = flat_spec("sums", _CHAINS * workgroups * GPU_THREADS)
+    operands = (PLAN, flat_spec("data", SHARED_ELEMENTS), sums)
+    reading, copiers = (
+        read_dispatch(target, GPU_THREADS * _VECTOR),
+        largest_bytes(target) // 8 // chunk,
+    )
+    return [
+        fma_probe(launch, workgroups, GPU_THREADS, 1, _CHAINS),
+        launch(reading, readers, GPU_THREADS, read, 1, _VECTOR, _VECTOR),
+        launch(copy_dispatch(target), copiers, GPU_THREADS, copy, _VECTOR, _VECTOR),
+        chase_probe(launch, target),
+        launch(
+            Dispatch(SHARED, "compute", bytes=sums.nbytes, operands=operands),
+            workgroups,
+            GPU_THREADS,
+            share,
+        ),
+        *([_matrix_probe(launch, unit, workgroups)] if unit else []),
+    ]
+
+
+def _matrix_probe(launch: Callable[..., Launch], unit: MatrixUnit, workgroups: int) -> Launch:
+    """Each subgroup adds the same product to independent blocks of sums, again and again."""
+    held, workers = math.prod(unit.sides) // unit.lanes, workgroups * GPU_THREADS
+
+    def multiply(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        (raw,) = b.read_stored(data, b.thread)
+        first, second = ([raw] * len(unit.operand(side, 0)) for side in (0, 1))
+        # Sums that started equal would be merged into one.
+        sums = {at: b.constant(at) for at in range(_CHAINS * held)}
+        for _ in b.loop(0, read_plan(b, plan).turns, sums):
+            for block in (range(at, at + held) for at in range(0, _CHAINS * held, held)):
+                sums |= zip(block, unit.multiply(b, first, second, [sums[at] for at in block]))
+        for at, value in sums.items():
+            b.store(value, results, at * workers + b.workgroup * GPU_THREADS + b.thread)
+
+    totals = flat_spec("sums", _CHAINS * held * workers)
+    operands = (PLAN, flat_spec("data", GPU_THREADS, F16), totals)
+    dispatch = Dispatch(MATRIX, "compute", flops=2 * DEPTH * totals.elements, operands=operands)
+    return launch(dispatch, workgroups, GPU_THREADS, multiply)

@@ -1,0 +1,6 @@
+"""What all of Apple's GPUs have. Needs neither torch nor IREE."""
+
+from stridewise.core.dtypes import HALF_TYPES
+from stridewise.core.targets import GpuTarget
+
+APPLE = GpuTarget("metal", "apple", 32, 32 * 1024, 1024, 16, HALF_TYPES, ())

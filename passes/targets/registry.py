@@ -1,0 +1,35 @@
+"""The backends, and the names of their targets."""
+
+from typing import Any
+
+from stridewise.core.artifact import Options
+from stridewise.core.targets import GpuTarget, Target
+from stridewise.errors import InvalidValueError
+from stridewise.passes.targets.base import Backend
+from stridewise.passes.targets.cpu.backend import CpuBackend
+from stridewise.passes.targets.cuda.backend import CudaBackend
+from stridewise.passes.targets.metal.backend import MetalBackend
+from stridewise.passes.targets.rocm.backend import RocmBackend
+from stridewise.passes.targets.vulkan.backend import VulkanBackend
+
+BACKENDS: dict[str, type[Backend[Any]]] = {
+    kind.name: kind for kind in (CpuBackend, CudaBackend, RocmBackend, VulkanBackend, MetalBackend)
+}
+
+
+def backend_for(target: Target, options: Options | None = None) -> Backend[Any]:
+    return BACKENDS[target.backend](target, options or Options())
+
+
+def resolve_target(name: str, present: GpuTarget | None = None) -> Target:
+    """`present` describes the GPU of this machine that `name` may mean, if there is one."""
+    backend, _, architecture = name.lower().partition(":")
+    if backend == "auto" and not architecture:
+        return present or CpuBackend.resolve(None)
+    if present and present.backend == backend and architecture in ("", present.arch):
+        return present
+    if backend not in BACKENDS:
+        known = ", ".join(kind.spelling for kind in BACKENDS.values())
+        raise InvalidValueError(f"unknown target {name!r}: use {known} or auto")
+    target: Target = BACKENDS[backend].resolve(architecture or None)
+    return target

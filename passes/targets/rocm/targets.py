@@ -1,0 +1,30 @@
+"""The AMD GPUs that can be named. Needs neither torch nor IREE."""
+
+from stridewise.core.dtypes import HALF_TYPES
+from stridewise.core.targets import GpuTarget
+from stridewise.errors import InvalidValueError
+
+# Wavefront size, compute units, and KiB of shared memory.
+_CARDS = {
+    "gfx908": (64, 120, 64),
+    "gfx90a": (64, 104, 64),
+    "gfx942": (64, 304, 64),
+    "gfx950": (64, 256, 160),
+    "gfx1100": (32, 96, 64),
+    "gfx1101": (32, 60, 64),
+    "gfx1151": (32, 40, 64),
+    "gfx1200": (32, 32, 64),
+    "gfx1201": (32, 64, 64),
+}
+
+
+def rocm_target(arch: str | None) -> GpuTarget:
+    if arch not in _CARDS:
+        problem = f"unknown ROCm architecture {arch!r}" if arch else "no supported AMD GPU is here"
+        raise InvalidValueError(f"{problem}: use {', '.join(f'rocm:{name}' for name in _CARDS)}")
+    # The first MFMA takes bf16 only in a shallower form.
+    multiplied = HALF_TYPES[:1] if arch == "gfx908" else HALF_TYPES
+    (wavefront, processors, kib), counts = _CARDS[arch], (2**31 - 1, 65535, 65535)
+    return GpuTarget(
+        "rocm", arch, wavefront, kib * 1024, 1024, processors, HALF_TYPES, multiplied, (), counts
+    )

@@ -1,0 +1,34 @@
+"""The Vulkan backend."""
+
+from typing import ClassVar
+
+from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.targets.vulkan.targets import vulkan_target
+
+
+class VulkanBackend(SpirvBackend):
+    name, spelling = "vulkan", "vulkan[:arch]"
+    generators: ClassVar = [*GpuBackend.generators]
+    # The most that any device may ask, so that a binary runs on them all.
+    alignment = 256
+    resolve = staticmethod(vulkan_target)
+
+    def flags(self) -> list[str]:
+        has = set(self.target.features)
+        optional = (kind for kind in ("fp64", "fp16", "int64", "int16", "int8") if kind in has)
+        compute = "|".join(["fp32", "int32", *optional])
+        storage = ["b32", *(f"b{bits}" for bits in (16, 8) if f"storage{bits}" in has)]
+        storage += ["b64"] if has & {"fp64", "int64"} else []
+        subgroup = "shuffle|arithmetic" if "subgroups" in has else "none"
+        abilities = f"compute = {compute}, storage = {'|'.join(storage)}, subgroup = {subgroup}"
+        abilities += ", mma = [<NV_WMMA_F32_16x16x16_F16>]" * (
+            "cooperative" in has and not self.options.stock
+        )
+        # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
+        device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
+        aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"
+        return [*super().flags(), self.spelled_out(*device), aligned]
+
+    def absent_types(self) -> set[str]:
+        needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features
+        return super().absent_types() | {dtype for dtype in needs if needs[dtype] not in has}

@@ -1,0 +1,1 @@
+"""Runs programs on the processor of this machine."""

@@ -1,0 +1,1 @@
+"""Runs launch plans on NVIDIA GPUs, through the CUDA driver."""

@@ -1,0 +1,189 @@
+"""Issues a launch plan on the caller's stream. A call never waits. Needs no torch."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_uint32, c_uint64, c_void_p
+from typing import Any, Protocol
+
+from stridewise.core.artifact import Artifact, plain_symbol
+from stridewise.core.plan import ArenaBlock, Step, block_starts
+from stridewise.core.sizes import evaluator, is_static
+from stridewise.core.weights import Weights
+from stridewise.runtime_bench.devices.cuda_driver import Driver
+
+_NON_BLOCKING, _CAPTURE_RELAXED = 1, 2
+_MOST_GRAPHS = 16
+
+# The arguments of `cuLaunchKernel`, and the kernel's name.
+_Command = tuple[tuple[Any, ...], str]
+
+
+class Allocation(Protocol):
+    def data_ptr(self) -> int: ...
+
+
+class _Launches:
+    """Steps as calls of the driver. Addresses and sizes are cells, rewritten in place."""
+
+    def __init__(self, launcher: "Launcher", steps: Sequence[Step]) -> None:
+        self._launcher, self._arena, plan = launcher, launcher.arena, launcher.plan
+        # By storage, its one cell, or for the arena that of each block.
+        self._cells: defaultdict[int, dict[int | None, c_uint64]] = defaultdict(dict)
+        self._sizes: defaultdict[int, c_uint32] = defaultdict(c_uint32)
+        self._starts: Sequence[int] = ()
+        self.addresses: dict[int, int] = {}
+        self.commands = list(map(self._command, steps))
+        # A cycle would keep the weights on the device until the collector runs.
+        del self._launcher
+        self._below = [block.below for block in plan.blocks]
+        self.dynamic = *(block.nbytes for block in plan.blocks), *self._sizes
+
+    def move(self, storage: int, address: int) -> None:
+        self.addresses[storage] = address
+        for block, cell in self._cells[storage].items():
+            cell.value = address if block is None else address + self._starts[block]
+
+    def resize(self, values: Sequence[int]) -> None:
+        """Take the value of each of the `dynamic` sizes."""
+        self._starts = block_starts(map(ArenaBlock, values, self._below))
+        self.addresses.pop(self._arena, None)
+        for cell, value in zip(self._sizes.values(), values[len(self._below) :]):
+            cell.value = value
+
+    def _cell(self, storage: int) -> c_uint64:
+        block = self._launcher.plan.storages[storage].block
+        return self._cells[storage if block is None else self._arena].setdefault(block, c_uint64())
+
+    def _number(self, size: int) -> c_uint32:
+        return c_uint32(size) if is_static(size) else self._sizes[size]
+
+    def _command(self, step: Step) -> _Command:
+        launcher, code = self._launcher, self._launcher.plan.kernels[step.kernel]
+        values = [*map(self._cell, step.storages), *map(self._number, step.constants)]
+        # Through `cast`, the array keeps alive what it points to.
+        pointers = (ctypes.cast(ctypes.pointer(value), c_void_p) for value in values)
+        shape = *map(self._number, step.grid), *code.block, code.shared_bytes
+        rest = launcher.stream, (c_void_p * len(values))(*pointers), None
+        return (launcher.kernels[step.kernel], *shape, *rest), step.kernel
+
+
+class Launcher:
+    """A loaded plan. Each step's arguments are made once, and a call rewrites those that moved."""
+
+    def __init__(
+        self, driver: Driver, artifact: Artifact, allocate: Callable[[int], Allocation], stream: int
+    ) -> None:
+        """Load the kernels and the weights, run the plan's loading steps, and wait for them."""
+        assert artifact.manifest.plan
+        self.plan, self.driver, self.stream = artifact.manifest.plan, driver, c_void_p(stream)
+        self.arena, self._popped = self.plan.arena, byref(c_void_p())
+        self._push, self._pop = map(driver.function, ("cuCtxPushCurrent", "cuCtxPopCurrent"))
+        self._graphs: dict[tuple[int, ...], c_void_p | None] = {}
+        self._capturing: c_void_p | None = None
+        with driver.current():
+            self.kernels = {
+                name: driver.kernel(
+                    artifact.binary[code.start : code.stop], plain_symbol(name), code.shared_bytes
+                )
+                for name, code in self.plan.kernels.items()
+            }
+            self.resident = self._load(artifact.weights, allocate)
+        self._call, varying = _Launches(self, self.plan.call), artifact.manifest.dynamic
+        for number, allocation in self.resident.items():
+            self._call.move(number, allocation.data_ptr())
+        self._evaluate = evaluator(self._call.dynamic, varying.interface.symbols if varying else ())
+        self._sizes = artifact.manifest.sizes
+        self._call.resize(self._evaluate(self._sizes))
+
+    def _load(
+        self, weights: Weights | None, allocate: Callable[[int], Allocation]
+    ) -> Mapping[int, Allocation]:
+        """Return what calls read. Any other storage lives from its first step to its last."""
+        plan, stream, memory = self.plan, self.stream.value or 0, dict[int, Allocation]()
+        last = {n: at for at, step in enumerate(plan.loading) for n in step.storages}
+        last |= dict.fromkeys(plan.resident, len(plan.loading))
+
+        def address_of(number: int) -> int:
+            if number not in memory:
+                memory[number] = allocate(plan.storages[number].nbytes)
+                key, address = plan.storages[number].key, memory[number].data_ptr()
+                for offset, source, nbytes in weights.chunks(key) if weights and key else ():
+                    self.driver.upload(address + offset, source, nbytes, stream)
+            return memory[number].data_ptr()
+
+        for at, step in enumerate(plan.loading):
+            once = _Launches(self, [step])
+            for number in step.storages:
+                once.move(number, address_of(number))
+            self._issue(once.commands)
+            # Not every allocator orders a free behind the stream's work.
+            self.driver.synchronize(stream)
+            for number in {n for n in step.storages if last[n] == at}:
+                del memory[number]
+        for number in plan.resident:
+            address_of(number)
+        self.driver.synchronize(stream)
+        return memory
+
+    def resize(self, sizes: tuple[int, ...]) -> None:
+        """Set the dynamic sizes of the calls that follow."""
+        if sizes != self._sizes:
+            self._call.resize(self._evaluate(sizes))
+            self._sizes = sizes
+
+    def __call__(self, addresses: Sequence[int], stream: int, as_graph: bool = False) -> None:
+        """Queue one call. `addresses` are those of its tensors, and then the arena's."""
+        call, known = self._call, self._call.addresses
+        for number, address in enumerate(addresses):
+            if address != known.get(number):
+                call.move(number, address)
+        self.stream.value = stream
+        # As `Driver.current` does, without the microseconds of a context manager.
+        self._push(self.driver.context)
+        try:
+            if as_graph and (graph := self._graph_for((*addresses, *self._sizes))):
+                self.driver.call("cuGraphLaunch", graph, self.stream)
+            else:
+                self._issue(call.commands)
+        finally:
+            self._pop(self._popped)
+
+    def close(self) -> None:
+        while self._graphs:
+            self._forget_a_graph()
+
+    def _issue(self, commands: Sequence[_Command]) -> None:
+        launch = self.driver.function("cuLaunchKernel")
+        for args, subject in commands:
+            if status := launch(*args):
+                raise self.driver.error(subject, status)
+
+    def _graph_for(self, addresses: tuple[int, ...]) -> c_void_p | None:
+        """Once they have come twice. In a steady loop, torch's allocator repeats its addresses."""
+        if addresses not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                self._forget_a_graph()
+            self._graphs[addresses] = None
+        elif not self._graphs[addresses]:
+            self._graphs[addresses] = self._captured()
+        return self._graphs[addresses]
+
+    def _captured(self) -> c_void_p:
+        """On a stream of its own, since the default one cannot be captured."""
+        driver, wanted = self.driver, self.stream.value
+        self._capturing = own = self._capturing or driver.made("cuStreamCreate", _NON_BLOCKING)
+        driver.call("cuStreamBeginCapture", own, _CAPTURE_RELAXED)
+        self.stream.value = own.value
+        try:
+            self._issue(self._call.commands)
+        finally:
+            self.stream.value = wanted
+            driver.call("cuStreamEndCapture", own, byref(graph := c_void_p()))
+        executable = driver.made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        driver.call("cuGraphDestroy", graph)
+        return executable
+
+    def _forget_a_graph(self) -> None:
+        if graph := self._graphs.pop(next(iter(self._graphs))):
+            self.driver.call("cuGraphExecDestroy", graph)

@@ -1,0 +1,83 @@
+"""A CUDA program whose calls queue its launch plan on the current stream. Needs no torch."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.core.artifact import Artifact, Manifest
+from stridewise.errors import DeviceError, InvalidValueError
+from stridewise.runtime_bench.devices.cuda.launcher import Allocation, Launcher
+from stridewise.runtime_bench.devices.cuda_driver import Driver
+from stridewise.runtime_bench.devices.gpu.session import Gpu, check_resources
+from stridewise.runtime_bench.devices.session import Session
+
+_LAUNCHER_VARIABLE = "STRIDEWISE_CUDA_LAUNCHER"
+
+
+def prefers_own_launcher() -> bool:
+    """Return False if the environment asks for IREE's runtime."""
+    launcher = os.environ.get(_LAUNCHER_VARIABLE) or "stream"
+    if launcher not in ("stream", "iree"):
+        raise InvalidValueError(f"{_LAUNCHER_VARIABLE} must be stream or iree, got {launcher!r}")
+    return launcher == "stream"
+
+
+def is_launched_directly(manifest: Manifest) -> bool:
+    """Return whether our launcher runs a CUDA binary. Otherwise IREE's runtime does."""
+    return prefers_own_launcher() and manifest.plan is not None
+
+
+class CudaSession(Session):
+    """A subclass says where memory and streams come from: torch, or the driver itself.
+
+    Each call takes an arena of its own, which is what makes it safe on several streams.
+    """
+
+    is_capturable = True
+
+    def __init__(self, artifact: Artifact, gpu: Gpu, driver: Driver) -> None:
+        manifest, self.gpu, self.driver = artifact.manifest, gpu, driver
+        super().__init__(manifest, gpu.uri)
+        check_resources(manifest, gpu)
+        self._known_streams = {stream := self.current_stream()}
+        try:
+            self._launcher = Launcher(driver, artifact, self.allocate, stream)
+        except DeviceError as error:
+            raise DeviceError(f"cannot load {manifest.name} on {gpu.uri}: {error}") from None
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Allocation:
+        """Return device memory that the current stream may use."""
+
+    def current_stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def lend(self, allocation: Any) -> None:
+        """Keep an allocation's memory, once it is freed, until the current stream is done."""
+
+    def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
+        self._launcher.resize(sizes)
+        self.sizes, self.arena_bytes = sizes, arena_bytes
+
+    def run(self, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> None:
+        tensors = [*inputs, *outputs]
+        if self.arena_bytes:
+            tensors.append(self.arena())
+        if (stream := self.current_stream()) not in self._known_streams:
+            self._known_streams.add(stream)
+            for allocation in self._launcher.resident.values():
+                self.lend(allocation)
+        as_graph = self.uses_graphs and not self.is_capturing()
+        self._launcher([tensor.data_ptr() for tensor in tensors], stream, as_graph)
+
+    def arena(self) -> Allocation:
+        return self.allocate(self.arena_bytes)
+
+    def close(self) -> None:
+        if launcher := vars(self).pop("_launcher", None):
+            launcher.close()
+        super().close()

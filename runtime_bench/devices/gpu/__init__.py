@@ -1,0 +1,1 @@
+"""What the GPU devices share: sessions, staging buffers and timing."""

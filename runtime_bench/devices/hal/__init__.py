@@ -1,0 +1,1 @@
+"""The GPUs that run through IREE's hardware abstraction layer (HAL): HIP, Metal and Vulkan."""

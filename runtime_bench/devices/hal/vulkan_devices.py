@@ -1,0 +1,156 @@
+"""Describes the Vulkan devices, from what IREE reports and from the loader for the rest."""
+
+import ctypes
+import functools
+import re
+import struct
+import sys
+from ctypes import byref, c_uint32, c_void_p
+from dataclasses import dataclass
+
+from stridewise.core.targets import GpuTarget
+from stridewise.errors import DeviceError
+from stridewise.passes.targets.vulkan.targets import vulkan_half_types
+from stridewise.runtime_bench.devices import drivers
+from stridewise.runtime_bench.devices.gpu.session import Gpu
+
+_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
+    sys.platform, "libvulkan.so.1"
+)
+
+# Byte offsets in VkPhysicalDeviceProperties, and positions in VkPhysicalDeviceFeatures.
+_VENDOR, _TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 8, 16, 20, 324, 512
+_CORE_FEATURES = {"fp64": 39, "int64": 40, "int16": 41}
+_INSTANCE_CREATE_INFO, _NVIDIA = 1, 0x10DE
+_INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = 1, 2, 3, 4
+_BEST_FIRST = (_DISCRETE, _INTEGRATED, _VIRTUAL, 0, _CPU)
+
+_REPORTED_FEATURES = {
+    "fp16": "shaderFloat16",
+    "int8": "shaderInt8",
+    "storage16": "storageBuffer16BitAccess",
+    "storage8": "storageBuffer8BitAccess",
+}
+_SHUFFLES_AND_ARITHMETIC = 0x34
+
+# Vulkan tells neither. These suit a mid-range card, and the largest L2 cache of any.
+_ASSUMED_PROCESSORS = {_DISCRETE: 64, _INTEGRATED: 16}
+_ASSUMED_CACHE_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class _Core:
+    """What IREE does not report of a device."""
+
+    kind: int
+    vendor: int
+    buffer_bytes: int
+    shared_memory_bytes: int
+    workgroup_counts: tuple[int, ...]
+    workgroup_threads: int
+    features: tuple[str, ...]
+
+
+def vulkan_gpu(uri: str) -> Gpu:
+    """The device at `uri`, or the best one if it names only the driver."""
+    found = _devices()
+    if not found:
+        raise DeviceError("the vulkan driver found no device")
+    path = uri.partition("://")[2]
+    if not path:
+        return min(found, key=lambda entry: _BEST_FIRST.index(entry[0]))[1]
+    for index, (_, gpu) in enumerate(found):
+        if uri == gpu.uri or path == str(index):
+            return gpu
+    raise DeviceError(f"there is no device {uri}: `stridewise devices` lists those here")
+
+
+def vulkan_mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:
+    if "subgroups" in wanted.features and wanted.subgroup_size != present.subgroup_size:
+        return f"has subgroups of {present.subgroup_size} threads, not {wanted.subgroup_size}"
+    missing = sorted(set(wanted.features) - set(present.features))
+    return f"lacks {', '.join(missing)}" if missing else None
+
+
+@functools.cache
+def _devices() -> list[tuple[int, Gpu]]:
+    driver = drivers.open_driver("vulkan")
+    try:
+        listed = driver.query_available_devices()
+        reports = [(d["path"], driver.dump_device_info(d["device_id"])) for d in listed]
+    except (RuntimeError, ValueError) as error:
+        reason = drivers.first_line(error)
+        raise DeviceError(f"the vulkan driver is unavailable: {reason}") from None
+    cores = _ask_loader() if reports else {}
+    found = []
+    for path, report in reports:
+        name = report.partition("name: ")[2].partition("\n")[0]
+        if core := cores.get(name):
+            found.append((core.kind, _describe(f"vulkan://{path}", name, report, core)))
+    return found
+
+
+def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
+    facts = dict(re.findall(r"(\w+)=(\w+)", report.partition("\nqueue_families")[0]))
+    features = core.features
+    features += tuple(ours for ours, key in _REPORTED_FEATURES.items() if facts.get(key) == "yes")
+    operations = int(facts["operations"], 16) & _SHUFFLES_AND_ARITHMETIC
+    fixed_size = facts["minSubgroupSize"] == facts["maxSubgroupSize"]
+    if fixed_size and operations == _SHUFFLES_AND_ARITHMETIC:
+        features += ("subgroups",)
+        # Only this vendor's are known to take 16x16x16 halves, in subgroups of a fixed size.
+        if facts.get("cooperativeMatrix") == "yes" and core.vendor == _NVIDIA:
+            features += ("cooperative",)
+    target = GpuTarget(
+        backend="vulkan",
+        arch="-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(.*?\)", "", name.lower()))),
+        subgroup_size=int(facts["size"]),
+        shared_memory_bytes=core.shared_memory_bytes,
+        workgroup_threads=core.workgroup_threads,
+        processors=_ASSUMED_PROCESSORS.get(core.kind, 16),
+        half_types=vulkan_half_types(features),
+        matrix_types=(),
+        features=features,
+        workgroup_counts=core.workgroup_counts,
+        buffer_bytes=core.buffer_bytes,
+        device_name=name,
+    )
+    software = core.kind == _CPU
+    cache_bytes = 0 if software else _ASSUMED_CACHE_BYTES
+    return Gpu(uri, name, target, cache_bytes, software=software)
+
+
+def _ask_loader() -> dict[str, _Core]:
+    try:
+        loader = ctypes.CDLL(_LOADER)
+    except OSError as error:
+        raise DeviceError(f"the Vulkan loader is unavailable: {error}") from None
+    instance, count = c_void_p(), c_uint32()
+    request = (c_uint32 * 16)(_INSTANCE_CREATE_INFO)
+    if status := loader.vkCreateInstance(request, None, byref(instance)):
+        raise DeviceError(f"vkCreateInstance failed with status {status}")
+    try:
+        loader.vkEnumeratePhysicalDevices(instance, byref(count), None)
+        handles = (c_void_p * count.value)()
+        loader.vkEnumeratePhysicalDevices(instance, byref(count), handles)
+        return dict(_read_core(loader, c_void_p(handle)) for handle in handles)
+    finally:
+        loader.vkDestroyInstance(instance, None)
+
+
+def _read_core(loader: ctypes.CDLL, handle: c_void_p) -> tuple[str, _Core]:
+    properties, features = ctypes.create_string_buffer(1024), (c_uint32 * 64)()
+    loader.vkGetPhysicalDeviceProperties(handle, properties)
+    loader.vkGetPhysicalDeviceFeatures(handle, features)
+    raw = properties.raw
+    shared, *counts, threads = struct.unpack_from("5I", raw, _COMPUTE_LIMITS)
+    return raw[_NAME:].partition(b"\0")[0].decode(errors="replace"), _Core(
+        kind=struct.unpack_from("I", raw, _TYPE)[0],
+        vendor=struct.unpack_from("I", raw, _VENDOR)[0],
+        buffer_bytes=struct.unpack_from("I", raw, _STORAGE_BUFFER_RANGE)[0],
+        shared_memory_bytes=shared,
+        # IREE holds these as signed 32-bit integers.
+        workgroup_counts=tuple(min(count, 2**31 - 1) for count in counts),
+        workgroup_threads=threads,
+        features=tuple(name for name, position in _CORE_FEATURES.items() if features[position]),
+    )

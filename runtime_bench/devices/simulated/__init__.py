@@ -1,0 +1,1 @@
+"""The `cuda-sim` device: a mock CUDA driver over the PTX simulator."""

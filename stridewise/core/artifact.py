@@ -1,0 +1,304 @@
+"""A compiled program and all that is known about it. Needs neither torch nor IREE."""
+
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from stridewise.core.dtypes import DTYPES, I32
+from stridewise.core.plan import ArenaBlock, LaunchPlan, block_starts
+from stridewise.core.sizes import Symbol, ends, example, with_sizes
+from stridewise.core.spec import TensorSpec
+from stridewise.core.targets import Target
+from stridewise.core.weights import Weights
+from stridewise.errors import InvalidValueError
+
+ENTRY_POINT = "main"
+Kind = Literal["copy", "compute"]
+
+# Bytes, or what reads them from a bundle once they are needed.
+Blob = bytes | Callable[[], bytes]
+
+# A CPU binary holds these bytes where the runtime must put the address of its thread team.
+POOL_MARKER = b"stridewise.team1"
+
+# The keys of a GPU dispatch's resources. Registers and spills are for one thread.
+REGISTERS = "registers"
+SPILL_BYTES = "spill_bytes"
+SHARED_MEMORY_BYTES = "shared_memory_bytes"
+WORKGROUP_SIZE = "workgroup_size"
+MATRIX_INSTRUCTIONS = "matrix_instructions"
+# Present where ptxas added waits for wgmma.
+SERIALIZED_WGMMA = "serialized_wgmma"
+
+
+def plain_symbol(name: str) -> str:
+    """A kernel's name as PTX and Metal spell it."""
+    return re.sub(r"\W", "_", name)
+
+
+def kernel_number(name: str) -> int:
+    """Under which a CPU kernel reports its time. An earlier release counted them from 0."""
+    return 2**32 + zlib.crc32(name.encode())
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What a call's sizes have to meet: `margin` is not negative."""
+
+    margin: int
+    message: str
+
+    @property
+    def always_holds(self) -> bool:
+        return ends(self.margin)[0] >= 0
+
+
+def guards_to_fit(
+    sizes: Iterable[int], bits: int, message: str, widens: bool = True
+) -> list[Guard]:
+    """Return what keeps each size within a signed integer of so many bits.
+
+    With `widens`, code takes a wider type where the example needs one, so such a size is left out.
+    """
+    most = 2 ** (bits - 1)
+    small = (n for n in dict.fromkeys(sizes) if abs(example(n)) < most or not widens)
+    needs = (Guard(margin, message) for n in small for margin in (most - 1 - n, most + n))
+    return [need for need in needs if not need.always_holds]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The tensors of a call, flattened, and how they nest (see `export/trees.py`).
+
+    A tree of None means positional tensors in, and one tensor or a tuple of them out.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    input_tree: str | None = None
+    output_tree: str | None = None
+    # Of the sizes that change, in the order in which the binary takes them.
+    symbols: tuple[Symbol, ...] = ()
+    guards: tuple[Guard, ...] = field(default=(), metadata={"key": "needs"})
+
+    def __post_init__(self) -> None:
+        """One that comes from a file may hold anything."""
+        for spec in (*self.inputs, *self.outputs):
+            ordered = sorted(spec.order) == list(range(len(spec.shape)))
+            if (
+                spec.dtype not in DTYPES
+                or not ordered
+                or min(map(example, spec.shape), default=0) < 0
+            ):
+                raise InvalidValueError(f"{spec.name!r} has an impossible type, shape or order")
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One launch. `kind` is "copy" if it only moves, pads, fills or packs data."""
+
+    name: str
+    kind: Kind
+    source: str | None = None
+    module: str | None = None
+    schedule: str | None = None
+    tuned: bool = False
+    flops: int | None = None
+    bytes: int | None = None
+    operands: tuple[TensorSpec, ...] = ()
+    resources: Mapping[str, int] = field(default_factory=dict)
+    # What its algorithm cannot avoid, where that is less than the problem's `flops` and `bytes`.
+    least_flops: int | None = None
+    least_bytes: int | None = None
+    # How many of its operands it writes. In a kernel of ours they come last.
+    written: int = 1
+    # Workgroups along each axis, unless IREE chose them.
+    grid: tuple[int, ...] = ()
+    # For a convolution or a matrix product, its signature as JSON, without any epilogue.
+    layer: str | None = None
+
+    @classmethod
+    def over(cls, name: str, kind: Kind, operands: Iterable[TensorSpec], **facts: Any) -> Self:
+        """One that moves each of its operands once."""
+        specs = tuple(operands)
+        return cls(name, kind, operands=specs, bytes=sum(spec.nbytes for spec in specs), **facts)
+
+    @property
+    def origin(self) -> str:
+        """For a message."""
+        return " at ".join(filter(None, (self.module, self.source))) or self.name
+
+    @property
+    def tuning(self) -> str | None:
+        """In a word, where there is a schedule to tune."""
+        return "tuned" if self.tuned else self.schedule and "untuned"
+
+
+@dataclass(frozen=True)
+class Glossary:
+    """The class of each `module` that dispatches name, and the text of each `source` line."""
+
+    classes: Mapping[str, str] = field(default_factory=dict)
+    lines: Mapping[str, str] = field(default_factory=dict)
+
+    def __or__(self, other: "Glossary") -> "Glossary":
+        return Glossary({**self.classes, **other.classes}, {**self.lines, **other.lines})
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The IR after a pass, with large constants left out."""
+
+    name: str
+    ir: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A kernel as it entered IREE's code generator, and as it left."""
+
+    ir: str | None = None
+    assembly: str | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """Choices that change the binary. `stock` leaves everything to IREE, for comparison.
+
+    `baseline` takes the plain variant of a reorder, for the same purpose. The TF32 switches let
+    f32 convolutions and matrix products round their factors to TF32, on targets that have it.
+    """
+
+    winograd: bool = True
+    stock: bool = False
+    baseline: bool = False
+    tf32_convs: bool = False
+    tf32_matmuls: bool = False
+    # Passes or their names, in place of the default ones, and the files that define them. An
+    # artifact keeps neither: its source is the IR that they left.
+    passes: tuple[Any, ...] | None = None
+    plugins: tuple[str, ...] = ()
+    # For a module that IREE's own tools run, with its weights inside.
+    plain: bool = False
+
+    def without_passes(self) -> Self:
+        return replace(self, passes=None, plugins=())
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that a call verifies of its data, and what to say if that fails."""
+
+    kind: Literal["index", "divisor"]
+    message: str
+
+
+@dataclass(frozen=True)
+class DynamicParts:
+    """The parts of a manifest that hold sizes that change. The last block marks the arena's end."""
+
+    interface: Interface
+    dispatches: tuple[Dispatch, ...]
+    blocks: tuple[ArenaBlock, ...]
+
+    def named(self, sizes: Iterable[int]) -> dict[str, int]:
+        return dict(zip(map(str, self.interface.symbols), sizes, strict=True))
+
+    def arena_bytes(self, sizes: Iterable[int]) -> int:
+        return int(block_starts(with_sizes(self.blocks, self.named(sizes)))[-1])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything about a compiled program but its large blobs, at one set of sizes."""
+
+    name: str
+    target: Target
+    options: Options
+    iree_version: str
+    flags: tuple[str, ...]
+    interface: Interface
+    dispatches: tuple[Dispatch, ...]
+    arena_bytes: int
+    # Private working memory for each CPU thread, apart from the arena.
+    scratch_bytes: int
+    # CPU kernels, which report their times by number.
+    symbols: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    listings: Mapping[str, Listing]
+    signature: Mapping[str, Any] | None = None
+    # What the tensors in the arena would take if none shared space.
+    intermediate_bytes: int | None = None
+    # For a binary that serves many shapes, the integers that tell it this one.
+    sizes: tuple[int, ...] = ()
+    # By each problem's digest and its schedule version, the tuned schedule there was, or None.
+    tunings: Mapping[str, str | None] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+    dynamic: DynamicParts | None = field(default=None, metadata={"key": "varying"})
+    # The weights that only loading reads.
+    packed_weights: tuple[str, ...] = ()
+    glossary: Glossary = field(default_factory=Glossary)
+    # It keeps its dynamic sizes as expressions. With none, only IREE's runtime can run the binary.
+    plan: LaunchPlan | None = None
+    # Why a binary from an earlier release would give wrong results, if it would.
+    fault: str | None = None
+
+    def at(self, sizes: Iterable[int]) -> Self:
+        """For other values of the symbols."""
+        assert self.dynamic
+        values = self.dynamic.named(sizes)
+        interface, dispatches = with_sizes(
+            (self.dynamic.interface, self.dynamic.dispatches), values
+        )
+        return replace(
+            self,
+            interface=replace(interface, symbols=(), guards=()),
+            dispatches=dispatches,
+            arena_bytes=self.dynamic.arena_bytes(values.values()),
+            intermediate_bytes=sum(b.nbytes for b in with_sizes(self.dynamic.blocks, values)),
+            sizes=tuple(values.values()),
+        )
+
+    def fixed_at(self, sizes: Iterable[int]) -> Self:
+        """Return the manifest of a program that is only ever called with these sizes."""
+        assert self.dynamic
+        manifest = self.at(sizes)
+        plan = with_sizes(self.plan, self.dynamic.named(manifest.sizes))
+        return replace(manifest, dynamic=None, plan=plan)
+
+    @property
+    def dynamic_dims(self) -> tuple[Symbol, ...]:
+        """Each symbol, with its value here as its example."""
+        symbols = self.dynamic.interface.symbols if self.dynamic else ()
+        return tuple(replace(symbol, example=size) for symbol, size in zip(symbols, self.sizes))
+
+    @property
+    def written(self) -> tuple[TensorSpec, ...]:
+        """The results, and with checks the number of one that failed, from 1."""
+        failed = TensorSpec("failed check", (1,), I32, (0,))
+        return (*self.interface.outputs, *[failed] * bool(self.checks))
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """`binary` is an IREE module, and `source` the torch-level bytecode that it was built from.
+
+    A model that was saved has a `reference`: see `export/references.py`.
+    """
+
+    manifest: Manifest
+    binary: bytes = field(repr=False)
+    source: Blob = field(repr=False)
+    reference: Blob | None = field(default=None, repr=False)
+    weights: Weights | None = field(default=None, repr=False)
+
+    @property
+    def is_stripped(self) -> bool:
+        return self.source == b""
+
+    def stripped(self) -> Self:
+        """With only what a call needs."""
+        manifest = replace(self.manifest, stages=(), listings={}, glossary=Glossary())
+        return replace(self, manifest=manifest, source=b"", reference=None)

@@ -1,0 +1,93 @@
+"""The launch plan: a compiled program's kernels, its memory, and the order of its launches.
+
+The CUDA launcher issues a plan directly, and the host program for IREE's runtime is generated from
+it. With dynamic shapes, any size, grid or constant may be a `Size`. Needs neither torch nor IREE.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# An argument is an input or a result of a call, and the arena is a call's working memory. A weight
+# comes from the parameter archive, a constant is computed at load, and an intermediate lives in a
+# block of the arena.
+Role = Literal["argument", "arena", "weight", "constant", "intermediate"]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The memory of a tensor, and of any that are computed from it in place."""
+
+    role: Role
+    nbytes: int
+    # A weight's key in the archive.
+    key: str | None = None
+    # An intermediate's place in `LaunchPlan.blocks`.
+    block: int | None = None
+
+
+@dataclass(frozen=True)
+class ArenaBlock:
+    """A tensor in the arena. It starts where the last of the earlier blocks `below` it ends."""
+
+    nbytes: int
+    below: tuple[int, ...]
+
+
+def block_starts(blocks: Iterable[ArenaBlock], maximum: Callable[..., Any] = max) -> list[Any]:
+    """Return each block's offset. The last block is empty, so its offset is the arena's size."""
+    starts: list[Any] = []
+    tops: list[Any] = []
+    for block in blocks:
+        starts.append(
+            functools.reduce(maximum, (tops[n] for n in block.below)) if block.below else 0
+        )
+        tops.append(starts[-1] + block.nbytes)
+    return starts
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """What a driver needs to launch a kernel."""
+
+    # The kernel's source is the bytes from `start` to `stop` of the artifact's binary.
+    start: int
+    stop: int
+    block: tuple[int, ...]
+    # Dynamic shared memory.
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch. The kernel takes the addresses of `storages`, and then `constants` as u32."""
+
+    kernel: str
+    grid: tuple[int, ...]
+    storages: tuple[int, ...]
+    constants: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """Steps name storages by number. The call's tensors come first, in order, then the arena."""
+
+    storages: tuple[Storage, ...]
+    # The steps that depend on weights alone run once, at load.
+    loading: tuple[Step, ...]
+    call: tuple[Step, ...]
+    blocks: tuple[ArenaBlock, ...] = ()
+    # By name, on a target whose kernels we launch ourselves.
+    kernels: Mapping[str, KernelCode] = field(default_factory=dict)
+
+    @property
+    def arena(self) -> int:
+        """The arena's storage number, which is also the count of the call's tensors."""
+        return next(n for n, storage in enumerate(self.storages) if storage.role == "arena")
+
+    @property
+    def resident(self) -> list[int]:
+        """The weights and constants that calls read. Any other can be freed after loading."""
+        read = dict.fromkeys(number for step in self.call for number in step.storages)
+        return [n for n in read if self.storages[n].role in ("weight", "constant")]

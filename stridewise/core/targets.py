@@ -1,0 +1,125 @@
+"""What a binary is compiled for. Generators read these facts and never look at the host."""
+
+import platform
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+MANY_CORES = 64
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """An LLVM processor, with the caches and cores that schedules plan for."""
+
+    cpu: str
+    architecture: str
+    features: tuple[str, ...]
+    l2_bytes: int
+    cores: int
+    # The name of the device that it describes, unless it was only named.
+    device_name: str = field(default="", compare=False)
+    backend: str = "cpu"
+
+    matrix_types: ClassVar[tuple[str, ...]] = ()
+    buffer_bytes: ClassVar[None] = None
+    # Whether schedules differ in how they pack frozen weights, which they do at load.
+    packs_weights: ClassVar[bool] = True
+    # The width in which kernels do arithmetic on dynamic sizes.
+    index_bits: ClassVar[int] = 64
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}:{self.cpu}"
+
+    @property
+    def machine(self) -> str:
+        """What a schedule was planned for, in the key of a tuning."""
+        return f"{self.name} lanes={self.lanes} threads={self.cores}"
+
+    @property
+    def lanes(self) -> int:
+        """f32 elements in a vector register."""
+        if "avx512f" in self.features:
+            return 16
+        return 8 if "avx" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
+
+    @property
+    def most_workgroups(self) -> int:
+        """Several for each core even out noise, and a binary may run on many more cores."""
+        return max(8 * self.cores, MANY_CORES)
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        """Beside AMX, published timings have that instruction slower than FMAs on f32."""
+        return "avx512bf16" in self.features and "amx-bf16" not in self.features
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.architecture == "aarch64"
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """A GPU's architecture, with the limits that schedules keep to."""
+
+    backend: str
+    arch: str
+    subgroup_size: int
+    # The most that one workgroup may have.
+    shared_memory_bytes: int
+    workgroup_threads: int
+    # Multiprocessors or compute units: how many workgroups it takes to fill the card.
+    processors: int
+    # The half types that kernels can load and store, and the types that matrix units multiply.
+    half_types: tuple[str, ...]
+    matrix_types: tuple[str, ...]
+    # Vulkan's optional features that kernels may use. With "subgroups" come shuffles and
+    # arithmetic across exactly `subgroup_size` threads.
+    features: tuple[str, ...] = ()
+    # The most workgroups along each axis of a launch.
+    workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
+    # The most that one binding may span, where the device has such a limit.
+    buffer_bytes: int | None = None
+    device_name: str = field(default="", compare=False)
+    # What a CUDA binary's PTX is written for.
+    ptx: str | None = None
+    # Whether its limits are the least of all the GPUs that run its binaries, not those of `arch`.
+    portable: bool = False
+
+    packs_weights: ClassVar[bool] = False
+    index_bits: ClassVar[int] = 32
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}:{self.arch}"
+
+    @property
+    def machine(self) -> str:
+        """What a schedule was planned for, in the key of a tuning."""
+        return self.name + " portable" * self.portable
+
+
+Target = CpuTarget | GpuTarget
+
+# Among `matrix_types`: f32 with its significand rounded to 10 bits.
+TF32 = "tfloat32"
+
+
+def names_a_cpu(name: str) -> bool:
+    """Return whether a target's name, as a profile stores it, is that of a CPU."""
+    return name.startswith("cpu")
+
+
+def mma_instruction(name: str) -> str | None:
+    """Return what the GPU target of this name calls its warp-level matrix instruction."""
+    known = {"cuda": "mma.sync", "rocm:gfx1": "WMMA", "rocm": "MFMA", "vulkan": "cooperative"}
+    return next((each for start, each in known.items() if name.startswith(start)), None)
+
+
+def host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)

@@ -1,0 +1,78 @@
+"""Divides a graph between compiled segments and torch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from stridewise.dynamo.nodes import is_item, is_view, producer_of, tensors_in
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Ops that compile as one program, with the values that enter and leave it."""
+
+    nodes: tuple[fx.Node, ...]
+    inputs: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+
+
+@dataclass
+class Partition:
+    """`in_torch` are the ops left to torch, and a new segment starts at each of `cuts`.
+
+    Any other view floats: whoever reads it, a segment or torch, takes it from its base. So a view
+    is never copied to cross between them, and results alias each other as they do in eager.
+    """
+
+    graph: fx.Graph
+    in_torch: set[fx.Node] = field(default_factory=set)
+    cuts: set[fx.Node] = field(default_factory=set)
+
+    def floats(self, node: fx.Node) -> bool:
+        return is_view(node) and producer_of(node) not in self.in_torch
+
+    def steps(self) -> list[fx.Node | list[fx.Node]]:
+        """In the order to run them: single ops for torch, and lists of ops to compile."""
+        # Even stages are torch's and odd ones ours. Each op takes the earliest that it can.
+        stage_of: dict[fx.Node, int] = {}
+        members: defaultdict[int, list[fx.Node]] = defaultdict(list)
+        earliest = {"torch": 0, "compiled": 1}
+        for node in self.graph.nodes:
+            stage = max((stage_of[operand] for operand in node.all_input_nodes), default=0)
+            if node in self.in_torch:
+                # Never before an earlier one, so that random numbers are drawn in eager's order.
+                stage = earliest["torch"] = max(stage + stage % 2, earliest["torch"])
+                members[stage].append(node)
+            elif node.op == "call_function" and not is_item(node) and not is_view(node):
+                if node in self.cuts:
+                    earliest["compiled"] = (max(members, default=0) + 1) | 1
+                stage = max(stage | 1, earliest["compiled"])
+                members[stage].append(node)
+            stage_of[node] = stage
+        steps: list[fx.Node | list[fx.Node]] = []
+        for stage, nodes in sorted(members.items()):
+            steps.extend([nodes] if stage % 2 else nodes)
+        return steps
+
+    def segment(self, ops: Sequence[fx.Node]) -> Segment:
+        computed = {*ops, *(user for op in ops for user in op.users if is_item(user))}
+        inside, entering = set(computed), set()
+        pending = [operand for op in ops for operand in op.all_input_nodes]
+        while pending:
+            node = pending.pop()
+            if node not in inside and self.floats(node):
+                inside.add(node)
+                pending.extend(node.all_input_nodes)
+            elif node not in inside and tensors_in(node):
+                entering.add(node)
+
+        def escapes(node: fx.Node) -> bool:
+            return any(
+                escapes(user) if self.floats(user) else user not in computed for user in node.users
+            )
+
+        # Nodes sort in the graph's order.
+        leaving = filter(escapes, computed)
+        return Segment(tuple(sorted(inside)), tuple(sorted(entering)), tuple(sorted(leaving)))

@@ -1,0 +1,1 @@
+"""The bundle and tuning file formats, and the upgrades of what earlier releases wrote."""
