@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from changing_models import MODELS, Changing, build
+from dynamic_models import MODELS, Changing, build
 from torch import Tensor, nn
 
 from stridewise.machine import keep_freed_memory
