@@ -1,4 +1,4 @@
-"""The dashboard: which profiles are open, and the way between its screens."""
+"""The dashboard's Textual app, which holds the open profiles and moves between screens."""
 
 import shlex
 from collections.abc import Callable, Iterator
@@ -19,6 +19,11 @@ from stridewise.tui.themes import DARK, LIGHT
 
 
 class Dashboard(App[None]):
+    """The app that browses a profile, and compares it with a baseline if there is one.
+
+    Profiles are offered from `folder`, and new runs start in it.
+    """
+
     TITLE = "stridewise"
     CSS_PATH = "dashboard.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-wide")]  # noqa: RUF012
@@ -48,6 +53,7 @@ class Dashboard(App[None]):
         self.theme = DARK.name
 
     def on_mount(self) -> None:
+        """Show the profile or the comparison, or ask for a profile if none was given."""
         if self.profile is None:
             self.action_choose_profile()
             return
@@ -56,7 +62,7 @@ class Dashboard(App[None]):
             self.action_compare()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
-        """Every key that has a tooltip is a command too."""
+        """Yield the palette's commands: each key that has a tooltip, and a few of Textual's own."""
         actions = set()
         for node, binding, enabled, tooltip in screen.active_bindings.values():
             if enabled and tooltip and not binding.system and binding.action not in actions:
@@ -69,21 +75,29 @@ class Dashboard(App[None]):
                 yield command
 
     def action_help(self) -> None:
+        """Open the help dialog."""
         from stridewise.tui.screens.help import HelpScreen
 
         self.push_screen(HelpScreen())
 
     def action_switch_light(self) -> None:
+        """Switch between the light and the dark theme."""
         self.theme = LIGHT.name if self.current_theme.dark else DARK.name
 
     def action_choose_profile(self) -> None:
+        """Ask for a profile, and open it in place of the current one."""
         self.push_screen(PickerScreen("Open a profile", self.folder), self._open)
 
     def action_choose_baseline(self) -> None:
+        """Ask for a baseline, and compare the current profile with it."""
         self.push_screen(PickerScreen("Choose a baseline", self.folder), self._compare_with)
 
     def action_compare(self) -> None:
-        # It brings the detail screens with it, which the first paint can do without.
+        """Compare the profile with the baseline, or else with its state before the last re-run.
+
+        If there is neither, ask for a baseline.
+        """
+        # This import pulls in the detail screens, which the first paint can do without.
         from stridewise.tui.screens.comparison import ComparisonScreen
 
         baseline = self.baseline
@@ -97,6 +111,7 @@ class Dashboard(App[None]):
             self.push_screen(ComparisonScreen(self.profile, baseline))
 
     def action_new_run(self) -> None:
+        """Ask for a workload, run it, and open the resulting profile."""
         from stridewise.tui.screens.questions import WorkloadScreen
         from stridewise.tui.screens.work import StartScreen
 
@@ -109,7 +124,10 @@ class Dashboard(App[None]):
         self.push_screen(WorkloadScreen(shlex.quote(str(bundle)) if bundle else ""), start)
 
     async def show_case(self, key: str | None) -> None:
-        """One that was just run. Any screen above the overview holds what it replaced."""
+        """Go back to the overview, and select the case that was just run.
+
+        The screens above the overview are closed, because they show the result that it replaced.
+        """
         if key:
             await self._pop_until(lambda screen: isinstance(screen, OverviewScreen))
             if isinstance(overview := self.screen, OverviewScreen):

@@ -15,16 +15,21 @@ _LONGEST_LINE = 2**24
 
 
 class Finished(NamedTuple):
+    """The exit status, standard output and standard error of a child process."""
+
     status: int
     output: str
-    # Progress and complaints.
+    # The lines of standard error, which hold progress and errors.
     messages: list[str]
 
 
 async def run_stridewise(
     arguments: Sequence[str], folder: Path, columns: int, tell: Callable[[str], None]
 ) -> Finished:
-    """`tell` hears each message as it comes. Cancelling ends the child and its compiler."""
+    """Run `stridewise` in `folder`, and pass each line of its standard error to `tell`.
+
+    Cancelling the task kills the child and any compiler that it started.
+    """
     child = await asyncio.create_subprocess_exec(
         *PROGRAM,
         *arguments,

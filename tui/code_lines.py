@@ -1,4 +1,4 @@
-"""A listing, or the difference between two, as lines that are safe to show."""
+"""Turns a listing, or the diff of two, into lines that are safe to show."""
 
 import difflib
 import functools
@@ -16,7 +16,10 @@ _LOCATION = re.compile(rf"^#loc\d* = .*\n?| loc\({_NESTED}\)", re.MULTILINE)
 
 
 class CodeLine(NamedTuple):
-    """A removed line, and the gap between two parts of a diff, have no number."""
+    """One line of a listing or a diff.
+
+    A removed line, and the gap between two hunks, have no number.
+    """
 
     number: int | None
     text: str
@@ -24,14 +27,17 @@ class CodeLine(NamedTuple):
 
 
 def without_locations(ir: str) -> str:
+    """Return MLIR text without its `loc(...)` annotations and `#loc` aliases."""
     return _LOCATION.sub("", ir)
 
 
 def listing_lines(text: str) -> list[CodeLine]:
+    """Split a text into numbered lines."""
     return [CodeLine(number, line) for number, line in enumerate(_split(text), start=1)]
 
 
 def diff_lines(before: str, after: str) -> list[CodeLine]:
+    """Return a unified diff of two texts, with the line numbers of `after`."""
     old, new = _split(before), _split(after)
     lines: list[CodeLine] = []
     for hunk in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):

@@ -1,7 +1,8 @@
-"""The commands that run a case, or a part of it, again.
+"""Builds the commands that run a case, or a part of it, again.
 
 A profile may be someone else's, so its words are checked against what `run` itself records: any
-others could name a file to overwrite or a library to load. A model's file needs the user's yes.
+others could name a file to overwrite or a library to load. A model's file runs only with the user's
+consent.
 """
 
 import json
@@ -23,7 +24,7 @@ _VALUE = re.compile(r"[A-Za-z0-9]+(,[A-Z]+)?|[0-9]+(\.[0-9]+)?(e-[0-9]+)?")
 _MODEL = re.compile(r"([^-\0][^\0]*\.py):\w+|([^-\0][^\0]*\.(?:pt2|mlir|onnx))", re.IGNORECASE)
 _SIGNATURE = re.compile(r'\{"op": [^\0]*\}')
 _WORD = re.compile(r"\w[\w.-]*")
-# Each option's value, or None if it takes none.
+# The pattern of each option's value, or None if it takes none.
 _OPTIONS = {
     "--target": re.compile(r"[a-z]+(:[A-Za-z0-9][A-Za-z0-9_.+-]*)?"),
     "--device": re.compile(r"[a-z][a-z0-9-]*(://[A-Za-z0-9:-]*)?"),
@@ -38,14 +39,14 @@ _VARIANTS = {
 
 @dataclass(frozen=True)
 class Command:
-    """Words that have been checked."""
+    """The arguments that run a case again, checked to be safe."""
 
     options: tuple[str, ...]
     workload: tuple[str, ...]
 
     @classmethod
     def of(cls, case: CaseResult, environment: Environment, layer: str | None = None) -> Self:
-        """For the case, or for a `layer` of it, as a dispatch describes that."""
+        """Return the command for a case, or for the `layer` signature of one of its dispatches."""
         options = list(environment.options)
         # The case may come from a bundle or from Python, where no option of `run` chose these.
         if case.simulated and "--device" not in options:
@@ -61,14 +62,16 @@ class Command:
 
     @property
     def model_file(self) -> str | None:
+        """The model file that the command would load, or None if it loads none."""
         found = _MODEL.fullmatch(self.workload[0])
         return (found[1] or found[2]) if found else None
 
     def words(self, verb: str = "run", *more: str) -> list[str]:
-        """Those after `stridewise`."""
+        """Return the arguments that follow `stridewise`, with `more` at the end."""
         return [verb, *self.options, *self.workload, *more]
 
     def changed(self, option: str, value: str) -> Self:
+        """Return the command with one variant option, such as `--dtype`, set to `value`."""
         _check_options((option, value), _VARIANTS)
         words = list(self.workload)
         if option in words:
@@ -76,16 +79,19 @@ class Command:
         return replace(self, workload=(*words, option, value))
 
     def of_module(self, path: str) -> Self:
+        """Return the command that runs only the submodule at `path` of this command's model."""
         words = self.workload
         outer = f"{words[words.index('--module') + 1]}." if "--module" in words else ""
         return self.changed("--module", outer + path)
 
 
 def can_be_run(case: CaseResult) -> bool:
+    """Return whether a case records the command or the signature that is needed to run it."""
     return bool(case.command or "op" in (case.signature or ()))
 
 
 def shell_line(arguments: Sequence[str]) -> str:
+    """Return a `stridewise` command line, quoted for a shell."""
     return shlex.join(["stridewise", *arguments])
 
 
@@ -129,11 +135,13 @@ def _refusal(words: str) -> InvalidValueError:
 
 @dataclass(frozen=True)
 class Request:
+    """A run that the user asked for, with the heading of the dialog that shows it."""
+
     heading: str
     command: Command
-    # What to set the result against.
+    # The earlier result to compare the new one with.
     recorded: CaseResult | None = None
-    # The options of `tune`, if that comes first.
+    # The options of `tune`, if tuning comes before the run.
     tuning: Sequence[str] = ()
-    # For the name of a layer that is taken out.
+    # A prefix for the name of a layer that is extracted from a model.
     label: str | None = None

@@ -1,4 +1,7 @@
-"""The labelled facts about a kernel, a case and a run."""
+"""Builds the labelled values that describe a kernel, a case and a run.
+
+Headlines are the few figures at the top of a screen. Facts are the rows of a framed panel.
+"""
 
 from textual.content import Content
 
@@ -23,17 +26,16 @@ _NOT_TIMED = ("simulated", plain("not timed"))
 
 
 def run_headlines(totals: RunTotals, environment: Environment) -> list[Headline]:
+    """Return a run's count of each status and, if it was timed, its overall figures."""
+    label = units.counted(totals.statuses.total(), "case")
     if not environment.ran:
-        return [(units.counted(totals.statuses.total(), "case"), _NOT_RUN)]
+        return [(label, _NOT_RUN)]
     counts = [
         Content.assemble(cells.status(status), f" {totals.statuses[status]:,}")
         for status in STANDINGS
         if totals.statuses[status]
     ]
-    cases = (
-        units.counted(totals.statuses.total(), "case"),
-        Content("  ").join(counts or [plain("")]),
-    )
+    cases = (label, Content("  ").join(counts or [plain("")]))
     if environment.simulated:
         return [cases, _NOT_TIMED]
     return [
@@ -45,6 +47,7 @@ def run_headlines(totals: RunTotals, environment: Environment) -> list[Headline]
 
 
 def case_headlines(case: CaseResult, environment: Environment) -> list[Headline]:
+    """Return a case's main figures, which depend on whether it was timed, simulated or not run."""
     if not environment.ran:
         return [("launches", plain(f"{len(case.kernels):,}")), (environment.target, _NOT_RUN)]
     if case.simulated:
@@ -62,6 +65,7 @@ def case_headlines(case: CaseResult, environment: Environment) -> list[Headline]
 
 
 def kernel_headlines(kernel: KernelRow, simulated: bool, ran: bool) -> list[Headline]:
+    """Return a kernel's main figures: its times, its simulator counters or its occupancy."""
     kind = ("kind", plain(kernel.kind, COPY if kernel.is_copy else ""))
     if not ran:
         occupancy = kernel.result.occupancy
@@ -69,30 +73,26 @@ def kernel_headlines(kernel: KernelRow, simulated: bool, ran: bool) -> list[Head
         full = ("occupancy", plain(units.percent(fraction))), ("limited by", plain(limit))
         return [kind, ("grid", plain(grid_of(kernel.dispatch))), *full, ("times", _NOT_RUN)]
     if simulated:
-        counters = kernel.counters or Counters()
+        counters = kernel.result.counters or Counters()
         sectors, banks = plain(counters.on_sectors), plain(counters.on_banks)
         return [kind, ("global memory", sectors), ("shared memory", banks), _NOT_TIMED]
+    roof_label = f"of {kernel.roof.name} roof" if kernel.roof else "roofline"
     return [
         kind,
         ("median", plain(units.duration(kernel.median_us))),
         ("p90", plain(units.duration(kernel.p90_us))),
         ("share of case", plain(units.percent(kernel.share))),
-        (
-            f"of {kernel.roof.name} roof" if kernel.roof else "roofline",
-            plain(units.percent(kernel.roofline)),
-        ),
+        (roof_label, plain(units.percent(kernel.result.roofline))),
         (f"{ESTIMATE}GFLOP/s", plain(units.figure(kernel.gflops))),
         (f"{ESTIMATE}GB/s", plain(units.figure(kernel.gbps))),
     ]
 
 
 def kernel_facts(kernel: KernelRow, assembly: str | None = None) -> list[Fact]:
+    """Return a kernel's name, origin in the model, verdict and schedule."""
     dispatch, finding = kernel.dispatch, finding_for(kernel.result, assembly)
-    module = (
-        dispatch.module,
-        kernel.module_class and f"({kernel.module_class})",
-        kernel.result.phase,
-    )
+    module_class = kernel.module_class and f"({kernel.module_class})"
+    module = (dispatch.module, module_class, kernel.result.phase)
     line = (dispatch.source, kernel.glossary.lines.get(dispatch.source or ""))
     return [
         ("name", dispatch.name),
@@ -104,6 +104,7 @@ def kernel_facts(kernel: KernelRow, assembly: str | None = None) -> list[Fact]:
 
 
 def counter_facts(counters: Counters | None) -> list[Fact]:
+    """Return the simulator's counts of a launch's memory accesses and instructions."""
     if not counters:
         return [("launches", "none: the driver does this copy or fill itself")]
     asked = units.size(counters.global_bytes)
@@ -118,17 +119,19 @@ def counter_facts(counters: Counters | None) -> list[Fact]:
 
 
 def roof_facts(kernel: KernelRow, roof: Roof) -> list[Fact]:
+    """Return a kernel's least compute time and least memory time, beside its measured time."""
     operations = f"{roof.flops:,} operations at {units.figure(roof.peak_gflops)} GFLOP/s"
     operations += ", on the matrix units" * roof.matrix
-    moves = f"{units.size(roof.bytes)} at {units.figure(roof.gbps)} GB/s"
+    traffic = f"{units.size(roof.bytes)} at {units.figure(roof.gbps)} GB/s"
     return [
         ("compute", f"{units.duration(roof.flops / roof.peak_gflops / 1e3)} for {operations}"),
-        ("memory", f"{units.duration(roof.bytes / roof.gbps / 1e3)} for {moves}"),
+        ("memory", f"{units.duration(roof.bytes / roof.gbps / 1e3)} for {traffic}"),
         ("measured", ", ".join(filter(None, (units.duration(kernel.median_us), kernel.verdict)))),
     ]
 
 
 def resource_facts(kernel: KernelRow) -> list[Fact]:
+    """Return the resources that the compiler reports for a kernel, with grid and occupancy."""
     resources = kernel.dispatch.resources.items()
     facts: list[Fact] = [(name.replace("_", " "), f"{amount:,}") for name, amount in resources]
     if facts:
@@ -140,11 +143,13 @@ def resource_facts(kernel: KernelRow) -> list[Fact]:
 
 
 def noise_warning(case: CaseResult) -> str | None:
+    """Return a warning if a case's times vary too much to be trusted."""
     spread = units.percent(case.widest_spread)
     return f"times spread by {spread}, so the machine was busy" if case.is_noisy else None
 
 
 def case_facts(case: CaseResult) -> list[Fact]:
+    """Return a case's name, command, error and set-up times, and any remarks on it."""
     seconds = case.compile_seconds
     precision = "f32 products may use TF32" if case.tf32 else None
     occasional = [("reason", case.reason), ("device", case.device), ("precision", precision)]
@@ -161,6 +166,7 @@ def case_facts(case: CaseResult) -> list[Fact]:
 
 
 def memory_facts(case: CaseResult) -> list[Fact]:
+    """Return the sizes in a case's memory plan, and how much the reuse of buffers saves."""
     arena, apart = case.arena_bytes, case.intermediate_bytes
     saved = 1 - arena / apart if arena is not None and apart else None
     return [
@@ -172,6 +178,7 @@ def memory_facts(case: CaseResult) -> list[Fact]:
 
 
 def signature_facts(case: CaseResult) -> list[Fact]:
+    """Return the fields of a case's signature, with layouts in letters."""
     return [
         (name.replace("_", " "), lettered(str(value)) if name.endswith("layout") else str(value))
         for name, value in (case.signature or {}).items()
@@ -179,6 +186,7 @@ def signature_facts(case: CaseResult) -> list[Fact]:
 
 
 def environment_facts(environment: Environment) -> list[Fact]:
+    """Return the device, versions and settings of a run."""
     return [
         ("device", environment.device),
         ("target", environment.target),

@@ -1,4 +1,4 @@
-"""Colours for MLIR and assembly, a line at a time, so that only the lines in view cost anything."""
+"""Highlights MLIR and assembly a line at a time, so that only the lines in view cost anything."""
 
 import re
 from typing import Literal
@@ -36,5 +36,6 @@ _STYLES = {
 
 
 def highlighted(line: str, language: Language) -> Content:
+    """Return one line of code with its tokens coloured."""
     tokens = _TOKENS[language].finditer(line)
     return Content(line, [Span(*token.span(), _STYLES[str(token.lastgroup)]) for token in tokens])

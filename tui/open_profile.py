@@ -28,18 +28,22 @@ SAMPLE = Path(__file__).with_name("sample.swp")
 
 @dataclass(frozen=True)
 class RunTotals:
-    """Times are count x median. Only verified cases have one."""
+    """The overall figures of a run, for its headlines and its share bars.
+
+    A case's time is its count x its median. Only verified cases have one.
+    """
 
     statuses: Counter[str]
     time_us: float | None
     costliest_us: float | None
     # Each case's share of copies among its kernels, weighted by the case's time.
     copy_share: float | None
-    # The geometric mean.
+    # The geometric mean over the cases.
     speed_against_torch: float | None
 
     @classmethod
     def of(cls, cases: Sequence[CaseSummary]) -> Self:
+        """Compute the totals from the summaries of a run's cases."""
         costs = [cost_us(case) or 0 for case in cases]
         traced = [(t, c.copy_share) for t, c in zip(costs, cases) if c.copy_share is not None]
         traced_us = sum(cost for cost, _ in traced)
@@ -54,12 +58,16 @@ class RunTotals:
 
 
 def cost_us(case: CaseSummary) -> float | None:
+    """Return a case's median times its number of calls, or None if it has no median."""
     return None if case.median_us is None else case.calls * case.median_us
 
 
 @dataclass(frozen=True)
 class News:
-    """`replaced` means that a new run took the file's place, and `cases` is all of that run."""
+    """The cases that were written to a profile since it was last read.
+
+    `replaced` means that a new run took the file's place, and `cases` is all of that run.
+    """
 
     reader: ProfileReader
     inode: int
@@ -68,6 +76,8 @@ class News:
 
 
 class OpenProfile:
+    """The case summaries and totals of a profile or a bundle, and a reader for the details."""
+
     def __init__(self, path: Path) -> None:
         self.path = self._file = path
         # The profile as it was before the dashboard last changed it.
@@ -85,10 +95,14 @@ class OpenProfile:
 
     @property
     def environment(self) -> Environment:
+        """The device and the settings of the run."""
         return self.reader.environment
 
     def read_news(self) -> News | None:
-        """Changes nothing, so that it can wait for the writer's lock on another thread."""
+        """Return what was written since the last `take`, or None if nothing was.
+
+        It changes no state, so that it can wait for the writer's lock on another thread.
+        """
         inode = self._current_inode()
         replaced = inode != self._inode
         reader = ProfileReader(self._file) if replaced else self.reader
@@ -96,12 +110,17 @@ class OpenProfile:
         return News(reader, inode, replaced, cases) if cases or replaced else None
 
     def take(self, news: News) -> None:
+        """Update the cases and the totals with the result of `read_news`."""
         if news.replaced:
             self.reader, self._inode, self._revision, self._by_key = news.reader, news.inode, 0, {}
         self._add(news.cases)
 
     def absorb(self, run: Profile, folder: Path) -> None:
-        """Adds cases, or replaces them. The first change goes to a copy in `folder`."""
+        """Write another run's cases into this profile, replacing those with the same key.
+
+        The file that the user opened is never changed: the first call switches to a copy in
+        `folder`.
+        """
         if self.earlier is None:
             copy = unused_path(folder, self.path.stem)
             replace(Profile.load(self._file), workload_id="").save(copy)
@@ -137,14 +156,17 @@ class OpenProfile:
 
 
 def unused_path(folder: Path, stem: str) -> Path:
-    """run.swp, then run-2.swp and so on."""
+    """Return the first name of the series run.swp, run-2.swp, ... that is free in `folder`."""
     stem = re.sub(r"-\d+$", "", stem)
     paths = (folder / f"{stem}{f'-{n}' * (n > 1)}.swp" for n in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
 def _checked(cases: list[CaseSummary], path: Path) -> list[CaseSummary]:
-    """SQLite lets any column hold any type, which would otherwise surface in mid-paint."""
+    """Return the summaries, or raise if a value has the wrong type.
+
+    SQLite lets any column hold any type, which would otherwise fail in the middle of drawing.
+    """
     for (name, kind), values in zip(get_type_hints(CaseSummary).items(), zip(*cases)):
         if name == "status":
             sound = set(values) <= set(get_args(Status))

@@ -1,1 +1,4 @@
-"""Profiles: the data model, its store and its reports. Needs neither torch nor IREE."""
+"""Profiles, the saved results of a run: their data model, their store and their reports.
+
+Nothing in this package imports torch or IREE.
+"""

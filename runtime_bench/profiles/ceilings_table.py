@@ -1,4 +1,4 @@
-"""A device's ceilings for the terminal: a table and a curve."""
+"""Formats a device's ceilings for the terminal, as a table and a bandwidth curve."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ _BAR_WIDTH = 36
 
 
 def ceiling_facts(ceilings: Ceilings) -> list[tuple[str, str]]:
+    """Return a label and a formatted value for each ceiling."""
     caches = (f"L{n} {units.size(size)}" for n, size in enumerate(ceilings.cache_bytes, 1))
     shared = [ceilings.shared_gbps] if ceilings.shared_gbps else []
     matrix = [ceilings.matrix_gflops] if ceilings.matrix_gflops else []
@@ -28,6 +29,7 @@ def ceiling_facts(ceilings: Ceilings) -> list[tuple[str, str]]:
 
 
 def ceilings_lines(ceilings: Ceilings, width: int | None) -> Iterator[Text]:
+    """Yield the lines that `probe` prints: the ceilings, then the curves by working set."""
     threads = f", {units.counted(ceilings.threads, 'thread')}" if ceilings.threads else ""
     yield from paragraph(f"{ceilings.device}, {ceilings.target}{threads}", width, "bold")
     yield Text()
@@ -45,6 +47,5 @@ def ceilings_lines(ceilings: Ceilings, width: int | None) -> Iterator[Text]:
         )
         for size in sorted({*reads, *latencies})
     ]
-    yield from grid_lines(
-        Row("working set", ("latency, ns", "read GB/s"), style="bold"), rows, width
-    )
+    header = Row("working set", ("latency, ns", "read GB/s"), style="bold")
+    yield from grid_lines(header, rows, width)

@@ -1,4 +1,4 @@
-"""Two profiles side by side: cases and kernels matched, and a verdict on each case."""
+"""Compares two profiles: matches their cases and kernels, and gives each case a verdict."""
 
 import math
 import re
@@ -32,49 +32,62 @@ _UNSTABLE_PARTS = re.compile(r"_[0-9a-f]{8}$|(?<=dispatch)_\d+")
 
 @dataclass(frozen=True)
 class KernelPair:
-    """One side is None for a kernel that only one run has."""
+    """A kernel launch in the old run and its match in the new one.
+
+    One side is None for a kernel that only one run has.
+    """
 
     before: KernelResult | None
     after: KernelResult | None
 
     @property
     def dispatch(self) -> Dispatch:
-        """The newer side's."""
+        """The new run's dispatch, or the old run's if the kernel was removed."""
         return next(kernel.dispatch for kernel in (self.after, self.before) if kernel)
 
     @property
     def name(self) -> str:
+        """The kernel's name, from the new run if that has the kernel."""
         return self.dispatch.name
 
     @property
     def kind(self) -> str:
+        """The kernel's kind, from the new run if that has the kernel."""
         return next(kernel.kind for kernel in (self.after, self.before) if kernel)
 
     @property
     def before_us(self) -> float | None:
+        """The median in the old run, or None if the kernel was absent or untimed."""
         return self.before.median_us if self.before else None
 
     @property
     def after_us(self) -> float | None:
+        """The median in the new run, or None if the kernel is absent or untimed."""
         return self.after.median_us if self.after else None
 
     @property
     def measured(self) -> float | None:
-        """New over old, drift included: no reference is timed beside a single kernel."""
+        """The new median over the old one.
+
+        It includes the machine's drift, because no reference is timed beside a single kernel.
+        """
         return self.after_us / self.before_us if self.before_us and self.after_us else None
 
     @property
     def added_us(self) -> float:
+        """The new median minus the old one, where a missing median counts as zero."""
         return (self.after_us or 0) - (self.before_us or 0)
 
     @property
     def remark(self) -> str:
+        """A note on what changed: "added", "removed", "new schedule" or nothing."""
         if not (self.before and self.after):
             return "added" if self.after else "removed"
         return "new schedule" * (self.before.dispatch.schedule != self.after.dispatch.schedule)
 
     @property
     def counter_changes(self) -> list[str]:
+        """A line of simulator counters for each run, or no lines if the counters are equal."""
         old, new = (kernel.counters if kernel else None for kernel in (self.before, self.after))
         sides = () if old == new else (("before", old), ("after", new))
         return [f"{side}: {counters}" for side, counters in sides if counters]
@@ -82,7 +95,10 @@ class KernelPair:
 
 @dataclass(frozen=True)
 class CasePair:
-    """`change` is None unless both runs verified and timed the case."""
+    """The results of one case in the old and the new run.
+
+    `change` is None unless both runs verified and timed the case.
+    """
 
     before: CaseResult
     after: CaseResult
@@ -90,6 +106,7 @@ class CasePair:
 
     @property
     def verdict(self) -> Verdict:
+        """The judgement on the case: by its statuses first, and then by its change in time."""
         statuses = (self.before.status, self.after.status)
         if statuses in (("ok", "wrong"), ("ok", "failed")):
             return "broken"
@@ -105,23 +122,27 @@ class CasePair:
         return "unclear" if notable or self.change.caveat else "same"
 
     def fails_above(self, percent: float) -> bool:
-        """Whether the case broke, or slowed by more than `percent` even on the kindest reading."""
+        """Return whether the case broke, or slowed by more than `percent` plus its margin."""
         if self.change is None:
             return self.verdict == "broken"
         return self.change.low > 1 + percent / 100
 
     def may_be_above(self, percent: float) -> bool:
-        """Whether the estimate passes `percent`, but by less than its margin."""
+        """Return whether the estimated slowdown exceeds `percent`, but within its margin."""
         return self.change is not None and self.change.low <= 1 + percent / 100 < self.change.ratio
 
     @cached_property
     def kernels(self) -> list[KernelPair]:
+        """The matched kernels of the two runs, with those that added the most time first."""
         return match_kernels(self.before.kernels, self.after.kernels)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`pairs` has the broken cases first, then the rest from most slowed to most sped up."""
+    """The cases that two runs share, those that only one has, and warnings about the runs.
+
+    `pairs` has the broken cases first, then the rest from most slowed to most sped up.
+    """
 
     pairs: tuple[CasePair, ...]
     only_before: tuple[CaseResult, ...]
@@ -129,11 +150,15 @@ class Comparison:
     warnings: tuple[str, ...]
 
     def failures(self, percent: float) -> list[CasePair]:
+        """Return the cases that broke, or slowed by more than `percent` plus their margin."""
         return [pair for pair in self.pairs if pair.fails_above(percent)]
 
 
 def compare(before: Profile, after: Profile, *, steady: bool = False) -> Comparison:
-    """`steady` trusts that the machine kept its speed, and compares the medians as they are."""
+    """Match the cases of two profiles by key, and compare each pair.
+
+    `steady` trusts that the machine kept its speed, and compares the medians as they are.
+    """
     old = {case.key: case for case in before.cases}
     new = {case.key: case for case in after.cases}
     pairs = [
@@ -162,6 +187,7 @@ def compare_case(
     *,
     steady: bool = False,
 ) -> CasePair:
+    """Compare two runs of a case, correcting for drift where a reference was timed in both."""
     if not all(case.status == "ok" and _has_timing(case, DIRECT) for case in (before, after)):
         return CasePair(before, after, None)
     old, new = before.timings[DIRECT], after.timings[DIRECT]
@@ -174,14 +200,16 @@ def compare_case(
     elif is_edited(before, after):
         change = drift.change_without_reference(old, new, "the model changed, for torch too")
     else:
-        change = drift.change_against_reference(
-            old, before.timings[EAGER], new, after.timings[EAGER]
-        )
+        old_torch, new_torch = before.timings[EAGER], after.timings[EAGER]
+        change = drift.change_against_reference(old, old_torch, new, new_torch)
     return CasePair(before, after, change)
 
 
 def is_edited(before: CaseResult, after: CaseResult) -> bool:
-    """A model's key is only its name. Its copies depend on schedules, and do not count."""
+    """Return whether a model does different work in two runs, although its key is the same.
+
+    A model's key is only its name. Its copy kernels depend on schedules, and do not count.
+    """
 
     def work(case: CaseResult) -> Counter[object]:
         computing = (each.dispatch for each in case.kernels if each.dispatch.kind == "compute")
@@ -192,7 +220,7 @@ def is_edited(before: CaseResult, after: CaseResult) -> bool:
 
 
 def differences(before: Environment, after: Environment) -> Iterator[str]:
-    """A sentence for each way in which the runs were not alike."""
+    """Yield a sentence for each way in which the environments of two runs differ."""
     facts = [
         ("device", before.device, after.device),
         ("target", before.target, after.target),
@@ -213,7 +241,11 @@ def differences(before: Environment, after: Environment) -> Iterator[str]:
 def match_kernels(
     before: Sequence[KernelResult], after: Sequence[KernelResult]
 ) -> list[KernelPair]:
-    """Pair by ever looser likeness, in launch order. Those that added most time come first."""
+    """Pair the launches of two runs, and return those that added the most time first.
+
+    Launches are matched in order, by ever looser keys: from name and module down to the name's
+    stem.
+    """
     likenesses: list[Callable[[Dispatch], Hashable]] = [
         lambda dispatch: (dispatch.name, dispatch.module),
         lambda dispatch: (_stem(dispatch), dispatch.module),
@@ -235,6 +267,7 @@ def match_kernels(
 
 
 def _stem(dispatch: Dispatch) -> str:
+    """Return a kernel's name without the parts that may change from one run to the next."""
     return _UNSTABLE_PARTS.sub("", dispatch.name)
 
 
@@ -245,6 +278,7 @@ def _has_timing(case: CaseResult, way: str) -> bool:
 def _why_no_reference(
     before: CaseResult, after: CaseResult, old: Environment, new: Environment
 ) -> str | None:
+    """Return why torch's times cannot show the machine's drift, or None if they can."""
     if (before.device or old.device) != (after.device or new.device):
         return "the devices differ"
     if not (_has_timing(before, EAGER) and _has_timing(after, EAGER)):
@@ -259,6 +293,7 @@ def _why_no_reference(
 
 
 def _badness(pair: CasePair) -> float:
+    """Return a sort key that is highest for broken cases, and lowest for untimed ones."""
     if pair.change:
         return pair.change.ratio
     return {"broken": math.inf, "fixed": 0}.get(pair.verdict, -1)

@@ -1,4 +1,4 @@
-"""A comparison as a table for the terminal."""
+"""Formats a comparison of two runs as a table for the terminal."""
 
 import statistics
 from collections import Counter
@@ -32,13 +32,18 @@ _STYLE_OF_VERDICT = {
 
 
 def print_comparison(comparison: Comparison, *, kernels: bool | None = None) -> None:
-    """`kernels=None` shows them for every case of a small comparison, else for the slower ones."""
+    """Print a comparison to standard output.
+
+    `kernels=None` lists the kernels of every case in a small comparison, and otherwise those of the
+    slower cases.
+    """
     print_lines(comparison_lines(comparison, kernels=kernels, width=output_width()))
 
 
 def comparison_lines(
     comparison: Comparison, *, kernels: bool | None = None, width: int | None = None
 ) -> Iterator[Text]:
+    """Yield the lines of a comparison: matched cases, unmatched cases and a summary."""
     pairs = comparison.pairs
     rows = []
     for pair in pairs:
@@ -91,6 +96,7 @@ def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> It
 
 
 def summary_sentences(pairs: Sequence[CasePair]) -> Iterator[str]:
+    """Yield sentences that give the count of each verdict, the mean change and any caveats."""
     if not pairs:
         return
     verdicts = Counter(pair.verdict for pair in pairs)

@@ -11,6 +11,12 @@ _NOTABLE_SHARING = 1.1
 
 @dataclass(frozen=True)
 class Counters:
+    """The simulator's counts of instructions and memory accesses in one launch.
+
+    As in Nsight Compute, a sector is 32 bytes of global memory, and a wavefront is one pass through
+    the banks of shared memory.
+    """
+
     instructions: int = 0
     matrix_instructions: int = 0
     # What the threads asked of global memory, and the sectors that it took to serve them.
@@ -22,12 +28,15 @@ class Counters:
 
     @classmethod
     def of(cls, simulated: object) -> Self:
-        """From the simulator's own, which profiles are read without."""
+        """Copy the simulator's own counters, so that reading a profile needs no simulator."""
         return cls(*(int(getattr(simulated, field.name)) for field in fields(cls)))
 
     @property
     def sector_use(self) -> float | None:
-        """Above 1 where the threads of a warp ask for the same bytes."""
+        """The bytes requested from global memory, over the bytes in the sectors touched.
+
+        It is above 1 where the threads of a warp ask for the same bytes.
+        """
         touched = _SECTOR_BYTES * self.global_sectors
         return self.global_bytes / touched if touched > 0 else None
 
@@ -39,6 +48,7 @@ class Counters:
 
     @property
     def on_sectors(self) -> str | None:
+        """A phrase that describes coalescing, or None if global memory was not accessed."""
         if (use := self.sector_use) is None:
             return None
         if use >= _NOTABLE_SHARING:
@@ -47,6 +57,7 @@ class Counters:
 
     @property
     def on_banks(self) -> str | None:
+        """A phrase that describes bank conflicts, or None if shared memory was not accessed."""
         if (ways := self.conflict_ways) is None:
             return None
         if not self.bank_conflicts:
@@ -55,6 +66,7 @@ class Counters:
 
     @property
     def on_instructions(self) -> str:
+        """A phrase that gives the number of instructions, and how many were MMAs."""
         matrix = f"{self.matrix_instructions:,}" if self.matrix_instructions else "none"
         return f"{counted(self.instructions, 'instruction')}, {matrix} on the matrix units"
 

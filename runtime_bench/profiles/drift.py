@@ -1,6 +1,11 @@
-"""How much a case's time changed between two runs, apart from the machine's own drift.
+"""Estimates how much a case's time changed between two runs, apart from the machine's drift.
 
-The sums are in logarithms, where twice as slow and twice as fast are the same distance.
+Drift is a change in the speed of the machine itself. To cancel it, each round times a reference
+(torch on unchanged work) beside our kernel. A run's level is the median over its rounds of log(ours
+/ reference), and the change is exp(new level - old level). The margin adds the noise of both
+levels, an allowance for differences between processes, and a share of the correction.
+
+The arithmetic is in logarithms, where twice as slow and twice as fast are the same distance.
 """
 
 import math
@@ -27,9 +32,9 @@ WILDEST_DRIFT = math.log(2.5)
 
 @dataclass(frozen=True)
 class Change:
-    """Ratios of the new time to the old: above 1 is slower."""
+    """The estimated change in a case's time, as ratios of new to old: above 1 is slower."""
 
-    # Of the two medians.
+    # The ratio of the two medians.
     measured: float
     # The best estimate of what the code did, and the range in which the truth should lie.
     ratio: float
@@ -42,12 +47,14 @@ class Change:
 
     @property
     def margin(self) -> float:
+        """The uncertainty of `ratio`, as a fraction of it."""
         return self.high / self.ratio - 1
 
 
 def change_against_reference(
     before: Timing, before_reference: Timing, after: Timing, after_reference: Timing
 ) -> Change:
+    """Return the change with drift removed, using the reference that each run timed."""
     old, old_noise = _relative_level(before, before_reference)
     new, new_noise = _relative_level(after, after_reference)
     measured, ratio = after.median_us / before.median_us, math.exp(new - old)
@@ -60,19 +67,24 @@ def change_against_reference(
 
 
 def change_without_reference(before: Timing, after: Timing, why: str) -> Change:
+    """Return the measured change, with a margin for unseen drift and `why` as its caveat."""
     measured = after.median_us / before.median_us
     margin = UNSEEN_DRIFT + _noise_between(before, after)
     return Change(measured, measured, *_bounds(measured, margin), caveat=why)
 
 
 def change_on_steady_machine(before: Timing, after: Timing) -> Change:
+    """Return the measured change, with a margin for sampling noise only."""
     measured, noise = after.median_us / before.median_us, _noise_between(before, after)
     caveat = _noise_caveat(noise, before, after)
     return Change(measured, measured, *_bounds(measured, noise), caveat=caveat)
 
 
 def is_usable(timing: Timing) -> bool:
-    """A clock too coarse for the call gives zeros, which have no ratio."""
+    """Return whether a timing has samples, and all its medians are positive and finite.
+
+    A clock too coarse for the call gives zeros, which have no ratio.
+    """
     medians = [statistics.median(samples) for samples in timing.rounds if samples]
     return bool(medians) and all(0 < median < math.inf for median in (*medians, timing.median_us))
 
@@ -93,7 +105,7 @@ def _round_levels(timing: Timing) -> list[float]:
 
 
 def _relative_level(ours: Timing, reference: Timing) -> tuple[float, float]:
-    """Our time over the reference's, and its noise. Drift cancels within each round."""
+    """Return log(our time / the reference's) and its noise. Drift cancels within each round."""
     # A slow way of calling drops out of the later rounds, so only the first ones may pair up.
     levels = [a - b for a, b in zip(_round_levels(ours), _round_levels(reference))]
     if len(levels) < FEWEST_ROUNDS:
@@ -111,7 +123,10 @@ def _noise(timing: Timing) -> float:
 
 
 def _noise_of_median(levels: Sequence[float]) -> float:
-    """Half of the median's 95% interval, by ranks: timings are far from normally distributed."""
+    """Return half the width of the median's 95% confidence interval.
+
+    The interval comes from ranks, because timings are far from normally distributed.
+    """
     ordered = sorted(levels)
     outside = max(round(len(ordered) / 2 - math.sqrt(len(ordered))) - 1, 0)
     return (ordered[-1 - outside] - ordered[outside]) / 2

@@ -1,4 +1,7 @@
-"""A profile as JSON, CSV or a Chrome trace. What was not measured is null or empty, never 0."""
+"""Exports a profile as JSON, CSV or a Chrome trace.
+
+What was not measured is null or empty, never 0.
+"""
 
 import csv
 import io
@@ -36,25 +39,17 @@ _CASE_TRACK, _KERNEL_TRACK = 1, 2
 
 
 def as_json(profile: Profile) -> str:
+    """Return a profile as a JSON document, with statistics in place of the raw samples."""
     document = {
         "environment": to_json(profile.environment),
         "extras": to_json(profile.extras),
-        "cases": [
-            _case_facts(case)
-            | {
-                "timings": {
-                    way: _timing_facts(timing) for way, timing in case.timings.items() if timing
-                },
-                "kernels": [_kernel_facts(case, kernel) for kernel in case.kernels],
-            }
-            for case in profile.cases
-        ],
+        "cases": [_case_document(case) for case in profile.cases],
     }
     return json.dumps(_finite(document), indent=2)
 
 
 def as_csv(profile: Profile, *, kernels: bool = False) -> str:
-    """A row for each case, or for each launch of a kernel."""
+    """Return a profile as CSV, with a row for each case or for each kernel launch."""
     columns = KERNEL_COLUMNS if kernels else CASE_COLUMNS
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -65,7 +60,7 @@ def as_csv(profile: Profile, *, kernels: bool = False) -> str:
 
 
 def as_trace(profile: Profile) -> str:
-    """The verified cases end to end, each above its kernels. Perfetto opens it."""
+    """Return a Chrome trace for Perfetto: the verified cases end to end, above their kernels."""
     if not profile.environment.ran:
         raise InvalidValueError("a bundle has no times to lay out: use --json or --csv")
     if profile.environment.simulated:
@@ -101,6 +96,13 @@ def _slice(
 ) -> dict[str, Any]:
     where = {"ph": "X", "pid": 1, "tid": track, "ts": start_ns / 1000, "dur": length_ns / 1000}
     return where | {"name": facts["name"], "cat": category, "args": facts}
+
+
+def _case_document(case: CaseResult) -> dict[str, Any]:
+    return _case_facts(case) | {
+        "timings": {way: _timing_facts(timing) for way, timing in case.timings.items() if timing},
+        "kernels": [_kernel_facts(case, kernel) for kernel in case.kernels],
+    }
 
 
 def _case_facts(case: CaseResult) -> dict[str, Any]:
@@ -186,7 +188,7 @@ def _cell(value: Any) -> Any:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace each NaN and infinity in a document with None, because JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What holds a kernel back, as far as its figures show, and what to do about it."""
+"""Diagnoses what holds a kernel back, as far as its figures show, and suggests a remedy."""
 
 import re
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _MOSTLY = 0.8
 
 
 class Finding(NamedTuple):
+    """A short verdict on a kernel's performance, and advice on what to try."""
+
     verdict: str
     advice: str
 
@@ -47,7 +49,10 @@ _BELOW = "below both roofs"
 
 
 def finding_for(kernel: KernelResult, assembly: str | None = None) -> Finding | None:
-    """None where nothing is known. The `assembly` may tell why it is slow."""
+    """Return the likeliest reason for a kernel's time, or None if nothing is known.
+
+    With the `assembly`, scalar x86 code can be recognized too.
+    """
     dispatch, share = kernel.dispatch, kernel.roofline
     if kernel.runs_in == "torch":
         return _IN_TORCH

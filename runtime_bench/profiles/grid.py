@@ -1,4 +1,7 @@
-"""Lines of aligned text. Rich's own tables cut long names, and take minutes on a long sweep."""
+"""Lays out tables as lines of aligned text.
+
+Rich's own tables cut long names, and take minutes on a long sweep.
+"""
 
 import os
 import sys
@@ -30,7 +33,10 @@ class Row:
 
 
 def grid_lines(header: Row, rows: Sequence[Row], width: int | None) -> Iterator[Text]:
-    """A label that does not fit beside its cells gets a line to itself, and is never cut."""
+    """Yield the lines of a table, fitted to `width` if that is given.
+
+    A label that does not fit beside its cells gets a line to itself, and is never cut.
+    """
     rows = [header, *rows]
     columns = [
         max(map(len, cells)) for cells in zip_longest(*(r.cells for r in rows), fillvalue="")
@@ -58,7 +64,10 @@ def _figures(row: Row, columns: Sequence[int]) -> str:
 
 
 def paragraph(text: str, width: int | None, style: str = "", indent: str = "") -> Iterator[Text]:
-    """Wraps between words only, so that a path or a flag can still be copied."""
+    """Yield text wrapped to `width`.
+
+    Lines break between words only, so that a path or a flag can still be copied.
+    """
     for line in text.splitlines():
         for part in textwrap.wrap(
             printable(line),
@@ -72,11 +81,15 @@ def paragraph(text: str, width: int | None, style: str = "", indent: str = "") -
 
 
 def output_width() -> int | None:
-    """None for a pipe, where each row stays on one line, unless COLUMNS says otherwise."""
+    """Return the width to wrap standard output to.
+
+    It is None for a pipe, where each row stays on one line, unless COLUMNS says otherwise.
+    """
     return Console().width if sys.stdout.isatty() or os.environ.get("COLUMNS") else None
 
 
 def print_lines(lines: Iterable[Text]) -> None:
+    """Print lines to standard output, with their styles only if that is a terminal."""
     console = Console()
     for line in lines:
         if console.is_terminal:

@@ -1,4 +1,7 @@
-"""How full a kernel keeps a GPU's processors, from what the compiler says that it needs."""
+"""Computes a kernel's theoretical occupancy from the resources that the compiler reports.
+
+A processor is an NVIDIA SM or an AMD compute unit, and a subgroup is a warp or a wavefront.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,13 +14,14 @@ GRID = "grid"
 
 
 class _Processor(NamedTuple):
-    """A multiprocessor or a compute unit, by its makers' figures."""
+    """The limits of an SM or a compute unit, as its vendor publishes them."""
 
     schedulers: int
-    # For each scheduler: its subgroups, and a lane's registers, which it hands out by the grain.
+    # These are for each scheduler: its resident subgroups, and the registers of one lane, which it
+    # allocates in multiples of `granularity`.
     subgroups: int
     registers: int
-    grain: int
+    granularity: int
     workgroups: int
     # Shared memory that the driver takes for each workgroup.
     reserved_bytes: int = 0
@@ -40,33 +44,33 @@ _PROCESSORS = {
 
 @dataclass(frozen=True)
 class Occupancy:
-    """The share of the card's places for subgroups that a launch can fill at once."""
+    """The fraction of the GPU's maximum of resident subgroups that a launch can reach."""
 
     fraction: float
-    # What keeps it from more.
+    # The resource that limits it, or None at full occupancy.
     limit: str | None
-    # The grid's workgroups for each of the card's processors.
+    # The grid's workgroups for each of the GPU's processors.
     depth: float | None = None
 
 
 def occupancy_of(dispatch: Dispatch, target: Target) -> Occupancy | None:
-    """None where the card or the kernel's registers are unknown."""
-    needs = dispatch.resources
+    """Return a launch's occupancy, or None if the GPU or the kernel's registers are unknown."""
+    resources = dispatch.resources
     if not (isinstance(target, GpuTarget) and (processor := _PROCESSORS.get(target.arch))):
         return None
-    if not (needs.get(REGISTERS) and needs.get(WORKGROUP_SIZE)):
+    if not (resources.get(REGISTERS) and resources.get(WORKGROUP_SIZE)):
         return None
-    subgroups = math.ceil(needs[WORKGROUP_SIZE] / target.subgroup_size)
-    places = processor.schedulers * processor.subgroups
-    registers = math.ceil(needs[REGISTERS] / processor.grain) * processor.grain
-    shared = max(needs.get(SHARED_MEMORY_BYTES, 0) + processor.reserved_bytes, 1)
-    depth = math.prod(dispatch.grid) / target.processors if dispatch.grid else None
+    subgroups = math.ceil(resources[WORKGROUP_SIZE] / target.subgroup_size)
+    max_subgroups = processor.schedulers * processor.subgroups
+    registers = math.ceil(resources[REGISTERS] / processor.granularity) * processor.granularity
+    shared = max(resources.get(SHARED_MEMORY_BYTES, 0) + processor.reserved_bytes, 1)
+    per_processor = math.prod(dispatch.grid) / target.processors if dispatch.grid else None
     resident = {
-        "workgroup size": min(places // subgroups, processor.workgroups),
+        "workgroup size": min(max_subgroups // subgroups, processor.workgroups),
         "registers": processor.registers // registers * processor.schedulers // subgroups,
         "shared memory": (target.shared_memory_bytes + processor.reserved_bytes) // shared,
-        GRID: math.inf if depth is None else depth,
+        GRID: math.inf if per_processor is None else per_processor,
     }
     limit = min(resident, key=resident.__getitem__)
-    fraction = resident[limit] * subgroups / places
-    return Occupancy(fraction, limit if fraction < 1 else None, depth)
+    fraction = resident[limit] * subgroups / max_subgroups
+    return Occupancy(fraction, limit if fraction < 1 else None, per_processor)

@@ -14,7 +14,7 @@ from stridewise.runtime_bench.profiles.store import write_profile
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """The results of one run. It prints as a table. `code` is by case key."""
+    """The results of one run, which print as a table. `code` is indexed by case key."""
 
     environment: Environment
     cases: Sequence[CaseResult]
@@ -28,7 +28,10 @@ class Profile:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, code: bool = True) -> Self:
-        """`code=False` leaves out the IR and the assembly, which are most of a file."""
+        """Read a `.swp` file.
+
+        `code=False` leaves out the IR and the assembly, which are most of a file.
+        """
         reader = ProfileReader(path)
         return cls(
             reader.environment,

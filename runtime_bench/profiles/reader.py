@@ -1,4 +1,4 @@
-"""Reading a profile, whole or a case at a time, and perhaps while it is being written."""
+"""Reads a profile, whole or a case at a time, even while it is being written."""
 
 import functools
 import json
@@ -24,7 +24,10 @@ _CASES_IN_A_BATCH = 500
 
 
 class ProfileReader:
-    """Holds no connection or lock between calls: it needs no closing, and serves any thread."""
+    """Reads parts of a `.swp` file on demand.
+
+    It holds no connection or lock between calls, so it needs no closing and serves any thread.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -39,7 +42,7 @@ class ProfileReader:
             self.workload_id = from_json(str, metadata[schema.WORKLOAD_ID])
 
     def extras(self) -> dict[str, Any]:
-        """What `ProfileWriter.set_extra` stored, by name."""
+        """Return the values that `ProfileWriter.set_extra` stored, by name."""
         with schema.reporting_damage(self.path):
             return {
                 name.removeprefix(schema.EXTRA): value
@@ -48,7 +51,7 @@ class ProfileReader:
             }
 
     def summaries(self, since: int = 0) -> list[CaseSummary]:
-        """The cases written after revision `since`, in the order in which they were first added.
+        """Return the cases written after revision `since`, in the order of their first addition.
 
         To follow a run, pass the highest revision seen so far, and replace rows by their key.
         """
@@ -64,11 +67,12 @@ class ProfileReader:
             return list(map(CaseSummary._make, self._query(f"{query} ORDER BY position", since)))
 
     def case(self, key: str) -> CaseResult:
+        """Return the full result of one case, with its samples."""
         with schema.reporting_damage(self.path):
             return schema.unpack_case(self._detail("result", key))
 
     def cases(self) -> Iterator[CaseResult]:
-        """Every case in order, read in batches so that a writer never waits long."""
+        """Yield every case in order, reading in batches so that a writer never waits long."""
         query = (
             f"SELECT position, result FROM {_CASES_AND_DETAILS} WHERE position > ? "
             f"ORDER BY position LIMIT {_CASES_IN_A_BATCH}"
@@ -82,12 +86,13 @@ class ProfileReader:
                 yield from (schema.unpack_case(result) for _, result in rows)
 
     def code(self, key: str) -> CaseCode | None:
+        """Return the IR and the assembly of one case, or None if none were stored."""
         with schema.reporting_damage(self.path):
             blob = self._detail("code", key)
             return None if blob is None else schema.unpack_code(blob, self._text)
 
     def all_code(self) -> dict[str, CaseCode]:
-        """The code of each case that has any, by key. Equal texts share their memory."""
+        """Return the code of each case that has any, by key. Equal texts share their memory."""
         text_of = functools.cache(self._text)
         with schema.reporting_damage(self.path):
             rows = self._query(f"SELECT key, code FROM {_CASES_AND_DETAILS} WHERE code NOT NULL")
@@ -119,7 +124,10 @@ class ProfileReader:
             return database.execute(query, values).fetchall()
 
     def _private_copy(self) -> Path:
-        """A writer died within a commit. Undoing that is a write, so it is done on a copy."""
+        """Return a temporary copy of a profile whose writer died during a commit.
+
+        Rolling that commit back is a write, which a reader must not do to the original.
+        """
         journal = schema.journal_of(self.path)
         crash = journal.stat().st_mtime_ns
         if crash not in self._recovered:

@@ -1,6 +1,10 @@
-"""What a run found. Needs neither torch nor IREE. What was not measured is None.
+"""The data model of a run's results. What was not measured is None.
 
-Profiles store these classes by field name: add fields with defaults, and never rename one.
+A case is one problem or model of a workload. A way of calling is one implementation of it that is
+timed, such as ours or torch's. A round times each way once, for several samples.
+
+Profiles store these classes by field name: add fields with defaults, and never rename one. This
+module must import neither torch nor IREE.
 """
 
 import hashlib
@@ -19,7 +23,7 @@ from stridewise.runtime_bench.profiles.occupancy import Occupancy
 from stridewise.runtime_bench.profiles.units import counted
 
 Status = Literal["ok", "wrong", "failed", "skipped"]
-# What people are told. "unverified" is stored as "ok" with no error.
+# The statuses as users see them. "unverified" is stored as "ok" with no error.
 STANDINGS = ("ok", "unverified", "wrong", "failed", "skipped")
 # The ops of cases that have no signature.
 MODEL, STEP = "model", "step"
@@ -33,28 +37,35 @@ NOISY_SPREAD = 0.5
 
 
 def standing_of(status: Status, error: float | None) -> str:
+    """Return the status to show to users, where "ok" with no measured error is "unverified"."""
     return "unverified" if status == "ok" and error is None else status
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds for each call, without warm-up. Ways of calling a case alternate by round."""
+    """The microseconds that each call took, grouped by round and without the warm-up.
+
+    The ways of calling a case take turns, round by round.
+    """
 
     rounds: tuple[tuple[float, ...], ...]
 
     def __bool__(self) -> bool:
-        """A timing with no samples is as good as none."""
+        """Return whether there are any samples, so that an empty timing counts as none."""
         return any(self.rounds)
 
     @cached_property
     def samples(self) -> list[float]:
+        """The samples of all rounds, in the order in which they were taken."""
         return [sample for samples in self.rounds for sample in samples]
 
     @cached_property
     def median_us(self) -> float:
+        """The median over the samples of all rounds."""
         return statistics.median(self.samples)
 
     def percentile_us(self, percent: float) -> float:
+        """Return the sample nearest to a percentile, from 0 to 100."""
         ordered = sorted(self.samples)
         return ordered[round(percent / 100 * (len(ordered) - 1))]
 
@@ -76,12 +87,15 @@ class Recorded:
 
 @dataclass(frozen=True)
 class KernelResult:
-    """One launch of a call. Layers that share a kernel each have their own."""
+    """The measurements of one kernel launch in a call.
+
+    Layers that share a kernel each have their own result.
+    """
 
     dispatch: Dispatch
     timing: Timing | None = None
     roof: Roof | None = None
-    # From the simulated card.
+    # Only the simulator gives these.
     counters: Counters | None = None
     occupancy: Occupancy | None = None
     # In a step: "forward" or "backward". A row there may also be an op that is left to torch, or
@@ -91,6 +105,7 @@ class KernelResult:
 
     @property
     def kind(self) -> str:
+        """The dispatch's kind, or "torch" or "host" for a row that is not a kernel."""
         return self.dispatch.kind if self.runs_in == "kernel" else self.runs_in
 
     @property
@@ -100,12 +115,16 @@ class KernelResult:
 
     @property
     def median_us(self) -> float | None:
+        """The launch's median time, or None if it was not timed."""
         return self.timing.median_us if self.timing else None
 
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`key` is equal for the same problem in any run. `name` is for people, and may repeat."""
+    """The status, timings and kernels of one case.
+
+    `key` is equal for the same problem in any run. `name` is for people, and may repeat.
+    """
 
     key: str
     name: str
@@ -124,7 +143,7 @@ class CaseResult:
     bytes: int | None = None
     # By way of calling: direct, eager, and perhaps stock, compile or inductor.
     timings: Mapping[str, Timing] = field(default_factory=dict)
-    # Moving the arguments to a GPU and the results back, which `timings` leaves out.
+    # The time to copy the arguments to a GPU and the results back, which `timings` leaves out.
     transfer_us: float | None = None
     kernels: tuple[KernelResult, ...] = ()
     compile_seconds: float | None = None
@@ -133,62 +152,74 @@ class CaseResult:
     intermediate_bytes: int | None = None
     # Set where it differs from the environment's, as on a cluster.
     device: str | None = None
-    # Whether it ran on the simulated card, which times nothing.
+    # Whether it ran on the GPU simulator, which times nothing.
     simulated: bool = False
-    # Whether it has f32 products that were allowed TF32, ours and torch's alike.
+    # Whether it has f32 matmuls or convolutions that were allowed TF32, ours and torch's alike.
     tf32: bool = False
-    # The sizes that may change, with their ranges. Each one's `example` is the value measured.
+    # The dynamic sizes, with their ranges. Each one's `example` is the value measured.
     sizes: tuple[Symbol, ...] = ()
     recorded: Recorded | None = None
     glossary: Glossary = field(default_factory=Glossary)
-    # A fixed piece of torch's work, timed in the same rounds. An edit to a model cannot move it.
+    # The reference for drift: a constant piece of torch's work, timed in the same rounds. An edit
+    # to a model cannot change it.
     yardstick: Timing | None = None
     # On a GPU, torch's kernels together by the device's clock, without the cost of calling them.
     eager_kernels_us: float | None = None
 
     @property
     def standing(self) -> str:
+        """The status as users see it, which tells "unverified" apart from "ok"."""
         return standing_of(self.status, self.error)
 
     @property
     def is_whole_model(self) -> bool:
+        """Whether the case is a model or a training step, and not a single op."""
         return self.op in (MODEL, STEP)
 
     @property
     def widest_spread(self) -> float:
+        """The largest relative interquartile range among all the ways of calling."""
         return max((timing.spread for timing in self.timings.values() if timing), default=0)
 
     @property
     def is_noisy(self) -> bool:
+        """Whether any timing varies so much that the machine must have been busy."""
         return self.widest_spread > NOISY_SPREAD
 
     @property
     def saved_us(self) -> float | None:
-        """Over all of the workload's calls, if ours took the place of those that were recorded."""
+        """The time that our kernels would save over all the calls recorded in a trace."""
         if not (self.recorded and self.median_us):
             return None
         return self.count * (self.recorded.each_us - self.median_us)
 
     @property
     def ranges(self) -> str:
+        """A text that gives each dynamic size's measured value and its range."""
         return ", ".join(f"{size} = {size.example} ({size.range})" for size in self.sizes)
 
     @property
     def median_us(self) -> float | None:
-        """A wrong result has no time worth ranking."""
+        """The median time of our direct call, or None unless the status is "ok".
+
+        A wrong result has no time worth ranking.
+        """
         timing = self.timings.get(DIRECT)
         return timing.median_us if timing and self.status == "ok" else None
 
     @property
     def spread(self) -> float | None:
+        """The relative interquartile range of our direct call, or None if it has no median."""
         return None if self.median_us is None else self.timings[DIRECT].spread
 
     @property
     def gflops(self) -> float | None:
+        """The problem's operations over the median time, in GFLOP/s."""
         return self.flops / self.median_us / 1e3 if self.flops and self.median_us else None
 
     @property
     def gbps(self) -> float | None:
+        """The bytes of the arguments and results over the median time, in GB/s."""
         return self.bytes / self.median_us / 1e3 if self.bytes and self.median_us else None
 
     @cached_property
@@ -198,12 +229,12 @@ class CaseResult:
 
     @property
     def kernel_speed(self) -> float | None:
-        """Our kernels against torch's, by the device's clock. Above 1, ours are faster."""
+        """Torch's kernel time over ours, by the device's clock. Above 1, ours are faster."""
         ours, theirs = self.kernels_us, self.eager_kernels_us
         return theirs / ours if ours and theirs and self.status == "ok" else None
 
     def share_of(self, kernel: KernelResult) -> float | None:
-        """The kernel's fraction of the time spent in this case's kernels."""
+        """Return a kernel's fraction of the time spent in this case's kernels."""
         if kernel.median_us is None or not self.kernels_us:
             return None
         return kernel.median_us / self.kernels_us
@@ -216,27 +247,27 @@ class CaseResult:
 
     @property
     def roofline(self) -> float | None:
-        """Over those of its kernels that have one, weighted by their time."""
+        """The time-weighted mean of the roofline fractions of the kernels that have one."""
         known = [(k.roofline, k.median_us or 0) for k in self.kernels if k.roofline is not None]
         if not known or self.status != "ok":
             return None
         return sum(fraction * us for fraction, us in known) / sum(us for _, us in known)
 
     def speed_against(self, way: str = EAGER) -> float | None:
-        """Above 1 means that we are faster."""
+        """Return the median of another way of calling over ours. Above 1, we are faster."""
         other = self.timings.get(way)
         return other.median_us / self.median_us if other and self.median_us else None
 
 
 def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
-    """A case before anything is known about it."""
+    """Return a result that holds only a case's identity, to be filled in as the case runs."""
     identity = json.dumps(signature or name, sort_keys=True)
     key = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return CaseResult(key, name, signature["op"] if signature else MODEL, "ok", signature=signature)
 
 
 def describe_compiled(manifest: Manifest) -> CaseResult:
-    """A case as far as the compiler knows it, without its kernels."""
+    """Return a result with what the compiler knows about a case, but without its kernels."""
     return replace(
         describe_case(manifest.name, manifest.signature),
         bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
@@ -248,6 +279,7 @@ def describe_compiled(manifest: Manifest) -> CaseResult:
 
 
 def code_of(manifest: Manifest) -> "CaseCode":
+    """Return the IR and the assembly that a manifest holds."""
     return CaseCode(manifest.stages, manifest.listings)
 
 
@@ -261,14 +293,16 @@ class CaseCode:
 
 @dataclass(frozen=True)
 class Environment:
+    """The device, software versions and settings that all the cases of a run share."""
+
     device: str
     target: str
     threads: int
-    # Of stridewise, IREE, torch and Python.
+    # The versions of stridewise, IREE, torch and Python.
     versions: Mapping[str, str]
     flags: tuple[str, ...]
     timing_method: str
-    # In ISO 8601.
+    # The start of the run, in ISO 8601.
     started: str
     # The options of `stridewise run` that every case shares, such as ("--target", "vulkan").
     options: tuple[str, ...] = ()
@@ -278,6 +312,7 @@ class Environment:
 
     @property
     def title(self) -> tuple[str, ...]:
+        """The phrases that head a report of the run, such as its device, target and threads."""
         if not self.ran:
             return self.target, "compiled, not run"
         last = "not timed" if self.simulated else counted(self.threads, "thread")

@@ -1,4 +1,7 @@
-"""The profile format, as docs/formats.md describes it. Files of format 1 must open for ever."""
+"""The SQLite schema and the encodings of a profile, as docs/formats.md describes them.
+
+Every later release must still open files of format 1.
+"""
 
 import json
 import sqlite3
@@ -67,12 +70,16 @@ _HEADER_BYTES = 100
 
 
 def journal_of(path: Path) -> Path:
+    """Return the path of a database's rollback journal, following symbolic links."""
     target = path.resolve()
     return target.with_name(f"{target.name}-journal")
 
 
 def check_header(path: Path) -> None:
-    """Refuse other files before SQLite sees them: it would write beside some, even to read."""
+    """Raise unless a file's header is that of a profile in a format that we can read.
+
+    Other files must be refused before SQLite sees them: it would write beside some, even to read.
+    """
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InvalidValueError(f"cannot read {path}: it is not a file")
@@ -114,19 +121,25 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 
 def storable(text: str) -> str:
-    """SQLite refuses the lone surrogates that undecodable file names leave in a string."""
+    """Return text with its lone surrogates escaped.
+
+    Undecodable file names leave those in a string, and SQLite refuses them.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 
 def pack(document: Any) -> bytes:
+    """Encode a document as zlib-compressed JSON."""
     return zlib.compress(json.dumps(document, separators=(",", ":")).encode())
 
 
 def unpack(blob: bytes) -> Any:
+    """Decode a document from zlib-compressed JSON."""
     return json.loads(zlib.decompress(blob))
 
 
 def unpack_case(blob: bytes) -> CaseResult:
+    """Decode a case's full result from its stored blob."""
     # Samples bypass from_json, which is twenty times slower on long lists of numbers.
     document = unpack(blob)
     timings = {way: _timing(timing) for way, timing in document.pop("timings").items()}
@@ -144,20 +157,19 @@ def _timing(document: Any) -> Timing:
 
 
 def pack_code(code: CaseCode, digest_of: Callable[[str], str]) -> bytes:
+    """Encode a case's code, with each text replaced by its digest so that it is stored once."""
     return pack(to_json(_with_texts(code, digest_of)))
 
 
 def unpack_code(blob: bytes, text_of: Callable[[str], str]) -> CaseCode:
+    """Decode a case's code, looking up the text of each digest with `text_of`."""
     return _with_texts(from_json(CaseCode, unpack(blob)), text_of)
 
 
 def _with_texts(code: CaseCode, swap: Callable[[str], str]) -> CaseCode:
-    return CaseCode(
-        tuple(Stage(stage.name, swap(stage.ir)) for stage in code.stages),
-        {
-            name: Listing(
-                listing.ir and swap(listing.ir), listing.assembly and swap(listing.assembly)
-            )
-            for name, listing in code.listings.items()
-        },
-    )
+    stages = tuple(Stage(stage.name, swap(stage.ir)) for stage in code.stages)
+    listings = {
+        name: Listing(listing.ir and swap(listing.ir), listing.assembly and swap(listing.assembly))
+        for name, listing in code.listings.items()
+    }
+    return CaseCode(stages, listings)

@@ -1,4 +1,4 @@
-"""What each kernel needs of its GPU, as far as that is known without one."""
+"""Formats the GPU resources that each kernel uses, as far as they are known without running it."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,7 @@ _TITLES = (*_COLUMNS, "matrix units", "grid", "occupancy", "limited by")
 
 
 def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
+    """Yield a table of each kernel's grid and, for a GPU target, its resources and occupancy."""
     target, rows = profile.environment.target, []
     on_gpu = not names_a_cpu(target)
     for case in profile.cases:
@@ -35,24 +36,24 @@ def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
     yield Text()
     header = Row("case and kernels", _TITLES if on_gpu else ["grid"], "kind", style="bold")
     yield from grid_lines(header, rows, width)
-    needs = (kernel.dispatch.resources for case in profile.cases for kernel in case.kernels)
-    if any(each and artifact.REGISTERS not in each for each in needs):
+    resources = (kernel.dispatch.resources for case in profile.cases for kernel in case.kernels)
+    if any(each and artifact.REGISTERS not in each for each in resources):
         why = "the driver allocates registers when it loads a kernel"
         if target.startswith("cuda"):
             why = f"no ptxas that knows {target} was found (pip install nvidia-cuda-nvcc)"
         yield Text()
-        yield from paragraph(
-            f"Registers and spills are unknown, and so is occupancy: {why}.", width
-        )
+        note = f"Registers and spills are unknown, and so is occupancy: {why}."
+        yield from paragraph(note, width)
 
 
 def grid_of(dispatch: Dispatch) -> str:
-    return (
-        "x".join(map(str, dispatch.grid)).removesuffix("x1").removesuffix("x1") or units.UNMEASURED
-    )
+    """Format a launch's grid, such as "64x4", without its trailing ones."""
+    sizes = "x".join(map(str, dispatch.grid))
+    return sizes.removesuffix("x1").removesuffix("x1") or units.UNMEASURED
 
 
 def matrix_unit_of(dispatch: Dispatch, target: str) -> str:
+    """Return the name of the MMA instruction that a kernel uses, "no", or a dash if unknown."""
     if not (count := dispatch.resources.get(artifact.MATRIX_INSTRUCTIONS)):
         return units.UNMEASURED if count is None else "no"
     if (dispatch.schedule or "").startswith("wgmma"):

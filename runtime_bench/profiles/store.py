@@ -1,4 +1,4 @@
-"""Writing a profile, a case at a time. `reader.py` reads it back."""
+"""Writes a profile, whole or a case at a time. `reader.py` reads it back."""
 
 import hashlib
 import json
@@ -20,10 +20,10 @@ from stridewise.runtime_bench.profiles.summary import summarize
 
 
 class ProfileWriter:
-    """Commits each case as it is added, so that a killed run keeps all that it finished."""
+    """Adds cases to a `.swp` file, committing each so that a killed run keeps what it finished."""
 
     def __init__(self, path: Path, environment: Environment, workload_id: str) -> None:
-        """Use `create` or `resume`."""
+        """Open an existing profile. Callers should use `create` or `resume`."""
         self.path = path
         self.environment = environment
         self.workload_id = workload_id
@@ -41,7 +41,10 @@ class ProfileWriter:
 
     @classmethod
     def resume(cls, path: str | os.PathLike[str]) -> Self:
-        """Go on with a profile. The caller checks that its workload and environment still apply."""
+        """Open a profile to add more cases to it.
+
+        The caller checks that its workload and environment still apply.
+        """
         reader = ProfileReader(path)
         check_folder(reader.path)
         return cls(reader.path, reader.environment, reader.workload_id)
@@ -53,10 +56,11 @@ class ProfileWriter:
         self.close()
 
     def close(self) -> None:
+        """Close the database. Every case that was added is already committed."""
         self._database.close()
 
     def add(self, case: CaseResult, code: CaseCode | None = None) -> None:
-        """A case whose key is already there takes the earlier one's place, code and all."""
+        """Commit a case. It replaces any earlier case with the same key, and that one's code."""
         with _reporting_failure(self.path), _transaction(self._database):
             _put_case(self._database, case, code)
 
@@ -125,6 +129,7 @@ def _put_case(database: sqlite3.Connection, case: CaseResult, code: CaseCode | N
 
 
 def _put_text(database: sqlite3.Connection, text: str) -> str:
+    """Store a text unless it is already there, and return its digest."""
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
     if not database.execute("SELECT 1 FROM texts WHERE digest = ?", (digest,)).fetchone():
         database.execute("INSERT INTO texts VALUES (?, ?)", (digest, schema.pack(text)))

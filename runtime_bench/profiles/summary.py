@@ -8,7 +8,10 @@ from stridewise.runtime_bench.profiles.results import DIRECT, CaseResult, Status
 
 # A tuple, because a dashboard builds tens of thousands of these before its first paint.
 class CaseSummary(NamedTuple):
-    """`revision` rises with each case that is written, so a follower can ask for what is new."""
+    """The main figures of a case, as one row of a profile's `cases` table.
+
+    `revision` rises with each case that is written, so that a reader can ask for what is new.
+    """
 
     revision: int
     key: str
@@ -32,10 +35,12 @@ class CaseSummary(NamedTuple):
 
     @property
     def standing(self) -> str:
+        """The status as users see it, which tells "unverified" apart from "ok"."""
         return standing_of(self.status, self.error)
 
 
 def summarize(case: CaseResult, revision: int = 0) -> CaseSummary:
+    """Reduce a case's full result to its summary row."""
     signature = case.signature or {}
     return CaseSummary(
         revision=revision,

@@ -1,4 +1,4 @@
-"""A profile as a table for the terminal."""
+"""Formats a profile as a table for the terminal."""
 
 import math
 from collections import defaultdict
@@ -34,18 +34,24 @@ _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yello
 
 
 class Results(Protocol):
+    """What the table reads from a profile. `Profile` itself imports this module to print."""
+
     @property
-    def environment(self) -> Environment: ...
+    def environment(self) -> Environment:
+        """The device and the settings of the run."""
+
     @property
-    def cases(self) -> Sequence[CaseResult]: ...
+    def cases(self) -> Sequence[CaseResult]:
+        """The cases to list."""
 
 
 def print_profile(
     profile: Results, *, kernels: bool | None = None, totals: Totals | None = None
 ) -> None:
-    """Print to standard output. `kernels=None` shows them if the profile is small.
+    """Print a profile to standard output.
 
-    `totals` are those of the whole run, where `profile` holds only the cases to list.
+    `kernels=None` lists each case's kernels if the profile is small. `totals` are those of the
+    whole run, where `profile` holds only the cases to list.
     """
     print_lines(profile_lines(profile, kernels=kernels, totals=totals, width=output_width()))
 
@@ -57,6 +63,7 @@ def profile_lines(
     totals: Totals | None = None,
     width: int | None = None,
 ) -> Iterator[Text]:
+    """Yield the lines that `print_profile` prints: a title, the cases and a summary."""
     environment, cases = profile.environment, profile.cases
     yield from paragraph(", ".join(environment.title), width, "bold")
     yield Text()
@@ -122,10 +129,9 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: boo
 
 
 def _recorded_cells(case: CaseResult) -> tuple[str, ...]:
-    recorded = case.recorded
-    time = (
-        "~" * recorded.shared + units.duration(recorded.each_us) if recorded else units.UNMEASURED
-    )
+    time = units.UNMEASURED
+    if recorded := case.recorded:
+        time = "~" * recorded.shared + units.duration(recorded.each_us)
     return f"{case.count:,}", time, units.added_time(case.saved_us).removeprefix("+")
 
 

@@ -15,12 +15,16 @@ _LAYOUTS = ("input_layout", "weight_layout", "output_layout")
 
 
 class Cost(NamedTuple):
+    """The total time of a case over all its calls in the workload."""
+
     microseconds: float
     name: str
     calls: int
 
 
 class Totals:
+    """Running statistics of a run's cases, for the summary under its table."""
+
     def __init__(self, cases: Iterable[CaseResult] = ()) -> None:
         self.statuses: Counter[str] = Counter()
         self.microseconds = 0.0
@@ -39,11 +43,15 @@ class Totals:
 
     @property
     def ways(self) -> list[str]:
-        """The peers' columns. torch's is always there, unless it ran on another device."""
+        """The other ways of calling that get a column in the table.
+
+        Eager torch always gets one, unless torch ran on another device.
+        """
         elsewhere = any(way.startswith("torch-") for way in self._speeds)
         return [way for way, (_, n) in self._speeds.items() if n or way != EAGER or not elsewhere]
 
     def add(self, case: CaseResult) -> None:
+        """Count one more case in the statistics."""
         self.statuses[case.standing] += 1
         self.noisy += case.is_noisy
         self.widest_spread = max(self.widest_spread, case.widest_spread)
@@ -69,11 +77,14 @@ class Totals:
             self._by_layout[json.dumps(rest, sort_keys=True)][name] = median
 
     def speeds(self) -> dict[str, tuple[float, int]]:
-        """Against each way, our speed as a geometric mean, and over how many cases."""
+        """Return our geometric mean speed against each way of calling, and the number of cases."""
         return {way: (math.exp(logs / n), n) for way, (logs, n) in self._speeds.items() if n}
 
     def layout_costs(self) -> dict[str, tuple[float, int]]:
-        """Each layout's time over the same problem's best, likewise."""
+        """Return each layout's time over that of the best layout for the same convolution.
+
+        Each value is a geometric mean, and the number of problems that it covers.
+        """
         ratios = defaultdict(list)
         for times in self._by_layout.values():
             for name, median in times.items() if len(times) > 1 else ():

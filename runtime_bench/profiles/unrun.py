@@ -1,4 +1,4 @@
-"""Compiled programs as a profile with no times: what is known without a device."""
+"""Presents compiled programs as a profile with no times, to show what is known without a device."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,12 +18,14 @@ from stridewise.runtime_bench.profiles.results import (
 
 
 def profile_of_bundle(path: Path) -> Profile:
+    """Return an untimed profile of the programs in a bundle, with their call counts."""
     entries, profile = read_index(path), unrun_profile(read_manifests(path))
     cases = [replace(case, count=entry.count) for case, entry in zip(profile.cases, entries)]
     return replace(profile, cases=cases)
 
 
 def unrun_profile(manifests: Sequence[Manifest]) -> Profile:
+    """Return an untimed profile with a case for each manifest."""
     first, names = manifests[0], unique_names([manifest.name for manifest in manifests])
     environment = Environment(
         device="none",

@@ -1,1 +1,1 @@
-"""The command line, one file to a command. Heavy imports wait until a command runs."""
+"""The command line, with a module for each command. Heavy imports wait until a command runs."""

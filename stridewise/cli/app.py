@@ -57,6 +57,7 @@ app = typer.Typer(
 
 
 def _on_a_workload(command: Callable[..., None]) -> None:
+    """Register a command that takes a workload, and add the options that select its cases."""
     # A MIOpenDriver command may follow unquoted, and its flags are not ours.
     app.command(context_settings={"ignore_unknown_options": True})(selecting(command))
 
@@ -92,6 +93,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the `stridewise` command, as the console script does."""
     collect_seldom()
     shorten_warnings()
     app(prog_name="stridewise")

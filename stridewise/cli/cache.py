@@ -1,4 +1,4 @@
-"""`stridewise cache`: tuned schedules and compiled binaries."""
+"""`stridewise cache`: manages the caches of tuned schedules and compiled binaries."""
 
 import json
 import re
@@ -55,9 +55,8 @@ def list_results(
             print(json.dumps(to_json(tuning) | {"stale": _is_stale(tuning)}))
     elif tunings:
         rows = [Row(t.label, cells_of(t), _origin(t), style="dim" * _is_stale(t)) for t in tunings]
-        print_lines(
-            grid_lines(Row("kernel", TITLES, "measured", style="bold"), rows, output_width())
-        )
+        header = Row("kernel", TITLES, "measured", style="bold")
+        print_lines(grid_lines(header, rows, output_width()))
     sizes = [entry.nbytes for entry in binaries()]
     complain(
         f"{cache_folder()}: {units.counted(len(tunings), 'tuning result')}; {len(sizes):,} "
@@ -124,7 +123,10 @@ def _matching(pattern: str | None) -> list[Tuning]:
 
 
 def _is_stale(tuning: Tuning) -> bool:
-    """Only the compiler knows."""
+    """Return whether a tuning is for another version of the kernels.
+
+    Only the compiler knows the versions, so without it nothing counts as stale.
+    """
     if not has_compiler():
         return False
     from stridewise.passes.targets.registry import BACKENDS

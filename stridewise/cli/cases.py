@@ -1,4 +1,4 @@
-"""`stridewise cases`: what a workload holds."""
+"""`stridewise cases`: lists the cases that a workload holds."""
 
 import json
 from pathlib import Path
@@ -79,7 +79,7 @@ def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:
 
 
 def _print_table(cases: list["Case"]) -> None:
-    """Plain text: Rich would take minutes to lay out a large sweep."""
+    """Print the cases as plain text, because Rich would take minutes to lay out a large sweep."""
     rows = [("count", "GFLOP", "case", "from")]
     for case in cases:
         source = f"{case.origin} {case.label}" if case.label else case.origin

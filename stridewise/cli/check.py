@@ -1,4 +1,4 @@
-"""`stridewise check`."""
+"""`stridewise check`: verifies and times a built-in set of cases on a device."""
 
 import re
 from contextlib import ExitStack

@@ -35,7 +35,7 @@ TargetName = Annotated[
 ]
 Winograd = Annotated[bool, typer.Option(help="Allow Winograd kernels.")]
 Tf32 = Annotated[
-    bool, typer.Option("--tf32", help="Let f32 products use TF32, on targets that have it.")
+    bool, typer.Option("--tf32", help="Let f32 matmuls and convolutions use TF32, if supported.")
 ]
 Passes = Annotated[
     str | None,
@@ -64,7 +64,10 @@ Cluster = Annotated[
 def asked_options(
     winograd: bool, tf32: bool, passes: str | None, plugins: list[Path] | None
 ) -> "Options":
-    """A wrong name or file is refused now, and not once for each case."""
+    """Return the compiler options that the command line asks for.
+
+    A wrong pass name or plugin file is refused now, and not once for each case.
+    """
     from stridewise.runtime_bench.runtime.precision import chosen_options
 
     options = chosen_options(winograd, tf32, passes, plugins or ())
@@ -77,9 +80,13 @@ def asked_options(
 
 
 def complain(message: str) -> None:
+    """Print a message or a progress note to standard error, with control characters escaped."""
     print(*map(printable, message.splitlines()), sep="\n", file=sys.stderr)
 
 
 def discard_output() -> None:
-    """Once its reader has gone. Otherwise Python fails again when it flushes at exit."""
+    """Redirect standard output to the null device, after its reader has closed the pipe.
+
+    Otherwise Python fails again when it flushes at exit.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""`stridewise compile`."""
+"""`stridewise compile`: compiles a workload ahead of time, into a bundle or an IREE module."""
 
 import re
 from dataclasses import replace
@@ -7,17 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stridewise.cli.common import (
-    FAILURE,
-    Passes,
-    Plugins,
-    TargetName,
-    Tf32,
-    Winograd,
-    WorkloadWords,
-    asked_options,
-    complain,
-)
+from stridewise.cli import common
+from stridewise.cli.common import FAILURE, complain
 from stridewise.errors import InvalidValueError, StridewiseError
 from stridewise.files import BUNDLE, MODULE, check_not_among, check_writable, files_named_by
 from stridewise.formats.bundle import MODULE_SUFFIX
@@ -28,17 +19,17 @@ if TYPE_CHECKING:
 
 
 def compile(
-    words: WorkloadWords,
+    words: common.WorkloadWords,
     selection: "Selection",
-    target: TargetName = None,
+    target: common.TargetName = None,
     output: Annotated[
         Path | None, typer.Option(help="Write a bundle (.swb), or a plain IREE module (.vmfb).")
     ] = None,
     dump: Annotated[
         Path | None, typer.Option(help="Write each case's IR and assembly under this folder.")
     ] = None,
-    winograd: Winograd = True,
-    tf32: Tf32 = False,
+    winograd: common.Winograd = True,
+    tf32: common.Tf32 = False,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Cases to compile at once. By default, one a core.")
     ] = None,
@@ -49,12 +40,12 @@ def compile(
     strip: Annotated[
         bool, typer.Option("--strip", help="Leave out the IR, the examples and their results.")
     ] = False,
-    passes: Passes = None,
-    plugins: Plugins = None,
+    passes: common.Passes = None,
+    plugins: common.Plugins = None,
 ) -> None:
     """Compile every case into a bundle.
 
-    It also prints what each kernel needs of its GPU.
+    It also prints the GPU resources that each kernel uses.
     """
     plain = bool(output and output.suffix.lower() == MODULE_SUFFIX)
     if dump:
@@ -72,7 +63,7 @@ def compile(
     from stridewise.formats.bundle import Member, read_index, unique_names, write_archive
     from stridewise.runtime_bench.devices.registry import find_target
 
-    asked = asked_options(winograd, tf32, passes, plugins)
+    asked = common.asked_options(winograd, tf32, passes, plugins)
     sources, workload = read_sources(words, selection)
     if plain and len(sources) > 1:
         raise InvalidValueError(f"a .vmfb holds one case, not {len(sources):,}: --filter chooses")
@@ -142,17 +133,17 @@ def _write_module(path: Path, artifact: "Artifact") -> None:
 
 
 def _check_dump_spares(dump: Path, words: list[str]) -> None:
+    """Raise if the files that `--dump` writes could replace one of the inputs."""
     for path in map(Path.resolve, files_named_by(words)):
-        if path.is_relative_to(dump.resolve()) and re.fullmatch(
-            r"(\d+|kernel)-.*\.mlir", path.name
-        ):
+        has_dump_name = re.fullmatch(r"(\d+|kernel)-.*\.mlir", path.name)
+        if path.is_relative_to(dump.resolve()) and has_dump_name:
             raise InvalidValueError(
                 f"the dump may replace its own input, {path}: choose another --dump"
             )
 
 
 def _dump_folders(dump: Path | None, names: list[str]) -> list[Path | None]:
-    """One case goes in `dump` itself, and several each in a folder of their own."""
+    """Return each case's dump folder: `dump` itself for one case, and subfolders for several."""
     if not dump:
         return [None] * len(names)
     try:

@@ -1,4 +1,4 @@
-"""`stridewise devices`."""
+"""`stridewise devices`: lists the devices of this machine."""
 
 
 def devices() -> None:

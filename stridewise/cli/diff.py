@@ -1,4 +1,4 @@
-"""`stridewise diff`."""
+"""`stridewise diff`: compares two profiles, and can fail on a regression."""
 
 import math
 import sys
@@ -62,6 +62,7 @@ def diff(
 
 
 def _gate(comparison: "Comparison", percent: float) -> None:
+    """Report the cases that broke or slowed by more than `percent`, and fail if there are any."""
     # Two simulated runs are judged only by what broke.
     simulated = any(pair.before.simulated and pair.after.simulated for pair in comparison.pairs)
     if not simulated and all(pair.verdict == "untimed" for pair in comparison.pairs):

@@ -1,4 +1,4 @@
-"""`stridewise export`."""
+"""`stridewise export`: prints a workload as torch-dialect MLIR."""
 
 from typing import TYPE_CHECKING
 

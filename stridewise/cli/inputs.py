@@ -1,4 +1,4 @@
-"""A WORKLOAD argument to the cases or the jobs that it holds."""
+"""Turns the words of a WORKLOAD argument into cases to compile, or jobs to run."""
 
 import re
 from collections.abc import Sequence
@@ -40,12 +40,14 @@ class Source:
     command: tuple[str, ...] | None = None
 
     def options_for(self, target: Target, asked: Options) -> Options:
+        """Return the options to compile with, keeping TF32 if the case's bundle allowed it."""
         from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
 
         return on_target(keeping_tf32(asked, self.earlier), target)
 
 
 def bundle_among(words: Sequence[str]) -> Path | None:
+    """Return the bundle that the words name, or None if they name something else."""
     if not words or not is_bundle(Path(words[0])):
         return None
     _require_alone(words, "bundle")
@@ -53,11 +55,12 @@ def bundle_among(words: Sequence[str]) -> Path | None:
 
 
 def names_model(words: Sequence[str]) -> bool:
+    """Return whether the first word names a model: a .py, .pt2, .mlir or .onnx file."""
     return bool(words and _MODEL_FILE.fullmatch(words[0]))
 
 
 def models_among(words: Sequence[str], selection: Selection) -> "Sequence[Variant]":
-    """Empty unless the words name a model."""
+    """Return the selected variants of the model that the words name, or none if they name none."""
     if not (found := _MODEL_FILE.fullmatch(words[0]) if words else None):
         return ()
     _require_alone(words, "model")
@@ -68,6 +71,7 @@ def models_among(words: Sequence[str], selection: Selection) -> "Sequence[Varian
 
 
 def models_to_train(words: Sequence[str], selection: Selection) -> "list[Variant]":
+    """Return the selected variants of a model as training steps. Raise if there is no model."""
     if not (found := models_among(words, selection)):
         raise InvalidValueError("--train needs a model, such as file.py:factory")
     return [variant.for_training() for variant in found]
@@ -80,7 +84,7 @@ def _require_alone(words: Sequence[str], kind: str) -> None:
 
 
 def read_cases(words: Sequence[str], deconv: bool | None) -> Workload:
-    """Reports the lines that could not be read, and raises if nothing else is left."""
+    """Read a workload and report its unreadable lines. Raise if it has no usable case."""
     workload = read_workload(words, deconv)
     for message in (*workload.warnings, *workload.errors):
         complain(message)
@@ -91,21 +95,20 @@ def read_cases(words: Sequence[str], deconv: bool | None) -> Workload:
 
 
 def read_sources(words: Sequence[str], selection: Selection) -> tuple[list[Source], Workload]:
-    """The cases of a workload, a model or a bundle, and what else a workload held."""
+    """Return the selected cases of a workload, a model or a bundle.
+
+    The second result holds a workload's skipped ops and errors. It is empty for the other two.
+    """
     require_compiler()
     if bundle := bundle_among(words):
         from stridewise.runtime_bench.measure.bundled import stored_options, stored_program
 
         entries = list(enumerate(read_index(bundle)))
-        return [
-            Source(
-                stored_program(bundle, number, entry),
-                entry.count,
-                entry.label,
-                stored_options(bundle, number),
-            )
-            for number, entry in selection.among(entries, lambda e: (e[1].name, e[1].label))
-        ], Workload()
+        sources = []
+        for number, entry in selection.among(entries, lambda e: (e[1].name, e[1].label)):
+            program, options = stored_program(bundle, number, entry), stored_options(bundle, number)
+            sources.append(Source(program, entry.count, entry.label, options))
+        return sources, Workload()
     if models := models_among(words, selection):
         return [Source(each.export(), 1, None, command=each.command) for each in models], Workload()
     workload = read_cases(words, selection.deconv)
@@ -120,6 +123,7 @@ def read_input(
     selection: Selection,
     train: bool,
 ) -> "Batch":
+    """Return the batch of jobs that `stridewise run` measures for a WORKLOAD argument."""
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.devices.registry import find_target
     from stridewise.runtime_bench.measure.bundled import bundle_batch
@@ -154,15 +158,9 @@ def _training_batch(models: "Sequence[Variant]", target: Target) -> "Batch":
     from stridewise.runtime_bench.measure.jobs import Batch, Job
     from stridewise.runtime_bench.measure.training import training_step
 
-    jobs = [
-        Job(
-            None,
-            None,
-            stored_name=example.name,
-            command=command,
-            step=partial(training_step, example, target),
-        )
-        for example, command in models
-        if isinstance(example, Example)
-    ]
+    jobs = []
+    for example, command in models:
+        if isinstance(example, Example):
+            step = partial(training_step, example, target)
+            jobs.append(Job(None, None, stored_name=example.name, command=command, step=step))
     return Batch(jobs, target, backend_for(target).flags())

@@ -1,4 +1,4 @@
-"""What `tune` finds in a model, and what it gains there."""
+"""Finds the kernels to tune in a model, and measures what tuning gained for the whole model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -29,11 +29,10 @@ def read_for_tuning(
     asked: Options,
     train: bool,
 ) -> tuple[dict[str, list[Piece]], list[Task]]:
-    """Each variant's pieces by its name, and the problems that `--filter` keeps among them."""
+    """Return each variant's compiled pieces by name, and the tuning tasks that `--filter` keeps."""
     options, models = on_target(asked, target), dict[str, list[Piece]]()
-    for variant in (models_to_train if train else models_among)(
-        words, replace(selection, pattern=None)
-    ):
+    read_models = models_to_train if train else models_among
+    for variant in read_models(words, replace(selection, pattern=None)):
         if train and isinstance(example := variant.model, Example):
             with training_step(example, target, device, options) as step:
                 models[example.name] = pieces_of(step)
@@ -49,11 +48,12 @@ def read_for_tuning(
     ]
     kept = [t for t, name in found if any(map(selection.matches, (name, t.label, *t.modules)))]
     if found and not kept:
-        raise InvalidValueError("--filter matches no module with a convolution or a matrix product")
+        raise InvalidValueError("--filter matches no module with a convolution or a matmul")
     return models, kept
 
 
 def report_gains(models: Mapping[str, Sequence[Piece]], graphs_only: bool) -> None:
+    """Time each model with its kernels from before and after tuning, and print the speed-up."""
     for name, pieces in models.items():
         with Steps(0, long=True):
             doing(f"Timing {name}, before and after")

@@ -1,4 +1,4 @@
-"""A WORKLOAD that names a model, to the variants of it that the options ask for."""
+"""Loads the model that a WORKLOAD names, in the variants that the options ask for."""
 
 import sys
 from collections.abc import Sequence
@@ -17,11 +17,14 @@ from stridewise.runtime_bench.workloads.selection import Selection
 
 
 class Variant(NamedTuple):
+    """A model with one choice of batch size, submodule, dtype and layout."""
+
     model: Example | Program
     # The words after `stridewise run` that give it alone.
     command: tuple[str, ...]
 
     def export(self) -> Program:
+        """Return the model as a program, tracing it if it is a torch module."""
         if isinstance(self.model, Program):
             return self.model
         doing(f"Tracing {self.model.name}")
@@ -29,6 +32,7 @@ class Variant(NamedTuple):
             return self.model.export()
 
     def for_training(self) -> "Variant":
+        """Return this variant with the name and the command of its training step."""
         if isinstance(self.model, Program):
             raise InvalidValueError("--train needs a torch module, and a .mlir holds none")
         name = f"{self.model.name} training step"
@@ -38,6 +42,7 @@ class Variant(NamedTuple):
 def read_variants(
     word: str, path: Path, factory: str | None, asked: Selection
 ) -> Sequence[Variant]:
+    """Load a model, apply the options in `asked`, and return a variant for each layout."""
     doing(f"Reading {word}")
     model, command = read_model(path, factory, asked.batch), [word]
     if isinstance(model, Program):

@@ -1,4 +1,4 @@
-"""`stridewise opt`."""
+"""`stridewise opt`: runs passes on MLIR, in the manner of `mlir-opt`."""
 
 import re
 import sys

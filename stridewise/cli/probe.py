@@ -1,4 +1,4 @@
-"""`stridewise probe`."""
+"""`stridewise probe`: measures a device's peak rates for the roofline model."""
 
 import json
 from pathlib import Path

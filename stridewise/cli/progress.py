@@ -17,7 +17,10 @@ _QUIET_SECONDS = 2
 
 
 class Steps:
-    """Call it as each step starts. Off a terminal, only `long` ones tell more than that."""
+    """A progress display, to be called with each step's name as that step starts.
+
+    Off a terminal, the details within a step are printed only if `long` is set.
+    """
 
     def __init__(self, total: int, long: bool = False) -> None:
         console = Console(stderr=True)
@@ -46,7 +49,10 @@ class Steps:
             complain(f"[{self._started}/{self._total}] {name}")
 
     def detail(self, text: str) -> None:
-        """Off a terminal, news of the same work, which follows a colon, comes seldom."""
+        """Show what the current step is doing.
+
+        Off a terminal, messages that are equal up to their first colon are rate-limited.
+        """
         if not self._bar.disable:
             self._bar.start()
             done = max(self._started - 1, 0)

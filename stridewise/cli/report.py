@@ -1,4 +1,4 @@
-"""`stridewise report`."""
+"""`stridewise report`: prints or exports a saved profile."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +26,7 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Print or export a profile, or what a bundle's kernels need."""
+    """Print or export a profile, or the resources that a bundle's kernels use."""
     from stridewise.formats.bundle import is_bundle
     from stridewise.runtime_bench.profiles import exports
     from stridewise.runtime_bench.profiles.grid import output_width, print_lines

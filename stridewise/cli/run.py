@@ -1,4 +1,4 @@
-"""`stridewise run`."""
+"""`stridewise run`: compiles, verifies and times a workload."""
 
 from functools import partial
 from pathlib import Path

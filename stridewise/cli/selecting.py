@@ -43,7 +43,7 @@ def _selection(
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer those options in place of the command's parameter `selection`."""
+    """Wrap a command so that Typer sees the selection options in place of its `selection`."""
     options = inspect.signature(_selection).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "selection"]
     parameters = [*own, *options.values()]

@@ -1,4 +1,4 @@
-"""`stridewise tui`."""
+"""`stridewise tui`: opens the dashboard."""
 
 import sys
 from pathlib import Path

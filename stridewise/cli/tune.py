@@ -1,4 +1,4 @@
-"""`stridewise tune`."""
+"""`stridewise tune`: autotunes the schedules of a workload's kernels."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -80,7 +80,7 @@ def tune(
         found = _found_in(sources, find_target(target, device), options)
         tasks = in_tuning_order(found, budget)
     if not tasks:
-        raise InvalidValueError(f"{words[0]} holds no convolution or matrix product to tune")
+        raise InvalidValueError(f"{words[0]} holds no convolution or matmul to tune")
     results = []
     with reporting_progress(len(tasks)) as report:
         if cluster:
@@ -88,9 +88,8 @@ def tune(
             outcomes = tune_on_cluster(cluster, name, device, tasks, budget, complain)
         else:
             members = {each.task.key: each.members for each in carried}
-            outcomes = Tuner(device, report, bundle if carried else None, members).run(
-                tasks, budget
-            )
+            tuner = Tuner(device, report, bundle if carried else None, members)
+            outcomes = tuner.run(tasks, budget)
         for task, outcome in outcomes:
             if cluster:
                 report(task, 0, 1)
@@ -105,7 +104,7 @@ def tune(
 
 
 def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> bool:
-    """Whether a bundle's candidates can be raced, or others have to be compiled."""
+    """Return whether a bundle's candidates can be raced as they are, without compiling others."""
     from stridewise.formats.bundle import read_artifact
     from stridewise.formats.upgrades import refusal
     from stridewise.passes.compiler.presence import has_compiler
@@ -119,15 +118,14 @@ def _will_serve(bundle: Path, carried: Sequence["BundledTask"], tf32: bool) -> b
                 raise refusal(str(bundle), fault, f"{shlex.quote(str(bundle))} --candidates {most}")
             complain(f"{bundle} holds {fault}, so its candidates are compiled afresh.")
             return False
-    return not (tf32 and has_tf32(target)) or all(
-        allows_tf32(each.task.options) for each in carried
-    )
+    wants_tf32 = tf32 and has_tf32(target)
+    return not wants_tf32 or all(allows_tf32(each.task.options) for each in carried)
 
 
 def _found_in(
     sources: Sequence["Source"], target: "Target", options: "Options"
 ) -> Iterator[list["Task"]]:
-    """The costliest case first, as far as that is known without tracing it."""
+    """Yield each case's tuning tasks, the costliest case first as far as is known untraced."""
     from stridewise.passes.signatures.signature import Signature
     from stridewise.runtime_bench.tuning.discovery import tasks_in
     from stridewise.runtime_bench.tuning.tasks import rough_cost

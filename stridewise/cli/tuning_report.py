@@ -23,12 +23,14 @@ _MOST_MODULES = 3
 
 
 def cells_of(tuning: Tuning) -> tuple[str, ...]:
+    """Format a tuning result as the cells that go under `TITLES`."""
     times = map(units.duration, (tuning.default_us, tuning.median_us))
     return (*times, units.speed(tuning.speed_up), str(tuning.tried), str(len(tuning.rejected)))
 
 
 @contextmanager
 def reporting_progress(total: int) -> Iterator[Callable[[Task, int, float], None]]:
+    """Show the progress of `total` tuning tasks, and yield the callback that updates it."""
     with Steps(total, long=True) as steps:
 
         def report(task: Task, tried: int, speed_up: float) -> None:
@@ -43,32 +45,29 @@ def reporting_progress(total: int) -> Iterator[Callable[[Task, int, float], None
 def print_results(
     results: Sequence[tuple[Task, Tuning | StridewiseError]], unreached: bool, path: Path
 ) -> None:
+    """Print a row for each task's outcome, then where the results are stored.
+
+    `unreached` means that the budget ran out before every task had its turn.
+    """
     rows, width = [], output_width()
     for task, outcome in results:
         if isinstance(outcome, StridewiseError):
             rows.append(Row(task.label, (), "failed", [str(outcome)], "red"))
         else:
             reasons = dict.fromkeys(each.reason.partition("\n")[0] for each in outcome.rejected)
-            rows.append(
-                Row(
-                    task.label,
-                    cells_of(outcome),
-                    _modules_of(task),
-                    [f"rejected: {r}" for r in reasons],
-                )
-            )
+            notes = [f"rejected: {reason}" for reason in reasons]
+            rows.append(Row(task.label, cells_of(outcome), _modules_of(task), notes))
     last = "modules" * any(task.modules for task, _ in results)
     print_lines(grid_lines(Row("kernel", TITLES, last, style="bold"), rows, width))
     speed_ups = [outcome.speed_up for _, outcome in results if isinstance(outcome, Tuning)]
     sentences = [f"Stored {units.counted(len(speed_ups), 'schedule')} in {path}."]
     if len(speed_ups) > 1:
-        sentences += [
-            f"Speed-up: {units.speed(statistics.geometric_mean(speed_ups))} (geometric mean)."
-        ]
+        mean = statistics.geometric_mean(speed_ups)
+        sentences.append(f"Speed-up: {units.speed(mean)} (geometric mean).")
     if unreached:
-        sentences += [
+        sentences.append(
             "The budget did not reach every kernel. The same command goes on with the rest."
-        ]
+        )
     print()
     print_lines(line for sentence in sentences for line in paragraph(sentence, width))
 
@@ -79,6 +78,7 @@ def _modules_of(task: Task) -> str:
 
 
 def print_gain(model: str, before_us: float, after_us: float, graphs_only: bool) -> None:
+    """Print a model's time before and after tuning, and the speed-up."""
     subject = f"The graphs of {model} took" if graphs_only else f"{model} took"
     times = f"{units.duration(before_us)} before, and now {units.duration(after_us)}"
     speed = units.speed(before_us / after_us)

@@ -1,4 +1,4 @@
-"""One case: what a call costs beyond its kernels, its memory, and what each pass did."""
+"""The screen of one case: what a call costs beyond its kernels, its memory, and its passes."""
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalScroll
@@ -19,9 +19,12 @@ from stridewise.tui.widgets.title_bar import TitleBar
 
 
 class CaseScreen(DetailPage):
+    """The details of one case, in tabs for its summary, its passes and its set-up."""
+
     case: CaseResult
 
     def compose(self) -> ComposeResult:
+        """Yield the headlines and the tabs, leaving out the timings if the case was not timed."""
         case, timed = self.case, self.profile.environment.ran and not self.case.simulated
         timing = case.timings.get(DIRECT) if case.status == "ok" else None
         yield TitleBar(case_name(case.name, case.op), self.profile.path.name)

@@ -1,4 +1,4 @@
-"""Two runs side by side: did my change help?"""
+"""The screen that compares two runs, to show whether a change helped."""
 
 import asyncio
 import threading
@@ -26,8 +26,12 @@ from stridewise.tui.themes import BAD, DOUBTFUL, MUTED
 from stridewise.tui.widgets.table_panel import TablePanel
 from stridewise.tui.widgets.title_bar import TitleBar
 
+_NOTHING_IN_COMMON = "The runs have no case in common."
+
 
 class ComparisonScreen(Page):
+    """A table of each case's change in time, above one of the selected case's kernels."""
+
     AUTO_FOCUS = "#changes Table"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,d", "app.pop_screen", "Back", tooltip="Go back to the new run"),
@@ -43,6 +47,7 @@ class ComparisonScreen(Page):
         self._abandoned = threading.Event()
 
     def compose(self) -> ComposeResult:
+        """Yield the summary and the two tables, which stay empty until the comparison is done."""
         yield TitleBar(f"{self.baseline.path.name} → {self.profile.path.name}", "before → after")
         yield Static(id="verdicts")
         yield self.changes
@@ -50,9 +55,11 @@ class ComparisonScreen(Page):
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
+        """Start comparing the runs in the background."""
         self._fill()
 
     def on_unmount(self) -> None:
+        """Tell the background comparison to stop."""
         self._abandoned.set()
 
     @work(group="compare")
@@ -63,18 +70,16 @@ class ComparisonScreen(Page):
             self.changes.say_when_empty(plain(str(error), BAD))
             self.changes.table.show(())
             return
-        sentences = list(summary_sentences(comparison.pairs)) or [
-            "The runs have no case in common."
-        ]
+        first, *rest = list(summary_sentences(comparison.pairs)) or [_NOTHING_IN_COMMON]
         warnings = [plain(f"Warning: {warning}", DOUBTFUL) for warning in comparison.warnings]
-        lines = [plain(sentences[0], "bold"), *warnings]
-        lines += [plain(" ".join(sentences[1:]), MUTED)] if sentences[1:] else []
+        lines = [plain(first, "bold"), *warnings]
+        lines += [plain(" ".join(rest), MUTED)] if rest else []
         self.query_one("#verdicts", Static).update(Content("\n").join(lines))
         self.changes.say_when_empty(plain("Neither run has a case.", MUTED))
         self.changes.table.show(change_rows(comparison))
 
     def _compare(self) -> Comparison:
-        """Reads every sample of both runs, so it stops early if the screen is left."""
+        """Read every sample of both runs and compare them, stopping early if the screen is left."""
         before, after = (
             Profile(
                 side.environment,

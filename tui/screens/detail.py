@@ -1,4 +1,4 @@
-"""What the screens of one case and one kernel share: numbered tabs, and a way back."""
+"""The base class of the screens that show one case or one kernel."""
 
 from typing import ClassVar
 
@@ -9,6 +9,8 @@ from stridewise.tui.screens.page import Page
 
 
 class DetailPage(Page):
+    """A page with tabs that the number keys choose, and Escape to go back."""
+
     AUTO_FOCUS = "TabPane VerticalScroll"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "app.pop_screen", "Back", tooltip="Go back"),
@@ -16,6 +18,7 @@ class DetailPage(Page):
     ]
 
     def action_show_tab(self, index: int) -> None:
+        """Show and focus the tab at `index`, if there is one."""
         panes = list(self.query(TabPane))
         if index < len(panes):
             # Textual would go back to the tab that holds the focus.
@@ -24,6 +27,7 @@ class DetailPage(Page):
             self._focus_within(panes[index])
 
     def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
+        """Move the focus into a tab that has just become active."""
         if event.pane is event.tabbed_content.active_pane and not event.pane.has_focus_within:
             self._focus_within(event.pane)
 

@@ -1,4 +1,4 @@
-"""The keys, and how to read the figures."""
+"""The help dialog and its text."""
 
 from typing import ClassVar
 
@@ -54,9 +54,12 @@ _SECTIONS: dict[str, list[Fact]] = {
 
 
 class HelpScreen(ModalScreen[None]):
+    """A dialog that lists the keys, and explains how to read the figures."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,question_mark", "dismiss", "Close")]
 
     def compose(self) -> ComposeResult:
+        """Yield a panel for each section of the help."""
         with VerticalScroll(classes="dialog") as dialog:
             dialog.border_title = "Help"
             dialog.border_subtitle = "↑ ↓ scroll · esc closes"

@@ -1,4 +1,4 @@
-"""One kernel: why is it slow?"""
+"""The screen of one kernel, which shows why it is slow."""
 
 from typing import ClassVar
 
@@ -34,6 +34,8 @@ _NO_ROOF = "No roofline: the device had not been probed, or this row's bytes are
 
 
 class KernelScreen(DetailPage):
+    """The details of one launch, in tabs for its summary, IR, assembly and roofline."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("a", "toggle_locations", "Locations", show=False, tooltip="Show or hide locations")
     ]
@@ -47,6 +49,7 @@ class KernelScreen(DetailPage):
         return part_of(self.kernel)
 
     def compose(self) -> ComposeResult:
+        """Read the kernel's listing, and yield the headlines and the tabs."""
         kernel, simulated = self.kernel, self.case.simulated
         ran = self.profile.environment.ran
         self._listing = self.read_code(self.case).listings.get(kernel.dispatch.name, Listing())
@@ -58,11 +61,12 @@ class KernelScreen(DetailPage):
                 yield Facts("Kernel", descriptions.kernel_facts(kernel, self._listing.assembly))
                 yield SmallTable("Operands", OPERAND_TABLE, kernel.dispatch.operands)
                 if simulated:
-                    yield Facts(descriptions.COUNTERS, descriptions.counter_facts(kernel.counters))
+                    counted = descriptions.counter_facts(kernel.result.counters)
+                    yield Facts(descriptions.COUNTERS, counted)
                 elif ran:
                     with Horizontal(classes="plots"):
-                        yield Histogram(kernel.timing, colour)
-                        yield SampleSequence(kernel.timing, colour)
+                        yield Histogram(kernel.result.timing, colour)
+                        yield SampleSequence(kernel.result.timing, colour)
                 if resources := descriptions.resource_facts(kernel):
                     yield Facts("Static resources, from the compiler", resources)
             yield TabPane("2 IR", CodePanel("mlir", id="ir"))
@@ -83,9 +87,8 @@ class KernelScreen(DetailPage):
             self.complain(error)
             extras = {}
         ceilings = ceilings_in(extras, self.case.device or self.profile.environment.device)
-        yield Facts(
-            "The least time that the device allows", descriptions.roof_facts(kernel, kernel.roof)
-        )
+        limits = descriptions.roof_facts(kernel, kernel.roof)
+        yield Facts("The least time that the device allows", limits)
         with Horizontal(classes="ceilings"):
             yield RooflinePlot(kernel.roof, kernel, kernel_rows(self.case))
             if ceilings:
@@ -94,10 +97,12 @@ class KernelScreen(DetailPage):
             yield Facts("The device's ceilings", ceiling_facts(ceilings))
 
     def on_mount(self) -> None:
+        """Fill the IR and the assembly tabs."""
         self._show("#assembly", "As it left IREE's code generator", self._listing.assembly or "")
         self._show_ir()
 
     def action_toggle_locations(self) -> None:
+        """Show or hide the source locations in the IR."""
         self._locations = not self._locations
         self._show_ir()
 

@@ -1,4 +1,4 @@
-"""One model: which of its modules does the time go to, and when?"""
+"""The screen of one model, which shows the modules that the time goes to, and when."""
 
 from textual import on
 from textual.app import ComposeResult
@@ -20,6 +20,8 @@ from stridewise.tui.widgets.title_bar import TitleBar
 
 
 class ModelScreen(DetailPage):
+    """A model's launches as a tree of modules, grouped by class, and on a timeline."""
+
     AUTO_FOCUS = "#tree Table"
     case: CaseResult
 
@@ -34,19 +36,19 @@ class ModelScreen(DetailPage):
     def _panel(
         self, title: str, id: str, way: str, open_at: KernelRow | None
     ) -> TablePanel[KernelRow]:
-        """All is folded but the way to one row."""
+        """Return a table of launches grouped by `way`, with only the groups of `open_at` open."""
         panel = TablePanel(title, kernels_table_for(self.profile.environment), self._rows, id=id)
         model = panel.table.model
         model.grouping = way
         opened = model.path_of(open_at) if open_at else ()
-        groups = (
-            path[: n + 1] for path in map(model.path_of, self._rows) for n in range(len(path))
-        )
+        paths = map(model.path_of, self._rows)
+        groups = (path[: n + 1] for path in paths for n in range(len(path)))
         model.folded = {path for path in groups if path != opened[: len(path)]}
         model.arrange()
         return panel
 
     def compose(self) -> ComposeResult:
+        """Yield the headlines and the tabs, with a timeline only if the model was timed."""
         yield TitleBar(self.case.name, self.profile.path.name)
         yield Headlines(descriptions.case_headlines(self.case, self.profile.environment))
         with TabbedContent():
@@ -59,6 +61,7 @@ class ModelScreen(DetailPage):
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
+        """Put the cursor on the slowest launch."""
         self.call_after_refresh(self.modules.table.seek, lambda row: row is self._slowest)
 
     def part(self, focused: bool = False) -> PagePart | None:

@@ -1,4 +1,4 @@
-"""A run's cases and their kernels: where does the time go?"""
+"""The first screen, which shows where a run's time goes."""
 
 import asyncio
 from typing import ClassVar
@@ -31,11 +31,13 @@ from stridewise.tui.widgets.table_panel import TablePanel
 from stridewise.tui.widgets.title_bar import TitleBar
 
 POLL_SECONDS = 1.0
-# Two borders, the header and the filter.
+# A table's lines that are not rows: two borders, the header and the filter.
 _FRAME_LINES = 4
 
 
 class OverviewScreen(Page):
+    """A table of a run's cases, above the selected case's kernels and a preview of one."""
+
     AUTO_FOCUS = "#cases Table"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("m", "open_model", "Modules", tooltip="Show the model's tree and its timeline"),
@@ -59,6 +61,7 @@ class OverviewScreen(Page):
         self._lost, self._offered = False, list[str]()
 
     def compose(self) -> ComposeResult:
+        """Yield the headlines, the two tables and the preview."""
         yield TitleBar(*self._title())
         yield Headlines(self._headlines())
         yield self.cases
@@ -73,6 +76,7 @@ class OverviewScreen(Page):
         yield Footer(compact=True)
 
     def on_mount(self) -> None:
+        """Start polling the file for new cases."""
         self.run_worker(self._keep_following(), group="follow")
 
     async def follow(self) -> None:
@@ -103,12 +107,14 @@ class OverviewScreen(Page):
         return super().check_action(action, parameters)
 
     def action_open_model(self) -> None:
+        """Open the module tree of the selected model."""
         from stridewise.tui.screens.model import ModelScreen
 
         if self.case:
             self.app.push_screen(ModelScreen(self.profile, self.case))
 
     def action_next_fault(self) -> None:
+        """Move the cursor to the next wrong or failed case."""
         if not self.cases.table.seek(is_faulty):
             self.notify("No case in the table is wrong or failed.")
 
@@ -140,11 +146,11 @@ class OverviewScreen(Page):
             self.refresh_bindings()
         self.query_one(Facts).show(descriptions.kernel_facts(kernel) if kernel else ())
         if self._simulated:
-            counted = descriptions.counter_facts(kernel.counters) if kernel else ()
+            counted = descriptions.counter_facts(kernel.result.counters) if kernel else ()
             self.query_one("#counters", Facts).show(counted)
         colour = COPY if kernel and kernel.is_copy else COMPUTE
         for plot in self.query(SamplePlot):
-            plot.show(kernel.timing if kernel else None, colour)
+            plot.show(kernel.result.timing if kernel else None, colour)
 
     @on(TablePanel.Chosen, "#cases")
     def _open_case(self) -> None:

@@ -1,4 +1,4 @@
-"""What the screens about cases share: the keys that act on the selected one, or on a part of it."""
+"""The base class of the screens about cases, with the keys that act on the selection."""
 
 import os
 import re
@@ -23,17 +23,20 @@ BUDGET, MODEL_BUDGET = 30, 120
 
 
 class PagePart(NamedTuple):
+    """The part of a model that is selected: a module, or one launch in it."""
+
     module: str | None
-    # Where the part is one launch.
+    # This is set if the part is a single launch.
     kernel: KernelRow | None = None
 
 
 def part_of(kernel: KernelRow | None) -> PagePart | None:
+    """Return the part for a launch, or None if there is no row or it is time on the host."""
     return PagePart(kernel.dispatch.module, kernel) if kernel and kernel.kind != "host" else None
 
 
 def part_at(table: Table[KernelRow]) -> PagePart | None:
-    """The launch under the cursor, or the module."""
+    """Return the launch or the module under a table's cursor."""
     if not (group := table.current_group):
         return part_of(table.current)
     module = table.model.grouping == "module" and group.rows[0].dispatch.module
@@ -41,6 +44,8 @@ def part_at(table: Table[KernelRow]) -> PagePart | None:
 
 
 class Page(Screen[None]):
+    """A screen with a selected case, which the user can re-run, tune, vary or take apart."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "rerun", "Re-run", tooltip="Run the selected case again, on this machine"),
         Binding("t", "tune", "Tune", tooltip="Tune what is selected, then run it again"),
@@ -55,10 +60,14 @@ class Page(Screen[None]):
         self.case = case
 
     def part(self, focused: bool = False) -> PagePart | None:
-        """What is selected within the case. With `focused`, only if the keys go to it."""
+        """Return what is selected within the case.
+
+        With `focused`, a selection counts only if its table has the keyboard focus.
+        """
         return None
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Return whether an action applies to the selection, so that Textual offers its key."""
         case, ran = self.case, self.profile.environment.ran
         if action == "extract":
             return bool(ran and case and case.is_whole_model and self.part())
@@ -69,9 +78,11 @@ class Page(Screen[None]):
         return True
 
     def action_rerun(self) -> None:
+        """Run the selected case again, and compare the result with the recorded one."""
         self._with_command(lambda command: self._start(Request("Re-run", command, self.case)))
 
     def action_tune(self) -> None:
+        """Tune the selected case, or the selected part of a model, and then run the case again."""
         assert self.case
         is_model = self.case.is_whole_model
         part = self.part(focused=True) if is_model else None
@@ -80,11 +91,10 @@ class Page(Screen[None]):
             options += ["--filter", rf"^{re.escape(part.module)}(\.|$)"]
         elif part and part.kernel:
             options += ["--filter", f"^{re.escape(part.kernel.dispatch.name.rpartition('_')[0])}"]
-        self._with_command(
-            lambda command: self._start(Request("Tune", command, self.case, options))
-        )
+        self._with_command(lambda c: self._start(Request("Tune", c, self.case, options)))
 
     def action_extract(self) -> None:
+        """Run the selected layer or module of a model as a case of its own."""
         part = self.part()
         assert self.case and part
         if layer := part.kernel and part.kernel.dispatch.layer:
@@ -99,6 +109,7 @@ class Page(Screen[None]):
             )
 
     def action_vary(self) -> None:
+        """Ask for another layout or dtype, and run the selected case in it."""
         from stridewise.tui.screens.questions import VariantScreen
 
         case = self.case
@@ -111,6 +122,8 @@ class Page(Screen[None]):
         self.app.push_screen(VariantScreen(case), run_as)
 
     def action_copy_command(self) -> None:
+        """Copy the command that runs the selected case to the clipboard."""
+
         def copy(command: Command) -> None:
             self.app.copy_to_clipboard(line := shell_line(command.words()))
             # Not every terminal lets a program set the clipboard, so the line is shown as well.
@@ -119,6 +132,7 @@ class Page(Screen[None]):
         self._with_command(copy)
 
     def read_code(self, case: CaseResult) -> CaseCode:
+        """Return a case's IR and assembly. If they cannot be read, say so and return no code."""
         try:
             return self.profile.reader.code(case.key) or CaseCode()
         except StridewiseError as error:
@@ -126,6 +140,7 @@ class Page(Screen[None]):
             return CaseCode()
 
     def complain(self, error: StridewiseError) -> None:
+        """Show an error as a notification."""
         self.notify(paragraphs(str(error)), severity="error", markup=False, timeout=10)
 
     def _with_command(self, use: Callable[[Command], None], layer: str | None = None) -> None:
@@ -136,6 +151,7 @@ class Page(Screen[None]):
             self.complain(error)
 
     def _start(self, request: Request) -> None:
+        """Run a request, after asking for consent if it would load a model file not yet trusted."""
         # Dialogs stay out of the first paint.
         from stridewise.tui.screens.questions import ConsentScreen
         from stridewise.tui.screens.work import RerunScreen
@@ -161,10 +177,11 @@ class Page(Screen[None]):
 
 
 class Bench(Protocol):
-    """What a page needs of the dashboard."""
+    """The part of `Dashboard` that a page uses, which it cannot import without a cycle."""
 
     folder: Path
     # The files that the user has agreed to run.
     trusted: set[str]
 
-    async def show_case(self, key: str | None) -> None: ...
+    async def show_case(self, key: str | None) -> None:
+        """Go back to the overview, and select the case that was just run."""

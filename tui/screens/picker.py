@@ -1,4 +1,4 @@
-"""Offers the profiles in a folder, and the sample."""
+"""The screen on which the user chooses a profile or a baseline."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -17,6 +17,8 @@ from stridewise.tui.widgets.title_bar import TitleBar
 
 
 class PickerScreen(Screen[OpenProfile | None]):
+    """A list of a folder's profiles and bundles, and the sample. It returns the chosen one."""
+
     AUTO_FOCUS = "Table"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("n", "app.new_run", "New run", tooltip="Run a workload or a model"),
@@ -26,11 +28,11 @@ class PickerScreen(Screen[OpenProfile | None]):
     def __init__(self, purpose: str, folder: Path) -> None:
         super().__init__()
         self._purpose = purpose
-        self.files = TablePanel(
-            "Profiles in this folder", FILE_TABLE, file_rows(folder), id="files"
-        )
+        rows = file_rows(folder)
+        self.files = TablePanel("Profiles in this folder", FILE_TABLE, rows, id="files")
 
     def compose(self) -> ComposeResult:
+        """Yield the table of files, and a hint on how to record a profile."""
         yield TitleBar(self._purpose)
         yield self.files
         hint = "To record one, press [b]n[/], or: [b]stridewise run WORKLOAD --output run.swp"
@@ -38,6 +40,7 @@ class PickerScreen(Screen[OpenProfile | None]):
         yield Footer(compact=True)
 
     def on_table_panel_chosen(self) -> None:
+        """Open and return the chosen profile, or say why it cannot be opened."""
         if row := self.files.table.current:
             try:
                 self.dismiss(OpenProfile(row.path))

@@ -31,6 +31,8 @@ def _dialog(title: str, keys: str) -> Vertical:
 
 
 class ConsentScreen(ModalScreen[bool]):
+    """A dialog that asks whether to run the model file that a profile names."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "dismiss(True)", "Yes"),
         Binding("n,escape,q", "dismiss(False)", "No"),
@@ -41,13 +43,14 @@ class ConsentScreen(ModalScreen[bool]):
         self._path = path
 
     def compose(self) -> ComposeResult:
+        """Yield the file's path, and a warning that its code would run."""
         with _dialog("Run this file?", "y runs it · n does not"):
             yield Static(plain(self._path, COMPUTE))
             yield Static("The profile names it as its model. Its code would run with your rights.")
 
 
 class VariantScreen(ModalScreen[tuple[str, str]]):
-    """Gives an option of `run`, and its value."""
+    """A dialog that asks for a layout or a dtype. It returns an option of `run` and its value."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss", "Close")]
 
@@ -58,15 +61,17 @@ class VariantScreen(ModalScreen[tuple[str, str]]):
         self._changes |= {f"In {name}": ("--dtype", name) for name in _TYPES}
 
     def compose(self) -> ComposeResult:
+        """Yield the list of the layouts and dtypes that apply to the case."""
         with _dialog("Try it another way", "enter runs it · esc closes"):
             yield OptionList(*self._changes)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        """Close the dialog, and return the chosen option and its value."""
         self.dismiss(self._changes[str(event.option.prompt)])
 
 
 class WorkloadScreen(ModalScreen[list[str]]):
-    """Gives the words after `stridewise run`."""
+    """A dialog that asks for a workload. It returns the arguments of `stridewise run`."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Close")]
 
@@ -75,6 +80,7 @@ class WorkloadScreen(ModalScreen[list[str]]):
         self._suggestion = suggestion
 
     def compose(self) -> ComposeResult:
+        """Yield the input line and some examples."""
         with _dialog("New run", "enter runs it · esc closes"):
             yield Static("A workload or a model, and any options of `stridewise run`:")
             line = Input(self._suggestion, compact=True)
@@ -83,6 +89,7 @@ class WorkloadScreen(ModalScreen[list[str]]):
             yield Static(Content.styled(_EXAMPLES, MUTED), id="examples")
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
+        """Split the line as a shell would and return its words, or show why it cannot be split."""
         try:
             if words := shlex.split(event.value):
                 self.dismiss([os.path.expanduser(word) for word in words])

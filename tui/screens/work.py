@@ -39,6 +39,8 @@ _LAST_MESSAGES = 8
 
 
 class _WorkScreen(ModalScreen[T | None]):
+    """A dialog that runs `_work` in the background, and returns `_result` when it closes."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,enter", "leave", "Close")]
 
     def __init__(self, heading: str, folder: Path) -> None:
@@ -70,9 +72,8 @@ class _WorkScreen(ModalScreen[T | None]):
         except (StridewiseError, OSError) as error:
             self._say(plain(str(error), BAD))
         if self.is_current:
-            self.query_one("#output", Static).update(
-                Content(cells.paragraphs("\n".join(self._printed)))
-            )
+            printed = cells.paragraphs("\n".join(self._printed))
+            self.query_one("#output", Static).update(Content(printed))
             self.query_one(".dialog").border_subtitle = "esc closes"
 
     @property
@@ -96,7 +97,10 @@ class _WorkScreen(ModalScreen[T | None]):
 
 
 class StartScreen(_WorkScreen[Path]):
-    """Gives the new profile. It stays open if anything went wrong."""
+    """A dialog that runs a new workload, and returns the path of its profile.
+
+    It stays open if anything went wrong.
+    """
 
     def __init__(self, words: Sequence[str], folder: Path) -> None:
         super().__init__("New run", folder)
@@ -119,7 +123,7 @@ def _apart(word: str) -> list[str]:
 
 
 class RerunScreen(_WorkScreen[str]):
-    """Gives the key of the case that it put in the profile."""
+    """A dialog that runs a request, adds the result to the profile, and returns the case's key."""
 
     def __init__(self, request: Request, profile: OpenProfile, folder: Path) -> None:
         super().__init__(request.heading, folder)
@@ -150,7 +154,7 @@ class RerunScreen(_WorkScreen[str]):
         await self.query_one(".dialog").mount(sides, after="#outcome")
 
     def _named(self, case: CaseResult) -> CaseResult:
-        """One that the table already has keeps its name and its count."""
+        """Return the case with its name in the table. A known case keeps its name and count."""
         if known := next((each for each in self._profile.cases if each.key == case.key), None):
             return replace(case, name=known.name, count=known.calls)
         return replace(case, name=": ".join(filter(None, (self._request.label, case.name))))
@@ -172,8 +176,7 @@ class RerunScreen(_WorkScreen[str]):
                 margin = units.percent(change.margin)
                 yield plain(f"Change {ESTIMATE}{units.change(change.ratio)}, margin {margin}.")
                 if change.caveat:
-                    yield plain(
-                        f"Drift cannot be told from a real change: {change.caveat}.", DOUBTFUL
-                    )
+                    caveat = f"Drift cannot be told from a real change: {change.caveat}."
+                    yield plain(caveat, DOUBTFUL)
         for warning in filter(None, (*differences(*environments), noise_warning(case))):
             yield plain(f"Warning: {warning}", DOUBTFUL).truncate(self._columns, ellipsis=True)

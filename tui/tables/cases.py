@@ -10,15 +10,18 @@ from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
 from stridewise.tui.open_profile import OpenProfile, cost_us
-from stridewise.tui.tables.model import Column, TableSpec, number_column, text_column
+from stridewise.tui.tables.model import Column, TableSpec, number_column, speed_column, text_column
 from stridewise.tui.themes import BAD, COPY, MUTED
 
 
 def is_faulty(case: CaseSummary) -> bool:
+    """Return whether a case gave a wrong result or failed to run."""
     return case.status in ("wrong", "failed")
 
 
 def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
+    """Return the table of a timed run's cases, with shares of the profile's current totals."""
+
     def share(case: CaseSummary) -> Content:
         whole, longest = profile.totals.time_us, profile.totals.costliest_us
         return cells.share(cost_us(case), whole, longest, case.copy_share or 0)
@@ -32,7 +35,7 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
         Column("case", lambda c: c.name, _name),
         Column("share of time", cost_us, share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda c: c.median_us, units.duration),
-        Column("vs torch", lambda c: c.speed_against_torch, _speed, 8, numeric=True),
+        speed_column(lambda c: c.speed_against_torch),
         number_column("roofline", lambda c: c.roofline, units.percent, 8),
         Column("copies", lambda c: c.copy_share, _copies, 6, numeric=True),
         number_column("calls", lambda c: c.calls, "{:,}".format, 6),
@@ -62,10 +65,6 @@ def case_table(profile: OpenProfile) -> TableSpec[CaseSummary]:
 
 def _name(case: CaseSummary) -> Content:
     return plain(cells.case_name(case.name, case.op), BAD if is_faulty(case) else "")
-
-
-def _speed(case: CaseSummary) -> Content:
-    return cells.speed(case.speed_against_torch)
 
 
 def _copies(case: CaseSummary) -> Content:

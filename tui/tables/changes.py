@@ -23,7 +23,10 @@ STYLE_OF_VERDICT = {
 
 @dataclass(frozen=True)
 class ChangeRow:
-    """`case` is from the new run, if that has it. `pair` is None unless both do."""
+    """One case of a comparison, which may be in both runs or in only one.
+
+    `case` is from the new run, if that has it. `pair` is None unless both do.
+    """
 
     case: CaseResult
     verdict: str
@@ -32,12 +35,13 @@ class ChangeRow:
     pair: CasePair | None = None
 
     def figure(self, name: str) -> float | None:
+        """Return the named attribute of the case's `Change`, or None if it has no change."""
         change = self.pair and self.pair.change
         return getattr(change, name) if change else None
 
 
 def change_rows(comparison: Comparison) -> list[ChangeRow]:
-    """In the order of `stridewise diff`."""
+    """Return a row for each case, in the order of `stridewise diff`."""
     return [
         *(
             ChangeRow(pair.after, pair.verdict, pair.before.median_us, pair.after.median_us, pair)
@@ -86,7 +90,10 @@ def _kernel_name(pair: KernelPair) -> Content:
 
 
 def _added_us(pair: KernelPair) -> float | None:
-    """A kernel that a run lacks took no time there, but one that it did not time is unknown."""
+    """Return the time that a kernel added, or None if a run has it but did not time it.
+
+    A kernel that a run lacks took no time there.
+    """
     untimed = any(k and k.median_us is None for k in (pair.before, pair.after))
     return None if untimed else pair.added_us
 

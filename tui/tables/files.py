@@ -16,21 +16,25 @@ from stridewise.tui.themes import BAD, MUTED
 
 @dataclass(frozen=True)
 class FileRow:
+    """A profile or a bundle on offer. `fault` says why a profile cannot be read."""
+
     path: Path
     environment: Environment | None = None
     fault: str | None = None
 
     @property
     def title(self) -> str:
+        """The name to show for the file."""
         return "sample (bundled)" if self.path == SAMPLE else self.path.name
 
     @property
     def started(self) -> str:
+        """The start of the run to the minute, or an empty text if it is unknown."""
         return self.environment.started[:16].replace("T", " ") if self.environment else ""
 
 
 def file_rows(folder: Path) -> list[FileRow]:
-    """The folder's profiles, the latest run first, then its bundles, and then the sample."""
+    """Return the folder's profiles, the latest run first, then its bundles and the sample."""
     # Vim gives its hidden swap files the same suffix.
     rows = [_read(path) for path in sorted(folder.glob("[!.]*.swp"))]
     rows += map(FileRow, sorted(folder.glob("*.swb")))

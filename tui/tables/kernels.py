@@ -11,9 +11,8 @@ from textual.content import Content
 from stridewise.core.artifact import Dispatch, Glossary
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
-from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.findings import finding_for
-from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
+from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
 from stridewise.tui.tables.model import Column, GroupPath, TableSpec, number_column, text_column
@@ -27,7 +26,10 @@ _OP_IN_NAME = re.compile(r"(?:.*dispatch_\d+_)?(.*?)(?:_\d.*|_[0-9a-f]{8})?", re
 
 @dataclass(frozen=True)
 class KernelRow:
-    """One launch. A case that is not verified has no times, as in every other report."""
+    """One launch of a case, with the figures that the dashboard shows for it.
+
+    A case that is not verified has no times, as in every other report.
+    """
 
     launch: int
     result: KernelResult
@@ -38,35 +40,27 @@ class KernelRow:
 
     @property
     def dispatch(self) -> Dispatch:
+        """The compiler's description of the launch."""
         return self.result.dispatch
 
     @property
-    def timing(self) -> Timing | None:
-        return self.result.timing
-
-    @property
     def roof(self) -> Roof | None:
+        """The ceilings that apply to the kernel, if the device was probed."""
         return self.result.roof
 
     @property
-    def roofline(self) -> float | None:
-        return self.result.roofline
-
-    @property
-    def counters(self) -> Counters | None:
-        return self.result.counters
-
-    @property
     def verdict(self) -> str | None:
+        """A few words on what holds the kernel back, if that is known."""
         return finding.verdict if (finding := finding_for(self.result)) else None
 
     @property
     def module_class(self) -> str | None:
+        """The class name of the torch module that the launch comes from."""
         return self.glossary.classes.get(self.dispatch.module or "")
 
     @property
     def branch(self) -> GroupPath:
-        """Its module and those around it, the outermost first, each with its class."""
+        """The path to the launch in the module tree: each enclosing module, with its class."""
         if self.result.runs_in == "host":
             return (ON_THE_HOST,)
         names = self.dispatch.module.split(".") if self.dispatch.module else []
@@ -76,14 +70,17 @@ class KernelRow:
 
     @property
     def kind(self) -> str:
+        """The dispatch's kind, or "torch" or "host" for a row that is not a kernel."""
         return self.result.kind
 
     @property
     def is_copy(self) -> bool:
+        """Whether the kernel only moves, pads, fills or packs data."""
         return self.dispatch.kind == "copy"
 
     @property
     def op(self) -> str:
+        """The name of the op, which is the kernel's name without its sizes or digest."""
         if self.result.runs_in == "host":
             return ON_THE_HOST
         match = _OP_IN_NAME.fullmatch(self.dispatch.name)
@@ -91,26 +88,32 @@ class KernelRow:
 
     @property
     def median_us(self) -> float | None:
-        return self.timing.median_us if self.timing else None
+        """The median time, or None if the launch was not timed."""
+        return self.result.median_us
 
     @property
     def p90_us(self) -> float | None:
-        return self.timing.percentile_us(90) if self.timing else None
+        """The 90th percentile of the time, or None if the launch was not timed."""
+        return self.result.timing.percentile_us(90) if self.result.timing else None
 
     @property
     def gflops(self) -> float | None:
+        """The kernel's operations over its median time, in GFLOP/s."""
         return self._billions_a_second(self.dispatch.flops)
 
     @property
     def gbps(self) -> float | None:
+        """The kernel's bytes over its median time, in GB/s."""
         return self._billions_a_second(self.dispatch.bytes)
 
     @property
     def shapes(self) -> str:
+        """The shapes of the operands, as one text."""
         return " ".join(cells.dimensions(operand.shape) for operand in self.dispatch.operands)
 
     @property
     def layouts(self) -> str:
+        """The layouts of the operands, as one text."""
         return " ".join(map(layout_of, self.dispatch.operands))
 
     def _billions_a_second(self, amount: int | None) -> float | None:
@@ -118,19 +121,14 @@ class KernelRow:
 
 
 def kernel_rows(case: CaseResult) -> list[KernelRow]:
+    """Return a row for each launch of a case, numbered from 1 in launch order."""
     timed = case.status == "ok"
     shares = [case.share_of(kernel) if timed else None for kernel in case.kernels]
     largest = max((share or 0 for share in shares), default=0)
+    kernels = case.kernels if timed else [replace(kernel, timing=None) for kernel in case.kernels]
     return [
-        KernelRow(
-            launch,
-            k if timed else replace(k, timing=None),
-            case.count,
-            share,
-            largest,
-            case.glossary,
-        )
-        for launch, (k, share) in enumerate(zip(case.kernels, shares), start=1)
+        KernelRow(launch, kernel, case.count, share, largest, case.glossary)
+        for launch, (kernel, share) in enumerate(zip(kernels, shares), start=1)
     ]
 
 
@@ -170,7 +168,9 @@ def _phases(rows: Sequence[KernelRow]) -> Content:
 def _words(row: KernelRow) -> str:
     d = row.dispatch
     words = (d.name, row.kind, d.module, row.module_class, d.source, row.shapes, row.layouts)
-    return " ".join(str(w) for w in (*words, row.result.phase, row.verdict, row.counters) if w)
+    return " ".join(
+        str(w) for w in (*words, row.result.phase, row.verdict, row.result.counters) if w
+    )
 
 
 KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
@@ -178,7 +178,7 @@ KERNEL_TABLE: TableSpec[KernelRow] = TableSpec(
         Column("kernel", lambda k: k.dispatch.name, _name),
         Column("share of case", lambda k: k.share, _share, SHARE_WIDTH, numeric=True),
         number_column("median", lambda k: k.median_us, units.duration),
-        number_column("roofline", lambda k: k.roofline, units.percent, 8),
+        number_column("roofline", lambda k: k.result.roofline, units.percent, 8),
         text_column("module", lambda k: k.dispatch.module),
         text_column("verdict", lambda k: k.verdict),
         text_column("schedule", lambda k: k.dispatch.tuning, MUTED),

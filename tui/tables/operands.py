@@ -9,11 +9,12 @@ from stridewise.tui.tables.model import TableSpec, number_column, text_column
 
 
 def layout_of(operand: TensorSpec) -> str:
+    """Return an operand's layout in letters, or a dash if it is unknown or invalid."""
     return (lettered(operand.layout) if _is_sound(operand) else None) or units.UNMEASURED
 
 
 def _is_sound(operand: TensorSpec) -> bool:
-    """A file can hold an order that is no permutation of the axes."""
+    """Return whether an operand's order is a permutation of its axes. A file's may not be."""
     return sorted(operand.order) == list(range(len(operand.shape)))
 
 

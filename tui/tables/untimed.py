@@ -32,6 +32,7 @@ _LEAST_SECTOR_USE, _MOST_WAYS = 0.9, 1.05
 
 
 def cases_table_for(profile: OpenProfile) -> TableSpec[CaseSummary]:
+    """Return the table of cases that suits a timed run, a simulated run or a bundle."""
     if not profile.environment.ran:
         table = _untimed(case_table(profile), [], ("calls", "layouts", "shapes"))
         return replace(table, note=lambda case: None)
@@ -42,6 +43,7 @@ def cases_table_for(profile: OpenProfile) -> TableSpec[CaseSummary]:
 
 
 def kernels_table_for(environment: Environment) -> TableSpec[KernelRow]:
+    """Return the table of kernels that suits a timed run, a simulated run or a bundle."""
     if not environment.ran:
         return _BUNDLED_KERNELS
     return _SIMULATED_KERNELS if environment.simulated else KERNEL_TABLE
@@ -50,6 +52,7 @@ def kernels_table_for(environment: Environment) -> TableSpec[KernelRow]:
 def _untimed(
     timed: TableSpec[Row], columns: list[Column[Row]], kept: tuple[str, ...]
 ) -> TableSpec[Row]:
+    """Return a table with `timed`'s first column, then `columns`, then those titled in `kept`."""
     by_title = {column.title: column for column in timed.columns}
     every = [timed.columns[0], *columns, *(by_title[title] for title in kept)]
     return replace(timed, columns=every, sort=None, subtotal=lambda rows: (len(rows), Content()))
@@ -62,11 +65,12 @@ def _finding(
     is_poor: Callable[[float], bool],
 ) -> Column[KernelRow]:
     def value(row: KernelRow) -> float | None:
-        return figure(row.counters) if row.counters else None
+        return figure(row.result.counters) if row.result.counters else None
 
     def cell(row: KernelRow) -> Content:
         poor = (known := value(row)) is not None and is_poor(known)
-        return plain(words(row.counters) if row.counters else None, DOUBTFUL if poor else "")
+        text = words(row.result.counters) if row.result.counters else None
+        return plain(text, DOUBTFUL if poor else "")
 
     return Column(title, value, cell)
 
@@ -76,7 +80,9 @@ def _whole(number: int | None) -> str:
 
 
 def _count(title: str, figure: Callable[[Counters], int]) -> Column[KernelRow]:
-    return number_column(title, lambda k: figure(k.counters) if k.counters else None, _whole, 12)
+    return number_column(
+        title, lambda k: k.result.counters and figure(k.result.counters), _whole, 12
+    )
 
 
 _SIMULATED_KERNELS = _untimed(
@@ -111,9 +117,7 @@ _BUNDLED_KERNELS = _untimed(
         number_column(
             "occupancy", lambda k: getattr(k.result.occupancy, "fraction", None), units.percent, 9
         ),
-        text_column(
-            "limited by", lambda k: k.result.occupancy.limit if k.result.occupancy else None
-        ),
+        text_column("limited by", lambda k: getattr(k.result.occupancy, "limit", None)),
         Column(
             "grid",
             lambda k: math.prod(k.dispatch.grid),

@@ -21,6 +21,8 @@ _RUN_OUR_KERNELS = (DIRECT, "compile")
 
 @dataclass(frozen=True)
 class WayRow:
+    """The timing of one way of calling a case, and how it compares with our direct call."""
+
     title: str
     timing: Timing
     slowest_us: float
@@ -30,6 +32,7 @@ class WayRow:
 
 
 def way_rows(case: CaseResult) -> list[WayRow]:
+    """Return a row for each way of calling that was timed, or none unless the case is "ok"."""
     timings = {way: t for way, t in case.timings.items() if t and case.status == "ok"}
     slowest = max((timing.median_us for timing in timings.values()), default=0)
     direct, kernels = case.median_us, case.kernels_us

@@ -1,4 +1,4 @@
-"""The roofline, and the bandwidth curve behind it. Both axes of both are logarithmic."""
+"""Log-log plots of the roofline, and of the bandwidth curve behind it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -47,7 +47,10 @@ class _LogPlot(PlotextPlot):
 
 
 class RooflinePlot(_LogPlot):
-    """The roof is the selected kernel's. Others may have a higher one, if they fit in a cache."""
+    """A plot of a case's kernels under the selected kernel's roof.
+
+    The others may have a higher roof, if they fit in a cache.
+    """
 
     BORDER_TITLE = "Roofline: GFLOP/s by operations for each byte"
     BORDER_SUBTITLE = f"{SELECTED} this kernel  {OTHER} the case's others"
@@ -70,6 +73,8 @@ class RooflinePlot(_LogPlot):
 
 
 class BandwidthPlot(_LogPlot):
+    """A plot of the device's read bandwidth by working set, with the selected kernel marked."""
+
     BORDER_TITLE = "Read GB/s by working set"
     BORDER_SUBTITLE = f"{SELECTED} what this kernel moves"
 
@@ -98,7 +103,7 @@ def _logarithms(spots: Sequence[Spot]) -> list[Spot]:
 
 
 def _ticks(exponents: Sequence[float], base: int) -> list[float]:
-    """Whole powers of `base` that enclose them."""
+    """Return the log2 of evenly spaced powers of `base` that enclose the log2 `exponents`."""
     unit = int(math.log2(base))
     low, high = math.floor(min(exponents) / unit), math.ceil(max(exponents) / unit)
     step = max(math.ceil((high - low) / _TICKS), 1)

@@ -17,6 +17,8 @@ from stridewise.tui.widgets.prompt import Prompt
 
 
 class CodePanel(Vertical):
+    """A framed `CodeView` with a search prompt."""
+
     DEFAULT_CLASSES = "panel"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Search", tooltip="Find text in the code"),
@@ -30,22 +32,27 @@ class CodePanel(Vertical):
         self._prompt = Prompt(self.view, "Search")
 
     def compose(self) -> ComposeResult:
+        """Yield the code view and its hidden prompt."""
         yield self.view
         yield self._prompt
 
     def show(self, title: str, lines: Sequence[CodeLine], placeholder: str) -> None:
+        """Show other code, or `placeholder` if there are no lines, and repeat the search in it."""
         self.border_title = plain(title)
         self.view.show(lines, placeholder)
         self._search()
 
     def action_search(self) -> None:
+        """Open the search prompt."""
         self._prompt.open()
 
     def action_step(self, step: int) -> None:
+        """Go forward or back by `step` matches."""
         self.view.go_to_match(self.view.match + step)
         self._describe()
 
     def on_input_changed(self, event: Input.Changed) -> None:
+        """Search again as the user types."""
         event.stop()
         self._search()
 

@@ -20,6 +20,8 @@ _COMPONENT_OF_CHANGE = {"+": "code--added", "-": "code--removed"}
 
 
 class CodeView(ScrollView, can_focus=True):
+    """A scrolling, searchable view of a listing or a diff."""
+
     ALLOW_SELECT = False
     COMPONENT_CLASSES: ClassVar[set[str]] = set(_COMPONENT_OF_CHANGE.values())
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -40,6 +42,7 @@ class CodeView(ScrollView, can_focus=True):
         self._placeholder = ""
 
     def show(self, lines: Sequence[CodeLine], placeholder: str) -> None:
+        """Replace the lines, and scroll to the top. `placeholder` is shown if there are none."""
         self.lines, self._placeholder = lines, placeholder
         widest = max((len(line.text) for line in lines), default=0)
         self.virtual_size = Size(_GUTTER + widest, len(lines))
@@ -47,12 +50,14 @@ class CodeView(ScrollView, can_focus=True):
         self.refresh()
 
     def search(self, text: str) -> None:
+        """Find the lines that hold `text`, in any letter case, and go to the first."""
         pattern = self._pattern = re.compile(re.escape(text), re.IGNORECASE) if text else None
         lines = enumerate(self.lines)
         self.matches = [i for i, line in lines if pattern.search(line.text)] if pattern else []
         self.go_to_match(0)
 
     def go_to_match(self, number: int) -> None:
+        """Scroll a match into view. `number` wraps around at either end."""
         if self.matches and self._pattern:
             self.match = number % len(self.matches)
             index = self.matches[self.match]
@@ -63,9 +68,11 @@ class CodeView(ScrollView, can_focus=True):
         self.refresh()
 
     def action_pan(self, cells: int) -> None:
+        """Scroll sideways by a number of cells."""
         self.scroll_relative(x=cells, animate=False, immediate=True)
 
     def render_line(self, y: int) -> Strip:
+        """Draw one visible line, with its number, its syntax colours and any matches."""
         left, top = self.scroll_offset
         index, width = top + y, self.size.width
         if index >= len(self.lines):

@@ -14,6 +14,8 @@ Fact = tuple[str, str | None]
 
 
 class Facts(Static):
+    """A framed panel with a row for each label and value."""
+
     DEFAULT_CLASSES = "panel"
 
     def __init__(self, title: str, facts: Sequence[Fact] = (), id: str | None = None) -> None:
@@ -21,6 +23,7 @@ class Facts(Static):
         self.border_title = title
 
     def show(self, facts: Sequence[Fact]) -> None:
+        """Replace the facts in the panel."""
         self.update(_grid(facts))
 
 

@@ -11,15 +11,19 @@ Headline = tuple[str, Content]
 
 
 class Headlines(Widget):
+    """A strip of figures in bold under their labels, spaced across the screen."""
+
     def __init__(self, headlines: Sequence[Headline] = ()) -> None:
         super().__init__()
         self._headlines = headlines
 
     def show(self, headlines: Sequence[Headline]) -> None:
+        """Replace the figures in the strip."""
         self._headlines = headlines
         self.refresh()
 
     def render(self) -> Content:
+        """Draw the line of labels and the line of values."""
         widths = [max(len(label), value.cell_length) + 2 for label, value in self._headlines]
         spare = max(self.size.width - sum(widths), 0) // max(len(widths), 1)
         edge = Content.styled("▎", f"{COMPUTE} 60%")

@@ -1,4 +1,4 @@
-"""How the samples are distributed."""
+"""A plot of how the samples of a timing are distributed."""
 
 import math
 from collections import Counter
@@ -12,6 +12,8 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 class Histogram(SamplePlot):
+    """A histogram of a timing's samples, drawn with block characters."""
+
     BORDER_TITLE = "Histogram"
 
     def plot(self, width: int, height: int) -> list[Content]:

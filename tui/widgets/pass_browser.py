@@ -18,6 +18,8 @@ from stridewise.tui.widgets.code_panel import CodePanel
 
 
 class PassBrowser(Horizontal):
+    """A list of passes, beside the IR after the highlighted one, as a diff or in full."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Search", tooltip="Find text in the IR"),
         Binding("w", "toggle_whole", "Whole/diff", tooltip="Show the whole IR, or what changed"),
@@ -35,24 +37,30 @@ class PassBrowser(Horizontal):
         self._passes.border_title = "Passes"
 
     def compose(self) -> ComposeResult:
+        """Yield the list of passes and the code panel."""
         yield self._passes
         yield self._code
 
     def on_mount(self) -> None:
+        """Say so if the profile holds no IR."""
         if not self._stages:
             self._code.show("IR", (), "The profile holds no IR for this case.")
 
     def on_option_list_option_highlighted(self) -> None:
+        """Show the IR of the pass under the cursor."""
         self._show_stage()
 
     def action_search(self) -> None:
+        """Open the code panel's search prompt."""
         self._code.action_search()
 
     def action_toggle_whole(self) -> None:
+        """Switch between the whole IR and the diff against the previous pass."""
         self._whole = not self._whole
         self._show_stage()
 
     def action_toggle_locations(self) -> None:
+        """Show or hide the source locations in the IR."""
         self._locations = not self._locations
         self._show_stage()
 
@@ -64,10 +72,9 @@ class PassBrowser(Horizontal):
         if self._whole or index == 0:
             self._code.show(stage.name, listing_lines(shown(stage.ir)), "The IR is empty.")
             return
+        previous = self._stages[index - 1]
         # A whole model's diff can take seconds.
-        lines = await asyncio.to_thread(
-            diff_lines, shown(self._stages[index - 1].ir), shown(stage.ir)
-        )
+        lines = await asyncio.to_thread(diff_lines, shown(previous.ir), shown(stage.ir))
         added, removed = (sum(line.change == sign for line in lines) for sign in "+-")
         title = f"{stage.name}  +{added:,} -{removed:,}"
         self._code.show(title, lines, "This pass changed nothing.")

@@ -8,7 +8,10 @@ from textual.widgets import Input
 
 
 class Prompt(Input):
-    """Hidden until opened. Enter keeps the text and Escape clears it: both go back to `owner`."""
+    """An input line that is hidden until it is opened.
+
+    Enter keeps the text and Escape clears it. Both give the focus back to `owner`.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "close", "Keep"),
@@ -23,15 +26,19 @@ class Prompt(Input):
         self._owner = owner
 
     def open(self) -> None:
+        """Show the prompt, and give it the focus."""
         self.display = True
         self.screen.set_focus(self)
 
     def on_blur(self) -> None:
+        """Hide the prompt, unless only the terminal's window lost the focus."""
         self.display = self.screen.focused is self
 
     def action_close(self) -> None:
+        """Give the focus back to the owner, and keep the text."""
         self.screen.set_focus(self._owner)
 
     def action_cancel(self) -> None:
+        """Clear the text, and give the focus back to the owner."""
         self.value = ""
         self.action_close()

@@ -1,4 +1,4 @@
-"""The samples in the order in which they were taken, which shows drift and stalls."""
+"""A plot of samples in the order in which they were taken, which shows drift and stalls."""
 
 from textual.content import Content
 
@@ -13,6 +13,8 @@ _LABEL_WIDTH = 8
 
 
 class SampleSequence(SamplePlot):
+    """A scatter plot of time against sample number, drawn with braille dots."""
+
     BORDER_TITLE = "Samples in order"
 
     def plot(self, width: int, height: int) -> list[Content]:

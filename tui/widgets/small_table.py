@@ -9,6 +9,8 @@ from stridewise.tui.widgets.table import Table
 
 
 class SmallTable(Table[Row]):
+    """A table with a title and no visible cursor, which shows all its rows at once."""
+
     DEFAULT_CLASSES = "panel -passive"
 
     def __init__(self, title: str, spec: TableSpec[Row], rows: Sequence[Row]) -> None:

@@ -24,7 +24,10 @@ _WIDEST_TEXT = 60
 
 
 class Table(ScrollView, Generic[Row], can_focus=True):
-    """Columns that do not fit are reached with left and right. The first one stays."""
+    """A scrolling table with a cursor, which displays a `TableModel`.
+
+    The left and right keys reach the columns that do not fit. The first column stays in view.
+    """
 
     ALLOW_SELECT = False
     COMPONENT_CLASSES: ClassVar[set[str]] = {"table--header", "table--cursor", "table--group"}
@@ -40,10 +43,10 @@ class Table(ScrollView, Generic[Row], can_focus=True):
     ]
 
     class Moved(Message):
-        """The cursor is on another row, or the rows have changed."""
+        """The message that the cursor is on another row, or that the rows have changed."""
 
     class Chosen(Message):
-        """Enter, or a double click, on a row."""
+        """The message that the user pressed Enter or double-clicked on a row."""
 
     def __init__(self, spec: TableSpec[Row], rows: Sequence[Row] = (), id: str | None = None):
         super().__init__(id=id)
@@ -56,23 +59,28 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self.model.arrange()
 
     def on_mount(self) -> None:
+        """Put the cursor on the first line."""
         self._place_cursor(0)
 
     @property
     def current(self) -> Row | None:
+        """The row under the cursor, or None if the table is empty or the cursor is on a group."""
         line = self._line(self.cursor)
         return None if isinstance(line, Group) else line
 
     @property
     def current_group(self) -> Group | None:
+        """The group whose heading is under the cursor, if any."""
         line = self._line(self.cursor)
         return line if isinstance(line, Group) else None
 
     def show(self, rows: Sequence[Row], *, keep_cursor: bool = False) -> None:
+        """Replace the rows, and then rearrange them."""
         self._take(rows)
         self.rearrange(keep_cursor=keep_cursor)
 
     def rearrange(self, *, keep_cursor: bool = False) -> None:
+        """Apply the model's settings. The cursor goes to the top, unless it can keep its row."""
         line = self._line(self.cursor) if keep_cursor else None
         self.model.arrange()
         found = None if line is None else self.model.find(self.model.identity(line))
@@ -83,7 +91,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self._place_cursor(found or 0)
 
     def sort_by(self, index: int) -> None:
-        """Sorting by the same column again reverses it."""
+        """Sort by a column and bring it into view, or reverse the order if already sorted by it."""
         model = self.model
         numeric = model.spec.columns[index].numeric
         model.descending = not model.descending if index == model.sort else numeric
@@ -94,7 +102,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self.rearrange()
 
     def seek(self, wanted: Callable[[Row], bool]) -> bool:
-        """Move to the next such row, going round at the end."""
+        """Move to the next wanted row, wrapping around, and return whether there is one."""
         lines = self.model.lines
         for index in (*range(self.cursor + 1, len(lines)), *range(len(lines))):
             line = lines[index]
@@ -104,20 +112,25 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         return False
 
     def action_move(self, step: int) -> None:
+        """Move the cursor by `step` lines."""
         self._place_cursor(self.cursor + step)
 
     def action_page(self, direction: int) -> None:
+        """Move the cursor a page down, or up if `direction` is -1."""
         self.action_move(direction * self._page)
 
     def action_jump(self, index: int) -> None:
+        """Move the cursor to a line, where -1 is the last."""
         self._place_cursor(index % max(len(self.model.lines), 1))
 
     def action_shift(self, step: int) -> None:
+        """Scroll sideways by `step` columns."""
         if step < 0 or len(self._widths) - 1 not in self._columns_in_view():
             self._first_column = max(self._first_column + step, 1)
             self.refresh()
 
     def action_choose(self) -> None:
+        """Fold or unfold the group under the cursor, or post `Chosen` for a row."""
         line = self._line(self.cursor)
         if isinstance(line, Group):
             self.model.folded ^= {line.path}
@@ -126,6 +139,7 @@ class Table(ScrollView, Generic[Row], can_focus=True):
             self.post_message(self.Chosen())
 
     def on_click(self, event: events.Click) -> None:
+        """Sort by a clicked title, or select a clicked line and choose it on a double click."""
         if (offset := event.get_content_offset(self)) is None:
             return
         index = self.scroll_offset.y + offset.y - 1
@@ -137,9 +151,11 @@ class Table(ScrollView, Generic[Row], can_focus=True):
                 self.action_choose()
 
     def on_resize(self) -> None:
+        """Keep the cursor in view."""
         self._reveal_cursor()
 
     def render_line(self, y: int) -> Strip:
+        """Draw one visible line: the header, a row, a group's heading or the placeholder."""
         index = self.scroll_offset.y + y - 1
         line = self._line(index)
         component = None
@@ -150,9 +166,8 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         else:
             marked = index == self.cursor and not self.has_class("-passive")
             mark = Content.styled("▌", COMPUTE if self.has_focus else MUTED) if marked else " "
-            text = Content.assemble(
-                mark, self._cells(line, self.model.depths[index] if self.model.depths else 0)
-            )
+            depth = self.model.depths[index] if self.model.depths else 0
+            text = Content.assemble(mark, self._cells(line, depth))
             grouped = "table--group" if isinstance(line, Group) else None
             component = "table--cursor" if marked else grouped
         return draw_line(self, text, self.size.width, component)
@@ -187,7 +202,10 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self.scroll_to(y=top, animate=False, immediate=True, force=True)
 
     def _columns_in_view(self) -> dict[int, int]:
-        """Widths by column. Only whole columns are shown, and the first takes what is left."""
+        """Return the width of each visible column, by its index.
+
+        Only whole columns are shown, and the first takes the room that is left.
+        """
         room = self.scrollable_content_region.width - _MARGINS
         names = max(self._widths[0] + INDENT * self.model.deepest, self.model.widest_heading)
         shown = {0: min(names, max(room // 2, 12))}
@@ -250,7 +268,7 @@ def _cell(column: Column[Any], row: object, width: int) -> Content:
 
 
 def _shortened(name: Content, width: int) -> Content:
-    """Cuts the middle, because names that start alike differ at their ends."""
+    """Fit a name to `width` by cutting its middle, as similar names differ at their ends."""
     if len(name) > width:
         tail = width // 3
         name = Content.assemble(name[: width - tail - 1], "…", name[len(name) - tail :])

@@ -14,7 +14,7 @@ from stridewise.tui.cells import plain
 from stridewise.tui.tables.kernels import ON_THE_HOST, KernelRow
 from stridewise.tui.themes import COMPUTE, COPY, DOUBTFUL, FAINT, MUTED
 
-# They differ in shape, for NO_COLOR.
+# The marks differ in shape as well as in colour, for NO_COLOR.
 _MARKS = {
     "forward": ("█", COMPUTE),
     "backward": ("▄", "$secondary"),
@@ -26,7 +26,7 @@ _FEWEST_LANES, _WIDEST_NAME, _SHARE_WIDTH, _TICK_WIDTH = 8, 32, 6, 14
 
 
 class Timeline(Widget):
-    """It lays the medians end to end."""
+    """A chart that lays the launches' medians end to end, in a lane for each module."""
 
     def __init__(self, rows: Sequence[KernelRow]) -> None:
         super().__init__()
@@ -42,9 +42,11 @@ class Timeline(Widget):
             self._lanes[_lane(row, depth)].append((start, row))
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        """Return a line for each lane, plus those of the axis and the legend."""
         return len(self._lanes) + 3
 
     def render(self) -> Content:
+        """Draw the time axis, each lane with its share of the time, and the legend."""
         if not self._lanes:
             return plain("No launch was timed.", MUTED)
         left = min(max(map(len, self._lanes)), _WIDEST_NAME, self.size.width // 4) + 1
@@ -68,7 +70,7 @@ class Timeline(Widget):
         return Content("\n").join([*lines, Content(), Content("   ").join(legend)])
 
     def _strip(self, launches: Sequence[tuple[float, KernelRow]], width: int) -> Content:
-        """A cell shows the launch that fills most of it."""
+        """Draw one lane, in which each cell shows the launch that fills most of it."""
         filled = [(0.0, ("·", FAINT))] * width
         for start, row in launches:
             first, last = (at / self._total * width for at in (start, start + (row.median_us or 0)))

@@ -8,10 +8,13 @@ from stridewise.tui.themes import COMPUTE, MUTED
 
 
 class TitleBar(Static):
+    """A line with the program's name, the screen's subject and muted remarks."""
+
     def __init__(self, subject: str, *remarks: str) -> None:
         super().__init__(_line(subject, *remarks))
 
     def show(self, subject: str, *remarks: str) -> None:
+        """Replace the subject and the remarks."""
         self.update(_line(subject, *remarks))
 
 
