@@ -1,1 +1,1 @@
-"""Runs and measures compiled programs."""
+"""Runs, measures, tunes and checks compiled programs."""

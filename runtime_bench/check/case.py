@@ -1,4 +1,4 @@
-"""One case of the check, and what a worker process does with it."""
+"""Defines one case of the check, and how a worker process compiles and runs it."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -27,7 +27,10 @@ Trial = Callable[[Kernel, Subject], Verdict]
 
 @dataclass(frozen=True)
 class CheckCase:
-    """It travels to the workers, so a model is given as the function that builds it."""
+    """A signature or a model to verify and time.
+
+    It is pickled for the workers, so a model is given as the function that builds it.
+    """
 
     group: str
     name: str
@@ -39,7 +42,7 @@ class CheckCase:
 
     @property
     def described(self) -> CaseResult:
-        """What is known before it runs. A signature keeps the key that `run` would give it."""
+        """The case's result before it has run. A signature has the key that `run` would give it."""
         if isinstance(self.source, Signature) and self.name == self.source.name:
             return Job(self.source, None).case
         known = self.source.to_json() if isinstance(self.source, Signature) else None
@@ -47,14 +50,14 @@ class CheckCase:
         return replace(describe_case(self.name, known), key=key)
 
     def compile(self, target: Target, settings: Settings) -> float:
-        """Fill the cache, and return the seconds that it took. A step compiles when it runs."""
+        """Compile into the cache, and return the seconds taken. A training step compiles later."""
         started = time.perf_counter()
         if not self.trains:
             self._job(target).built(self._settings(settings).options)
         return time.perf_counter() - started
 
     def run(self, target: Target, settings: Settings) -> Outcome:
-        """Verify and time it. If a peer has no time, the result's `reason` says why."""
+        """Verify and time the case. If a peer has no time, the result's `reason` says why."""
         complaints: list[str] = []
         settings = replace(self._settings(settings), complain=complaints.append)
         job = self._job(target)
@@ -68,7 +71,7 @@ class CheckCase:
         return replace(case, key=self.described.key, name=self.name), code
 
     def lacks_a_peer(self, result: CaseResult) -> bool:
-        """Return whether a right result on a device with a clock is short of any time."""
+        """Return whether a correct result, on a device with a clock, is missing any timing."""
         timed = sum(map(bool, result.timings.values()))
         return result.status == "ok" and not result.simulated and timed <= len(self.peers)
 

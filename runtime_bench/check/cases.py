@@ -1,4 +1,4 @@
-"""Which cases the check runs on a device, and in what order."""
+"""Chooses the cases that the check runs on a device, and their order."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +32,8 @@ Scale = Literal["emulated", "cpu", "gpu"]
 _Sizes = dict[Scale, tuple[Any, ...]]
 
 _RANDOM_CONVOLUTIONS = 60
+# Whole models are timed against both.
+_PEERS = EAGER, INDUCTOR
 _RESNET_50 = 64, (3, 4, 6, 3)
 # The arguments of each model's function.
 _MODELS: dict[Callable[..., Any], _Sizes] = {
@@ -52,21 +54,21 @@ _IMAGES: _Sizes = {"emulated": (2, 16, 6, 10), "cpu": (8, 64, 56, 56), "gpu": (6
 # M, K and N.
 _MATMUL: _Sizes = {"emulated": (72, 64, 40), "cpu": (512, 768, 768), "gpu": (8192, 768, 3072)}
 _HEADS: _Sizes = {"emulated": (1, 2, 40, 32), "cpu": (2, 8, 256, 64), "gpu": (8, 16, 1024, 64)}
-# Requests, tables, ads, and indices for each.
+# The numbers of requests, of tables, of ads and of indices for each.
 _REORDER: _Sizes = {"emulated": (3, 4, 5, 6), "cpu": (16, 32, 64, 20), "gpu": (64, 64, 256, 20)}
 
 
 def cases_for(target: Target, device: Device) -> list[CheckCase]:
-    """Return every case. The groups take turns, each with its most telling cases first.
+    """Return every case. The groups are interleaved, each with its most telling cases first.
 
-    So whatever the budget, what has been reached is spread over all of them.
+    So whatever the budget, the cases that are reached cover all groups.
     """
     scale: Scale = "emulated" if device.is_emulated() else "cpu" if device.threads() else "gpu"
     absent = backend_for(target).absent_types()
     # f16 is first where there are matrix units, since that is what they are used for.
     order = ("float16", "float32") if "float16" in target.matrix_types else ("float32", "float16")
     dtypes = [torch_dtype(name) for name in (*order, "bfloat16") if name not in absent]
-    # Each with the number of its cases in a turn.
+    # Each group comes with the number of cases that it gives in one turn.
     groups = [
         (_convolutions(scale, dtypes, has_tf32(target)), 4),
         (_matmuls(scale, dtypes, has_tf32(target)), 1),
@@ -98,7 +100,7 @@ def _of(group: str, signature: Signature, tf32: bool = False) -> CheckCase:
     return CheckCase(group, signature.name + " TF32" * tf32, signature, tf32=tf32)
 
 
-def _products(
+def _signature_cases(
     group: str, signatures: Sequence[Any], dtypes: Sequence[torch.dtype], tf32: bool
 ) -> Iterator[CheckCase]:
     for signature, dtype in _each_in_every(signatures, [*dtypes, *[None] * tf32]):
@@ -114,8 +116,8 @@ def _convolutions(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> It
     signatures.sort(
         key=lambda each: "4x128x28x28 k128" not in each.name or "NHWC fwd" not in each.name
     )
-    for case in _products("convolutions", list(map(resize, signatures)), dtypes, tf32):
-        # Against cuDNN, each type is a contest of its own.
+    for case in _signature_cases("convolutions", list(map(resize, signatures)), dtypes, tf32):
+        # Speed against cuDNN differs by dtype, so each dtype is a group of its own.
         kind = "TF32" if case.tf32 else _short(cast(ConvSignature, case.source).dtype)
         yield replace(case, group=f"{case.group} in {kind}")
 
@@ -127,18 +129,18 @@ def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterato
         MatmulSignature((4, m // 8, k - 1), (4, k - 1, n // 4 + 1)),
         MatmulSignature((k, m), (m, n), input_layout=(1, 0)),
     ]
-    return _products("matmuls", signatures, dtypes, tf32)
+    return _signature_cases("matmuls", signatures, dtypes, tf32)
 
 
 def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
-    batch, heads, tokens, depth = shape = _HEADS[scale]
-    shared = batch, heads // 2, tokens, depth
+    batch, heads, tokens, head_dim = shape = _HEADS[scale]
+    shared = batch, heads // 2, tokens, head_dim
     signatures = [
         AttentionSignature(shape, is_causal=True),
         AttentionSignature(shape, shared, mask_shape=(batch, 1, tokens, tokens)),
         AttentionSignature(shape, is_causal=True, direction="backward"),
     ]
-    return _products("attention", signatures, dtypes, False)
+    return _signature_cases("attention", signatures, dtypes, False)
 
 
 def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
@@ -152,7 +154,7 @@ def _norms(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
             GroupNormSignature(shape, channels // 4, direction=direction),
         )
     ]
-    return _products("norms", signatures, dtypes, False)
+    return _signature_cases("norms", signatures, dtypes, False)
 
 
 def _functions(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
@@ -166,8 +168,7 @@ def _functions(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCas
 
 
 def _reorders(scale: Scale) -> Iterator[CheckCase]:
-    *counts, length = _REORDER[scale]
-    batch, tables, ads = counts
+    batch, tables, ads, length = _REORDER[scale]
     yield _of("reorders", ReorderSignature(batch, tables, ads, length))
     yield _of("reorders", ReorderSignature(batch, tables, ads, None, broadcast=True))
     yield _of("reorders", ReorderSignature(batch, tables, ads, length, dtype="int64"))
@@ -188,37 +189,33 @@ def _model(
 
 def _models(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
     for build, dtype in _each_in_every(list(_MODELS), dtypes):
-        yield _model("models", build, _MODELS[build][scale], dtype, peers=(EAGER, INDUCTOR))
+        yield _model("models", build, _MODELS[build][scale], dtype, peers=_PEERS)
 
 
 def _dynamic_shapes(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
-    changing = [(models.transformer, (0, 1)), (models.convnext, (2, 3))]
-    for (build, axes), dtype in _each_in_every(changing, dtypes[:2]):
+    builds = [(models.transformer, (0, 1)), (models.convnext, (2, 3))]
+    for (build, axes), dtype in _each_in_every(builds, dtypes[:2]):
         more = {"dynamic_axes": axes, "trial": trials.at_other_sizes}
         yield _model("dynamic shapes", build, _MODELS[build][scale], dtype, "dynamic", **more)
 
 
 def _streams(scale: Scale, dtype: torch.dtype) -> Iterator[CheckCase]:
+    labelled = {"in a graph": trials.from_a_graph, "on streams": trials.on_several_streams}
     for build in models.resnet, models.transformer:
-        for label, trial in (
-            ("in a graph", trials.from_a_graph),
-            ("on streams", trials.on_several_streams),
-        ):
+        for label, trial in labelled.items():
             sizes = _MODELS[build]["cpu" if scale == "gpu" else scale]
             yield _model("streams and graphs", build, sizes, dtype, label, trial=trial)
 
 
 def _training(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:
-    """In f16 a step would need its loss scaled."""
+    """Yield training steps. f16 is left out, since it would need loss scaling."""
     wide = [dtype for dtype in dtypes if dtype != torch.float16]
     for build, dtype in _each_in_every([models.resnet, models.transformer], wide):
         sizes = _MODELS[build][scale]
         if build is models.resnet and scale != "emulated":
             # Two stages have every kind of layer, and spare Inductor minutes of compiling.
             sizes = sizes[0], (1, 1), 4 * sizes[2], sizes[3] // 2
-        yield _model(
-            "training", build, sizes, dtype, "training step", peers=(EAGER, INDUCTOR), trains=True
-        )
+        yield _model("training", build, sizes, dtype, "training step", peers=_PEERS, trains=True)
 
 
 def _short(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""The check's convolutions: the speed suite at a size that suits the device, and random ones."""
+"""Makes the check's convolutions: the speed suite, resized for the device, and random ones."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ def suite(workload: Path = SUITE) -> list[ConvSignature]:
 
 
 def scaled(signature: ConvSignature, scale: int = GPU_SCALE) -> ConvSignature:
-    """Return it with a batch that fills a GPU."""
+    """Return the convolution with a batch that is large enough to fill a GPU."""
     largest = max(spec.elements for spec in (*signature.arguments, *signature.results))
     while scale > 1 and largest * scale > _MOST_ELEMENTS:
         scale //= 2
@@ -38,7 +38,7 @@ def scaled(signature: ConvSignature, scale: int = GPU_SCALE) -> ConvSignature:
 
 
 def shrunk(signature: ConvSignature) -> ConvSignature:
-    """Return it with few channels and pixels, for a device that is emulated."""
+    """Return the convolution with few channels and pixels, for an emulated device."""
     (_, channels, *sides), (first, second, *taps) = signature.input_shape, signature.weight_shape
     groups = min(signature.groups, _FEW_CHANNELS * signature.groups // channels or 1)
     first, second = (min(n, _FEW_CHANNELS) for n in (first // signature.groups, second))
@@ -52,6 +52,7 @@ def shrunk(signature: ConvSignature) -> ConvSignature:
 
 
 def draw_layout(random: Random, rank: int) -> str:
+    """Draw channels-first, channels-last or a random order, for `rank` spatial axes."""
     letters = "NC" + "DHW"[-rank:]
     common = [letters, "N" + letters[2:] + "C"]
     return random.choice([*common, "".join(random.sample(letters, len(letters)))])

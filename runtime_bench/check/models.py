@@ -61,23 +61,17 @@ class _AttentionLayer(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
-def _perceptron(width: int) -> list[nn.Module]:
-    return [
-        nn.LayerNorm(width),
-        nn.Linear(width, 4 * width),
-        nn.GELU(),
-        nn.Linear(4 * width, width),
-    ]
+def _mlp(width: int) -> list[nn.Module]:
+    hidden = 4 * width
+    return [nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)]
 
 
 def transformer(width: int, depth: int, batch: int, tokens: int) -> tuple[nn.Module, Tensor]:
     """Return GPT-2's blocks, and embedded tokens."""
     blocks: list[nn.Module] = []
     for _ in range(depth):
-        blocks += (
-            _Residual(nn.LayerNorm(width), _AttentionLayer(width)),
-            _Residual(*_perceptron(width)),
-        )
+        blocks.append(_Residual(nn.LayerNorm(width), _AttentionLayer(width)))
+        blocks.append(_Residual(*_mlp(width)))
     return nn.Sequential(*blocks, nn.LayerNorm(width)), torch.randn(batch, tokens, width)
 
 
@@ -89,9 +83,7 @@ class _OnPixels(nn.Sequential):
 def convnext(width: int, depth: int, batch: int, side: int) -> tuple[nn.Module, Tensor]:
     """Return the stem and the first stage of a ConvNeXt, and images."""
     blocks = (
-        _Residual(
-            nn.Conv2d(width, width, 7, padding=3, groups=width), _OnPixels(*_perceptron(width))
-        )
+        _Residual(nn.Conv2d(width, width, 7, padding=3, groups=width), _OnPixels(*_mlp(width)))
         for _ in range(depth)
     )
     return nn.Sequential(nn.Conv2d(3, width, 4, 4), *blocks), torch.randn(batch, 3, side, side)

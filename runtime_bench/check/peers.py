@@ -1,4 +1,4 @@
-"""What the check times our kernels beside: torch's own, at their fastest."""
+"""Sets up the peers that the check times our kernels against: torch's own, at their fastest."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,12 +10,7 @@ from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.jobs import Job, Settings
-from stridewise.runtime_bench.measure.peers import (
-    INDUCTOR,
-    column_for,
-    freezing,
-    why_not_timed,
-)
+from stridewise.runtime_bench.measure.peers import INDUCTOR, column_for, freezing, why_not_timed
 from stridewise.runtime_bench.measure.profiling import timed_call
 from stridewise.runtime_bench.profiles.results import DIRECT, EAGER
 from stridewise.runtime_bench.runtime.kernel import Kernel

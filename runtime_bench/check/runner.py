@@ -63,7 +63,7 @@ def _in_time(
 
 
 def _may_have_faulted(outcome: Outcome | WorkerLostError | None) -> bool:
-    """After a kernel has faulted on a GPU, every later call in that process fails."""
+    """Return whether to replace the worker: after a GPU fault, all its later calls would fail."""
     if isinstance(outcome, tuple):
         return outcome[0].reason is not None
     return outcome is not None

@@ -1,4 +1,4 @@
-"""The check's verdict, and a row for each group of cases."""
+"""Formats the check's verdict, with a row for each group of cases."""
 
 import statistics
 from collections import Counter
@@ -17,6 +17,8 @@ _TITLES = ("right", "not reached", "vs torch", "worst", "kernels alone", "vs Ind
 
 @dataclass
 class Summary:
+    """All cases of a check, and the results of those that were reached."""
+
     cases: Sequence[CheckCase]
     reached: list[tuple[CheckCase, CaseResult]] = field(default_factory=list)
 
@@ -30,6 +32,7 @@ class Summary:
         return Counter(cause for cause in causes if cause != "ok")
 
     def lines(self, width: int | None) -> Iterator[Text]:
+        """Yield the table of groups and then the verdict, fitted to `width` columns."""
         groups = Counter(case.group for case in self.cases)
         yield Text()
         rows = [self._row(group, count) for group, count in groups.items()]
@@ -60,7 +63,7 @@ class Summary:
 
 
 def _speeds(results: Sequence[CaseResult], inductor: bool) -> list[float]:
-    """Against Inductor, or else against torch's own kernels, on whichever device they ran."""
+    """Return our speed-ups over Inductor, or else over eager torch on whichever device it ran."""
     speeds = (
         result.speed_against(way)
         for result in results

@@ -1,4 +1,4 @@
-"""Further tests of a kernel that has passed an ordinary call: other sizes, streams and graphs."""
+"""Tests a kernel that has passed an ordinary call at other sizes, on streams and in graphs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,8 +16,8 @@ _STREAMS = 3
 def at_other_sizes(kernel: Kernel, subject: Subject) -> Verdict:
     """Call a kernel with dynamic shapes at smaller and larger odd sizes than its example's."""
     verdicts, example = [], kernel.artifact.manifest.dynamic_dims
-    for halves in 1, 3:
-        sizes = [min(max(s.example * halves // 2 | 1, s.low), s.high) for s in example]
+    for factor in 1, 3:
+        sizes = [min(max(s.example * factor // 2 | 1, s.low), s.high) for s in example]
         specs = kernel.artifact.manifest.at(sizes).interface.inputs
         inputs = kernel.placed(random_tensors(specs, seed=1))
         verdict = computed_expectation(kernel, subject, inputs).judge(kernel.run(inputs))

@@ -1,4 +1,4 @@
-"""All that the runtime knows of one kind of device."""
+"""The interface that every kind of device implements."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from stridewise.runtime_bench.devices.streams import Streams
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A line of `stridewise devices`: a device's name, or why its driver has none."""
+    """One line of `stridewise devices`: a device's name, or the reason that its driver has none."""
 
     uri: str
     name: str | None
@@ -25,12 +25,12 @@ class DeviceInfo:
 
 
 class Device(ABC):
-    """What a URI names. It need not be present."""
+    """The device that a URI names. It need not be present on this machine."""
 
-    # What its URIs begin with, the usual one first, and the backend whose binaries it runs.
+    # Its URI schemes, the usual one first, and the backend whose binaries it runs.
     schemes: ClassVar[tuple[str, ...]]
     backend: ClassVar[str]
-    # Such a device verifies and counts, and never times.
+    # A simulated device verifies kernels and counts their work, but never times them.
     simulated: ClassVar[bool] = False
     # Whether it is the processor that Python runs on.
     is_host: ClassVar[bool] = False
@@ -40,20 +40,28 @@ class Device(ABC):
 
     @abstractmethod
     def name_for(self, target: Any) -> str:
-        """Raises `DeviceError` if it is absent, or cannot run the target."""
+        """Return the name of the hardware that would run binaries for `target`.
+
+        Raises `DeviceError` if the device is absent, or cannot run the target.
+        """
 
     @abstractmethod
-    def open(self, artifact: Artifact) -> Session: ...
+    def open(self, artifact: Artifact) -> Session:
+        """Load a compiled program on this device."""
 
     def clock(self, session: Any) -> Clock[Any]:
+        """Return a clock that times one of this device's sessions."""
         return Clock(session)
 
     def own_target(self) -> GpuTarget | None:
-        """Where the backend cannot tell it from a name alone. Raises if the device is absent."""
+        """Return the target that describes this GPU, or None if a name alone gives the target.
+
+        Raises `DeviceError` if the device is absent.
+        """
         return None
 
     def is_emulated(self) -> bool:
-        """Then only a user who asks for it gets it."""
+        """Return whether software emulates the device. If so, it is only used when asked for."""
         return self.simulated
 
     def has_streams(self) -> bool:
@@ -61,21 +69,23 @@ class Device(ABC):
         return False
 
     def streams(self, session: Any) -> Streams | None:
-        """Return the means to make streams and graphs here, if there are any."""
+        """Return the device's side streams and graph capture, or None if it has neither."""
         return None
 
     def torch_device(self) -> torch.device:
-        """Return where the tensors that its sessions take have to be."""
+        """Return the torch device that a session's tensors must be on."""
         return torch.device("cpu")
 
     def threads(self) -> int | None:
-        """Where its speed depends on how many it is given."""
+        """Return the number of host threads that kernels use, if their speed depends on it."""
         return None
 
     def timing_method(self, effort: str) -> str:
+        """Describe how calls are timed, for a profile. `effort` describes the sampling."""
         return effort
 
     def listed(self) -> list[DeviceInfo]:
+        """List the devices that the driver finds, or one entry that says why there are none."""
         try:
             found = drivers.open_driver(self.uri).query_available_devices()
         except (DeviceError, RuntimeError) as error:

@@ -1,7 +1,7 @@
-"""Lends a tensor's memory to IREE, without lending the tensor.
+"""Wraps a tensor's memory in an IREE buffer, without giving IREE a reference to the tensor.
 
-With torch's own capsule, IREE would release the tensor later, on a thread of its own. That can need
-the interpreter lock, and so hang or crash a process that is closing the device.
+With torch's own DLPack capsule, IREE would release the tensor later, on a thread of its own. That
+can need the interpreter lock, and so hang or crash a process that is closing the device.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from typing import Any
 
 from stridewise.runtime_bench.devices.drivers import ANY_ACCESS
 
-# DLPack's codes.
+# These are DLPack's device types and type code.
 _CPU, _CUDA, _ROCM = 1, 2, 10
 _UNSIGNED = 1
 
@@ -39,7 +39,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_
 )
 _CAPSULE_NAME = b"dltensor"
 
-# One record serves every loan: after the import IREE reads only its deleter, which stays null.
+# One record serves every buffer: after the import IREE reads only its deleter, which stays null.
 _length = c_int64()
 _record = _ManagedTensor(
     ndim=1, type_code=_UNSIGNED, type_bits=8, type_lanes=1, shape=ctypes.pointer(_length)
@@ -49,7 +49,7 @@ _lock = threading.Lock()
 
 
 def borrow(device: Any, tensor: Any) -> Any:
-    """A buffer over a dense tensor or `HostMemory`, which has to outlive its use."""
+    """Return an IREE buffer over a dense tensor or `HostMemory`, which must outlive its use."""
     with _lock:
         _record.data, _length.value = tensor.data_ptr(), tensor.nbytes
         _record.device_type, _record.device_id = _CPU, 0

@@ -1,4 +1,8 @@
-"""Timing a session. None of this is in the path of a call."""
+"""The interface for timing a session. None of it runs during an ordinary call.
+
+A *bound call* is a function of no arguments that runs a program once and waits for it. A *peer* is
+another implementation, such as eager torch, that ours is timed against.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,13 +20,16 @@ S = TypeVar("S", bound=Session)
 
 
 class Clock(Generic[S]):
-    """As it stands, for a device that works in the host's memory and cannot time a launch."""
+    """Makes the bound calls that benchmarks time.
 
-    # Whether torch runs there too. Its time on the CPU must not pass for another device's.
+    This base class suits a device that works in host memory and cannot time single launches.
+    """
+
+    # Whether torch runs on this device too. Its time on the CPU must not pass for another device's.
     runs_torch = True
-    # Of one loop in a kernel.
+    # The most iterations that one loop in a kernel may run.
     most_turns = 2**30
-    # Gives a call's microseconds by the device's own clock.
+    # If set, it returns a call's microseconds by the device's own clock.
     device_timer: Callable[[Call], float] | None = None
 
     def __init__(self, session: S) -> None:
@@ -30,31 +37,32 @@ class Clock(Generic[S]):
         self._streams: Streams | None = None
 
     def resident(self, position: int, tensor: torch.Tensor) -> Any:
-        """One input, where it stays between calls."""
+        """Return input number `position` in the memory where it stays between timed calls."""
         return tensor
 
     def call_on(self, residents: Sequence[Any]) -> Call:
-        """It waits for completion."""
+        """Return a call that runs the session on resident inputs and waits for completion."""
         return partial(self.session.run, residents, self._outputs)
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
+        """Make `inputs` resident, and return a call that runs the session on them."""
         return self.call_on([self.resident(*each) for each in enumerate(inputs)])
 
     def timed_call(self, run: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
-        """`run` is the call as a user makes it."""
+        """Return the call to time for our program. `run` is the call as a user makes it."""
         return lambda: run(inputs)
 
     def peer_call(self, bind: Callable[..., Call], inputs: Sequence[torch.Tensor]) -> Call:
-        """torch's, on the same terms as `timed_call`."""
+        """Return the call to time for a torch peer, on the same terms as `timed_call`."""
         return bind(*inputs)
 
     def peer_device(self) -> torch.device:
-        """Return the fastest place here for torch to run what this device runs."""
+        """Return the fastest torch device here for running what this device runs."""
         return self.session.torch_device
 
     @contextmanager
     def replaying(self, streams: Streams | None) -> Iterator[None]:
-        """Within it, a timed call is bound as a graph that `streams` captures, if there are any."""
+        """Capture calls that are bound in this context as graphs, unless `streams` is None."""
         self._streams = streams
         try:
             yield
@@ -62,30 +70,41 @@ class Clock(Generic[S]):
             self._streams = None
 
     def fair_to_torch(self) -> AbstractContextManager[None]:
+        """Return a context that sets torch's options for a fair comparison."""
         return nullcontext()
 
     def needs_pause(self, on_torchs_threads: bool) -> bool:
-        """Whether its threads have to fall asleep before a peer's start."""
+        """Return whether to let our threads fall asleep before a peer is timed.
+
+        `on_torchs_threads` says whether every peer runs on torch's thread pool.
+        """
         return True
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call | None:
-        """A call that only moves arguments from the host, and results back."""
+        """Return a call that only copies inputs in and results out, or None if none are copied."""
         return None
 
     @contextmanager
     def watching(self, calls: int) -> Iterator[list[list[float]]]:
-        """Afterwards the list is as from `time_kernels`, unless watching would slow the calls."""
+        """Time the launches of up to `calls` calls that are made in this context.
+
+        On exit, the yielded list holds what `time_kernels` would return. It stays empty if watching
+        would slow the calls.
+        """
         yield []
 
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
-        """Microseconds for each dispatch over some calls; none where it cannot be timed."""
+        """Run `calls` calls, and return the microseconds of each dispatch's launches.
+
+        The list of a dispatch that cannot be timed is empty.
+        """
         return [[] for _ in self.manifest.dispatches]
 
     def is_one_launch(self) -> bool:
-        """Whether a call's time stands for that of its only kernel."""
+        """Return whether a call's time can be reported as that of its only kernel."""
         return False
 
     @cached_property
     def _outputs(self) -> list[torch.Tensor]:
-        """Shared by bound calls, as torch's allocator would give them all the same block."""
+        """The results that all bound calls share, as torch's allocator would reuse one block."""
         return [empty(spec, self.session.torch_device) for spec in self.manifest.written]

@@ -1,4 +1,4 @@
-"""The few functions of CUDA's driver that running a plan takes. Needs neither torch nor IREE."""
+"""A ctypes binding of the CUDA driver API that launch plans use. Needs neither torch nor IREE."""
 
 import ctypes
 import functools
@@ -12,10 +12,10 @@ from stridewise.errors import DeviceError, TooLargeError
 
 # With no types declared, ctypes passes its own objects as they are, which is the fastest.
 _Function = ctypes.CFUNCTYPE(c_int)
-# The first that has all of them. It settles which version of each the driver gives.
+# CUDA 11.4 is the first with every function used here. This selects the version of each.
 _VERSION = 11040
 OUT_OF_MEMORY = 2
-# A function's attribute, and then a device's.
+# The first is a `CUfunction_attribute`, and the others are `CUdevice_attribute` values.
 MAX_DYNAMIC_SHARED_SIZE = 8
 CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_MEMORY_OPTIN = 75, 76, 97
 
@@ -27,7 +27,7 @@ def installed_look_up() -> int:
 
 @functools.cache
 def installed_driver(index: int) -> "Driver":
-    """Return the driver for the GPU of that number."""
+    """Return the installed driver, bound to the GPU with this index."""
     try:
         return Driver(installed_look_up(), index)
     except (OSError, AttributeError) as error:
@@ -35,10 +35,16 @@ def installed_driver(index: int) -> "Driver":
 
 
 class Driver:
-    """One GPU's primary context, which torch uses too. Modules stay, since graphs may hold them."""
+    """The CUDA driver, bound to one GPU's primary context, which torch uses too.
+
+    Modules are never unloaded, since a CUDA graph may still refer to them.
+    """
 
     def __init__(self, look_up: int, index: int, owner: object = None) -> None:
-        """`look_up` is the address of cuGetProcAddress, and `owner` what keeps it valid."""
+        """Initialize the driver through cuGetProcAddress, whose address is `look_up`.
+
+        `owner` is an object that keeps that address valid.
+        """
         self._look_up, self._owner = _Function(look_up), owner
         self.function = functools.cache(self._function)
         self.kernel = functools.cache(self._kernel)
@@ -54,6 +60,7 @@ class Driver:
         return _Function(address.value)
 
     def call(self, name: str, *args: Any) -> None:
+        """Call the driver function `name`, and raise if it returns an error."""
         if status := self.function(name)(*args):
             raise self.error(name, status)
 
@@ -63,6 +70,7 @@ class Driver:
         return handle
 
     def error(self, subject: str, status: int) -> DeviceError | TooLargeError:
+        """Return the exception for a status code that the function or kernel `subject` gave."""
         self.function("cuGetErrorName")(status, byref(name := c_char_p()))
         kind = TooLargeError if status == OUT_OF_MEMORY else DeviceError
         return kind(f"{subject} failed: {(name.value or b'%d' % status).decode()}")
@@ -77,10 +85,12 @@ class Driver:
             self.function("cuCtxPopCurrent")(byref(c_void_p()))
 
     def attribute(self, number: int) -> int:
+        """Return the value of the `CUdevice_attribute` with this number."""
         self.call("cuDeviceGetAttribute", byref(value := c_int()), number, self._device)
         return value.value
 
     def name(self) -> str:
+        """Return the GPU's product name."""
         self.call("cuDeviceGetName", text := ctypes.create_string_buffer(256), 256, self._device)
         return text.value.decode()
 
@@ -90,10 +100,12 @@ class Driver:
         self.call("cuMemcpyHtoDAsync", *places, c_size_t(nbytes), c_void_p(stream))
 
     def download(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        """Queue a copy from the device to the host."""
         places = c_void_p(to), c_uint64(source)
         self.call("cuMemcpyDtoHAsync", *places, c_size_t(nbytes), c_void_p(stream))
 
     def synchronize(self, stream: int) -> None:
+        """Wait for all work on a stream."""
         self.call("cuStreamSynchronize", c_void_p(stream))
 
     def _load(self, ptx: bytes) -> c_void_p:
@@ -106,7 +118,7 @@ class Driver:
 
 
 class DeviceMemory:
-    """An allocation of the driver's own, which is freed with the last reference to it."""
+    """A `cuMemAlloc` allocation, which is freed with the last reference to it."""
 
     def __init__(self, driver: Driver, nbytes: int) -> None:
         with driver.current():
@@ -116,6 +128,7 @@ class DeviceMemory:
         weakref.finalize(self, _free, driver, self._address).atexit = False
 
     def data_ptr(self) -> int:
+        """Return the device address."""
         return self._address
 
 

@@ -1,4 +1,4 @@
-"""A tensor that lives on a device where torch has none."""
+"""A tensor subclass for devices that torch cannot allocate on, such as Vulkan's."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,7 +12,10 @@ from stridewise.passes.signatures.tensors import empty, torch_dtype
 
 
 class DeviceTensor(torch.Tensor):
-    """Kernels on its device take it where it is. `cpu()`, and any op of torch's, work on a copy."""
+    """A tensor whose data is in an IREE device buffer.
+
+    Kernels on the same device use it in place. `cpu()` and torch's ops work on a copy on the host.
+    """
 
     spec: TensorSpec
     buffers: Sequence[Any]
@@ -22,13 +25,13 @@ class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, spec: TensorSpec, buffers: Sequence[Any], owner: Any) -> Self:
-        self = cls._make_wrapper_subclass(
-            cls, spec.shape, spec.strides, dtype=torch_dtype(spec.dtype)
-        )
+        dtype = torch_dtype(spec.dtype)
+        self = cls._make_wrapper_subclass(cls, spec.shape, spec.strides, dtype=dtype)
         self.spec, self.buffers, self.owner = spec, buffers, owner
         return self
 
     def cpu(self, *_: Any, **options: Any) -> torch.Tensor:
+        """Return a copy in host memory."""
         self.owner.fetch(self, host := empty(self.spec))
         return host
 
@@ -43,10 +46,9 @@ class DeviceTensor(torch.Tensor):
             return cls(args[0].spec, args[0].buffers, args[0].owner)
         given = dict(zip((each.name for each in op._schema.arguments), args)) | (kwargs or {})
         for argument in op._schema.arguments:
-            # A write to a view of the copy would be lost as well.
-            if argument.alias_info and pytree.tree_any_only(
-                cls, lambda _: True, given.get(argument.name)
-            ):
+            value = given.get(argument.name)
+            # Views are refused too, since a write to a view of the copy would be lost.
+            if argument.alias_info and pytree.tree_any_only(cls, lambda _: True, value):
                 raise UnsupportedError(
                     f"{op} would change or view a tensor on a device: call cpu() first"
                 )

@@ -1,4 +1,4 @@
-"""IREE's drivers and devices, opened once in a process. Needs no torch."""
+"""Opens IREE's drivers and devices, once per process. Needs no torch."""
 
 import ctypes
 import functools
@@ -26,11 +26,12 @@ ANY_ACCESS = int(rt.MemoryAccess.ALL)
 
 
 def driver_of(device: str) -> str:
+    """Return the scheme of a device URI, such as `cuda` for `cuda://0`."""
     return device.partition("://")[0]
 
 
 def call_arguments(buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """What a binary's entry point takes. The arena is the last of `buffers`."""
+    """Return the argument list for a binary's entry point. The arena is the last of `buffers`."""
     arguments = rt.VmVariantList(len(buffers) + len(sizes))
     for buffer in buffers:
         arguments.push_ref(buffer)
@@ -42,7 +43,7 @@ def call_arguments(buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
 def load(
     device: Any, binary: bytes, weights: Weights | None, streamed: Sequence[str] = ()
 ) -> tuple[Any, Any]:
-    """A context in which the binary has run its initializers, and its module there."""
+    """Load a binary and run its initializers. Return the VM context and the binary's module."""
     instance = vm_instance()
     modules = [rt.create_hal_module(instance, device), rt.VmModule.copy_buffer(instance, binary)]
     if weights:
@@ -51,13 +52,16 @@ def load(
 
 
 def first_line(error: Exception) -> str:
-    """IREE's message without its source file and call stack."""
+    """Return IREE's error message without its source file and call stack."""
     return re.sub(r"^.*?\.\w+:\d+: (UNAVAILABLE; )?", "", str(error).splitlines()[0])
 
 
 @dataclass(frozen=True, eq=False)
 class OpenDevice:
-    """IREE's device closes with the last reference to this. Its buffers have to be gone by then."""
+    """An IREE device, which closes with the last reference to this object.
+
+    The device's buffers must be freed before then.
+    """
 
     handle: Any
 
@@ -83,11 +87,13 @@ registry = _Registry()
 
 
 def vm_instance() -> Any:
+    """Return the process's one IREE VM instance."""
     registry.instance = registry.instance or rt.VmInstance()
     return registry.instance
 
 
 def lost_in_fork(device: str) -> DeviceError:
+    """Return the error for using a device that the parent process opened before a fork."""
     return DeviceError(
         f"device {device} was in use when this process was forked, and cannot be used in it: "
         "start processes with the spawn method"
@@ -95,6 +101,7 @@ def lost_in_fork(device: str) -> DeviceError:
 
 
 def open_driver(name: str) -> Any:
+    """Return IREE's HAL driver of this name, creating it on first use."""
     if name in registry.lost:
         raise lost_in_fork(name)
     if name not in registry.drivers:
@@ -110,7 +117,7 @@ def open_driver(name: str) -> Any:
 
 
 def _share_hip_runtime() -> None:
-    """torch may bring its own HIP runtime, and a second one would not know torch's pointers."""
+    """Point IREE at the HIP runtime that torch loaded. A second would not know torch's pointers."""
     # It is loaded by now, whether from torch's folder, from AMD's wheels or from the system.
     mapped = re.search(r"/.*/libamdhip64\.so\S*", Path("/proc/self/maps").read_text())
     if mapped:
@@ -118,7 +125,10 @@ def _share_hip_runtime() -> None:
 
 
 def _supply_cuda_library() -> None:
-    """IREE opens only libcuda.so, which containers often lack, and takes one symbol from it."""
+    """Load a shim for libcuda.so if it is missing, as it often is in containers.
+
+    IREE opens the driver only by that name, and takes one symbol from it.
+    """
     with suppress(OSError):
         try:
             ctypes.CDLL("libcuda.so")
@@ -127,7 +137,11 @@ def _supply_cuda_library() -> None:
 
 
 def open_device(uri: str, keep_open: bool, stream: int = 0) -> OpenDevice:
-    """With a `stream`, which only HIP takes, a device of its own that works on it."""
+    """Return the IREE device at `uri`, opening it unless it is already open.
+
+    With `keep_open` it stays open until exit. Only HIP takes a `stream`: each stream gets a device
+    of its own, which queues its work there.
+    """
     driver, path = open_driver(driver_of(uri)), uri.partition("://")[2]
     if not (device := registry.devices.get(key := f"{uri} {stream}" if stream else uri)):
         try:
@@ -145,12 +159,12 @@ def open_device(uri: str, keep_open: bool, stream: int = 0) -> OpenDevice:
 
 
 def runtime_tool(name: str) -> str:
-    """The binary itself; its console script costs a Python start."""
+    """Return the path of an IREE executable. Its console script would cost a Python start."""
     return str(Path(_runtime_libs.__file__).parent / name)
 
 
 @functools.cache
 def absent_cpu_features() -> frozenset[str]:
-    """Features, by LLVM's names, that IREE knows of and that this processor lacks."""
+    """Return the LLVM names of the features that IREE knows of and this processor lacks."""
     table = subprocess.run([runtime_tool("iree-cpuinfo")], capture_output=True, text=True).stdout
     return frozenset(re.findall(r"^(\S+)\s+0$", table, re.MULTILINE))

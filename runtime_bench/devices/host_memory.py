@@ -1,4 +1,4 @@
-"""Memory on the host that a session can take in place of a tensor. Needs no torch."""
+"""Host memory that a session can take in place of a tensor. Needs no torch."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ ALIGNMENT_BYTES = 64
 
 
 class HostMemory:
-    """A dense array, with the few members of a tensor that sessions use."""
+    """A dense numpy array, with the few members of `torch.Tensor` that sessions use."""
 
     is_cpu = True
 
@@ -18,16 +18,19 @@ class HostMemory:
 
     @classmethod
     def zeros(cls, nbytes: int) -> "HostMemory":
-        """Its pages are only taken when they are touched."""
+        """Allocate aligned, zeroed bytes. Pages are only committed when they are touched."""
         room = np.zeros(nbytes + ALIGNMENT_BYTES, np.uint8)
         return cls(room[-room.ctypes.data % ALIGNMENT_BYTES :][:nbytes])
 
     def data_ptr(self) -> int:
+        """Return the address of the first element."""
         return int(self._address)
 
     def numel(self) -> int:
+        """Return the number of elements."""
         return self.array.size
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return the numpy dtype of this name, including bfloat16."""
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -1,4 +1,4 @@
-"""What becomes of open sessions when the process forks or ends."""
+"""Keeps open sessions safe when the process forks or exits."""
 
 import atexit
 import ctypes
@@ -16,7 +16,7 @@ _held_for_fork: list[Any] = []
 
 @atexit.register
 def _close_everything() -> None:
-    """nanobind reports every object that is alive when the interpreter ends."""
+    """Close all sessions and drivers, since nanobind reports every object left alive at exit."""
     for session in list(open_sessions):
         # The lock is kept, so that a daemon thread waits instead of calling into freed memory.
         if session.lock.acquire(timeout=_EXIT_WAIT_SECONDS):
@@ -25,9 +25,8 @@ def _close_everything() -> None:
 
 
 def _finish_calls() -> None:
-    _held_for_fork[:] = [
-        s for s in list(open_sessions) if s.lock.acquire(timeout=_FORK_WAIT_SECONDS)
-    ]
+    sessions = list(open_sessions)
+    _held_for_fork[:] = [s for s in sessions if s.lock.acquire(timeout=_FORK_WAIT_SECONDS)]
 
 
 def _resume_calls() -> None:
@@ -36,7 +35,7 @@ def _resume_calls() -> None:
 
 
 def _abandon_threads() -> None:
-    """Whatever needs the parent's threads would hang if it were called, or even freed."""
+    """In a forked child, leak whatever needs the parent's threads: using or freeing it hangs."""
     registry = drivers.registry
     registry.lost |= registry.drivers.keys() - {drivers.THREADLESS}
     # Even a threadless device waits for a helper thread when it is freed.
@@ -52,6 +51,7 @@ def _abandon_threads() -> None:
 
 
 def keep_for_ever(held: object) -> None:
+    """Leak a reference to an object, so that it is never freed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 
 

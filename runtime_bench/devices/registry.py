@@ -1,4 +1,4 @@
-"""The devices, and which one serves a target."""
+"""Lists the kinds of device, and matches devices with compilation targets."""
 
 from contextlib import suppress
 
@@ -15,7 +15,7 @@ from stridewise.runtime_bench.devices.hal.metal import MetalDevice
 from stridewise.runtime_bench.devices.hal.vulkan import VulkanDevice
 from stridewise.runtime_bench.devices.simulated.device import SimulatedDevice
 
-# Of those that run the same binaries the first is the default, and `auto` takes the first GPU here.
+# Order matters: a backend's first device is its default, and `auto` takes the first GPU present.
 DEVICES: list[type[Device]] = [
     CpuDevice,
     CudaDevice,
@@ -27,6 +27,7 @@ DEVICES: list[type[Device]] = [
 
 
 def device_at(uri: str) -> Device:
+    """Return the device that a URI names, which need not be present."""
     for kind in DEVICES:
         if driver_of(uri) in kind.schemes:
             return kind(uri)
@@ -37,7 +38,7 @@ def device_at(uri: str) -> Device:
 
 
 def device_for(target: Target, uri: str | None) -> Device:
-    """That at `uri`, or the target's default one. It need not be present."""
+    """Return the device at `uri`, or else the target's default one. It need not be present."""
     default = next((kind.schemes[0] for kind in DEVICES if kind.backend == target.backend), None)
     if not default:
         raise DeviceError(f"no device runs a binary for {target.name}")
@@ -47,15 +48,17 @@ def device_for(target: Target, uri: str | None) -> Device:
 
 
 def device_name(target: Target, uri: str | None) -> str:
+    """Return the name of the hardware that runs `target`. Raises if there is none here."""
     return device_for(target, uri).name_for(target)
 
 
 def default_target(uri: str | None) -> str:
+    """Return the name of the backend that the device at `uri` runs. No URI means the CPU."""
     return device_at(uri or "cpu").backend
 
 
 def find_target(name: str | None, uri: str | None = None) -> Target:
-    """What to compile for. With no name, what the device runs, or else the CPU."""
+    """Resolve a target's name. With no name, use what the device runs, or else the CPU."""
     require_compiler()
     keep_to_one_thread_if_forked()
     from stridewise.passes.targets.registry import resolve_target
@@ -65,13 +68,12 @@ def find_target(name: str | None, uri: str | None = None) -> Target:
 
 
 def present_gpu(target: str, uri: str | None) -> GpuTarget | None:
-    """The GPU here that a target's name may mean."""
+    """Return the target of the GPU on this machine that a target's name may refer to, if any."""
     backend = target.lower().partition(":")[0]
     if uri and backend == "auto":
         return device_at(uri).own_target()
-    for device in (
-        [device_at(uri)] if uri else [k(k.schemes[0]) for k in DEVICES if not k.simulated]
-    ):
+    devices = [device_at(uri)] if uri else [k(k.schemes[0]) for k in DEVICES if not k.simulated]
+    for device in devices:
         with suppress(DeviceError):
             wanted = not device.is_emulated() if backend == "auto" else backend == device.backend
             if wanted and (own := device.own_target()):
@@ -80,7 +82,7 @@ def present_gpu(target: str, uri: str | None) -> GpuTarget | None:
 
 
 def check_if_present(target: Target, uri: str | None) -> None:
-    """Raises if the device cannot run the target. One that is absent fails only a call."""
+    """Raise if the device is present but cannot run the target. An absent one fails at a call."""
     device = device_for(target, uri)
     try:
         device.own_target()
@@ -90,6 +92,7 @@ def check_if_present(target: Target, uri: str | None) -> None:
 
 
 def require_clock(uri: str | None, purpose: str) -> None:
+    """Raise if the device is simulated, and so cannot time anything for `purpose`."""
     if uri and device_at(uri).simulated:
         raise InvalidValueError(
             f"{purpose} needs a clock, and {uri} has none: it verifies kernels and never times "

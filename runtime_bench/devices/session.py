@@ -1,4 +1,8 @@
-"""A binary loaded on a device. One that works in the host's memory needs no torch."""
+"""The base classes of sessions. A *session* is a compiled binary that is loaded on a device.
+
+A session that works in host memory needs no torch. The *arena* is the one buffer that holds all of
+a call's intermediate tensors.
+"""
 
 from __future__ import annotations
 
@@ -29,22 +33,22 @@ T = TypeVar("T")
 
 
 class Session(ABC):
-    """Runs one call at a time, on tensors that already have the binary's layouts."""
+    """A loaded binary. It runs one call at a time, on tensors that already have its layouts."""
 
-    # Of the last call, for each of its dispatches, on a device that counts.
+    # On a simulated device, the counters of each dispatch in the last call.
     counters: Sequence[Counters | None] = ()
     # Whether calls that repeat may be launched as one graph, on a device that has them.
     uses_graphs = False
     # Whether a call only queues work on the caller's stream, so that a graph can capture it.
     is_capturable = False
-    # Whether it has tensors of its own, beside torch's.
+    # Whether it takes and returns `DeviceTensor`s, as well as torch's own tensors.
     has_own_tensors = False
     _abandoned = _closed = False
 
     def __init__(self, manifest: Manifest, uri: str) -> None:
         check_release(manifest.name, manifest.iree_version)
         self.manifest, self.uri = manifest, uri
-        # A binary that serves many shapes may be given others between calls.
+        # With dynamic shapes, `resize` changes these between calls.
         self.sizes: Sequence[int] = manifest.sizes
         self.arena_bytes = manifest.arena_bytes
         self.lock = threading.RLock()
@@ -52,43 +56,48 @@ class Session(ABC):
 
     @functools.cached_property
     def torch_device(self) -> torch.device:
-        """Where the tensors that `run` takes must be."""
+        """The torch device that the tensors passed to `run` must be on."""
         import torch
 
         return torch.device("cpu")
 
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        """Compute `outputs`, as far as whatever torch does next can tell."""
+        """Compute `outputs`. The work may be asynchronous, but torch's next op sees the results."""
 
     def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
-        """For the calls that follow. The arena keeps the most room that any has needed."""
+        """Set the dynamic sizes of the calls that follow. The arena grows, and never shrinks."""
         self.sizes, self.arena_bytes = sizes, max(self.arena_bytes, arena_bytes)
 
     def raise_if_failed(self, failed: Any) -> None:
-        """`failed` is the last of `manifest.written`."""
+        """Raise the error of the run-time check that a call failed, if any.
+
+        `failed` is the last tensor of `manifest.written`. It holds the check's number from 1, or 0.
+        """
         if number := int(failed):
             check = self.manifest.checks[number - 1]
             raise (OutOfRangeError if check.kind == "index" else ZeroDivisorError)(check.message)
 
     def reference_device(self) -> torch.device:
-        """Where torch computes what its results are checked against."""
+        """Return the device on which torch computes the reference results for this session."""
         return self.torch_device
 
     def poison(self) -> None:  # noqa: B027
         """Fill any storage of the session's own that results pass through with NaN."""
 
     def require_open(self) -> None:
+        """Raise `DeviceError` if the session was closed, or abandoned after a fork."""
         if self._abandoned:
             raise drivers.lost_in_fork(self.uri)
         if self._closed:
             raise DeviceError("the runtime has shut down, because the interpreter is exiting")
 
     def abandon(self) -> None:
-        """In a forked child, where it cannot work."""
+        """Mark the session as unusable. This is called in a forked child, where it cannot work."""
         self._abandoned, self.lock = True, threading.RLock()
 
     def close(self) -> None:
+        """Release the session's resources."""
         self._closed = True
 
     def __del__(self) -> None:
@@ -96,7 +105,10 @@ class Session(ABC):
 
 
 class IreeSession(Session):
-    """One whose device is open in this process. As it stands, it works in torch's memory."""
+    """A session that runs in IREE's runtime, in this process.
+
+    Unless a subclass says otherwise, it works directly in the memory of the caller's tensors.
+    """
 
     def __init__(
         self, manifest: Manifest, uri: str, keep_device_open: bool = True, stream: int = 0
@@ -131,9 +143,9 @@ class IreeSession(Session):
         return HostMemory.zeros(nbytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        self._invoke(self._lent((*inputs, *outputs)))
+        self._invoke(self._arguments_for((*inputs, *outputs)))
 
-    def _lent(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def _arguments_for(self, tensors: Sequence[torch.Tensor]) -> Any:
         buffers = [self._borrowed(each) for each in tensors if each.numel()]
         return drivers.call_arguments([*buffers, self._arena], self.sizes)
 
@@ -141,6 +153,7 @@ class IreeSession(Session):
         return borrow(self._device, tensor)
 
     def invoke(self, buffers: Sequence[Any]) -> None:
+        """Run the binary on IREE buffers: those of the inputs, and then those of the results."""
         self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))
 
     def _invoke(self, arguments: Any) -> None:
@@ -151,27 +164,31 @@ class IreeSession(Session):
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
 
     def close(self) -> None:
-        """Buffers go first: one that outlives its device crashes the process."""
+        """Release the buffers before the device: one that outlives it crashes the process."""
         super().close()
         self._arena = self._function = self._context = None
         self._device = self._opened = self._arena_memory = None
 
 
 def by_dispatch(dispatches: Sequence[str], launches: Sequence[tuple[str, T]]) -> list[list[T]]:
-    """Deal out launches, in order, to the dispatches of their name: layers may share a kernel."""
-    dealt: list[list[T]] = [[] for _ in dispatches]
-    turns: defaultdict[str, deque[list[T]]] = defaultdict(deque)
-    for name, samples in zip(dispatches, dealt):
-        turns[name].append(samples)
+    """Group the samples of `launches`, which are (kernel name, sample) pairs, by dispatch.
+
+    Layers may share a kernel, so the launches of one name go to its dispatches in rotation.
+    """
+    grouped: list[list[T]] = [[] for _ in dispatches]
+    rotation: defaultdict[str, deque[list[T]]] = defaultdict(deque)
+    for name, samples in zip(dispatches, grouped):
+        rotation[name].append(samples)
     for name, sample in launches:
-        if waiting := turns[name]:
+        if waiting := rotation[name]:
             waiting[0].append(sample)
             waiting.rotate(-1)
-    return dealt
+    return grouped
 
 
 @functools.cache
 def check_release(name: str, iree_version: str) -> None:
+    """Raise unless the installed IREE runtime is of the release that compiled a program."""
     installed = metadata.version("iree-base-runtime")
     if iree_version.split(".")[:2] != installed.split(".")[:2]:
         raise FileFormatError(

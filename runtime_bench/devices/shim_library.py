@@ -1,4 +1,4 @@
-"""A shared library with no code, whose one symbol is an address in this process.
+"""Builds an ELF shared library with no code, whose one symbol is an address in this process.
 
 It takes no C compiler to make, and holds nothing that depends on the instruction set.
 """
@@ -12,20 +12,13 @@ from iree import _runtime_libs
 
 from stridewise.errors import DeviceError
 
-_HEADER, _SEGMENT, _ENTRY, _SYMBOL = map(
-    struct.Struct, ("=16sHHIQQQIHHHHHH", "=IIQQQQQQ", "=qQ", "=IBBHQQ")
-)
+# These are Elf64_Ehdr, Elf64_Phdr, Elf64_Dyn and Elf64_Sym.
+_HEADER, _SEGMENT = struct.Struct("=16sHHIQQQIHHHHHH"), struct.Struct("=IIQQQQQQ")
+_ENTRY, _SYMBOL = struct.Struct("=qQ"), struct.Struct("=IBBHQQ")
 _ET_DYN = 3
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
-_DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT, _DT_SONAME = (
-    0,
-    4,
-    5,
-    6,
-    10,
-    11,
-    14,
-)
+_DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB = 0, 4, 5, 6
+_DT_STRSZ, _DT_SYMENT, _DT_SONAME = 10, 11, 14
 _SEGMENTS, _ENTRIES = 3, 7
 _READ_WRITE, _GLOBAL_FUNCTION, _LARGEST_PAGE = 6, 0x12, 2**16
 # The loader leaves such a symbol's value as it is, from glibc 2.28 on, as IREE's wheels need.
@@ -33,7 +26,10 @@ _SHN_ABS = 0xFFF1
 
 
 def load_shim(name: str, symbol: str, address: int) -> None:
-    """From now on, opening `name` in this process finds this library, whatever is installed."""
+    """Load a library named `name`, in which `symbol` resolves to `address`.
+
+    From then on, opening `name` in this process finds that library, whatever is installed.
+    """
     if sys.platform != "linux":
         raise DeviceError("IREE's runtime can use the simulated GPU only on Linux")
     with tempfile.NamedTemporaryFile(prefix="stridewise-", suffix=".so") as file:
@@ -72,7 +68,7 @@ def _image(name: str, symbol: str, address: int) -> bytes:
 
 
 def _header() -> bytes:
-    """For the machine that IREE's own library is for."""
+    """Return an ELF header for the same machine as IREE's own library."""
     with open(_runtime_libs._runtime.__file__, "rb") as own:
         identity, _, machine, version, _, _, _, flags, *_ = _HEADER.unpack(own.read(_HEADER.size))
     tables = (_HEADER.size, 0, flags, _HEADER.size, _SEGMENT.size, _SEGMENTS, 0, 0, 0)

@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-# Tens of milliseconds: longer than the host takes to queue the work that follows.
+# This is tens of milliseconds, longer than the host takes to queue the work that follows.
 _DELAY_CYCLES = 10**8
 
 
 class Streams(ABC):
+    """The operations on streams and graphs that checks and benchmarks use."""
+
     @abstractmethod
     def delayed(self) -> AbstractContextManager[None]:
         """Make a new stream current. Its work starts late, so work on a wrong stream shows."""
@@ -25,7 +27,7 @@ class Streams(ABC):
 
 
 class TorchStreams(Streams):
-    """Those of torch.cuda, which also serves ROCm."""
+    """The streams and graphs of torch.cuda, which also serves ROCm."""
 
     def __init__(self, place: torch.device) -> None:
         self._place = place
@@ -48,7 +50,7 @@ class TorchStreams(Streams):
             results = call()
 
         def replay(held: object = (call, results)) -> None:
-            """A graph has only addresses, so this keeps the tensors behind them alive."""
+            """Replay the graph. It has only addresses, so `held` keeps their tensors alive."""
             graph.replay()
 
         return replay

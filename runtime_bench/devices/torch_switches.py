@@ -1,4 +1,4 @@
-"""torch's own settings, moved for a fair comparison and put back."""
+"""Changes torch's TF32 and cuDNN settings for a fair comparison, and restores them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,19 +12,18 @@ _backends: Any = torch.backends
 
 
 def torchs_switches() -> tuple[bool, bool]:
-    """For convolutions and for matrix products.
+    """Return whether torch allows TF32 in convolutions, and whether it does in matmuls.
 
-    `allow_tf32` sets these too, and reading it raises once a program has set only these.
+    This reads `fp32_precision`. `allow_tf32` sets that too, and reading `allow_tf32` raises once a
+    program has set only `fp32_precision`.
     """
-    return (
-        _backends.cudnn.conv.fp32_precision == "tf32",
-        _backends.cuda.matmul.fp32_precision == "tf32",
-    )
+    conv, matmul = _backends.cudnn.conv, _backends.cuda.matmul
+    return conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32"
 
 
 @contextmanager
 def fair_torch(options: Options) -> Iterator[None]:
-    """cuDNN may search for its best algorithm, and torch may use TF32 only where we may."""
+    """Let cuDNN search for its best algorithm, and let torch use TF32 only where we may."""
     cudnn = torch.backends.cudnn
     before, cudnn.benchmark = cudnn.benchmark, True
     try:
@@ -36,6 +35,7 @@ def fair_torch(options: Options) -> Iterator[None]:
 
 @contextmanager
 def torch_switched_like(options: Options) -> Iterator[None]:
+    """Make torch's TF32 settings match `options` within this context."""
     cudnn, matmul = _backends.cudnn, _backends.cuda.matmul
     convs, matmuls = torchs_switches()
     with ExitStack() as undo:
@@ -51,7 +51,10 @@ def torch_switched_like(options: Options) -> Iterator[None]:
 
 
 def _switch(undo: ExitStack, old: Any, new: list[Any], allowed: bool) -> None:
-    """Both kinds of switch move together, unless the program has already set them apart."""
+    """Set both `old.allow_tf32` and each `fp32_precision` in `new`, and record how to undo it.
+
+    The old flag is left alone if the program has already set the two kinds apart.
+    """
     for each in new:
         undo.callback(_restore, each, each.fp32_precision)
     with suppress(RuntimeError):
@@ -62,7 +65,7 @@ def _switch(undo: ExitStack, old: Any, new: list[Any], allowed: bool) -> None:
 
 
 def _restore(switch: Any, precision: str) -> None:
-    """One that followed a more general switch goes on following it."""
+    """Restore a precision. A setting that inherited from a more general one inherits again."""
     switch.fp32_precision = "none"
     if switch.fp32_precision != precision:
         switch.fp32_precision = precision

@@ -1,4 +1,4 @@
-"""Opens a session where torch cannot be imported, and so the device registry cannot be."""
+"""Opens a session when torch, and therefore the device registry, cannot be imported."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def session_for_arrays(artifact: Artifact, uri: str | None) -> Session:
     if target.backend == "cuda" and is_launched_directly(artifact.manifest):
         return open_without_torch(artifact, uri)
     if target.backend != "vulkan":
-        # These drivers themselves refuse code for another card.
+        # These drivers themselves refuse code for another GPU.
         return StagedSession(artifact, Gpu(uri, uri, target, 0))
     gpu = vulkan_gpu(uri)
     require_match(target, gpu, vulkan_mismatch(target, gpu.target))

@@ -1,1 +1,1 @@
-"""Devices, tensor exchange and the callable kernel."""
+"""Makes compiled programs callable: checks arguments, resolves dynamic shapes and runs sessions."""

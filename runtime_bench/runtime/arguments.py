@@ -1,4 +1,4 @@
-"""Checks a caller's tensors against a spec, and copies those that IREE cannot use as they are."""
+"""Checks a caller's tensors against their specs, and copies those that cannot be used in place."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def require_dense(label: str, value: Any) -> torch.Tensor:
+    """Return `value` if it is a strided tensor with data, or raise an error that names `label`."""
     if not isinstance(value, torch.Tensor):
         raise InvalidValueError(f"{label} must be a tensor, got {type(value).__name__}")
     if value.is_meta or value.layout != torch.strided or value.is_nested:
@@ -23,8 +24,8 @@ def require_dense(label: str, value: Any) -> torch.Tensor:
     return value
 
 
-def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
-    """Whether a kernel on `device` can use its memory, given the right strides."""
+def is_usable_on(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Return whether a kernel on `device` can use a tensor's memory, given the right strides."""
     # A subclass that only wraps its data has no address.
     address = tensor.data_ptr()
     aligned = address % ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
@@ -32,7 +33,7 @@ def is_at_hand(tensor: torch.Tensor, device: torch.device) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a dense tensor that is at hand for the CPU, with nothing unusual about it."""
+    """Return whether a value is an ordinary, aligned CPU tensor that a kernel can use in place."""
     return (
         type(value) in _PLAIN_TYPES
         and value.is_cpu
@@ -44,7 +45,7 @@ def is_plain(value: Any) -> bool:
 
 
 class Parameter:
-    """A spec with all that a call needs worked out beforehand."""
+    """A kernel's input or result: its spec, with all that a call needs computed beforehand."""
 
     def __init__(self, spec: TensorSpec, label: str) -> None:
         self.spec, self.label = spec, label
@@ -52,6 +53,7 @@ class Parameter:
         self.dtype = torch_dtype(spec.dtype)
 
     def check(self, value: Any) -> torch.Tensor:
+        """Return `value` if it is a tensor of the compiled shape and dtype, and raise otherwise."""
         tensor = require_dense(self.label, value)
         if tensor.shape != self.shape:
             raise InvalidValueError(
@@ -73,11 +75,14 @@ class Parameter:
         return f"\nShapes are in torch's order whatever the layout: try {fix}."
 
     def fits(self, tensor: torch.Tensor, device: torch.device) -> bool:
-        """Whether the kernel can use this tensor's memory as it is."""
-        return self.has_layout(tensor) and is_at_hand(tensor, device)
+        """Return whether the kernel can use this tensor's memory without a copy."""
+        return self.has_layout(tensor) and is_usable_on(tensor, device)
 
     def is_ready(self, value: Any) -> bool:
-        """A quick test for the usual argument on a CPU. Others may fit too."""
+        """Return whether a value is a plain CPU tensor that matches the spec exactly.
+
+        This is the fast path's test. A tensor that fails it may still fit.
+        """
         return (
             is_plain(value)
             and value.dtype is self.dtype
@@ -86,6 +91,7 @@ class Parameter:
         )
 
     def has_layout(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor has the compiled strides, ignoring axes of size 1."""
         strides = tensor.stride()
         return strides == self.strides or all(
             size == 1 or given == wanted
@@ -93,24 +99,28 @@ class Parameter:
         )
 
     def empty(self, device: torch.device) -> torch.Tensor:
+        """Allocate an uninitialized tensor in the compiled layout."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def conform(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Return the tensor if it fits, or else a copy on `device` in the compiled layout."""
         if self.fits(tensor, device):
             return tensor
         if not self.shape and tensor.is_cpu and device.type != "cpu":
-            # As a kernel's argument, since a copy from the host would wait and break a capture.
+            # Fill it, since a copy from the host would synchronize and break a graph capture.
             return self.empty(device).fill_(tensor.item())
         return self.empty(device).copy_(tensor.detach())
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For dense tensors on one device."""
+    """Return whether two dense tensors on the same device share any memory."""
     return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """A kernel's parameters and arena size, for one value of each of its dynamic sizes."""
+
     inputs: Sequence[Parameter]
     outputs: Sequence[Parameter]
     sizes: tuple[int, ...]
@@ -118,6 +128,7 @@ class Fitted:
 
     @classmethod
     def of(cls, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0) -> Self:
+        """Build the parameters of an interface whose shapes are all static."""
         inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
         outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
         return cls(inputs, outputs, sizes, arena_bytes)

@@ -1,4 +1,4 @@
-"""A compiled program that is called on numpy arrays, where there is no torch."""
+"""Calls a compiled program on numpy arrays, for installations without torch."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from stridewise.runtime_bench.runtime.sizing import Sizer
 
 
 class ArrayKernel:
-    """Takes and returns arrays in logical order. Threads may share one; calls take turns."""
+    """A compiled program that takes and returns numpy arrays, with axes in logical order.
+
+    Threads may share one; calls take turns.
+    """
 
     def __init__(self, artifact: Artifact, device: str | None = None) -> None:
         self.artifact, self._uri, manifest = artifact, device, artifact.manifest
@@ -22,10 +25,9 @@ class ArrayKernel:
         self.dispatches: list[Dispatch] = list(manifest.dispatches)
         self._session = session_for_arrays(artifact, device)
         self._sizer = Sizer(manifest, lambda *fitted: fitted) if manifest.dynamic else None
-        self._inputs, self._outputs = (
-            Nesting(tree) if tree else None
-            for tree in (manifest.interface.input_tree, manifest.interface.output_tree)
-        )
+        interface = manifest.interface
+        self._inputs = Nesting(interface.input_tree) if interface.input_tree else None
+        self._outputs = Nesting(interface.output_tree) if interface.output_tree else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         manifest, session = self.artifact.manifest, self._session
@@ -70,7 +72,7 @@ def _logical(spec: TensorSpec, memory: HostMemory) -> Any:
 
 
 def _placed(spec: TensorSpec, array: Any) -> HostMemory:
-    """It is copied unless it is aligned, and in the compiled layout."""
+    """Check an argument and return its memory, copied unless aligned and in the compiled layout."""
     if (array.shape, array.dtype) != (spec.shape, numpy_dtype(spec.dtype)):
         raise InvalidValueError(
             f"argument {spec.name!r} is {array.dtype} {array.shape}, but the kernel was compiled "

@@ -1,4 +1,4 @@
-"""A compiled program that is called like a function."""
+"""Defines `Kernel`, a compiled program that is called like a function."""
 
 import os
 import threading
@@ -40,9 +40,10 @@ _opening = released_by_fork(threading.Lock())
 
 
 class Kernel:
-    """Takes and returns torch tensors in logical order, or else numpy arrays.
+    """A compiled program that takes and returns torch tensors, or else numpy arrays.
 
-    Threads may share one; calls take turns. Results carry no autograd history.
+    Shapes are in torch's logical order, whatever the layout in memory. Threads may share a kernel;
+    calls take turns. Results carry no autograd history.
     """
 
     def __init__(
@@ -54,17 +55,18 @@ class Kernel:
         interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
         self._fitted = Fitted.of(interface)
         self.sizer = Sizer(artifact.manifest, Fitted.of) if artifact.manifest.dynamic else None
-        self._input_tree, self._output_tree = (
-            Tree(tree) if tree else None for tree in (interface.input_tree, interface.output_tree)
-        )
+        self._input_tree = Tree(interface.input_tree) if interface.input_tree else None
+        self._output_tree = Tree(interface.output_tree) if interface.output_tree else None
         self._takes_plain_tensors = self.device.is_host and not (self.sizer or self._input_tree)
 
     @property
     def name(self) -> str:
+        """The name of the compiled program."""
         return self.artifact.manifest.name
 
     @property
     def target(self) -> str:
+        """The name of the target that the program was compiled for."""
         return self.artifact.manifest.target.name
 
     @property
@@ -74,7 +76,10 @@ class Kernel:
 
     @property
     def session(self) -> Session:
-        """The binary, loaded only now, so that one for an absent device can be saved."""
+        """The loaded binary.
+
+        It loads on first use, so a kernel for an absent device can be saved.
+        """
         keep_to_one_thread_if_forked()
         if self._session is None:
             require_memory(sum(output.nbytes for output in self._fitted.outputs), "the results")
@@ -84,6 +89,7 @@ class Kernel:
 
     @cached_property
     def clock(self) -> Clock[Any]:
+        """The clock that times this kernel on its device."""
         return self.device.clock(self.session)
 
     def save(self, path: str | os.PathLike[str], *, strip: bool = False) -> None:
@@ -103,15 +109,15 @@ class Kernel:
             write_archive(path, [whole])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The module stays behind: its class may not be there when this is read."""
+        """Pickle the kernel without its torch module, whose class the reader may not have."""
         return Kernel, (self.artifact, self._uri)
 
     def __deepcopy__(self, memo: object) -> "Kernel":
-        """It shares what never changes, and is loaded anew."""
+        """Return a kernel that shares the immutable artifact, and loads a session of its own."""
         return Kernel(self.artifact, self._uri, self.model)
 
     def at(self, sizes: Sequence[int]) -> "Kernel":
-        """One whose example has these sizes, which is what its `dispatches` and its clock go by."""
+        """Return a kernel whose example has these dynamic sizes, for `dispatches` and `clock`."""
         manifest = self.artifact.manifest.at(sizes)
         return Kernel(replace(self.artifact, manifest=manifest), self._uri, self.model)
 
@@ -147,7 +153,10 @@ class Kernel:
         wanted: Sequence[torch.Tensor] | None = None,
         fitted: Fitted | None = None,
     ) -> list[torch.Tensor]:
-        """A call on flat lists of tensors, whose shapes and dtypes are known to be right."""
+        """Run the program on flat lists of tensors, whose shapes and dtypes are known to be right.
+
+        The results are written to `wanted`, if it is given.
+        """
         session, fitted = self.session, fitted or self.fitted_to(given)
         device = session.torch_device
         if session.has_own_tensors and not wanted and any(map(_is_on_device, given)):
@@ -172,6 +181,7 @@ class Kernel:
         return outputs
 
     def fitted_to(self, given: Sequence[Any]) -> Fitted:
+        """Return the parameters at the dynamic sizes that the shapes of `given` imply."""
         if not self.sizer:
             return self._fitted
         labels = (parameter.label for parameter in self._fitted.inputs)
@@ -212,7 +222,10 @@ class Kernel:
         return outputs
 
     def upload(self, *args: Any, **kwargs: Any) -> Any:
-        """A call's tensors, flat and on the device. Results stay where a call's arguments are."""
+        """Return a call's tensor arguments, flattened and placed on the device.
+
+        A call leaves its results where its arguments are, so a call on these transfers nothing.
+        """
         placed, session = self.conformed(args, kwargs), self.session
         if isinstance(session, StagedSession):
             pairs = zip(self.fitted_to(placed).inputs, placed)
@@ -220,11 +233,11 @@ class Kernel:
         return placed[0] if len(placed) == 1 else tuple(placed)
 
     def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        """The arguments of a call as the session takes them: flat, and in the compiled layouts."""
+        """Check a call's arguments, and return them flat and in the compiled layouts."""
         return self.placed(self._checked(self._flat(args, kwargs))[0])
 
     def placed(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Flat arguments, copied where they are on another device or in another layout."""
+        """Return flat arguments, copying any that are on another device or in another layout."""
         device = self.session.torch_device
         return [p.conform(tensor, device) for p, tensor in zip(self.fitted_to(given).inputs, given)]
 
@@ -254,7 +267,7 @@ class Kernel:
 
 
 def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
-    """Adds what verifies a model's bundle, which takes a run of the model in float64."""
+    """Add the reference results that verify a model's bundle. This runs the model in float64."""
     if model is None:
         return artifact
     try:
@@ -269,14 +282,14 @@ def _is_on_device(tensor: torch.Tensor) -> bool:
 
 
 def _home_of(given: Sequence[torch.Tensor]) -> torch.device:
-    """As in torch, a number in a host tensor has no say."""
+    """Return the device that results go to. As in torch, a 0-d CPU tensor does not decide it."""
     return next((each for each in given if each.dim() or not each.is_cpu), given[0]).device
 
 
 def _deliver(outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> None:
     for output, destination in zip(outputs, wanted):
         if output is destination:
-            # Lets autograd notice if it had saved this tensor for a backward pass.
+            # This lets autograd notice if it had saved this tensor for a backward pass.
             torch.autograd.graph.increment_version(destination)
         else:
             destination.detach().copy_(output)

@@ -1,4 +1,7 @@
-"""The parts that torch.compile's graphs are run in, for whoever listens."""
+"""Lets profilers and checkers observe a torch.compile graph as it runs.
+
+A graph runs as a sequence of *parts*: segments that we compiled, and ops that are left to torch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,6 +17,8 @@ from stridewise.runtime_bench.runtime.kernel import Kernel
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    """A segment of a graph that runs as one of our kernels, with its dynamic sizes."""
+
     kernel: Kernel
     sizes: Sequence[int]
     # The same ops, as torch computes them.
@@ -21,27 +26,30 @@ class Compiled:
 
     @cached_property
     def sized(self) -> Kernel:
-        """With this call's sizes as its example."""
+        """The kernel, with this part's sizes as its example."""
         return self.kernel.at(self.sizes) if self.sizes else self.kernel
 
 
 @dataclass(frozen=True, eq=False)
 class LeftToTorch:
+    """An op of a graph that torch runs, described as a dispatch for profiles."""
+
     phase: str
     dispatch: Dispatch
     glossary: Glossary
 
 
 Part = Compiled | LeftToTorch
-# The part runs inside what it returns.
+# A listener takes a part and its arguments, and returns a context for the part to run in.
 Listener = Callable[[Part, Sequence[Any]], AbstractContextManager[object]]
 
-# For the whole process, since autograd may run a backward pass on a thread of its own.
+# These are process-wide, since autograd may run a backward pass on a thread of its own.
 _listeners: list[Listener] = []
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Call `listener` for each part that runs within this context, on any thread."""
     _listeners.append(listener)
     try:
         yield
@@ -50,6 +58,8 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def announced(part: Part, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a part's function so that it runs inside the context of every listener."""
+
     def run_part(*args: Any, **kwargs: Any) -> Any:
         if not _listeners:
             return function(*args, **kwargs)

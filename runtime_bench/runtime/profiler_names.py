@@ -1,4 +1,4 @@
-"""A call and its kernels as ranges in torch.profiler. A card's driver reports kernels itself."""
+"""Shows a call and its CPU kernels as ranges in torch.profiler. A GPU's driver reports its own."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,6 +11,7 @@ from stridewise.runtime_bench.devices.session import Session
 
 @contextmanager
 def named_in_profiler(session: Session) -> Iterator[None]:
+    """Record a range for the call in this context, and on a CPU one for each of its kernels."""
     manifest = session.manifest
     with Range(f"stridewise::{manifest.name}"):
         if not isinstance(session, CpuSession):
@@ -23,7 +24,7 @@ def named_in_profiler(session: Session) -> Iterator[None]:
 
 
 def _edges(names: Sequence[str]) -> Generator[None, None, None]:
-    """Each step opens the next range, or closes it."""
+    """Open and close a range for each name in turn, one action for each `next`."""
     for name in names:
         with Range(f"stridewise::{name}"):
             yield

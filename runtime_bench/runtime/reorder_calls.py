@@ -1,4 +1,4 @@
-"""One call of a ragged reorder."""
+"""Checks and runs one call of a ragged reorder."""
 
 from typing import Any, NamedTuple
 
@@ -19,14 +19,17 @@ _SURELY_FITS = 2**24
 _VARIANTS = ("optimized", "baseline")
 _VALUE_TYPES = frozenset(map(torch_dtype, VALUE_TYPES))
 _OFFSET_TYPES = frozenset((torch.int32, torch.int64))
-# By the types of their tensors, those that a call has used.
+# The reorderers that the fast path may use, by their dtypes. The general path adds them.
 _ready: dict[tuple[torch.dtype, ...], DirectReorderer] = {}
 
 
 def usual_indices(
     before: Any, values: Any, after: Any, requests: Any, ads: Any, broadcast: Any, total: Any
 ) -> torch.Tensor | None:
-    """A short way for a right call on plain tensors. For any other it gives None."""
+    """Reorder indices on the fast path, which takes only valid calls on plain CPU tensors.
+
+    Returns None for any other call, which must then take the general path.
+    """
     if not (is_plain(before) and is_plain(values) and is_plain(after) and is_plain(requests)):
         return None
     mover = _ready.get((values.dtype, requests.dtype, before.dtype, after.dtype))
@@ -48,6 +51,7 @@ def usual_indices(
 
 
 def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
+    """Raise unless the argument `name` is a dense 1-D tensor of one of `dtypes`."""
     if require_dense(name, value).dtype not in dtypes:
         allowed = ", ".join(sorted(map(dtype_name, dtypes)))
         raise InvalidValueError(f"{name} must be one of {allowed}; got {dtype_name(value.dtype)}")
@@ -56,7 +60,7 @@ def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_
 
 
 def check_offsets(name: str, value: Any) -> int:
-    """Returns the number of segments between them."""
+    """Check a tensor of offsets, and return the number of segments that it delimits."""
     check_values(name, value, _OFFSET_TYPES)
     if not (entries := value.numel()):
         raise InvalidValueError(f"{name} is empty, and must at least hold its leading zero")
@@ -64,13 +68,16 @@ def check_offsets(name: str, value: Any) -> int:
 
 
 class ReorderCall(NamedTuple):
+    """The shape and the tensors of one ragged reorder."""
+
     shape: Shape
     values: torch.Tensor
     batch_offsets: torch.Tensor
-    # Before and after the move. Lengths have none.
+    # The offsets before and after the reorder. A reorder of lengths has none.
     offsets: tuple[torch.Tensor, ...] = ()
 
     def run(self, device: str | None, variant: str) -> torch.Tensor:
+        """Return the reordered values. Raises `InvalidValueError` if the offsets are invalid."""
         shape, values, offsets = self.shape, self.values, self.offsets
         keep_to_one_thread_if_forked()
         optimized = fields.choice("variant", variant, _VARIANTS) == _VARIANTS[0]

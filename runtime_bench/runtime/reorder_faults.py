@@ -1,4 +1,4 @@
-"""Says what is wrong with a reorder's offsets. The kernel only says that something is."""
+"""Explains what is wrong with a reorder's offsets. The kernel reports only that something is."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from stridewise.passes.signatures.reorder import Shape
 def find_fault(
     shape: Shape, batch_offsets: torch.Tensor, offsets: Sequence[torch.Tensor]
 ) -> str | None:
+    """Return a message about the first invalid offset, or None if all are valid."""
     requests = batch_offsets.cpu().long()
     if fault := _fault_in("batch_offsets", requests, shape.ads, "num_ads_in_batch"):
         return fault

@@ -1,4 +1,4 @@
-"""The loaded binary that all reorders of one kind share."""
+"""Loads and runs the one binary that all reorders of the same kind share."""
 
 import ctypes
 import functools
@@ -13,27 +13,31 @@ from stridewise.passes.signatures.reorder import Reordering, Shape
 from stridewise.runtime_bench.devices.cpu.session import CpuSession
 from stridewise.runtime_bench.devices.registry import device_for, find_target
 from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.runtime.arguments import is_at_hand
+from stridewise.runtime_bench.runtime.arguments import is_usable_on
 
-# Gives the value of each of the binary's symbols.
+# Returns the value of each of the binary's dynamic sizes.
 _Sizing = Callable[[Shape], tuple[int, ...]]
 _opening = released_by_fork(threading.Lock())
 
 
 class Reorderer:
-    """Its tensors are the values and the batch's offsets, then any offsets before and after."""
+    """Runs a reorder binary through a session, on any device.
+
+    Its tensors are the values, the batch offsets, and then any offsets before and after the
+    reorder.
+    """
 
     def __init__(
         self, session: Session, sizes_of: _Sizing, dtypes: tuple[torch.dtype, ...]
     ) -> None:
         self.session, self.dtypes = session, dtypes
         self._sizes_of, self._place = sizes_of, session.torch_device
-        # It outlives the mode of this call, and a session may copy into it.
+        # The flag outlives the caller's inference mode, and a session may copy into it.
         with torch.inference_mode(False):
             self._faults = torch.empty(1, dtype=torch.int32, device=self._place)
 
     def move(self, shape: Shape, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """None if the offsets are at fault."""
+        """Return the reordered values, or None if the kernel found the offsets invalid."""
         values, requests, *offsets = map(self._placed, tensors, self.dtypes)
         inputs = [*offsets[:1], values, *offsets[1:], requests]
         results, session = values.new_empty(shape.results), self.session
@@ -44,7 +48,7 @@ class Reorderer:
             return None if self._faults.item() else results.to(tensors[0].device)
 
     def _placed(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if tensor.dtype is dtype and tensor.is_contiguous() and is_at_hand(tensor, self._place):
+        if tensor.dtype is dtype and tensor.is_contiguous() and is_usable_on(tensor, self._place):
             return tensor
         if dtype.itemsize < tensor.itemsize:
             # Narrowing must not bring an offset that is out of range back into it.
@@ -53,7 +57,7 @@ class Reorderer:
 
 
 class DirectReorderer(Reorderer):
-    """Launches the kernels on the CPU itself, which saves most of the time of a small call."""
+    """Launches CPU kernels without IREE's VM, which saves most of the time of a small call."""
 
     def __init__(self, session: CpuSession, sizes_of: _Sizing, dtypes: tuple[torch.dtype, ...]):
         super().__init__(session, sizes_of, dtypes)
@@ -83,6 +87,7 @@ class DirectReorderer(Reorderer):
 def reorderer(
     device: str, optimized: bool, values: torch.dtype, *offsets: torch.dtype
 ) -> Reorderer:
+    """Return the reorderer for a device and dtypes, compiling and loading it on first use."""
     from stridewise.passes.compiler.reorders import compile_reordering
     from stridewise.passes.kernels.ragged.problem import symbol_values
 

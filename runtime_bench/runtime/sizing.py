@@ -1,4 +1,4 @@
-"""Finds the sizes that change from a call's shapes, and checks them. Needs no torch."""
+"""Infers dynamic sizes from the shapes of a call, and checks their guards. Needs no torch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,12 +15,16 @@ _REMEMBERED_SIZES = 1024
 
 
 class Sizer(Generic[T]):
-    """`fit` takes the interface at some sizes, those sizes, and the arena's bytes."""
+    """Specializes a program's interface to the dynamic sizes of a call, and caches the result.
+
+    `for_shapes` takes the shapes of the arguments, and `at` the sizes themselves. Both return what
+    `fit` makes of the static interface, the sizes and the arena's bytes.
+    """
 
     def __init__(self, manifest: Manifest, fit: Callable[[Interface, tuple[int, ...], int], T]):
         self._fit = fit
         assert manifest.dynamic
-        self._manifest, self._varying = manifest, manifest.dynamic
+        self._manifest, self._dynamic = manifest, manifest.dynamic
         self._interface = manifest.dynamic.interface
         self.at = functools.lru_cache(_REMEMBERED_SIZES)(self._at)
         self.for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
@@ -39,7 +43,7 @@ class Sizer(Generic[T]):
         for spec, shape in zip(specs, shapes):
             if len(shape) != len(spec.shape):
                 raise self._refusal(spec, shape, f"it needs {len(spec.shape)} axes")
-        # One that no argument shows was an int of torch.compile's.
+        # A size that is in no shape was an int argument under torch.compile, and keeps its value.
         sizes = dict(zip(self._interface.symbols, self._manifest.sizes))
         for symbol, (position, axis, scale, offset) in self._axes.items():
             sizes[symbol] = (shapes[position][axis] - offset) // scale
@@ -48,7 +52,7 @@ class Sizer(Generic[T]):
                 high = high if symbol.high < LARGEST_SIZE else LARGEST_SIZE
                 reason = f"axis {axis} must be {replace(symbol, low=low, high=high).range}"
                 raise self._refusal(specs[position], shapes[position], reason)
-        named = self._varying.named(sizes.values())
+        named = self._dynamic.named(sizes.values())
         for spec, shape in zip(specs, shapes):
             for axis, wanted in enumerate(with_sizes(spec.shape, named)):
                 if shape[axis] != wanted:
@@ -63,19 +67,18 @@ class Sizer(Generic[T]):
         )
 
     def _at(self, sizes: tuple[int, ...]) -> T:
-        named = self._varying.named(sizes)
+        named = self._dynamic.named(sizes)
         for symbol, size in zip(self._interface.symbols, sizes):
             if not symbol.low <= size <= symbol.high:
                 raise InvalidValueError(f"{symbol} is {size}, and must be {symbol.range}")
-        for need in self._interface.guards:
-            if with_sizes(need.margin, named) < 0:
-                given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(need))
-                raise InvalidValueError(
-                    f"{self._manifest.name} cannot take {given}: {need.message}"
-                )
+        for guard in self._interface.guards:
+            if with_sizes(guard.margin, named) < 0:
+                given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(guard))
+                message = f"{self._manifest.name} cannot take {given}: {guard.message}"
+                raise InvalidValueError(message)
         specs = with_sizes((self._interface.inputs, self._interface.outputs), named)
         require_memory(sum(spec.nbytes for spec in specs[1]), "the results")
-        return self._fit(Interface(*specs), sizes, self._varying.arena_bytes(sizes))
+        return self._fit(Interface(*specs), sizes, self._dynamic.arena_bytes(sizes))
 
     def _described(self, symbol: Symbol, size: int) -> str:
         if symbol not in self._axes:

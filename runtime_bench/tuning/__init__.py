@@ -1,1 +1,1 @@
-"""Races candidate schedules on a device."""
+"""The autotuner, which times candidate schedules on a device and stores the fastest."""

@@ -1,4 +1,4 @@
-"""Verifies and times the candidates for one problem. It lives in a worker, which may crash."""
+"""Verifies and times one problem's candidates. It runs in a worker, since they may crash."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from stridewise.runtime_bench.tuning.operands import (
 )
 from stridewise.runtime_bench.tuning.tasks import Task
 
-# More than a last-level cache holds.
+# This is more than a last-level cache holds.
 _MOST_EVICTED_BYTES = 2**26
 
 
@@ -58,7 +58,7 @@ class _Bench:
         return list(time_in_rounds(calls, effort, pause=False, before=before).values())
 
     def _as_in_a_model(self) -> None:
-        """There a layer's weights have left the caches, while its input has just been written."""
+        """Set the caches as they are in a model: a layer's weights evicted, and its input warm."""
         for tensor in self._other_weights, *self._inputs:
             tensor.sum()
 
@@ -69,11 +69,12 @@ def _bench(task: Task, device: str | None, threads: int) -> _Bench:
     return _Bench(task, device)
 
 
+# A task, a device URI and a number of threads, which identify a worker's bench.
 Place = tuple[Task, str | None, int]
 
 
 def fault_of(place: Place, artifact: Artifact) -> str | None:
-    """Why its result is wrong, or it cannot run."""
+    """Return why a candidate cannot run or gives a wrong result, or None if it is right."""
     try:
         return _bench(*place).fault_of(artifact)
     except StridewiseError as error:
@@ -81,4 +82,5 @@ def fault_of(place: Place, artifact: Artifact) -> str | None:
 
 
 def race(place: Place, artifacts: Sequence[Artifact], effort: Effort) -> list[Timing]:
+    """Time the candidates in alternating rounds, and return a timing for each."""
     return _bench(*place).race(artifacts, effort)

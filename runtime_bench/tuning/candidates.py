@@ -1,4 +1,4 @@
-"""The problems in a program, the schedules worth trying for each, and their binaries."""
+"""Finds a program's tunable problems, lists schedules to try for each, and compiles them."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -31,11 +31,10 @@ from stridewise.runtime_bench.tuning.operands import frozen_position, sample_ope
 def problems_in(
     program: Program, target: Target, options: Options
 ) -> dict[GemmProblem, list[str | None]]:
-    """Each distinct one that has schedules, and the module of each layer that it serves."""
+    """Map each distinct tunable problem in a program to the module of each layer that uses it."""
     module, compilation = parse_module(program.bytecode, program.name), Compilation(target, options)
-    passes = itertools.takewhile(
-        lambda step: not isinstance(step, LowerToKernels), whole_pipeline(options)
-    )
+    pipeline = whole_pipeline(options)
+    passes = itertools.takewhile(lambda step: not isinstance(step, LowerToKernels), pipeline)
     list(run_passes(module, list(passes), compilation))
     found: dict[Any, list[str | None]] = {}
     with module.context:
@@ -47,7 +46,7 @@ def problems_in(
 
 
 def first_schedules(problem: GemmProblem, target: Target, options: Options) -> list[str]:
-    """The default, then others that differ in kind, the most promising first."""
+    """Return the default schedule, and then others of different kinds, most promising first."""
     generator = backend_for(target, options).generator_for(problem)
     schedules = generator.default(problem), *generator.starts(problem)
     return list(dict.fromkeys(map(schedule_to_text, schedules)))
@@ -56,16 +55,19 @@ def first_schedules(problem: GemmProblem, target: Target, options: Options) -> l
 def nearby_schedules(
     problem: GemmProblem, target: Target, options: Options, text: str
 ) -> list[str]:
+    """Return the neighbours of the schedule `text` in the generator's search space."""
     generator = backend_for(target, options).generator_for(problem)
     return list(map(schedule_to_text, generator.neighbours(problem, generator.read_schedule(text))))
 
 
 def spread_of_schedules(problem: GemmProblem, target: Target, options: Options) -> Iterator[str]:
-    """For a search that cannot follow its results: other kinds, and the default's neighbours."""
+    """Yield a mix of other kinds of schedule and the default's neighbours, the default first.
+
+    This serves a bundle's search, whose candidates are chosen before any is timed.
+    """
     first = first_schedules(problem, target, options)
-    nearby = [
-        text for text in nearby_schedules(problem, target, options, first[0]) if text not in first
-    ]
+    neighbours = nearby_schedules(problem, target, options, first[0])
+    nearby = [text for text in neighbours if text not in first]
     while first or nearby:
         yield from (queue.pop(0) for queue in (first, first, nearby) if queue)
 
@@ -73,7 +75,10 @@ def spread_of_schedules(problem: GemmProblem, target: Target, options: Options) 
 def compile_candidate(
     problem: GemmProblem, target: Target, options: Options, text: str
 ) -> Artifact:
-    """The problem alone. A frozen filter is a weight of it, and so is packed at load."""
+    """Compile a problem alone under the schedule `text`.
+
+    A frozen filter becomes a weight of the program, and so is packed at load.
+    """
     frozen = frozen_position(problem, target)
     generator = backend_for(target, options).generator_for(problem)
 

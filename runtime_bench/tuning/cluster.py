@@ -1,4 +1,4 @@
-"""Tunes on the workers of a Dask cluster, a problem to a machine at a time."""
+"""Tunes on the workers of a Dask cluster. Each machine searches one problem at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,11 @@ def tune_on_cluster(
     budget: float | None,
     complain: Callable[[str], None],
 ) -> Iterator[Result]:
-    """The budget is that of all machines together. Results are stored here, and not there."""
+    """Tune tasks on the cluster at `address`, and yield each result.
+
+    The budget is for all machines together. Results are stored on the client, and not on the
+    workers.
+    """
     seconds = share_of(budget, max(len(tasks), 1))
     reached = tasks if budget is None else tasks[: max(round(budget / seconds), 1)]
     stored = with_own_file(TuningFile.all)
@@ -43,7 +47,7 @@ def _search_alone(
 def _search(
     target_name: str, device: str | None, seconds: float, task: Task, stored: list[Tuning]
 ) -> Tuning | StridewiseError:
-    """`stored` has the client's results for this problem, on any machine."""
+    """Tune a task on this machine. `stored` has the client's results for it, from any machine."""
     target = find_target(target_name, device)
     options = on_target(task.options, target)
     from stridewise.passes.targets.registry import backend_for

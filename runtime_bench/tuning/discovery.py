@@ -27,7 +27,10 @@ from stridewise.workers import Pool
 def tasks_in(
     source: Signature | Program, count: int, target: Target, options: Options
 ) -> list[Task]:
-    """Of the signatures, only convolutions and matrix products have schedules."""
+    """Return a task for each tunable problem in a source that a workload runs `count` times.
+
+    Of the signatures, only convolutions and matmuls have schedules.
+    """
     if isinstance(source, Signature) and not isinstance(source, ConvSignature | MatmulSignature):
         return []
     program = export_signature(source) if isinstance(source, Signature) else source
@@ -55,6 +58,7 @@ def tasks_in(
 
 
 def build_candidate(work: tuple[Task, str]) -> Artifact | StridewiseError:
+    """Compile a task under one schedule. An error is returned, and not raised."""
     task, schedule = work
     try:
         return compile_candidate(task.problem, task.target, task.options, schedule)
@@ -70,13 +74,14 @@ def bundle_candidates(
     progress: Callable[[int], AbstractContextManager[Callable[[str], None]]],
     complain: Callable[[str], None],
 ) -> tuple[list[BundledTask], list[Artifact]]:
-    work = [
-        (task, schedule)
-        for task in tasks
-        for schedule in itertools.islice(
-            spread_of_schedules(task.problem, task.target, task.options), most
-        )
-    ]
+    """Compile up to `most` candidates for each task, to be tuned where there is no compiler.
+
+    Returns the tasks, and the artifacts that their members number from `first_member`.
+    """
+    work = []
+    for task in tasks:
+        schedules = spread_of_schedules(task.problem, task.target, task.options)
+        work += [(task, schedule) for schedule in itertools.islice(schedules, most)]
     artifacts: list[Artifact] = []
     bundled = []
     with Pool(workers or usable_workers(len(work))) as pool, progress(len(work)) as announce:
@@ -90,6 +95,6 @@ def bundle_candidates(
                 elif members or not number:
                     members[schedule] = first_member + len(artifacts)
                     artifacts.append(result)
-            # Without the default there is nothing to race against.
+            # Without the default there is nothing to compare against.
             bundled += [BundledTask(task, members)] if members else []
     return bundled, artifacts

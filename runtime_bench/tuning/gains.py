@@ -1,4 +1,4 @@
-"""What tuning gave a whole model: its programs before and after, timed in turn."""
+"""Measures what tuning gained for a whole model, by timing it before and after in alternation."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _EFFORT = Effort(seconds=1, rounds=20)
 
 
 class Piece(NamedTuple):
-    """A program as it was compiled before tuning, and what to time it on."""
+    """A program, its kernel from before tuning, and the inputs to time it on."""
 
     program: Program
     options: Options
@@ -29,13 +29,17 @@ class Piece(NamedTuple):
 
 
 def whole_model(program: Program, options: Options, before: Kernel) -> Piece:
+    """Return a model as one piece, on its own examples or else on random inputs."""
     examples = program.model and program.model.sample_args()
     specs = before.artifact.manifest.interface.inputs
     return Piece(program, options, before, examples or random_tensors(specs, seed=0))
 
 
 def pieces_of(step: ProfiledStep) -> list[Piece]:
-    """A kernel's source has already been through any passes of the user's."""
+    """Return a piece for each compiled segment of a torch.compile step.
+
+    Each is rebuilt from its kernel's source, which has already been through the user's passes.
+    """
     pieces = []
     for part, args in step.segments:
         artifact = part.kernel.artifact
@@ -48,13 +52,12 @@ def pieces_of(step: ProfiledStep) -> list[Piece]:
 
 
 def times_around_tuning(pieces: Sequence[Piece]) -> tuple[float, float]:
-    """Microseconds for all of them, before and now."""
+    """Recompile the pieces, and return their total microseconds before and after tuning."""
     before = after = 0.0
     for program, options, old, given in pieces:
         inputs = old.placed(given)
-        new = Kernel(
-            compile_program(program, old.artifact.manifest.target, options), old.device.uri
-        )
+        artifact = compile_program(program, old.artifact.manifest.target, options)
+        new = Kernel(artifact, old.device.uri)
         calls = {"before": timed_call(old, inputs), "after": timed_call(new, inputs)}
         timings = time_in_rounds(calls, _EFFORT, old.clock.needs_pause(True))
         before, after = before + timings["before"].median_us, after + timings["after"].median_us

@@ -1,4 +1,4 @@
-"""The tensors that a problem is tuned on, and its result in float64."""
+"""Makes the operands that a problem is tuned on, and its reference result in float64."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,29 +27,32 @@ _IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def frozen_position(problem: GemmProblem, target: Target) -> int | None:
-    """The operand that is packed when a program loads. It counts where schedules differ in that."""
+    """Return the position of the operand that is packed when a program loads, or None.
+
+    Only targets that pack weights have one, since only there do schedules differ in it.
+    """
     if not (isinstance(problem, GemmProblem) and problem.frozen_filter and target.packs_weights):
         return None
-    return (
-        operand_roles(problem.computes).index("filter") if isinstance(problem, ConvProblem) else 1
-    )
+    if isinstance(problem, ConvProblem):
+        return operand_roles(problem.computes).index("filter")
+    return 1
 
 
 def sample_operands(problem: GemmProblem) -> tuple[torch.Tensor, ...]:
-    """Return random operands. Before an epilogue, sums come out near 1 and are exact.
+    """Return random operands. Before an epilogue, the accumulators come out exact and near 1.
 
     Otherwise an activation would only saturate, and a comparison could go either way.
     """
     operands = random_tensors(problem.operands, seed=0)
     if isinstance(problem, GemmProblem) and problem.epilogue:
-        depth = problem.flops // 2 // problem.result.elements
+        k = problem.flops // 2 // problem.result.elements
         operands[0].mul_(4).round_().div_(4)
-        operands[1].mul_(4).round_().div_(4 << depth.bit_length() // 2)
+        operands[1].mul_(4).round_().div_(4 << k.bit_length() // 2)
     return operands
 
 
 def reference_result(problem: GemmProblem, operands: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A problem that is no product brings its own `reference`."""
+    """Compute a problem's result in float64. One that is not a GEMM has its own `reference`."""
     wide = [operand.double() for operand in operands]
     if own := getattr(problem, "reference", None):
         return torch.as_tensor(own(*wide))

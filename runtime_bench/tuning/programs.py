@@ -1,4 +1,4 @@
-"""Tuning from Python, where there is no command to print a table."""
+"""Tunes a program for the Python API, which logs results where the command prints a table."""
 
 import logging
 import warnings
@@ -23,7 +23,7 @@ def tune_program(
     budget: float | None,
     again: bool = True,
 ) -> None:
-    """Without `again`, problems that have a stored result are left as they are."""
+    """Tune a program's problems. Unless `again` is set, skip those that have a stored result."""
     require_clock(device, "tuning")
     check_budget(budget)
     tasks = in_tuning_order([tasks_in(program, 1, target, options)], budget)

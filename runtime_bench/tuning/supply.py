@@ -1,4 +1,4 @@
-"""Where a search gets its candidates: from the compiler as it goes, or ready-made from a bundle."""
+"""Supplies a search with candidates: compiled on demand, or precompiled in a bundle."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -15,17 +15,24 @@ Built = Artifact | StridewiseError
 
 
 class Supply(Protocol):
+    """A source of schedules to try, and of their binaries."""
+
     @property
-    def default(self) -> str: ...
+    def default(self) -> str:
+        """The schedule that the compiler picks without tuning."""
 
     def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
-        """What to try next, when the fraction `progress` of the time is used. It may repeat."""
+        """Yield schedules to try next, possibly with repeats.
 
-    def build(self, schedules: Sequence[str]) -> list[Built]: ...
+        `progress` is the fraction of the search's time that has been used.
+        """
+
+    def build(self, schedules: Sequence[str]) -> list[Built]:
+        """Return the binary of each schedule, or the error from compiling it."""
 
 
 class CompilingSupply:
-    """First other kinds of schedule, and then more and more the neighbours of the best so far."""
+    """Compiles candidates on demand: first other kinds of schedule, then the best's neighbours."""
 
     def __init__(self, task: Task, pool: Pool, earlier_winner: str | None) -> None:
         from stridewise.runtime_bench.tuning.candidates import first_schedules
@@ -36,6 +43,7 @@ class CompilingSupply:
         self._nearby: dict[str, list[str]] = {}
 
     def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
+        """Yield other kinds first until 40% of the time is used, and then neighbours first."""
         from stridewise.runtime_bench.tuning.candidates import nearby_schedules
 
         first = (schedule for schedule in self._first if schedule not in tried)
@@ -49,18 +57,23 @@ class CompilingSupply:
         yield from itertools.chain(*reversed(self._nearby.values()))
 
     def build(self, schedules: Sequence[str]) -> list[Built]:
+        """Compile the schedules in parallel, on the pool's workers."""
         from stridewise.runtime_bench.tuning.discovery import build_candidate
 
         return list(self._pool.map(build_candidate, [(self._task, each) for each in schedules]))
 
 
 class BundledSupply:
+    """Reads precompiled candidates from a bundle."""
+
     def __init__(self, path: Path, members: Mapping[str, int]) -> None:
         self._path, self._members = path, members
         self.default = next(iter(members))
 
     def offer(self, best: str, tried: Set[str], progress: float) -> Iterator[str]:
+        """Return the bundle's schedules in their stored order."""
         return iter(self._members)
 
     def build(self, schedules: Sequence[str]) -> list[Built]:
+        """Read each schedule's binary from the bundle."""
         return [read_artifact(self._path, self._members[schedule]) for schedule in schedules]

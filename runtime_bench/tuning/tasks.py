@@ -1,4 +1,4 @@
-"""A problem to tune, and its candidates as a bundle holds them. Needs no compiler."""
+"""Describes a problem to tune, and its candidates in a bundle. Needs no compiler."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _FLOPS_FOR_A_BYTE = 10
 
 @dataclass(frozen=True)
 class Task:
+    """A problem to tune for one target, and how much it matters to its workload."""
+
     problem: GemmProblem
     target: Target
     options: Options
@@ -25,30 +27,35 @@ class Task:
     label: str
     # How often the workload launches it.
     count: int = 1
-    # The frozen weights of its whole model, which push each layer's out of the caches.
+    # The bytes of its whole model's frozen weights, which evict each layer's from the caches.
     model_bytes: int = 0
     modules: tuple[str, ...] = ()
 
     @property
     def cost(self) -> int:
+        """A rough estimate of the time of all its launches, for ordering tasks."""
         tensors = (*self.problem.operands, self.problem.result)
         return self.count * rough_cost(self.problem.flops, sum(spec.nbytes for spec in tensors))
 
 
 @dataclass(frozen=True)
 class BundledTask:
-    """`members` has each schedule's place in the bundle. The default comes first."""
+    """A task whose candidates are precompiled in a bundle.
+
+    `members` maps each schedule to its index in the bundle. The default comes first.
+    """
 
     task: Task
     members: Mapping[str, int]
 
 
 def rough_cost(flops: int, nbytes: int) -> int:
+    """Estimate the time of a launch, in units of one floating-point operation."""
     return flops + _FLOPS_FOR_A_BYTE * nbytes
 
 
 def merged(tasks: Iterable[Task]) -> list[Task]:
-    """Each key once, with the counts added up, the costliest first."""
+    """Merge tasks that share a key, adding their counts, and sort the costliest first."""
     by_key: dict[Key, Task] = {}
     for task in tasks:
         if earlier := by_key.get(task.key):
@@ -59,6 +66,7 @@ def merged(tasks: Iterable[Task]) -> list[Task]:
 
 
 def bundled_tasks(path: Path) -> tuple[BundledTask, ...]:
+    """Read the tasks whose candidates the bundle at `path` holds."""
     try:
         return from_json(tuple[BundledTask, ...], read_candidate_index(path))
     except TypeError as error:

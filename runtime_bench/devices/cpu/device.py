@@ -1,4 +1,4 @@
-"""This machine's processor, working in torch's own memory."""
+"""The CPU device and its clock."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,8 @@ _MOST_EVENTS = 2**16
 
 
 class CpuDevice(Device):
+    """This machine's processor, which works directly in torch's memory."""
+
     schemes: ClassVar[tuple[str, ...]] = SCHEMES
     backend, is_host = "cpu", True
 
@@ -39,6 +41,8 @@ class CpuDevice(Device):
 
 
 class CpuClock(Clock[CpuSession]):
+    """Times each kernel from the timestamps that the thread pool records."""
+
     def needs_pause(self, on_torchs_threads: bool) -> bool:
         return not (on_torchs_threads and self.session.pool.mode == "openmp")
 
@@ -47,20 +51,20 @@ class CpuClock(Clock[CpuSession]):
         with self.session.pool.tracing(_MOST_EVENTS) as launches:
             for _ in range(calls):
                 call()
-        return self._deal(launches)
+        return self._by_dispatch(launches)
 
     @contextmanager
     def watching(self, calls: int) -> Iterator[list[list[float]]]:
         times: list[list[float]] = []
         if self.session.pool.mode == "iree":
-            # There every workgroup reads the clock.
+            # Under IREE's workers every workgroup would read the clock, which slows the calls.
             yield times
             return
         with self.session.pool.tracing(calls * len(self.manifest.dispatches)) as launches:
             yield times
-        times += self._deal(launches)
+        times += self._by_dispatch(launches)
 
-    def _deal(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
+    def _by_dispatch(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
         symbols = self.manifest.symbols
         names = dict(enumerate(symbols)) | {kernel_number(name): name for name in symbols}
         named = [(names[number], time) for number, time in launches]

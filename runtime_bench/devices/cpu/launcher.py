@@ -14,7 +14,7 @@ _STATE = "12xIIH2xPPP"
 
 
 class CpuLauncher:
-    """Calls each step's entry point itself. The steps may bind only a call's own tensors."""
+    """Calls each step's entry point directly. Steps may bind only the call's own tensors."""
 
     def __init__(
         self, steps: Sequence[Step], entries: Sequence[int], symbols: Sequence[Symbol]

@@ -1,4 +1,4 @@
-"""A binary loaded on this machine's processor. Needs no torch."""
+"""Runs a binary on this machine's processor. Needs no torch."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from stridewise.runtime_bench.devices.session import IreeSession
 if TYPE_CHECKING:
     import torch
 
-SCHEMES = ("cpu", "local-sync", "local-task")
-_MOST_LOANS, _MOST_BUFFERS = 32, 4096
+# The mode of the thread pool for each URI scheme.
+_POOL_MODES = {"cpu": "openmp", "local-sync": "serial", "local-task": "iree"}
+SCHEMES = tuple(_POOL_MODES)
+_MOST_ARGUMENT_LISTS, _MOST_BUFFERS = 32, 4096
 
 
 def require_processor(target: CpuTarget) -> None:
-    if target.architecture != (machine := host_architecture()):
-        raise DeviceError(
-            f"this was compiled for {target.architecture}, and cannot run on {machine}"
-        )
+    """Raise `DeviceError` unless this processor has the target's architecture and features."""
+    if target.architecture != (host := host_architecture()):
+        raise DeviceError(f"this was compiled for {target.architecture}, and cannot run on {host}")
     if missing := sorted(drivers.absent_cpu_features() & set(target.features)):
         raise DeviceError(
             f"this was compiled for {target.name}, but this processor lacks "
@@ -34,18 +35,18 @@ def require_processor(target: CpuTarget) -> None:
 
 
 class CpuSession(IreeSession):
+    """A CPU binary, which runs on OpenMP's threads, on one thread or on IREE's workers."""
+
     def __init__(self, artifact: Artifact, uri: str) -> None:
         manifest = artifact.manifest
         require_processor(cast(CpuTarget, manifest.target))
-        self._loans: dict[tuple[object, ...], Any] = {}
+        self._argument_lists: dict[tuple[object, ...], Any] = {}
         self._buffers: dict[tuple[int, int], Any] = {}
         require_memory(manifest.arena_bytes, "the intermediates")
         if uri == "cpu" and (manifest.options.stock or not has_openmp()):
             uri = "local-task"
-        mode = {"cpu": "openmp", "local-sync": "serial", "local-task": "iree"}[
-            drivers.driver_of(uri)
-        ]
-        # With OpenMP the calling thread starts the team.
+        mode = _POOL_MODES[drivers.driver_of(uri)]
+        # With OpenMP the calling thread starts the parallel region, so IREE needs no threads.
         super().__init__(manifest, drivers.THREADLESS if mode == "openmp" else uri)
         self.pool = ThreadPool(mode, manifest.scratch_bytes)
         # Loading already runs kernels: those that pack frozen weights.
@@ -54,25 +55,32 @@ class CpuSession(IreeSession):
         self._make_arena(manifest.arena_bytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        """A loan is only an address and a length, and allocators hand out the same ones again."""
+        """Compute `outputs`, reusing the argument list of an earlier call at the same addresses.
+
+        A borrowed buffer is only an address and a length, and allocators hand out the same ones
+        again.
+        """
         self.pool.prepare()
         tensors = (*inputs, *outputs)
         key = (self.sizes, *[tensor.data_ptr() for tensor in tensors])
-        if (arguments := self._loans.get(key)) is None:
-            if len(self._loans) >= _MOST_LOANS:
-                self._loans.clear()
-            arguments = self._loans[key] = self._lent(tensors)
+        if (arguments := self._argument_lists.get(key)) is None:
+            if len(self._argument_lists) >= _MOST_ARGUMENT_LISTS:
+                self._argument_lists.clear()
+            arguments = self._argument_lists[key] = self._arguments_for(tensors)
         self._invoke(arguments)
 
     def launcher(self, smallest_call: Callable[[], object]) -> CpuLauncher:
-        """Return a launcher. A call with one workgroup in each step shows their entry points."""
-        plan, varying = self.manifest.plan, self.manifest.dynamic
-        assert plan and varying
+        """Return a launcher that bypasses IREE's VM.
+
+        `smallest_call` must run one workgroup in each step, which reveals the steps' entry points.
+        """
+        plan, dynamic = self.manifest.plan, self.manifest.dynamic
+        assert plan and dynamic
         entries = self.pool.entry_points(smallest_call, len(plan.call))
-        return CpuLauncher(plan.call, entries, varying.interface.symbols)
+        return CpuLauncher(plan.call, entries, dynamic.interface.symbols)
 
     def _borrowed(self, tensor: torch.Tensor) -> Any:
-        """Among a training step's many tensors, some move each time and most do not."""
+        """Return a cached buffer: in a training step some tensors move each time, but most stay."""
         if (buffer := self._buffers.get(key := (tensor.data_ptr(), tensor.nbytes))) is None:
             if len(self._buffers) >= _MOST_BUFFERS:
                 self._buffers.clear()
@@ -80,9 +88,9 @@ class CpuSession(IreeSession):
         return buffer
 
     def _make_arena(self, nbytes: int) -> None:
-        self._loans.clear()
+        self._argument_lists.clear()
         super()._make_arena(nbytes)
 
     def close(self) -> None:
-        self._loans, self._buffers = {}, {}
+        self._argument_lists, self._buffers = {}, {}
         super().close()

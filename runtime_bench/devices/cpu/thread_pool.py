@@ -1,4 +1,8 @@
-"""The runtime half of running CPU kernels on torch's OpenMP threads (see backends/cpu/team.py)."""
+"""Runs CPU kernels on torch's OpenMP threads.
+
+This is the runtime half. The launcher in `passes/targets/cpu/thread_pool.py` is linked into every
+binary, and reads the record that is filled in here.
+"""
 
 import ctypes
 import functools
@@ -50,7 +54,7 @@ class _Event(ctypes.Structure):
 
 
 class _Scratch(threading.local):
-    """One for each calling thread and shared by all kernels, so that it stays in the cache."""
+    """One calling thread's scratch memory. All kernels share it, so it stays in the cache."""
 
     slots = stride = address = 0
 
@@ -83,6 +87,7 @@ def _thread_count() -> Callable[[], int]:
 
 
 def has_openmp() -> bool:
+    """Return whether an OpenMP runtime can be found in this process."""
     return _symbol("GOMP_parallel") is not None
 
 
@@ -111,12 +116,15 @@ class ThreadPool:
         )
 
     def link(self, binary: bytes) -> bytes:
-        """`binary` with this team's address in it. It must not outlive the team."""
+        """Return `binary` with this pool's address patched in. It must not outlive the pool."""
         address = bytes(c_void_p(ctypes.addressof(self._record)))
         return binary.replace(POOL_MARKER, address.ljust(len(POOL_MARKER), b"\0"))
 
     def prepare(self) -> None:
-        """Call on the thread that is about to run the binary."""
+        """Set the thread count and the scratch memory.
+
+        Call it on the thread that runs the binary.
+        """
         record, scratch = self._record, _scratch
         if self.mode == "iree":
             slots = record.slots
@@ -127,7 +135,7 @@ class ThreadPool:
         record.scratch, record.scratch_stride = scratch.address, scratch.stride
 
     def entry_points(self, call: Callable[[], object], workgroups: int) -> list[int]:
-        """The address of each workgroup's kernel in `call`, which runs just so many."""
+        """Return the kernel address of each workgroup of `call`, which runs `workgroups` in all."""
         noted = (c_void_p * workgroups)()
         self._record.next_entry = ctypes.addressof(noted)
         try:
@@ -138,15 +146,15 @@ class ThreadPool:
 
     @contextmanager
     def signalling(self, launches: int, signal: Callable[[], object]) -> Iterator[None]:
-        """Calls `signal` as each launch starts and ends, where it would read the clock."""
+        """Call `signal` as each launch starts and ends, in place of reading the clock."""
         record = self._record
         if record.trace or self.mode == "iree":
             yield
             return
-        stand_in = _CLOCK(lambda *_: bool(signal()))
+        callback = _CLOCK(lambda *_: bool(signal()))
         events, clock = (_Event * launches)(), record.clock
         record.trace_length, record.trace_capacity = 0, launches
-        record.clock, record.trace = ctypes.cast(stand_in, c_void_p), ctypes.addressof(events)
+        record.clock, record.trace = ctypes.cast(callback, c_void_p), ctypes.addressof(events)
         try:
             yield
         finally:
@@ -154,7 +162,7 @@ class ThreadPool:
 
     @contextmanager
     def tracing(self, capacity: int) -> Iterator[list[tuple[int, float]]]:
-        """Afterwards the list has (kernel number, microseconds) for each finished launch."""
+        """Yield a list that on exit has (kernel number, microseconds) for each finished launch."""
         record, events = self._record, (_Event * capacity)()
         launches: list[tuple[int, float]] = []
         record.trace_length, record.trace_capacity = 0, len(events)
@@ -164,12 +172,12 @@ class ThreadPool:
         finally:
             record.trace = None
         # Under IREE's workers a launch leaves an event for each workgroup.
-        under_way: dict[int, tuple[int, int, int]] = {}
+        unfinished: dict[int, tuple[int, int, int]] = {}
         for event in events[: record.trace_length]:
             start, end = (stamp[0] * 10**9 + stamp[1] for stamp in (event.start, event.end))
-            done, first, last = under_way.pop(event.kernel, (0, start, end))
+            done, first, last = unfinished.pop(event.kernel, (0, start, end))
             done, first, last = done + event.done, min(first, start), max(last, end)
             if done < event.total:
-                under_way[event.kernel] = done, first, last
+                unfinished[event.kernel] = done, first, last
             else:
                 launches.append((event.kernel, (last - first) / 1000))

@@ -1,4 +1,4 @@
-"""A CUDA program on the host's memory, through the driver alone. Needs no torch."""
+"""Runs a CUDA program on arrays in host memory, through the driver alone. Needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +15,10 @@ from stridewise.runtime_bench.devices.gpu.session import Gpu, require_match
 
 
 class HostCudaSession(CudaSession):
-    """A call copies its inputs to the device, and returns when its results are back."""
+    """A CUDA session whose calls copy their inputs to the GPU and wait for their results."""
 
     def __init__(self, artifact: Artifact, gpu: Gpu, driver: Driver) -> None:
-        # By the place of a tensor in the call, and last the arena's.
+        # The key is a tensor's position in the call, or -1 for the arena.
         self.buffers: dict[int, DeviceMemory] = {}
         super().__init__(artifact, gpu, driver)
 
@@ -46,12 +46,15 @@ class HostCudaSession(CudaSession):
                 if tensor.nbytes:
                     driver.download(tensor.data_ptr(), buffer.data_ptr(), tensor.nbytes, stream)
 
-    def _buffer(self, place: int, nbytes: int) -> DeviceMemory:
-        """The driver's allocations are slow, so each serves until a call needs a larger one."""
-        if place not in self.buffers or self.buffers[place].nbytes < nbytes:
-            self.buffers.pop(place, None)
-            self.buffers[place] = self.allocate(nbytes)
-        return self.buffers[place]
+    def _buffer(self, position: int, nbytes: int) -> DeviceMemory:
+        """Return the device buffer for a position.
+
+        Allocation is slow, so it is kept while it fits.
+        """
+        if position not in self.buffers or self.buffers[position].nbytes < nbytes:
+            self.buffers.pop(position, None)
+            self.buffers[position] = self.allocate(nbytes)
+        return self.buffers[position]
 
     def close(self) -> None:
         self.buffers = {}

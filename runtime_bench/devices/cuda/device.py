@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, on torch's tensors and streams."""
+"""Runs CUDA programs on torch's tensors and streams."""
 
 from functools import partial
 from typing import Any
@@ -23,13 +23,15 @@ _LONGEST_MESSAGE = 250
 
 
 class CudaDevice(TorchGpuDevice):
+    """An NVIDIA GPU."""
+
     schemes, backend = ("cuda",), "cuda"
 
     def is_in_torch(self) -> bool:
         return bool(torch.version.cuda)
 
-    def target_of(self, card: Any) -> GpuTarget:
-        return target_of_capability(card.major, card.minor)
+    def target_of(self, properties: Any) -> GpuTarget:
+        return target_of_capability(properties.major, properties.minor)
 
     def mismatch(self, wanted: GpuTarget, present: GpuTarget) -> str | None:
         return cuda_mismatch(wanted, present)
@@ -43,7 +45,7 @@ class CudaDevice(TorchGpuDevice):
 
 
 class TorchCudaSession(CudaSession):
-    """A call is one more op on torch's current stream, with memory from torch's allocator."""
+    """A CUDA session that queues on torch's current stream and uses torch's allocator."""
 
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
         self.torch_device = place = gpu.torch_device
@@ -62,5 +64,5 @@ class TorchCudaSession(CudaSession):
         allocation.record_stream(torch.cuda.current_stream(self.torch_device))
 
     def raise_if_failed(self, failed: torch.Tensor) -> None:
-        """As torch's own kernels do: the GPU asserts, and the next wait for it raises."""
+        """Queue a device-side assertion, as torch's kernels do. The next synchronize raises."""
         torch._assert_async(failed.logical_not(), self._failure)

@@ -20,15 +20,21 @@ _Command = tuple[tuple[Any, ...], str]
 
 
 class Allocation(Protocol):
-    def data_ptr(self) -> int: ...
+    """A block of device memory, such as a torch tensor."""
+
+    def data_ptr(self) -> int:
+        """Return the device address."""
 
 
 class _Launches:
-    """Steps as calls of the driver. Addresses and sizes are cells, rewritten in place."""
+    """The prebuilt `cuLaunchKernel` arguments of some steps.
+
+    Each address and dynamic size is a *cell*: a ctypes value that is rewritten in place.
+    """
 
     def __init__(self, launcher: "Launcher", steps: Sequence[Step]) -> None:
         self._launcher, self._arena, plan = launcher, launcher.arena, launcher.plan
-        # By storage, its one cell, or for the arena that of each block.
+        # Each storage has one cell, under None. The arena has one for each of its blocks.
         self._cells: defaultdict[int, dict[int | None, c_uint64]] = defaultdict(dict)
         self._sizes: defaultdict[int, c_uint32] = defaultdict(c_uint32)
         self._starts: Sequence[int] = ()
@@ -45,7 +51,7 @@ class _Launches:
             cell.value = address if block is None else address + self._starts[block]
 
     def resize(self, values: Sequence[int]) -> None:
-        """Take the value of each of the `dynamic` sizes."""
+        """Set the value of each of the sizes in `self.dynamic`."""
         self._starts = block_starts(map(ArenaBlock, values, self._below))
         self.addresses.pop(self._arena, None)
         for cell, value in zip(self._sizes.values(), values[len(self._below) :]):
@@ -69,7 +75,7 @@ class _Launches:
 
 
 class Launcher:
-    """A loaded plan. Each step's arguments are made once, and a call rewrites those that moved."""
+    """A loaded launch plan. Kernel arguments are built once, and a call rewrites what changed."""
 
     def __init__(
         self, driver: Driver, artifact: Artifact, allocate: Callable[[int], Allocation], stream: int
@@ -80,7 +86,7 @@ class Launcher:
         self.arena, self._popped = self.plan.arena, byref(c_void_p())
         self._push, self._pop = map(driver.function, ("cuCtxPushCurrent", "cuCtxPopCurrent"))
         self._graphs: dict[tuple[int, ...], c_void_p | None] = {}
-        self._capturing: c_void_p | None = None
+        self._side_stream: c_void_p | None = None
         with driver.current():
             self.kernels = {
                 name: driver.kernel(
@@ -89,17 +95,21 @@ class Launcher:
                 for name, code in self.plan.kernels.items()
             }
             self.resident = self._load(artifact.weights, allocate)
-        self._call, varying = _Launches(self, self.plan.call), artifact.manifest.dynamic
+        self._call = _Launches(self, self.plan.call)
         for number, allocation in self.resident.items():
             self._call.move(number, allocation.data_ptr())
-        self._evaluate = evaluator(self._call.dynamic, varying.interface.symbols if varying else ())
+        dynamic = artifact.manifest.dynamic
+        self._evaluate = evaluator(self._call.dynamic, dynamic.interface.symbols if dynamic else ())
         self._sizes = artifact.manifest.sizes
         self._call.resize(self._evaluate(self._sizes))
 
     def _load(
         self, weights: Weights | None, allocate: Callable[[int], Allocation]
     ) -> Mapping[int, Allocation]:
-        """Return what calls read. Any other storage lives from its first step to its last."""
+        """Upload the weights, run the loading steps, and return the storages that calls read.
+
+        Any other storage lives only from its first step to its last.
+        """
         plan, stream, memory = self.plan, self.stream.value or 0, dict[int, Allocation]()
         last = {n: at for at, step in enumerate(plan.loading) for n in step.storages}
         last |= dict.fromkeys(plan.resident, len(plan.loading))
@@ -150,8 +160,9 @@ class Launcher:
             self._pop(self._popped)
 
     def close(self) -> None:
+        """Destroy the cached CUDA graphs."""
         while self._graphs:
-            self._forget_a_graph()
+            self._evict_oldest_graph()
 
     def _issue(self, commands: Sequence[_Command]) -> None:
         launch = self.driver.function("cuLaunchKernel")
@@ -160,19 +171,22 @@ class Launcher:
                 raise self.driver.error(subject, status)
 
     def _graph_for(self, addresses: tuple[int, ...]) -> c_void_p | None:
-        """Once they have come twice. In a steady loop, torch's allocator repeats its addresses."""
+        """Return a CUDA graph for these addresses and sizes, or None the first time they occur.
+
+        In a steady loop, torch's allocator repeats its addresses.
+        """
         if addresses not in self._graphs:
             if len(self._graphs) >= _MOST_GRAPHS:
-                self._forget_a_graph()
+                self._evict_oldest_graph()
             self._graphs[addresses] = None
         elif not self._graphs[addresses]:
             self._graphs[addresses] = self._captured()
         return self._graphs[addresses]
 
     def _captured(self) -> c_void_p:
-        """On a stream of its own, since the default one cannot be captured."""
+        """Capture a call as a graph, on a private stream: the default one cannot be captured."""
         driver, wanted = self.driver, self.stream.value
-        self._capturing = own = self._capturing or driver.made("cuStreamCreate", _NON_BLOCKING)
+        self._side_stream = own = self._side_stream or driver.made("cuStreamCreate", _NON_BLOCKING)
         driver.call("cuStreamBeginCapture", own, _CAPTURE_RELAXED)
         self.stream.value = own.value
         try:
@@ -184,6 +198,6 @@ class Launcher:
         driver.call("cuGraphDestroy", graph)
         return executable
 
-    def _forget_a_graph(self) -> None:
+    def _evict_oldest_graph(self) -> None:
         if graph := self._graphs.pop(next(iter(self._graphs))):
             self.driver.call("cuGraphExecDestroy", graph)

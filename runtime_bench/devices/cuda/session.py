@@ -1,4 +1,4 @@
-"""A CUDA program whose calls queue its launch plan on the current stream. Needs no torch."""
+"""The session that runs a CUDA launch plan through our own launcher. Needs no torch."""
 
 import os
 from abc import abstractmethod
@@ -16,7 +16,7 @@ _LAUNCHER_VARIABLE = "STRIDEWISE_CUDA_LAUNCHER"
 
 
 def prefers_own_launcher() -> bool:
-    """Return False if the environment asks for IREE's runtime."""
+    """Return True, unless the environment asks for IREE's runtime to launch CUDA kernels."""
     launcher = os.environ.get(_LAUNCHER_VARIABLE) or "stream"
     if launcher not in ("stream", "iree"):
         raise InvalidValueError(f"{_LAUNCHER_VARIABLE} must be stream or iree, got {launcher!r}")
@@ -29,9 +29,10 @@ def is_launched_directly(manifest: Manifest) -> bool:
 
 
 class CudaSession(Session):
-    """A subclass says where memory and streams come from: torch, or the driver itself.
+    """A CUDA program whose calls queue its launch plan on the current stream.
 
-    Each call takes an arena of its own, which is what makes it safe on several streams.
+    A subclass supplies memory and streams, from torch or from the driver itself. Each call takes an
+    arena of its own, which makes the session safe on several streams.
     """
 
     is_capturable = True
@@ -51,15 +52,18 @@ class CudaSession(Session):
         """Return device memory that the current stream may use."""
 
     def current_stream(self) -> int:
+        """Return the handle of the stream that calls queue on."""
         return 0
 
     def is_capturing(self) -> bool:
+        """Return whether the current stream is being captured into a graph."""
         return False
 
     def lend(self, allocation: Any) -> None:
-        """Keep an allocation's memory, once it is freed, until the current stream is done."""
+        """Keep an allocation's memory from reuse until the current stream is done with it."""
 
     def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
+        """Set the dynamic sizes of the calls that follow, and the size of their arenas."""
         self._launcher.resize(sizes)
         self.sizes, self.arena_bytes = sizes, arena_bytes
 
@@ -75,6 +79,7 @@ class CudaSession(Session):
         self._launcher([tensor.data_ptr() for tensor in tensors], stream, as_graph)
 
     def arena(self) -> Allocation:
+        """Return the memory for one call's intermediates."""
         return self.allocate(self.arena_bytes)
 
     def close(self) -> None:

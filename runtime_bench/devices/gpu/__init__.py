@@ -1,1 +1,1 @@
-"""What the GPU devices share: sessions, staging buffers and timing."""
+"""The sessions, staging buffers and timing that all GPU devices share."""

@@ -1,4 +1,4 @@
-"""What GPUs share: whether a binary can run on one, and how it is timed there."""
+"""The base classes of GPU devices and of their clocks."""
 
 import itertools
 from abc import abstractmethod
@@ -20,15 +20,21 @@ _MOST_COPIES = 256
 
 
 class GpuDevice(Device):
+    """A device that finds a GPU, and checks that a binary can run on it."""
+
     @abstractmethod
     def find(self) -> Gpu:
-        """Raises `DeviceError` if it is absent."""
+        """Return the GPU that the URI names. Raises `DeviceError` if it is absent."""
 
     def mismatch(self, wanted: GpuTarget, present: GpuTarget) -> str | None:
-        """Shared memory is not compared: what matters is how much each kernel uses."""
+        """Return why the `present` GPU cannot run a binary for `wanted`, or None if it can.
+
+        Shared memory is not compared here: what matters is how much each kernel uses.
+        """
         return f"is {present.arch}" if present.arch != wanted.arch else None
 
     def gpu_for(self, target: Any) -> Gpu:
+        """Return the GPU. Raises `DeviceError` if it is absent or cannot run `target`."""
         try:
             gpu = self.find()
         except DeviceError as error:
@@ -56,17 +62,19 @@ G = TypeVar("G", bound=Session)
 
 
 class GpuClock(Clock[G]):
+    """Times calls on inputs that stay on the GPU, but not in its L2 cache."""
+
     session: Any
-    # Mesa's software driver ends any loop after 65,535 turns, silently.
+    # Mesa's software driver ends any loop after 65,535 iterations, silently.
     most_turns = 60_000
 
     def timed_call(self, run: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
-        """It leaves out the transfers."""
+        """Return a call on resident inputs, so that its time leaves out the transfers."""
         with self.session.lock:
             return self.rotating(lambda: self.bind(inputs))
 
     def rotating(self, bind: Callable[[], Call]) -> Call:
-        """Takes turns among enough bound calls that none finds its inputs in the L2 cache."""
+        """Return a call that cycles through enough copies that none finds its inputs in L2."""
         nbytes = sum(spec.nbytes for spec in self.manifest.interface.inputs)
         wanted = 1 + -(-self.session.gpu.cache_bytes // max(nbytes, 1))
         # Each graph holds a whole model's intermediates, which flush the cache themselves.
@@ -76,8 +84,8 @@ class GpuClock(Clock[G]):
         turns = itertools.cycle(calls)
         return lambda: next(turns)()
 
-    def _deal(self, launches: Sequence[tuple[str, float]], calls: int) -> list[list[float]]:
-        """Times by dispatch for the last `calls` calls, without those of loading or warming up."""
+    def _by_dispatch(self, launches: Sequence[tuple[str, float]], calls: int) -> list[list[float]]:
+        """Group the times of the last `calls` calls by dispatch, dropping loading and warm-up."""
         names = [plain_symbol(dispatch.name) for dispatch in self.manifest.dispatches]
         wanted = Counter(names * calls)
         latest = []

@@ -1,4 +1,4 @@
-"""A GPU, and what a binary needs of it. Needs no torch."""
+"""Describes a GPU, and checks that it meets a binary's requirements. Needs no torch."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,17 +12,21 @@ from stridewise.runtime_bench.devices.session import IreeSession
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU on this machine, with its capabilities and the size of its L2 cache."""
+
     uri: str
     name: str
     target: GpuTarget
     cache_bytes: int
-    # Where torch keeps the tensors that a session takes, unless on the host.
+    # The torch device of the tensors that a session takes, or None if they are on the host.
     torch_device: Any = None
-    # A driver that computes on the CPU.
+    # Whether its driver computes on the CPU.
     software: bool = False
 
 
 class GpuSession(IreeSession):
+    """A session that runs on a GPU through IREE's runtime."""
+
     def __init__(self, manifest: Manifest, gpu: Gpu, stream: int = 0) -> None:
         check_resources(manifest, gpu)
         self.gpu = gpu
@@ -33,6 +37,7 @@ class GpuSession(IreeSession):
 
 
 def require_match(target: GpuTarget, gpu: Gpu, mismatch: str | None) -> None:
+    """Raise `DeviceError` if there is a `mismatch`: a reason that `gpu` cannot run `target`."""
     if mismatch:
         raise DeviceError(
             f"this was compiled for {target.name}, but {gpu.name} {mismatch}. Compile it for "
@@ -41,7 +46,10 @@ def require_match(target: GpuTarget, gpu: Gpu, mismatch: str | None) -> None:
 
 
 def check_resources(manifest: Manifest, gpu: Gpu) -> None:
-    """Vulkan does not check these, and exceeding them is undefined."""
+    """Raise if a kernel needs more shared memory or threads than the GPU has.
+
+    Vulkan does not check these limits, and exceeding them is undefined behaviour.
+    """
     limits = {
         SHARED_MEMORY_BYTES: (gpu.target.shared_memory_bytes, "bytes of shared memory"),
         WORKGROUP_SIZE: (gpu.target.workgroup_threads, "threads in a workgroup"),

@@ -1,4 +1,7 @@
-"""GPUs on which torch has no tensors. The host's pass through buffers that both can reach."""
+"""Runs programs on GPUs that torch cannot allocate on.
+
+Host tensors are copied through *staging* buffers, which both the host and the GPU can reach.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ _compare = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctyp
 
 
 class _Buffers(list[Any]):
-    """A list that can be referred to weakly, so that closing reaches those that calls hold."""
+    """A list of buffers that supports weak references, so that closing reaches those in use."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -57,6 +60,8 @@ class _Buffers(list[Any]):
 
 
 class StagedSession(GpuSession):
+    """A GPU session with a device buffer and a staging buffer for each non-empty tensor."""
+
     has_own_tensors = True
 
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
@@ -70,8 +75,8 @@ class StagedSession(GpuSession):
         self._make_arena(manifest.arena_bytes)
         inputs, outputs = manifest.interface.inputs, manifest.written
         self._sizes: list[int] = []
-        # The slots whose buffer on the device holds what their staging buffer does.
-        self._current: set[int] = set()
+        # The indices whose device buffer holds the same bytes as their staging buffer.
+        self._uploaded: set[int] = set()
         self._fit([spec.nbytes for spec in inputs], [spec.nbytes for spec in outputs])
 
     def _make_arena(self, nbytes: int) -> None:
@@ -79,11 +84,11 @@ class StagedSession(GpuSession):
         self._arena = self._allocate(_ON_DEVICE, [nbytes])[0]
 
     def _fit(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Allocates for tensors of these many bytes, unless the last call's take the same pages."""
+        """Allocate buffers for tensors of these byte sizes, unless the last call's pages match."""
         earlier, self._sizes = self._sizes, [size for size in (*inputs, *outputs) if size]
         self._first_output = sum(map(bool, inputs))
         if earlier != self._sizes:
-            self._current.clear()
+            self._uploaded.clear()
         if earlier and list(map(_pages, earlier)) == list(map(_pages, self._sizes)):
             return
         try:
@@ -103,23 +108,29 @@ class StagedSession(GpuSession):
         if self.sizes:
             self._fit([tensor.nbytes for tensor in inputs], [tensor.nbytes for tensor in outputs])
         tensors = [tensor for tensor in (*inputs, *outputs) if tensor.numel()]
-        for slot, tensor in enumerate(tensors[: self._first_output]):
-            if not _is_on_device(tensor) and not self._is_there(slot, tensor):
-                self._upload([tensor], self._buffers[slot:], slot)
-                self._current.add(slot)
+        for index, tensor in enumerate(tensors[: self._first_output]):
+            if not _is_on_device(tensor) and not self._is_uploaded(index, tensor):
+                self._upload([tensor], self._buffers[index:], index)
+                self._uploaded.add(index)
         pairs = zip(tensors, self._buffers)
         self.invoke([t.buffers[0] if _is_on_device(t) else own for t, own in pairs])
         self._download(outputs)
 
-    def _is_there(self, slot: int, tensor: torch.Tensor) -> bool:
-        """By its bytes, since torch does not count every change, such as one through `data`."""
-        same = (self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
-        return slot in self._current and not _compare(*same)
+    def _is_uploaded(self, index: int, tensor: torch.Tensor) -> bool:
+        """Return whether the device buffer already holds this tensor's data.
+
+        The bytes are compared, since torch's version counter misses some writes, such as through
+        `data`.
+        """
+        same = (self._addresses[index], tensor.data_ptr(), self._sizes[index])
+        return index in self._uploaded and not _compare(*same)
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor is a `DeviceTensor` on this session's device."""
         return _is_on_device(tensor) and tensor.owner._opened is self._opened
 
     def empty(self, spec: TensorSpec) -> torch.Tensor:
+        """Allocate an uninitialized `DeviceTensor`."""
         from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 
         with self.lock:
@@ -127,6 +138,7 @@ class StagedSession(GpuSession):
             return DeviceTensor(spec, self._allocate(_ON_DEVICE, [spec.nbytes]), self)
 
     def upload(self, spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy a host tensor that has the layout of `spec` to a new `DeviceTensor`."""
         made, (staging, mapped) = self.empty(spec), self._stage(spec.nbytes)
         assert _is_on_device(made)
         ctypes.memmove(_address(mapped), tensor.data_ptr(), spec.nbytes)
@@ -134,6 +146,7 @@ class StagedSession(GpuSession):
         return made
 
     def fetch(self, source: DeviceTensor, to: torch.Tensor) -> None:
+        """Copy a `DeviceTensor` into a host tensor of the same layout."""
         staging, mapped = self._stage(to.nbytes)
         self._copy(source.buffers[0], staging)
         ctypes.memmove(to.data_ptr(), _address(mapped), to.nbytes)
@@ -144,30 +157,35 @@ class StagedSession(GpuSession):
         return staging, staging.map()
 
     def reference_device(self) -> torch.device:
-        """What fills a GPU would take a CPU minutes in float64, so it borrows torch's GPU."""
+        """Return torch's GPU if it has one: a GPU-sized case takes a CPU minutes in float64.
+
+        With a software driver it is always the CPU.
+        """
         import torch
 
         borrows = not self.gpu.software and torch.cuda.is_available()
         return torch.device("cuda") if borrows else self.torch_device
 
     def move(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Make the transfers of a call without running it, so that they can be timed."""
         self._upload(inputs, self._buffers)
         self._download(outputs)
 
     def poison(self) -> None:
         with self.lock:
-            for slot in range(self._first_output, len(self._sizes)):
-                ctypes.memset(self._addresses[slot], _NAN_BYTE, self._sizes[slot])
-                self._copy(self._staging[slot], self._buffers[slot])
+            for index in range(self._first_output, len(self._sizes)):
+                ctypes.memset(self._addresses[index], _NAN_BYTE, self._sizes[index])
+                self._copy(self._staging[index], self._buffers[index])
 
     def resident(self, position: int, tensor: torch.Tensor) -> _Buffers:
-        """An empty tensor has no buffer."""
+        """Upload input number `position` to a buffer of its own. An empty tensor gets none."""
         buffers = self._allocate(_ON_DEVICE, [tensor.nbytes] * bool(tensor.nbytes))
-        slot = sum(spec.nbytes > 0 for spec in self.manifest.interface.inputs[:position])
-        self._upload([tensor], buffers, slot)
+        index = sum(spec.nbytes > 0 for spec in self.manifest.interface.inputs[:position])
+        self._upload([tensor], buffers, index)
         return buffers
 
     def call_on(self, residents: Sequence[_Buffers]) -> Call:
+        """Return a call that runs on resident inputs, and leaves its results on the device."""
         buffers = self._hold([*itertools.chain(*residents), *self._buffers[self._first_output :]])
         return lambda: self.invoke(buffers)
 
@@ -195,16 +213,16 @@ class StagedSession(GpuSession):
     def _upload(
         self, inputs: Sequence[torch.Tensor], buffers: Sequence[Any], first: int = 0
     ) -> None:
-        for slot, tensor in enumerate((t for t in inputs if t.numel()), first):
-            self._current.discard(slot)
-            ctypes.memmove(self._addresses[slot], tensor.data_ptr(), self._sizes[slot])
-            self._copy(self._staging[slot], buffers[slot - first])
+        for index, tensor in enumerate((t for t in inputs if t.numel()), first):
+            self._uploaded.discard(index)
+            ctypes.memmove(self._addresses[index], tensor.data_ptr(), self._sizes[index])
+            self._copy(self._staging[index], buffers[index - first])
 
     def _download(self, outputs: Sequence[torch.Tensor]) -> None:
-        for slot, tensor in enumerate((t for t in outputs if t.numel()), self._first_output):
+        for index, tensor in enumerate((t for t in outputs if t.numel()), self._first_output):
             if not _is_on_device(tensor):
-                self._copy(self._buffers[slot], self._staging[slot])
-                ctypes.memmove(tensor.data_ptr(), self._addresses[slot], self._sizes[slot])
+                self._copy(self._buffers[index], self._staging[index])
+                ctypes.memmove(tensor.data_ptr(), self._addresses[index], self._sizes[index])
 
     def _copy(self, source: Any, destination: Any) -> None:
         try:
@@ -216,7 +234,7 @@ class StagedSession(GpuSession):
 
 
 def _is_on_device(tensor: object) -> TypeGuard[DeviceTensor]:
-    """Without importing that class, which needs torch."""
+    """Return whether this is a `DeviceTensor`, without importing that class, which needs torch."""
     return hasattr(tensor, "buffers")
 
 
@@ -229,7 +247,7 @@ def _pages(nbytes: int) -> int:
 
 
 def _check_size(what: str, nbytes: int, gpu: Gpu) -> None:
-    """Past the limit a kernel would read zeros and drop its writes, without an error."""
+    """Raise if a buffer is too large: a kernel would silently read zeros and drop its writes."""
     limit = gpu.target.buffer_bytes
     if limit and nbytes > limit:
         raise TooLargeError(

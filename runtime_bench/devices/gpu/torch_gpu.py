@@ -1,4 +1,7 @@
-"""The GPUs that work in torch's own memory. torch calls them all "cuda", and numbers them alike."""
+"""The device, session and clock for GPUs that work directly in torch's memory.
+
+These are NVIDIA's and AMD's. torch calls both "cuda", and numbers them alike.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -29,40 +32,37 @@ NOT_CAPTURABLE = (
 
 
 class TorchGpuDevice(GpuDevice):
+    """A GPU that is found through torch.cuda."""
+
     @abstractmethod
     def is_in_torch(self) -> bool:
-        """Whether torch was built for it."""
+        """Return whether torch was built for this kind of GPU."""
 
     @abstractmethod
-    def target_of(self, card: Any) -> GpuTarget:
-        """From torch's properties of it."""
+    def target_of(self, properties: Any) -> GpuTarget:
+        """Return the target for a GPU, given torch's device properties."""
 
     def find(self) -> Gpu:
-        """With no path in the URI, torch's current one."""
+        """Return the GPU that the URI names, or torch's current one if the URI has no path."""
         driver = self.schemes[0]
         if not self.is_in_torch() or not torch.cuda.is_available():
             why = "finds none" if self.is_in_torch() else "was built without support for one"
             raise DeviceError(f"there is no {driver} device: torch {torch.__version__} {why}")
         index = _index(driver, self.uri)
-        card = torch.cuda.get_device_properties(index)
+        properties = torch.cuda.get_device_properties(index)
         try:
-            target = self.target_of(card)
+            target = self.target_of(properties)
         except StridewiseError as error:
-            raise DeviceError(f"{card.name} is not supported: {error}") from None
-        shared = getattr(card, "shared_memory_per_block_optin", 0) or target.shared_memory_bytes
+            raise DeviceError(f"{properties.name} is not supported: {error}") from None
+        shared = getattr(properties, "shared_memory_per_block_optin", 0)
         target = replace(
             target,
-            processors=card.multi_processor_count,
-            shared_memory_bytes=shared,
-            device_name=card.name,
+            processors=properties.multi_processor_count,
+            shared_memory_bytes=shared or target.shared_memory_bytes,
+            device_name=properties.name,
         )
-        return Gpu(
-            f"{driver}://{index}",
-            card.name,
-            target,
-            card.L2_cache_size,
-            torch.device("cuda", index),
-        )
+        place = torch.device("cuda", index)
+        return Gpu(f"{driver}://{index}", properties.name, target, properties.L2_cache_size, place)
 
     def open(self, artifact: Artifact) -> Session:
         if fault := artifact.manifest.fault:
@@ -70,7 +70,8 @@ class TorchGpuDevice(GpuDevice):
         return self.session_on(artifact, self.gpu_for(artifact.manifest.target))
 
     @abstractmethod
-    def session_on(self, artifact: Artifact, gpu: Gpu) -> Session: ...
+    def session_on(self, artifact: Artifact, gpu: Gpu) -> Session:
+        """Load a program on a GPU that is known to match its target."""
 
     def clock(self, session: Any) -> Clock[Any]:
         return TorchGpuClock(session)
@@ -83,7 +84,7 @@ class TorchGpuDevice(GpuDevice):
 
 
 def uri_of(place: torch.device) -> str:
-    """The device that works on tensors where they are."""
+    """Return the URI of the device that works in place on tensors of this torch device."""
     driver = "hip" if torch.version.hip else "cuda"
     return f"{driver}://{place.index or 0}" if place.type == "cuda" else "cpu"
 
@@ -102,9 +103,10 @@ def _index(driver: str, uri: str) -> int:
 
 
 class TorchGpuSession(GpuSession):
-    """Through IREE's runtime, which returns when the results are ready.
+    """Runs on torch's GPU tensors through IREE's runtime, and returns when results are ready.
 
-    It works on `stream`, or on one of its own. Where torch is on another, a call waits for it.
+    It works on `stream`, or else on one of its own. If torch is on another stream, a call first
+    waits for that one.
     """
 
     def __init__(self, artifact: Artifact, gpu: Gpu, stream: int = 0) -> None:
@@ -119,7 +121,10 @@ class TorchGpuSession(GpuSession):
 
     @contextmanager
     def _after_torch(self) -> Iterator[None]:
-        """Waiting also makes the device's context current on this thread, as IREE needs."""
+        """Wait for torch's stream, unless it is ours.
+
+        Waiting also makes the device's context current on this thread, as IREE needs.
+        """
         with torch.cuda.device(self.gpu.torch_device.index):
             if torch.cuda.is_current_stream_capturing():
                 raise DeviceError(NOT_CAPTURABLE)
@@ -136,6 +141,8 @@ class TorchGpuSession(GpuSession):
 
 
 class TorchGpuClock(GpuClock[Session]):
+    """Times calls on torch's GPU tensors, and kernels with torch.profiler."""
+
     device_timer = staticmethod(device_microseconds)
 
     def resident(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -162,19 +169,20 @@ class TorchGpuClock(GpuClock[Session]):
         return fair_torch(self.manifest.options)
 
     def needs_pause(self, on_torchs_threads: bool) -> bool:
-        """A pause would let it lower its clocks."""
+        """Return False, since a pause would let the GPU lower its clocks."""
         return False
 
     def transfer(self, inputs: Sequence[torch.Tensor]) -> Call:
         there = [(self.resident(at, tensor), tensor.cpu()) for at, tensor in enumerate(inputs)]
-        moves = [*there, *zip(map(empty, self.manifest.written), self._outputs)]
+        copies = [*there, *zip(map(empty, self.manifest.written), self._outputs)]
 
         def call() -> None:
-            for destination, source in moves:
+            for destination, source in copies:
                 destination.copy_(source)
             torch.cuda.synchronize(self.session.torch_device)
 
         return call
 
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
-        return self._deal(trace_device(self.rotating(lambda: self.bind(inputs)), calls), calls)
+        launches = trace_device(self.rotating(lambda: self.bind(inputs)), calls)
+        return self._by_dispatch(launches, calls)

@@ -1,4 +1,4 @@
-"""What ran on a GPU, by torch's profiler."""
+"""Times GPU kernels with torch.profiler."""
 
 import statistics
 import time
@@ -14,7 +14,10 @@ _TRACE_MARGIN_SECONDS = 0.002
 
 
 def trace_device(call: Call, calls: int) -> list[tuple[str, float]]:
-    """The name and microseconds of all that ran on the GPU, in order, whoever launched it."""
+    """Return the name and microseconds of all that the calls ran on the GPU, in order.
+
+    It makes no difference whether torch or we launched it.
+    """
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         # The profiler drops launches that its clock puts just outside the window.
@@ -28,7 +31,11 @@ def trace_device(call: Call, calls: int) -> list[tuple[str, float]]:
 
 
 def device_microseconds(call: Call, calls: int = 10) -> float:
-    """Of one call, all kernels together: the median of each, or its mean if it runs repeatedly."""
+    """Return the GPU time of one call, summed over its kernels.
+
+    A kernel counts with its median time, or with its mean total if a call launches it more than
+    once.
+    """
     by_name = defaultdict(list)
     for name, microseconds in trace_device(call, calls):
         by_name[name].append(microseconds)

@@ -1,4 +1,4 @@
-"""AMD's cards."""
+"""Runs programs on AMD GPUs, through IREE's HIP driver."""
 
 from typing import Any
 
@@ -13,16 +13,17 @@ from stridewise.runtime_bench.devices.session import Session
 
 
 class HipDevice(TorchGpuDevice):
+    """An AMD GPU, which works in the memory of a ROCm build of torch."""
+
     schemes, backend = ("hip",), "rocm"
 
     def is_in_torch(self) -> bool:
         return bool(torch.version.hip)
 
-    def target_of(self, card: Any) -> GpuTarget:
-        return rocm_target(card.gcnArchName.partition(":")[0])
+    def target_of(self, properties: Any) -> GpuTarget:
+        return rocm_target(properties.gcnArchName.partition(":")[0])
 
     def session_on(self, artifact: Artifact, gpu: Gpu) -> Session:
-        """torch's default stream is the null one, which IREE takes for none."""
-        return TorchGpuSession(
-            artifact, gpu, torch.cuda.current_stream(gpu.torch_device).cuda_stream
-        )
+        """Load a program on torch's current stream. IREE takes the default, null, one for none."""
+        stream = torch.cuda.current_stream(gpu.torch_device)
+        return TorchGpuSession(artifact, gpu, stream.cuda_stream)

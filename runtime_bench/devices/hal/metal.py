@@ -1,24 +1,20 @@
-"""Apple's GPUs, where IREE's runtime has a driver for them."""
+"""Runs programs on Apple GPUs, if IREE's runtime was built with its Metal driver."""
 
 from dataclasses import replace
-from typing import Any
 
-from stridewise.core.artifact import Artifact
 from stridewise.errors import DeviceError
 from stridewise.passes.targets.metal.targets import APPLE
 from stridewise.runtime_bench.devices import drivers
-from stridewise.runtime_bench.devices.clock import Clock
-from stridewise.runtime_bench.devices.gpu.device import GpuDevice
 from stridewise.runtime_bench.devices.gpu.session import Gpu
-from stridewise.runtime_bench.devices.gpu.staged import StagedSession
-from stridewise.runtime_bench.devices.gpu.staged_clock import StagedClock
-from stridewise.runtime_bench.devices.session import Session
+from stridewise.runtime_bench.devices.gpu.staged_device import StagedDevice
 
-# Metal does not tell. This is the system cache of a Max chip.
+# Metal does not report its cache size. This is the system cache of a Max chip.
 _CACHE_BYTES = 48 * 2**20
 
 
-class MetalDevice(GpuDevice):
+class MetalDevice(StagedDevice):
+    """The first GPU that the Metal driver finds."""
+
     schemes, backend = ("metal",), "metal"
 
     def find(self) -> Gpu:
@@ -27,9 +23,3 @@ class MetalDevice(GpuDevice):
         name = found[0]["name"]
         target = replace(APPLE, device_name=name)
         return Gpu(self.uri, name, target, _CACHE_BYTES)
-
-    def open(self, artifact: Artifact) -> Session:
-        return StagedSession(artifact, self.gpu_for(artifact.manifest.target))
-
-    def clock(self, session: Any) -> Clock[Any]:
-        return StagedClock(session)

@@ -1,4 +1,4 @@
-"""Vulkan's devices."""
+"""Runs and times programs through IREE's Vulkan driver."""
 
 import ctypes
 import warnings
@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 
-from stridewise.core.artifact import Artifact
 from stridewise.core.targets import GpuTarget
 from stridewise.errors import DeviceError
 from stridewise.runtime_bench.devices.clock import Clock
-from stridewise.runtime_bench.devices.gpu.device import GpuDevice
 from stridewise.runtime_bench.devices.gpu.session import Gpu
-from stridewise.runtime_bench.devices.gpu.staged import StagedSession
-from stridewise.runtime_bench.devices.gpu.staged_clock import StagedClock
+from stridewise.runtime_bench.devices.gpu.staged_device import StagedClock, StagedDevice
 from stridewise.runtime_bench.devices.hal.vulkan_devices import vulkan_gpu, vulkan_mismatch
 from stridewise.runtime_bench.devices.hal.vulkan_trace import trace_launches
-from stridewise.runtime_bench.devices.session import Session
 
 
-class VulkanDevice(GpuDevice):
+class VulkanDevice(StagedDevice):
+    """A Vulkan GPU, or a software driver that emulates one."""
+
     schemes, backend = ("vulkan",), "vulkan"
 
     def find(self) -> Gpu:
@@ -29,14 +27,13 @@ class VulkanDevice(GpuDevice):
     def mismatch(self, wanted: GpuTarget, present: GpuTarget) -> str | None:
         return vulkan_mismatch(wanted, present)
 
-    def open(self, artifact: Artifact) -> Session:
-        return StagedSession(artifact, self.gpu_for(artifact.manifest.target))
-
     def clock(self, session: Any) -> Clock[Any]:
         return VulkanClock(session)
 
 
 class VulkanClock(StagedClock):
+    """Times kernels by running the binary under IREE's profiling tools."""
+
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:
         session, manifest = self.session, self.manifest
         contents = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
@@ -49,4 +46,4 @@ class VulkanClock(StagedClock):
             # Not every device has timestamps, and the time of the whole call still stands.
             warnings.warn(f"kernels cannot be timed on {session.gpu.name}: {error}", stacklevel=1)
             launches = []
-        return self._deal(launches, calls)
+        return self._by_dispatch(launches, calls)

@@ -14,9 +14,7 @@ from stridewise.passes.targets.vulkan.targets import vulkan_half_types
 from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.gpu.session import Gpu
 
-_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(
-    sys.platform, "libvulkan.so.1"
-)
+_LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 
 # Byte offsets in VkPhysicalDeviceProperties, and positions in VkPhysicalDeviceFeatures.
 _VENDOR, _TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 8, 16, 20, 324, 512
@@ -33,14 +31,14 @@ _REPORTED_FEATURES = {
 }
 _SHUFFLES_AND_ARITHMETIC = 0x34
 
-# Vulkan tells neither. These suit a mid-range card, and the largest L2 cache of any.
+# Vulkan reports neither. These are a mid-range GPU's processors, and the largest L2 cache of any.
 _ASSUMED_PROCESSORS = {_DISCRETE: 64, _INTEGRATED: 16}
 _ASSUMED_CACHE_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
 class _Core:
-    """What IREE does not report of a device."""
+    """The core Vulkan properties and features of a device that IREE does not report."""
 
     kind: int
     vendor: int
@@ -52,7 +50,7 @@ class _Core:
 
 
 def vulkan_gpu(uri: str) -> Gpu:
-    """The device at `uri`, or the best one if it names only the driver."""
+    """Return the GPU at `uri`, or the best one if the URI names only the driver."""
     found = _devices()
     if not found:
         raise DeviceError("the vulkan driver found no device")
@@ -66,6 +64,7 @@ def vulkan_gpu(uri: str) -> Gpu:
 
 
 def vulkan_mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:
+    """Return why the `present` GPU cannot run a binary for `wanted`, or None if it can."""
     if "subgroups" in wanted.features and wanted.subgroup_size != present.subgroup_size:
         return f"has subgroups of {present.subgroup_size} threads, not {wanted.subgroup_size}"
     missing = sorted(set(wanted.features) - set(present.features))
@@ -98,7 +97,7 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     fixed_size = facts["minSubgroupSize"] == facts["maxSubgroupSize"]
     if fixed_size and operations == _SHUFFLES_AND_ARITHMETIC:
         features += ("subgroups",)
-        # Only this vendor's are known to take 16x16x16 halves, in subgroups of a fixed size.
+        # Only NVIDIA's are known to take 16x16x16 f16 tiles, in subgroups of a fixed size.
         if facts.get("cooperativeMatrix") == "yes" and core.vendor == _NVIDIA:
             features += ("cooperative",)
     target = GpuTarget(
@@ -122,7 +121,7 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
 
 def _ask_loader() -> dict[str, _Core]:
     try:
-        loader = ctypes.CDLL(_LOADER)
+        loader = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
     except OSError as error:
         raise DeviceError(f"the Vulkan loader is unavailable: {error}") from None
     instance, count = c_void_p(), c_uint32()

@@ -1,4 +1,4 @@
-"""Timestamps of Vulkan launches. Only IREE's tools can take them, so the binary runs in a child."""
+"""Times Vulkan launches. Only IREE's tools can take timestamps, so this uses a child process."""
 
 import json
 import subprocess
@@ -22,7 +22,10 @@ def trace_launches(
     integers: Sequence[int],
     calls: int,
 ) -> list[tuple[str, float]]:
-    """Each launch's name and microseconds, in order, from loading through `calls` + 1 calls."""
+    """Return each launch's name and microseconds, in order, for loading and `calls` + 1 calls.
+
+    `other_sizes` are the bytes of the results and the arena, and `integers` the dynamic sizes.
+    """
     with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
         folder = Path(name)
         (folder / "module.vmfb").write_bytes(artifact.binary)
@@ -49,14 +52,8 @@ def trace_launches(
             "--device_profiling_mode=dispatch-events",
             "--device_profiling_output=trace.ireeprof",
         )
-        lines = _run(
-            folder,
-            "iree-profile",
-            "dispatch",
-            "--format=jsonl",
-            "--dispatch_events",
-            "trace.ireeprof",
-        )
+        flags = "--format=jsonl", "--dispatch_events"
+        lines = _run(folder, "iree-profile", "dispatch", *flags, "trace.ireeprof")
     records = [json.loads(line) for line in lines.splitlines() if line.startswith("{")]
     return [
         (record["key"], record["duration_ns"] / 1000)
@@ -66,7 +63,7 @@ def trace_launches(
 
 
 def _padded(size: int) -> int:
-    """Kernels may touch the whole word that holds a tensor's last byte."""
+    """Round a buffer's size up, since kernels may touch the whole word that holds its last byte."""
     return max(-(-size // 64), 1) * 64
 
 

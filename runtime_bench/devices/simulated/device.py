@@ -1,4 +1,4 @@
-"""The simulated GPU as a device."""
+"""Presents the simulated GPU as a `Device`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,11 +19,13 @@ from stridewise.runtime_bench.devices.simulated.session import SimulatedSession,
 from stridewise.runtime_bench.devices.simulated.simulated_gpu import SIMULATED
 from stridewise.runtime_bench.devices.streams import Streams
 
-# What it is where no target says.
+# The architecture to simulate when no target names one.
 _USUAL_ARCH = "sm_90"
 
 
 class SimulatedDevice(CudaDevice):
+    """The simulated GPU, which verifies CUDA kernels and counts their work but never times."""
+
     schemes, simulated = (SIMULATED,), True
 
     def __init__(self, uri: str) -> None:
@@ -59,12 +61,12 @@ class SimulatedDevice(CudaDevice):
         return "simulated, not timed"
 
     def listed(self) -> list[DeviceInfo]:
-        name = f"simulated {_USUAL_ARCH}, or the target's card: verifies, never times"
+        name = f"simulated {_USUAL_ARCH}, or the target's GPU: verifies, never times"
         return [DeviceInfo(self.uri, name)]
 
 
 class SimulatedStreams(Streams):
-    """Those of a session's mock driver. Delayed streams take turns, a step at a time."""
+    """The streams of a session's mock driver. Delayed streams interleave, a step at a time."""
 
     def __init__(self, session: SimulatedSession) -> None:
         self._session = session

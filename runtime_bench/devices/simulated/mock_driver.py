@@ -1,4 +1,4 @@
-"""The functions of CUDA's driver that we and IREE call, as callbacks over a simulated GPU."""
+"""Implements the CUDA driver functions that we and IREE call, as callbacks on a simulated GPU."""
 
 import ctypes
 import itertools
@@ -42,7 +42,10 @@ Work = Callable[[], None]
 
 
 class MockDriver:
-    """Work is done at once, unless its stream is capturing or is a `held_stream`."""
+    """A mock of the CUDA driver.
+
+    Work runs at once, unless its stream is being captured or came from `held_stream`.
+    """
 
     def __init__(self, gpu: SimulatedGpu) -> None:
         self.gpu = gpu
@@ -63,7 +66,7 @@ class MockDriver:
         self.look_up = self._address_of("cuGetProcAddress")
 
     def driver(self) -> Driver:
-        """Return our own binding over this mock, which it keeps alive."""
+        """Return a `Driver` that calls this mock, and keeps it alive."""
         return Driver(self.look_up, 0, owner=self)
 
     def held_stream(self) -> int:
@@ -72,19 +75,20 @@ class MockDriver:
         return stream
 
     def synchronize(self, *streams: int) -> None:
-        """Do what waits on these streams. They take turns, as they might on a GPU."""
+        """Run the work that waits on these streams, interleaved as it might be on a GPU."""
         queues = [self.held[stream] for stream in streams if stream in self.held]
         while queues := list(filter(None, queues)):
             for waiting in queues:
                 self._do(waiting.popleft())
 
     def raise_any_fault(self) -> None:
+        """Raise and clear the first exception that a callback or queued work ran into, if any."""
         fault, self._fault = self._fault, None
         if fault:
             raise fault
 
     def _define(self, name: str, action: Callable[..., object], *types: Any) -> None:
-        """`types` are those of the leading parameters, as far as `action` needs them."""
+        """Define a driver function. `types` covers the leading parameters that `action` takes."""
 
         def call(*arguments: Any) -> int:
             self.calls[name] += 1
@@ -112,7 +116,10 @@ class MockDriver:
             self._do(work)
 
     def _do(self, work: Work) -> None:
-        """A fault is kept from IREE, whose queue would never work again. Later work is dropped."""
+        """Run queued work, or drop it if an earlier fault is pending.
+
+        A fault is stored and hidden from IREE, whose queue would never work again.
+        """
         try:
             if not self._fault:
                 work()
@@ -124,8 +131,8 @@ class MockDriver:
             self._define(name, partial(_refuse, name))
         return ctypes.cast(self._callbacks[name], c_void_p).value or 0
 
-    def _define_giving(self, name: str, value: Callable[..., int], kind: Any, *types: Any) -> None:
-        """For a function that writes its result through its first parameter."""
+    def _define_getter(self, name: str, value: Callable[..., int], kind: Any, *types: Any) -> None:
+        """Define a function that writes its result through its first parameter."""
         self._define(name, lambda out, *rest: _put(out, value(*rest)), POINTER(kind), *types)
 
     def _define_device(self) -> None:
@@ -141,14 +148,17 @@ class MockDriver:
         for name in _WITHOUT_EFFECT:
             self._define(name, lambda: None)
         for name in _CREATING:
-            self._define_giving(name, lambda: next(self._handles), c_uint64)
-        self._define_giving("cuDeviceGetCount", lambda: 1, c_int)
-        self._define_giving("cuDeviceGet", lambda: 0, c_int)
-        self._define_giving("cuDeviceGetName", lambda: 0, ctypes.c_uint8)
-        self._define_giving("cuDeviceGetAttribute", self._attribute, c_int, c_int)
+            self._define_getter(name, lambda: next(self._handles), c_uint64)
+        self._define_getter("cuDeviceGetCount", lambda: 1, c_int)
+        self._define_getter("cuDeviceGet", lambda: 0, c_int)
+        self._define_getter("cuDeviceGetName", lambda: 0, ctypes.c_uint8)
+        self._define_getter("cuDeviceGetAttribute", self._attribute, c_int, c_int)
 
     def _attribute(self, number: int) -> int:
-        """Any other is a feature that this GPU lacks, such as memory pools."""
+        """Return a device attribute.
+
+        It is 0 for features that this GPU lacks, like memory pools.
+        """
         known, target = dict(enumerate(_BLOCK_LIMITS, _MAX_BLOCK_DIM_X)), self.gpu.target
         known[_CONCURRENT_MANAGED_ACCESS] = 1
         known[MAX_SHARED_MEMORY_OPTIN] = target.shared_memory_bytes
@@ -168,11 +178,11 @@ class MockDriver:
             gpu.download(host_bytes(to, nbytes), source)
 
         for name in "cuMemAlloc", "cuMemAllocManaged", "cuMemHostAlloc":
-            self._define_giving(name, memory.allocate, _ADDRESS, c_size_t)
+            self._define_getter(name, memory.allocate, _ADDRESS, c_size_t)
         self._define("cuMemHostRegister", memory.register, _ADDRESS, c_size_t)
         for name in "cuMemFree", "cuMemFreeHost", "cuMemHostUnregister":
             self._define(name, memory.free, _ADDRESS)
-        self._define_giving("cuMemHostGetDevicePointer", int, _ADDRESS, _ADDRESS)
+        self._define_getter("cuMemHostGetDevicePointer", int, _ADDRESS, _ADDRESS)
         self._define("cuMemcpyHtoDAsync", upload, _ADDRESS, _ADDRESS, c_size_t, _STREAM)
         self._define_queued("cuMemcpyDtoHAsync", download, _ADDRESS, _ADDRESS, c_size_t)
         self._define_queued("cuMemcpyAsync", gpu.copy, _ADDRESS, _ADDRESS, c_size_t)
@@ -182,9 +192,9 @@ class MockDriver:
             self._define_queued(name, partial(gpu.fill, width), _ADDRESS, kind, c_size_t)
 
     def _define_kernels(self) -> None:
-        self._define_giving("cuModuleLoadDataEx", self._load, c_uint64, c_char_p)
+        self._define_getter("cuModuleLoadDataEx", self._load, c_uint64, c_char_p)
         self._define("cuModuleUnload", self._unload, c_uint64)
-        self._define_giving("cuModuleGetFunction", self._function, c_uint64, c_uint64, c_char_p)
+        self._define_getter("cuModuleGetFunction", self._function, c_uint64, c_uint64, c_char_p)
         self._define("cuFuncSetAttribute", self._set_attribute, c_uint64, c_int, c_int)
         self._define("cuLaunchKernel", self._launch, c_uint64, *[c_uint] * 7, _STREAM, _OUT)
         self._define("cuStreamSynchronize", self.synchronize, _STREAM)
@@ -204,7 +214,7 @@ class MockDriver:
 
         self._define("cuStreamBeginCapture", lambda s: self.capturing.update({s: []}), _STREAM)
         self._define("cuStreamEndCapture", end, _STREAM, _OUT)
-        self._define_giving("cuGraphInstantiateWithFlags", instantiate, c_uint64, c_uint64)
+        self._define_getter("cuGraphInstantiateWithFlags", instantiate, c_uint64, c_uint64)
         self._define("cuGraphLaunch", launch, c_uint64, _STREAM)
         for name in "cuGraphDestroy", "cuGraphExecDestroy":
             self._define(name, self._graphs.pop, c_uint64)
@@ -231,15 +241,14 @@ class MockDriver:
         self.gpu.allow_shared_memory(self._functions[handle], value)
 
     def _launch(self, handle: int, *rest: Any) -> None:
-        grid, block, (shared_bytes, stream, places) = rest[:3], rest[3:6], rest[6:]
+        grid, block, (shared_bytes, stream, pointers) = rest[:3], rest[3:6], rest[6:]
         function = self._functions[handle]
         parameters = [
-            (c_uint64 if bits == 64 else c_uint).from_address(places[position]).value
+            (c_uint64 if bits == 64 else c_uint).from_address(pointers[position]).value
             for position, bits in enumerate(function.parameters)
         ]
-        self._queue(
-            stream, partial(self.gpu.launch, function, grid, block, shared_bytes, parameters)
-        )
+        launch = partial(self.gpu.launch, function, grid, block, shared_bytes, parameters)
+        self._queue(stream, launch)
 
 
 def _put(out: Any, value: int) -> None:
@@ -247,4 +256,4 @@ def _put(out: Any, value: int) -> None:
 
 
 def _refuse(what: str) -> None:
-    raise SimulationError(f"the simulated card's driver has no {what}")
+    raise SimulationError(f"the simulated GPU's driver has no {what}")

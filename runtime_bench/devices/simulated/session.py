@@ -1,4 +1,4 @@
-"""A CUDA program on the simulated GPU, through the launcher that a real one gets. No torch."""
+"""Runs a CUDA program on the simulated GPU, through the launcher of a real one. Needs no torch."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +15,8 @@ from stridewise.runtime_bench.devices.simulated.simulated_gpu import (
     OUT_OF_ROOM,
     SIMULATED,
     SimulatedGpu,
-    card_for,
     host_bytes,
+    simulated_target,
 )
 from stridewise.runtime_bench.devices.simulated.simulated_iree import SimulatedIreeSession
 
@@ -28,14 +28,14 @@ def simulated_session(artifact: Artifact) -> Session:
 
 
 class SimulatedSession(HostCudaSession):
-    """Each has a GPU and a mock driver of its own, in this process."""
+    """A CUDA session with a simulated GPU and a mock driver of its own, in this process."""
 
     def __init__(self, artifact: Artifact) -> None:
-        card = card_for(artifact.manifest.target)
-        self.mock, self.stream = MockDriver(SimulatedGpu(card)), 0
+        target = simulated_target(artifact.manifest.target)
+        self.mock, self.stream = MockDriver(SimulatedGpu(target)), 0
         # The tensors and buffers of calls that a held stream or a graph has yet to run.
         self.pending: list[object] = []
-        gpu = Gpu(SIMULATED, f"simulated {card.arch}", card, 0)
+        gpu = Gpu(SIMULATED, f"simulated {target.arch}", target, 0)
         with self.reporting(artifact.manifest.name):
             super().__init__(artifact, gpu, self.mock.driver())
         self.counters = [None] * len(artifact.manifest.dispatches)
@@ -47,7 +47,7 @@ class SimulatedSession(HostCudaSession):
         return self.stream in self.mock.capturing
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Each call gets new buffers, so that none finds the results of the one before."""
+        """Simulate a call in new buffers, so that it cannot find the previous call's results."""
         gpu, manifest = self.mock.gpu, self.manifest
         gpu.begin_call(manifest.at(self.sizes) if manifest.dynamic else manifest)
         try:

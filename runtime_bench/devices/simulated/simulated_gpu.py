@@ -1,4 +1,4 @@
-"""A GPU's memory, modules and launch limits. The simulator runs what is launched on it."""
+"""Models a GPU's memory, modules and launch limits. The PTX simulator runs its kernels."""
 
 import ctypes
 import re
@@ -22,12 +22,15 @@ SIMULATED = "cuda-sim"
 OUT_OF_ROOM = "the simulated GPU ran out of host memory: use a smaller batch"
 # All ones is a NaN in every floating-point type.
 POISON = 0xFF
-_SHARED_BYTES_UNASKED = 48 * 1024
+_DEFAULT_SHARED_BYTES = 48 * 1024
 _VECTOR_BYTES = 16
 
 
 def readable_bytes(nbytes: int) -> int:
-    """LLVM widens an aligned load of three elements to four, which cannot fault on a card."""
+    """Round a size up to whole vectors.
+
+    LLVM widens an aligned load of three elements to four, which cannot fault on a GPU.
+    """
     return nbytes + -nbytes % _VECTOR_BYTES
 
 
@@ -36,8 +39,8 @@ def host_bytes(address: int, nbytes: int) -> Bytes:
     return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)
 
 
-def card_for(target: Target) -> GpuTarget:
-    """Return the GPU that stands behind a binary's target: the named one of its architecture."""
+def simulated_target(target: Target) -> GpuTarget:
+    """Return the GPU to simulate for a binary's target: the standard one of its architecture."""
     return cuda_target(target.name.partition(":")[2])
 
 
@@ -57,7 +60,7 @@ def _extents(manifest: Manifest) -> dict[str, list[int]]:
 
 
 class Memory:
-    """A device address is the host address of the array that stands for it."""
+    """Simulated device memory. A device address is the host address of the array behind it."""
 
     def __init__(self) -> None:
         self._allocations: dict[int, Bytes] = {}
@@ -65,13 +68,14 @@ class Memory:
         self.nbytes = self.peak_bytes = 0
 
     def allocate(self, nbytes: int) -> int:
-        # The simulator aligns an array that owns its data, as a card would an allocation.
+        """Allocate memory that is filled with `POISON`, and return its address."""
+        # The simulator aligns an array that owns its data, as a GPU would an allocation.
         allocation = np.full(readable_bytes(nbytes), POISON, np.uint8)
         self._add(address := int(allocation.ctypes.data), allocation)
         return address
 
     def register(self, address: int, nbytes: int) -> None:
-        """Host memory, such as a binary's constants, becomes visible to the card."""
+        """Make host memory, such as a binary's constants, visible to the GPU."""
         self._add(address, host_bytes(address, nbytes))
 
     def _add(self, address: int, allocation: Bytes) -> None:
@@ -80,6 +84,7 @@ class Memory:
         self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
     def free(self, address: int) -> None:
+        """Release the allocation or registration that starts at `address`."""
         self.nbytes -= self._allocations.pop(address).size
 
     def onward(self, address: int) -> Bytes:
@@ -90,6 +95,7 @@ class Memory:
         return np.empty(0, np.uint8)
 
     def span(self, address: int, nbytes: int) -> Bytes:
+        """Return `nbytes` bytes from `address`. Raises if they overrun the allocation."""
         if (room := self.onward(address)).size < nbytes:
             raise SimulationError(f"a copy or fill of {nbytes} bytes has room for {room.size}")
         return room[:nbytes]
@@ -97,11 +103,13 @@ class Memory:
 
 @dataclass
 class LoadedKernel:
+    """A kernel of a loaded PTX module, with its limit on dynamic shared memory."""
+
     ptx: str = field(repr=False)
     name: str
     # The bits of each parameter. IREE passes addresses in 64 and constants in 32.
     parameters: tuple[int, ...]
-    most_shared_bytes: int = _SHARED_BYTES_UNASKED
+    most_shared_bytes: int = _DEFAULT_SHARED_BYTES
 
 
 @dataclass
@@ -110,7 +118,7 @@ class SimulatedGpu:
 
     target: GpuTarget
     memory: Memory = field(default_factory=Memory)
-    # By kernel, the bytes of each binding, where they are known. A launch has only addresses.
+    # The bytes of each kernel's bindings, where they are known. A launch has only addresses.
     extents: Mapping[str, Sequence[int]] = field(default_factory=dict)
     launches: list[tuple[str, Counters]] = field(default_factory=list)
 
@@ -136,21 +144,24 @@ class SimulatedGpu:
         return [next(iter(each), None) for each in by_dispatch(names, self.launches)]
 
     def check_module(self, ptx: str) -> None:
+        """Raise `DeviceError` unless the PTX's `.target` can run on this GPU."""
         if not (found := re.search(r"^\s*\.target\s+(sm_(\d+)([af]?))", ptx, re.MULTILINE)):
             raise DeviceError("its PTX names no target")
         needed, own = int(found[2]), int(re.findall(r"\d+", self.target.arch)[0])
-        # Plain PTX runs on every later card, `f` on those of its family, and `a` on its own alone.
+        # Plain PTX runs on every later GPU, `f` on those of its family, and `a` on its own alone.
         last = {"": own, "f": needed // 10 * 10 + 9, "a": needed}[found[3]]
         if not needed <= own <= last:
             raise DeviceError(f"PTX for {found[1]} does not run on {self.target.arch}")
 
     def function(self, ptx: str, name: str) -> LoadedKernel:
+        """Look up a kernel in a PTX module, and read the widths of its parameters."""
         if not (entry := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)", ptx)):
             raise DeviceError(f"its PTX has no kernel {name}")
         bits = tuple(map(int, re.findall(r"\.param\s+\.[a-z](\d+)", entry[1])))
         return LoadedKernel(ptx, name, bits)
 
     def allow_shared_memory(self, function: LoadedKernel, nbytes: int) -> None:
+        """Set a kernel's limit on dynamic shared memory, which must be within the GPU's."""
         if nbytes > (limit := self.target.shared_memory_bytes):
             raise DeviceError(
                 f"{function.name} asks for {nbytes} bytes of shared memory, and "
@@ -159,15 +170,19 @@ class SimulatedGpu:
         function.most_shared_bytes = nbytes
 
     def copy(self, to: int, source: int, nbytes: int) -> None:
+        """Copy bytes between device addresses."""
         self.memory.span(to, nbytes)[:] = self.memory.span(source, nbytes)
 
     def upload(self, to: int, source: Bytes) -> None:
+        """Copy bytes from the host to a device address."""
         self.memory.span(to, source.size)[:] = source
 
     def download(self, to: Bytes, source: int) -> None:
+        """Copy bytes from a device address to the host."""
         to[:] = self.memory.span(source, to.size)
 
     def fill(self, width: int, to: int, value: int, count: int) -> None:
+        """Set `count` elements of `width` bytes each to `value`."""
         if to % width:
             raise SimulationError(f"a fill of {width}-byte elements is misaligned")
         self.memory.span(to, count * width).view(f"u{width}").fill(value)
@@ -180,11 +195,12 @@ class SimulatedGpu:
         shared_bytes: int,
         parameters: Sequence[int],
     ) -> None:
+        """Run a kernel in the PTX simulator, and record its counters."""
         # Importing it takes a tenth of a second, which listing the devices need not pay.
         from stridewise.runtime_bench.simulator.launch import launch
 
         try:
-            # The simulator holds the grid and the block to their limits.
+            # The simulator itself checks the limits of the grid and the block.
             if shared_bytes > function.most_shared_bytes:
                 raise SimulationError(
                     f"the launch takes {shared_bytes} bytes of shared memory, and the kernel was "

@@ -1,7 +1,7 @@
-"""IREE's runtime on the simulated GPU, for a binary that our launcher does not run. No torch.
+"""Runs IREE's runtime on the simulated GPU, for binaries that our launcher does not run.
 
 IREE finds its driver by the name `libcuda.so`. So this takes a child process, where the mock can
-neither hide a real driver nor be hidden by one.
+neither hide a real driver nor be hidden by one. It needs no torch.
 """
 
 import atexit
@@ -30,8 +30,8 @@ from stridewise.runtime_bench.devices.simulated.simulated_gpu import (
     SIMULATED,
     Bytes,
     SimulatedGpu,
-    card_for,
     readable_bytes,
+    simulated_target,
 )
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.workers import Worker, WorkerLostError
@@ -47,7 +47,11 @@ _INITIALIZER, _DEFERRED = "__init", "__late"
 
 @dataclass(frozen=True)
 class _Request:
-    """One call. `artifact` comes with a session's first, and `closed` names those that ended."""
+    """One call, as it is sent to the child.
+
+    `artifact` comes only with a session's first call, and `closed` lists the sessions that have
+    ended.
+    """
 
     session: int
     artifact: Artifact | None
@@ -64,7 +68,7 @@ class _Reply:
 
 
 class SimulatedIreeSession(Session):
-    """Takes host tensors, and sends their bytes to the child."""
+    """A session that sends the bytes of host tensors to the child process."""
 
     _numbers = itertools.count()
 
@@ -91,7 +95,7 @@ class SimulatedIreeSession(Session):
 
 
 class _Child:
-    """One process serves every session. If it is lost, the next call starts another."""
+    """The parent's handle on the one child that serves all sessions. A lost one is restarted."""
 
     def __init__(self) -> None:
         self.worker, self._lock = Worker(None), threading.Lock()
@@ -129,10 +133,10 @@ atexit.register(lambda: _child.worker.stop())
 
 
 class _Server:
-    """The child's side. Its GPU takes the architecture of whichever binary is being run."""
+    """The child's side of the exchange. Its GPU takes the architecture of each binary it runs."""
 
     def __init__(self, first: Manifest) -> None:
-        self._mock = MockDriver(SimulatedGpu(card_for(first.target)))
+        self._mock = MockDriver(SimulatedGpu(simulated_target(first.target)))
         load_shim("libcuda.so", "cuGetProcAddress", self._mock.look_up)
         self._device = drivers.open_device("cuda://0", keep_open=True).handle
         self._loaded: dict[int, tuple[Manifest, Any, Any]] = {}
@@ -147,7 +151,7 @@ class _Server:
                 self._loaded[request.session] = artifact.manifest, *self._load(artifact)
         manifest, context, function = self._loaded[request.session]
         manifest = manifest.at(request.sizes) if manifest.dynamic else manifest
-        # New buffers, so that no call finds the results of the one before.
+        # The buffers are new, so that no call finds the results of the one before.
         sizes = [*map(len, request.inputs), *request.output_bytes, max(manifest.arena_bytes, 1)]
         with self._running(manifest) as gpu:
             rooms = list(map(readable_bytes, sizes))
@@ -164,7 +168,7 @@ class _Server:
 
     @contextmanager
     def _running(self, manifest: Manifest) -> Iterator[SimulatedGpu]:
-        self._mock.gpu.target = card_for(manifest.target)
+        self._mock.gpu.target = simulated_target(manifest.target)
         self._mock.gpu.begin_call(manifest)
         try:
             yield self._mock.gpu

@@ -1,4 +1,4 @@
-"""Times a staged session without its transfers, and those apart."""
+"""The device and the clock for GPUs that torch cannot allocate on."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,12 +6,25 @@ from typing import Any, cast
 
 import torch
 
-from stridewise.runtime_bench.devices.clock import Call
-from stridewise.runtime_bench.devices.gpu.device import GpuClock
+from stridewise.core.artifact import Artifact
+from stridewise.runtime_bench.devices.clock import Call, Clock
+from stridewise.runtime_bench.devices.gpu.device import GpuClock, GpuDevice
 from stridewise.runtime_bench.devices.gpu.staged import StagedSession
 
 
+class StagedDevice(GpuDevice):
+    """A GPU whose sessions copy host tensors through staging buffers."""
+
+    def open(self, artifact: Artifact) -> StagedSession:
+        return StagedSession(artifact, self.gpu_for(artifact.manifest.target))
+
+    def clock(self, session: Any) -> Clock[Any]:
+        return StagedClock(session)
+
+
 class StagedClock(GpuClock[StagedSession]):
+    """Times a `StagedSession` without its transfers, and the transfers separately."""
+
     runs_torch = False
 
     def resident(self, position: int, tensor: torch.Tensor) -> Any:
@@ -21,7 +34,7 @@ class StagedClock(GpuClock[StagedSession]):
         return cast(Call, self.session.call_on(residents))
 
     def peer_device(self) -> torch.device:
-        """torch has no tensors on this device, but may reach the same GPU by CUDA, ROCm or MPS."""
+        """Return torch's accelerator, which may be the same GPU by way of CUDA, ROCm or MPS."""
         found = torch.accelerator.current_accelerator(check_available=True)
         return found if found and not self.session.gpu.software else torch.device("cpu")
 
@@ -35,5 +48,8 @@ class StagedClock(GpuClock[StagedSession]):
         return partial(self.session.move, inputs, self._outputs)
 
     def is_one_launch(self) -> bool:
-        """A capture would take another process, to tell apart only the launch's latency."""
+        """Return whether the program has a single dispatch.
+
+        Tracing it would take another process, only to separate out the launch latency.
+        """
         return len(self.manifest.dispatches) == 1
