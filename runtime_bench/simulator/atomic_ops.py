@@ -1,4 +1,7 @@
-"""atom and red. Threads that meet at one address take their turns in the order of their numbers."""
+"""The atomic instructions, atom and red.
+
+Threads that share an address update it in thread order.
+"""
 
 from collections.abc import Callable
 
@@ -9,13 +12,14 @@ from stridewise.runtime_bench.simulator.bit_ops import LOGIC
 from stridewise.runtime_bench.simulator.decoder import (
     DTYPES,
     FLOATS,
-    HALVES,
+    HALF_TYPES,
+    WORDS,
     Decoder,
     Run,
     instruction,
 )
 from stridewise.runtime_bench.simulator.float_ops import extreme
-from stridewise.runtime_bench.simulator.lanes import Array, spread
+from stridewise.runtime_bench.simulator.lanes import Array, expand
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.memory_ops import (
     SCOPES,
@@ -26,7 +30,6 @@ from stridewise.runtime_bench.simulator.memory_ops import (
 from stridewise.runtime_bench.simulator.spaces import Target
 
 _Update = Callable[..., Array]
-_WORDS = ("u32", "s32", "u64", "s64")
 _UPDATES: dict[str, tuple[_Update, tuple[str, ...]]] = {
     **{name: (function, ("b32", "b64")) for name, function in LOGIC.items()},
     "exch": (lambda old, new: new, ("b32", "b64")),
@@ -34,9 +37,9 @@ _UPDATES: dict[str, tuple[_Update, tuple[str, ...]]] = {
         lambda old, guess, new: np.asarray(np.where(old == guess, new, old)),
         ("b16", "b32", "b64"),
     ),
-    "add": (np.add, (*_WORDS, *FLOATS)),
-    "min": (np.minimum, (*_WORDS, *HALVES)),
-    "max": (np.maximum, (*_WORDS, *HALVES)),
+    "add": (np.add, (*WORDS, *FLOATS)),
+    "min": (np.minimum, (*WORDS, *HALF_TYPES)),
+    "max": (np.maximum, (*WORDS, *HALF_TYPES)),
     "inc": (lambda old, limit: np.where(old >= limit, 0, old + 1), ("u32",)),
     "dec": (lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1), ("u32",)),
 }
@@ -51,9 +54,9 @@ def _atomic(d: Decoder) -> Run:
     count, scalar = int((d.take("v2", "v4", "v8") or "v1")[1]), d.need(*scalars)
     if count > 1 or scalar.startswith("bf16"):
         d.since(90)
-    if scalar in HALVES:
+    if scalar in HALF_TYPES:
         d.need("noftz")
-        update = _on_halves(name, scalar.removesuffix("x2"))
+        update = _half_precision_update(name, scalar.removesuffix("x2"))
     elif scalar == "f32" and space not in SHARED:
         update = _add_flushing
     without_cache_policy(d)
@@ -66,7 +69,7 @@ def _atomic(d: Decoder) -> Run:
 
     def run(machine: Machine) -> None:
         values = [
-            np.stack([spread(source(machine), machine.shape).reshape(-1) for source in vector], 1)
+            np.stack([expand(source(machine), machine.shape).reshape(-1) for source in vector], 1)
             for vector in sources
         ]
         before = np.zeros_like(values[0])
@@ -86,28 +89,34 @@ def _atomic(d: Decoder) -> Run:
 
 
 def _add_flushing(old: Array, value: Array) -> Array:
+    """Add f32 values, flushing subnormals to zero as a global atomic add does."""
     return floats.flush(floats.flush(old, "f32") + floats.flush(value, "f32"), "f32")
 
 
-def _on_halves(name: str, half: str) -> _Update:
+def _half_precision_update(name: str, scalar: str) -> _Update:
+    """Return the add, min or max update for f16 or bf16 values, single or packed."""
+
     def update(old: Array, value: Array) -> Array:
-        a, b = (floats.decode(x.view(np.uint16), half) for x in (old, value))
+        a, b = (floats.decode(x.view(np.uint16), scalar) for x in (old, value))
         result = a + b if name == "add" else extreme(a, b, name == "min")
-        return floats.encode(result, half).view(old.dtype)
+        return floats.encode(result, scalar).view(old.dtype)
 
     return update
 
 
 def _apply(target: Target, update: _Update, values: list[Array], before: Array) -> None:
-    """In rounds, each of which has one thread for every place that some thread still waits for."""
+    """Apply each thread's update to memory, and record the value that it saw in `before`.
+
+    The updates run in rounds. Each round takes one thread for every address that has any left.
+    """
     order = np.argsort(target.places, kind="stable")
     places, threads = target.places[order], target.threads[order]
-    turn = np.flatnonzero(np.diff(places, prepend=-1))
-    ends = np.append(turn[1:], len(places))
-    while len(turn):
-        at, who = places[turn], threads[turn]
+    cursor = np.flatnonzero(np.diff(places, prepend=-1))
+    ends = np.append(cursor[1:], len(places))
+    while len(cursor):
+        at, who = places[cursor], threads[cursor]
         before[who] = old = target.items.take(at).view(before.dtype).reshape(len(at), -1)
         new = update(old, *(value[who] for value in values))
         target.items.put(at, new.view(target.items.dtype))
-        more = turn + 1 < ends
-        turn, ends = turn[more] + 1, ends[more]
+        more = cursor + 1 < ends
+        cursor, ends = cursor[more] + 1, ends[more]

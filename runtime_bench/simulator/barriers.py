@@ -1,4 +1,4 @@
-"""The sixteen barriers of each block, and the threads that wait at them."""
+"""The sixteen named barriers of each block, and the threads that wait at them."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from stridewise.runtime_bench.simulator.decoder import Barrier
-from stridewise.runtime_bench.simulator.lanes import WARP, Array, Fault, forbid, in_teams, spread
+from stridewise.runtime_bench.simulator.lanes import WARP, Array, Fault, by_warp, expand, forbid
 from stridewise.runtime_bench.simulator.machine import Machine
 
 _BARRIERS = 16
@@ -14,7 +14,10 @@ _BARRIERS = 16
 
 @dataclass(frozen=True)
 class Path:
-    """Threads that are at the same instruction."""
+    """A set of threads at the same instruction, which the scheduler runs together.
+
+    `unfenced` holds the registers that they wrote since their last wgmma.fence.
+    """
 
     position: int
     threads: Array
@@ -23,6 +26,8 @@ class Path:
 
 @dataclass
 class _State:
+    """One barrier's arrived threads, expected count and merged vector clock, for each block."""
+
     arrived: Array
     expected: Array
     offered: Array
@@ -30,6 +35,8 @@ class _State:
 
 
 class Barriers:
+    """The state of the barriers in a batch of blocks."""
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.present = machine.live
@@ -37,10 +44,14 @@ class Barriers:
 
     @property
     def waiting(self) -> list[Path]:
+        """The paths that are blocked at any barrier."""
         return [path for state in self.states.values() for path in state.waiting]
 
     def pass_together(self, barrier: Barrier) -> bool:
-        """The usual case, in which all the threads of a block come at once and none has to wait."""
+        """Complete a barrier at once if whole blocks arrive together, and return whether they did.
+
+        This is the fast path for the usual case, in which no thread has to wait.
+        """
         machine = self.machine
         if barrier.count or self.states:
             return False
@@ -53,13 +64,13 @@ class Barriers:
         whole = np.asarray((machine.mask | ~self.present).all(axis=1))
         if (whole != machine.mask.any(axis=1)).any():
             return False
-        machine.clocks.sync_blocks(spread(whole, (machine.blocks,)))
+        machine.clocks.sync_blocks(expand(whole, (machine.blocks,)))
         return True
 
     def arrive(self, barrier: Barrier, path: Path) -> list[Path]:
-        """Returns the threads that may go on, each still at its barrier."""
-        machine, threads = self.machine, spread(path.threads, self.machine.shape)
-        numbers = spread(barrier.number(machine), machine.shape)
+        """Record a path's arrival, and return the paths that may go on, still at their barriers."""
+        machine, threads = self.machine, expand(path.threads, self.machine.shape)
+        numbers = expand(barrier.number(machine), machine.shape)
         counts = barrier.count(machine) if barrier.count else np.array([[machine.threads]])
         forbid(numbers >= _BARRIERS, threads, f"a block has only {_BARRIERS} barriers")
         wrong = (counts % WARP != 0) | (counts == 0)
@@ -91,7 +102,7 @@ class Barriers:
 
     def _release(self, state: _State) -> list[Path]:
         machine = self.machine
-        warps = in_teams(state.arrived | ~self.present, machine.threads).all(axis=2)
+        warps = by_warp(state.arrived | ~self.present, machine.threads).all(axis=2)
         count = np.sum(warps, axis=1) * WARP
         if (excess := count > state.expected).any():
             problem = "more threads arrive at a barrier than its count"

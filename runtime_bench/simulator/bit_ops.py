@@ -1,12 +1,11 @@
-"""Logic, shifts and bit fields."""
-
-from collections.abc import Callable
+"""The instructions for bitwise logic, shifts and bit fields."""
 
 import numpy as np
 
 from stridewise.runtime_bench.simulator.decoder import (
     BITS,
     INTEGERS,
+    WORDS,
     Decoder,
     Run,
     instruction,
@@ -14,12 +13,7 @@ from stridewise.runtime_bench.simulator.decoder import (
 )
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, join, uniform
 
-LOGIC: dict[str, Callable[[Array, Array], Array]] = {
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-_WORDS = ("u32", "s32", "u64", "s64")
+LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _ONES_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint32)
 _REVERSED_BYTE = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 # For each mode of prmt, the selector that each value of the two low bits stands for.
@@ -56,9 +50,8 @@ def _truth_table(d: Decoder) -> Run:
         result = uniform(0, 32)
         for row in range(8):
             if table >> row & 1:
-                result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (
-                    c if row & 1 else ~c
-                )
+                minterm = (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+                result = result | minterm
         return result
 
     return d.compute(look_up, *[scalar] * 5)
@@ -67,7 +60,7 @@ def _truth_table(d: Decoder) -> Run:
 @instruction("shl", "shr")
 def _shift(d: Decoder) -> Run:
     scalar = d.need(*BITS) if d.name == "shl" else d.need(*BITS, *INTEGERS)
-    # As on the card, numpy's shifts by the width or more leave nothing but the sign.
+    # As on a GPU, numpy's shifts by the width or more leave nothing but the sign.
     shift, bits = np.left_shift if d.name == "shl" else np.right_shift, np.uint32(width(scalar))
     return d.compute(
         lambda a, by: shift(a, np.minimum(by, bits).astype(a.dtype)), scalar, scalar, "u32"
@@ -92,7 +85,7 @@ def _low_bits(count: Array, dtype: np.dtype[np.generic]) -> Array:
 
 @instruction("bfe")
 def _extract(d: Decoder) -> Run:
-    scalar = d.need(*_WORDS)
+    scalar = d.need(*WORDS)
     bits = width(scalar)
 
     def extract(a: Array, start: Array, length: Array) -> Array:
@@ -147,6 +140,7 @@ def _ones(a: Array) -> Array:
 
 
 def bit_length(a: Array) -> Array:
+    """Return the number of significant bits in each unsigned value, as `int.bit_length` does."""
     for step in (1, 2, 4, 8, 16, 32):
         a = a | a >> step
     return _ones(a)
@@ -164,7 +158,7 @@ def _leading_zeros(d: Decoder) -> Run:
 
 @instruction("bfind")
 def _highest_bit(d: Decoder) -> Run:
-    scalar, as_shift = d.need(*_WORDS), d.flag("shiftamt")
+    scalar, as_shift = d.need(*WORDS), d.flag("shiftamt")
 
     def find(a: Array) -> Array:
         length = bit_length(np.where(a < 0, ~a, a).view(UNSIGNED[width(scalar)]))

@@ -1,4 +1,4 @@
-"""Comparisons and selections."""
+"""The comparison and selection instructions: setp, set, selp and slct."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from stridewise.runtime_bench.simulator.bit_ops import LOGIC
 from stridewise.runtime_bench.simulator.decoder import (
     BITS,
     FLOATS,
-    HALVES,
+    HALF_TYPES,
     INTEGERS,
     Decoder,
     Run,
@@ -40,7 +40,11 @@ _SELECTABLE = (*BITS, *INTEGERS, "f32", "f64")
 
 
 def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], list[Array]]:
-    """The outcome for each half of a pair, or else the outcome and, if asked for, its negation."""
+    """Decode the comparison of a setp or set, and return a function that gives its outcomes.
+
+    A packed pair has one outcome for each element. A scalar has one, followed by its negation if
+    `negation` is set.
+    """
     if scalar in FLOATS:
         tests = _FLOAT_TESTS
     elif scalar in BITS:
@@ -89,7 +93,7 @@ def _set_predicate(d: Decoder) -> Run:
 
 @instruction("set")
 def _set_value(d: Decoder) -> Run:
-    result = d.need("u16", "s16", "u32", "s32", "f32", *HALVES)
+    result = d.need("u16", "s16", "u32", "s32", "f32", *HALF_TYPES)
     scalar = d.need(*BITS, *INTEGERS, *FLOATS)
     compare, sink = _comparison(d, scalar, False), d.sink(d.operands[0], result)
     if result in FLOATS:
@@ -113,8 +117,9 @@ def _select_by_predicate(d: Decoder) -> Run:
 @instruction("slct")
 def _select_by_sign(d: Decoder) -> Run:
     scalar, tested = d.need(*_SELECTABLE), d.need("s32", "f32")
-    if tested == "f32" and d.flag("ftz"):
-        return d.compute(
-            lambda a, b, c: _select(a, b, floats.flush(c, "f32") >= 0), *[scalar] * 3, tested
-        )
-    return d.compute(lambda a, b, c: _select(a, b, c >= 0), *[scalar] * 3, tested)
+    flushes = tested == "f32" and d.flag("ftz")
+
+    def select(a: Array, b: Array, c: Array) -> Array:
+        return _select(a, b, (floats.flush(c, "f32") if flushes else c) >= 0)
+
+    return d.compute(select, *[scalar] * 3, tested)

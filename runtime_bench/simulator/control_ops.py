@@ -1,4 +1,4 @@
-"""Branches, exits, barriers and fences."""
+"""The instructions for branches, exits, barriers and fences."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stridewise.runtime_bench.simulator.decoder import (
     Run,
     instruction,
 )
-from stridewise.runtime_bench.simulator.lanes import WARP, WARPGROUP, Fault, forbid, spread
+from stridewise.runtime_bench.simulator.lanes import WARP, WARPGROUP, Fault, expand, forbid
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.memory_ops import SCOPES, SHARED
 from stridewise.runtime_bench.simulator.operands import Label, Operand
@@ -84,7 +84,7 @@ def _reducing_barrier(d: Decoder) -> Run:
     d.op.waits_for = lambda m: m.active & (m.live & ~m.active).any(axis=1, keepdims=True)
 
     def run(machine: Machine) -> None:
-        here, threads = spread(machine.active, machine.shape), np.prod(machine.batch.block)
+        here, threads = expand(machine.active, machine.shape), np.prod(machine.batch.block)
         whole = here.sum(axis=1, keepdims=True) == threads
         forbid(~whole, here, "waits at a barrier that some threads never reach")
         machine.clocks.sync_blocks(whole[:, 0])
@@ -126,18 +126,18 @@ def _sleep(d: Decoder) -> Run:
 
 @instruction("setmaxnreg")
 def _share_registers(d: Decoder) -> Run:
-    for choices in (("inc", "dec"), ("sync",), ("aligned",), ("u32",)):
-        d.need(*choices)
+    d.need("inc", "dec")
+    d.sync_aligned(WARPGROUP)
+    d.need("u32")
     d.since(90)
     if d.constant(d.exactly(1)[0]) not in range(24, 257, 8):
         raise Fault("the count of registers must be a multiple of 8 from 24 to 256")
-    d.gather(WARPGROUP)
     return lambda machine: machine.align(WARPGROUP)
 
 
 @instruction("griddepcontrol")
 def _order_grids(d: Decoder) -> Run:
-    """Launches never overlap here, so there is nothing to wait for."""
+    """Decode griddepcontrol as a no-op, since simulated launches never overlap."""
     d.need("wait", "launch_dependents")
     d.since(90)
     return lambda machine: None

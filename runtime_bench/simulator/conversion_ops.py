@@ -1,4 +1,4 @@
-"""cvt, between all the integer and float types."""
+"""The cvt instruction, which converts between all the integer and float types."""
 
 from collections.abc import Callable
 
@@ -65,7 +65,7 @@ def _between_integers(d: Decoder, to: str) -> _Convert:
 
 def _to_integer(d: Decoder, to: str, start: str) -> _Convert:
     rounding, flushes, dtype = d.need(*_TO_INTEGRAL)[:2], d.flag("ftz"), DTYPES[to]
-    d.flag("sat")  # It always saturates.
+    d.flag("sat")  # A conversion from float to integer always saturates.
     limits = np.iinfo(dtype)
     of_nan = 1 << limits.bits - 1 if start == "f64" or limits.bits == 64 else 0
 
@@ -107,10 +107,9 @@ def _to_float(d: Decoder, to: str, start: str) -> _Convert:
 
 
 def _from_integer(a: Array, to: str, rounding: str) -> Array:
-    """As an f64 from which rounding gives what it would give from the integer."""
+    """Convert integers to f64, such that rounding on to `to` equals rounding them directly."""
     if a.itemsize < 8 or (to, rounding) == ("f64", "rn"):
         return a.astype(np.float64)
     high, low = (a >> 32).astype(np.float64) * 2.0**32, (a & 0xFFFFFFFF).astype(np.float64)
-    return (
-        exact.by_fractions("add", rounding)(high, low) if to == "f64" else exact.odd_sum(high, low)
-    )
+    add = exact.by_fractions("add", rounding) if to == "f64" else exact.odd_sum
+    return add(high, low)

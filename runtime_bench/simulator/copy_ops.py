@@ -1,11 +1,14 @@
-"""cp.async. The bytes move at once, but nothing may touch them until their thread has waited."""
+"""The cp.async instructions.
+
+The bytes are copied at once, but nothing may touch them until the issuing thread has waited.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, Source, instruction
-from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, forbid, spread, uniform
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, expand, forbid, uniform
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.memory_ops import PREFETCHES, without_cache_policy
 from stridewise.runtime_bench.simulator.operands import Operand, Register
@@ -28,7 +31,7 @@ def _copy(d: Decoder) -> Run:
         if form != "commit_group":
             for request, threads in machine.copies.wait(machine.active, allowed):
                 shape = max(len(threads), len(request.addresses)), machine.threads
-                addresses, mask = spread(request.addresses, shape), spread(threads, shape)
+                addresses, mask = expand(request.addresses, shape), expand(threads, shape)
                 machine.shared.races.land(addresses, mask, request.size, request.line)
 
     return run
@@ -61,7 +64,7 @@ def _source_size(d: Decoder, operand: Operand, size: int) -> Source:
 
 
 def _fetch(machine: Machine, addresses: Array, sizes: Array, size: int) -> Array:
-    """Reads so many bytes for each thread, and fills up with zeros."""
+    """Read `sizes` bytes of global memory for each thread, and pad with zeros to `size`."""
     forbid(sizes > size, machine.mask, f"the source size is more than the {size} bytes copied")
     memory, reading = machine.global_memory, both(machine.mask, sizes != 0)
     if not reading.any():
@@ -76,7 +79,7 @@ def _fetch(machine: Machine, addresses: Array, sizes: Array, size: int) -> Array
     memory.count(request, sizes)
     found = np.zeros((*request.addresses.shape, size), np.uint8)
     for byte in range(int(np.where(reading, sizes, 0).max())):
-        mask = spread(reading & (sizes > byte), request.addresses.shape)
+        mask = expand(reading & (sizes > byte), request.addresses.shape)
         one = replace(request, addresses=request.addresses + byte, mask=mask, size=1)
         found[:, :, byte] = memory.fetch(one).view(np.uint8) * mask
     return found.view(request.item)[:, :, 0]

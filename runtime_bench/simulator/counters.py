@@ -1,4 +1,4 @@
-"""The events of a launch, and how a warp's request to memory turns into them."""
+"""The event counters of a launch, and the counting of sectors and shared-memory wavefronts."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -11,13 +11,13 @@ SECTOR = 32
 BANK_WIDTH = 4
 BANKS = 32
 
-# The places of the fields in a tally, which is a plain list while the kernel runs.
+# While a kernel runs, its counters are a plain list, a "tally". These are the fields' indices.
 INSTRUCTIONS, MATRIX_INSTRUCTIONS, GLOBAL_BYTES, GLOBAL_SECTORS, WAVEFRONTS, CONFLICTS = range(6)
 
 
 @dataclass(frozen=True, eq=False)
 class Counters(Mapping[str, int]):
-    """What a kernel did. Read a count as an attribute or by its name."""
+    """The event counts of a kernel. Read a count as an attribute or by its name."""
 
     instructions: int = 0
     matrix_instructions: int = 0
@@ -44,23 +44,30 @@ class Counters(Mapping[str, int]):
 
 
 def sectors(addresses: Array, mask: Mask) -> int:
-    """Summed over the warps. An aligned access never spans two sectors."""
+    """Return the number of distinct 32-byte sectors that each warp touches, summed over warps.
+
+    An aligned access never spans two sectors.
+    """
     return int(np.count_nonzero(_distinct(addresses // SECTOR, mask, WARP)[1]))
 
 
 def wavefronts(addresses: Array, mask: Mask, size: int) -> tuple[int, int]:
-    """How many the warps take, and how many of those are beyond one for each phase."""
+    """Return the number of wavefronts of a shared-memory access, and of bank conflicts.
+
+    A warp is served in phases of as many lanes as fill the 32 banks. A phase takes one wavefront
+    for each distinct word in its busiest bank, and all but the first are conflicts.
+    """
     width = max(size, BANK_WIDTH)
     lanes = BANKS * BANK_WIDTH // width
     words, first = _distinct(addresses // width, mask, lanes)
     banks = words % lanes + np.arange(0, words.size, lanes)[:, None]
-    depths = np.bincount(banks[first], minlength=words.size).reshape(-1, lanes).max(axis=1)
-    total = int(depths.sum())
-    return total, total - int(np.count_nonzero(depths))
+    passes = np.bincount(banks[first], minlength=words.size).reshape(-1, lanes).max(axis=1)
+    total = int(passes.sum())
+    return total, total - int(np.count_nonzero(passes))
 
 
 def _distinct(items: Array, mask: Mask, lanes: int) -> tuple[Array, Array]:
-    """Sorts the items of each group of lanes, and marks the first of each value."""
+    """Sort the items of each group of lanes, and mark the first occurrence of each value."""
     if mask is not None:
         items = np.where(mask, items, -1)
     items = np.sort(items.reshape(-1, lanes), axis=1)

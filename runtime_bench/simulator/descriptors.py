@@ -1,4 +1,4 @@
-"""Where a wgmma's matrix descriptor says that its operand lies in shared memory."""
+"""Decodes a wgmma matrix descriptor into the shared-memory addresses of its operand."""
 
 from functools import lru_cache
 
@@ -8,17 +8,18 @@ from stridewise.runtime_bench.simulator.lanes import Array, Fault
 from stridewise.runtime_bench.simulator.shared_races import CHUNK
 
 _ROW_BYTES = (CHUNK, 128, 64, 32)
-"""For each swizzle mode. The first is no swizzle."""
+"""The bytes in a row, for each swizzle mode. Mode 0 is no swizzle."""
 
-# The start, the leading and the stride offsets, the base offset and the swizzle mode.
+# The fields are the start address, the leading and stride offsets, the base offset and the swizzle.
 _FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 7 << 49 | 3 << 62
 
 
 @lru_cache(maxsize=1024)
 def chunk_addresses(descriptor: int, side: int, transposed: bool) -> Array:
-    """The 16-byte chunks of an operand with `side` rows or columns.
+    """Return the swizzled addresses of an operand's 16-byte chunks.
 
-    They come in the order of a (side, depth) matrix or, if transposed, of a (depth, side) one.
+    `side` is M for A, and N for B. The chunks come in the row-major order of a (side, K) matrix or,
+    if transposed, of a (K, side) one.
     """
     if reserved := descriptor & ~_FIELDS:
         raise Fault(f"the matrix descriptor {descriptor:#x} sets the reserved bits {reserved:#x}")

@@ -1,4 +1,8 @@
-"""Sums and fused products with a single rounding, which numpy does not have."""
+"""Addition, FMA and other arithmetic with a single rounding in any mode, which numpy lacks.
+
+The main tool is round-to-odd: an inexact f64 result takes the neighbour whose last bit is 1.
+Rounding that to a narrower format then gives the same as rounding the exact result once.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,25 +14,31 @@ from stridewise.runtime_bench.simulator.lanes import Array
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return the rounded sum and its exact rounding error, by Knuth's TwoSum."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def _to_odd(nearest: Array, error: Array) -> Array:
-    """Marks an inexact f64 in its last bit, so that rounding it to fewer bits is right."""
+    """Turn a result that was rounded to nearest, with its error, into one rounded to odd."""
     nudge = (error != 0) & np.isfinite(error) & (nearest.view(np.int64) & 1 == 0)
     return np.where(nudge, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
 
 
 def odd_sum(a: Array, b: Array, rounding: str = "rn") -> Array:
+    """Return the f64 sum rounded to odd. `rounding` only decides the sign of a zero."""
     total = _to_odd(*_two_sum(a, b))
     # An exact cancellation gives -0 when rounding down, and +0 otherwise.
     return np.where(total == 0, -(-a - b), total) if rounding == "rm" else total
 
 
 def fma32(a: Array, b: Array, c: Array) -> Array:
-    """The product is exact in f64. Rounding twice errs only at a tie, or among the subnormals."""
+    """Return `a * b + c` in f32, rounded once to nearest.
+
+    The product is exact in f64. Rounding twice errs only at a tie or among the subnormals, so only
+    those cases take round-to-odd.
+    """
     product = a.astype(np.float64) * b.astype(np.float64)
     total = product + c.astype(np.float64)
     try:
@@ -45,9 +55,12 @@ def fma32(a: Array, b: Array, c: Array) -> Array:
 
 
 def fma64(a: Array, b: Array, c: Array) -> Array:
-    """Boldo and Melquiond's emulation, with fractions where its terms would leave the range."""
+    """Return `a * b + c` in f64, rounded once to nearest.
+
+    This is Boldo and Melquiond's emulation, with fractions where its terms would leave the range.
+    """
     a, b, c = np.broadcast_arrays(a, b, c)
-    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    (a_high, a_low), (b_high, b_low), product = _veltkamp_split(a), _veltkamp_split(b), a * b
     lost = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     high, low = _two_sum(c, product)
     tail = odd_sum(low, lost)
@@ -58,14 +71,18 @@ def fma64(a: Array, b: Array, c: Array) -> Array:
     return result
 
 
-def _halves(value: Array) -> tuple[Array, Array]:
+def _veltkamp_split(value: Array) -> tuple[Array, Array]:
+    """Split an f64 into high and low parts whose products with other such parts are exact."""
     scaled = value * (2.0**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high
 
 
 def by_fractions(name: str, rounding: str) -> Callable[..., Array]:
-    """An f64 operation in any rounding, element by element. Kernels seldom need it."""
+    """Return a function that computes an f64 operation in any rounding mode, with fractions.
+
+    It works element by element and is slow, but kernels seldom need it.
+    """
 
     def one(*numbers: float) -> float:
         if name == "fma" and math.isinf(numbers[2]) and all(map(math.isfinite, numbers[:2])):

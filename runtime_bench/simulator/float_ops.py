@@ -1,4 +1,4 @@
-"""Float arithmetic. An .approx instruction gives the correctly rounded value."""
+"""The floating-point instructions. An .approx instruction gives the correctly rounded value."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import numpy as np
 from stridewise.runtime_bench.simulator import exact, floats
 from stridewise.runtime_bench.simulator.decoder import (
     FLOATS,
-    HALVES,
+    HALF_TYPES,
     Decoder,
     Run,
     instruction,
@@ -38,7 +38,7 @@ _APPROXIMATED: dict[str, Function] = {
 
 
 def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str = "rn") -> Run:
-    """Makes an instruction of a function of values, with .ftz, .sat, .relu and packed pairs."""
+    """Build an instruction from a function of floats, handling .ftz, .sat, .relu and pairs."""
     name = scalar.removesuffix("x2")
     flushes = d.flag("ftz")
     clamp = d.take("sat", "relu") if d.name in ("add", "sub", "mul", "fma", "mad") else None
@@ -46,7 +46,7 @@ def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str
         d.since(90 if d.name in ("add", "sub", "mul", "ex2", "tanh") else 80)
     if scalar == "f32x2":
         d.since(100)
-    # From sm_100, all operands of an f32 sum but the last may be halves.
+    # From sm_100, all operands of an f32 add, sub or fma but the last may be f16 or bf16.
     half = d.take("f16", "bf16") if scalar == "f32" and d.name in ("add", "sub", "fma") else None
     if half:
         d.since(100)
@@ -60,9 +60,9 @@ def _lift(d: Decoder, scalar: str, function: Function, arity: int, rounding: str
         if clamp:
             result = floats.saturate(result) if clamp == "sat" else floats.rectify(result)
         bits = floats.encode(result, name, rounding)
-        return (
-            floats.encode(floats.flush(floats.decode(bits, name), name), name) if flushes else bits
-        )
+        if flushes:
+            bits = floats.encode(floats.flush(floats.decode(bits, name), name), name)
+        return bits
 
     def pair(*operands: Array) -> Array:
         return join([one(*part) for part in zip(*(split(x, 2) for x in operands))])
@@ -79,9 +79,9 @@ def _in_f64(function: Function) -> Function:
 @instruction("add", "sub", "mul", having=_ARITHMETIC_TYPES)
 def _arithmetic(d: Decoder) -> Run:
     scalar = d.need(*_ARITHMETIC_TYPES)
-    rounding = (d.take("rn") if scalar in HALVES else d.take(*ROUNDINGS)) or "rn"
+    rounding = (d.take("rn") if scalar in HALF_TYPES else d.take(*ROUNDINGS)) or "rn"
     if rounding == "rn":
-        # For halves, f32 has so many more bits that rounding twice is harmless.
+        # For f16 and bf16, f32 has so many more bits that rounding twice is harmless.
         return _lift(d, scalar, _NEAREST[d.name], 2)
     if scalar == "f64":
         return _lift(d, scalar, exact.by_fractions(d.name, rounding), 2)
@@ -93,11 +93,11 @@ def _arithmetic(d: Decoder) -> Run:
 @instruction("fma", "mad", having=_ARITHMETIC_TYPES)
 def _fused(d: Decoder) -> Run:
     scalar = d.need(*_ARITHMETIC_TYPES)
-    rounding = d.need("rn") if scalar in HALVES else d.need(*ROUNDINGS)
+    rounding = d.need("rn") if scalar in HALF_TYPES else d.need(*ROUNDINGS)
     if scalar == "f64":
         nearest = rounding == "rn"
         return _lift(d, scalar, exact.fma64 if nearest else exact.by_fractions("fma", rounding), 3)
-    if scalar not in HALVES and rounding == "rn":
+    if scalar not in HALF_TYPES and rounding == "rn":
         return _lift(d, scalar, exact.fma32, 3)
     return _lift(d, scalar, _in_f64(lambda a, b, c: exact.odd_sum(a * b, c, rounding)), 3, rounding)
 
@@ -116,18 +116,16 @@ def _quotient(d: Decoder) -> Run:
 
 
 def _divide_approximately(a: Array, b: Array) -> Array:
-    """It multiplies by the reciprocal, which is flushed to zero for a huge divisor."""
+    """Divide as div.approx does: by a reciprocal, which is flushed to zero for a huge divisor."""
     return np.where(np.abs(b) > 2.0**126, a * (np.sign(b) * 0), a / b)
 
 
 @instruction(*_APPROXIMATED)
 def _transcendental(d: Decoder) -> Run:
     d.need("approx")
-    others = {"ex2": HALVES, "tanh": HALVES, "rsqrt": ("f64",)}.get(d.name, ())
-    function = _APPROXIMATED[d.name]
-    return _lift(
-        d, d.need("f32", *others), lambda a: function(a.astype(np.float64)).astype(a.dtype), 1
-    )
+    others = {"ex2": HALF_TYPES, "tanh": HALF_TYPES, "rsqrt": ("f64",)}.get(d.name, ())
+    scalar, function = d.need("f32", *others), _APPROXIMATED[d.name]
+    return _lift(d, scalar, lambda a: function(a.astype(np.float64)).astype(a.dtype), 1)
 
 
 @instruction("abs", "neg", having=FLOATS)
@@ -157,7 +155,7 @@ def _extreme(d: Decoder) -> Run:
 
 
 def extreme(a: Array, b: Array, smaller: bool, keeps_nan: bool = False) -> Array:
-    """Unlike in numpy, -0 is less than +0."""
+    """Return the minimum if `smaller`, or else the maximum. Unlike in numpy, -0 is less than +0."""
     pick = ((np.fmax, np.fmin), (np.maximum, np.minimum))[keeps_nan][smaller]
     x, y = (value.view(UNSIGNED[8 * value.itemsize]) for value in (a, b))
     return np.where(a == b, (x | y if smaller else x & y).view(a.dtype), pick(a, b))

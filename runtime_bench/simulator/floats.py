@@ -1,4 +1,4 @@
-"""The float formats, and correct rounding to them."""
+"""The floating-point formats of PTX, and correct rounding to them."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +12,8 @@ ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 @dataclass(frozen=True)
 class Format:
+    """A floating-point format. `precision` counts the significand's bits, with the implicit one."""
+
     bits: int
     precision: int
     lowest_exponent: int
@@ -31,7 +33,10 @@ FORMATS = {
 
 @cache
 def _table(name: str) -> Array:
-    """The value of each bit pattern. Looking halves up is faster than numpy's conversion."""
+    """Return the f32 value of every bit pattern of f16, e5m2 or e4m3.
+
+    For f16, a lookup is faster than numpy's conversion.
+    """
     if name == "f16":
         return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
     if name == "e5m2":
@@ -43,7 +48,7 @@ def _table(name: str) -> Array:
 
 
 def decode(bits: Array, name: str) -> Array:
-    """As f32, or as f64 if it is one."""
+    """Return the values that bits of the format `name` stand for, as f32, or as f64 for f64."""
     if name in ("f32", "f64"):
         return bits.view(np.float32 if name == "f32" else np.float64)
     if name == "tf32":
@@ -54,7 +59,7 @@ def decode(bits: Array, name: str) -> Array:
 
 
 def encode(values: Array, name: str, rounding: str = "rn") -> Array:
-    """Rounds once, and gives the bits."""
+    """Round values once to the format `name`, and return their bits."""
     if rounding != "rn" or name not in ("f64", "f32", "f16"):
         values = _round(values.astype(np.float64, copy=False), FORMATS[name], rounding)
     if name == "f64":
@@ -74,6 +79,7 @@ def encode(values: Array, name: str, rounding: str = "rn") -> Array:
 
 
 def to_integral(values: Array, rounding: str) -> Array:
+    """Round values to whole numbers in a PTX rounding mode, keeping their float type."""
     if rounding == "rna":
         return np.asarray(np.trunc(values + np.copysign(0.5, values)))
     function = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}[rounding]
@@ -92,14 +98,16 @@ def _round(values: Array, to: Format, rounding: str) -> Array:
 
 
 def flush(values: Array, name: str) -> Array:
-    """Subnormal numbers become zeros of their sign."""
+    """Replace the subnormal numbers of the format `name` with zeros of the same sign."""
     tiny = np.abs(values) < 2.0 ** FORMATS[name].lowest_exponent
     return np.where(tiny, values * 0, values)
 
 
 def saturate(values: Array) -> Array:
+    """Clamp values to [0, 1] as .sat does, turning NaN into 0."""
     return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
 
 
 def rectify(values: Array) -> Array:
+    """Replace negative values with 0 as .relu does, keeping NaN."""
     return np.where(values <= 0, 0, values).astype(values.dtype)

@@ -1,4 +1,4 @@
-"""What the control flow and the data flow of a kernel tell before it runs."""
+"""Control-flow and data-flow analyses of a decoded kernel."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from stridewise.runtime_bench.simulator.operands import Register
 
 
 def leaders(ops: list[Decoded]) -> list[int]:
-    """Where the basic blocks begin."""
+    """Return the positions at which basic blocks begin."""
     found = {0}
     for position, op in enumerate(ops):
         if isinstance(op.action, Jump):
@@ -19,10 +19,11 @@ def leaders(ops: list[Decoded]) -> list[int]:
 
 
 def ranks(ops: list[Decoded]) -> list[int]:
-    """An order in which a loop comes before what follows it, and both arms before their join.
+    """Return each instruction's rank in a weak topological order of the control-flow graph.
 
-    Threads that parted meet again if those of the lowest rank run first. The order of the text
-    will not do, since LLVM moves unlikely blocks to the end.
+    A loop comes before what follows it, and both arms of a branch before their join. So diverged
+    threads reconverge if those of the lowest rank run first. The order of the text will not do,
+    since LLVM moves unlikely blocks to the end.
     """
     starts = leaders(ops)
     ends = dict(zip(starts, [*starts[1:], len(ops)]))
@@ -40,6 +41,7 @@ def ranks(ops: list[Decoded]) -> list[int]:
 
 
 def _nested_order(roots: list[int], nodes: set[int], edges: dict[int, list[int]]) -> Iterator[int]:
+    """Yield the components in topological order, each as its entry and then its ordered rest."""
     for head, *rest in reversed(_components(roots, nodes, edges)):
         yield head
         if rest:
@@ -47,20 +49,23 @@ def _nested_order(roots: list[int], nodes: set[int], edges: dict[int, list[int]]
 
 
 def _components(roots: list[int], nodes: set[int], edges: dict[int, list[int]]) -> list[list[int]]:
-    """Tarjan's strongly connected components: the last first, each beginning with its entry."""
+    """Return the strongly connected components, by Tarjan's algorithm.
+
+    They come in reverse topological order, and each begins with its entry.
+    """
     components: list[list[int]] = []
     stack: list[int] = []
     lowest: dict[int, int] = {}
-    walk = [(-1, 0, iter(roots))]
-    while walk:
-        node, depth, following = walk[-1]
+    frames = [(-1, 0, iter(roots))]
+    while frames:
+        node, depth, following = frames[-1]
         child = next((n for n in following if n in nodes and n not in lowest), None)
         if child is not None:
             lowest[child] = len(stack)
-            walk.append((child, len(stack), iter(edges[child])))
+            frames.append((child, len(stack), iter(edges[child])))
             stack.append(child)
             continue
-        walk.pop()
+        frames.pop()
         if node < 0:
             break
         lowest[node] = min([depth, *(lowest[n] for n in edges[node] if n in nodes)])
@@ -72,21 +77,23 @@ def _components(roots: list[int], nodes: set[int], edges: dict[int, list[int]]) 
 
 
 def mark_transients(ops: list[Decoded], registers: int) -> list[bool]:
-    """Finds the registers that live within a stretch that threads always run in one go.
+    """Return whether each register is transient, and set `last_reads` for those that are.
 
-    Other threads' values in them need not be kept, and dropping them early keeps the cache warm.
+    A transient register is live only within a segment of code that threads run without
+    interruption. Other threads' values in it need not be kept, and dropping it early keeps the
+    cache warm.
     """
-    starts, stretch = set(leaders(ops)), 0
+    starts, segment = set(leaders(ops)), 0
     home: dict[int, int] = {}
     last_use: dict[int, int] = {}
     transient = [True] * registers
     for position, op in enumerate(ops):
-        stretch += position in starts or op.waits_for is not None or isinstance(op.action, Barrier)
+        segment += position in starts or op.waits_for is not None or isinstance(op.action, Barrier)
         for index in op.reads + (op.writes if op.guard else []):
-            transient[index] &= home.get(index) == stretch
+            transient[index] &= home.get(index) == segment
             last_use[index] = position
         for index in op.writes:
-            transient[index] &= home.setdefault(index, stretch) == stretch and not op.guard
+            transient[index] &= home.setdefault(index, segment) == segment and not op.guard
             last_use[index] = position
     for index, position in last_use.items():
         if transient[index]:
@@ -95,7 +102,7 @@ def mark_transients(ops: list[Decoded], registers: int) -> list[bool]:
 
 
 def parameters_stored_through(ops: list[Decoded]) -> set[int]:
-    """The addresses of the parameters from which the address of some store is computed."""
+    """Return the addresses of the parameters from which some global store's address derives."""
     writers = defaultdict(list)
     for op in ops:
         for index in op.writes:

@@ -8,23 +8,26 @@ import numpy as np
 
 from stridewise.runtime_bench.simulator.counters import GLOBAL_BYTES, GLOBAL_SECTORS, sectors
 from stridewise.runtime_bench.simulator.global_races import GlobalRaces
-from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, differ, spread
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, differ, expand
 from stridewise.runtime_bench.simulator.regions import Region
 from stridewise.runtime_bench.simulator.spaces import MemoryRequest, Target
 
 
 class GlobalMemory:
+    """A state space made of regions, with checks of bounds, write permission and races."""
+
     def __init__(self, regions: list[Region], races: GlobalRaces, counted: bool) -> None:
         self.regions = sorted(regions, key=lambda region: region.start)
         self.starts = [region.start for region in self.regions]
         self.races, self.shape, self.counted = races, races.shape, counted
 
     def load(self, request: MemoryRequest) -> Array:
+        """Count a load, and return the item that each thread reads."""
         self.count(request, request.size)
         return self.fetch(request)
 
     def fetch(self, request: MemoryRequest) -> Array:
-        """A load that is not counted."""
+        """Return the item that each thread reads, without counting the load."""
         values: Array | None = None
         for region, part in self._by_region(request):
             if region.stored_to:
@@ -39,6 +42,7 @@ class GlobalMemory:
         return values
 
     def store(self, request: MemoryRequest, values: Array) -> None:
+        """Count a store, and write each active thread's item."""
         self.count(request, request.size)
         for region, part in self._by_region(request):
             items, places = self._writable(region, part)
@@ -53,6 +57,7 @@ class GlobalMemory:
                 raise Fault(problem, culprits)
 
     def targets(self, request: MemoryRequest) -> list[Target]:
+        """Count and check an atomic access, and return where it lands in each region."""
         self.count(request, request.size)
         targets = []
         for region, part in self._by_region(request):
@@ -62,6 +67,7 @@ class GlobalMemory:
         return targets
 
     def count(self, request: MemoryRequest, sizes: Array | int) -> None:
+        """Add a request's sectors, and `sizes` bytes for each active thread, to its tally."""
         if not self.counted:
             return
         addresses, mask = request.addresses, request.mask
@@ -97,9 +103,8 @@ class GlobalMemory:
             return [(self.regions[number], request)]
         parts, stray = [], np.ones(addresses.shape, bool)
         for region in self.regions:
-            inside = both(
-                request.mask, (addresses >= region.start) & (addresses <= region.end - size)
-            )
+            in_bounds = (addresses >= region.start) & (addresses <= region.end - size)
+            inside = both(request.mask, in_bounds)
             stray &= ~inside
             if inside.any():
                 parts.append((region, replace(request, mask=inside)))
@@ -120,4 +125,4 @@ class GlobalMemory:
 
 
 def _changes(items: Array, places: Array, values: Array) -> Array:
-    return differ(items.take(places), spread(values, places.shape))
+    return differ(items.take(places), expand(values, places.shape))

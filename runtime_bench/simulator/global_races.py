@@ -1,8 +1,10 @@
-"""Who last wrote and read each cell of global memory, and whether the next access may follow.
+"""Race detection for global memory.
 
-A stamp packs an access into one integer: its time, its block among those that ran, its thread,
-and whether it was strong (atomic or volatile). A cell keeps its last write, its last read, and
-the last read by another thread.
+Memory is divided into cells as large as the kernel's smallest store. A cell keeps a stamp of its
+last write, its last read, and the last read by another thread. A stamp packs an access into one
+integer: its time, its block among those that ran, its thread, and whether it was strong (atomic or
+volatile). Two threads' accesses race if one is a write, not both are strong, and the clocks do not
+order them.
 """
 
 from collections.abc import Callable
@@ -29,13 +31,16 @@ def _thread(stamps: Array) -> Array:
 
 
 class GlobalRaces:
+    """The race detector for the global accesses of a batch of blocks."""
+
     def __init__(self, clocks: Clocks, shape: tuple[int, int], cell: int) -> None:
-        """`cell` is the size of the kernel's smallest store."""
+        """Set up the detector. `cell` is the size in bytes of the kernel's smallest store."""
         self.clocks, self.shape, self.cell = clocks, shape, cell
         blocks = clocks.first + np.arange(shape[0])[:, None]
         self.who = blocks << _BLOCK_SHIFT | np.arange(shape[1]) << _THREAD_SHIFT
 
     def read(self, region: Region, request: MemoryRequest) -> None:
+        """Record a read, and raise a `Fault` if it races with an earlier write."""
         cells, stamps = self._touch(region, request)
         if "write" in region.stamps:
             earlier = region.stamps["write"][cells]
@@ -53,7 +58,11 @@ class GlobalRaces:
         other[cells[displaced]] = before[displaced]
 
     def write(self, region: Region, request: MemoryRequest, changes: Callable[[], Array]) -> bool:
-        """`changes` tells which threads store something new. Returns whether any share a cell."""
+        """Check and record a write, and return whether several threads write the same cell.
+
+        `changes` returns which threads store a new value. Storing the same value again does not
+        race with the earlier write.
+        """
         cells, stamps = self._touch(region, request)
         written = self._table(region, "write")
         earlier = written[cells]
@@ -73,7 +82,7 @@ class GlobalRaces:
             racing = self._racing(stamps, other)
             if not overlapping:
                 # Where a tile is smaller than its block, Triton has several threads load each
-                # element and only the first store it. The others' values go nowhere.
+                # element and only the first store it. The others' values are unused.
                 racing &= ((last ^ stamps) & _WHO != 0) | ((last ^ other) >> _BLOCK_SHIFT != 0)
             self._forbid(region, cells, stamps, other, racing, "overwrites", "read")
         return overlapping

@@ -1,4 +1,4 @@
-"""Asynchronous operations, which each thread commits in groups and later waits for."""
+"""The commit groups of asynchronous operations, for cp.async and wgmma."""
 
 from typing import Generic, TypeVar
 
@@ -10,7 +10,7 @@ Operation = TypeVar("Operation")
 
 
 class Groups(Generic[Operation]):
-    """Each thread numbers its groups from 1."""
+    """The operations in flight, each with its threads and group. Threads number groups from 1."""
 
     def __init__(self) -> None:
         self.open: Array = np.ones((1, 1), np.int32)
@@ -18,13 +18,18 @@ class Groups(Generic[Operation]):
         self.in_flight: list[tuple[Operation, Array, Array]] = []
 
     def issue(self, operation: Operation, threads: Array) -> None:
+        """Add an operation to these threads' open group."""
         self.in_flight.append((operation, threads, self.open))
 
     def commit(self, threads: Array) -> None:
+        """Close these threads' open group, and start the next."""
         self.open = compact(self.open + threads)
 
     def wait(self, threads: Array, allowed: int) -> list[tuple[Operation, Array]]:
-        """Returns the operations that this finishes, each with the threads for which it does."""
+        """Finish all but these threads' `allowed` newest committed groups.
+
+        Return the operations that finish, each with the threads for which it does.
+        """
         reached = np.where(threads, self.open - 1 - allowed, 0)
         self.finished = compact(np.maximum(self.finished, reached))
         finished, remaining = [], []

@@ -1,4 +1,4 @@
-"""Integer arithmetic."""
+"""The integer arithmetic instructions."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import numpy as np
 from stridewise.runtime_bench.simulator.decoder import (
     DTYPES,
     INTEGERS,
+    WORDS,
     Decoder,
     Run,
     instruction,
@@ -17,7 +18,6 @@ from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import CARRY
 
 _PAIRS = ("u16x2", "s16x2")
-_WORDS = ("u32", "s32", "u64", "s64")
 
 
 def _saturated(wide: Array) -> Array:
@@ -28,12 +28,11 @@ def _binary(d: Decoder, scalar: str, function: Callable[[Array, Array], Array]) 
     if scalar not in _PAIRS:
         return d.compute(function, scalar, scalar, scalar)
     d.since(90)
-    half = DTYPES[scalar[:3]]
+    element = DTYPES[scalar[:3]]
 
     def pair(a: Array, b: Array) -> Array:
-        return join(
-            [function(x.view(half), y.view(half)) for x, y in zip(split(a, 2), split(b, 2))]
-        )
+        parts = zip(split(a, 2), split(b, 2))
+        return join([function(x.view(element), y.view(element)) for x, y in parts])
 
     return d.compute(pair, scalar, scalar, scalar)
 
@@ -50,7 +49,7 @@ def _add(d: Decoder) -> Run:
 
 @instruction("addc", "subc", "madc")
 def _with_carry(d: Decoder) -> Run:
-    scalar, multiplies, subtracts = d.need(*_WORDS), d.name[:3] == "mad", d.name[:3] == "sub"
+    scalar, multiplies, subtracts = d.need(*WORDS), d.name[:3] == "mad", d.name[:3] == "sub"
     product = (_high_half if d.need("lo", "hi") == "hi" else np.multiply) if multiplies else None
     result, *operands = d.exactly(4 if multiplies else 3)
     sources, unsigned = [d.source(x, scalar) for x in operands], UNSIGNED[width(scalar)]
@@ -117,17 +116,18 @@ def _multiply_24_bits(d: Decoder) -> Run:
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Toward zero. Dividing by zero does not trap, and its result is not specified."""
+    """Divide, rounding toward zero.
+
+    Division by zero does not trap, and its result is unspecified.
+    """
     quotient = a // b if a.dtype.kind == "u" else (a - np.fmod(a, b)) // b
     return quotient if b.all() else np.where(b == 0, ~np.zeros_like(b), quotient)
 
 
 @instruction("div", "rem")
 def _quotient(d: Decoder) -> Run:
-    remainder = d.name == "rem"
-    return _binary(
-        d, d.need(*INTEGERS), (lambda a, b: a - _divide(a, b) * b) if remainder else _divide
-    )
+    function = (lambda a, b: a - _divide(a, b) * b) if d.name == "rem" else _divide
+    return _binary(d, d.need(*INTEGERS), function)
 
 
 @instruction("min", "max")

@@ -1,4 +1,4 @@
-"""One launch: checks it as the driver would, binds its arguments, and runs the grid in batches."""
+"""Launches a kernel: checks it as the driver would, binds its arguments, and runs the grid."""
 
 from collections.abc import Sequence
 from math import prod
@@ -30,7 +30,7 @@ _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}
 _SHARED_KIB |= dict.fromkeys((86, 88, 89, 120, 121), 99)
 _SHARED_KIB |= dict.fromkeys((90, 100, 101, 103, 110), 227)
 
-# Enough to hide Python's cost for each instruction, and few enough to stay in the cache.
+# A batch is large enough to amortize Python's cost per instruction, and still fits in the cache.
 _BATCH_THREADS = 16384
 _BATCH_BYTES = 4 << 20
 
@@ -48,14 +48,16 @@ def launch(
     loop_limit: int = 1 << 21,
     fence_copies: bool | None = None,
 ) -> Counters:
-    """Runs the kernel `name`, and returns what it did. Raises `SimulationError` where it is wrong.
+    """Simulate the kernel `name` and return its counters, or raise `SimulationError` at a fault.
 
     An argument is a contiguous array, which stands for device memory and is changed in place, or a
-    number, which takes its parameter's type. `shared_bytes` is the dynamic shared memory.
-    `blocks` runs only the blocks of those linear numbers. The counters of each PTX line that ran
-    are added to `by_line`. Loops that turn more than `loop_limit` times are endless.
-    `fence_copies` says whether a wgmma needs a proxy fence after cp.async, as the manual has it.
-    By default it does, except in Triton's kernels: cards run those of Triton 3.6, which have none.
+    number, which takes its parameter's type. `shared_bytes` is the dynamic shared memory. `blocks`
+    runs only the blocks with those linear indices. The counters of each PTX line that ran are added
+    to `by_line`. More than `loop_limit` loop iterations count as an endless loop.
+
+    `fence_copies` says whether a wgmma needs a proxy fence after cp.async, as the PTX manual
+    requires. By default it does, except in Triton's kernels: GPUs run those of Triton 3.6, which
+    have none.
     """
     if fence_copies is None:
         fence_copies = _TRITONS_SHARED_MEMORY not in ptx

@@ -1,11 +1,11 @@
-"""Flattens a kernel into one list of instructions: names resolved, calls inlined."""
+"""Flattens a kernel into one list of instructions, with names resolved and calls inlined."""
 
 import re
 from collections import ChainMap
 from dataclasses import dataclass, field
 
 from stridewise.runtime_bench.simulator import syntax
-from stridewise.runtime_bench.simulator.lanes import Fault
+from stridewise.runtime_bench.simulator.lanes import Fault, round_up
 from stridewise.runtime_bench.simulator.operands import (
     CARRY,
     AddressOperand,
@@ -21,7 +21,7 @@ from stridewise.runtime_bench.simulator.special_registers import SPECIAL_REGISTE
 from stridewise.runtime_bench.simulator.syntax import Function, Module, PtxVariable, Statement
 
 SHARED_START = 1024
-"""The driver keeps the first kilobyte of a block's shared memory."""
+"""The driver reserves the first kilobyte of a block's shared memory."""
 PARAMETERS_START = 1 << 42
 _VARIABLES_START, _VARIABLES_APART = 1 << 43, 1 << 32
 
@@ -34,6 +34,8 @@ _SUM = re.compile(r"([^+-]+)(?:\+|(?=-))(.+)")
 
 @dataclass(frozen=True)
 class Instruction:
+    """An instruction with resolved operands. `guard` is its predicate, or None."""
+
     statement: Statement
     guard: Operand
     opcode: str
@@ -42,12 +44,14 @@ class Instruction:
 
 @dataclass
 class Linked:
+    """A kernel's flat instruction list, its registers, and the layout of its memory."""
+
     instructions: list[Instruction] = field(default_factory=list)
     register_bits: list[int] = field(default_factory=lambda: [CARRY.bits])
     specials: dict[str, Register] = field(default_factory=dict)
     parameters: list[tuple[PtxVariable, int]] = field(default_factory=list)
     variables: list[tuple[PtxVariable, int]] = field(default_factory=list)
-    """Those in global and constant memory, with their addresses."""
+    """The variables in global and constant memory, with their addresses."""
     static_shared_end: int = SHARED_START
     dynamic_shared_start: int = SHARED_START
     local_bytes: int = 0
@@ -55,7 +59,7 @@ class Linked:
 
 @dataclass(frozen=True)
 class _Family:
-    """The registers of `%r<count>`, which get their places when first used."""
+    """The registers that `%r<count>` declares, each of which gets its index when first used."""
 
     count: int
     bits: int
@@ -66,11 +70,8 @@ _Scope = ChainMap[str, Register | NameOperand | Label | _Family]
 
 
 def link(module: Module, kernel: Function) -> Linked:
+    """Resolve a kernel's names, inline its calls, and give its variables their addresses."""
     return _Linker(module).kernel(kernel)
-
-
-def _round_up(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
 
 
 class _Linker:
@@ -84,7 +85,7 @@ class _Linker:
         self._place_module_variables(kernel)
         scope, address = self.globals.new_child(), PARAMETERS_START
         for parameter in kernel.parameters:
-            address = _round_up(address, parameter.alignment)
+            address = round_up(address, parameter.alignment)
             scope[parameter.name] = NameOperand("param", address)
             self.linked.parameters.append((parameter, address))
             address += parameter.size
@@ -93,7 +94,7 @@ class _Linker:
         return self.linked
 
     def _place_module_variables(self, kernel: Function) -> None:
-        """Only what the kernel can reach takes room, and dynamic shared memory comes last."""
+        """Give addresses to the variables that the kernel can reach, dynamic shared memory last."""
         functions, names = [kernel], set[str]()
         for function in functions:
             names.update(re.findall(r"[\w$%]+", " ".join(s.text for s in function.body)))
@@ -110,7 +111,7 @@ class _Linker:
                 if statement.text.startswith(".shared"):
                     self._place(syntax.variable(statement))
         alignment = max([16, *(v.alignment for v in dynamic)])
-        start = _round_up(self.linked.static_shared_end, alignment)
+        start = round_up(self.linked.static_shared_end, alignment)
         self.linked.dynamic_shared_start = start
         self.globals.update({v.name: NameOperand("shared", start) for v in dynamic})
 
@@ -118,13 +119,13 @@ class _Linker:
         linked = self.linked
         if variable.space == "shared":
             if variable not in self.shared:
-                address = _round_up(linked.static_shared_end, variable.alignment)
+                address = round_up(linked.static_shared_end, variable.alignment)
                 linked.static_shared_end = address + variable.size
                 self.shared[variable] = NameOperand("shared", address)
             return self.shared[variable]
         if variable.space in ("local", "param"):
-            # What a call passes lives in the thread's own memory.
-            address = _round_up(linked.local_bytes, variable.alignment)
+            # A call's arguments and results live in the thread's local memory.
+            address = round_up(linked.local_bytes, variable.alignment)
             linked.local_bytes = address + variable.size
             return NameOperand("local", address)
         address = _VARIABLES_START + len(linked.variables) * _VARIABLES_APART
@@ -189,9 +190,8 @@ class _Linker:
             emit(Instruction(statement, guard, "bra", (after,)))
         else:
             texts = _OPERAND.findall("".join(found[3].split()))
-            emit(
-                Instruction(statement, guard, opcode, tuple(self._operand(t, scope) for t in texts))
-            )
+            operands = tuple(self._operand(text, scope) for text in texts)
+            emit(Instruction(statement, guard, opcode, operands))
 
     def _call(self, statement: Statement, guard: Operand, text: str, scope: _Scope) -> None:
         found, instructions = _CALL.fullmatch(text), self.linked.instructions
@@ -216,9 +216,8 @@ class _Linker:
         if "|" in text:
             return VectorOperand(tuple(self._operand(part, scope) for part in text.split("|")))
         if text.startswith("{"):
-            return VectorOperand(
-                tuple(self._operand(part, scope) for part in text[1:-1].split(","))
-            )
+            parts = text[1:-1].split(",")
+            return VectorOperand(tuple(self._operand(part, scope) for part in parts))
         if text.startswith("["):
             return self._address(text[1:-1], scope)
         if text == "_":
@@ -273,7 +272,7 @@ class _Linker:
 
 
 def _labels_by_scope(body: list[Statement]) -> dict[int, dict[str, Label]]:
-    """By the number of the scope's opening brace, and -1 for the function's own."""
+    """Return each scope's labels, keyed by the index of its opening brace, or -1 for the body."""
     labels: dict[int, dict[str, Label]] = {-1: {}}
     opened = [-1]
     for number, statement in enumerate(body):

@@ -1,4 +1,4 @@
-"""Loads and stores in every space."""
+"""The load, store and prefetch instructions, for every state space."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +30,7 @@ Requests = Callable[[Machine], list[tuple[Space, MemoryRequest]]]
 
 
 def without_cache_policy(d: Decoder) -> tuple[Operand, ...]:
-    """The operands but for the policy, which like every cache hint changes no result."""
+    """Drop any cache-policy operand, which changes no result, and return the other operands."""
     if d.flag("L2::cache_hint") and d.operands:
         d.source(d.operands[-1], "b64")
         d.operands = d.operands[:-1]
@@ -38,7 +38,10 @@ def without_cache_policy(d: Decoder) -> tuple[Operand, ...]:
 
 
 def requests(d: Decoder, space: str | None, operand: Operand, size: int, strong: bool) -> Requests:
-    """What the running threads ask of each space. With no space, the address is generic."""
+    """Return a closure that gives the active threads' request to each state space.
+
+    If `space` is None, the address is generic, so threads may reach different spaces.
+    """
     symbol = operand.base if isinstance(operand, AddressOperand) else None
     name = space.partition(":")[0] if space else None
     if isinstance(symbol, NameOperand):
@@ -73,7 +76,7 @@ def _generic_requests(
 
 
 def _shape(d: Decoder, space: str | None) -> tuple[str, int, int]:
-    """The type, how many of it, and their bytes."""
+    """Consume an access's type and vector size, and return both with its size in bytes."""
     count, scalar = int((d.take("v2", "v4", "v8") or "v1")[1]), d.need(*_TYPES)
     size = count * width(scalar) // 8
     if size > 16:
@@ -84,7 +87,11 @@ def _shape(d: Decoder, space: str | None) -> tuple[str, int, int]:
 
 
 def _ordering(d: Decoder, synchronizing: str) -> tuple[bool, bool]:
-    """Whether the access is strong, and whether it acquires or releases."""
+    """Consume the memory-order and cache modifiers of a load or a store.
+
+    Return whether the access is strong, and whether it has the order `synchronizing`, which is
+    "acquire" for a load, and "release" for a store.
+    """
     order = d.take("weak", "volatile", "relaxed", synchronizing)
     if order in ("relaxed", synchronizing):
         d.need(*SCOPES)

@@ -1,4 +1,4 @@
-"""A warp's matrix instructions: mma.sync, ldmatrix, stmatrix and movmatrix."""
+"""The warp-level matrix instructions: mma.sync, ldmatrix, stmatrix and movmatrix."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,13 @@ from stridewise.runtime_bench.simulator import fragments
 from stridewise.runtime_bench.simulator.counters import MATRIX_INSTRUCTIONS
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, instruction
 from stridewise.runtime_bench.simulator.fragments import ELEMENT_BITS
-from stridewise.runtime_bench.simulator.lanes import WARP, Array, Fault, both, spread
+from stridewise.runtime_bench.simulator.lanes import WARP, Array, Fault, both, expand
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.operands import Operand
 from stridewise.runtime_bench.simulator.spaces import WINDOWS, MemoryRequest
 
 _ROW_BYTES = 16
-# For each type of operand: its accumulators, and the first architecture of each (rows, depth).
+# FORMS gives each operand type its accumulator types, and the first architecture with each (M, K).
 _INTEGER = ("s32",), {(8, 16): 75, (16, 16): 80, (16, 32): 80}
 _FP8 = ("f16", "f32"), {(16, 16): 89, (16, 32): 89}
 FORMS: dict[str, tuple[tuple[str, ...], dict[tuple[int, int], int]]] = {
@@ -30,22 +30,16 @@ FORMS: dict[str, tuple[tuple[str, ...], dict[tuple[int, int], int]]] = {
 
 
 def types(d: Decoder) -> tuple[str, str, str]:
-    """Of the result and the two operands."""
+    """Consume and return the types of an MMA's result, A and B, checking that they go together."""
     result, left, right = d.need("f16", "f32", "f64", "s32"), d.need(*FORMS), d.need(*FORMS)
     if result not in FORMS[left][0] or FORMS[left] is not FORMS[right]:
         raise Fault(f"unknown instruction {d.opcode}: these types do not go together")
     return result, left, right
 
 
-def _aligned(d: Decoder) -> None:
-    d.need("sync")
-    d.need("aligned")
-    d.gather(WARP)
-
-
 @instruction("mma")
-def _multiply(d: Decoder) -> Run:
-    _aligned(d)
+def _mma(d: Decoder) -> Run:
+    d.sync_aligned(WARP)
     shape = d.shape()
     if (d.need("row", "col"), d.need("row", "col")) != ("row", "col"):
         raise Fault(f"unknown instruction {d.opcode}: only .row.col is simulated")
@@ -53,15 +47,15 @@ def _multiply(d: Decoder) -> Run:
     added, saturates = d.need(*FORMS[left][0]), result == "s32" and d.flag("satfinite")
     if len(shape) != 3 or shape[1] != 8 or (shape[0], shape[2]) not in FORMS[left][1]:
         raise Fault(f"unknown instruction {d.opcode}: no such shape for .{left}")
-    rows, _, depth = shape
-    d.since(FORMS[left][1][rows, depth])
+    rows, _, k = shape
+    d.since(FORMS[left][1][rows, k])
     word = 64 if left == "f64" else 32
 
     def registers(operand: Operand, count: int, name: str) -> tuple[Operand, ...]:
         return d.items(operand, count * ELEMENT_BITS.get(name, 32) // (WARP * word))
 
     operands = d.exactly(4)
-    sizes = (rows * depth, left), (8 * depth, right), (rows * 8, added)
+    sizes = (rows * k, left), (8 * k, right), (rows * 8, added)
     a, b, c = (
         [d.source(item, f"b{word}") for item in registers(operand, *size)]
         for operand, size in zip(operands[1:], sizes)
@@ -74,18 +68,22 @@ def _multiply(d: Decoder) -> Run:
         threads = machine.threads
         first = fragments.operand([source(machine) for source in a], threads, rows, left)
         second = fragments.operand([source(machine) for source in b], threads, 8, right)
-        sums = fragments.to_sums([source(machine) for source in c], threads, rows, added)
+        acc = fragments.to_accumulators([source(machine) for source in c], threads, rows, added)
         product = first @ np.ascontiguousarray(second.swapaxes(2, 3))
-        sums = fragments.accumulate(product, sums, result, saturates)
-        for sink, register in zip(sinks, fragments.from_sums(sums, result)):
+        acc = fragments.accumulate(product, acc, result, saturates)
+        for sink, register in zip(sinks, fragments.from_accumulators(acc, result)):
             sink(machine, register)
 
     return run
 
 
 def _rows(d: Decoder, operand: Operand) -> tuple[int, bool, Callable[[Machine], MemoryRequest]]:
-    """How many matrices, whether transposed, and the request of the lanes that name their rows."""
-    _aligned(d)
+    """Decode what ldmatrix and stmatrix have in common.
+
+    Return the number of matrices, whether they are transposed, and a closure that gives the request
+    of the lanes that supply row addresses.
+    """
+    d.sync_aligned(WARP)
     d.need("m8n8")
     d.need("b16")
     count, transposed = int(d.need("x1", "x2", "x4")[1]), d.flag("trans")
@@ -100,9 +98,9 @@ def _rows(d: Decoder, operand: Operand) -> tuple[int, bool, Callable[[Machine], 
 
 
 def _transpose(matrices: Array) -> Array:
-    """Of 8x8 matrices of 16-bit elements, each as 32 words along the last axis."""
-    halves = matrices.view(np.uint16).reshape(*matrices.shape[:-1], 8, 8)
-    return np.ascontiguousarray(halves.swapaxes(-1, -2)).view(np.uint32).reshape(matrices.shape)
+    """Transpose 8x8 matrices of 16-bit elements, each held as 32 words along the last axis."""
+    elements = matrices.view(np.uint16).reshape(*matrices.shape[:-1], 8, 8)
+    return np.ascontiguousarray(elements.swapaxes(-1, -2)).view(np.uint32).reshape(matrices.shape)
 
 
 @instruction("ldmatrix")
@@ -134,7 +132,7 @@ def _store_matrices(d: Decoder) -> Run:
         asked = request(machine)
         matrices = np.zeros((machine.blocks, machine.threads // WARP, 4, WARP), np.uint32)
         for number, source in enumerate(sources):
-            lanes = spread(source(machine), machine.shape)
+            lanes = expand(source(machine), machine.shape)
             matrices[:, :, number] = lanes.reshape(machine.blocks, -1, WARP)
         matrices = _transpose(matrices) if transposed else matrices
         machine.stores += 1
@@ -146,7 +144,7 @@ def _store_matrices(d: Decoder) -> Run:
 
 @instruction("movmatrix")
 def _move_matrix(d: Decoder) -> Run:
-    _aligned(d)
+    d.sync_aligned(WARP)
     for modifier in ("m8n8", "trans", "b16"):
         d.need(modifier)
     result, operand = d.exactly(2)
@@ -154,7 +152,7 @@ def _move_matrix(d: Decoder) -> Run:
 
     def run(machine: Machine) -> None:
         machine.align(WARP)
-        lanes = np.ascontiguousarray(spread(source(machine), machine.shape))
+        lanes = np.ascontiguousarray(expand(source(machine), machine.shape))
         sink(machine, _transpose(lanes.reshape(-1, WARP)).reshape(machine.shape))
 
     return run

@@ -1,4 +1,4 @@
-"""Moves between registers, and between the kinds of address.
+"""The mov instruction, and the address-space instructions cvta and isspacep.
 
 A mov only renames bits, and ptxas removes those that LLVM puts around a wgmma in flight. So it
 passes on the wgmma's hold on a register, and the lack of a wgmma.fence, without raising.
@@ -59,7 +59,7 @@ def _move(d: Decoder) -> Run:
 
 def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
     bits = width(scalar)
-    # Old code reads %tid and its like as 16 bits.
+    # Legacy PTX reads special registers such as %tid as 16 bits.
     source, to = d.source(origin, scalar, wider=bits == 16), d.register(result, bits).index
     d.op.writes.append(to)
     if isinstance(origin, Register) and origin.bits == bits and not origin.negated:
@@ -68,7 +68,7 @@ def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
 
     def constant(machine: Machine) -> None:
         machine.write(to, source(machine).view(UNSIGNED[bits]))
-        # LLVM may set a constant after the wgmma.fence that the source has it before.
+        # LLVM may sink the mov of a constant below the wgmma.fence that followed it in the source.
         machine.unfenced.discard(to)
 
     return constant

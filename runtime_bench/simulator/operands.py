@@ -10,6 +10,8 @@ from stridewise.runtime_bench.simulator.lanes import Fault
 
 @dataclass(frozen=True)
 class Register:
+    """A register, by its index in the machine. A predicate written as `!p` is `negated`."""
+
     index: int
     bits: int
     negated: bool = False
@@ -17,12 +19,14 @@ class Register:
 
 @dataclass(frozen=True)
 class Literal:
+    """An immediate integer or float."""
+
     value: int | float
     pattern: tuple[int, int] | None = None
     """The width and the bits of a float that was written in hexadecimal."""
 
     def bits(self, scalar: str) -> int:
-        """As an operand of that type."""
+        """Return the bit pattern that this literal has as an operand of the PTX type `scalar`."""
         width = 1 if scalar == "pred" else int(re.findall(r"\d+", scalar)[0])
         if self.pattern and self.pattern[0] == width:
             return self.pattern[1]
@@ -37,7 +41,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class NameOperand:
-    """A variable's address in its own space."""
+    """A variable's name as an operand, resolved to its address in its own state space."""
 
     space: str
     address: int
@@ -45,12 +49,16 @@ class NameOperand:
 
 @dataclass(frozen=True)
 class AddressOperand:
+    """An address in brackets, `[base + offset]`. With no base, the offset is absolute."""
+
     base: Register | NameOperand | None
     offset: int
 
 
 @dataclass(eq=False)
 class Label:
+    """A branch target, resolved to an instruction's position."""
+
     position: int = -1
     table: list["Label"] = field(default_factory=list)
     """The labels that a .branchtargets lists."""
@@ -58,7 +66,7 @@ class Label:
 
 @dataclass(frozen=True)
 class VectorOperand:
-    """A vector in braces, or two results joined by a bar."""
+    """A vector in braces, or two results joined by `|`."""
 
     items: tuple["Operand", ...]
 
@@ -66,10 +74,11 @@ class VectorOperand:
 Operand: TypeAlias = (
     Register | Literal | NameOperand | AddressOperand | Label | VectorOperand | None
 )
-"""None is the sink, `_`."""
+"""Any operand. None stands for PTX's sink symbol, `_`."""
 
 
 def literal(text: str) -> Literal:
+    """Parse a PTX integer or float literal."""
     try:
         if text[:2] in ("0f", "0F", "0d", "0D"):
             raw = bytes.fromhex(text[2:])
@@ -86,4 +95,4 @@ def literal(text: str) -> Literal:
 
 
 CARRY = Register(0, 1)
-"""The flag that add.cc and its like set. It is the first register of every kernel."""
+"""The carry flag, which add.cc and similar set. It is the first register of every kernel."""

@@ -1,4 +1,4 @@
-"""A kernel, decoded once and ready for any number of launches."""
+"""Loads a kernel: parses, links, decodes and analyses it once for any number of launches."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,6 +29,8 @@ from stridewise.runtime_bench.simulator.versions import check_version
 
 @dataclass(frozen=True)
 class PtxProgram:
+    """A decoded kernel, with the results of the analyses in `flow`."""
+
     target: str
     kernel: Function
     linked: Linked
@@ -36,7 +38,7 @@ class PtxProgram:
     leaders: set[int]
     ranks: list[int]
     registers: list[Array]
-    """What they hold before they are written."""
+    """Each register's value before it is written."""
     transient: list[bool]
     stored_through: set[int]
     smallest_store: int
@@ -47,6 +49,7 @@ _parse = lru_cache(maxsize=32)(parse)
 
 @lru_cache(maxsize=64)
 def load(ptx: str, name: str) -> PtxProgram:
+    """Return the program for the kernel `name` in a PTX module, cached."""
     module = _parse(ptx)
     kernels = {n: function for n, function in module.functions.items() if function.is_kernel}
     if name not in kernels:

@@ -1,4 +1,4 @@
-"""Gives the arrays of a launch their places in the simulated address space."""
+"""Maps the array arguments of a launch into the simulated address space."""
 
 import ctypes
 from collections.abc import Iterable
@@ -10,29 +10,30 @@ from stridewise.runtime_bench.simulator.lanes import Array
 
 _ALLOCATIONS_START = 1 << 46
 _GAP = 1 << 40
-"""More than a 32-bit index reaches, whatever it is scaled by."""
+"""The least gap between allocations: more than any scaled 32-bit index can reach."""
 
 Span = tuple[int, int]
 
 
 @dataclass
 class Region:
-    """A stretch of addresses with no hole: an array, or several that overlap."""
+    """A contiguous range of addresses, such as one array or several that overlap."""
 
     name: str
     start: int
     data: Array
     writable: list[Span]
     stored_to: bool = False
-    """Whether the kernel may store here. If not, its reads need no record."""
+    """Whether the kernel may store here. If not, reads are not tracked for races."""
     stamps: dict[str, Array] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
+        """The address just past the last byte."""
         return self.start + len(self.data)
 
     def items(self, size: int) -> tuple[Array, int]:
-        """The aligned items of that size, and the first one's address divided by the size."""
+        """Return a view of the aligned items of `size` bytes, and the first's address / `size`."""
         skipped = -self.start % size
         count = (len(self.data) - skipped) // size
         items = self.data[skipped : skipped + count * size].view((np.void, size))
@@ -40,7 +41,10 @@ class Region:
 
 
 def place(arrays: dict[int, Array], stored_to: set[int]) -> tuple[list[Region], dict[int, int]]:
-    """The regions, and the address of each array. Arrays go by their argument's number."""
+    """Assign addresses to arrays, and return the regions and the address of each array.
+
+    Arrays are keyed by their argument's position. Views of one allocation keep their offsets.
+    """
     spans = {number: _span(array) for number, array in arrays.items()}
     owners = {number: _span(_owner(array)) for number, array in arrays.items()}
     addresses: dict[int, int] = {}

@@ -1,4 +1,9 @@
-"""Runs a batch of blocks to its end. Threads part at branches, and meet again where they can."""
+"""Runs a batch of blocks to completion, with divergence and reconvergence.
+
+Threads at the same instruction form a `Path`, and run as one numpy operation. A divergent branch
+splits a path, and paths that reach the same instruction merge. The path of the lowest rank (see
+`flow.ranks`) runs first, so that threads reconverge as early as they can.
+"""
 
 from typing import Any
 
@@ -8,29 +13,32 @@ from stridewise.errors import SimulationError
 from stridewise.runtime_bench.simulator.barriers import Barriers, Path
 from stridewise.runtime_bench.simulator.counters import INSTRUCTIONS
 from stridewise.runtime_bench.simulator.decoder import Barrier, Exit, Jump
-from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, compact, forbid, spread
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, compact, expand, forbid
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.program import PtxProgram
 
-_TURNS_BETWEEN_LOOKS = 1024
+_ITERATIONS_BETWEEN_CHECKS = 1024
 
 
 class Scheduler:
+    """The queues of a batch's paths, and the loop that runs them."""
+
     def __init__(
         self, program: PtxProgram, machine: Machine, tallies: list[list[int]], loop_limit: int
     ) -> None:
         self.program, self.machine, self.tallies = program, machine, tallies
-        self.loop_limit, self.turns = loop_limit, 0
-        self.last_look: tuple[int, list[Any]] = 0, []
+        self.loop_limit, self.iterations = loop_limit, 0
+        self.snapshot: tuple[int, list[Any]] = 0, []
         self.barriers = Barriers(machine)
         self.ready: dict[int, Path] = {}
         self.parked: dict[int, Path] = {}
-        """At an instruction that needs the rest of their warp."""
+        """The paths that wait at an instruction for the rest of their warp or warpgroup."""
         self.polling: list[Path] = []
-        """In a loop that may be a wait for other threads, which therefore go first."""
+        """The paths in a loop that may be a spin-wait. All other paths run before them."""
         self.position = 0
 
     def run(self) -> None:
+        """Run until every thread has exited, or raise `SimulationError` at a fault or deadlock."""
         self._queue(Path(0, compact(self.machine.live), set()))
         try:
             while self.ready or self.polling:
@@ -39,7 +47,7 @@ class Scheduler:
                     for path in polling:
                         self._queue(path)
                 self._advance(self.ready.pop(min(self.ready, key=self.program.ranks.__getitem__)))
-            self._forbid_waiting()
+            self._forbid_deadlock()
         except Fault as fault:
             raise self._error(fault) from None
         finally:
@@ -54,7 +62,7 @@ class Scheduler:
         self.ready[position] = Path(position, threads, unfenced)
 
     def _advance(self, path: Path) -> None:
-        """Runs these threads until they part, wait or exit, or others should go first."""
+        """Run a path until its threads diverge, wait or exit, or other paths should go first."""
         machine, program, tallies = self.machine, self.program, self.tallies
         ops, registers, unwritten = program.ops, machine.registers, program.registers
         others = bool(self.ready or self.parked or self.polling or self.barriers.waiting)
@@ -83,7 +91,7 @@ class Scheduler:
                 action(machine)
             elif isinstance(action, Jump) and not action.index and skipping is None and not others:
                 following = action.targets[0]
-                self._count_turn(following)
+                self._count_iteration(following)
             elif not (isinstance(action, Barrier) and self.barriers.pass_together(action)):
                 self._divert(action, skipping)
                 return
@@ -130,41 +138,37 @@ class Scheduler:
                     self._jump(target, chosen)
 
     def _jump(self, target: int, threads: Array) -> None:
-        if self._count_turn(target) and self.machine.polled:
+        if self._count_iteration(target) and self.machine.polled:
             self.machine.polled = False
             self.polling.append(self._here(target, threads))
         else:
             self._queue(self._here(target, threads))
 
-    def _count_turn(self, target: int) -> bool:
-        """Returns whether the jump closes a loop."""
+    def _count_iteration(self, target: int) -> bool:
+        """Return whether a jump is a loop's back edge, and if so count it against the limit."""
         if self.program.ranks[target] > self.program.ranks[self.position]:
             return False
-        self.turns += 1
-        if self.turns > self.loop_limit:
-            raise Fault(f"endless loop: the kernel has gone round {self.loop_limit} times")
-        if self.turns % _TURNS_BETWEEN_LOOKS <= 1 < self.turns:
-            self._forbid_standstill()
+        self.iterations += 1
+        if self.iterations > self.loop_limit:
+            raise Fault(f"endless loop: the kernel has run {self.loop_limit} loop iterations")
+        if self.iterations % _ITERATIONS_BETWEEN_CHECKS <= 1 < self.iterations:
+            self._forbid_livelock()
         return True
 
-    def _forbid_standstill(self) -> None:
-        """Finds a wait for what can never come long before the limit would."""
+    def _forbid_livelock(self) -> None:
+        """Raise a `Fault` if an iteration changed nothing, long before the loop limit would."""
         machine = self.machine
         if self.ready or self.polling or self.barriers.waiting:
             return
         state: list[Any] = [self.position, machine.stores, machine.active, *machine.registers]
-        (turn, before), self.last_look = self.last_look, (self.turns, state)
-        if turn == self.turns - 1 and all(map(np.array_equal, before, state)):
-            raise Fault("endless loop: a turn of it changes nothing")
+        (iteration, before), self.snapshot = self.snapshot, (self.iterations, state)
+        if iteration == self.iterations - 1 and all(map(np.array_equal, before, state)):
+            raise Fault("endless loop: an iteration changes nothing")
 
-    def _forbid_waiting(self) -> None:
-        for paths, problem in (
-            (
-                self.parked.values(),
-                "waits for threads of its warp or warpgroup that never reach it",
-            ),
-            (self.barriers.waiting, "waits at a barrier that some threads never reach"),
-        ):
+    def _forbid_deadlock(self) -> None:
+        for_warp = "waits for threads of its warp or warpgroup that never reach it"
+        at_barrier = "waits at a barrier that some threads never reach"
+        for paths, problem in (self.parked.values(), for_warp), (self.barriers.waiting, at_barrier):
             for path in paths:
                 self.position = path.position
                 raise Fault(problem, path.threads)
@@ -172,7 +176,7 @@ class Scheduler:
     def _error(self, fault: Fault) -> SimulationError:
         machine, batch = self.machine, self.machine.batch
         culprits = machine.active if fault.culprits is None else fault.culprits
-        culprits = spread(culprits, machine.shape)
+        culprits = expand(culprits, machine.shape)
         row = int(np.argmax(culprits.any(axis=1)))
         block = tuple(map(int, np.unravel_index(batch.numbers[row], batch.grid, order="F")))
         who = f"{self.program.kernel.name}, block {block}, {_listed(np.flatnonzero(culprits[row]))}"
@@ -180,7 +184,7 @@ class Scheduler:
 
 
 def _skip(machine: Machine) -> None:
-    """An instruction whose guard holds for no thread."""
+    """Do nothing, in place of an instruction whose guard predicate is false in every thread."""
 
 
 def _listed(threads: Array) -> str:

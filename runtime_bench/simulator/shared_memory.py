@@ -6,7 +6,7 @@ import numpy as np
 
 from stridewise.runtime_bench.simulator.clocks import Clocks
 from stridewise.runtime_bench.simulator.counters import CONFLICTS, WAVEFRONTS, wavefronts
-from stridewise.runtime_bench.simulator.lanes import Array, Fault, Mask, differ, spread
+from stridewise.runtime_bench.simulator.lanes import Array, Fault, Mask, both, differ, expand
 from stridewise.runtime_bench.simulator.linker import SHARED_START
 from stridewise.runtime_bench.simulator.shared_races import CHUNK, SharedRaces, Write
 from stridewise.runtime_bench.simulator.spaces import MemoryRequest, Target
@@ -15,6 +15,8 @@ _REMEMBERED_PATTERNS = 4096
 
 
 class SharedMemory:
+    """The shared state space, with checks of bounds and races, and counts of bank conflicts."""
+
     def __init__(self, clocks: Clocks, shape: tuple[int, int], end: int) -> None:
         self.shape, self.end = shape, end
         self.size = -(-(end + 1) // 128) * 128
@@ -23,52 +25,54 @@ class SharedMemory:
         self._wavefronts: dict[tuple[int, bytes], tuple[int, int]] = {}
 
     def load(self, request: MemoryRequest) -> Array:
+        """Check and count a load, and return the item that each thread reads."""
         request = self._admit(request)
-        self.races.read(request.addresses, request.mask, request.size, request.line, request.strong)
+        self.races.read(request)
         return self.gather(request.addresses, request.size)
 
     def store(self, request: MemoryRequest, values: Array) -> None:
+        """Check and count a store, and write each active thread's item."""
         self.write(request, values, Write.STRONG if request.strong else Write.PLAIN)
 
     def write(self, request: MemoryRequest, values: Array, kind: Write) -> MemoryRequest:
-        """Returns the request in the form in which the race tables took it."""
-        request, values = self._admit(request), spread(values, self.shape)
+        """Do a write of any kind, and return the request as the race detector recorded it."""
+        request, values = self._admit(request), expand(values, self.shape)
 
         def changes() -> Array:
             held = self.gather(request.addresses, request.size)
             return differ(held.reshape(-1), values.reshape(-1)).reshape(self.shape)
 
-        addresses, mask, size = request.addresses, request.mask, request.size
-        overlapping = self.races.write(addresses, mask, size, request.line, kind, changes)
-        places = request.pick(self._places(addresses, size), self.shape)
+        overlapping = self.races.write(request, kind, changes)
+        places = request.pick(self._places(request.addresses, request.size), self.shape)
         self.data.view(request.item).put(places, request.pick(values, self.shape))
         if overlapping and kind != Write.STRONG:
-            lost = changes() if mask is None else changes() & mask
+            lost = both(request.mask, changes())
             if lost.any():
                 raise Fault("race: threads store different values to one place", lost)
         return request
 
     def targets(self, request: MemoryRequest) -> list[Target]:
+        """Check and count an atomic access, which must be strong, and return where it lands."""
         request = self._admit(request)
-        addresses, mask, size = request.addresses, request.mask, request.size
         everyone = np.ones(self.shape, bool)
-        self.races.read(addresses, mask, size, request.line, strong=True)
-        self.races.write(addresses, mask, size, request.line, Write.STRONG, lambda: everyone)
-        places = request.pick(self._places(addresses, size), self.shape)
+        self.races.read(request)
+        self.races.write(request, Write.STRONG, lambda: everyone)
+        places = request.pick(self._places(request.addresses, request.size), self.shape)
         threads = request.pick(np.arange(everyone.size).reshape(self.shape), self.shape)
         return [Target(self.data.view(request.item).reshape(-1), places, threads)]
 
     def gather(self, addresses: Array, size: int) -> Array:
-        """With no checks. `addresses` has a row for each block, or one for all."""
+        """Read items with no checks. `addresses` has a row for each block, or one for all."""
         items: Array = self.data.view((np.void, size))
         if len(addresses) == 1:
             return np.asarray(items.take(addresses[0] // size, axis=1))
         return items.take(self._places(addresses, size))
 
     def check_chunks(self, chunks: Array, groups: Array) -> None:
+        """Raise a `Fault` if an active warpgroup's wgmma operand is out of bounds."""
         outside = ((chunks < SHARED_START) | (chunks > self.end - CHUNK)) & groups[:, :, None]
         if outside.any():
-            address = int(spread(chunks, outside.shape)[outside][0])
+            address = int(expand(chunks, outside.shape)[outside][0])
             raise Fault(
                 f"a descriptor reaches {address:#x}, which is out of bounds: "
                 f"shared memory is {SHARED_START:#x} to {self.end:#x}"

@@ -1,4 +1,10 @@
-"""Who last wrote and read each cell of shared memory, and whether the next access may follow."""
+"""Race detection for shared memory.
+
+Memory is divided into cells. Each keeps the time and thread of its last write, and the time and
+lane of each warp's last read. A new access races with an earlier one by another thread if either is
+a write and the vector clocks do not order them. A cp.async counts as a write in the far future
+until its thread waits for it, and a wgmma keeps reading its operands until its wait.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +19,10 @@ from stridewise.runtime_bench.simulator.lanes import (
     Array,
     Fault,
     Mask,
+    expand,
     marked,
-    spread,
 )
+from stridewise.runtime_bench.simulator.spaces import MemoryRequest
 
 CHUNK = 16
 _IN_FLIGHT = 1 << 30
@@ -25,6 +32,8 @@ _WARPS_IN_GROUP = WARPGROUP // WARP
 
 
 class Write(IntEnum):
+    """The kind of a write to shared memory. `COPY` is a cp.async."""
+
     PLAIN = 0
     STRONG = 1
     """Atomic or volatile: two such accesses do not race."""
@@ -44,13 +53,14 @@ class _Touch:
 
 
 class SharedRaces:
-    """A cell is as large as the smallest write so far, which loses nothing.
+    """The race detector for the shared memory of a batch of blocks.
 
-    Most kernels use the same addresses in every block. While they do, one block stands for all.
+    A cell is as large as the smallest write so far, which loses no precision. Most kernels use the
+    same addresses in every block. While they do, one block stands for all.
     """
 
     last_read: Array
-    # For each cell and warp: when it last read, and with which lane.
+    # These hold, for each cell and warp, when the warp last read the cell and with which lane.
     read_at: Array
     reader: Array
 
@@ -61,35 +71,32 @@ class SharedRaces:
         self.written_at = np.zeros(cells, np.int32)
         self.writer = np.zeros(cells, np.int16)
         self.written_by = np.zeros(cells, np.int8)
-        self.products = np.zeros((cells, shape[1] // WARPGROUP), np.int16)
-        """How many wgmma of each warpgroup are reading the cell."""
-        self.products_in_flight = False
+        self.wgmma_reads = np.zeros((cells, shape[1] // WARPGROUP), np.int16)
+        """For each cell and warpgroup, how many wgmmas in flight are reading the cell."""
+        self.wgmma_in_flight = False
         self._joint_write: tuple[int, _Touch] | None = None
         self._forget_reads()
 
-    def read(self, addresses: Array, mask: Mask, size: int, line: int, strong: bool) -> None:
-        touch = self._touch(addresses, mask, size)
+    def read(self, request: MemoryRequest) -> None:
+        """Record a read, and raise a `Fault` if it reads unwritten memory or races with a write."""
+        touch = self._touch(request.addresses, request.mask, request.size)
         times = self._written(touch)
         if times.max() > self.clocks.lowest_floor:
-            racing = self._unordered_writes(touch, times, strong)
+            racing = self._unordered_writes(touch, times, request.strong)
             if racing.any():
                 racing &= ~self._among_writers(touch, times)
             self._forbid_after_write(touch, racing, "reads")
-        if not strong:
-            self._note_read(touch, self.clocks.tick(line))
+        if not request.strong:
+            self._note_read(touch, self.clocks.tick(request.line))
 
-    def write(
-        self,
-        addresses: Array,
-        mask: Mask,
-        size: int,
-        line: int,
-        kind: Write,
-        changes: Callable[[], Array],
-    ) -> bool:
-        """`changes` tells which threads store something new. Returns whether any share a cell."""
-        self._refine(size)
-        touch = self._touch(addresses, mask, size)
+    def write(self, request: MemoryRequest, kind: Write, changes: Callable[[], Array]) -> bool:
+        """Check and record a write, and return whether several threads write the same cell.
+
+        `changes` returns which threads store a new value. Storing the same value again does not
+        race with the earlier write, unless that is a copy in flight.
+        """
+        self._refine(request.size)
+        touch = self._touch(request.addresses, request.mask, request.size)
         times = self.written_at[touch.cells]
         if times.max() > self.clocks.lowest_floor:
             racing = self._unordered_writes(touch, times, kind == Write.STRONG)
@@ -97,30 +104,34 @@ class SharedRaces:
                 changed = changes() if self.rows > 1 else np.atleast_2d(changes().any(axis=0))
                 racing &= changed[touch.blocks, touch.threads] | (times >= _IN_FLIGHT)
                 self._forbid_after_write(touch, racing, "overwrites")
-        if self.products_in_flight:
-            busy = np.asarray(self.products[touch.cells].any(axis=1))
+        if self.wgmma_in_flight:
+            busy = np.asarray(self.wgmma_reads[touch.cells].any(axis=1))
             if busy.any():
                 raise self._fault(touch[busy], "overwrites {}, which a wgmma in flight still reads")
         if self.last_read[touch.cells].max() > self.clocks.lowest_floor:
             self._forbid_after_read(touch)
-        self.written_at[touch.cells] = self.clocks.tick(line) + _IN_FLIGHT * (kind == Write.COPY)
+        now = self.clocks.tick(request.line)
+        self.written_at[touch.cells] = now + _IN_FLIGHT * (kind == Write.COPY)
         self.written_by[touch.cells] = kind
         self.writer[touch.cells] = touch.threads
         overlapping = bool((self.writer[touch.cells] != touch.threads).any())
         if overlapping and kind == Write.PLAIN:
-            self._joint_write = self.clocks.now, touch
+            self._joint_write = now, touch
         return overlapping
 
     def land(self, addresses: Array, mask: Mask, size: int, line: int) -> None:
-        """A copy counts as written when its thread has waited for it."""
+        """Record a cp.async as written now, when its thread has waited for it."""
         touch = self._touch(addresses, mask, size)
         self.written_at[touch.cells] = self.clocks.tick(line)
 
-    def begin_product(self, chunks: Array, groups: Array, fence_copies: bool) -> None:
-        """`chunks` has the addresses for each block and warpgroup, of which `groups` take part."""
+    def begin_wgmma(self, chunks: Array, groups: Array, fence_copies: bool) -> None:
+        """Check that a wgmma's operand is written, ordered and fenced, and mark it as in use.
+
+        `chunks` has the addresses for each block and warpgroup. `groups` masks the warpgroups.
+        """
         touch = self._touch_by_groups(chunks, groups)
         times, group = self._written(touch), touch.threads // WARPGROUP
-        known = self.clocks.known[: self.rows, : self.products.shape[1] * _WARPS_IN_GROUP]
+        known = self.clocks.known[: self.rows, : self.wgmma_reads.shape[1] * _WARPS_IN_GROUP]
         known = known.reshape(self.rows, -1, _WARPS_IN_GROUP, 2, self.warps).min(axis=2)
         if times.max() > known.min():
             writers = self.writer[touch.cells] // WARP
@@ -133,14 +144,17 @@ class SharedRaces:
                 touch = touch[unfenced]
                 problem = f"reads {{}}, which {self._last_write(touch)}, with no fence.proxy.async"
                 raise self._fault(touch, f"{problem} between")
-        self.products[touch.cells, group] += 1
-        self.products_in_flight = True
+        self.wgmma_reads[touch.cells, group] += 1
+        self.wgmma_in_flight = True
 
-    def end_product(self, chunks: Array, groups: Array, line: int, last: bool) -> None:
-        """Each warp knows only of its own wait, so it counts as a read by each."""
+    def end_wgmma(self, chunks: Array, groups: Array, line: int, last: bool) -> None:
+        """Release a wgmma's operand after the wait. `last` says that no other is in flight.
+
+        Each warp knows only of its own wait, so the wgmma counts as a read by each warp.
+        """
         touch = self._touch_by_groups(chunks, groups)
-        self.products[touch.cells, touch.threads // WARPGROUP] -= 1
-        self.products_in_flight = not last
+        self.wgmma_reads[touch.cells, touch.threads // WARPGROUP] -= 1
+        self.wgmma_in_flight = not last
         places = (touch.cells * self.warps + touch.threads // WARP)[:, None]
         places = places + np.arange(_WARPS_IN_GROUP)
         self.last_read[touch.cells] = self.read_at[places] = self.clocks.tick(line)
@@ -153,7 +167,7 @@ class SharedRaces:
         return times
 
     def _among_writers(self, touch: _Touch, times: Array) -> Array:
-        """Threads that store one value together may each read it back."""
+        """Return which readers stored this value together, and so may each read it back."""
         if not self._joint_write:
             return np.zeros(len(times), bool)
         time, joint = self._joint_write
@@ -187,9 +201,8 @@ class SharedRaces:
         warps, entries = touch.threads // WARP, np.arange(len(touch.cells))
         times = self.read_at.reshape(-1, self.warps)[touch.cells]
         racing = times > self.clocks.known[touch.blocks, warps, SEEN]
-        racing[entries, warps] &= (
-            self.reader[touch.cells * self.warps + warps] != touch.threads % WARP
-        )
+        readers = self.reader[touch.cells * self.warps + warps]
+        racing[entries, warps] &= readers != touch.threads % WARP
         if racing.any():
             entry, warp = np.argwhere(racing)[0]
             line = self.clocks.history.lines[times[entry, warp]]
@@ -210,18 +223,18 @@ class SharedRaces:
         if self.rows < self.shape[0] and (len(addresses) > 1 or not self.clocks.alike):
             self._tell_blocks_apart()
         shape = self.rows, addresses.shape[1]
-        taking_part = np.ones(shape, bool) if mask is None else spread(mask, shape)
+        taking_part = np.ones(shape, bool) if mask is None else expand(mask, shape)
         blocks, threads = taking_part.nonzero()
-        cells = (spread(addresses, shape)[taking_part] + blocks * self.size) // self.cell
+        cells = (expand(addresses, shape)[taking_part] + blocks * self.size) // self.cell
         if (count := size // self.cell) > 1:
             cells = (cells[:, None] + np.arange(count)).reshape(-1)
             blocks, threads = blocks.repeat(count), threads.repeat(count)
         return _Touch(blocks, threads, cells)
 
     def _touch_by_groups(self, chunks: Array, groups: Array) -> _Touch:
-        shape = max(len(chunks), len(groups)), self.products.shape[1], chunks.shape[2]
-        addresses = spread(chunks, shape).reshape(shape[0], -1)
-        mask = spread(groups[:, :, None], shape).reshape(shape[0], -1)
+        shape = max(len(chunks), len(groups)), self.wgmma_reads.shape[1], chunks.shape[2]
+        addresses = expand(chunks, shape).reshape(shape[0], -1)
+        mask = expand(groups[:, :, None], shape).reshape(shape[0], -1)
         touch = self._touch(addresses, mask, CHUNK)
         return _Touch(touch.blocks, touch.threads // shape[2] * WARPGROUP, touch.cells)
 
@@ -237,7 +250,7 @@ class SharedRaces:
     def _rebuild(self, grow: Callable[[Array], Array]) -> None:
         self._joint_write = None
         self.written_at, self.writer = grow(self.written_at), grow(self.writer)
-        self.written_by, self.products = grow(self.written_by), grow(self.products)
+        self.written_by, self.wgmma_reads = grow(self.written_by), grow(self.wgmma_reads)
         if self.last_read.max(initial=0) <= self.clocks.lowest_floor:
             self._forget_reads()
             return

@@ -1,4 +1,4 @@
-"""Where a thread is in the launch, as its special registers tell it."""
+"""The special registers, such as %tid and %ctaid, which tell a thread its place in the launch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,36 +7,39 @@ from math import prod
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.lanes import WARP, Array
+from stridewise.runtime_bench.simulator.lanes import WARP, Array, round_up
 
 
 @dataclass(frozen=True)
 class BlockBatch:
-    """The blocks that run side by side."""
+    """The blocks of a launch that are simulated side by side."""
 
     grid: tuple[int, ...]
     block: tuple[int, ...]
     dynamic_shared_bytes: int
     numbers: Array
-    """Their linear numbers in the grid."""
+    """The linear index of each block in the grid."""
     first: int
-    """How many blocks ran before them."""
+    """How many blocks ran before this batch."""
 
     @property
     def threads(self) -> int:
-        """In a block, with the idle lanes of its last warp."""
-        return -(-prod(self.block) // WARP) * WARP
+        """The number of threads in a block, with the idle lanes of its last warp."""
+        return round_up(prod(self.block), WARP)
 
     @property
     def thread(self) -> Array:
+        """Each thread's linear index in its block."""
         return np.arange(self.threads)[None, :]
 
     @property
     def lane(self) -> Array:
+        """Each thread's index in its warp."""
         return self.thread % WARP
 
 
 def coordinate(number: Array, extents: tuple[int, ...], axis: int) -> Array | int:
+    """Return the coordinate of a linear index along one axis, where x varies fastest."""
     return number // prod(extents[:axis]) % extents[axis] if extents[axis] > 1 else 0
 
 
@@ -45,7 +48,7 @@ _ALONG_AN_AXIS: dict[str, Callable[[int, BlockBatch], Array | int]] = {
     "ntid": lambda axis, batch: batch.block[axis],
     "ctaid": lambda axis, batch: coordinate(batch.numbers[:, None], batch.grid, axis),
     "nctaid": lambda axis, batch: batch.grid[axis],
-    # With no clusters in the launch, each block is one.
+    # With no clusters in the launch, each block is a cluster of its own.
     "clusterid": lambda axis, batch: coordinate(batch.numbers[:, None], batch.grid, axis),
     "nclusterid": lambda axis, batch: batch.grid[axis],
     "cluster_ctaid": lambda axis, batch: 0,

@@ -35,12 +35,15 @@ class Statement:
     text: str
 
     def error(self, problem: str) -> SimulationError:
+        """Return an error that names and quotes this statement, with long vectors shortened."""
         text = re.sub(r"\{([^,{}]+),(?:[^,{}]+,){7,}([^,{}]+)\}", r"{\1, ...,\2}", self.text)
         return SimulationError(f"PTX line {self.line}: {problem}\n    {' '.join(text.split())}")
 
 
 @dataclass(frozen=True)
 class PtxVariable:
+    """A declared variable or parameter. `size` and `alignment` are in bytes."""
+
     statement: Statement
     name: str
     space: str
@@ -53,6 +56,8 @@ class PtxVariable:
 
 @dataclass
 class Function:
+    """A kernel (.entry) or a device function (.func), with its body as unresolved statements."""
+
     header: Statement
     name: str
     is_kernel: bool
@@ -64,14 +69,17 @@ class Function:
 
 @dataclass
 class Module:
+    """A parsed PTX file."""
+
     target: str = ""
-    # Ten times the major number plus the minor one, as 78 for PTX 7.8.
+    # The version is 10 * major + minor, so 78 is PTX 7.8.
     version: int = 0
     variables: dict[str, PtxVariable] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
 
 
 def parse(ptx: str) -> Module:
+    """Split PTX text into a module's settings, variables and functions."""
     text = _COMMENT_OR_STRING.sub(lambda found: "\n" * found[0].count("\n"), ptx).rstrip("\0 \t\n")
     scanner, module = _Scanner(text), Module()
     while scanner.position < len(text):
@@ -94,6 +102,7 @@ def parse(ptx: str) -> Module:
 
 
 def variable(statement: Statement) -> PtxVariable:
+    """Parse the declaration of a variable or a parameter."""
     found = _VARIABLE.fullmatch(statement.text.strip())
     words = re.findall(r"[\w:]+", found[1]) if found else []
     space = next((word for word in words if word in _SPACES), None)
@@ -157,7 +166,7 @@ class _Scanner:
         return found.lastgroup, Statement(self._line, found[found.lastindex].strip())
 
     def body(self) -> list[Statement]:
-        """Up to and with the brace that closes the function."""
+        """Return a function's statements, up to and including its closing brace."""
         statements, depth = [], 1
         while depth:
             _, statement = self.next(_IN_BODY)

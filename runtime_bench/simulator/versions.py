@@ -1,4 +1,4 @@
-"""The version of PTX that each target and instruction needs. A driver refuses a lower one."""
+"""The PTX version that each target and instruction needs. A driver refuses a lower one."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _TARGETS = {"sm_70": 60, "sm_72": 61, "sm_75": 63, "sm_80": 70, "sm_86": 71, "sm
 _TARGETS |= {"sm_88": 73, "sm_89": 78, "sm_90": 78, "sm_90a": 80, "sm_100": 86, "sm_101": 86}
 _TARGETS |= {"sm_103": 88, "sm_110": 90, "sm_120": 87, "sm_121": 88}
 _FAMILIES = 88
-# The forms that came later than the first target to have them, as `_form` spells them.
+# These forms need a later version than their first target does. The patterns match `_form`.
 _OPCODES = {
     re.compile(pattern): version
     for pattern, version in {
@@ -50,7 +50,7 @@ def check_version(module: Module, instructions: Iterable[Instruction]) -> None:
 
 
 def _form(instruction: Instruction, target: str) -> str:
-    """Return its opcode, its count of operands, whether the last is a predicate, and the target."""
+    """Return the opcode, the operand count, whether the last is a predicate, and the target."""
     operands = instruction.operands
     is_predicate = any(isinstance(last, Register) and last.bits == 1 for last in operands[-1:])
     return f"{instruction.opcode} {len(operands)}{' predicate' * is_predicate} {target}"

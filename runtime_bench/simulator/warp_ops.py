@@ -1,19 +1,19 @@
-"""Instructions by which the lanes of a warp exchange values."""
+"""The instructions by which the lanes of a warp exchange values."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.bit_ops import bit_length
+from stridewise.runtime_bench.simulator.bit_ops import LOGIC, bit_length
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, Sink, Source, instruction
 from stridewise.runtime_bench.simulator.float_ops import extreme
 from stridewise.runtime_bench.simulator.lanes import (
     WARP,
     Array,
     ballot,
+    by_warp,
+    expand,
     forbid,
-    in_teams,
-    spread,
     uniform,
 )
 from stridewise.runtime_bench.simulator.machine import Machine
@@ -21,18 +21,14 @@ from stridewise.runtime_bench.simulator.operands import Operand
 
 _ALL_LANES = 0xFFFFFFFF
 _LANES = np.arange(WARP, dtype=np.uint32)
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum, **LOGIC}
 
 
 def members(d: Decoder, operand: Operand) -> Source:
-    """For each thread, the lanes that it works with: those of its member mask that still run."""
+    """Decode a member mask, and make the instruction wait for the lanes that it names.
+
+    Return a closure that gives, for each thread, the lanes of its mask that are still running.
+    """
     named = d.source(operand, "b32")
 
     def waits_for(machine: Machine) -> Array:
@@ -54,7 +50,7 @@ def members(d: Decoder, operand: Operand) -> Source:
 
 
 def _results(d: Decoder, operand: Operand) -> tuple[Sink, Sink]:
-    """A value, and a predicate that may follow it after a bar."""
+    """Return the sinks of a result `d|p`: the value, and the optional predicate."""
     value, predicate = (*d.items(operand), None)[:2]
     return d.sink(value, "b32"), d.sink(predicate, "pred")
 
@@ -85,9 +81,9 @@ def _shuffle(d: Decoder) -> Run:
         if values.shape[1] > 1 and len(places) == 1:
             values = values.take(places[0], axis=1)
         elif values.shape[1] > 1:
-            values = np.take_along_axis(spread(values, places.shape), places, axis=1)
+            values = np.take_along_axis(expand(values, places.shape), places, axis=1)
         if present.size > 1:
-            # What comes from a lane that takes no part is undefined.
+            # The value read from an inactive lane is undefined.
             values = np.where(present >> origin & 1, values, uniform(-1, 32))
         sink(machine, values)
         in_range(machine, valid)
@@ -119,8 +115,8 @@ def _active_mask(d: Decoder) -> Run:
 
 
 def _of_each_lane(machine: Machine, values: Array) -> Array:
-    """For each thread, along a last axis, the values of its warp."""
-    return in_teams(values, machine.threads).repeat(WARP, axis=1)
+    """Return, for each thread, the values of all its warp's lanes along a new last axis."""
+    return by_warp(values, machine.threads).repeat(WARP, axis=1)
 
 
 @instruction("redux")
@@ -136,7 +132,7 @@ def _reduce(d: Decoder) -> Run:
     def run(machine: Machine) -> None:
         present, values = lanes(machine), source(machine)
         if present.size == 1:
-            total = reduce(in_teams(values, machine.threads), axis=2, dtype=values.dtype)
+            total = reduce(by_warp(values, machine.threads), axis=2, dtype=values.dtype)
             sink(machine, total.repeat(WARP, axis=1))
             return
         limits = np.iinfo(values.dtype)

@@ -1,7 +1,7 @@
-"""A warpgroup's asynchronous products.
+"""The wgmma instructions: a warpgroup's asynchronous MMAs.
 
-A product is computed when it is issued. Its registers and its shared memory are then held until
-the warpgroup has waited for it, so a kernel that could tell the difference raises.
+An MMA is computed when it is issued. Its registers and its shared memory are then held until the
+warpgroup has waited for it, so a kernel that could tell the difference raises.
 """
 
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from stridewise.runtime_bench.simulator.lanes import (
     Array,
     Fault,
     compact,
+    expand,
     forbid,
-    spread,
 )
 from stridewise.runtime_bench.simulator.machine import Held, Machine
 from stridewise.runtime_bench.simulator.mma_ops import types
@@ -30,7 +30,7 @@ from stridewise.runtime_bench.simulator.operands import Operand, VectorOperand
 from stridewise.runtime_bench.simulator.shared_races import CHUNK
 
 _ROWS = 64
-_DEPTH_BITS = 256
+_K_BITS = 256
 
 
 @instruction("wgmma")
@@ -38,11 +38,9 @@ def _wgmma(d: Decoder) -> Run:
     if d.target != "sm_90a":
         raise Fault(f"wgmma exists on sm_90a alone, but the .target is {d.target}")
     form = d.need("mma_async", "fence", "commit_group", "wait_group")
-    d.need("sync")
-    d.need("aligned")
-    d.gather(WARPGROUP)
+    d.sync_aligned(WARPGROUP)
     if form == "mma_async":
-        return _Product(d).run
+        return _MmaAsync(d).run
     operands = d.exactly(int(form == "wait_group"))
     allowed = d.constant(operands[0]) if operands else 0
 
@@ -52,7 +50,7 @@ def _wgmma(d: Decoder) -> Run:
             machine.unfenced.clear()
             machine.ever_fenced = machine.ever_fenced | machine.active
         elif form == "commit_group":
-            machine.products.commit(machine.active)
+            machine.wgmmas.commit(machine.active)
         else:
             _wait(machine, allowed)
 
@@ -60,47 +58,49 @@ def _wgmma(d: Decoder) -> Run:
 
 
 def _wait(machine: Machine, allowed: int) -> None:
-    for (chunks, line), threads in machine.products.wait(machine.active, allowed):
-        last = not machine.products.in_flight
-        machine.shared.races.end_product(chunks, _of_groups(machine, threads), line, last)
+    for (chunks, line), threads in machine.wgmmas.wait(machine.active, allowed):
+        last = not machine.wgmmas.in_flight
+        machine.shared.races.end_wgmma(chunks, _of_groups(machine, threads), line, last)
 
 
 def _of_groups(machine: Machine, values: Array) -> Array:
-    """The value of the first thread of each whole warpgroup."""
+    """Return the value of the first thread of each whole warpgroup."""
     return values[:, : machine.threads // WARPGROUP * WARPGROUP : WARPGROUP]
 
 
 @dataclass
-class _Sums:
-    """Accumulators stay a matrix from one wgmma to the next, and become registers on demand."""
+class _Accumulators:
+    """Accumulators that stay a matrix between wgmmas, and become registers on demand."""
 
     matrix: Array
     type: str
 
     @cached_property
     def registers(self) -> Array:
-        return fragments.from_sums(self.matrix, self.type)
+        return fragments.from_accumulators(self.matrix, self.type)
 
     def __getitem__(self, position: int) -> Array:
         return np.asarray(self.registers[position])
 
 
-class _Product:
+class _MmaAsync:
+    """A decoded wgmma.mma_async. `acc` lists its accumulator registers."""
+
     def __init__(self, d: Decoder) -> None:
         shape = d.shape()
         self.type, self.left, self.right = types(d)
         integer, bits = self.type == "s32", ELEMENT_BITS[self.left]
         self.saturates = integer and d.flag("satfinite")
         widths = [n for n in range(8, 257, 8) if not integer or n <= 24 or n % 16 == 0]
-        if bits > 32 or shape not in [(_ROWS, n, _DEPTH_BITS // bits) for n in widths]:
+        if bits > 32 or shape not in [(_ROWS, n, _K_BITS // bits) for n in widths]:
             raise Fault(f"unknown instruction {d.opcode}: no such shape for .{self.left}")
         self.columns = shape[1]
         in_registers = len(d.operands) > 1 and isinstance(d.operands[1], VectorOperand)
         scales, flips = 0 if integer else 2, (2 - in_registers) * (bits == 16)
-        sums, a, b, keeps, *constants = d.exactly(4 + scales + flips)
-        self.sums = self._registers(d, sums, self.columns // (4 if self.type == "f16" else 2))
-        d.op.writes += self.sums
-        self.roles = [(position, len(self.sums)) for position in range(len(self.sums))]
+        acc, a, b, keeps, *constants = d.exactly(4 + scales + flips)
+        self.acc = self._registers(d, acc, self.columns // (4 if self.type == "f16" else 2))
+        d.op.writes += self.acc
+        self.roles = [(position, len(self.acc)) for position in range(len(self.acc))]
         self.a = self._registers(d, a, 4) if in_registers else d.source(a, "b64")
         self.b, self.keeps = d.source(b, "b64"), d.source(keeps, "pred")
         numbers = [d.constant(constant) for constant in constants]
@@ -119,9 +119,8 @@ class _Product:
         machine.align(WARPGROUP)
         machine.tally[MATRIX_INSTRUCTIONS] += machine.count_warps(machine.mask)
         forbid(~machine.ever_fenced, machine.mask, "no wgmma.fence comes before the first wgmma")
-        if not machine.unfenced.isdisjoint(
-            self.sums + (self.a if isinstance(self.a, list) else [])
-        ):
+        registers = self.acc + (self.a if isinstance(self.a, list) else [])
+        if not machine.unfenced.isdisjoint(registers):
             raise Fault("its registers were written with no wgmma.fence since")
         if isinstance(self.a, list):
             first = self._from_registers(machine, self.a)
@@ -130,35 +129,35 @@ class _Product:
         second = self._from_shared(machine, self.b, self.columns, self.b_transposed, self.right)
         product = (-first if self.negated else first) @ second.swapaxes(2, 3)
         warps = machine.threads // WARP
-        product = spread(product, (len(product), warps // 4, _ROWS, self.columns))
+        product = expand(product, (len(product), warps // 4, _ROWS, self.columns))
         product = product.reshape(len(product), -1, 16, self.columns)
         if idle := warps % 4:
             product = np.pad(product, ((0, 0), (0, idle), (0, 0), (0, 0)))
         self._accumulate(machine, product)
 
     def _accumulate(self, machine: Machine, product: Array) -> None:
-        before, groups = self._sums_so_far(machine)
+        before, groups = self._accumulators(machine)
         keeps = compact(self.keeps(machine))
         kept = before if keeps.all() else np.where(keeps[:, ::WARP, None, None], before, 0)
         matrix = fragments.accumulate(product, kept, self.type, self.saturates)
         if machine.partial:
             matrix = np.where(machine.active[:, ::WARP, None, None], matrix, before)
-            groups = np.where(machine.active, machine.products.open, groups)
+            groups = np.where(machine.active, machine.wgmmas.open, groups)
         else:
-            groups = machine.products.open
-        sums = _Sums(matrix, self.type)
-        for index, role in zip(self.sums, self.roles):
-            machine.registers[index] = Held(machine, groups, machine.line, sums, role[0], role)
+            groups = machine.wgmmas.open
+        acc = _Accumulators(matrix, self.type)
+        for index, role in zip(self.acc, self.roles):
+            machine.registers[index] = Held(machine, groups, machine.line, acc, role[0], role)
 
-    def _sums_so_far(self, machine: Machine) -> tuple[Array, Array]:
-        """The accumulators, and the wgmma group for which each thread must wait to have them."""
-        registers = [machine.registers[index] for index in self.sums]
+    def _accumulators(self, machine: Machine) -> tuple[Array, Array]:
+        """Return the accumulator matrix, and the wgmma group that each thread must wait for."""
+        registers = [machine.registers[index] for index in self.acc]
         held = [register for register in registers if isinstance(register, Held)]
         if [register.role for register in held] == self.roles:
-            sums = held[0].fragments
-            same = all(register.fragments is sums for register in held)
-            if same and isinstance(sums, _Sums) and sums.type == self.type:
-                return sums.matrix, held[0].groups
+            acc = held[0].fragments
+            same = all(register.fragments is acc for register in held)
+            if same and isinstance(acc, _Accumulators) and acc.type == self.type:
+                return acc.matrix, held[0].groups
         groups = np.zeros((1, 1), np.int32)
         for register, role in zip(registers, self.roles):
             if isinstance(register, Held):
@@ -166,17 +165,17 @@ class _Product:
                 if register.role != role:
                     register.check("accumulates in another shape or order into")
         values = [x.value if isinstance(x, Held) else x for x in registers]
-        return fragments.to_sums(values, machine.threads, 16, self.type), groups
+        return fragments.to_accumulators(values, machine.threads, 16, self.type), groups
 
     def _from_registers(self, machine: Machine, indices: list[int]) -> Array:
         values = []
         for index in indices:
             register = machine.registers[index]
-            # Several products in flight may read the same A.
+            # Several wgmmas in flight may read the same A.
             is_operand = isinstance(register, Held) and register.role is None
             value = register.value if isinstance(register, Held) and is_operand else register
             values.append(value.view(UNSIGNED[32]))
-            held = Held(machine, machine.products.open, machine.line, values[-1:], 0, None)
+            held = Held(machine, machine.wgmmas.open, machine.line, values[-1:], 0, None)
             machine.move(index, held, fenced=True)
         matrix = fragments.operand(values, machine.threads, 16, self.left)
         groups = machine.threads // WARPGROUP
@@ -185,14 +184,17 @@ class _Product:
     def _from_shared(
         self, machine: Machine, source: Source, side: int, transposed: bool, name: str
     ) -> Array:
-        """As (blocks, warpgroups, side, depth), with one warpgroup if all read the same."""
+        """Read an operand from shared memory, as (blocks, warpgroups, side, K).
+
+        The warpgroup axis has length 1 if all warpgroups read the same operand.
+        """
         descriptors, taking_part = self._descriptors(machine, source)
         listed = [chunk_addresses(x, side, transposed) for x in descriptors.reshape(-1).tolist()]
         chunks = np.array(listed).reshape(*descriptors.shape, -1)
         shared = machine.shared
         shared.check_chunks(chunks, taking_part)
-        shared.races.begin_product(chunks, taking_part, machine.memories.fence_copies)
-        machine.products.issue((chunks, machine.line), machine.active)
+        shared.races.begin_wgmma(chunks, taking_part, machine.memories.fence_copies)
+        machine.wgmmas.issue((chunks, machine.line), machine.active)
         matrix = fragments.elements(shared.gather(chunks, CHUNK), name)
         if transposed:
             return matrix.reshape(*matrix.shape[:2], -1, side).swapaxes(2, 3)
@@ -200,7 +202,10 @@ class _Product:
 
     @staticmethod
     def _descriptors(machine: Machine, source: Source) -> tuple[Array, Array]:
-        """That of each warpgroup, and whether it takes part. An idle one borrows another's."""
+        """Return each warpgroup's descriptor, and whether the warpgroup is active.
+
+        An inactive warpgroup borrows an active one's descriptor.
+        """
         values, taking_part = source(machine), _of_groups(machine, machine.active)
         if values.shape[1] > 1:
             firsts = values[:, ::WARPGROUP].repeat(WARPGROUP, axis=1)[:, : machine.threads]

@@ -1,4 +1,4 @@
-"""A call of an ATen op, as torch.profiler records it and as BOO's commands repeat it."""
+"""Parses the arguments of an ATen call, as torch.profiler records them and BOO repeats them."""
 
 import ast
 import math
@@ -18,13 +18,15 @@ COLUMNS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 
 
 class TraceOperand(NamedTuple):
+    """The metadata of a recorded tensor. `kind` is the profiler's dtype name, in lower case."""
+
     shape: tuple[int, ...]
     kind: str
     strides: tuple[int, ...]
 
     @property
     def is_channels_last(self) -> bool:
-        """As torch judges it: even an axis of size 1 has a stride that tells."""
+        """Whether torch takes the tensor as channels-last. Even a size-1 axis's stride counts."""
         rank = len(self.shape)
         last, first = Permutation.channels_last(rank), Permutation.identity(rank)
         exact = last.strides(self.shape) == self.strides != first.strides(self.shape)
@@ -32,21 +34,23 @@ class TraceOperand(NamedTuple):
 
     @property
     def order(self) -> Permutation:
+        """The order of the axes in memory, preferring channels-last where torch would."""
         if self.is_channels_last:
             return Permutation.channels_last(len(self.shape))
         return Permutation.of_strides(self.shape, self.strides)
 
     def with_rank(self, rank: int) -> "TraceOperand":
+        """Return the operand with leading axes of size 1 added, up to at least `rank` axes."""
         more = rank - len(self.shape)
         outer = (math.prod(self.shape),) * more
         return self._replace(shape=(1,) * more + self.shape, strides=outer + self.strides)
 
 
 class Call:
-    """Its arguments, by the names in the op's schema."""
+    """The arguments of one ATen call, by their names in the op's schema."""
 
     def __init__(self, name: str, columns: Sequence[str]) -> None:
-        """`columns` has the text of a list for each of `COLUMNS`. The last two may be empty."""
+        """Parse the text of a list for each of `COLUMNS`. The last two may be empty."""
         self.name, self.warnings = name, list[str]()
         declared = getattr(torch.ops.aten, name.removeprefix("aten::")).default._schema.arguments
         self._values = {a.name: a.default_value for a in declared if a.has_default_value()}
@@ -67,13 +71,14 @@ class Call:
                 self._values[argument.name] = _UNRECORDED
 
     def get(self, *names: str) -> Any:
-        """The first of these arguments that it has, or None."""
+        """Return the first of these arguments that the call has, or None. Raise if unrecorded."""
         name = next((name for name in names if name in self._values), None)
         if name and self._values[name] is _UNRECORDED:
             raise self._lacking(name)
         return self._values[name] if name else None
 
     def value(self, *names: str) -> Any:
+        """Return the first of these arguments that the call has, which must be a non-tensor."""
         if (found := self.get(*names)) is None or isinstance(found, TraceOperand):
             raise self._lacking(names[0])
         return found
@@ -84,6 +89,10 @@ class Call:
         )
 
     def tensor(self, *names: str) -> TraceOperand:
+        """Return the first of these arguments that the call has, which must be a tensor.
+
+        An empty tensor makes the call a skipped one.
+        """
         if not isinstance(found := self.get(*names), TraceOperand):
             raise InvalidValueError(f"{self.name} has no tensor for {names[0]}")
         if 0 in found.shape:
@@ -91,17 +100,19 @@ class Call:
         return found
 
     def dtype(self, *tensors: TraceOperand) -> str:
+        """Return the tensors' common dtype, or skip the call if it is mixed or unsupported."""
         kinds = sorted({tensor.kind for tensor in tensors})
         if len(kinds) > 1 or kinds[0] not in _DTYPES:
             raise self.skip(f"{' with '.join(kinds)} is not implemented; only f32, f16 or bf16")
         return _DTYPES[kinds[0]]
 
     def skip(self, reason: str) -> SkipOp:
+        """Return the exception that reports this call as not implemented."""
         return SkipOp(self.name, reason)
 
 
 def _literal(label: str, text: str) -> Any:
-    """Only data: nothing in it is called or looked up."""
+    """Parse a Python literal, without calling or looking up anything in it."""
     try:
         return ast.literal_eval(text.strip())
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

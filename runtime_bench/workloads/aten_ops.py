@@ -1,4 +1,4 @@
-"""The ATen ops that are signatures."""
+"""Turns the ATen calls that we support into signatures."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ _GRADIENT = ("grad_output", "grad_out", "grad_out_")
 
 @parser
 def read_call(name: str, *columns: str) -> Outcome:
+    """Return the outcome of a call of the op `name`, given the text of each of `COLUMNS`."""
     if not (read := _READERS.get(name)):
         return Unimplemented(name)
     if len(columns) != len(COLUMNS):
@@ -74,14 +75,13 @@ def _convolution(call: Call) -> list[Signature]:
     return [*found]
 
 
-def _product(call: Call) -> list[Signature]:
+def _matmul(call: Call) -> list[Signature]:
     adds = call.name == "aten::addmm"
     left, right = call.tensor("mat1" if adds else "self"), call.tensor("mat2")
     if adds:
         bias = call.tensor("self").with_rank(2)
-        by_column = bias.shape[1:] == right.shape[1:] and (
-            bias.shape[0] == 1 or not bias.strides[0]
-        )
+        has_one_row = bias.shape[0] == 1 or not bias.strides[0]
+        by_column = bias.shape[1:] == right.shape[1:] and has_one_row
         if not by_column or (call.get("alpha"), call.get("beta")) != (1, 1):
             raise call.skip("only a bias for each column, unscaled, is implemented")
     layouts: dict[str, Any] = {"input_layout": left.order, "other_layout": right.order}
@@ -132,7 +132,7 @@ def _norm_fields(call: Call, keeps_order: bool = True) -> dict[str, Any]:
     usual = x.order if keeps_order else Permutation.identity(len(x.shape))
     return {
         "input_shape": x.shape,
-        # Some gradients' ops are not told it, and do not depend on it.
+        # Some backward ops take no epsilon, and do not depend on it.
         "eps": call.get("eps", "epsilon") or 1e-5,
         "dtype": call.dtype(x),
         "input_layout": x.order,
@@ -152,9 +152,8 @@ def _batch_norm(call: Call) -> list[Signature]:
     fields, mode = _norm_fields(call), call.get("training", "train")
     if fields["direction"] == "backward":
         if mode is False:
-            raise call.skip(
-                "the gradients of a batch norm that is not training are not implemented"
-            )
+            reason = "the gradients of a batch norm that is not training are not implemented"
+            raise call.skip(reason)
         return [BatchNormSignature(**fields)]
     training = "no_training" not in call.name and call.value("training")
     tracks = isinstance(call.get("running_mean"), TraceOperand)
@@ -173,11 +172,11 @@ def _named(
 
 _BOTH = ("", "_backward")
 _FUSED = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention"
-# These do the work, in the types that autocast has left. A trace counts only them.
+# These ops do the work, in the dtypes that autocast chose. A trace counts only them.
 TRACED = {
     **_named(_convolution, "convolution", _BOTH),
     **_named(_convolution, "_convolution"),
-    **_named(_product, "mm bmm addmm"),
+    **_named(_matmul, "mm bmm addmm"),
     **_named(_attention, " ".join(f"_scaled_dot_product_{n}" for n in _FUSED.split()), _BOTH),
     **_named(_attention, "_scaled_dot_product_attention_math"),
     **_named(_layer_norm, "native_layer_norm", _BOTH),
@@ -185,7 +184,7 @@ TRACED = {
     **_named(_batch_norm, "_native_batch_norm_legit_no_training"),
     **_named(_group_norm, "native_group_norm", _BOTH),
 }
-# Ops of the same families that have no signature, which a trace reports as skipped.
+# These related ops have no signature, so a trace reports them as skipped.
 UNIMPLEMENTED = {
     f"aten::{name}" for name in ("baddbmm", "addbmm", "_fused_rms_norm", "_scaled_mm", "_int_mm")
 }

@@ -1,4 +1,4 @@
-"""benchdnn's batch files and command lines: descriptors, and the options that precede them."""
+"""Reads benchdnn's batch files and command lines: descriptors, and the options before them."""
 
 import itertools
 import math
@@ -48,7 +48,7 @@ _OPTION = re.compile(
     rf"|(?:{'|'.join(_OTHER_DRIVERS)}|conv|deconv|reset)(?!\S))",
     re.IGNORECASE,
 )
-# Each with whether it has a bias.
+# Each value of --dir gives our direction, and whether there is a bias.
 _DIRECTIONS = {
     "fwd_d": ("forward", False),
     "fwd_i": ("forward", False),
@@ -59,38 +59,43 @@ _DIRECTIONS = {
 }
 _DTYPE = re.compile(r"f8_e\dm\d|[a-z]+[0-9]+")
 _STRIDES = re.compile(r"[0-9x]*:[0-9x]*:[0-9x]*")
-_DOUBT = "a descriptor does not name its op, so these are read as {}; --{} chooses the other"
+_GUESSED_OP = "a descriptor does not name its op, so these are read as {}; --{} chooses the other"
 _MAX_COMBINATIONS = 1000
 
 
 class BenchdnnDriver(NamedTuple):
-    """That of descriptors before which no option names one, and what to say of assuming it."""
+    """The benchdnn driver, such as conv or deconv, with a warning if it was only guessed."""
 
     name: str
-    doubt: str | None = None
+    warning: str | None = None
 
     @classmethod
     def chosen(cls, deconv: bool | None, source: str) -> "BenchdnnDriver":
+        """Return the driver to assume where no option names one, from `deconv` or else the path."""
         if deconv is not None:
             return cls("deconv" if deconv else "conv")
         if any("deconv" in part.lower() for part in Path(os.path.abspath(source)).parts[-2:]):
-            return cls("deconv", _DOUBT.format("deconvolutions, by the file's path", "conv"))
-        return cls("conv", _DOUBT.format("convolutions", "deconv"))
+            return cls("deconv", _GUESSED_OP.format("deconvolutions, by the file's path", "conv"))
+        return cls("conv", _GUESSED_OP.format("convolutions", "deconv"))
 
 
 def is_benchdnn(line: str) -> bool:
-    """For a stripped line that is not a comment."""
-    return _in_batch_file(line) or _has_descriptor(line)
+    """Return whether a stripped line, not a comment, has benchdnn's options or a descriptor."""
+    if (line.startswith("--") or "benchdnn" in line) and _OPTION.search(line):
+        return True
+    # The full search is too slow for every line of a long log.
+    find = _DESCRIPTOR.search if _CHANNELS.search(line.lower()) else _DESCRIPTOR.match
+    return find(line) is not None
 
 
 class BenchdnnReader:
-    """As in benchdnn, an option holds for the descriptors after it, up to `--reset`."""
+    """A reader that keeps each option for later descriptors until `--reset`, as benchdnn does."""
 
     def __init__(self, driver: BenchdnnDriver) -> None:
         self._driver, self._options = driver, dict[str, str]()
 
     def read_line(self, line: str) -> Iterator[Outcome | Path]:
-        """A path is a file that has to be read before the rest of the line."""
+        """Yield a line's outcomes, and the path of each `--batch` file where it is to be read."""
         # A whole command, as in a script or after `__REPRO:`, starts from the defaults.
         is_command = not (line.startswith("--") or _DESCRIPTOR.match(line.lstrip("\"'")))
         outer = self._options
@@ -109,16 +114,6 @@ class BenchdnnReader:
                 _set_option(word[2:], self._options)
         if is_command:
             self._options = outer
-
-
-def _in_batch_file(line: str) -> bool:
-    return (line.startswith("--") or "benchdnn" in line) and bool(_OPTION.search(line))
-
-
-def _has_descriptor(line: str) -> bool:
-    # The full search is too slow for every line of a long log.
-    find = _DESCRIPTOR.search if _CHANNELS.search(line.lower()) else _DESCRIPTOR.match
-    return find(line) is not None
 
 
 def _set_option(option: str, options: dict[str, str]) -> None:
@@ -154,7 +149,7 @@ def _read_descriptor(
 
 
 def _as_printed(outcome: Outcome, descriptor: str, values: Sequence[str]) -> str:
-    """What `--match` is tried on: the options off their defaults, and the descriptor in full."""
+    """Return the text that `--match` searches: non-default options, and the full descriptor."""
     given = zip(_DEFAULTS.items(), values)
     words = [f"--{k}={v.upper() if k == 'dir' else v}" for (k, usual), v in given if v != usual]
     if isinstance(outcome, Found) and isinstance(conv := outcome.signatures[0], ConvSignature):
@@ -196,4 +191,4 @@ def _parse(
         found = parse_descriptor(descriptor, context)
     except OtherRankError:
         raise SkipOp("conv", "its tag is for another rank, and benchdnn skips that too") from None
-    return found._replace(warnings=(*found.warnings, *filter(None, [driver.doubt])))
+    return found._replace(warnings=(*found.warnings, *filter(None, [driver.warning])))

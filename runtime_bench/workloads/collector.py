@@ -14,6 +14,8 @@ _MAX_REMEMBERED = 2**15
 
 
 class Collector:
+    """A builder of a `Workload`, which merges repeated cases and counts each kind of line."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.workload = Workload()
@@ -25,7 +27,7 @@ class Collector:
         self._repeated: dict[int, tuple[Found, list[Case]]] = {}
 
     def add(self, line: int | None, outcomes: Iterable[Outcome]) -> None:
-        """Accounts for one line, which holds no command if `outcomes` is empty."""
+        """Add the outcomes of one line, which holds no command if `outcomes` is empty."""
         kind: LineKind = "other"
         for outcome in outcomes:
             added = self._add(line, outcome)
@@ -33,7 +35,7 @@ class Collector:
         self.workload.lines[kind] += 1
 
     def warn(self, line: int | None, message: str, once: bool = True) -> None:
-        """With `once`, a message is kept only for the first line that it applies to."""
+        """Add a warning. With `once`, it is kept only for the first line that it applies to."""
         if not once or message not in self._warned:
             self._warned.add(message)
             self.workload.warnings.append(f"{self._origin(line)}: {message}")
@@ -71,10 +73,9 @@ class Collector:
                 case.label = case.label or found.label
                 continue
             limits.check_case_count(len(self._cases), origin := self._origin(line))
-            self._cases[signature] = Case(
-                signature, origin, found.repeats, found.label, found.recorded
-            )
-            self.workload.cases.append(self._cases[signature])
+            case = Case(signature, origin, found.repeats, found.label, found.recorded)
+            self._cases[signature] = case
+            self.workload.cases.append(case)
             kind = "case"
         for warning in found.warnings:
             self.warn(line, warning)

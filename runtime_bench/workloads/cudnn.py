@@ -1,8 +1,7 @@
-"""The calls in cuDNN's API log, and the ConvolutionParams block of torch's errors."""
+"""Reads the calls in cuDNN's API log, and the ConvolutionParams block of torch's errors."""
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from stridewise.core.permutation import Permutation
 from stridewise.errors import InvalidValueError
@@ -21,11 +20,12 @@ _SECTION = re.compile(
     r"\b(?:d?([xwy])desc|(conv)desc|(c)desc)\s*:\s*type"
     r"|\b(input|output|weight)\s*:\s*(?:tensor|filter)descriptor"
 )
-# The lines that say something of the problem. The others hold addresses and times.
-_TELLING = re.compile(
+# This matches the lines that describe the problem. The others hold addresses and times.
+_RELEVANT = re.compile(
     r"desc\s*:|descriptor|dima|stride|pad|dilation|group|format|_data_|mode:|grad_|algorithm"
 )
 _NOISE = re.compile(r"(?<=descriptor) +(0x)?[0-9a-f]{6,}|0x[0-9a-f]+|\b(alpha|beta)2?:[^\n]*")
+_VALUES = r"\s*(?::\s*type=[^;]*;\s*val)?\s*=\s*\[?([ \t]*-?\d+(?:[ \t]*,[ \t]*-?\d+)*)"
 _DIRECTIONS = {
     "input_grad": re.compile(r"backward[_ ]?data|grad_input"),
     "weight_grad": re.compile(r"backward[_ ]?filter|grad_weight"),
@@ -36,11 +36,15 @@ _MOST_LINES = 400
 
 
 def starts_call(line: str) -> bool:
+    """Return whether a line begins a logged cuDNN call or a ConvolutionParams block."""
     return bool(_HEADER.search(line.lower()))
 
 
 def with_calls(lines: Iterable[Line]) -> Iterator[tuple[int, str | Outcome]]:
-    """Each call's outcome stands for its first line. Other output may come between its lines."""
+    """Yield the numbered lines, with each cuDNN call's outcome in place of its first line.
+
+    The outcome comes once the call has ended. Other output may come between a call's lines.
+    """
     first, function, held = 0, "", list[str]()
     for number, text in lines:
         lower = text.lower()
@@ -53,7 +57,7 @@ def with_calls(lines: Iterable[Line]) -> Iterator[tuple[int, str | Outcome]]:
         elif header and _OTHER_WORK.fullmatch(header[1]):
             yield number, SkipOp(header[1], "this call is not implemented").outcome
         else:
-            if function and _TELLING.search(lower) and (function == _PARAMS or "type=" in lower):
+            if function and _RELEVANT.search(lower) and (function == _PARAMS or "type=" in lower):
                 held.append(_NOISE.sub("", lower))
             yield number, text
     if function:
@@ -86,6 +90,7 @@ def _parse(function: str, text: str) -> Outcome:
         warnings.append("fused activations and sums are left out of the cases")
     before = _numbers(conv, "padA", "padLowerA", "prePadA", "padding")
     after = _numbers(conv, "padUpperA", "postPadA", "padA", "padding")
+    direction = next((d for d, p in _DIRECTIONS.items() if p.search(function + text)), "forward")
     signature = ConvSignature(
         image,
         weights,
@@ -98,9 +103,7 @@ def _parse(function: str, text: str) -> Outcome:
         input_layout=_layout(x),
         weight_layout=_layout(w),
         output_layout=_layout(sections.get("y", x)),
-        direction=next(
-            (d for d, sign in _DIRECTIONS.items() if sign.search(function + text)), "forward"
-        ),
+        direction=direction,
     )
     if "y" not in sections:
         raise InvalidValueError("the call is cut off: it does not describe its output")
@@ -112,7 +115,10 @@ def _parse(function: str, text: str) -> Outcome:
 
 
 def _sections(text: str) -> dict[str, str]:
-    """In a graph of several ops, those of the one that has the filter."""
+    """Split a call's text into its descriptors, keyed by role: x, w, y and conv.
+
+    In a graph of several ops, only the op that has the filter counts.
+    """
     parts = re.split(r"(?=type=cudnn_backend_operation_)", text)
     text, sections = next((part for part in parts if "wdesc" in part), text), dict[str, str]()
     found = list(_SECTION.finditer(text))
@@ -122,13 +128,9 @@ def _sections(text: str) -> dict[str, str]:
     return sections
 
 
-def _field(section: str, name: str, value: str) -> Any:
-    return re.search(rf"\b{name.lower()}\s*(?::\s*type=[^;]*;\s*val)?\s*=\s*\[?({value})", section)
-
-
 def _numbers(section: str, *names: str) -> list[int]:
     for name in names:
-        if found := _field(section, name, r"[ \t]*-?\d+(?:[ \t]*,[ \t]*-?\d+)*"):
+        if found := re.search(rf"\b{name.lower()}{_VALUES}", section):
             return [limits.bounded_integer(name, n) for n in re.findall(r"-?\d+", found[1])]
     raise InvalidValueError(f"the call is cut off: a descriptor has no {names[0]}")
 
@@ -148,9 +150,8 @@ def _layout(section: str) -> Permutation:
     if "vect_c" in section:
         raise SkipOp("conv", "channel-vectorised layouts are not implemented")
     if named := re.search(r"cudnn_tensor_(nhwc|nchw)", section):
-        return (Permutation.channels_last if named[1] == "nhwc" else Permutation.identity)(
-            len(shape)
-        )
+        permutation = Permutation.channels_last if named[1] == "nhwc" else Permutation.identity
+        return permutation(len(shape))
     if len(strides := _numbers(section, "strideA")) != len(shape):
         raise InvalidValueError(f"the strides {strides} do not fit the shape {shape}")
     return Permutation.of_strides(shape, strides)

@@ -1,4 +1,4 @@
-"""A case as `stridewise cases --json` prints it."""
+"""Reads a case from the line of JSON that `stridewise cases --json` prints."""
 
 import json
 import re
@@ -13,12 +13,16 @@ _OP = re.compile(rf'"op"\s*:\s*"({"|".join(OPS)})"')
 
 
 def is_described(line: str) -> bool:
-    """Either mark is enough, so that a case that lacks the other is reported."""
+    """Return whether a line is a case in JSON.
+
+    Either an op or a shape is enough, so that a case that lacks the other is reported.
+    """
     return line.startswith("{") and bool(_OP.search(line) or _SHAPE.search(line))
 
 
 @parser
 def read_described(line: str) -> Outcome:
+    """Parse a line of JSON into a signature and its count."""
     try:
         fields = json.loads(line)
         if "op" not in fields:

@@ -1,4 +1,4 @@
-"""Bytes to numbered lines, whichever encoding and line ending they were saved with."""
+"""Decodes bytes into numbered lines, whichever encoding and line ending they were saved with."""
 
 import gzip
 import io
@@ -21,21 +21,21 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save the sheet as CSV",
 }
 _GZIP = b"\x1f\x8b"
-# benchdnn goes on with a list of values, or a descriptor, whatever the next line's indentation.
+# benchdnn continues a list of values, or a descriptor, whatever the next line's indentation.
 _UNFINISHED = re.compile(r"\S[,+:=]\s*$|--[\w-]+=\S*$|[io]c\d\w*$")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-# What word processors and web pages put in, and the marks inside files that were joined.
+# This undoes the typography of word processors and web pages, and drops the BOMs of joined files.
 _TYPOGRAPHY = str.maketrans(
     "\u00a0\u202f\u2018\u2019\u201c\u201d\u2212", "  ''\"\"-", "\ufeff\u200b"
 )
 # Bytes that are not UTF-8 most likely come from a spreadsheet on Windows.
 _WINDOWS = {0xDC00 + n: bytes([n]).decode("cp1252", "replace") for n in range(128, 256)}
-# What stands before the first ASCII word of unmarked UTF-16, such as a title in another script.
+# This matches what precedes the first ASCII word of UTF-16 with no BOM, such as a non-Latin title.
 _TITLE = re.compile(rb"^(?![\0\xfe\xff])(?s:..)*?(?=([ -~]\0){3}|(\0[ -~]){3})")
 
 
 class Text(NamedTuple):
-    """`start` is the beginning of `stream`, which has not been read."""
+    """A decoded input, named `source`. `start` previews `stream` without consuming any of it."""
 
     source: str
     start: str
@@ -44,7 +44,7 @@ class Text(NamedTuple):
 
 @contextmanager
 def decoded(stream: BinaryIO, source: str) -> Iterator[Text]:
-    """It may be gzipped. `stream` stays open."""
+    """Yield a binary stream as text, unzipping gzip and detecting the encoding. It stays open."""
     buffered = outer = io.BufferedReader(cast(Any, stream), _SAMPLE_BYTES)
     try:
         if outer.peek().startswith(_GZIP):
@@ -60,7 +60,10 @@ def decoded(stream: BinaryIO, source: str) -> Iterator[Text]:
 
 
 def numbered_lines(text: Text) -> Iterator[Line]:
-    """Lines without their ends. One over the limit is cut, but stays over the limit."""
+    """Yield each line with its number, without its ending, colour codes or typographic marks.
+
+    A line over the length limit is cut, but stays over the limit.
+    """
     number, size, last = 0, 0, "\n"
     for piece in iter(partial(text.stream.readline, 2 * limits.MAX_LINE_LENGTH), ""):
         limits.check_file_size(size := size + len(piece), text.source)
@@ -73,7 +76,7 @@ def numbered_lines(text: Text) -> Iterator[Line]:
 
 
 def join_continuations(lines: Iterable[Line]) -> Iterator[Line]:
-    """Joins lines that end in a backslash, under the number of the first."""
+    """Join each line that ends in a backslash to the next, under the number of the first."""
     first, start = 0, ""
     for number, line in lines:
         stripped = line.strip()

@@ -1,4 +1,7 @@
-"""Finds MIOpenDriver commands in the lines of a list, a script or a log."""
+"""Finds MIOpenDriver commands in the lines of a list, a script or a log.
+
+A command starts with what MIOpenDriver calls its base argument: an op and a dtype, as `convfp16`.
+"""
 
 import itertools
 import re
@@ -15,7 +18,7 @@ from stridewise.runtime_bench.workloads.outcome import (
     quoted,
 )
 
-# Takes the base argument, the words after it, and the name of the logged call if there is one.
+# A parser takes the base argument, the words after it, and the name of the logged call, if any.
 BaseParser = Callable[[str, Sequence[str], str | None], Outcome]
 
 PARSERS: dict[str, BaseParser] = {
@@ -47,21 +50,18 @@ _ATEN_OP = re.compile(r"[\"']?(aten::\w+)\s+[\"']*\[", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s"';]+|"[^"]*"(?![^\s;])|'[^']*'(?![^\s;])|;""")
 _SHELL_TAIL = re.compile(r"#|\||\d?>|&|<|;")
 _NEXT_COMMAND = re.compile(r";|\s&&\s")
-# fusilli's own options, which come before the base argument.
+# The benchmark driver of fusilli puts these options before the base argument.
 _HARNESS_OPTIONS = ("--device", "--iter")
 
 
 def read_line(line: str) -> list[Outcome]:
-    """The commands of a stripped line that is not a comment; usually one or none."""
-    if ";" in line or "&&" in line:
-        parts = _NEXT_COMMAND.split(line.partition(" #")[0])
-        return [outcome for part in parts if (outcome := _read_command(part.strip()))]
-    outcome = _read_command(line)
-    return [outcome] if outcome else []
+    """Return the outcome of each command in a stripped line, not a comment: usually one or none."""
+    parts = _NEXT_COMMAND.split(line.partition(" #")[0]) if ";" in line or "&&" in line else [line]
+    return [outcome for part in parts if (outcome := _read_command(part.strip()))]
 
 
 def read_words(words: Sequence[str]) -> Outcome:
-    """A command as typed on our own command line, where every word must belong to it."""
+    """Parse a command typed on our own command line, where every word must belong to it."""
     for position, word in enumerate(words):
         if _DRIVER.search(word + " "):
             if stray := [word for word in words[:position] if word.startswith("--")]:
@@ -71,11 +71,12 @@ def read_words(words: Sequence[str]) -> Outcome:
 
 
 def is_base_argument(word: str) -> bool:
+    """Return whether a word starts a command: one of MIOpenDriver's ops, or an ATen op."""
     return bool(_KNOWN_BASE.fullmatch(word.lower()) or word.startswith("aten::"))
 
 
 def split_words(command: str) -> list[str]:
-    """Words without their quotes, up to a comment, a pipe or a redirection."""
+    """Split a command into unquoted words, up to a comment, a pipe or a redirection."""
     words = []
     for word in _WORD.findall(command.rstrip(", \t")):
         if _SHELL_TAIL.match(word):
@@ -111,7 +112,7 @@ def _read_command(line: str) -> Outcome | None:
 
 
 def _is_mode_value(line: str, position: int) -> bool:
-    """Whether the `conv` at this position is that of `-m conv`."""
+    """Return whether the `conv` at this position is the value of `-m conv`."""
     return line[:position].rstrip(" \t\"'").lower().endswith(("-m", "--mode"))
 
 

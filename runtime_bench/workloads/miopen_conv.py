@@ -1,4 +1,4 @@
-"""The flags of MIOpenDriver's `conv`, as signatures."""
+"""Parses the flags of MIOpenDriver's `conv` into signatures."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ _PROBLEM = {
     "in_cast_type": "U",
     "wei_cast_type": "R",
     "out_cast_type": "T",
-    # It can only permit less precision than the full f32 that we compute in.
+    # This flag is ignored: it can only permit less precision than the full f32 that we compute in.
     "math_type": "M",
 }
 _RUN_CONTROL = {
@@ -71,12 +71,15 @@ LETTERS = {
 }
 
 _CASTS = {"-1": None, "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# What a logged call means for a command with no -F.
+# For a command with no -F, the name of the logged call implies its value.
 _CALLS = {"backwardweights": 4, "backwarddata": 2, "forward": 1}
 
 
 def parse_conv(base: str, words: Sequence[str], logged_call: str | None) -> Found:
-    """`logged_call` is the lower-case name before a line that MIOpen's logger wrote."""
+    """Parse a `conv` command into a signature for each direction that it asks for.
+
+    If MIOpen's logger wrote the line, `logged_call` is the lower-case name before the command.
+    """
     flags = Flags(words, LETTERS)
     rank = flags.integer("spatial_dim", 2)
     if rank not in (2, 3):
@@ -132,7 +135,7 @@ def parse_conv(base: str, words: Sequence[str], logged_call: str | None) -> Foun
 
 
 def _same(size: int, window: int, stride: int) -> int:
-    """MIOpen rounds down and pads both sides alike, which is not torch's "same"."""
+    """Return MIOpen's "same" padding. Unlike torch, it rounds down and pads both sides alike."""
     return max(window - (size % stride or stride), 0) // 2
 
 

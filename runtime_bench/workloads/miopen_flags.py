@@ -1,4 +1,4 @@
-"""MIOpenDriver's grammar: flags that each take one value."""
+"""Parses MIOpenDriver's flags, each of which takes one value."""
 
 import difflib
 import re
@@ -13,7 +13,7 @@ _FLAG = re.compile(r"--?[^\d.]")
 
 
 class Flags:
-    """The values of one command, by long name. `letters` maps each long name to its short one."""
+    """The flag values of one command, by long name. `letters` maps long names to short ones."""
 
     def __init__(self, words: Sequence[str], letters: Mapping[str, str]) -> None:
         self.warnings: list[str] = []
@@ -30,13 +30,15 @@ class Flags:
         return name in self._values
 
     def spelling(self, name: str) -> str:
+        """Return a flag as messages name it, such as `-n (--batchsize)`."""
         return f"-{self._letters[name]} (--{name})"
 
     def text(self, name: str, default: str) -> str:
+        """Return a flag's value as it was written, or `default`."""
         return self._values.get(name, default)
 
     def choice(self, name: str, options: Sequence[str]) -> str:
-        """The first option is the default."""
+        """Return a flag's value, which must be one of `options`. The first is the default."""
         value = self.text(name, options[0])
         if value.lower() not in options:
             raise InvalidValueError(
@@ -45,7 +47,7 @@ class Flags:
         return value.lower()
 
     def integer(self, name: str, default: int, least: int | None = None) -> int:
-        """Like C's atoi, except that a value with no digits is an error rather than 0."""
+        """Return a flag's value as C's atoi reads it, except that no digits is an error, not 0."""
         if name not in self._values:
             return default
         value, flag = self._values[name], self.spelling(name)

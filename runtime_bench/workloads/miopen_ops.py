@@ -1,4 +1,4 @@
-"""The flags of MIOpenDriver's `layernorm`, `bnorm` and `gemm`, as signatures."""
+"""Parses the flags of MIOpenDriver's `layernorm`, `bnorm` and `gemm` into signatures."""
 
 import math
 import re
@@ -52,6 +52,7 @@ _GEMM = {
 
 
 def parse_layer_norm(base: str, words: Sequence[str], logged_call: str | None) -> Found:
+    """Parse a `layernorm` command into a signature for each direction that it asks for."""
     flags = Flags(words, _LAYER_NORM | _RUN_CONTROL)
     sizes, _, layout = flags.text("input", "100x3x32x32").partition(",")
     if not re.fullmatch(r"[0-9]+(x[0-9]+)*", sizes):
@@ -63,9 +64,8 @@ def parse_layer_norm(base: str, words: Sequence[str], logged_call: str | None) -
     if first >= len(shape):
         raise InvalidValueError(f"-o (--normalized_dim) is {first}, but -X has {len(shape)} axes")
     if flags.integer("forw", 1) in (4, 8):
-        raise SkipOp(
-            base, "BOO's -F 4 and 8, one gradient alone, are not implemented; -F 2 has all"
-        )
+        reason = "BOO's -F 4 and 8, one gradient alone, are not implemented; -F 2 has all"
+        raise SkipOp(base, reason)
     directions = (("forward", "backward"), ("forward",), ("backward",))
     # fusilli gives the type where MIOpen has its timing switch.
     typed = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}.get(flags.text("time", ""))
@@ -85,6 +85,7 @@ def parse_layer_norm(base: str, words: Sequence[str], logged_call: str | None) -
 
 
 def parse_batch_norm(base: str, words: Sequence[str], logged_call: str | None) -> Found:
+    """Parse a `bnorm` command, spatial or per-activation, into a signature."""
     flags = Flags(words, _BATCH_NORM | _RUN_CONTROL)
     _require_unscaled(flags, base)
     if flags.integer("activ_mode", 0) or flags.integer("inverse_variance", 0):
@@ -94,12 +95,12 @@ def parse_batch_norm(base: str, words: Sequence[str], logged_call: str | None) -
     shape += [depth] * bool(depth) + [flags.integer(name, 32, 1) for name in ("in_h", "in_w")]
     layout = flags.text("layout", "") or None
     if not _option(flags, "mode", 0, 2):
-        # Per activation, each position of each channel is a channel of its own.
+        # In per-activation mode, each position of each channel is a channel of its own.
         if layout and not layout.upper().startswith("N"):
             raise SkipOp(base, "per activation, the batch must be the outermost axis")
         shape, layout = [shape[0], math.prod(shape[1:])], None
     forward = _option(flags, "forw", 0, 3)
-    # The logger that swapped these two did not print -I yet.
+    # The versions of MIOpen's logger that swapped -s and -r did not print -I yet.
     swapped = logged_call is not None and "inverse_variance" not in flags
     if swapped and flags.integer("run", 0) != flags.integer("save", 0):
         flags.warnings.append("MIOpen's logger of 2024 swaps -s and -r, so they were swapped back")
@@ -115,6 +116,7 @@ def parse_batch_norm(base: str, words: Sequence[str], logged_call: str | None) -
 
 
 def parse_gemm(base: str, words: Sequence[str], logged_call: str | None) -> Found:
+    """Parse a `gemm` command into a matmul signature, with transpositions as layouts."""
     flags = Flags(words, _GEMM | _RUN_CONTROL)
     _require_unscaled(flags, base)
     m, k, n = (flags.integer(name, 256, 1) for name in ("a_h", "a_w", "b_w"))

@@ -1,4 +1,4 @@
-"""A signature as a MIOpenDriver command."""
+"""Writes a signature as a MIOpenDriver command."""
 
 from stridewise.core.layout import LOGICAL_ORDER
 from stridewise.core.permutation import Permutation
@@ -17,10 +17,10 @@ _BASES = {dtype: base for base, dtype in DTYPES.items()}
 
 
 def driver_command(signature: Signature) -> tuple[str, ...] | None:
-    """The words, from the base argument on, that read back as exactly this case.
+    """Return the words, from the base argument on, that read back as exactly this signature.
 
-    None for what the grammar cannot say: 1-D, padding whose sides differ, and output padding that
-    is not below the stride.
+    Return None for what the grammar cannot say, such as a 1-D convolution, padding whose sides
+    differ, or output padding that is not below the stride.
     """
     if not isinstance(signature, ConvSignature):
         words = _nearest_command(signature).split()
@@ -62,7 +62,10 @@ def driver_command(signature: Signature) -> tuple[str, ...] | None:
 
 
 def _nearest_command(op: Signature) -> str:
-    """It leaves out what has no flag, such as an output layout of its own."""
+    """Return the closest command for a norm or a matmul, or "" for any other op.
+
+    It leaves out what has no flag, such as an output layout of its own.
+    """
     suffix = SUFFIXES.get(op.results[0].dtype)
     if isinstance(op, LayerNormSignature):
         usual = op.arguments[0].permutation == Permutation.identity(len(op.input_shape))
@@ -95,5 +98,5 @@ def _per_axis(stem: str, sizes: tuple[object, ...]) -> dict[str, object]:
 
 
 def _flag(name: str) -> str:
-    """The long form where the short one, such as -! or -$, would need quoting in a shell."""
+    """Return a flag's short form, or its long one where a shell would need quotes, as for -$."""
     return f"-{LETTERS[name]}" if LETTERS[name].isalpha() else f"--{name}"

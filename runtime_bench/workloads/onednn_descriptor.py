@@ -1,4 +1,4 @@
-"""oneDNN's problem descriptors, such as `g2mb4ic64ih56oc64oh56kh3ph1n"name*3"`."""
+"""Parses oneDNN's problem descriptors, such as `g2mb4ic64ih56oc64oh56kh3ph1n"name*3"`."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 @dataclass(frozen=True)
 class DescriptorContext:
-    """What oneDNN states beside a descriptor. `tags` are those of src, weights and dst."""
+    """The settings that oneDNN states beside a descriptor. `tags` are for src, weights and dst."""
 
     transposed: bool = False
     direction: str = "forward"
@@ -30,7 +30,7 @@ class DescriptorContext:
     tags: tuple[str, str, str] = ("any", "any", "any")
     batch: int | None = None
     has_attributes: bool = False
-    # In place of each tag.
+    # A tensor's explicit strides, if any, take the place of its tag.
     strides: tuple[tuple[int, ...], ...] = ((), (), ())
 
 
@@ -44,6 +44,7 @@ class _Axis(NamedTuple):
 
 
 def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
+    """Parse a descriptor into a convolution, with the label and the count that its name gives."""
     values, name = _entries(descriptor)
     if len(context.dtypes) > 1 or not context.dtypes <= _DTYPES.keys():
         types = " with ".join(sorted(context.dtypes))
@@ -93,7 +94,7 @@ def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
 
 
 def canonical(conv: ConvSignature) -> str:
-    """As benchdnn prints a problem, in which axes that are alike are given once."""
+    """Return a convolution's descriptor as benchdnn prints it, with equal axes given once."""
     entries = {
         "i": conv.input_shape[2:],
         "o": conv.output_shape[2:],
@@ -132,7 +133,7 @@ def _entries(descriptor: str) -> tuple[dict[str, int], str]:
 
 
 def _axis_letters(values: Mapping[str, int]) -> str:
-    """For each spatial axis, the letter whose entries describe it."""
+    """Return, for each spatial axis, the letter (d, h or w) whose entries describe it."""
 
     def is_given(letter: str) -> bool:
         sized = any(values.get(key + letter) for key in "iokpd")

@@ -1,4 +1,4 @@
-"""oneDNN's memory tags, such as `acdb` or `aBcd8b`, as layouts."""
+"""Converts oneDNN's memory tags, such as `acdb` or `aBcd8b`, to layouts."""
 
 import re
 import string
@@ -16,11 +16,11 @@ _BLOCKS = re.compile(r"[0-9].*")
 
 
 class OtherRankError(InvalidValueError):
-    """A tag of the usual letters, but not for this tensor."""
+    """The error for a well-formed tag that is meant for a tensor of another rank."""
 
 
 def tag_of(tag: str, strides: Sequence[int]) -> str:
-    """The tag, or the one that any strides stand for."""
+    """Return the tag that explicit strides stand for, or `tag` if there are none."""
     if strides and tag not in _UNSPECIFIED:
         raise InvalidValueError("a tensor cannot have both a tag and --strides")
     steps = sorted(zip(strides, string.ascii_lowercase), key=lambda pair: -pair[0])
@@ -28,6 +28,7 @@ def tag_of(tag: str, strides: Sequence[int]) -> str:
 
 
 def activation_layout(tag: str, spatial: int, warnings: list[str]) -> str | None:
+    """Return the layout, such as NHWC, of an input's or output's tag, or None if unspecified."""
     if tag.lower() in _UNSPECIFIED:
         return None
     return _outer_order(tag, "nc" + "dhw"[-spatial:], warnings).upper()
@@ -36,7 +37,10 @@ def activation_layout(tag: str, spatial: int, warnings: list[str]) -> str | None
 def weight_layout(
     tag: str, spatial: int, transposed: bool, per_group: int, warnings: list[str]
 ) -> str | None:
-    """`per_group` is one group's share of torch's first weight axis, which holds the groups."""
+    """Return the layout of a weight's tag in torch's axes, or None if it is unspecified.
+
+    `per_group` is one group's share of torch's first weight axis, which holds the groups.
+    """
     if tag.lower() in _UNSPECIFIED:
         return None
     outer = _BLOCKS.sub("", tag).lower()
@@ -53,7 +57,7 @@ def weight_layout(
 
 
 def _outer_order(tag: str, names: str, warnings: list[str]) -> str:
-    """The axes, outermost first, in the letters of `names`, which are in logical order."""
+    """Return a tag's axes, outermost first, in the letters of the logical order `names`."""
     outer = _BLOCKS.sub("", tag).lower()
     if len(outer) < len(tag):
         warnings.append(_INEXACT)

@@ -1,4 +1,4 @@
-"""The lines of an ONEDNN_VERBOSE log."""
+"""Reads the lines of an ONEDNN_VERBOSE log."""
 
 import re
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ from stridewise.runtime_bench.workloads.outcome import (
 _MARKER = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,", re.IGNORECASE)
 # The version, the timestamp and the component each appear only in some logs.
 _EXECUTION = re.compile(r"(?:v\d+,)?(?:[\d.]+,)?(?:primitive,)?exec(?::\w+)?,", re.IGNORECASE)
-# `src:f32:a:blocked:acdb::f0`, or `src_f32::blocked:acdb:f0` in older logs.
+# A tensor is `src:f32:a:blocked:acdb::f0`, or `src_f32::blocked:acdb:f0` in older logs.
 _TENSOR = re.compile(r"(?<!\S)(?:diff_)?(src|wei|bia|dst)[:_](\w+):\w*:\w*:(\w*)")
-# Before release 1.0: `fsrc:nChw8c`, with no type, and no engine before the primitive.
+# Before release 1.0 it is `fsrc:nChw8c`, with no type, and no engine precedes the primitive.
 _OLDEST_TENSOR = re.compile(r"(?<!\S)f(src|wei|bia|dst):(\w+)")
 _ENGINES = ("cpu", "gpu")
 _ATTRIBUTES = re.compile(r"post.ops|scale|zero.points")
@@ -31,14 +31,18 @@ _DIRECTIONS = {
 
 
 def read_line(line: str) -> Sequence[Outcome] | None:
-    """None if oneDNN did not write the line; empty if it did, but not for running a primitive."""
+    """Return the outcomes of a log line, or None if oneDNN did not write it.
+
+    A line of oneDNN's that does not report running a primitive has no outcomes.
+    """
     marker = _MARKER.search(line) if "_verbose," in line.lower() else None
     if not marker:
         return None
     execution = _EXECUTION.match(line, marker.end())
     if not execution:
         return ()
-    # Primitive, kernel, direction, tensors, attributes (not in old logs), algorithm, problem, time.
+    # The fields are primitive, kernel, direction, tensors, attributes (not in old logs), algorithm,
+    # problem and time.
     fields = line[execution.end() :].lower().split(",")
     fields = fields[1:] if fields[0].startswith(_ENGINES) else fields
     if len(fields) > 1 and fields[0] not in ("convolution", "deconvolution"):

@@ -1,4 +1,4 @@
-"""What a reader makes of one command or row."""
+"""The outcome of reading one command or row: it is found, unimplemented or broken."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,8 @@ P = ParamSpec("P")
 
 
 class Found(NamedTuple):
+    """The signatures that a command or row describes, each called `repeats` times."""
+
     signatures: tuple[Signature, ...]
     repeats: int = 1
     label: str | None = None
@@ -21,12 +23,16 @@ class Found(NamedTuple):
 
 
 class Unimplemented(NamedTuple):
+    """A valid command or row that is skipped, because we do not implement its problem."""
+
     op: str
     reason: str = "this op is not implemented"
     repeats: int = 1
 
 
 class Broken(NamedTuple):
+    """A command or row that could not be read."""
+
     cause: str
 
 
@@ -36,7 +42,7 @@ LINE_TOO_LONG = Broken(f"the line is longer than the limit of {MAX_LINE_LENGTH:,
 
 
 class SkipOp(UnsupportedError):
-    """Raised within a parser for a valid problem that no signature can describe."""
+    """The error that a parser raises for a valid problem that no signature can describe."""
 
     def __init__(self, op: str, reason: str) -> None:
         super().__init__(f"{op}: {reason}")
@@ -44,7 +50,10 @@ class SkipOp(UnsupportedError):
 
 
 def parser(parse: Callable[P, Outcome]) -> Callable[P, Outcome]:
-    """Turns errors into outcomes, and remembers them all, since logs repeat their lines."""
+    """Wrap a parser to turn its errors into outcomes, and to cache them, since logs repeat lines.
+
+    The wrapper also checks the size of each tensor against the limit.
+    """
 
     def guarded(*args: P.args, **kwargs: P.kwargs) -> Outcome:
         try:
@@ -62,5 +71,5 @@ def parser(parse: Callable[P, Outcome]) -> Callable[P, Outcome]:
 
 
 def quoted(text: str) -> str:
-    """A user's text for a message: in quotes, with escapes spelled out, and short."""
+    """Return a user's text for use in a message: quoted, escaped, and cut to 60 characters."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

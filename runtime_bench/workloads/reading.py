@@ -1,4 +1,4 @@
-"""From the WORKLOAD words of the command line to a workload."""
+"""Reads the WORKLOAD argument of the command line, and picks the reader for its format."""
 
 import itertools
 import os
@@ -23,11 +23,11 @@ from stridewise.runtime_bench.workloads.workload import Workload
 
 
 def read_workload(words: Sequence[str], deconv: bool | None = None) -> Workload:
-    """Reads a command (one word or many), a file, or `-` for standard input.
+    """Read a workload from a command (one word or many), a file, or `-` for standard input.
 
     A bad command or an unreadable file raises InvalidValueError. A bad line in a file only adds to
-    the result's `errors`. The result may have no cases. `deconv` says what benchdnn's
-    descriptors are, where no option in their file does.
+    the result's `errors`. The result may have no cases. `deconv` says whether benchdnn's
+    descriptors are deconvolutions, where no option in their file does.
     """
     if not "".join(words).strip():
         raise InvalidValueError("no workload: give a MIOpenDriver command, a file, or -")
@@ -55,7 +55,7 @@ def read_workload(words: Sequence[str], deconv: bool | None = None) -> Workload:
 def read_stream(
     stream: BinaryIO, source: str, deconv: bool | None = None, size: int = 0
 ) -> Workload:
-    """Reads the bytes of a workload file. `source` names it in origins and messages."""
+    """Read a workload from the bytes of a file. `source` names it in origins and messages."""
     collector = Collector(source)
     with decoded(stream, source) as text:
         if trace.is_trace(text.start):
@@ -79,7 +79,7 @@ def _read_lines(lines: Iterator[Line], collector: Collector, deconv: bool | None
 
 
 def _names_input(word: str, alone: bool) -> bool:
-    """Whether the first word is a file, present or not, rather than the start of a command."""
+    """Return whether the first word names a file, present or not, rather than starts a command."""
     if word == "-" or (alone and os.path.isfile(word)):
         return True
     head, *tail = word.split() or [""]
@@ -98,18 +98,12 @@ def _read_command(words: Sequence[str]) -> Workload:
             f"the command is longer than the limit of {limits.MAX_LINE_LENGTH:,} characters"
         )
     # A quoted command can come before or after other words, such as a mistyped option.
-    split = [
-        part
-        for position, word in enumerate(words)
-        for part in (
-            miopen.split_words(word.replace("\\\n", " "))
-            if position == 0 or " -" in word
-            else [word]
-        )
-    ]
-    outcome = (
-        read_described(" ".join(words)) if is_described(words[0]) else miopen.read_words(split)
-    )
+    split: list[str] = []
+    for position, word in enumerate(words):
+        is_command = position == 0 or " -" in word
+        split += miopen.split_words(word.replace("\\\n", " ")) if is_command else [word]
+    is_json = is_described(words[0])
+    outcome = read_described(" ".join(words)) if is_json else miopen.read_words(split)
     if isinstance(outcome, Broken):
         raise InvalidValueError(outcome.cause)
     collector = Collector("command line")
@@ -118,7 +112,7 @@ def _read_command(words: Sequence[str]) -> Workload:
 
 
 class _CommandReader:
-    """Reads lines of any kind but a table's, and the files that benchdnn's include."""
+    """A reader of every line-based format but tables, which follows benchdnn's `--batch` files."""
 
     def __init__(self, collector: Collector, deconv: bool | None) -> None:
         self._collector, self._inclusions = collector, 0
@@ -177,7 +171,7 @@ def _line_outcomes(text: str, benchdnn: BenchdnnReader) -> Iterable[Outcome | Pa
 
 
 def _find_header(opening: Sequence[Line]) -> int | None:
-    """The position of a table's header among a file's first lines, if it is a table."""
+    """Return the position of a table's header among a file's first lines, or None if no table."""
 
     def holds_command(text: str) -> bool:
         # "Conv" alone is a whole command, but above a header it is a title.

@@ -1,4 +1,4 @@
-"""Changes and narrows the cases of a workload, for a sweep."""
+"""Filters, samples and modifies the cases of a workload, for a sweep."""
 
 import random
 import re
@@ -14,13 +14,16 @@ from stridewise.runtime_bench.workloads.workload import Case
 T = TypeVar("T")
 
 _OPERANDS = ("input_layout", "weight_layout", "output_layout")
-# How a 2-D layout reads for a convolution of another rank.
+# These letters replace the HW of a 2-D layout, by the rank of the input.
 _SPATIAL = {3: "W", 4: "HW", 5: "DHW"}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Applied in this order, so that a sample holds each chosen case in every layout."""
+    """The command-line options that choose and modify cases.
+
+    Layouts are applied after sampling, so that a sample holds each chosen case in every layout.
+    """
 
     pattern: str | None = None
     batch: int | None = None
@@ -28,25 +31,30 @@ class Selection:
     sample: int | None = None
     seed: int = 0
     layouts: Sequence[str] = ()
-    # What benchdnn's descriptors are, where their file does not say.
+    # Whether benchdnn's descriptors are deconvolutions, where their file does not say.
     deconv: bool | None = None
     # The one module of a model to take.
     module: str | None = None
 
-    def among(self, fixed: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
-        """For cases that are already built. `naming` gives the name and the label of one."""
+    def among(self, items: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
+        """Filter and sample items that are already built, and so cannot be modified.
+
+        `naming` returns an item's name and label.
+        """
         if self.batch or self.dtype or self.layouts or self.module:
             raise InvalidValueError(
                 "--batch, --dtype, --layouts and --module cannot change a bundle or a .mlir"
             )
-        return self.matching(fixed, naming)
+        return self.matching(items, naming)
 
     def matching(
         self, items: Sequence[T], naming: Callable[[T], tuple[str, str | None]]
     ) -> list[T]:
+        """Filter and sample items, ignoring the options that modify cases."""
         return self._sampled([each for each in items if self.matches(*naming(each))])
 
     def apply(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the cases after resizing, filtering, sampling and changing layouts, in order."""
         if self.module:
             raise InvalidValueError("--module takes a part of a model, and this is a list of cases")
         changes = self.batch or self.dtype
@@ -67,6 +75,7 @@ class Selection:
         return chosen
 
     def matches(self, name: str, label: str | None = None) -> bool:
+        """Return whether the `--filter` pattern occurs in `label: name`, or in a name alone."""
         try:
             return bool(re.search(self.pattern or "", f"{label}: {name}" if label else name))
         except re.error as error:
@@ -78,9 +87,8 @@ class Selection:
                 "--filter matches no case; `stridewise cases` lists their names"
             )
         count = min(self.sample or len(chosen), len(chosen))
-        return [
-            chosen[at] for at in sorted(random.Random(self.seed).sample(range(len(chosen)), count))
-        ]
+        positions = random.Random(self.seed).sample(range(len(chosen)), count)
+        return [chosen[at] for at in sorted(positions)]
 
     def _resized(self, signature: Any) -> Signature:
         changes: dict[str, Any] = {"dtype": self.dtype} if self.dtype else {}
@@ -91,13 +99,16 @@ class Selection:
 
 
 def _as(case: Case, signature: Signature) -> Case:
-    """A recorded time holds only for the problem that was recorded."""
+    """Return the case with this signature, keeping its recorded time only if that is unchanged."""
     recorded = case.recorded if signature == case.signature else None
     return replace(case, signature=signature, recorded=recorded)
 
 
 def _in_layout(signature: Signature, name: str) -> Signature:
-    """`name` is one layout, or the input's, the weight's and the output's with slashes."""
+    """Return a convolution in the layout `name`, and any other signature as it is.
+
+    `name` is one layout, or the input's, the weight's and the output's, separated by slashes.
+    """
     if not isinstance(signature, ConvSignature):
         return signature
     layouts = name.upper().split("/")

@@ -1,4 +1,4 @@
-"""Shape tables: CSV, TSV and the like, with columns found by header."""
+"""Reads shape tables: CSV, TSV and the like, with columns found by their headers."""
 
 import csv
 import itertools
@@ -22,9 +22,9 @@ from stridewise.runtime_bench.workloads.outcome import (
     parser,
     quoted,
 )
-from stridewise.runtime_bench.workloads.table_row import InputRow, folded
+from stridewise.runtime_bench.workloads.table_row import InputRow, normalized
 
-# By the folded `op` cell. Rows of any other op are skipped.
+# The key is the normalized `op` cell. Rows of any other op are skipped.
 PARSERS: dict[str, Callable[[str, InputRow], tuple[Signature, ...]]] = {
     **dict.fromkeys(table_conv.OPS, table_conv.parse_conv),
     **dict.fromkeys(table_reorder.OPS, table_reorder.parse_reorder),
@@ -37,11 +37,11 @@ _COLUMNS = {
     **table_conv.COLUMNS,
     **table_reorder.COLUMNS,
 }
-_COLUMN_OF = {folded(name): key for key, others in _COLUMNS.items() for name in (key, *others)}
+_COLUMN_OF = {normalized(name): key for key, others in _COLUMNS.items() for name in (key, *others)}
 _DELIMITERS = ",;\t| "
 _PLACEHOLDERS = ("-", "na", "n/a", "#n/a", "nan", "null", "none")
 _MAX_LINES_IN_CELL = 20
-# The whole label of a row that sums up others. An underscore or a dot makes it a layer's name.
+# This matches the label of a total or average. An underscore or a dot makes it a layer's name.
 _SUMMARY = re.compile(
     r"""
     (grand|overall|weighted|geo(metric)?)? [\s_-]*
@@ -58,16 +58,20 @@ _SUMMARY = re.compile(
 class _Header:
     delimiter: str
     titles: Sequence[str]
-    # None where the title is not one of ours.
+    # The column that each title names, or None for a title that we do not know.
     columns: Sequence[str | None]
 
 
 def is_header(line: str) -> bool:
+    """Return whether a line names enough known columns to be a table's header."""
     return _header(line) is not None
 
 
 def read_table(lines: Iterator[Line], collector: Collector) -> None:
-    """The first line is the header. A later header, as in joined files, starts a new table."""
+    """Read a table whose first line is its header into `collector`.
+
+    A later header, as in concatenated files, starts a new table.
+    """
     header = None
     ahead: deque[Line] = deque()
     while line := (ahead.popleft() if ahead else next(lines, None)):
@@ -105,9 +109,9 @@ def _header(line: str) -> _Header | None:
         return None
     for delimiter in filter(line.__contains__, _DELIMITERS):
         titles = _split(line, delimiter) or ()
-        columns = [_COLUMN_OF.get(folded(title)) for title in titles]
+        columns = [_COLUMN_OF.get(normalized(title)) for title in titles]
         known = set(columns) - {None}
-        # Prose has spaces too, so a header that they separate must be nearly all ours.
+        # Prose has spaces too, so a header that they separate must be nearly all known titles.
         if delimiter == " " and len(known) < max(len(titles) - 2, 4):
             continue
         if len(known) >= (2 if "op" in known else 3):
@@ -126,11 +130,8 @@ def _check_header(header: _Header, number: int, collector: Collector) -> None:
             )
         if column:
             seen[column] = title
-    unknown = ", ".join(
-        quoted(title)
-        for title, column in zip(header.titles, header.columns)
-        if title and not column
-    )
+    titled = zip(header.titles, header.columns)
+    unknown = ", ".join(quoted(title) for title, column in titled if title and not column)
     missing = [names[0] for names in table_conv.REQUIRED if not seen.keys() & names]
     if missing and not seen.keys() & {"op", "tables"}:
         hint = f"; columns not recognised: {unknown}" if unknown else ""
@@ -140,7 +141,7 @@ def _check_header(header: _Header, number: int, collector: Collector) -> None:
 
 
 def _split(line: str, delimiter: str) -> tuple[str, ...] | None:
-    """None if a quoted cell is still open at the end."""
+    """Split a line into stripped cells, or return None if a quoted cell is left open."""
     if delimiter == " ":
         line = line.strip().replace("\t", " ")
     if '"' not in line:
@@ -158,7 +159,7 @@ def _split(line: str, delimiter: str) -> tuple[str, ...] | None:
 
 
 def _split_over_lines(start: str, ahead: deque[Line], delimiter: str) -> tuple[str, ...] | None:
-    """Finishes a row that has a line break in a cell, taking the lines that it needs."""
+    """Split a row that has a line break in a cell, taking the lines that it needs from `ahead`."""
     for taken, (_, text) in enumerate(ahead, 1):
         start += " " + text
         if '"' in text:
@@ -172,20 +173,20 @@ def _split_over_lines(start: str, ahead: deque[Line], delimiter: str) -> tuple[s
 
 
 def _summary_label(header: _Header, cells: tuple[str, ...]) -> str | None:
-    """The name, or else the first cell that is filled, if it says that the row sums up others."""
+    """Return the row's name or first filled cell if that marks it as a total or an average."""
     by_column = dict(zip(header.columns, cells))
     first = next((cell for cell in cells if cell.strip("-")), "")
     for label in (by_column.get("name", ""), first):
         if _SUMMARY.fullmatch(label.strip("*:.=' ")):
             # Sum and mean are ops too, and the rows of other ops are counted as skipped.
-            op = folded(by_column.get("op", ""))
+            op = normalized(by_column.get("op", ""))
             if not op or op in PARSERS or "total" in label.lower():
                 return label
     return None
 
 
 def _row_outcomes(header: _Header, cells: tuple[str, ...]) -> Sequence[Outcome]:
-    """Empty for a blank row, a rule, and a note or a subtitle alone on its row."""
+    """Return a row's outcome, or none for a blank row, a rule, or a lone note or subtitle."""
     filled = [cell for cell in cells if cell.strip("-:=")]
     # One cell with many separators is more likely a row that uses the wrong one.
     if not filled or (len(filled) == 1 and sum(map(filled[0].count, ",;\t|")) < 3):
@@ -212,7 +213,7 @@ def _parse_row(header: _Header, cells: tuple[str, ...]) -> Outcome:
     }
     row = InputRow(filled, header.delimiter)
     usual = "reorder" if "tables" in header.columns and "height" not in filled else "conv"
-    op, repeats = folded(filled.get("op", usual)), row.integer("count", 1)
+    op, repeats = normalized(filled.get("op", usual)), row.integer("count", 1)
     if op not in PARSERS:
         return Unimplemented(filled["op"].lower(), repeats=repeats)
     try:

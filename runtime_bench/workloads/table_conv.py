@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import DIRECTIONS, ConvSignature, check_groups
 from stridewise.runtime_bench.workloads.outcome import SkipOp, quoted
-from stridewise.runtime_bench.workloads.table_row import InputRow, folded
+from stridewise.runtime_bench.workloads.table_row import InputRow, normalized
 
 _AXES = ("depth", "height", "width")
-_SPREAD = {
+_PER_AXIS = {
     "stride": ("stride", "strides"),
     "padding": ("padding", "pad"),
     "dilation": ("dilation", "dilations"),
     "output_padding": ("output_padding", "output_pad"),
 }
-# Each column with its other names.
+# Each column maps to its aliases.
 COLUMNS: dict[str, tuple[str, ...]] = {
     "batch": ("n", "batch size"),
     "in_channels": ("c", "channels", "input channels"),
@@ -25,17 +25,17 @@ COLUMNS: dict[str, tuple[str, ...]] = {
         for axis, short in zip(_AXES, ("", "r", "s"))
     },
     "kernel": ("kernel size", "filter size"),
-    **_SPREAD,
+    **_PER_AXIS,
     **{
         f"{column}_{axis[0]}": tuple(name + end for name in names for end in (axis[0], axis))
-        for column, names in _SPREAD.items()
+        for column, names in _PER_AXIS.items()
         for axis in _AXES
     },
     "groups": ("g",),
     **dict.fromkeys(("transposed", "bias", "dtype", "direction"), ()),
     **dict.fromkeys(("layout", "input_layout", "weight_layout", "output_layout"), ()),
 }
-# A table needs one column of each of these.
+# A table needs one column from each of these groups.
 REQUIRED = (("in_channels",), ("out_channels",), ("height",), ("filter_height", "kernel"))
 
 _TRANSPOSED_OPS = ("convtranspose", "deconv", "deconvolution", "transposedconv")
@@ -60,6 +60,7 @@ _DIRECTIONS: dict[str, tuple[str, ...]] = {
 
 
 def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
+    """Parse a row into a convolution for each direction that it asks for."""
     dtype = _dtype(row)
     axes: Sequence[str] = _AXES if "depth" in row.cells else _AXES[1:]
     if "depth" not in axes and (op.endswith("3d") or row.integer("filter_depth", 1, least=0) > 1):
@@ -74,7 +75,7 @@ def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
     if kernel is None:
         kernel = [row.integer("filter_height" if "height" in axes else "filter_width")] * len(axes)
     window = [row.integer(f"filter_{axis}", size) for axis, size in zip(axes, kernel)]
-    stride, dilation = _spread(row, "stride", axes, 1), _spread(row, "dilation", axes, 1)
+    stride, dilation = _per_axis(row, "stride", axes, 1), _per_axis(row, "dilation", axes, 1)
     channels, filters = row.integer("in_channels"), row.integer("out_channels")
     groups = row.integer("groups", 1)
     check_groups(groups, channels, filters)
@@ -86,7 +87,7 @@ def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
     elif mode == "same" and not transposed:
         padding = [_same(*axis) for axis in zip(sizes, window, stride, dilation)]
     else:
-        padding = _spread(row, "padding", axes, 0)
+        padding = _per_axis(row, "padding", axes, 0)
     return tuple(
         ConvSignature(
             (row.integer("batch", 1, least=0), channels, *sizes),
@@ -97,7 +98,7 @@ def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
             groups=groups,
             bias=row.boolean("bias"),
             transposed=transposed,
-            output_padding=_spread(row, "output_padding", axes, 0),
+            output_padding=_per_axis(row, "output_padding", axes, 0),
             dtype=dtype,
             layout=row.cells.get("layout"),
             input_layout=row.cells.get("input_layout"),
@@ -111,7 +112,7 @@ def parse_conv(op: str, row: InputRow) -> tuple[ConvSignature, ...]:
 
 def _dtype(row: InputRow) -> str:
     text = row.cells.get("dtype", "float32")
-    name = folded(text).removeprefix("torch")
+    name = normalized(text).removeprefix("torch")
     if name in DTYPES:
         return DTYPES[name]
     if name.startswith((*_OTHER_DTYPES, "double")):
@@ -119,13 +120,16 @@ def _dtype(row: InputRow) -> str:
     raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {quoted(text)}")
 
 
-def _spread(row: InputRow, column: str, axes: Sequence[str], default: int) -> list[int]:
-    """A per-axis column such as stride_h overrides the one for all axes."""
+def _per_axis(row: InputRow, column: str, axes: Sequence[str], default: int) -> list[int]:
+    """Return a column's value for each axis. A column such as stride_h overrides the common one."""
     common = row.per_axis(column, len(axes), default) or [default] * len(axes)
     return [row.integer(f"{column}_{axis[0]}", value, default) for axis, value in zip(axes, common)]
 
 
 def _same(size: int, window: int, stride: int, dilation: int) -> tuple[int, int]:
-    """As in torch and TensorFlow: the output is size / stride rounded up, odd padding goes last."""
+    """Return the "same" padding before and after an axis, as torch and TensorFlow define it.
+
+    The output is size / stride rounded up, and an odd element of padding goes last.
+    """
     total = max((window - 1) * dilation + 1 - (size % stride or stride), 0)
     return total // 2, total - total // 2

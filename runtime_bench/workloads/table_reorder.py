@@ -4,7 +4,7 @@ from stridewise.passes.signatures.reorder import ReorderSignature
 from stridewise.runtime_bench.workloads import table_conv
 from stridewise.runtime_bench.workloads.table_row import InputRow
 
-# Each column with its other names. `batch` and `dtype` are shared with convolutions.
+# Each column maps to its aliases. `batch` and `dtype` are shared with convolutions.
 COLUMNS: dict[str, tuple[str, ...]] = {
     "tables": ("table size", "num tables"),
     "ads": ("ads size", "num ads"),
@@ -26,6 +26,7 @@ _DTYPES |= {f"torch{name}": dtype for name, dtype in _DTYPES.items() if name == 
 
 
 def parse_reorder(op: str, row: InputRow) -> tuple[ReorderSignature, ...]:
+    """Parse a row into a ragged reorder, of indices unless the op's name ends in `lengths`."""
     sizes = (row.integer("batch", 1), row.integer("tables"), row.integer("ads"))
     length = None if op.endswith("lengths") else row.integer("length")
     dtype = row.choice("dtype", _DTYPES, "int32")

@@ -1,4 +1,4 @@
-"""The cells of one row of a shape table, as values."""
+"""Parses the cells of one row of a shape table into values."""
 
 import re
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ _BOOLEANS = {
 }
 
 
-def folded(text: str) -> str:
-    """A header or a keyword without its case, spaces and punctuation."""
+def normalized(text: str) -> str:
+    """Return a header or a keyword in lower case, without its spaces and punctuation."""
     return _NOT_ALPHANUMERIC.sub("", text).lower()
 
 
 class InputRow:
-    """`cells` holds the cells that are not empty, by column."""
+    """One row of a table. `cells` holds the cells that are not empty, by column."""
 
     def __init__(self, cells: Mapping[str, str], delimiter: str) -> None:
         self.cells = cells
@@ -36,6 +36,7 @@ class InputRow:
         self._comma_may_be_decimal = delimiter != ","
 
     def integer(self, column: str, default: int | None = None, least: int = 1) -> int:
+        """Return a cell as an integer of at least `least`. With no default, it is required."""
         if column in self.cells:
             return self._number(column, self.cells[column], least)
         if default is None:
@@ -43,7 +44,10 @@ class InputRow:
         return default
 
     def per_axis(self, column: str, rank: int, least: int) -> list[int] | None:
-        """One value for every axis, or a list such as `3x1` or `(3, 1)`."""
+        """Return an integer for each axis, from one value or a list such as `3x1` or `(3, 1)`.
+
+        Return None if the cell is empty.
+        """
         if column not in self.cells:
             return None
         text = self.cells[column]
@@ -61,15 +65,17 @@ class InputRow:
         return [self._number(column, part, least) for part in parts] * (rank // len(parts))
 
     def choice(self, column: str, options: Mapping[str, T], default: T) -> T:
+        """Return the option that a cell's normalized text names, or `default` if it is empty."""
         if column not in self.cells:
             return default
-        if (key := folded(self.cells[column])) in options:
+        if (key := normalized(self.cells[column])) in options:
             return options[key]
         raise InvalidValueError(
             f"{column} must be one of {', '.join(options)}; got {quoted(self.cells[column])}"
         )
 
     def boolean(self, column: str) -> bool:
+        """Return a cell as a truth value, from a number or a word such as yes. Empty is False."""
         if self.cells.get(column, "")[:1].isdigit():
             return self.integer(column, least=0) != 0
         return self.choice(column, _BOOLEANS, False)
@@ -87,10 +93,8 @@ class InputRow:
             digits = re.split("[.,]", text.replace(mark, ""))[0]
             only_mark = len(digits) == len(text) - 1
             # 1,024 is no whole number as a decimal, but 1,000 is, and 1.024 is a likely slip.
-            doubtful = mark == "." or (
-                mark == "," and self._comma_may_be_decimal and text.endswith("000")
-            )
-            if only_mark and doubtful:
+            ambiguous_comma = mark == "," and self._comma_may_be_decimal and text.endswith("000")
+            if only_mark and (mark == "." or ambiguous_comma):
                 raise InvalidValueError(
                     f"{column} {quoted(text)} could be {digits} or a decimal; "
                     "write it without a separator"

@@ -1,6 +1,7 @@
-"""Holds a trace to our limits before the parser sees it.
+"""Holds a trace to our limits before the JSON parser sees it.
 
-The parser's memory grows with the square of the nesting, and its time with that of a string.
+The parser's memory grows with the square of the nesting depth, and its time with the square of a
+string's length.
 """
 
 import numpy as np
@@ -15,13 +16,17 @@ _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 class BoundedTrace:
-    """The parser takes bytes, and would refuse a whole file for one name that is not UTF-8."""
+    """A file-like view of a trace that re-encodes it as UTF-8 and enforces the limits.
+
+    The parser takes bytes, and would refuse a whole file for one name that is not UTF-8.
+    """
 
     def __init__(self, text: Text) -> None:
         self._text, self._size, self._depth, self._value_bytes = text, 0, 0, 0
         self._in_string, self._escape = False, b""
 
     def read(self, size: int) -> bytes:
+        """Return the next `size` characters as bytes, or raise if the trace exceeds a limit."""
         piece = self._text.stream.read(size).encode(errors="replace")
         self._size += len(piece)
         limits.check_trace_size(self._size, self._text.source)

@@ -1,4 +1,4 @@
-"""What a workload holds, whatever it was read from."""
+"""The contents of a workload, whichever format it was read from."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,7 +23,10 @@ class Case:
     recorded: Recorded | None = None
 
     def add(self, count: int, recorded: Recorded | None) -> None:
-        """More calls. A time that some of them lack says nothing of all."""
+        """Add `count` more calls and average their time in.
+
+        The time is dropped unless all the calls have one, from the same device.
+        """
         own, self.recorded, self.count = self.recorded, None, self.count + count
         if own and recorded and own.device == recorded.device:
             each = own.each_us + (recorded.each_us - own.each_us) * count / self.count
@@ -32,7 +35,7 @@ class Case:
 
 @dataclass
 class Skipped:
-    """An op that we do not implement."""
+    """An op that we do not implement, with where it first appears and how often."""
 
     op: str
     reason: str
@@ -42,7 +45,10 @@ class Skipped:
 
 @dataclass
 class Workload:
-    """`errors` has a message, with its file and line, for each line that could not be read."""
+    """The distinct cases of an input, with what was skipped or could not be read.
+
+    `errors` has a message, with its file and line, for each line that could not be read.
+    """
 
     cases: list[Case] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -50,5 +56,5 @@ class Workload:
     warnings: list[str] = field(default_factory=list)
     # How many lines of each kind there were. A line and its continuations count once.
     lines: Counter[LineKind] = field(default_factory=Counter)
-    # A trace has calls in place of lines.
+    # How many calls a trace held, since it has no lines to count.
     calls: int | None = None
