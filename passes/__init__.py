@@ -1,1 +1,1 @@
-"""From torch to bytes. Nothing here touches a device."""
+"""The compiler, from torch programs to binaries. Nothing here touches a device."""

@@ -1,4 +1,8 @@
-"""Compiled programs and each of their kernels, on disk, keyed on all that went into them."""
+"""The on-disk cache of compiled programs and their kernels, keyed on all that went into them.
+
+Whole programs are stored as bundles. Anything smaller is a *piece*, stored as compressed JSON: a
+kernel, a default schedule or an op's results.
+"""
 
 import functools
 import gzip
@@ -30,12 +34,15 @@ _TRIMS_IN_A_FILLING = 100
 
 
 class CachedFile(NamedTuple):
+    """A file in the cache, with the time of its last use."""
+
     used: float
     nbytes: int
     path: str
 
 
 def cache_folder() -> Path:
+    """Return the cache's folder: `STRIDEWISE_CACHE_DIR`, or else the platform's usual one."""
     chosen = os.environ.get("STRIDEWISE_CACHE_DIR")
     return Path(chosen) if chosen else platformdirs.user_cache_path("stridewise")
 
@@ -51,6 +58,7 @@ def source_digest() -> str:
 
 
 def cache_key(content: bytes, *settings: object) -> str:
+    """Return a digest of `content`, the settings and our own source code."""
     digest = hashlib.sha256(json.dumps(to_json((source_digest(), *settings))).encode())
     digest.update(content)
     return digest.hexdigest()
@@ -61,7 +69,7 @@ def cached(
     build: Callable[[], Artifact],
     is_current: Callable[[Artifact], bool] = lambda artifact: True,
 ) -> Artifact:
-    """The stored artifact, or a new one if it is missing, damaged or out of date."""
+    """Return the stored artifact, or build and store one if it is missing, damaged or stale."""
     path, limit = cache_folder() / _BINARIES / f"{key}.swb", size_limit()
     with suppress(StridewiseError):
         if is_current(artifact := read_artifact(path, 0)):
@@ -75,7 +83,7 @@ def cached(
 
 
 def find_piece(key: str, kind: type[T]) -> T | None:
-    """A kernel, a schedule or an op's results; None if it is missing or damaged."""
+    """Return the piece that is stored under `key`, or None if it is missing or damaged."""
     path = cache_folder() / _PIECES / f"{key}.swk"
     with suppress(OSError, EOFError, zlib.error, TypeError, ValueError):
         piece = from_json(kind, json.loads(gzip.decompress(path.read_bytes())))
@@ -86,6 +94,7 @@ def find_piece(key: str, kind: type[T]) -> T | None:
 
 
 def keep_piece(key: str, piece: object) -> None:
+    """Store a piece under `key`. If the cache cannot be written, it only warns."""
     path = cache_folder() / _PIECES / f"{key}.swk"
     with _writing(path, size_limit()), replacing(path) as draft:
         draft.write_bytes(gzip.compress(json.dumps(to_json(piece)).encode(), compresslevel=1))
@@ -93,27 +102,25 @@ def keep_piece(key: str, piece: object) -> None:
 
 @contextmanager
 def _writing(path: Path, limit: int) -> Iterator[None]:
+    """Wrap the write of a cache file: make its folder, warn of failure, and sometimes trim."""
     try:
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
         yield
-        # Listing a full cache takes longer than a compile. A key is as good as a random number.
+        # Listing a full cache takes longer than a compile, so only some writes trim it. The key
+        # serves as a random number, and a larger file is more likely to be picked.
         if int(path.stem, 16) % (limit // _TRIMS_IN_A_FILLING + 1) < path.stat().st_size:
             trim(limit)
     except OSError as error:
-        warnings.warn(
-            f"cannot write to the cache in {cache_folder()}: {error.strerror}", stacklevel=1
-        )
+        message = f"cannot write to the cache in {cache_folder()}: {error.strerror}"
+        warnings.warn(message, stacklevel=1)
 
 
 def binaries() -> list[CachedFile]:
-    """The least recently used first, and with them any drafts that a killed writer left."""
+    """Return the cache's files, least recently used first, with any drafts of killed writers."""
     entries = []
-    for folder in _BINARIES, _PIECES:
-        with (
-            suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(cache_folder() / folder) as files,
-        ):
+    for folder in cache_folder() / _BINARIES, cache_folder() / _PIECES:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as files:
             for file in filter(lambda file: _OURS.fullmatch(file.name), files):
                 with suppress(FileNotFoundError):
                     entries.append(CachedFile(file.stat().st_mtime, file.stat().st_size, file.path))
@@ -121,7 +128,7 @@ def binaries() -> list[CachedFile]:
 
 
 def trim(limit: int) -> int:
-    """Returns the bytes that it removed."""
+    """Remove the least recently used files down to `limit` bytes, and return the bytes removed."""
     entries, removed = binaries(), 0
     excess = sum(entry.nbytes for entry in entries) - limit
     for entry in entries:
@@ -133,10 +140,12 @@ def trim(limit: int) -> int:
 
 
 def size_limit() -> int:
+    """Return the most bytes that the cache may hold, which `STRIDEWISE_CACHE_SIZE` sets."""
     return parse_size(_LIMIT_VARIABLE, os.environ.get(_LIMIT_VARIABLE, _USUAL_LIMIT))
 
 
 def parse_size(name: str, text: str) -> int:
+    """Return the bytes in a size such as 500M or 4G. An error names the setting `name`."""
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)I?B?", text.strip().upper())):
         raise InvalidValueError(f"{name} must be a size such as 500M or 4G, got {text!r}")
     return int(float(found[1]) * 1024 ** ["", *"KMGT"].index(found[2]))

@@ -1,4 +1,4 @@
-"""`python -m stridewise`."""
+"""Runs the command line as `python -m stridewise`."""
 
 from stridewise.cli.app import main
 

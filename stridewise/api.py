@@ -35,7 +35,7 @@ def export(
     """Trace a signature, or a module or function on examples whose strides give the layouts.
 
     It also takes an `ExportedProgram`, and the path of a `.pt2`, `.mlir` or `.onnx`.
-    `dynamic_shapes` says which of a module's sizes may change, as for `torch.export.export`.
+    `dynamic_shapes` says which of a module's sizes are dynamic, as for `torch.export.export`.
     """
     require_compiler()
     from stridewise.passes.frontend.sources import program_of
@@ -58,8 +58,8 @@ def compile(
     """Compile what `export` takes, or fetch it from the cache. A module's weights are frozen.
 
     The default target is the one that `device` runs, or else the CPU.
-    `winograd=False` keeps to plain sums, which round a little less.
-    `tf32=True` lets f32 convolutions and matrix products use TF32, on targets that have it.
+    `winograd=False` rules out Winograd convolutions, which round a little more.
+    `tf32=True` lets f32 convolutions and matmuls use TF32, on targets that have it.
     `passes` run in place of `default_passes()`. One may be a name, of ours or of MLIR's.
     """
     resolved = find_target(target, device)
@@ -109,7 +109,7 @@ def profile(
 
     The default arguments are a module's examples, or random ones. A module that was loaded from a
     bundle is verified on the inputs stored there, and has no torch to be timed beside. On the
-    simulated card nothing is timed, and each launch has counters.
+    simulated GPU nothing is timed, and each launch has counters.
 
     It also takes any function that runs `torch.compile(backend="stridewise")` code, such as a
     training step. That is called many times, with whatever effects it has.

@@ -26,7 +26,7 @@ class DeviceError(StridewiseError):
 
 
 class SimulationError(StridewiseError):
-    """A simulated kernel did what a card may get wrong, or what the simulator does not know."""
+    """A simulated kernel did what a GPU may get wrong, or what the simulator does not know."""
 
 
 class OutOfRangeError(StridewiseError, IndexError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one, and two runs never share one."""
+"""Writes files so that a reader never sees half of one, and two runs never share one."""
 
 import fcntl
 import os
@@ -25,9 +25,9 @@ PROFILE = Kind("profile", rb"SQLite format 3\x00.{52}SWPF")
 
 
 def check_writable(path: Path, kind: Kind | None = None) -> None:
-    """Fail before long work, rather than after it, if its result could not be saved.
+    """Raise if `path` could not be written, so that a command fails before long work.
 
-    With a `kind`, a file that is there has to be of that kind, or empty.
+    With a `kind`, a file that already exists has to be of that kind, or empty.
     """
     check_folder(path)
     if kind and path.exists() and path.stat().st_size:
@@ -43,7 +43,10 @@ def check_writable(path: Path, kind: Kind | None = None) -> None:
 
 
 def check_folder(path: Path) -> None:
-    """As `check_writable`, for a caller that may itself be the `sole_writer`."""
+    """Raise unless `path` is a regular file, or a new one, in a folder that can be written.
+
+    Unlike `check_writable` it tests no lock, so the caller may itself be the `sole_writer`.
+    """
     if path.is_dir():
         raise InvalidValueError(f"cannot write {path}: it is a folder")
     if path.exists() and not path.is_file():
@@ -55,12 +58,13 @@ def check_folder(path: Path) -> None:
 
 
 def files_named_by(words: Iterable[str | Path]) -> Iterator[Path]:
-    """Yield those among a command's words, of which one may be `file.py:factory`."""
+    """Yield the existing files that a command's arguments name, also as `file.py:factory`."""
     for word in map(str, words):
         yield from (Path(n) for n in {word, word.rpartition(":")[0]} if os.path.isfile(n))
 
 
 def check_not_among(path: Path, inputs: Iterable[str | Path]) -> None:
+    """Raise if the output `path` is one of the command's own input files."""
     if path.exists() and any(map(path.samefile, files_named_by(inputs))):
         raise InvalidValueError(f"{path} is this command's own input: choose another --output")
 
@@ -94,20 +98,24 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 
 def _locks_of(path: Path) -> list[Path]:
-    """A link has two: resuming writes through it, and starting afresh replaces the link itself."""
+    """Return the lock files that guard `path`.
+
+    A symlink has two: resuming writes through it, and starting afresh replaces the link itself.
+    """
     names = {path.parent.resolve() / path.name, Path(os.path.realpath(path))}
     return [p.with_name(f".{p.name}.lock") for p in sorted(names) if os.access(p.parent, os.W_OK)]
 
 
 @contextmanager
 def _holding(lock: Path, path: Path) -> Iterator[None]:
+    """Hold an exclusive lock on the file `lock` during the block, and then remove that file."""
     while True:
         # NFS locks only what is open for writing, which another user's leftover may not allow.
         mode = os.O_RDONLY if lock.exists() and not os.access(lock, os.W_OK) else os.O_RDWR
         descriptor = os.open(lock, mode | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             _take(descriptor, fcntl.LOCK_EX, path)
-            # Otherwise its last holder removed it after we opened it, and it guards nothing.
+            # If the last holder removed the file after we opened it, the lock is void: try again.
             if _is_at(descriptor, lock):
                 try:
                     yield
@@ -136,6 +144,7 @@ def _take(descriptor: int, kind: int, path: Path) -> None:
 
 
 def check_readable(path: Path) -> None:
+    """Raise an error that gives the reason if `path` cannot be opened for reading."""
     try:
         path.open("rb").close()
     except OSError as error:

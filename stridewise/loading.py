@@ -30,9 +30,8 @@ def load(
         case = names[0]
     if case not in names:
         problem = f"has {len(names)} cases" if case is None else f"has no case {case!r}"
-        raise InvalidValueError(
-            f"{path} {problem}: pass case= one of {', '.join(map(repr, names))}"
-        )
+        choices = ", ".join(map(repr, names))
+        raise InvalidValueError(f"{path} {problem}: pass case= one of {choices}")
     number = names.index(case)
     check_release(str(path), entries[number].iree_version)
     if not _has_torch():
@@ -47,6 +46,7 @@ def load(
 
 
 def _for_arrays(path: Path, number: int, device: str | None) -> object:
+    """Load a bundle's case as a kernel on numpy arrays, for a process without torch."""
     from stridewise.runtime_bench.runtime.array_kernel import ArrayKernel
 
     artifact = read_artifact(path, number)

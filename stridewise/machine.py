@@ -1,4 +1,4 @@
-"""What this machine is and has room for, and how this process holds its memory."""
+"""The host's processor, cores and memory, and this process's memory management settings."""
 
 import ctypes
 import functools
@@ -16,12 +16,13 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # A worker takes seconds to import torch, and with its compiler about this much memory.
 _LEAST_TASKS_FOR_A_WORKER = 3
 _WORKER_BYTES = 2**30
-# mallopt's parameters.
+# These are parameter numbers of glibc's `mallopt`.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @functools.cache
 def cpu_name() -> str:
+    """Return the model name of the host's processor, or else its architecture."""
     try:
         named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
@@ -31,7 +32,7 @@ def cpu_name() -> str:
 
 @functools.cache
 def host_memory_bytes() -> int:
-    """Physical memory, or the container's limit where that is lower."""
+    """Return the size of physical memory, or the container's limit where that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         return min(physical, int(_CONTAINER_LIMIT.read_text()))
@@ -40,7 +41,7 @@ def host_memory_bytes() -> int:
 
 
 def require_memory(nbytes: int, purpose: str) -> None:
-    """Refuse up front what the system would answer by killing the process."""
+    """Raise if `nbytes` exceeds the host's memory, before the system kills the process for it."""
     available = host_memory_bytes()
     if nbytes > available:
         raise TooLargeError(
@@ -50,24 +51,30 @@ def require_memory(nbytes: int, purpose: str) -> None:
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_workers(tasks: int) -> int:
-    """How many processes it pays to compile in, which may be none."""
-    return min(
-        usable_cores(), tasks // _LEAST_TASKS_FOR_A_WORKER, host_memory_bytes() // _WORKER_BYTES
-    )
+    """Return how many worker processes are worth starting for so many compiles. It may be 0."""
+    fit_in_memory = host_memory_bytes() // _WORKER_BYTES
+    return min(usable_cores(), tasks // _LEAST_TASKS_FOR_A_WORKER, fit_in_memory)
 
 
 def collect_seldom() -> None:
-    """At Python's own rate, collections take a sixth of the time of importing torch and IREE."""
+    """Make Python's garbage collector run less often.
+
+    At Python's own rate, collections take a sixth of the time of importing torch and IREE.
+    """
     gc.set_threshold(50_000)
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A compile makes many objects and little garbage, while a collection walks all of torch."""
+    """Turn the garbage collector off during the block.
+
+    A compile makes many objects and little garbage, while a collection walks all of torch.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -78,9 +85,10 @@ def collector_paused() -> Iterator[None]:
 
 
 def keep_freed_memory() -> bool:
-    """Stop glibc from returning memory, or page faults on fresh outputs dominate some times.
+    """Stop glibc from returning memory to the system, and return whether that worked.
 
-    It changes the whole process, so only programs of our own call it. False on another libc.
+    Otherwise page faults on fresh outputs dominate some timings. It changes the whole process, so
+    only programs of our own call it. It does nothing on another libc.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     return bool(mallopt and mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))

@@ -28,7 +28,9 @@ def reorder_batched_ad_lengths(
     device: str | None = None,
     variant: str = "optimized",
 ) -> torch.Tensor:
-    """With broadcast a request has one length for each table, which all its ads get.
+    """Reorder the lengths of ads from [request][table][ad] to [table][request][ad].
+
+    With `broadcast_lengths` a request has one length for each table, which all its ads get.
 
     `max_batch_size` pads each table's row with zeros. The default `device` is the tensors' own.
     """
@@ -59,7 +61,9 @@ def reorder_batched_ad_indices(
     device: str | None = None,
     variant: str = "optimized",
 ) -> torch.Tensor:
-    """With broadcast a request has one segment for each table, which all its ads get.
+    """Reorder ragged segments of indices from [request][table][ad] to [table][request][ad].
+
+    With `broadcast_indices` a request has one segment for each table, which all its ads get.
 
     Offsets are cumulative lengths with a leading zero. All are checked before anything moves.
     """
@@ -93,6 +97,7 @@ def reorder_batched_ad_indices(
 
 
 def _tables(subject: str, segments: int, requests: int, ads: int, broadcast: bool) -> int:
+    """Return the number of tables that so many segments imply, or raise if none fits."""
     each, noun = (requests, "requests") if broadcast else (ads, "ads")
     if segments % each if each else segments:
         raise InvalidValueError(

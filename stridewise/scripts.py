@@ -1,4 +1,4 @@
-"""Users' Python files: models and plugins."""
+"""Runs users' Python files, such as models and plugins, and reports their errors."""
 
 import re
 import sys
@@ -13,7 +13,10 @@ from stridewise.files import check_readable
 
 
 def import_script(path: Path) -> types.ModuleType:
-    """From its source: Python's bytecode would hide an edit that was made within a second."""
+    """Run a Python file as a module, and return that module.
+
+    It is always compiled from source: cached bytecode would hide an edit made within a second.
+    """
     file = path.resolve()
     script = types.ModuleType(f"_stridewise_script_{path.stem}")
     script.__file__, sys.modules[script.__name__] = str(file), script
@@ -26,7 +29,10 @@ def import_script(path: Path) -> types.ModuleType:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """For running a script. What it prints goes to standard error, since output is for results."""
+    """Report any exception in the block as an error in the user's script at `path`.
+
+    What the block prints goes to standard error, since standard output is for results.
+    """
     check_readable(path)
     try:
         with redirect_stdout(sys.stderr):
@@ -36,7 +42,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def short_path(file: str) -> str:
-    """From its package or from the current folder, or else its name alone."""
+    """Return a path relative to site-packages or the current folder, or else the file's name."""
     path, here = Path(file), Path.cwd()
     if installed := re.search(r".*/(?:site|dist)-packages/(.+)", file):
         return installed[1]
@@ -47,9 +53,8 @@ def short_path(file: str) -> str:
 
 
 def located(error: BaseException, path: str) -> str:
-    """With the last line of that file that it passed through."""
+    """Return an error's message, led by `path` and the last line there that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    lines = [
-        f":{at.lineno}" for at in frames if Path(at.filename).resolve() == Path(path).resolve()
-    ]
+    file = Path(path).resolve()
+    lines = [f":{at.lineno}" for at in frames if Path(at.filename).resolve() == file]
     return f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"

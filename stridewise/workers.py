@@ -22,7 +22,7 @@ from stridewise.text import shorten_warnings
 T = TypeVar("T")
 U = TypeVar("U")
 
-# Importing torch on a cold or busy machine is no fault of the first case.
+# Start-up has a limit of its own, so that a slow import of torch does not time out the first call.
 _START_SECONDS = 600
 _MAIN = f"import sys, {__name__} as workers; workers._serve(*sys.argv[1:])"
 
@@ -32,14 +32,21 @@ class WorkerLostError(StridewiseError):
 
 
 class Worker:
-    """Started afresh rather than forked: a fork inherits IREE's locks without their threads."""
+    """A child process that runs functions one at a time, and is restarted if it is lost.
+
+    It is started afresh rather than forked: a fork inherits IREE's locks without their threads.
+    """
 
     def __init__(self, seconds: float | None, unset: Sequence[str] = ()) -> None:
-        """`seconds` limits each call. `unset` names environment variables not to pass on."""
+        """Limit each call to `seconds`, and withhold the environment variables in `unset`."""
         self.seconds, self._unset = seconds, unset
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)` as computed in the child, which is started if need be.
+
+        A crash, a timeout or an exception there raises `WorkerLostError`.
+        """
         try:
             if not self._process:
                 self._start(getattr(function, "func", function).__module__)
@@ -53,6 +60,7 @@ class Worker:
         return result
 
     def attempt(self, function: Callable[..., T], *args: Any) -> T | WorkerLostError:
+        """Run `call`, but return a `WorkerLostError` rather than raise it."""
         try:
             return self.call(function, *args)
         except WorkerLostError as error:
@@ -79,7 +87,7 @@ class Worker:
         return self._connection.recv()
 
     def stop(self) -> int:
-        """Returns the process's exit status."""
+        """Kill the child and its own children, and return its exit status."""
         process, self._process = self._process, None
         if process is None:
             return 0
@@ -135,6 +143,8 @@ def _cause_of_death(status: int) -> str:
 
 
 def _serve(descriptor: str, parent: str, module: str) -> None:
+    """Run a worker's main loop: receive a function, call it, and send back the outcome."""
+
     def end_with_parent() -> None:
         while os.getppid() == int(parent):
             time.sleep(1)

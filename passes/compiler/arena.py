@@ -1,4 +1,9 @@
-"""Places tensors in one buffer, so that those that are never live together share space."""
+"""Places tensors in one buffer, the arena, so that those never live together share space.
+
+Placement is greedy by size: each tensor takes the lowest offset at which it overlaps no tensor that
+is live at the same time. The result records only which blocks lie below which, and so it also gives
+valid offsets under dynamic shapes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -39,7 +44,7 @@ def arrange(
 
 
 def _nearest(below: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    """Without those that lie below another of the same list."""
+    """Return the transitive reduction of the lists of blocks that lie below each block."""
     reaches: list[int] = []
     nearest = []
     for own in below:

@@ -1,4 +1,4 @@
-"""iree-compile in a child process: its crashes must not take us along."""
+"""Runs iree-compile in a child process, so that its crashes do not end ours."""
 
 import functools
 import os
@@ -17,25 +17,28 @@ from stridewise.errors import CompileError, InvalidValueError
 
 _TIMEOUT_VARIABLE = "STRIDEWISE_COMPILE_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 900
-# A module's path and a line of source, as `label_nodes` writes them.
+# This matches a module's path and a source line, as `label_nodes` writes them.
 _ORIGIN = re.compile(r": ([^@\s]*)@(.+?:\d+):\d+")
 
 
 @functools.cache
 def iree_version() -> str:
+    """Return the version of the installed IREE compiler package."""
     return metadata.version("iree-base-compiler")
 
 
 def compiler_path() -> str:
+    """Return the path of the iree-compile executable."""
     return str(find_tool("iree-compile"))
 
 
 def run_compiler(
     source: bytes, flags: Sequence[str], subject: str = "", folder: Path | None = None
 ) -> bytes:
-    """Returns the output. A failure names `subject`, and leaves a reproducer.
+    """Run iree-compile on `source`, and return its output.
 
-    It runs in `folder`: a binary would hold the path that its sources were dumped to.
+    A failure names `subject`, and leaves a reproducer. The compiler runs in `folder`, so that
+    sources can be dumped to a relative path: a binary would hold an absolute one.
     """
     seconds = _timeout()
     command = [compiler_path(), "-", *flags]
@@ -51,7 +54,7 @@ def run_compiler(
         raise _failure(what, source, flags, done.stderr)
     if done.returncode > 0:
         if b"/module_" in done.stderr and _without_dumps(flags) != flags:
-            # Its locations are in the kernels' dumps. Without those, they are in the user's code.
+            # The error points into the kernels' dumps. Without dumps it points at the user's code.
             run_compiler(source, _without_dumps(flags), subject)
         raise _failure(f"failed{subject and f' on {subject}'}", source, flags, done.stderr)
     return done.stdout
@@ -66,6 +69,7 @@ def _timeout() -> float:
 
 
 def _failure(what: str, source: bytes, flags: Sequence[str], log: bytes) -> CompileError:
+    """Save a reproducer for a failed run, and return the error that points to it."""
     lines = log.decode(errors="replace").splitlines()
     reason = next((f": {line.strip()[:400]}" for line in lines if "error" in line.lower()), "")
     if found := _ORIGIN.match(reason):

@@ -1,4 +1,4 @@
-"""A program and a target to an artifact: our passes, the cache, and then IREE."""
+"""Compiles a program for a target: it tries the cache, runs our passes, and then IREE."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -42,14 +42,10 @@ _LASTING_BYTECODE = 4
 def compile_program(
     program: Program, target: Target, options: Options, dump: Path | None = None
 ) -> Artifact:
-    identity = (
-        program.bytecode,
-        program.name,
-        program.interface,
-        program.signature,
-        program.traced,
-    )
-    # The binary does not depend on the weights.
+    """Compile a program, or fetch its binary from the cache, and attach its weights."""
+    # The binary does not depend on the weights, so they are no part of the identity.
+    described = program.name, program.interface, program.signature, program.traced
+    identity = program.bytecode, *described
     artifact = compile_identified(identity, lambda: program, target, options, dump)
     manifest = replace(artifact.manifest, glossary=program.glossary)
     return replace(artifact, manifest=manifest, weights=program.weights)
@@ -62,20 +58,20 @@ def compile_identified(
     options: Options,
     dump: Path | None,
 ) -> Artifact:
-    """With any tuned schedules. From the cache, unless the folder `dump` is to get the code."""
+    """Compile the program that `identity` stands for, with any tuned schedules.
+
+    The artifact comes from the cache if it can, and then `program` need not be called. With a
+    folder `dump`, it is compiled afresh, and that folder gets the IR and the code.
+    """
     tunings: dict[str, str | None] = {}
     compilation = Compilation(target, options.without_passes(), partial(_tuned, tunings), tunings)
     backend, passes = compilation.backend, whole_pipeline(options)
+    is_builtin = all(_is_ours(kind) for kind in (type(backend), *backend.generators))
     # The key of the cache covers only our own code, and not the weights in a plain module.
-    if (
-        dump
-        or options.plain
-        or not all(_is_ours(kind) for kind in (type(backend), *backend.generators))
-    ):
+    if dump or options.plain or not is_builtin:
         return build(program(), compilation, dump, passes)
-    settings = cache_key(
-        b"", target, compilation.options, backend.flags(), iree_version(), backend.tools()
-    )
+    toolchain = backend.flags(), iree_version(), backend.tools()
+    settings = cache_key(b"", target, compilation.options, *toolchain)
     compilation.default = partial(_default, settings)
     names = [step.name for step in passes]
     with KernelCompiler(backend, settings, None) as compiler, collector_paused():
@@ -88,9 +84,8 @@ def compile_identified(
             )
         # A user's pass may depend on anything, so what counts is the IR that it leaves.
         lowered = _lower(program(), compilation, passes)
-        key = cache_key(
-            lowered.source + to_bytecode(lowered.module), *identity[1:], settings, names
-        )
+        content = lowered.source + to_bytecode(lowered.module)
+        key = cache_key(content, *identity[1:], settings, names)
         return cached(key, lambda: _finish(lowered, compilation, compiler))
 
 
@@ -128,9 +123,7 @@ def _finish(
         return link(lowered, read, compilation, compiler, dump)
     subject = place_of(name_of(read), read.location) if read else "IREE alone"
     if program.interface.symbols:
-        raise DynamicShapeError(
-            f"{subject} cannot take sizes that change: it has no kernel of ours"
-        )
+        raise DynamicShapeError(f"{subject} cannot take dynamic shapes: it has no kernel of ours")
     if read and program.traced:
         raise UnsupportedError(f"{subject} cannot be compiled: {why_left(read)}")
     compiler.write_into(lowered.module)
@@ -138,7 +131,7 @@ def _finish(
 
 
 def _default(settings: str, generator: Generator[Any, Any], problem: object) -> Any:
-    """Choosing one takes as long as compiling it."""
+    """Return a problem's default schedule, cached because choosing takes as long as compiling."""
     if not generator.schedule_types:
         return generator.default(problem)
     key = cache_key(repr(problem).encode(), settings, generator.options.winograd)
@@ -149,7 +142,11 @@ def _default(settings: str, generator: Generator[Any, Any], problem: object) -> 
 
 
 def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -> Lowered:
-    """An artifact's source is what the last foreign pass left, so a rebuild needs none of them."""
+    """Run the passes on a program, and keep the IR after each.
+
+    The artifact's source is the IR that the last foreign pass left, so a rebuild needs none of
+    those.
+    """
     for spec in (*program.interface.inputs, *program.interface.outputs):
         compilation.backend.check(with_sizes(spec))
     module = parse_module(program.bytecode, program.name)
@@ -173,10 +170,10 @@ def _tuned(seen: dict[str, str | None], generator: Generator[Any, Any], problem:
     for key in map(generator.tuning_key, (problem, *shorter)):
         if (name := f"{key.problem} {key.generator}") not in seen:
             seen[name] = _stored(name, generator.target)
+        if not (text := seen[name]):
+            continue
         try:
-            if (text := seen[name]) and generator.accepts(
-                problem, found := generator.read_schedule(text)
-            ):
+            if generator.accepts(problem, found := generator.read_schedule(text)):
                 return found
         except FileFormatError as error:
             warnings.warn(f"a tuned schedule is not used: {error}", stacklevel=1)
@@ -190,4 +187,5 @@ def _stored(name: str, target: Target) -> str | None:
 
 
 def _is_current(target: Target, artifact: Artifact) -> bool:
+    """Return whether a cached artifact was built with the tunings that are stored now."""
     return all(_stored(name, target) == used for name, used in artifact.manifest.tunings.items())

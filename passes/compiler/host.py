@@ -16,7 +16,8 @@ from stridewise.passes.ir.index import UNBOUNDED, Index, IndexMath, round_up
 from stridewise.passes.ir.modules import parse_module, region_of_new
 from stridewise.passes.targets.base import Backend
 
-# Weights that are only packed are let go after each stage of about this many bytes.
+# Loading runs in stages that read about this many bytes of weights. After each stage, the weights
+# that were read only to be packed are freed.
 _STAGE_BYTES = 2**26
 _USAGE = "Transfer|DispatchStorage"
 _CATEGORIES = 'categories("Transfer|Dispatch") affinity(%any)'
@@ -41,7 +42,7 @@ _Place = tuple[str, Any]
 
 
 class _Function:
-    """Lines of MLIR. A line that defines a value is written once."""
+    """The body of a function, as lines of MLIR. `once` reuses a value that is defined already."""
 
     def __init__(self, numbers: Mapping[Any, str] | None = None) -> None:
         self.lines, self._names, self._numbers = [_PROLOGUE], dict[str, str](), numbers or {}
@@ -67,7 +68,7 @@ class _Function:
         )
 
     def queue(self, op: str, rest: str, results: str = "") -> None:
-        """It waits for the op to finish."""
+        """Emit a queue op on the device, and a wait for it to finish."""
         fence = self.new(f'hal.fence.create device({_DEVICE}) flags("None") : !hal.fence')
         self.lines.append(
             f"{results}{op}<{_DEVICE}> affinity(%any) wait(%now) signal({fence}) {rest}"
@@ -82,7 +83,11 @@ class _Function:
 
 
 class Host:
-    """The entry point takes the call's tensors that have elements, the arena, and each symbol."""
+    """Writes the host program for a launch plan.
+
+    Its initializers load the kernels and the weights, and run the load-time steps. Its entry point
+    takes the call's tensors that are not empty, the arena, and each symbol's value.
+    """
 
     def __init__(
         self, plan: LaunchPlan, kernels: Mapping[str, KernelBinary], backend: Backend[Any]
@@ -96,6 +101,7 @@ class Host:
         self._libraries = {binary: f"library{n}" for n, binary in enumerate(distinct)}
 
     def text(self, symbols: Sequence[Symbol]) -> str:
+        """Return the host program as MLIR text, with the kernels' binaries inside."""
         binaries = [
             f"hal.executable private @{name} {{ hal.executable.binary public {binary} }}"
             for binary, name in self._libraries.items()
@@ -106,6 +112,7 @@ class Host:
         return "\n".join([*binaries, *declared, *functions])
 
     def _keep(self, f: _Function, value: str, kind: str, name: str | None = None) -> str:
+        """Store a value in a new global, and return that global's name."""
         self._globals[name := name or f"kept{len(self._globals)}"] = kind
         f.lines.append(f"util.global.store {value}, @{name} : {kind}")
         return name
@@ -124,11 +131,13 @@ class Host:
         return f.ended("util.initializer")
 
     def _stages(self) -> Iterator[Sequence[Step]]:
-        """One ends only where nothing that it has computed is still needed for loading."""
+        """Split the load-time steps into stages, each of which becomes one initializer.
+
+        A stage ends only where nothing that it has computed is still needed for loading.
+        """
         steps, storages = self._plan.loading, self._storages
-        last = {
-            n: at for at, step in enumerate(steps) for n in step.storages if not storages[n].key
-        }
+        uses = ((n, at) for at, step in enumerate(steps) for n in step.storages)
+        last = {n: at for n, at in uses if not storages[n].key}
         first = needed = nbytes = 0
         for at, step in enumerate(steps):
             needed = max(needed, *(last.get(n, 0) for n in step.storages))
@@ -139,12 +148,12 @@ class Host:
         yield steps[first:]
 
     def _load_stage(self, steps: Sequence[Step]) -> str:
+        """Return an initializer that loads the weights for these steps, and runs the steps."""
         f, alignment, storages = _Function(), self._backend.alignment, self._storages
         used = dict.fromkeys(n for step in steps for n in step.storages)
         pending = (n for n in self._resident if n not in self._kept)
-        places = self._load_weights(
-            f, [n for n in dict.fromkeys((*used, *pending)) if storages[n].key]
-        )
+        weights = [n for n in dict.fromkeys((*used, *pending)) if storages[n].key]
+        places = self._load_weights(f, weights)
         for n in [n for n in places if n in self._resident and n not in self._kept]:
             buffer, name = places[n][0].split()[0], f'"{storages[n].key}.weight"'
             self._kept[n] = self._keep(f, buffer, "!hal.buffer", name), 0
@@ -180,15 +189,15 @@ class Host:
         return {n: (_buffer(f"%weights#{at}"), 0) for at, n in enumerate(numbers)}
 
     def _entry(self, symbols: Sequence[Symbol]) -> list[str]:
+        """Return the entry point, after any function or initializer that it needs."""
         plan, storages = self._plan, self._storages
         # Drivers refuse empty buffers.
         arguments = [n for n in range(plan.arena) if storages[n].nbytes]
         count = len(arguments) + 1
         parameters = [f"%buffer{n}: !hal.buffer" for n in range(count)]
         parameters += [f"%size{n}: i64" for n in range(len(symbols))]
-        header = (
-            f"util.func public @{ENTRY_POINT}({', '.join(parameters)}) attributes {{iree.abi.stub}}"
-        )
+        signature = f"@{ENTRY_POINT}({', '.join(parameters)})"
+        header = f"util.func public {signature} attributes {{iree.abi.stub}}"
         if symbols:
             f, starts, functions = self._computing_sizes(symbols)
         else:
@@ -214,24 +223,22 @@ class Host:
         table = ", ".join(
             f"({_buffer(f'%buffer{n}')})[%zero, {length}]" for n, length in enumerate(lengths)
         )
-        rest = (
-            f'commands({call.load(name, "!hal.command_buffer")}) bindings([{table}]) flags("None")'
-        )
+        loaded = call.load(name, "!hal.command_buffer")
+        rest = f'commands({loaded}) bindings([{table}]) flags("None")'
         call.queue("hal.device.queue.execute.indirect", rest)
         return [f.ended("util.initializer"), call.ended(header)]
 
     def _computing_sizes(self, symbols: Sequence[Symbol]) -> tuple[_Function, list[Any], list[str]]:
-        """The entry point's beginning, each block's start in it, and the function that it calls."""
-        wanted = dict.fromkeys(
-            number
-            for step in self._plan.call
-            for number in (
-                *step.grid,
-                *step.constants,
-                *(self._storages[n].nbytes for n in step.storages),
-            )
-            if not is_static(number)
-        )
+        """Begin an entry point that first computes its dynamic sizes.
+
+        Return that beginning, the key by which it knows each block's start, and the function that
+        it calls.
+        """
+        numbers: list[int] = []
+        for step in self._plan.call:
+            lengths = (self._storages[n].nbytes for n in step.storages)
+            numbers += [*step.grid, *step.constants, *lengths]
+        wanted = dict.fromkeys(number for number in numbers if not is_static(number))
         text = _sizes_function(symbols, [*wanted], blocks := self._plan.blocks)
         count = len(wanted) + len(blocks)
         starts = [("start", n) for n in range(len(blocks))]
@@ -243,15 +250,13 @@ class Host:
 
     def _run(self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place]) -> None:
         mode = "OneShot" if self._backend.records_once else "OneShot|AllowInlineExecution"
-        how = f'mode("{mode}") {_CATEGORIES}'
-        f.queue(
-            "hal.device.queue.execute",
-            f'commands({self._record(f, steps, places, how)}) flags("None")',
-        )
+        commands = self._record(f, steps, places, f'mode("{mode}") {_CATEGORIES}')
+        f.queue("hal.device.queue.execute", f'commands({commands}) flags("None")')
 
     def _record(
         self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place], how: str
     ) -> str:
+        """Record the steps in a new command buffer, with a barrier after each, and return it."""
         commands = f.new(f"hal.command_buffer.create device({_DEVICE}) {how} : !hal.command_buffer")
         for step in steps:
             name = step.kernel
@@ -284,7 +289,7 @@ def _buffer(value: str) -> str:
 def _sizes_function(
     symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[ArenaBlock]
 ) -> str:
-    """It returns the sizes, and then each block's start."""
+    """Return an MLIR function from the symbols to `sizes`, followed by each block's start."""
     module = parse_module("")
     with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
         given, index = [ir.IntegerType.get_signless(64)] * len(symbols), ir.IndexType.get()
@@ -292,13 +297,13 @@ def _sizes_function(
         attributes = {
             "sym_name": ir.StringAttr.get("sizes"),
             "function_type": ir.TypeAttr.get(kind),
+            "sym_visibility": ir.StringAttr.get("private"),
         }
-        attributes["sym_visibility"] = ir.StringAttr.get("private")
         with ir.InsertionPoint(body := region_of_new("util.func", attributes, given)):
             math = IndexMath(dict(zip(symbols, body.arguments)))
 
             def known(number: Index) -> Index:
-                """As one variable, so that a sum of many does not grow."""
+                """Return a number as one variable, so that a sum of many does not grow."""
                 return math.variable(math.value(number), 0, UNBOUNDED)
 
             rooms = (ArenaBlock(known(block.nbytes), block.below) for block in blocks)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Each kernel's binary: from the cache, or else on every core."""
+"""Compiles kernels to binaries in batches on all cores, unless they are in the cache."""
 
 import re
 import tempfile
@@ -21,6 +21,7 @@ from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import Definition
 from stridewise.passes.ir.modules import children, parse_module, to_bytecode
+from stridewise.passes.ir.torch_ir import body_of
 from stridewise.passes.targets.base import Backend, Code
 from stridewise.progress import counting
 
@@ -31,6 +32,8 @@ _BINARY = re.compile(r'executable \w+ @"?([\w$.]+)"? \{\s*hal.executable.binary 
 
 @dataclass(frozen=True)
 class KernelBinary:
+    """A compiled kernel, with its listing and the resources that it needs."""
+
     # The text of a `hal.executable.binary`, from the symbol on. On a CPU it holds the kernel's
     # whole batch, since making a library takes LLVM longer than most kernels do.
     binary: str = field(repr=False)
@@ -43,7 +46,10 @@ class KernelBinary:
 
 
 class KernelCompiler:
-    """`settings` is all that kernels depend on but their code. Without it, none is cached."""
+    """Compiles a program's kernels in the background, and caches each one.
+
+    `settings` is a digest of all that kernels depend on but their code. Without it, none is cached.
+    """
 
     def __init__(self, backend: Backend[Any], settings: str | None, dump: Path | None) -> None:
         self._backend, self._settings, self._dump = backend, settings, dump
@@ -60,7 +66,7 @@ class KernelCompiler:
         self._pool.shutdown(cancel_futures=True)
 
     def defer(self, definition: Definition) -> None:
-        """Cores that are idle start on it, while the later layers' schedules are being chosen."""
+        """Queue a kernel, so that idle cores compile it while later schedules are being chosen."""
         self._add(definition.name, definition, definition.kernel.dispatch)
         busy = sum(not future.done() for _, future in self._started)
         # Where most kernels are cached, few others will come to fill a batch.
@@ -72,27 +78,26 @@ class KernelCompiler:
     def finish(
         self, module: ir.Module, dispatches: Mapping[str, Dispatch]
     ) -> dict[str, KernelBinary]:
-        """Those in `dispatches`. Any that was not deferred has its code in `module`."""
+        """Compile what remains, and return the binary of each kernel in `dispatches`.
+
+        Any that was not deferred has its code in `module`.
+        """
         for op in children(module.operation, "stream.executable"):
-            if (
-                name := op.attributes["sym_name"].value
-            ) in dispatches.keys() - self._sources.keys():
-                self._add(
-                    name, op.get_asm(use_local_scope=True, assume_verified=True), dispatches[name]
-                )
-        waiting, cores = [name for name in self._waiting if name in dispatches], self._cores
-        count = min(
-            ceil_div(len(waiting), 2), cores * ceil_div(len(waiting), cores * _MOST_IN_A_BATCH)
-        )
-        with counting(
-            "Compiling kernels", len(dispatches.keys() - self._compiled.keys())
-        ) as advance:
+            name = op.attributes["sym_name"].value
+            if name in dispatches and name not in self._sources:
+                text = op.get_asm(use_local_scope=True, assume_verified=True)
+                self._add(name, text, dispatches[name])
+        waiting = [name for name in self._waiting if name in dispatches]
+        rounds = ceil_div(len(waiting), self._cores * _MOST_IN_A_BATCH)
+        count = min(ceil_div(len(waiting), 2), self._cores * rounds)
+        missing = dispatches.keys() - self._compiled.keys()
+        with counting("Compiling kernels", len(missing)) as advance:
             for first in range(count):
                 self._start(waiting[first::count])
             while self._started:
                 names, future = self._started.pop(0)
                 if isinstance(future.exception(), CompileError):
-                    # One by one, to say which layer it is.
+                    # Compile the batch again one kernel at a time, so that the error names a layer.
                     for name in dispatches.keys() & names:
                         self._start([name], dispatches[name].origin).result()
                     continue
@@ -104,7 +109,7 @@ class KernelCompiler:
         return {name: self._compiled[name] for name in dispatches}
 
     def write_into(self, module: ir.Module) -> None:
-        """The code of those that were deferred, for a program that IREE compiles whole."""
+        """Emit the deferred kernels' code into `module`, for a program that IREE compiles whole."""
         for op in children(module.operation, "stream.executable"):
             source, _ = self._sources.get(op.attributes["sym_name"].value, (None, None))
             if isinstance(source, Definition):
@@ -113,9 +118,8 @@ class KernelCompiler:
 
     def _key(self, name: str) -> str:
         source = self._sources[name][0]
-        return cache_key(
-            (source if isinstance(source, str) else source.digest).encode(), self._settings
-        )
+        text = source if isinstance(source, str) else source.digest
+        return cache_key(text.encode(), self._settings)
 
     def _add(self, name: str, source: Definition | str, dispatch: Dispatch) -> None:
         self._sources[name] = source, dispatch
@@ -142,16 +146,18 @@ def _batch(
                 source.define(source.declare())
         for executable in children(module.operation):
             executable.attributes["sym_visibility"] = ir.StringAttr.get("public")
-            _state_layout(executable, kernels[executable.attributes["sym_name"].value][1], backend)
+            _set_pipeline_layout(
+                executable, kernels[executable.attributes["sym_name"].value][1], backend
+            )
     return to_bytecode(module)
 
 
-def _state_layout(executable: ir.Operation, dispatch: Dispatch, backend: Backend[Any]) -> None:
-    """IREE would learn this from the kernel's callers."""
+def _set_pipeline_layout(
+    executable: ir.Operation, dispatch: Dispatch, backend: Backend[Any]
+) -> None:
+    """Declare a kernel's bindings and their alignment, which IREE would infer from callers."""
     (function,) = children(next(children(executable, "builtin.module")), "func.func")
-    is_binding = [
-        str(arg.type) == "!stream.binding" for arg in function.regions[0].blocks[0].arguments
-    ]
+    is_binding = [str(arg.type) == "!stream.binding" for arg in body_of(function).arguments]
     aligned = f"{{stream.alignment = {backend.alignment} : index}}"
     given = ", ".join(aligned if binding else "{}" for binding in is_binding)
     function.attributes["arg_attrs"] = ir.Attribute.parse(f"[{given}]")
@@ -159,45 +165,33 @@ def _state_layout(executable: ir.Operation, dispatch: Dispatch, backend: Backend
     flags = ["ReadOnly|Indirect"] * read + ["Indirect"] * dispatch.written
     bindings = ", ".join(f'#hal.pipeline.binding<storage_buffer, "{each}">' for each in flags)
     layout = f"constants = {is_binding.count(False)}, bindings = [{bindings}], flags = Indirect"
+    attribute = ir.Attribute.parse(f"#hal.pipeline.layout<{layout}>")
     export = next(children(executable, "stream.executable.export"))
-    export.attributes["hal.interface.layout"] = ir.Attribute.parse(
-        f"#hal.pipeline.layout<{layout}>"
-    )
+    export.attributes["hal.interface.layout"] = attribute
 
 
 def _compile(
     source: bytes, subject: str, backend: Backend[Any], dump: Path | None
 ) -> dict[str, KernelBinary]:
+    """Compile a batch of kernels in two runs of iree-compile, with `backend.finish` in between."""
     flags = [*backend.flags(), "--verify=false", "--mlir-disable-threading"]
     with tempfile.TemporaryDirectory(prefix="stridewise-") as name:
         folder, wanted = Path(name), "--iree-hal-dump-executable-{}-to=" + name
         try:
-            first = [
-                "--compile-from=stream",
-                "--compile-to=executable-targets",
-                "--emit-mlir-bytecode",
-            ]
-            module = parse_module(
-                run_compiler(source, [*flags, *first, DUMP_SOURCES], subject, folder)
-            )
+            first = [*flags, "--compile-from=stream", "--compile-to=executable-targets"]
+            first += ["--emit-mlir-bytecode", DUMP_SOURCES]
+            module = parse_module(run_compiler(source, first, subject, folder))
             sources, exports = read_sources(folder), exports_of(module)
             scratch = {export.name: export.local_memory_bytes for export in exports}
             on_pool, _ = backend.finish(module)
+            public = ir.StringAttr.get("public", module.context)
             for executable in children(module.operation, "hal.executable"):
-                executable.attributes["sym_visibility"] = ir.StringAttr.get(
-                    "public", module.context
-                )
+                executable.attributes["sym_visibility"] = public
             exports = exports_of(module)
-            second = ["--compile-from=executable-targets", "--compile-to=hal"]
-            second += [
-                "--iree-hal-link-executables=false",
-                *map(wanted.format, backend.dumped),
-            ]
-            binaries = dict(
-                _BINARY.findall(
-                    run_compiler(to_bytecode(module), [*flags, *second], subject).decode()
-                )
-            )
+            second = [*flags, "--compile-from=executable-targets", "--compile-to=hal"]
+            second += ["--iree-hal-link-executables=false", *map(wanted.format, backend.dumped)]
+            serialized = run_compiler(to_bytecode(module), second, subject).decode()
+            binaries = dict(_BINARY.findall(serialized))
             code = defaultdict(lambda: Code(None, {}), backend.read_code(folder, exports))
         finally:
             if dump:

@@ -1,4 +1,7 @@
-"""A graph of our own launches to an artifact. IREE compiles each kernel, and then only the host."""
+"""Links a graph of our own launches into an artifact.
+
+IREE compiles each kernel, and then only the host program.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -53,8 +56,8 @@ def link(
         plan=_with_code(plan, backend.code_in(binary), kernels),
     )
     if interface.symbols:
-        needs = *guards_in(module.operation), *_needs(dispatches, backend)
-        distinct = {need.margin: need for need in reversed(needs) if not need.always_holds}
+        guards = *guards_in(module.operation), *_operand_guards(dispatches, backend)
+        distinct = {guard.margin: guard for guard in reversed(guards) if not guard.always_holds}
         interface = replace(interface, guards=tuple(reversed(distinct.values())))
         manifest = replace(manifest, dynamic=DynamicParts(interface, dispatches, plan.blocks))
         manifest = manifest.at(symbol.example for symbol in interface.symbols)
@@ -73,7 +76,8 @@ def _with_code(
     return replace(plan, kernels=code)
 
 
-def _needs(dispatches: Sequence[Dispatch], backend: Backend[Any]) -> Iterator[Guard]:
+def _operand_guards(dispatches: Sequence[Dispatch], backend: Backend[Any]) -> Iterator[Guard]:
+    """Yield the guards that keep each dynamic operand non-empty and within the backend's limit."""
     most = backend.most_dynamic_elements
     for dispatch in dispatches:
         subject = f"a tensor of {dispatch.origin}"

@@ -10,11 +10,12 @@ from stridewise.core.artifact import Listing, Stage, plain_symbol
 DUMP_SOURCES = "--iree-hal-dump-executable-sources-to=."
 _EXPORT = re.compile(r'hal\.executable\.export public @"?([\w$.]+)')
 _CODE_SUFFIXES = (".s", ".ptx", ".spv", ".rocmasm", ".metal")
-# Characters that a program keeps of its stages, and as many again of its listings.
+# A program keeps this many characters of its stages, and as many again of its listings.
 _TEXT_BUDGET = 4 * 2**20
 
 
 def read_sources(folder: Path) -> dict[str, str]:
+    """Return each kernel's source IR, by name, from the files dumped in `folder`."""
     sources = [path.read_text() for path in sorted(folder.glob("*.mlir"))]
     return {name: source for source in sources for name in _EXPORT.findall(source)}
 
@@ -22,7 +23,7 @@ def read_sources(folder: Path) -> dict[str, str]:
 def abridged(
     stages: Sequence[Stage], listings: Mapping[str, Listing]
 ) -> tuple[list[Stage], dict[str, Listing]]:
-    """Cuts the longest texts of a large model, which every load and profile would carry."""
+    """Cut the longest stages and listings to a budget, as every load and profile carries them."""
     limit = _longest_affordable([stage.ir for stage in stages])
     stages = [Stage(stage.name, _cut(stage.ir, limit)) for stage in stages]
     limit = _longest_affordable([t for k in listings.values() for t in (k.ir, k.assembly) if t])
@@ -33,6 +34,7 @@ def abridged(
 
 
 def _longest_affordable(texts: Sequence[str]) -> int:
+    """Return the length to which texts must be cut so that together they fit the budget."""
     left = _TEXT_BUDGET
     for taken, length in enumerate(sorted(map(len, texts))):
         if length > (share := left // (len(texts) - taken)):
@@ -51,7 +53,7 @@ def _cut(text: str, limit: int) -> str:
 def write_dump(
     folder: Path, stages: Sequence[Stage], sources: Mapping[str, str], dumped: Path | None
 ) -> None:
-    """Our passes' IR, each kernel's IR, and the code among the files in `dumped`."""
+    """Write to `folder` the IR after each pass, each kernel's IR, and the code in `dumped`."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, stage in enumerate(stages):
         (folder / f"{number}-{stage.name}.mlir").write_text(stage.ir)

@@ -14,6 +14,8 @@ from stridewise.passes.transforms.base import Compilation
 
 
 class Lowered(NamedTuple):
+    """A program, its module after our passes, the IR after each, and the source to store."""
+
     program: Program
     module: ir.Module
     stages: list[Stage]
@@ -22,6 +24,7 @@ class Lowered(NamedTuple):
     def manifest(
         self, compilation: Compilation, listings: Mapping[str, Listing], **found: Any
     ) -> Manifest:
+        """Return the program's manifest. `found` has the fields that only code generation gives."""
         stages, listings = abridged(self.stages, listings)
         return Manifest(
             name=self.program.name,

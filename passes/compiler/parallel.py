@@ -16,6 +16,8 @@ from stridewise.workers import Pool
 
 @dataclass(frozen=True)
 class CompileTask:
+    """The arguments of one `compile_source` call, which can be sent to a worker process."""
+
     source: Signature | Program
     target: Target
     options: Options = field(default_factory=Options)
@@ -25,7 +27,7 @@ class CompileTask:
 def compile_all(
     tasks: Sequence[CompileTask], workers: int | None = None
 ) -> Iterator[Artifact | StridewiseError]:
-    """The result of each task, in order. One that fails does not stop the others."""
+    """Yield each task's artifact or error, in order. One that fails does not stop the others."""
     workers = min(workers or usable_workers(len(tasks)), len(tasks))
     if workers <= 1:
         yield from map(_compile, tasks)

@@ -1,4 +1,4 @@
-"""Which passes a compile runs, and running them."""
+"""Chooses the passes of a compile, and runs them."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,16 +23,20 @@ NAMED_PASSES = (*PIPELINE, *WHOLE_PROGRAM_PASSES)
 
 
 def default_passes() -> list[Pass]:
-    """Those that a compile runs unless it is given others, in order."""
+    """Return the passes that a compile runs unless it is given others, in order."""
     return list(PIPELINE)
 
 
 def is_ours(step: Pass) -> bool:
+    """Return whether a pass is built in, as opposed to a user's or one of MLIR's."""
     return type(step) in map(type, (*NAMED_PASSES, *STOCK_PIPELINE))
 
 
 def chosen_passes(options: Options) -> list[Pass]:
-    """Unless the options name the passes, those of any plugins come before the default ones."""
+    """Return the passes that the options ask for, with names resolved.
+
+    Unless the options name the passes, those of any plugins come before the default ones.
+    """
     added = [step for path in options.plugins for step in plugin_passes(Path(path))]
     known = {step.name: [step] for step in (*NAMED_PASSES, *added)} | {"default": default_passes()}
     chosen = []
@@ -49,10 +53,11 @@ def chosen_passes(options: Options) -> list[Pass]:
 
 
 def whole_pipeline(options: Options) -> list[Pass]:
+    """Return the passes to run: the chosen ones, and any required one that they leave out."""
     if options.stock:
         return list(STOCK_PIPELINE)
     chosen = chosen_passes(options)
-    # One that is missing goes in front of the next that is there, or else last.
+    # A required pass that is missing goes before the next required one, or else last.
     place = len(chosen)
     for step in reversed([each for each in PIPELINE if not each.is_optional]):
         if type(step) in (kinds := list(map(type, chosen))):
@@ -65,7 +70,7 @@ def whole_pipeline(options: Options) -> list[Pass]:
 def run_passes(
     module: ir.Module, passes: Sequence[Pass], compilation: Compilation
 ) -> Iterator[Pass]:
-    """Rewrites `module`. Each pass is yielded once it has run, and what it left is verified."""
+    """Run passes on `module` in place, and yield each once the IR that it left is verified."""
     with module.context:
         verify_kernel_ops(module.operation)
     for step in passes:

@@ -38,6 +38,7 @@ class _Buffer:
 
     @property
     def is_own(self) -> bool:
+        """Whether the program allocates it, so that it is neither an argument nor a weight."""
         return not self.is_argument and self.weight is None
 
 
@@ -75,7 +76,7 @@ class Planner:
         self._held: dict[ir.Value, tuple[_Buffer, int]] = {}
         for value in torch_ir.body_of(graph).arguments:
             self._held[value] = (buffer := _Buffer(_nbytes(value))), 0
-            self._pass(buffer)
+            self._add_argument(buffer)
 
     @property
     def kernels(self) -> dict[str, Dispatch]:
@@ -121,19 +122,21 @@ class Planner:
                     call.add(launch)
         return [[each for each in self._launches if (each in call) == s] for s in (False, True)]
 
-    def _pass(self, buffer: _Buffer) -> None:
+    def _add_argument(self, buffer: _Buffer) -> None:
         # An empty tensor keeps its place in the call, and nothing binds it.
         buffer = buffer if buffer.nbytes else _Buffer(0)
         buffer.is_argument = True
         self._arguments.append(buffer)
 
     def _buffer(self, value: ir.Value) -> _Buffer:
+        """Return the buffer that holds a value, or raise if a later launch has overwritten it."""
         buffer, version = self._held.get(value, (None, 0))
         if buffer is None or buffer.version != version:
             raise _NotALaunchError
         return buffer
 
     def visit(self, op: ir.Operation) -> None:
+        """Record the graph's next op, or raise `_NotALaunchError` if a plan cannot express it."""
         name = torch_ir.name_of(op)
         if name in _ALIASES:
             self._held[op.result] = (buffer := self._buffer(op.operands[0])), buffer.version
@@ -150,7 +153,7 @@ class Planner:
                 if _nbytes(value) and not buffer.is_own:
                     raise _NotALaunchError
                 buffer.nbytes = _nbytes(value)
-                self._pass(buffer)
+                self._add_argument(buffer)
         elif not name.startswith((*_NUMBERS, torch_ir.FLOAT, "arith.constant")):
             raise _NotALaunchError
 

@@ -42,12 +42,12 @@ def compile_reordering(
 def compile_reorder(
     signature: ReorderSignature, target: Target, options: Options, dump: Path | None = None
 ) -> Artifact:
-    """Return the shared binary, with a manifest that fixes it to the signature's shape."""
+    """Return the shared binary, with a manifest that is specialized to the signature's shape."""
     kind, shape = signature.reordering(optimized=not options.baseline), signature.shape
     shared, generator = compile_reordering(kind, target, dump)
     sizes = map(int, symbol_values(shape, generator.work_split(kind, shape)))
     manifest = replace(
-        shared.manifest.fixed_at(sizes),
+        shared.manifest.specialized_at(sizes),
         name=signature.name,
         options=options.without_passes(),
         interface=Interface(signature.arguments, signature.results),

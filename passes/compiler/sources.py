@@ -1,4 +1,4 @@
-"""Compiles any kind of case."""
+"""Compiles a program or any kind of signature."""
 
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,15 @@ from stridewise.passes.signatures.signature import Signature
 def compile_source(
     source: Signature | Program, target: Target, options: Options, dump: Path | None = None
 ) -> Artifact:
-    """From the cache, unless the folder `dump` is to get the IR and the code."""
+    """Return the artifact for a program or a signature, from the cache if it is there.
+
+    With a folder `dump`, it is compiled afresh, and that folder gets the IR and the code.
+    """
     if isinstance(source, ReorderSignature):
         return compile_reorder(source, target, options, dump)
     if isinstance(source, Program):
         return compile_program(source, target, options, dump)
-    # Tracing it only to find its key would import Dynamo, which takes seconds.
+    # Tracing a signature only to find its key would import Dynamo, which takes seconds.
     identity = (b"", source.to_json(), str(torch.__version__))
-    return compile_identified(
-        identity, partial(export_signature, source, target), target, options, dump
-    )
+    trace = partial(export_signature, source, target)
+    return compile_identified(identity, trace, target, options, dump)

@@ -51,23 +51,23 @@ def compile_launches(
 
     def emit(module: ir.Operation, arguments: list[ir.Value]) -> list[ir.Value]:
         (written,) = launch(KernelLibrary(module, target), [*map(torch_ir.to_builtin, arguments)])
-        return [
-            torch_ir.from_builtin(written, torch_ir.tensor_type(output.memory_shape, output.dtype))
-        ]
+        kind = torch_ir.tensor_type(output.memory_shape, output.dtype)
+        return [torch_ir.from_builtin(written, kind)]
 
     program = program_of(name, Interface(tuple(inputs), (output,)), emit, weights)
     return build(program, Compilation(target), passes=())
 
 
 def compile_probes(target: Target) -> list[Artifact]:
+    """Return the target's compiled probes, the microbenchmarks that measure a device's limits."""
     return [_compile_probe(kernel, target) for kernel in backend_for(target).probes()]
 
 
 def _compile_probe(kernel: Launch, target: Target) -> Artifact:
     name, (*inputs, output) = kernel.dispatch.name, kernel.dispatch.operands
-    return cached(
-        cache_key(name.encode(), target, iree_version()),
-        lambda: compile_launches(
-            name, inputs, output, target, lambda library, operands: library.launch(kernel, operands)
-        ),
-    )
+
+    def launch(library: KernelLibrary, operands: list[ir.Value]) -> list[ir.Value]:
+        return library.launch(kernel, operands)
+
+    key = cache_key(name.encode(), target, iree_version())
+    return cached(key, lambda: compile_launches(name, inputs, output, target, launch))

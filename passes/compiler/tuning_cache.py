@@ -17,11 +17,15 @@ T = TypeVar("T")
 
 
 def own_path() -> Path:
+    """Return the path of the tuning file in the user's cache."""
     return cache_folder() / "tuning.swt"
 
 
 def with_own_file(use: Callable[[TuningFile], T]) -> T:
-    """If the file proves damaged, it is set aside and `use` gets a new one."""
+    """Return what `use` makes of the user's tuning file.
+
+    If the file proves damaged, it is set aside and `use` gets a new one.
+    """
     path = own_path()
     identity = _inode(path)
     try:
@@ -41,7 +45,10 @@ def with_own_file(use: Callable[[TuningFile], T]) -> T:
 
 
 def stored_tuning(key: Key, device: str) -> Tuning | None:
-    """Compiling goes on untuned, whatever is wrong with the file."""
+    """Return the user's tuning for this key and device, or None.
+
+    Whatever is wrong with the file only gives a warning, and compiling goes on untuned.
+    """
     try:
         return with_own_file(lambda file: file.find(key, device))
     except (StridewiseError, OSError) as error:

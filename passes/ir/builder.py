@@ -16,7 +16,7 @@ from iree.compiler.dialects import arith, math, memref, scf, vector
 
 from stridewise.core.dtypes import BF16, F16, F32, KERNEL_FLOATS, DType
 from stridewise.core.sizes import Symbol
-from stridewise.passes.ir.evaluation import evaluate
+from stridewise.passes.ir.evaluation import evaluate, lanes_of
 from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.ir.torch_ir import element_type
@@ -34,14 +34,17 @@ class Value(ir.Value):  # type: ignore[misc]
 
     @property
     def lanes(self) -> int:
-        return int(self.type.shape[0]) if isinstance(self.type, ir.VectorType) else 1
+        """The length of the vector, or 1 for a scalar."""
+        return lanes_of(self)
 
     @property
     def element(self) -> ir.Type:
+        """The type of one lane."""
         return self.type.element_type if isinstance(self.type, ir.VectorType) else self.type
 
 
-def require_alike(first: Value, *others: Value) -> None:
+def _require_same_type(first: Value, *others: Value) -> None:
+    """Raise a `TypeError` unless all the values have the same MLIR type."""
     if wrong := [other.type for other in others if other.type != first.type]:
         raise TypeError(f"expected {first.type}, got {wrong[0]}")
 
@@ -56,7 +59,7 @@ class Buffer:
 
 
 class Numbers(NamedTuple):
-    """What a kernel takes beside its buffers."""
+    """The scalar arguments and the symbols' values that a kernel takes beside its buffers."""
 
     scalars: Sequence[ir.Value] = ()
     symbols: Mapping[Symbol, ir.Value] | None = None
@@ -66,12 +69,15 @@ NO_NUMBERS = Numbers()
 
 
 class Builder(IndexMath):
-    """Emits into the current insertion point. One lane means a scalar."""
+    """Emits loops, memory accesses and f32 arithmetic at the current insertion point.
+
+    One lane means a scalar.
+    """
 
     # Attributes for every loop; a backend may add its own.
     loop_attributes: Mapping[str, str] = {}
 
-    # Where in the launch the code runs.
+    # The number of the running workgroup, and of the thread within it.
     workgroup: Index
     thread: Index = 0
 
@@ -82,12 +88,14 @@ class Builder(IndexMath):
         self.scalars = [self.from_index(each, UNBOUNDED) for each in numbers.scalars]
 
     def workgroup_id(self, count: int, dimension: int = 0) -> Index:
+        """Return the running workgroup's index along a grid axis that has `count` of them."""
         index = ir.IndexType.get()
         attributes = {"dimension": ir.IntegerAttr.get(index, dimension)}
         op = ir.Operation.create("stream.dispatch.workgroup.id", [index], [], attributes)
         return self.from_index(op.result, count)
 
     def allocate(self, elements: int, space: str, dtype: DType = F32) -> Buffer:
+        """Emit an allocation of a buffer, aligned to 64 bytes, in the memory space `space`."""
         kind = ir.Type.parse(f"memref<{elements}x{storage_type(dtype)}, {space}>")
         return Buffer(memref.AllocOp(kind, [], [], alignment=64).result, dtype)
 
@@ -100,13 +108,18 @@ class Builder(IndexMath):
         carried: dict[Any, Value] | None = None,
         step: Index = 1,
     ) -> Iterator[Index]:
+        """Emit a loop with the bounds of `range`, and yield its induction variable once.
+
+        The body updates the loop-carried values in `carried` in place. A loop that can never run
+        yields nothing.
+        """
         start, stop = (0, start) if stop is None else (start, stop)
         if bounds(stop - start)[1] > 0:
             with self.carrying(start, stop, carried or {}, step) as index:
                 yield index
 
     def loops(self, extents: Mapping[K, Index]) -> Iterator[dict[K, Index]]:
-        """A nest of loops, the first outermost."""
+        """Emit a loop nest, the first axis outermost, and yield the position along each axis."""
         if all(bounds(extent)[1] > 0 for extent in extents.values()):
             with self.reduce(extents, {}) as position:
                 yield position
@@ -114,7 +127,7 @@ class Builder(IndexMath):
     def pieces(
         self, length: Index, step: int, tail: int | None = None
     ) -> Iterator[tuple[Index, Index]]:
-        """(start, size) for a loop over whole steps, then for what remains.
+        """Strip-mine `length`: yield (start, size) in a loop of whole steps, then for the rest.
 
         `tail` says how much remains when anything does, where the caller knows.
         """
@@ -128,12 +141,12 @@ class Builder(IndexMath):
 
     @contextmanager
     def reduce(
-        self, extents: Mapping[K, Index], sums: dict[Any, Value]
+        self, extents: Mapping[K, Index], accumulators: dict[Any, Value]
     ) -> Iterator[dict[K, Index]]:
-        """A nest of loops that carries `sums`. The body updates them in place."""
+        """Emit a loop nest that carries `accumulators`, which the body updates in place."""
         with ExitStack() as nest:
             yield {
-                axis: nest.enter_context(self.carrying(0, extent, sums))
+                axis: nest.enter_context(self.carrying(0, extent, accumulators))
                 for axis, extent in extents.items()
             }
 
@@ -141,6 +154,11 @@ class Builder(IndexMath):
     def carrying(
         self, start: Index, stop: Index, values: dict[Any, Value], step: Index = 1
     ) -> Iterator[Index]:
+        """Emit an `scf.for` around the block, with `values` as its iteration arguments.
+
+        The body updates `values` in place, and afterwards they hold the loop's results. If `stop`
+        is always `start + 1`, the body is emitted with no loop.
+        """
         if bounds(stop - start) == (1, 1):
             yield start
             return
@@ -156,7 +174,7 @@ class Builder(IndexMath):
 
     @contextmanager
     def when(self, condition: Condition, values: dict[Any, Value] | None = None) -> Iterator[None]:
-        """The body runs only if `condition` holds, and only then are its `values` kept."""
+        """Emit an `scf.if` around the block. Its updates to `values` count only if it runs."""
         if condition is True:
             yield
             return
@@ -180,7 +198,10 @@ class Builder(IndexMath):
     # Memory
 
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
-        """`lanes` neighbours. With `count`, only that many are read, and the rest are zero."""
+        """Load `lanes` consecutive elements, and widen f16 and bf16 to f32.
+
+        With `count`, only that many are read, and the rest are zero.
+        """
         stored = self._shaped(ir.Type.parse(storage_type(buffer.dtype)), lanes)
         where = (buffer.memref, [self.address(at)])
         if lanes == 1:
@@ -192,7 +213,7 @@ class Builder(IndexMath):
         return self.widen(Value(raw), buffer.dtype)
 
     def load_where(self, buffer: Buffer, at: Index, mask: ir.Value) -> Value:
-        """The other lanes are zero, and need not exist."""
+        """Load the lanes that `mask` selects. The others are zero, and may be out of bounds."""
         stored = self._shaped(ir.Type.parse(storage_type(buffer.dtype)), mask.type.shape[0])
         zeros = self.zeros(stored, buffer.dtype)
         raw = vector.maskedload(stored, buffer.memref, [self.address(at)], mask, zeros)
@@ -203,18 +224,18 @@ class Builder(IndexMath):
         return self.splat(kind, 0.0 if dtype.kind == "f" else 0)
 
     def takes_vectors(self, buffer: Buffer) -> bool:
-        """Whether `load` can read several neighbours from it."""
+        """Return whether `load` can read several consecutive elements of this buffer at once."""
         return True
 
     def load_index(self, buffer: Buffer, at: Index) -> Index:
-        """From int32 that is not negative."""
+        """Load an index from a buffer of int32. The element must not be negative."""
         number = memref.load(buffer.memref, [self.address(at)])
         if number.type != self.index_type:
             number = arith.index_castui(self.index_type, number)
         return self.variable(number, 0, 2**31)
 
     def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
-        """With `count`, only that many lanes are written."""
+        """Store a value in the buffer's dtype. With `count`, only that many lanes are written."""
         lanes, raw = value.lanes, self.narrow(value, buffer.dtype)
         where = (buffer.memref, [self.address(at)])
         if lanes == 1:
@@ -225,12 +246,13 @@ class Builder(IndexMath):
             vector.maskedstore(*where, self.mask(count, lanes), raw)
 
     def mask(self, count: Index, lanes: int) -> ir.Value:
+        """Return a vector mask in which the first `count` lanes are set."""
         kind = self._shaped(ir.IntegerType.get_signless(1), lanes)
-        return self.once(
-            ("mask", count, lanes), lambda: vector.create_mask(kind, [self.value(count)])
-        )
+        key = "mask", count, lanes
+        return self.once(key, lambda: vector.create_mask(kind, [self.value(count)]))
 
     def widen(self, raw: Value, dtype: DType) -> Value:
+        """Convert stored f16 or bf16 to f32. A value of any other dtype is returned as it is."""
         floats = self._shaped(self.f32, raw.lanes)
         if dtype == F16:
             return Value(arith.extf(floats, raw))
@@ -241,15 +263,19 @@ class Builder(IndexMath):
         return raw
 
     def narrow(self, value: Value, dtype: DType) -> Value:
+        """Convert a value to the storage type of `dtype`, rounding f32 to f16 or bf16."""
         stored = self._shaped(ir.Type.parse(storage_type(dtype)), value.lanes)
         if dtype not in KERNEL_FLOATS and value.type == stored:
             return value
         if dtype == BF16:
-            return Value(arith.trunci(stored, self._floats(self._round_to_high_half, value)))
+            return Value(arith.trunci(stored, self._floats(self._round_to_bf16, value)))
         return self._floats(lambda x: arith.truncf(stored, x) if dtype == F16 else x, value)
 
-    def _round_to_high_half(self, value: Value) -> ir.Value:
-        """To nearest, ties to even. A NaN stays one, where rounding would carry into the sign."""
+    def _round_to_bf16(self, value: Value) -> ir.Value:
+        """Return the bits of the nearest bf16, ties to even, in the low half of an i32.
+
+        A NaN stays a NaN, where rounding would carry into the sign.
+        """
         words = self._shaped(ir.IntegerType.get_signless(32), value.lanes)
         bits, sixteen = arith.bitcast(words, value), self.splat(words, 16)
         odd = arith.andi(arith.shrui(bits, sixteen), self.splat(words, 1))
@@ -260,81 +286,96 @@ class Builder(IndexMath):
     # Arithmetic
 
     def constant(self, number: float, lanes: int = 1) -> Value:
+        """Return an f32 constant with so many lanes."""
         return self.splat(self._shaped(self.f32, lanes), float(number))
 
     def like(self, value: Value, number: float) -> Value:
+        """Return an f32 constant with as many lanes as `value`."""
         return self.constant(number, value.lanes)
 
     def add(self, a: Value, b: Value) -> Value:
+        """Emit `a + b` in f32."""
         return self._floats(arith.addf, a, b)
 
     def sub(self, a: Value, b: Value) -> Value:
+        """Emit `a - b` in f32."""
         return self._floats(arith.subf, a, b)
 
     def mul(self, a: Value, b: Value) -> Value:
+        """Emit `a * b` in f32."""
         return self._floats(arith.mulf, a, b)
 
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
+        """Emit `a * b + addend` as a fused multiply-add in f32."""
         return self._floats(math.fma if a.lanes == 1 else vector.fma, a, b, addend)
 
     def div(self, a: Value, b: Value) -> Value:
+        """Emit `a / b` in f32."""
         return self._floats(arith.divf, a, b)
 
     def abs(self, value: Value) -> Value:
+        """Emit the absolute value of each f32 lane."""
         return self._floats(math.absf, value)
 
     def exp(self, value: Value) -> Value:
+        """Emit the exponential of each f32 lane."""
         return self._floats(math.exp, value)
 
     def to_float(self, index: Index) -> Value:
-        return Value(
-            arith.sitofp(self.f32, self.to_integer(index, ir.IntegerType.get_signless(32)))
-        )
+        """Convert an index that fits in 32 bits to an f32 scalar."""
+        integer = self.to_integer(index, ir.IntegerType.get_signless(32))
+        return Value(arith.sitofp(self.f32, integer))
 
     def to_integer(self, index: Index, kind: ir.Type) -> Value:
+        """Convert an index to a value of the integer type `kind`."""
         value = self.value(index)
         if value.type == kind:
             return Value(value)
-        return Value(
-            (arith.index_cast if isinstance(value.type, ir.IndexType) else arith.extsi)(kind, value)
-        )
+        cast = arith.index_cast if isinstance(value.type, ir.IndexType) else arith.extsi
+        return Value(cast(kind, value))
 
     def from_integer(self, value: ir.Value, count: int) -> Index:
-        """One that is known to lie from 0 to below `count`."""
+        """Convert an integer to an index. The caller knows that 0 <= value < count."""
         if value.type != self.index_type:
             wide = isinstance(self.index_type, ir.IndexType)
             value = (arith.index_cast if wide else arith.trunci)(self.index_type, value)
         return self.variable(value, 0, count - 1)
 
     def below(self, a: Value, b: Value) -> Value:
+        """Emit `a < b` for each f32 lane. It is false where either is NaN."""
         return self._floats(partial(arith.cmpf, arith.CmpFPredicate.OLT), a, b)
 
     def equal(self, a: Value, b: Value) -> Value:
+        """Emit `a == b` for each f32 lane. It is false where either is NaN."""
         return self._floats(partial(arith.cmpf, arith.CmpFPredicate.OEQ), a, b)
 
     def overtakes(self, value: Value, best: Value) -> Value:
-        """Whether `value` replaces a running maximum. A NaN does, and then stays."""
+        """Emit whether `value` replaces the running maximum `best`. A NaN does, and then stays."""
         is_nan = arith.cmpf(arith.CmpFPredicate.UNO, value, value)
         return Value(arith.ori(self.below(best, value), is_nan))
 
     def select(self, condition: Condition, a: Value, b: Value) -> Value:
-        require_alike(a, b)
+        """Return `a` where the condition holds and `b` elsewhere."""
+        _require_same_type(a, b)
         if isinstance(condition, bool):
             return a if condition else b
         return Value(arith.select(condition, a, b))
 
     def broadcast(self, scalar: Value, lanes: int) -> Value:
+        """Return a vector with `scalar` in each of its lanes."""
         kind = self._shaped(scalar.type, lanes)
         return scalar if lanes == 1 else Value(vector.broadcast(kind, scalar))
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
-        """Lanes of `a` followed by `b`, by number."""
+        """Return a vector of the lanes that `picks` numbers, counting through `a` and then `b`."""
         return Value(vector.shuffle(a, b, list(picks)))
 
     def lane(self, value: Value, number: int) -> Value:
+        """Extract one lane of a vector. A scalar is returned as it is."""
         return value if value.lanes == 1 else Value(vector.extract(value, [], [number]))
 
     def pack(self, scalars: Sequence[Value]) -> Value:
+        """Return a vector of these scalars, or the scalar itself if there is only one."""
         if len(scalars) == 1:
             return scalars[0]
         return Value(vector.from_elements(self._shaped(scalars[0].type, len(scalars)), scalars))
@@ -361,7 +402,7 @@ class Builder(IndexMath):
         return list(map(Value, evaluate(terms, known, special)))
 
     def _floats(self, op: Callable[..., ir.Value], *operands: Value) -> Value:
-        require_alike(*operands)
+        _require_same_type(*operands)
         if operands[0].element != self.f32:
             raise TypeError(f"arithmetic is in f32, got {operands[0].type}")
         return Value(op(*operands))
@@ -370,6 +411,8 @@ class Builder(IndexMath):
         return element if lanes == 1 else ir.VectorType.get([lanes], element)
 
     def splat(self, kind: ir.Type, number: float) -> Value:
+        """Return a constant of a scalar or vector type, with `number` in every lane."""
+
         def emit() -> ir.Value:
             if not isinstance(kind, ir.VectorType):
                 return arith.constant(kind, number)
@@ -382,5 +425,5 @@ class Builder(IndexMath):
 
 def _yield(values: Mapping[Any, Value], results: Sequence[ir.Value]) -> None:
     for result, value in zip(results, values.values()):
-        require_alike(result, value)
+        _require_same_type(result, value)
     scf.YieldOp([*values.values()])

@@ -1,4 +1,4 @@
-"""Terms as MLIR ops, on scalars and on vectors alike."""
+"""Emits terms as MLIR ops, on scalars and on vectors alike."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from stridewise.core.dtypes import BOOL, F16, F32, I32, I64, U8, DType
 from stridewise.passes.ir.terms import Term, operand, rewritten, unrounded, walk, where
 from stridewise.passes.ir.torch_ir import element_type
 
-# For floats, signed integers, and unsigned ones and bools.
+# This table and the next have three columns: floats, signed integers, and unsigned ones and bools.
 _ARITHMETIC = {
     "add": (arith.addf, arith.addi, arith.addi),
     "sub": (arith.subf, arith.subi, arith.subi),
@@ -36,7 +36,10 @@ _OTHERS: dict[str, Callable[..., ir.Value]] = {
 def evaluate(
     terms: Sequence[Term], known: dict[Term, ir.Value], special: Callable[..., ir.Value | None]
 ) -> list[ir.Value]:
-    """`special` takes a term and its arguments' values, and emits those that read the world.
+    """Emit the ops that compute `terms`, and return their values.
+
+    `special` gets each term and its arguments' values first. It emits those that need context, such
+    as loads, and returns None for the others.
 
     What is emitted joins `known`. A scalar beside a vector is broadcast.
     """
@@ -51,17 +54,22 @@ def evaluate(
 
 
 def lanes_of(value: ir.Value) -> int:
+    """Return the length of a vector value, or 1 for a scalar."""
     return int(value.type.shape[0]) if isinstance(value.type, ir.VectorType) else 1
 
 
 def with_lanes(value: ir.Value, lanes: int) -> ir.Value:
+    """Broadcast a scalar to so many lanes. A value that has them is returned as it is."""
     if lanes_of(value) == lanes:
         return value
     return vector.broadcast(ir.VectorType.get([lanes], value.type), value)
 
 
 def as_stored(terms: Sequence[Term]) -> list[Term]:
-    """For a kernel on flat memory, where bools are bytes."""
+    """Rewrite result terms for a kernel on flat memory.
+
+    Bools are loaded and stored as bytes, and a final rounding is left to the store.
+    """
 
     def from_byte(t: Term) -> Term:
         is_flag = t.op in ("operand", "fetch") and t.dtype == BOOL
@@ -83,17 +91,17 @@ def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
         wide = [_cast(arg, source, I32, lanes) for arg in args]
         return _cast(_emit(Term(op, I32, (operand(0, I32),)), wide, lanes), I32, source, lanes)
     if column == 1 and op in ("div", "rem"):
-        # IREE makes it unsigned where it knows the sign, and then cannot lower it to SPIR-V. It
-        # cannot tell that this is 0, while the compilers after it can.
+        # IREE makes the op unsigned where it knows the sign, and then cannot lower it to SPIR-V.
+        # Adding a zero that IREE cannot see through hides the sign. Later compilers remove it.
         one = with_lanes(arith.constant(element_type(source), 1), lanes)
         args[0] = arith.addi(args[0], arith.shrsi(math.absi(arith.andi(args[0], one)), one))
     if op == "bitcast":
         return arith.bitcast(kind, args[0])
     if op in _COMPARISONS:
-        compare, kinds = (
-            (arith.cmpi, arith.CmpIPredicate) if column else (arith.cmpf, arith.CmpFPredicate)
-        )
-        return compare(kinds[_COMPARISONS[op].split()[column]], *args)
+        predicate = _COMPARISONS[op].split()[column]
+        if source.is_float:
+            return arith.cmpf(arith.CmpFPredicate[predicate], *args)
+        return arith.cmpi(arith.CmpIPredicate[predicate], *args)
     emit: Any = (
         _ARITHMETIC[op][column] if op in _ARITHMETIC else _OTHERS.get(op) or getattr(math, op)
     )
@@ -105,6 +113,7 @@ def _register(dtype: DType, lanes: int) -> ir.Type:
 
 
 def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
+    """Emit a conversion to `dtype`. An f16 or bf16 result is rounded, but stays in f32."""
     if source == dtype:
         return value
     kind, given = _register(dtype.widened, lanes), Term("operand", source)
@@ -117,10 +126,8 @@ def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
         bits = given.bits_as(I32)
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & -(2**16)
         return _applied(where(given.is_nan(), given, nearest.bits_as(F32)), given, value)
-    widens, signed = (
-        element_type(dtype).width > element_type(source).width,
-        source.kind == "i",
-    )
+    widens = element_type(dtype).width > element_type(source).width
+    signed = source.kind == "i"
     if source.is_float and dtype.is_float:
         return (arith.extf if widens else arith.truncf)(kind, value)
     if source.is_float:
@@ -134,4 +141,5 @@ def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
 
 
 def _applied(formula: Term, given: Term, value: ir.Value) -> ir.Value:
+    """Emit `formula`, with `value` in place of its subterm `given`."""
     return evaluate([formula], {given: value}, lambda *_: None)[0]

@@ -1,4 +1,4 @@
-"""Frozen tensors go between literals in the IR and weights beside it."""
+"""Converts frozen tensors between literals in the IR and weights in an archive beside it."""
 
 import functools
 import re
@@ -20,11 +20,12 @@ _BLOB = re.compile(r'^\s*"?([^\s"]+)"?: "0x\w{8}(\w*)"', re.MULTILINE)
 
 
 def weight(key: str, kind: torch_ir.TensorType) -> ir.Value:
+    """Emit an op that stands for the weight with this key in the archive."""
     return torch_ir.emit("operator", kind, key, name=to_attribute(torch_ir.WEIGHT))
 
 
 def lift_literals(module: ir.Operation) -> Weights | None:
-    """Resources, and any other literal that is large, become weights."""
+    """Move resources and other large literals into an archive. Return it, or None if empty."""
     data: dict[str, bytes] = {}
     keys: dict[object, str] = {}
     blobs = functools.cache(
@@ -46,22 +47,23 @@ def lift_literals(module: ir.Operation) -> Weights | None:
 
 
 def weights_as_literals(module: ir.Operation, weights: Weights) -> None:
+    """Replace each weight op with a literal that holds the weight's data."""
     memory = memoryview(weights.mapped())
 
     def literal(key: str, kind: torch_ir.TensorType) -> ir.Value:
-        """A resource cannot hold bools."""
+        """Emit one weight as a resource. Bools go in as bytes, as a resource cannot hold them."""
         stored = kind._replace(dtype=U8) if kind.dtype == BOOL else kind
         element = ir.Type.parse(torch_ir.ELEMENT_TYPES[stored.dtype])
-        data = ir.DenseResourceElementsAttr.get_from_buffer(
-            memory[weights.places[key]], key, ir.RankedTensorType.get(list(kind.shape), element), 8
-        )
+        builtin = ir.RankedTensorType.get(list(kind.shape), element)
+        buffer = memory[weights.places[key]]
+        data = ir.DenseResourceElementsAttr.get_from_buffer(buffer, key, builtin, 8)
         return torch_ir.convert(torch_ir.emit(torch_ir.LITERAL, stored, value=data), kind.dtype)
 
     _replace_weights(module, literal)
 
 
 def weights_as_parameters(module: ir.Operation) -> None:
-    """For IREE's own pipeline."""
+    """Replace each weight op with a named parameter, which IREE's own pipeline can load."""
 
     def parameter(key: str, kind: torch_ir.TensorType) -> ir.Value:
         builtin = torch_ir.builtin_type(*kind)

@@ -1,4 +1,9 @@
-"""Index arithmetic that stays in Python for as long as it can."""
+"""Index arithmetic that stays in Python for as long as it can.
+
+An `Index` is an int, or an affine expression in run-time variables of known range. Operators
+simplify it in Python, and ops are emitted only when a value is needed. The ranges decide many
+comparisons, minima and remainders at compile time.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from iree.compiler.dialects import arith
 
 from stridewise.core.sizes import Size, Symbol, ends, is_static
 
-# The range of a size that is known only at run time.
+# The upper bound of a size that is known only at run time.
 UNBOUNDED = 2**62
 
 
@@ -67,7 +72,7 @@ class Affine:
         return -self + other
 
     def __floordiv__(self, divisor: Index) -> Index:
-        """For values that are not negative, as is `%`."""
+        """Divide an index that is not negative. `%` has the same restriction."""
         if not isinstance(divisor, Affine) and self._steps_by(divisor):
             terms = tuple((variable, scale // divisor) for variable, scale in self.terms)
             return Affine(self.math, terms, self.constant // divisor)
@@ -89,11 +94,12 @@ class Affine:
 
 
 Index: TypeAlias = int | Affine
-# A bool where the ranges of the operands already decide it.
+# A condition is a Python bool where the ranges of its operands already decide it.
 Condition: TypeAlias = bool | ir.Value
 
 
 def bounds(index: Index) -> tuple[int, int]:
+    """Return inclusive lower and upper bounds on an index."""
     if not isinstance(index, Affine):
         return ends(index)
     low, high = ends(index.constant)
@@ -104,21 +110,23 @@ def bounds(index: Index) -> tuple[int, int]:
 
 
 def fixed_part(index: Index) -> int:
-    """What can be written into an instruction."""
+    """Return an index's static constant term, which can be an instruction's immediate offset."""
     constant = index.constant if isinstance(index, Affine) else index
     return constant if is_static(constant) else 0
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
+    """Return the quotient, rounded up. The operands may be dynamic sizes."""
     return (dividend + divisor - 1) // divisor if dividend != divisor or not divisor else 1
 
 
 def round_up(size: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `size`."""
     return ceil_div(size, multiple) * multiple
 
 
 def unflatten(index: Index, sizes: Sequence[int]) -> list[Index]:
-    """Row-major coordinates of a flat index."""
+    """Return the row-major coordinates of a flat index."""
     coordinates: list[Index] = []
     for size in reversed(sizes[1:]):
         coordinates.append(index % size)
@@ -127,7 +135,7 @@ def unflatten(index: Index, sizes: Sequence[int]) -> list[Index]:
 
 
 def delinearize(index: Index, extents: Mapping[str, int]) -> dict[str, Index]:
-    """Positions along the axes of `extents`, the last one fastest."""
+    """Return a flat index's position along each axis of `extents`, the last one fastest."""
     return dict(zip(extents, unflatten(index, list(extents.values()))))
 
 
@@ -141,30 +149,35 @@ class IndexMath:
 
     @contextmanager
     def inside(self, block: ir.Block) -> Iterator[None]:
+        """Emit into `block`. Values that `once` caches there are forgotten on leaving it."""
         self._scopes.append({})
         with ir.InsertionPoint(block):
             yield
         self._scopes.pop()
 
     def once(self, key: Hashable, emit: Callable[[], Any]) -> Any:
+        """Return the value that is in scope under `key`, and call `emit` only if there is none."""
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
         return self._scopes[-1].setdefault(key, emit())
 
     def variable(self, value: ir.Value, low: int, high: int) -> Index:
+        """Return a run-time value as an index that lies from `low` to `high`, inclusive."""
         low, high = ends(low)[0], ends(high)[1]
         return low if low == high else Affine(self, ((Variable(value, low, high), 1),), 0)
 
     def from_index(self, value: ir.Value, count: int, low: int = 0) -> Index:
-        """A value below `count`, whose type may be wider or narrower than ours."""
-        narrow = value.type != self.index_type
-        return self.variable(
-            arith.index_castui(self.index_type, value) if narrow else value, low, count - 1
-        )
+        """Return an index for a value in [low, count), whose type may be wider or narrower."""
+        if value.type != self.index_type:
+            value = arith.index_castui(self.index_type, value)
+        return self.variable(value, low, count - 1)
 
     def address(self, index: Index) -> ir.Value:
-        """In MLIR's index type. The constant is added after widening, so that it still folds."""
+        """Emit an index in MLIR's `index` type, for a load or a store.
+
+        The constant is added after widening, so that it still folds into the addressing mode.
+        """
         wide = ir.IndexType.get()
         if self.index_type == wide:
             return self.value(index)
@@ -174,6 +187,7 @@ class IndexMath:
         return arith.addi(base, arith.constant(wide, constant)) if constant else base
 
     def value(self, index: Index) -> ir.Value:
+        """Emit the ops that compute an index, and return its value, of type `index_type`."""
         if isinstance(index, Size):
             return self.once(index, lambda: self.value(index.computed(self._symbol, self.max)))
         if isinstance(index, int):
@@ -192,7 +206,7 @@ class IndexMath:
         return arith.addi(self.value(Affine(self, tuple(outer), 0)), last) if outer else last
 
     def apply(self, op: Callable[..., ir.Value], a: Index, b: Index, low: int, high: int) -> Index:
-        """`op(a, b)`, which the caller knows to lie between `low` and `high`."""
+        """Emit `op(a, b)`, which the caller knows to lie between `low` and `high`."""
         if low == high:
             return low
         result: Index = self.once(
@@ -202,23 +216,27 @@ class IndexMath:
         return result
 
     def times(self, a: Index, b: Index) -> Index:
+        """Return `a * b`. It emits a multiplication only if both hold variables."""
         if not (isinstance(a, Affine) and isinstance(b, Affine)):
             return a * b
         corners = [x * y for x in bounds(a) for y in bounds(b)]
         return self.apply(arith.muli, a, b, min(corners), max(corners))
 
     def quotient(self, a: Index, b: Index) -> Index:
-        """For values that are not negative, as is `remainder`."""
+        """Return `a // b`, for indices that are not negative."""
         (low, high), (fewest, most) = bounds(a), bounds(b)
         return self.apply(arith.divui, a, b, max(low, 0) // max(most, 1), high // max(fewest, 1))
 
     def remainder(self, a: Index, b: Index) -> Index:
+        """Return `a % b`, for indices that are not negative."""
         return self.apply(arith.remui, a, b, 0, bounds(b)[1] - 1)
 
     def min(self, a: Index, b: Index) -> Index:
+        """Return the smaller index, with no op if their ranges decide it."""
         return self._extreme(arith.minsi, min, a, b)
 
     def max(self, a: Index, b: Index) -> Index:
+        """Return the larger index, with no op if their ranges decide it."""
         return self._extreme(arith.maxsi, max, a, b)
 
     def _extreme(self, op: Any, pick: Callable[[int, int], int], a: Index, b: Index) -> Index:
@@ -228,16 +246,18 @@ class IndexMath:
         return self.apply(op, a, b, *map(pick, bounds(a), bounds(b)))
 
     def clamp(self, index: Index, low: Index, high: Index) -> Index:
+        """Return the index limited to the range from `low` to `high`, inclusive."""
         return self.min(self.max(index, low), high)
 
     def less(self, a: Index, b: Index) -> Condition:
+        """Return the condition `a < b`."""
         low, high = bounds(a - b)
         if high < 0 or low >= 0:
             return high < 0
         return self._compare(arith.CmpIPredicate.slt, a, b)
 
     def within(self, index: Index, size: Index) -> Condition:
-        """Whether 0 <= index < size."""
+        """Return the condition `0 <= index < size`."""
         if bounds(index)[0] >= 0:
             return self.less(index, size)
         if bounds(index)[1] < 0:
@@ -249,17 +269,21 @@ class IndexMath:
         return self.once(key, lambda: arith.cmpi(predicate, self.value(a), self.value(b)))
 
     def all(self, *conditions: Condition) -> Condition:
+        """Return the condition that all of these hold."""
         return _combine(arith.andi, True, conditions)
 
     def any(self, *conditions: Condition) -> Condition:
+        """Return the condition that at least one of these holds."""
         return _combine(arith.ori, False, conditions)
 
     def negated(self, condition: Condition) -> Condition:
+        """Return the condition that this one does not hold."""
         if isinstance(condition, bool):
             return not condition
         return arith.xori(condition, arith.constant(condition.type, 1))
 
     def choose(self, condition: Condition, a: Index, b: Index) -> Index:
+        """Return the index `a` if the condition holds, and otherwise `b`."""
         if isinstance(condition, bool):
             return a if condition else b
         chosen = arith.select(condition, self.value(a), self.value(b))
@@ -267,7 +291,7 @@ class IndexMath:
         return self.variable(chosen, min(both), max(both))
 
     def lookup(self, table: Sequence[int], position: Index) -> Index:
-        """`table[position]`, as arithmetic."""
+        """Return `table[position]`, computed by arithmetic and selects rather than a load."""
         if isinstance(position, int):
             return table[position]
         step = table[1] - table[0]
@@ -293,5 +317,5 @@ def _combine(op: Any, neutral: bool, conditions: Sequence[Condition]) -> Conditi
 
 
 def share_of(taker: Index, takers: int, items: int) -> tuple[Index, Index]:
-    """The first of a contiguous and nearly equal part of the items, and the one beyond its last."""
+    """Split `items` into `takers` nearly equal ranges, and return the start and stop of one."""
     return taker * items // takers, (taker + 1) * items // takers

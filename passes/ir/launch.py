@@ -1,4 +1,4 @@
-"""Generated kernels as executables in a module, and their launches."""
+"""Adds generated kernels to a module as executables, and emits their launches."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from stridewise.core.artifact import Dispatch, Guard, guards_to_fit
 from stridewise.core.dtypes import F32, DType
 from stridewise.core.serialization import from_json, to_json
 from stridewise.core.sizes import Symbol, compared_in, is_static, sizes_in, symbols_in
-from stridewise.core.spec import TensorSpec
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError
 from stridewise.passes.ir.builder import Buffer, Numbers, storage_type
@@ -29,21 +29,21 @@ from stridewise.passes.ir.torch_ir import body_of, builtin_size, builtin_type, d
 
 _DESCRIPTION, _TARGET = "stridewise.dispatch", "stridewise.target"
 _GRID, _NUMBERS = "stridewise.grid", "stridewise.numbers"
-# A `Part` starts on a multiple of this, and is passed as the count of them.
+# A `Part` starts at a multiple of this many bytes, and its start is passed in these units.
 PART_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
 class Loops:
-    """A kernel that is written out in full. `emit` takes flat buffers, and the numbers."""
+    """A kernel's grid and body. `emit` writes the body, given flat buffers and the `Numbers`."""
 
-    # The count along each axis of the grid.
+    # The number of workgroups along each axis of the grid.
     workgroups: tuple[int, ...]
     translation: str
     emit: Callable[[list[Buffer], Numbers], None]
     # For each operand, the elements in one access. By default, one.
     widths: Sequence[int] = ()
-    # Of the function, as text.
+    # More attributes for the kernel's function, as MLIR text.
     attributes: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -58,27 +58,33 @@ class Launch:
 
 @dataclass(frozen=True)
 class Part:
-    """On a CPU, an operand may be the part of a tensor from the byte `start` on."""
+    """An operand that is the part of a tensor from the byte `start` on. Only CPUs take one."""
 
     tensor: ir.Value
     start: int
 
 
 def flat_spec(name: str, elements: int, dtype: DType = F32) -> TensorSpec:
-    return TensorSpec(name, (elements,), dtype, (0,))
+    """Return the spec of a one-dimensional tensor."""
+    return dense(name, (elements,), dtype)
 
 
 def tensor_type(spec: TensorSpec) -> ir.Type:
+    """Return the builtin tensor type of a spec, with its axes in memory order."""
     return builtin_type(spec.memory_shape, spec.dtype)
 
 
 def reshaped(value: ir.Value, spec: TensorSpec) -> ir.Value:
+    """Emit a reshape of a builtin tensor to the spec's memory shape. It moves no data."""
     sizes = _unknown_sizes(value), dynamic_sizes(spec.memory_shape)
     return flow.tensor_reshape(tensor_type(spec), value, *sizes)
 
 
 def described_kernels(module: ir.Operation, target: Target) -> dict[str, Dispatch]:
-    """Those of ours that a module holds, by symbol."""
+    """Return the description of each generated kernel in a module, by symbol name.
+
+    It raises if one was generated for another target.
+    """
     kernels = {}
     for op in children(module, "stream.executable"):
         if _DESCRIPTION in op.attributes:
@@ -91,17 +97,18 @@ def described_kernels(module: ir.Operation, target: Target) -> dict[str, Dispatc
 
 
 def numbers_of(launch: ir.Operation) -> tuple[int, ...] | None:
-    """The 32-bit integers that it passes. None if it passes anything else."""
+    """Return the 32-bit integers that a launch op passes, or None if it is not one of ours."""
     return from_attribute(launch.attributes[_NUMBERS]) if _NUMBERS in launch.attributes else None
 
 
 @dataclass(frozen=True)
 class Definition:
-    """All that a kernel's code follows from, given the target."""
+    """Everything that determines a kernel's code, given the target."""
 
     kernel: Launch
-    # The operands that it is given. It creates the others.
+    # How many operands the kernel is given. It creates the others.
     given: int
+    # The positions of the operands that are a `Part`.
     parts: tuple[int, ...]
     # How many i32 arguments come before the symbols: a start for each of `parts`, then the scalars.
     numbers: int
@@ -109,16 +116,19 @@ class Definition:
 
     @functools.cached_property
     def digest(self) -> str:
+        """A hash of everything that determines the code."""
         kernel = self.kernel
         facts = kernel.identity, kernel.dispatch, self.given, self.parts, self.numbers, self.symbols
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
     def name(self) -> str:
+        """The symbol: the dispatch's name, and part of the digest if the kernel has an identity."""
         return self.kernel.dispatch.name + f"_{self.digest[:8]}" * bool(self.kernel.identity)
 
     @property
     def grid(self) -> tuple[int, ...]:
+        """The number of workgroups along x, y and z."""
         return (*self.kernel.body.workgroups, 1, 1)[:3]
 
     def declare(self) -> ir.Operation:
@@ -138,6 +148,7 @@ class Definition:
         return inside.owner.operation
 
     def define(self, executable: ir.Operation) -> None:
+        """Emit the kernel's code into the executable that `declare` made."""
         with ir.InsertionPoint.at_block_terminator(executable.regions[0].blocks[0]):
             code = region_of_new("builtin.module", {})
         with ir.InsertionPoint(code), ir.Location.unknown():
@@ -145,10 +156,10 @@ class Definition:
 
 
 class KernelLibrary:
-    """Adds each distinct kernel to `module` once.
+    """Emits launches, and adds each distinct kernel to `module` once.
 
-    `tuned` and `layer` are said of the schedules that follow. With `defer`, a kernel is only
-    declared, and that gets what defines it.
+    `tuned` and `layer` are recorded on each scheduled kernel that is added while they are set. With
+    `defer`, a kernel is only declared, and `defer` is called with its definition.
     """
 
     def __init__(
@@ -161,8 +172,9 @@ class KernelLibrary:
         self.layer: str | None = None
         self._module, self._names = module, {*described_kernels(module, target)}
 
-    def require(self, need: Guard) -> None:
-        add_guards(self._module, [need])
+    def require(self, guard: Guard) -> None:
+        """Add a guard that every call's dynamic sizes must meet."""
+        add_guards(self._module, [guard])
 
     def launch(
         self, kernel: Launch, operands: Sequence[ir.Value | Part], scalars: Sequence[int] = ()
@@ -179,8 +191,8 @@ class KernelLibrary:
         symbols = tuple(symbols_in((kernel.identity, specs)))
         if (bits := self.target.index_bits) < 64:
             parts = (part for n in sizes_in((kernel.identity, specs)) for part in compared_in(n))
-            needs = guards_to_fit(parts, bits, "a GPU's indices would overflow", widens=False)
-            add_guards(self._module, needs)
+            guards = guards_to_fit(parts, bits, "a GPU's indices would overflow", widens=False)
+            add_guards(self._module, guards)
         numbers = [*(start // PART_ALIGNMENT for start in starts.values()), *scalars]
         definition = Definition(kernel, len(tensors), tuple(starts), len(numbers), symbols)
         numbers += [symbol.size for symbol in symbols]
@@ -222,6 +234,7 @@ def _unknown_sizes(value: ir.Value) -> list[ir.Value]:
 
 
 def _define_function(definition: Definition) -> None:
+    """Emit a kernel's function. It takes the given operands, the numbers, then new tensors."""
     kernel, name, given = definition.kernel, definition.name, definition.given
     specs, body, binding = kernel.dispatch.operands, kernel.body, ir.Type.parse("!stream.binding")
     numbers = [ir.IntegerType.get_signless(32)] * (definition.numbers + len(definition.symbols))
@@ -256,9 +269,8 @@ def _subspan(
     element = storage_type(spec.dtype)
     # SPIR-V cannot load a vector from an array of scalars.
     access = f"vector<{width}x{element}>" if width > 1 else element
-    fixed = isinstance(length, int)
-    kind = ir.Type.parse(f"memref<{length if fixed else '?'}x{access}>")
-    operands = [binding, start] if fixed else [binding, start, length]
-    return Buffer(
-        ir.Operation.create("stream.binding.subspan", [kind], operands).result, spec.dtype, width
-    )
+    static = isinstance(length, int)
+    kind = ir.Type.parse(f"memref<{length if static else '?'}x{access}>")
+    operands = [binding, start] if static else [binding, start, length]
+    subspan = ir.Operation.create("stream.binding.subspan", [kind], operands)
+    return Buffer(subspan.result, spec.dtype, width)

@@ -19,7 +19,7 @@ _LOCATION = re.compile(r'"([^"@]*)@([^"]+)":(\d+)')
 _ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
-# Each op of a traced module passes through it.
+# Each op of a traced module passes through this file, so its frames are never the user's.
 _WATCHING = str(Path(__file__).parents[1] / "frontend" / "watching.py")
 _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 _LONGEST_LINE = 200
@@ -53,13 +53,16 @@ def label_nodes(graph: torch.fx.Graph) -> Glossary:
 
 
 def _class_name(kind: object) -> str | None:
-    """Tracers give the class or its full name. Bare containers and private classes say nothing."""
+    """Return a module's class name, or None for a bare container or a private class.
+
+    Tracers give either the class or its full name.
+    """
     name = str(getattr(kind, "__name__", kind)).rpartition(".")[2]
     return None if name in ("None", "Module") or name.startswith("_") else name
 
 
 def shorten_paths(module: ir.Operation) -> None:
-    """What is stored must not tell where it was built."""
+    """Shorten the absolute paths in all locations, so that stored IR hides where it was built."""
 
     @functools.cache
     def shortened(text: str) -> ir.Location | None:
@@ -77,7 +80,7 @@ def shorten_paths(module: ir.Operation) -> None:
 
 
 def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
-    """The module path and the `file:line` that `label_nodes` recorded, where it did."""
+    """Return the module path and the `file:line` that `label_nodes` recorded, or None for each."""
     found = _LOCATION.search(str(location))
     if not found:
         return None, None
@@ -85,13 +88,16 @@ def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
 
 
 def _unescaped(text: str) -> str:
-    """MLIR prints each byte that is not ASCII as a backslash and two hexadecimal digits."""
+    """Undo MLIR's escapes, which print a non-ASCII byte as a backslash and two hex digits."""
     raw = _ESCAPE.sub(lambda m: m[1] if len(m[1]) == 1 else bytes([int(m[1], 16)]), text.encode())
     return raw.decode(errors="replace")
 
 
 def shared_location(locations: Sequence[ir.Location]) -> ir.Location:
-    """For one op in place of several: the first one's line, in the module that holds them all."""
+    """Return the location for an op that replaces several.
+
+    It has the first one's line, and the innermost module that holds them all.
+    """
     paths, sources = zip(*map(origin_of, locations))
     if not sources[0]:
         return locations[0]
@@ -102,5 +108,5 @@ def shared_location(locations: Sequence[ir.Location]) -> ir.Location:
 
 
 def place_of(name: str, location: ir.Location) -> str:
-    """An op, for a message."""
+    """Return an op's name with its source line, if that is known, for a message."""
     return " at ".join(filter(None, (name, origin_of(location)[1])))

@@ -1,4 +1,9 @@
-"""Expressions on single elements, written as Python. They know nothing of loops or targets."""
+"""Terms: expressions on single elements, written with Python's operators.
+
+A *term* is a node in a DAG of scalar ops, whose leaves are constants, sizes, operands' elements and
+positions. Elementwise ops, epilogues and reductions are all written as terms. They know nothing of
+loops or targets: `evaluation.py` emits them as MLIR.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +31,10 @@ def _binary(
 
 
 class Term:
-    """Equal terms are one object. `number` is a constant's value, an input's place, or an axis.
+    """An op on other terms. Terms are interned, so equal ones are the same object.
 
-    A term of a half type is held in f32, rounded. `/` and `%` of integers round towards zero.
+    `number` is a constant's value, an operand's index, or an axis. An f16 or bf16 term is held in
+    f32, rounded. `/` and `%` of integers round towards zero.
     """
 
     op: str
@@ -45,12 +51,9 @@ class Term:
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
-    __truediv__, __rtruediv__, __mod__ = (
-        _binary("div"),
-        _binary("div", swapped=True),
-        _binary("rem"),
-    )
-    # For sizes, which divide only what is not negative.
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __mod__ = _binary("rem")
+    # `//` is for sizes, whose dividends are never negative, so truncating division serves.
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
@@ -94,11 +97,13 @@ class Term:
         return Term(self.op, self.dtype, args, self.number)
 
     def with_each_size(self, change: Callable[[Size], int]) -> Term:
+        """Return the term with `change` applied to each dynamic size in it."""
         sizes = (term for term in walk([self]) if term.op == "size")
         return substituted([self], {t: constant(change(t.number), t.dtype) for t in sizes})[0]
 
     @property
     def is_float(self) -> bool:
+        """Whether its dtype is a floating-point type."""
         return self.dtype.is_float
 
     @property
@@ -107,6 +112,7 @@ class Term:
         return self.number if self.op == "constant" else None
 
     def like(self, other: Like) -> Term:
+        """Return a number as a constant of this term's dtype. A term must already have it."""
         if not isinstance(other, Term):
             return constant(other, self.dtype)
         if other.dtype != self.dtype:
@@ -114,23 +120,28 @@ class Term:
         return other
 
     def apply(self, op: str, *others: Like) -> Term:
+        """Return the named op on this term and any others, with the same dtype."""
         return Term(op, self.dtype, (self, *map(self.like, others)))
 
     def to(self, dtype: DType) -> Term:
+        """Return the term converted to `dtype`."""
         return self if dtype == self.dtype else Term("cast", dtype, [self])
 
     def bits_as(self, dtype: DType) -> Term:
+        """Return the term's bits reinterpreted as `dtype`."""
         return Term("bitcast", dtype, [self])
 
     def widened(self) -> Term:
+        """Return the term as f32 if it is f16 or bf16, and otherwise unchanged."""
         return self.to(self.dtype.widened)
 
     def is_nan(self) -> Term:
+        """Return a bool term that is true where this one is NaN."""
         return self.ne(self) if self.is_float else constant(False, BOOL)
 
 
 def constant(number: Like, dtype: DType) -> Term:
-    """Integers wrap, as torch's do.
+    """Return the term for a number or a size in `dtype`. Integers wrap, as torch's do.
 
     A size is a constant for the length of a call. It is computed in 64 bits, unless 32 are asked
     for, or are enough over its whole range.
@@ -151,12 +162,19 @@ def constant(number: Like, dtype: DType) -> Term:
 
 
 def _fits_32_bits(size: int) -> bool:
-    """One more bit lets `(n + 1) // 2` pass. A GPU refuses the sizes at which that would wrap."""
+    """Return whether a size can be computed in 32 bits over its whole range.
+
+    Its subexpressions get one more bit, which lets `(n + 1) // 2` pass. A GPU refuses the sizes at
+    which that would wrap.
+    """
     return fits(size, 32) and all(fits(part, 33) for part in compared_in(size))
 
 
 def _in_64_bits(size: Size) -> Term:
-    """Some GPUs emulate 64 bits, and cannot divide them, so factors stay narrow if they can."""
+    """Return a size as an i64 term, whose factors are computed in 32 bits where they fit.
+
+    Some GPUs emulate 64-bit integers, and cannot divide them.
+    """
 
     def factor(part: int) -> Term | None:
         return constant(part, I64) if _fits_32_bits(part) else None
@@ -166,30 +184,37 @@ def _in_64_bits(size: Size) -> Term:
 
 
 def operand(place: int, dtype: DType) -> Term:
+    """Return the term for the current element of the operand with this index."""
     return Term("operand", dtype, number=place)
 
 
 def position(axis: int, dtype: DType = I32) -> Term:
+    """Return the term for the current element's coordinate along an axis."""
     return Term("position", dtype, number=axis)
 
 
 def where(condition: Term, yes: Like, no: Like) -> Term:
+    """Return `yes` where the condition holds and `no` elsewhere. One of them must be a term."""
     model = yes if isinstance(yes, Term) else no
     assert isinstance(model, Term)
     return Term("select", model.dtype, (condition.to(BOOL), model.like(yes), model.like(no)))
 
 
 def maximum(a: Term, b: Like) -> Term:
-    """A NaN wins, here and in `minimum`."""
+    """Return the larger of two terms, or NaN if either is NaN."""
     return where((a > b) | a.is_nan(), a, b)
 
 
 def minimum(a: Term, b: Like) -> Term:
+    """Return the smaller of two terms, or NaN if either is NaN."""
     return where((a < b) | a.is_nan(), a, b)
 
 
 def walk(terms: Iterable[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
-    """Each once, and after its arguments. Those of a term that is a `stop` are left out."""
+    """Return the terms and their subterms in topological order: each once, after its arguments.
+
+    It does not descend into a term for which `stop` is true.
+    """
     seen: dict[Term, None] = {}
     waiting = [(term, False) for term in terms][::-1]
     while waiting:
@@ -202,7 +227,7 @@ def walk(terms: Iterable[Term], stop: Callable[[Term], bool] = lambda term: Fals
 
 
 def unrounded(term: Term) -> Term:
-    """For a store, which rounds to a half type by itself."""
+    """Return a term without its final rounding to f16 or bf16, which a store does by itself."""
     rounds = term.op == "cast" and term.args[0].dtype == term.dtype.widened
     return term.args[0] if rounds else term
 
@@ -225,7 +250,10 @@ def substituted(terms: Sequence[Term], changes: Mapping[Term, Term]) -> tuple[Te
 
 
 def to_text(terms: Sequence[Term]) -> str:
-    """Steps such as `add float32 null 0 1`, which name earlier ones by number, then the results."""
+    """Serialize terms as a list of steps, followed by the numbers of the results.
+
+    A step such as `add float32 null 0 1` names its arguments by the numbers of earlier steps.
+    """
     place = {term: str(number) for number, term in enumerate(walk(terms))}
     steps = ([t.op, t.dtype, _spelled(t.number), *map(place.__getitem__, t.args)] for t in place)
     return "; ".join(map(" ".join, [*steps, [place[term] for term in terms]]))
@@ -236,6 +264,7 @@ def _spelled(number: object) -> str:
 
 
 def from_text(text: str) -> tuple[Term, ...]:
+    """Return the terms that `to_text` serialized."""
     *steps, results = map(str.split, text.split(";"))
     terms: list[Term] = []
     for op, dtype, number, *args in steps:
@@ -245,10 +274,14 @@ def from_text(text: str) -> tuple[Term, ...]:
 
 
 def index_type(size: int) -> DType:
-    """For places in a tensor. A call is refused whose tensors outgrow the example's type."""
+    """Return the dtype for indices into so many elements: i32 if the example fits, else i64.
+
+    A call whose tensors outgrow the example's type is refused.
+    """
     return I32 if example(size) < 2**31 else I64
 
 
 def clamped_index(index: Term, size: int, wraps: bool) -> Term:
+    """Return an index clamped to [0, size). With `wraps`, a negative one counts from the end."""
     index = where(index < 0, index + size, index) if wraps else index
     return minimum(maximum(index, 0), size - 1)

@@ -28,45 +28,48 @@ class Op:
 
     @classmethod
     def all_in(cls, module: ir.Operation) -> list[Op]:
-        """The tensors that ops make, in program order."""
+        """Return an `Op` for each tensor that an op in the module makes, in program order."""
         values = (value for op in torch_ir.operations(module) for value in op.results)
         return [cls(value) for value in values if torch_ir.is_tensor(value)]
 
     @property
     def name(self) -> str:
-        """Such as `aten.relu`. One of the function's own tensors is an `argument`."""
+        """The op's name, such as `aten.relu`, or `argument` for an input of the function."""
         return torch_ir.name_of(self.operation) if self.operation else "argument"
 
     @property
     def args(self) -> list[Any]:
+        """The operands: an `Op` for each tensor, and a Python value for each constant."""
         return list(map(_viewed, self.operation.operands)) if self.operation else []
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The tensor's shape."""
         return torch_ir.shape_of(self.value)
 
     @property
     def dtype(self) -> DType:
+        """The tensor's element type."""
         return torch_ir.dtype_of(self.value)
 
     @property
     def users(self) -> int:
+        """How many times the tensor is used."""
         return sum(1 for _ in self.value.uses)
 
     def new(
         self, name: str, *args: Any, shape: Sequence[int] | None = None, dtype: str | None = None
     ) -> Op:
-        """Adds an op after this one. Its result has this one's type, unless it is told another."""
+        """Add an op after this one, and return its result, by default of this shape and dtype."""
         with self._place, self.value.location:
-            kind = torch_ir.tensor_type(
-                self.shape if shape is None else shape, DType(dtype or self.dtype)
-            )
+            shape = self.shape if shape is None else shape
+            kind = torch_ir.tensor_type(shape, DType(dtype or self.dtype))
             made = Op(torch_ir.emit(name, kind, *map(self._operand, args)))
         self._added.append(made.operation)
         return made
 
     def replace_with(self, other: Op) -> None:
-        """Its readers read `other`, but for those that `new` added."""
+        """Make this tensor's users read `other` instead, except for the ops that `new` added."""
         if not torch_ir.same_type(other.value, self.value):
             raise InvalidValueError(f"{self} cannot be replaced with {other}")
         self.value.replace_all_uses_except(other.value, self._added)

@@ -17,10 +17,10 @@ from stridewise.errors import InvalidValueError
 ENTRY_POINT = "main"
 Kind = Literal["copy", "compute"]
 
-# Bytes, or what reads them from a bundle once they are needed.
+# Bytes, or a function that reads them from a bundle once they are needed.
 Blob = bytes | Callable[[], bytes]
 
-# A CPU binary holds these bytes where the runtime must put the address of its thread team.
+# A CPU binary holds these bytes where the runtime must put the address of its thread pool.
 POOL_MARKER = b"stridewise.team1"
 
 # The keys of a GPU dispatch's resources. Registers and spills are for one thread.
@@ -34,43 +34,47 @@ SERIALIZED_WGMMA = "serialized_wgmma"
 
 
 def plain_symbol(name: str) -> str:
-    """A kernel's name as PTX and Metal spell it."""
+    """Return a kernel's name as PTX and Metal spell it."""
     return re.sub(r"\W", "_", name)
 
 
 def kernel_number(name: str) -> int:
-    """Under which a CPU kernel reports its time. An earlier release counted them from 0."""
+    """Return the number under which a CPU kernel reports its time.
+
+    It is at least 2**32, because an earlier release numbered kernels from 0.
+    """
     return 2**32 + zlib.crc32(name.encode())
 
 
 @dataclass(frozen=True)
 class Guard:
-    """What a call's sizes have to meet: `margin` is not negative."""
+    """A condition on a call's dynamic sizes: the expression `margin` must not be negative."""
 
     margin: int
     message: str
 
     @property
     def always_holds(self) -> bool:
+        """Whether the symbols' ranges alone prove it, so that no call has to check it."""
         return ends(self.margin)[0] >= 0
 
 
 def guards_to_fit(
     sizes: Iterable[int], bits: int, message: str, widens: bool = True
 ) -> list[Guard]:
-    """Return what keeps each size within a signed integer of so many bits.
+    """Return the guards that keep each size within a signed integer of so many bits.
 
     With `widens`, code takes a wider type where the example needs one, so such a size is left out.
     """
     most = 2 ** (bits - 1)
     small = (n for n in dict.fromkeys(sizes) if abs(example(n)) < most or not widens)
-    needs = (Guard(margin, message) for n in small for margin in (most - 1 - n, most + n))
-    return [need for need in needs if not need.always_holds]
+    guards = (Guard(margin, message) for n in small for margin in (most - 1 - n, most + n))
+    return [guard for guard in guards if not guard.always_holds]
 
 
 @dataclass(frozen=True)
 class Interface:
-    """The tensors of a call, flattened, and how they nest (see `export/trees.py`).
+    """The tensors of a call, flattened, and how they nest (see `passes/frontend/trees.py`).
 
     A tree of None means positional tensors in, and one tensor or a tuple of them out.
     """
@@ -79,25 +83,22 @@ class Interface:
     outputs: tuple[TensorSpec, ...]
     input_tree: str | None = None
     output_tree: str | None = None
-    # Of the sizes that change, in the order in which the binary takes them.
+    # The symbols of the dynamic sizes, in the order in which the binary takes them.
     symbols: tuple[Symbol, ...] = ()
     guards: tuple[Guard, ...] = field(default=(), metadata={"key": "needs"})
 
     def __post_init__(self) -> None:
-        """One that comes from a file may hold anything."""
+        """Validate the specs, since an interface that comes from a file may hold anything."""
         for spec in (*self.inputs, *self.outputs):
             ordered = sorted(spec.order) == list(range(len(spec.shape)))
-            if (
-                spec.dtype not in DTYPES
-                or not ordered
-                or min(map(example, spec.shape), default=0) < 0
-            ):
+            negative = any(example(size) < 0 for size in spec.shape)
+            if spec.dtype not in DTYPES or not ordered or negative:
                 raise InvalidValueError(f"{spec.name!r} has an impossible type, shape or order")
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """One launch. `kind` is "copy" if it only moves, pads, fills or packs data."""
+    """A description of one launch. `kind` is "copy" if it only moves, pads, fills or packs data."""
 
     name: str
     kind: Kind
@@ -109,30 +110,30 @@ class Dispatch:
     bytes: int | None = None
     operands: tuple[TensorSpec, ...] = ()
     resources: Mapping[str, int] = field(default_factory=dict)
-    # What its algorithm cannot avoid, where that is less than the problem's `flops` and `bytes`.
+    # The least work that its algorithm must do, where that is under `flops` and `bytes`.
     least_flops: int | None = None
     least_bytes: int | None = None
     # How many of its operands it writes. In a kernel of ours they come last.
     written: int = 1
     # Workgroups along each axis, unless IREE chose them.
     grid: tuple[int, ...] = ()
-    # For a convolution or a matrix product, its signature as JSON, without any epilogue.
+    # For a convolution or a matmul, its signature as JSON, without any epilogue.
     layer: str | None = None
 
     @classmethod
     def over(cls, name: str, kind: Kind, operands: Iterable[TensorSpec], **facts: Any) -> Self:
-        """One that moves each of its operands once."""
+        """Return a dispatch whose `bytes` count each operand as read or written once."""
         specs = tuple(operands)
         return cls(name, kind, operands=specs, bytes=sum(spec.nbytes for spec in specs), **facts)
 
     @property
     def origin(self) -> str:
-        """For a message."""
+        """The module and source line that it came from, or else its name, for messages."""
         return " at ".join(filter(None, (self.module, self.source))) or self.name
 
     @property
     def tuning(self) -> str | None:
-        """In a word, where there is a schedule to tune."""
+        """The word "tuned" or "untuned", or None if there is no schedule to tune."""
         return "tuned" if self.tuned else self.schedule and "untuned"
 
 
@@ -157,7 +158,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Listing:
-    """A kernel as it entered IREE's code generator, and as it left."""
+    """A kernel's IR as it entered IREE's code generator, and the assembly that came out."""
 
     ir: str | None = None
     assembly: str | None = None
@@ -167,8 +168,8 @@ class Listing:
 class Options:
     """Choices that change the binary. `stock` leaves everything to IREE, for comparison.
 
-    `baseline` takes the plain variant of a reorder, for the same purpose. The TF32 switches let
-    f32 convolutions and matrix products round their factors to TF32, on targets that have it.
+    `baseline` takes the plain variant of a reorder, for the same purpose. The TF32 switches let f32
+    convolutions and matmuls round their operands to TF32, on targets that have it.
     """
 
     winograd: bool = True
@@ -184,12 +185,13 @@ class Options:
     plain: bool = False
 
     def without_passes(self) -> Self:
+        """Return the options as an artifact stores them, with no custom passes or plugins."""
         return replace(self, passes=None, plugins=())
 
 
 @dataclass(frozen=True)
 class Check:
-    """Something that a call verifies of its data, and what to say if that fails."""
+    """A run-time check of a call's data, and the message to give if it fails."""
 
     kind: Literal["index", "divisor"]
     message: str
@@ -197,16 +199,18 @@ class Check:
 
 @dataclass(frozen=True)
 class DynamicParts:
-    """The parts of a manifest that hold sizes that change. The last block marks the arena's end."""
+    """The parts of a manifest that hold dynamic sizes. The last block marks the arena's end."""
 
     interface: Interface
     dispatches: tuple[Dispatch, ...]
     blocks: tuple[ArenaBlock, ...]
 
     def named(self, sizes: Iterable[int]) -> dict[str, int]:
+        """Return the symbols' values by name, given them in the interface's order."""
         return dict(zip(map(str, self.interface.symbols), sizes, strict=True))
 
     def arena_bytes(self, sizes: Iterable[int]) -> int:
+        """Return the size of the arena at these values of the symbols."""
         return int(block_starts(with_sizes(self.blocks, self.named(sizes)))[-1])
 
 
@@ -224,34 +228,33 @@ class Manifest:
     arena_bytes: int
     # Private working memory for each CPU thread, apart from the arena.
     scratch_bytes: int
-    # CPU kernels, which report their times by number.
+    # The names of the CPU kernels, which report their times by `kernel_number`.
     symbols: tuple[str, ...]
     stages: tuple[Stage, ...]
     listings: Mapping[str, Listing]
     signature: Mapping[str, Any] | None = None
     # What the tensors in the arena would take if none shared space.
     intermediate_bytes: int | None = None
-    # For a binary that serves many shapes, the integers that tell it this one.
+    # With dynamic shapes, the value of each symbol at the sizes that this manifest describes.
     sizes: tuple[int, ...] = ()
-    # By each problem's digest and its schedule version, the tuned schedule there was, or None.
+    # The tuned schedule that the compile found, or None, by problem digest and schedule version.
     tunings: Mapping[str, str | None] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     dynamic: DynamicParts | None = field(default=None, metadata={"key": "varying"})
     # The weights that only loading reads.
     packed_weights: tuple[str, ...] = ()
     glossary: Glossary = field(default_factory=Glossary)
-    # It keeps its dynamic sizes as expressions. With none, only IREE's runtime can run the binary.
+    # A plan keeps dynamic sizes as expressions. With no plan, only IREE's runtime runs the binary.
     plan: LaunchPlan | None = None
     # Why a binary from an earlier release would give wrong results, if it would.
     fault: str | None = None
 
     def at(self, sizes: Iterable[int]) -> Self:
-        """For other values of the symbols."""
+        """Return the manifest at other values of the symbols."""
         assert self.dynamic
         values = self.dynamic.named(sizes)
-        interface, dispatches = with_sizes(
-            (self.dynamic.interface, self.dynamic.dispatches), values
-        )
+        parts = self.dynamic.interface, self.dynamic.dispatches
+        interface, dispatches = with_sizes(parts, values)
         return replace(
             self,
             interface=replace(interface, symbols=(), guards=()),
@@ -261,7 +264,7 @@ class Manifest:
             sizes=tuple(values.values()),
         )
 
-    def fixed_at(self, sizes: Iterable[int]) -> Self:
+    def specialized_at(self, sizes: Iterable[int]) -> Self:
         """Return the manifest of a program that is only ever called with these sizes."""
         assert self.dynamic
         manifest = self.at(sizes)
@@ -270,22 +273,26 @@ class Manifest:
 
     @property
     def dynamic_dims(self) -> tuple[Symbol, ...]:
-        """Each symbol, with its value here as its example."""
+        """The symbols, each with its value in this manifest as its example."""
         symbols = self.dynamic.interface.symbols if self.dynamic else ()
         return tuple(replace(symbol, example=size) for symbol, size in zip(symbols, self.sizes))
 
     @property
     def written(self) -> tuple[TensorSpec, ...]:
-        """The results, and with checks the number of one that failed, from 1."""
+        """The tensors that a call writes: its results, and a status word if it has checks.
+
+        That word holds the number of a check that failed, counted from 1.
+        """
         failed = TensorSpec("failed check", (1,), I32, (0,))
         return (*self.interface.outputs, *[failed] * bool(self.checks))
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """`binary` is an IREE module, and `source` the torch-level bytecode that it was built from.
+    """A compiled program: its manifest, its binary, its source and its weights.
 
-    A model that was saved has a `reference`: see `export/references.py`.
+    `binary` is an IREE module, and `source` the torch-level bytecode that it was built from. A
+    model that was saved has a `reference`: see `passes/frontend/references.py`.
     """
 
     manifest: Manifest
@@ -296,9 +303,10 @@ class Artifact:
 
     @property
     def is_stripped(self) -> bool:
+        """Whether its source was removed, so that it cannot be rebuilt."""
         return self.source == b""
 
     def stripped(self) -> Self:
-        """With only what a call needs."""
+        """Return a copy with only what a call needs: no source, listings or reference."""
         manifest = replace(self.manifest, stages=(), listings={}, glossary=Glossary())
         return replace(self, manifest=manifest, source=b"", reference=None)

@@ -55,7 +55,7 @@ class DType(str):
 
     @property
     def accumulator(self) -> "DType":
-        """The type in which sums of it are held."""
+        """The type of the accumulator for a sum of such elements."""
         return self.widened if self.is_float or self.bits == 64 else I32
 
     @property
@@ -69,7 +69,7 @@ class DType(str):
 
 BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64 = DTYPES = tuple(map(DType, _FACTS))
 HALF_TYPES = F16, BF16
-# Those that the GEMM, attention and pooling kernels take.
+# The types that the GEMM, attention and pooling kernels take.
 KERNEL_FLOATS = F32, F16, BF16
 
 

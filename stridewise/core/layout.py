@@ -9,7 +9,7 @@ from stridewise.core.permutation import Permutation
 from stridewise.errors import InvalidValueError
 
 LOGICAL_ORDER = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
-# A vector, and a matrix's rows and columns.
+# The letters for a vector's axis, and for a matrix's rows and columns.
 _OTHER_AXES = {1: "V", 2: "RC"}
 
 AnyLayout = str | Iterable[int] | None
@@ -20,14 +20,14 @@ _FILTER_AXES = str.maketrans("ZYXTRS", "DHWDHW")
 
 
 def layout_name(order: Permutation) -> str:
-    """The upper-case name of a layout, such as NHWC; axis numbers where it has no letters."""
+    """Return a layout's name, such as NHWC, or its axis numbers if the rank has no letters."""
     letters = LOGICAL_ORDER.get(len(order)) or [str(axis) for axis in range(len(order))]
     return "".join(order(letters))
 
 
 @functools.lru_cache(maxsize=1024)
 def lettered(text: str) -> str:
-    """For people: each layout that `text` spells in axis numbers, in letters."""
+    """Return `text` for display, with each layout in axis numbers rewritten in letters."""
 
     def letters(found: re.Match[str]) -> str:
         axes, rank = [int(digit) for digit in found[0]], len(found[0])
@@ -38,12 +38,12 @@ def lettered(text: str) -> str:
 
 
 def parse_layout(layout: str | Permutation, rank: int, field: str) -> Permutation:
-    """The permutation for an order of NCW, NCHW or NCDHW."""
+    """Return the permutation for an order of NCW, NCHW or NCDHW. Errors name `field`."""
     return _parse(layout, layout.upper() if isinstance(layout, str) else "", rank, field)
 
 
 def parse_weight_layout(layout: str | Permutation, rank: int, transposed: bool) -> Permutation:
-    """As `parse_layout`, and also for the spellings OIHW, KYXC and KRSC."""
+    """Return the permutation for a weight's layout, also if spelled as OIHW, KYXC or KRSC."""
     letters = layout.upper().translate(_FILTER_AXES) if isinstance(layout, str) else ""
     if "O" in letters or "K" in letters:
         output, other = "CN" if transposed else "NC"
@@ -64,7 +64,10 @@ def _parse(layout: str | Permutation, letters: str, rank: int, field: str) -> Pe
 
 
 def parse_order(layout: AnyLayout, rank: int, field: str) -> Permutation:
-    """As `parse_layout` for any rank, and also for axis numbers such as "10" or (1, 0)."""
+    """Return the permutation for a layout of any rank, in letters or in axis numbers.
+
+    Axis numbers look like "10" or (1, 0). None means row-major.
+    """
     if rank > _MOST_AXES:
         raise InvalidValueError(f"a tensor can have at most {_MOST_AXES} axes, got {rank}")
     if layout is None:
@@ -79,7 +82,7 @@ def parse_order(layout: AnyLayout, rank: int, field: str) -> Permutation:
 
 
 def merged_axes(axes: Iterable[Sequence[int]]) -> list[tuple[int, ...]]:
-    """Coalesce neighbouring axes along which every tensor steps as along one, and drop those of 1.
+    """Coalesce neighbouring axes that are contiguous in every tensor, and drop those of size 1.
 
     Each axis is its size and then its stride in each tensor. The outermost comes first.
     """

@@ -16,7 +16,7 @@ _MISSING = object()
 
 
 class Fields(dict[str, Any]):
-    """Stands in for a result's class that is not imported. It reads by name, key or position."""
+    """A substitute for a result's class that is not imported. It reads by name, key or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -28,16 +28,20 @@ class Fields(dict[str, Any]):
 
 
 class Nesting:
-    """Goes between a nested value and its tensors."""
+    """Converts between a nested value and the flat list of its tensors, as a pytree spec does."""
 
     def __init__(self, text: str) -> None:
         self._root = json.loads(text)["root"]
 
     def nest(self, tensors: Sequence[Any]) -> Any:
+        """Return the nested value that has these tensors as its leaves."""
         return _nest(self._root, iter(tensors))
 
     def flatten_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """What stands where the example had tensors. All else must equal the example."""
+        """Return the arguments that stand where the example had tensors.
+
+        All other arguments must equal the example's.
+        """
         positional, keywords = self._root["children"]
         if not (kwargs or keywords["children"]) and positional["children"] == [TENSOR] * len(args):
             return list(args)
@@ -47,7 +51,7 @@ class Nesting:
 def flat_arguments(
     manifest: Manifest, nesting: Nesting | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Sequence[Any]:
-    """Those of a call that have to be tensors."""
+    """Return a call's tensor arguments in order, or raise if they do not nest as compiled."""
     specs = manifest.interface.inputs
     try:
         if nesting:

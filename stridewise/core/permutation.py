@@ -39,17 +39,17 @@ class Permutation:
     @classmethod
     @functools.cache
     def identity(cls, rank: int) -> Permutation:
-        """torch's contiguous order."""
+        """Return the order that leaves the axes in place, which is torch's contiguous layout."""
         return cls(range(rank))
 
     @classmethod
     def channels_last(cls, rank: int) -> Permutation:
-        """The second axis innermost, the others in order."""
+        """Return the layout with the second axis innermost and the others in order."""
         return cls((0, *range(2, rank), 1)) if rank > 2 else cls.identity(rank)
 
     @classmethod
     def between(cls, source: str, target: str) -> Permutation:
-        """The permutation that turns the letters of `source` into those of `target`."""
+        """Return the permutation that turns the letters of `source` into those of `target`."""
         start, goal = source.upper(), target.upper()
         if sorted(start) != sorted(goal) or len(set(start)) != len(start):
             raise InvalidValueError(f"{target!r} is not an order of the letters of {source!r}")
@@ -57,11 +57,15 @@ class Permutation:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Permutation:
-        """A tensor's layout. Where size-1 axes leave a choice: contiguous, then channels-last."""
+        """Return a tensor's layout.
+
+        Where axes of size 1 leave a choice, it prefers contiguous and then channels-last.
+        """
         return cls.of_strides(tensor.shape, tensor.stride())
 
     @classmethod
     def of_strides(cls, shape: Sequence[int], strides: Sequence[int]) -> Permutation:
+        """Return the layout of a tensor with this shape and these strides, as `of` does."""
         rank = len(shape)
         placed = [axis for axis in range(rank) if shape[axis] != 1 and strides[axis] != 0]
         for usual in (cls.identity(rank), cls.channels_last(rank)):
@@ -82,15 +86,15 @@ class Permutation:
         return items.permute(self.axes) if is_tensor else tuple(items[axis] for axis in self)
 
     def __mul__(self, first: Permutation) -> Permutation:
-        """`p * q` applies q, then p."""
+        """Compose two permutations: `p * q` applies q, then p."""
         return Permutation(self(first.axes)) if isinstance(first, Permutation) else NotImplemented
 
     def inverse(self) -> Permutation:
-        """The permutation that undoes this one."""
+        """Return the permutation that undoes this one."""
         return Permutation(self.axes.index(axis) for axis in range(len(self)))
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The strides, in logical order, of a dense tensor with this layout."""
+        """Return the strides, in logical order, of a dense tensor with this layout."""
         strides, step = [0] * len(self), 1
         for axis in reversed(self.axes):
             strides[axis] = step
@@ -98,7 +102,7 @@ class Permutation:
         return tuple(strides)
 
     def same_layout(self, other: Permutation, shape: Sequence[int]) -> bool:
-        """Whether both put the elements of `shape` in the same order."""
+        """Return whether both layouts put the elements of `shape` in the same order."""
         return [a for a in self if shape[a] != 1] == [a for a in other if shape[a] != 1]
 
     def __iter__(self) -> Iterator[int]:

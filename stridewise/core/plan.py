@@ -1,5 +1,7 @@
 """The launch plan: a compiled program's kernels, its memory, and the order of its launches.
 
+The *arena* is the one buffer that holds all of a call's intermediate tensors.
+
 The CUDA launcher issues a plan directly, and the host program for IREE's runtime is generated from
 it. With dynamic shapes, any size, grid or constant may be a `Size`. Needs neither torch nor IREE.
 """
@@ -40,9 +42,8 @@ def block_starts(blocks: Iterable[ArenaBlock], maximum: Callable[..., Any] = max
     starts: list[Any] = []
     tops: list[Any] = []
     for block in blocks:
-        starts.append(
-            functools.reduce(maximum, (tops[n] for n in block.below)) if block.below else 0
-        )
+        below = [tops[n] for n in block.below]
+        starts.append(functools.reduce(maximum, below) if below else 0)
         tops.append(starts[-1] + block.nbytes)
     return starts
 
@@ -71,7 +72,10 @@ class Step:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """Steps name storages by number. The call's tensors come first, in order, then the arena."""
+    """A program's storages, and the steps that run at load and in each call.
+
+    Steps name storages by number. The call's tensors come first, in order, then the arena.
+    """
 
     storages: tuple[Storage, ...]
     # The steps that depend on weights alone run once, at load.

@@ -1,4 +1,4 @@
-"""Frozen dataclasses to JSON and back, with types checked on the way in."""
+"""Converts frozen dataclasses to JSON and back, and checks types on the way in."""
 
 import dataclasses
 import functools
@@ -26,9 +26,8 @@ def to_json(value: Any) -> Any:
     if hasattr(value, "parse"):
         return repr(value)
     if dataclasses.is_dataclass(value):
-        return {
-            key: to_json(getattr(value, name)) for key, (name, _) in _fields(type(value)).items()
-        }
+        fields = _fields(type(value))
+        return {key: to_json(getattr(value, name)) for key, (name, _) in fields.items()}
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

@@ -1,8 +1,13 @@
-"""Sizes that are known only at the call. Needs neither torch nor IREE.
+"""Symbolic sizes for dynamic shapes. Needs neither torch nor IREE.
 
-Arithmetic on them gives an int wherever the result is fixed. Two are equal only if they are always
-equal, and an ordering that their ranges do not decide raises. So code that was written for ints
-takes its general path, or refuses: it never follows the example.
+A `Size` stands in for an int that is known only at the call, as torch's `SymInt` does. It is a
+polynomial with integer coefficients over *atoms*: symbols, floor quotients, `max(x, 0)` and clamps.
+Each symbol has a range, from which interval arithmetic bounds any size, and an *example*: its value
+in the inputs that were traced.
+
+Arithmetic on sizes gives an int wherever the result is static. Two are equal only if they are
+always equal, and an ordering that their ranges do not decide raises. So code that was written for
+ints takes its general path, or refuses: it never specializes on the example.
 """
 
 from __future__ import annotations
@@ -25,11 +30,13 @@ LARGEST_SIZE = 2**31 - 1
 
 
 class DynamicShapeError(UnsupportedError):
-    """Something depends on the value of a size that changes."""
+    """Something depends on the value of a dynamic size."""
 
 
 @dataclass(frozen=True, repr=False)
 class Symbol:
+    """A named dynamic dimension, with its example value and its inclusive range."""
+
     name: str
     example: int
     low: int = 1
@@ -44,10 +51,12 @@ class Symbol:
 
     @property
     def size(self) -> int:
+        """The symbol as a `Size`, for use in arithmetic."""
         return _of(self)
 
     @property
     def range(self) -> str:
+        """The allowed values in words, for messages."""
         if self.high >= LARGEST_SIZE:
             return f"at least {self.low}"
         return f"from {self.low} to {self.high}"
@@ -55,6 +64,8 @@ class Symbol:
 
 @dataclass(frozen=True, repr=False)
 class _Quotient:
+    """The atom `dividend // divisor`."""
+
     dividend: int
     divisor: int
 
@@ -71,6 +82,8 @@ class _Quotient:
 
 @dataclass(frozen=True, repr=False)
 class _Excess:
+    """The atom `max(over_zero, 0)`."""
+
     over_zero: int
 
     def __repr__(self) -> str:
@@ -82,6 +95,8 @@ class _Excess:
 
 @dataclass(frozen=True, repr=False)
 class _Clamped:
+    """The atom `min(max(size, low), high)`."""
+
     size: int
     low: int
     high: int
@@ -93,18 +108,22 @@ class _Clamped:
         return f"clamp({self.size},{self.low},{self.high})"
 
 
-# None is ever negative.
+# An atom is a factor in one of a polynomial's terms. No atom is ever negative.
 _Atom = Symbol | _Quotient | _Excess | _Clamped
+# A polynomial maps the atoms of each term to its coefficient. The constant term has no atoms.
 _Terms = Mapping[tuple[_Atom, ...], Any]
 
 if TYPE_CHECKING:
-    # It goes wherever a size does. But it is no int, which `range` or MLIR would silently accept.
+    # Type checkers accept a `Size` wherever an int goes. At run time it must not be an int, which
+    # `range` or MLIR would silently accept.
     _Base = int
 else:
     _Base = object
 
 
 def _numeric(method: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Wrap a binary operator so that it takes ints and sizes, and raises for floats."""
+
     def checked(self: Any, other: Any) -> Any:
         if isinstance(other, float):
             self.__float__()
@@ -114,6 +133,8 @@ def _numeric(method: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
 
 
 def _ordering(holds: Callable[[int, int], bool]) -> Callable[[Any, Any], bool]:
+    """Return a comparison operator that raises unless the ranges decide its result."""
+
     def compare(a: int, b: int) -> bool:
         at_least, at_most = (holds(end, 0) for end in ends(a - b))
         if at_least != at_most:
@@ -124,7 +145,7 @@ def _ordering(holds: Callable[[int, int], bool]) -> Callable[[Any, Any], bool]:
 
 
 class Size(_Base):
-    """A polynomial in symbols, quotients and maxima."""
+    """A dynamic size: a polynomial in symbols, quotients, maxima and clamps."""
 
     def __init__(self, terms: _Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0])))
@@ -138,7 +159,7 @@ class Size(_Base):
         return text.removeprefix("+")
 
     def __repr__(self) -> str:
-        """With each symbol's example and range, as `read_size` takes it."""
+        """Return the text that `read_size` takes, with each symbol's example and range."""
         return self._text
 
     def __str__(self) -> str:
@@ -154,7 +175,7 @@ class Size(_Base):
         return read_size, (self._text,)
 
     def __index__(self) -> NoReturn:
-        raise DynamicShapeError(f"it needs a fixed size in place of {self}")
+        raise DynamicShapeError(f"it needs a static size in place of {self}")
 
     __int__ = __float__ = __index__
     __add__ = __radd__ = _numeric(lambda a, b: _made(_added(_terms(a), _terms(b))))
@@ -172,10 +193,12 @@ class Size(_Base):
 
     @functools.cached_property
     def ends(self) -> tuple[int, int]:
+        """A lower and an upper bound on its value, both inclusive."""
         return math.ceil(_least(self.terms)), -math.ceil(_least(_terms(-self)))
 
     @functools.cached_property
     def example(self) -> int:
+        """Its value when every symbol has its example value."""
         return int(self.computed(lambda symbol: symbol.example))
 
     def computed(
@@ -184,7 +207,11 @@ class Size(_Base):
         maximum: Any = max,
         factor: Callable[[int], Any] | None = None,
     ) -> Any:
-        """In any kind of number that has +, * and //. `factor` may give a factor's value whole."""
+        """Evaluate the size in any kind of number that has +, * and //.
+
+        `value_of` gives each symbol's value. `factor` may give the value of a whole atom, or None
+        to have it computed from its parts.
+        """
 
         def inner(size: int) -> Any:
             return size.computed(value_of, maximum, factor) if isinstance(size, Size) else size
@@ -203,26 +230,31 @@ class Size(_Base):
         return sum(math.prod(map(of_atom, atoms)) * scale for atoms, scale in self.terms.items())
 
     def symbols(self) -> Iterator[Symbol]:
+        """Yield the symbols that it depends on, possibly with repeats."""
         for atom in (atom for atoms in self.terms for atom in atoms):
             yield from [atom] if isinstance(atom, Symbol) else symbols_in(atom)
 
 
 def is_static(*sizes: object) -> bool:
+    """Return whether none of these is a dynamic size."""
     return not any(isinstance(size, Size) for size in sizes)
 
 
 def ends(size: int) -> tuple[int, int]:
-    """The least and the most that it can be."""
+    """Return inclusive lower and upper bounds on a static or dynamic size."""
     return size.ends if isinstance(size, Size) else (size, size)
 
 
 def fits(size: int, bits: int) -> bool:
-    """Whether a signed integer of that width holds it in every call."""
+    """Return whether a signed integer of that width holds the size in every call."""
     return -(1 << bits - 1) <= ends(size)[0] and ends(size)[1] < 1 << bits - 1
 
 
 def compared_in(size: int) -> Iterator[int]:
-    """Yield what it divides or compares. Those parts must not wrap, while sums and products may."""
+    """Yield the subexpressions of a size that are operands of a division, a maximum or a clamp.
+
+    Those must not overflow, while sums and products may wrap.
+    """
     for atom in (atom for atoms in _terms(size) for atom in atoms):
         for part in () if isinstance(atom, Symbol) else vars(atom).values():
             if isinstance(part, Size):
@@ -230,25 +262,30 @@ def compared_in(size: int) -> Iterator[int]:
 
 
 def example(size: int) -> int:
-    """For choices that bear on speed alone."""
+    """Return a size's value in the traced example. Use it only for choices that affect speed."""
     return size.example if isinstance(size, Size) else size
 
 
 def typical(size: int) -> int:
-    """As `example`, but not 1 unless it always is, since an axis of size 1 drops out of a plan."""
+    """Return a size's example value, but at least 2 if it is dynamic.
+
+    An axis of size 1 would drop out of a plan.
+    """
     return max(size.example, 2) if isinstance(size, Size) else size
 
 
 def as_typical(value: T) -> T:
+    """Return a nested value with each dynamic size replaced by its `typical` value."""
     return _mapped(value, typical)  # type: ignore[no-any-return]
 
 
 def at_most(a: int, b: int) -> bool:
-    """Whether a <= b in every call."""
+    """Return whether a <= b provably holds in every call."""
     return ends(b - a)[0] >= 0
 
 
 def largest(first: int, *others: int) -> int:
+    """Return the maximum of some sizes, which stays symbolic unless their ranges decide it."""
     for other in others:
         if not at_most(other, first):
             lead = next(iter(_terms(first - other).values()))
@@ -258,11 +295,15 @@ def largest(first: int, *others: int) -> int:
 
 
 def smallest(*sizes: int) -> int:
+    """Return the minimum of some sizes, which stays symbolic unless their ranges decide it."""
     return -largest(*(-size for size in sizes))
 
 
 def clamped(size: int, low: int, high: int = LARGEST_SIZE) -> int:
-    """Arithmetic does not look inside it, so a long chain of sizes stays short."""
+    """Return a size limited to the range from `low` to `high`, as one atom.
+
+    Arithmetic does not look inside it, so a long chain of sizes stays short.
+    """
     if not 0 <= low <= high:
         raise ValueError(f"no size is from {low} to {high}")
     if is_static(size) or low == high:
@@ -271,34 +312,35 @@ def clamped(size: int, low: int, high: int = LARGEST_SIZE) -> int:
 
 
 def common_factor(*sizes: int) -> int:
-    """The largest int that is known to divide them all."""
+    """Return the largest int that is known to divide all the sizes."""
     return math.gcd(*(scale for size in sizes for scale in _terms(size).values()))
 
 
 def dimensions(sizes: Iterable[int]) -> str:
-    """For a kernel's name."""
+    """Return a shape as kernel names spell it, such as `Nx64x56`, with N for a dynamic size."""
     return "x".join(str(size) if is_static(size) else "N" for size in sizes)
 
 
 def symbols_in(value: object) -> list[Symbol]:
-    """Anywhere in nested dataclasses and collections, in order of name."""
+    """Return the symbols anywhere in nested dataclasses and collections, in order of name."""
     return sorted({symbol for size in sizes_in(value) for symbol in size.symbols()}, key=str)
 
 
 def sizes_in(value: object) -> list[Size]:
+    """Return the distinct dynamic sizes anywhere in nested dataclasses and collections."""
     found: list[Size] = []
     _mapped(value, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
     return list(dict.fromkeys(found))
 
 
 def with_sizes(value: T, values: Mapping[str, int] | None = None) -> T:
-    """With ints for all the sizes in it: by default those of the example."""
+    """Return a nested value with its sizes evaluated at `values`, or else at the example."""
 
     @functools.cache
-    def fixed(size: Size) -> Any:
+    def evaluated(size: Size) -> Any:
         return size.example if values is None else size.computed(lambda s: values[s.name])
 
-    return _mapped(value, fixed)  # type: ignore[no-any-return]
+    return _mapped(value, evaluated)  # type: ignore[no-any-return]
 
 
 def evaluator(
@@ -315,7 +357,7 @@ def evaluator(
 
 
 def _mapped(value: Any, change: Callable[[Size], Any]) -> Any:
-    """What holds no size stays the same object."""
+    """Apply `change` to each `Size` in a nested value. What holds none stays the same object."""
     if isinstance(value, Size):
         return change(value)
     if hasattr(value, "with_each_size"):
@@ -341,7 +383,7 @@ _OPERATORS |= {ast.FloorDiv: lambda a, b: _unsigned(a, b)}
 
 @functools.lru_cache(maxsize=4096)
 def read_size(text: str) -> int:
-    """From its `repr`. The text is parsed, and never run."""
+    """Return the size that has this `repr`. The text is parsed, and never run."""
 
     def read(node: ast.expr) -> Any:
         match node:
@@ -380,6 +422,7 @@ def _terms(size: int) -> _Terms:
 
 
 def _made(terms: _Terms) -> int:
+    """Return a polynomial as a `Size`, or as an int if only its constant term is left."""
     terms = {atoms: scale for atoms, scale in terms.items() if scale}
     return Size(terms) if any(terms) else terms.get((), 0)
 
@@ -398,12 +441,13 @@ def _times(a: _Terms, b: _Terms) -> _Terms:
 
 
 def _quotient(dividend: int, divisor: int) -> int:
+    """Return the floor quotient of two sizes, simplified as far as their ranges allow."""
     if example(divisor) < 0:
         return -dividend // -divisor
     if isinstance(divisor, Size):
         if (exact := _exact_quotient(dividend, divisor)) is not None:
             return exact
-        # Kernels divide without a sign.
+        # Kernels use unsigned division, so the positive and negative parts are divided apart.
         above, below = largest(dividend, 0), largest(-dividend, 0)
         return _unsigned(above, divisor) - (below and _unsigned(below + divisor - 1, divisor))
     whole = _made({atoms: scale // divisor for atoms, scale in _terms(dividend).items()})
@@ -420,11 +464,13 @@ def _quotient(dividend: int, divisor: int) -> int:
 
 
 def _unsigned(dividend: int, divisor: int) -> int:
+    """Return the quotient of two sizes that are known not to be negative."""
     exact = _exact_quotient(dividend, divisor) if isinstance(divisor, Size) else dividend // divisor
     return _of(_Quotient(dividend, divisor)) if exact is None else exact
 
 
 def _exact_quotient(dividend: int, divisor: Size) -> int | None:
+    """Return the result of polynomial long division, or None if it leaves a remainder."""
     (lead, unit), quotient = next(iter(divisor.terms.items())), 0
     while dividend:
         first, scale = next(iter(_terms(dividend).items()))
@@ -439,7 +485,11 @@ def _exact_quotient(dividend: int, divisor: Size) -> int | None:
 
 
 def _least(terms: _Terms) -> Fraction:
-    """By each term's own range, or else with a quotient replaced by its rational bound."""
+    """Return a lower bound on a polynomial.
+
+    It is the better of two: one from each term's own range, and one with a quotient replaced by its
+    rational bound.
+    """
     plain = sum(
         scale * math.prod(_atom_ends(atom)[scale < 0] for atom in atoms)
         for atoms, scale in terms.items()

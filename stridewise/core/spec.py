@@ -20,29 +20,35 @@ class TensorSpec:
 
     @property
     def permutation(self) -> Permutation:
+        """The memory order as a `Permutation`."""
         return Permutation(self.order)
 
     @property
     def layout(self) -> str:
+        """The name of the memory order, such as NHWC."""
         return layout_name(self.permutation)
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The strides in elements, in logical order."""
         return self.permutation.strides(self.shape)
 
     @property
     def memory_shape(self) -> tuple[int, ...]:
+        """The sizes in memory order, outermost first."""
         return self.permutation(self.shape)
 
     @property
     def elements(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in memory, in bytes."""
         return self.dtype.nbytes(self.elements)
 
 
 def dense(name: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
-    """One in row-major order."""
+    """Return the spec of a tensor in row-major order."""
     return TensorSpec(name, tuple(shape), dtype, tuple(range(len(shape))))

@@ -16,7 +16,7 @@ class CpuTarget:
     features: tuple[str, ...]
     l2_bytes: int
     cores: int
-    # The name of the device that it describes, unless it was only named.
+    # The name of the device that it was detected from. It is empty for a target chosen by name.
     device_name: str = field(default="", compare=False)
     backend: str = "cpu"
 
@@ -29,36 +29,45 @@ class CpuTarget:
 
     @property
     def name(self) -> str:
+        """The name by which users choose the target, such as `cpu:znver4`."""
         return f"{self.backend}:{self.cpu}"
 
     @property
     def machine(self) -> str:
-        """What a schedule was planned for, in the key of a tuning."""
+        """The hardware that a schedule is planned for, as a tuning's key spells it."""
         return f"{self.name} lanes={self.lanes} threads={self.cores}"
 
     @property
     def lanes(self) -> int:
-        """f32 elements in a vector register."""
+        """The number of f32 elements in a vector register."""
         if "avx512f" in self.features:
             return 16
         return 8 if "avx" in self.features else 4
 
     @property
     def registers(self) -> int:
+        """The number of vector registers."""
         return 32 if "avx512f" in self.features or self.architecture == "aarch64" else 16
 
     @property
     def most_workgroups(self) -> int:
-        """Several for each core even out noise, and a binary may run on many more cores."""
+        """The most workgroups into which a launch is split.
+
+        Several for each core even out noise, and a binary may run on many more cores.
+        """
         return max(8 * self.cores, MANY_CORES)
 
     @property
     def has_bf16_dot(self) -> bool:
-        """Beside AMX, published timings have that instruction slower than FMAs on f32."""
+        """Whether kernels should use AVX-512's bf16 dot product, `vdpbf16ps`.
+
+        On processors with AMX, published timings have that instruction slower than FMAs on f32.
+        """
         return "avx512bf16" in self.features and "amx-bf16" not in self.features
 
     @property
     def has_fma(self) -> bool:
+        """Whether the processor has a fused multiply-add instruction."""
         return "fma" in self.features or self.architecture == "aarch64"
 
 
@@ -69,12 +78,12 @@ class GpuTarget:
     backend: str
     arch: str
     subgroup_size: int
-    # The most that one workgroup may have.
+    # The most shared memory and threads that one workgroup may have.
     shared_memory_bytes: int
     workgroup_threads: int
-    # Multiprocessors or compute units: how many workgroups it takes to fill the card.
+    # Multiprocessors or compute units: how many workgroups it takes to fill the GPU.
     processors: int
-    # The half types that kernels can load and store, and the types that matrix units multiply.
+    # Which of f16 and bf16 kernels can load and store, and the types that MMA instructions take.
     half_types: tuple[str, ...]
     matrix_types: tuple[str, ...]
     # Vulkan's optional features that kernels may use. With "subgroups" come shuffles and
@@ -85,7 +94,7 @@ class GpuTarget:
     # The most that one binding may span, where the device has such a limit.
     buffer_bytes: int | None = None
     device_name: str = field(default="", compare=False)
-    # What a CUDA binary's PTX is written for.
+    # The architecture that a CUDA binary's PTX is written for.
     ptx: str | None = None
     # Whether its limits are the least of all the GPUs that run its binaries, not those of `arch`.
     portable: bool = False
@@ -95,17 +104,18 @@ class GpuTarget:
 
     @property
     def name(self) -> str:
+        """The name by which users choose the target, such as `cuda:sm_90`."""
         return f"{self.backend}:{self.arch}"
 
     @property
     def machine(self) -> str:
-        """What a schedule was planned for, in the key of a tuning."""
+        """The hardware that a schedule is planned for, as a tuning's key spells it."""
         return self.name + " portable" * self.portable
 
 
 Target = CpuTarget | GpuTarget
 
-# Among `matrix_types`: f32 with its significand rounded to 10 bits.
+# This entry of `matrix_types` is f32 with its significand rounded to 10 bits.
 TF32 = "tfloat32"
 
 
@@ -121,5 +131,6 @@ def mma_instruction(name: str) -> str | None:
 
 
 def host_architecture() -> str:
+    """Return this machine's architecture as LLVM names it, such as `x86_64` or `aarch64`."""
     machine = platform.machine().lower()
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)

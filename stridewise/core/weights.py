@@ -18,7 +18,10 @@ _CHUNK_BYTES = 2**24
 
 
 class Weights:
-    """They lie in a file that has no name, so nothing can change them, and none is left behind."""
+    """An IREE parameter archive in a temporary file.
+
+    The file has no name, so nothing can change it, and none is left behind.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -50,6 +53,7 @@ class Weights:
 
     @classmethod
     def read(cls, stream: IO[bytes]) -> Self:
+        """Copy an archive from a stream into a temporary file of its own."""
         with _needing_room():
             file = tempfile.TemporaryFile()  # noqa: SIM115
             shutil.copyfileobj(stream, file)
@@ -57,12 +61,12 @@ class Weights:
         return cls(file)
 
     def mapped(self) -> mmap.mmap:
-        """Pages are read when they are touched. What is written stays in this mapping."""
+        """Return a copy-on-write mapping of the archive, whose pages are read when touched."""
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
 
     @cached_property
     def places(self) -> dict[str, slice]:
-        """Of each weight in the file."""
+        """The byte range of each weight in the file, by key."""
         import iree.runtime as rt
 
         index = rt.ParameterIndex()
@@ -71,7 +75,10 @@ class Weights:
         return {key: slice(start, start + length) for key, start, length in starts}
 
     def provider(self, streamed: Collection[str] = ()) -> Any:
-        """For IREE's runtime. The `streamed` ones are read, so that they leave memory again."""
+        """Return a parameter provider for IREE's runtime.
+
+        The `streamed` weights are read rather than mapped, so that they leave memory again.
+        """
         import iree.runtime as rt
 
         index, memory = rt.ParameterIndex(), rt.FileHandle.wrap_memory(self.mapped())
@@ -97,6 +104,7 @@ class Weights:
                 yield start - place.start, address, nbytes
 
     def write(self, stream: IO[bytes]) -> None:
+        """Copy the whole archive to a stream."""
         offset = 0
         while chunk := os.pread(self._file.fileno(), _CHUNK_BYTES, offset):
             offset += stream.write(chunk)
@@ -110,6 +118,7 @@ class Weights:
 
 @contextmanager
 def _needing_room() -> Iterator[None]:
+    """Report a failure to write a temporary file as a `TooLargeError`."""
     try:
         yield
     except (OSError, RuntimeError, IndexError) as error:

@@ -36,7 +36,7 @@ _LARGEST_DEFLATED = 4 * 2**20
 
 @dataclass(frozen=True)
 class Entry:
-    """A case as the index lists it. No two have the same name."""
+    """One of a bundle's cases, or compiled programs, as the index lists it. Names are unique."""
 
     name: str
     target: str
@@ -52,7 +52,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Member:
-    """A case to be written."""
+    """A case to be written, with its count and label from the workload."""
 
     artifact: Artifact
     count: int = 1
@@ -65,7 +65,9 @@ def write_archive(
     candidate_index: Sequence[object] = (),
     candidates: Sequence[Artifact] = (),
 ) -> list[Entry]:
-    """Write atomically: `path` holds either what it held before or the whole archive.
+    """Write a bundle, and return the entries of its index.
+
+    The write is atomic: `path` holds either what it held before or the whole archive.
 
     Candidates for tuning are numbered on from the cases.
     """
@@ -102,7 +104,7 @@ def write_archive(
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
-    """A name that repeats gets " #2", " #3" and so on."""
+    """Return the names made distinct: one that repeats gets " #2", " #3" and so on."""
     taken: dict[str, None] = {}
     for name in names:
         candidate, number = name, 1
@@ -121,7 +123,10 @@ def _entry(name: str, member: Member) -> Entry:
 
 
 def is_bundle(path: Path) -> bool:
-    """By its name, so that a damaged bundle is reported as one, or else by its contents."""
+    """Return whether a file is a bundle, by its suffix or else by its contents.
+
+    The suffix comes first, so that a damaged bundle is reported as one.
+    """
     if path.suffix.lower() == SUFFIX:
         return True
     try:
@@ -134,6 +139,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def read_index(path: Path) -> list[Entry]:
+    """Return the entry of each case in a bundle, without reading the cases themselves."""
     with _opened(path) as (_, index):
         entries = list(from_json(tuple[Entry, ...], index["cases"]))
         if not entries or any(entry.count < 1 for entry in entries):
@@ -142,16 +148,19 @@ def read_index(path: Path) -> list[Entry]:
 
 
 def read_candidate_index(path: Path) -> object:
+    """Return the JSON that lists a bundle's candidates for tuning. It may be an empty list."""
     with _opened(path) as (_, index):
         return index.get(_CANDIDATES, [])
 
 
 def read_source(path: Path, number: int) -> bytes:
+    """Return the MLIR bytecode that the case with this number was built from."""
     with _opened(path) as (archive, _):
         return archive.read(f"{number}/{_SOURCE}")
 
 
 def read_manifests(path: Path) -> list[Manifest]:
+    """Return the manifest of each case, upgraded to the current format."""
     with _opened(path) as (archive, index):
         return [_manifest(archive, index, number) for number in range(len(index["cases"]))]
 
@@ -162,6 +171,7 @@ def _manifest(archive: zipfile.ZipFile, index: Mapping[str, Any], number: int) -
 
 
 def read_artifact(path: Path, number: int) -> Artifact:
+    """Return the case with this number. A large source or reference is read on demand."""
     with _opened(path) as (archive, index):
         manifest = _manifest(archive, index, number)
 
@@ -176,12 +186,13 @@ def read_artifact(path: Path, number: int) -> Artifact:
 
 
 def read_weights(path: Path, number: int) -> Weights | None:
+    """Return the weights of the case with this number, or None if it has none."""
     with _opened(path) as (archive, _):
         return _weights(archive, number)
 
 
 def _weights(archive: zipfile.ZipFile, number: int) -> Weights | None:
-    """A copy, since a bundle that was overwritten would change a mapping of it."""
+    """Return a copy of a case's weights, since a mapping would change with the bundle's file."""
     if (name := f"{number}/{_WEIGHTS}") not in archive.namelist():
         return None
     with archive.open(name) as stream:
@@ -189,17 +200,22 @@ def _weights(archive: zipfile.ZipFile, number: int) -> Weights | None:
 
 
 def read_reference(path: Path, number: int) -> bytes | None:
+    """Return the reference data that a case is verified against, or None if it has none."""
     with _opened(path) as (archive, _):
         name = f"{number}/{_REFERENCE}"
         return archive.read(name) if name in archive.namelist() else None
 
 
 def contents(blob: Blob) -> bytes:
+    """Return a blob's bytes, and read them now if that was deferred."""
     return blob() if callable(blob) else blob
 
 
 class _Unread:
-    """A large member. It keeps the file open, so the bundle may be replaced or deleted."""
+    """A large member of a bundle that is read when it is called.
+
+    It keeps the file open, so the bundle may be replaced or deleted.
+    """
 
     def __init__(self, path: Path, archive: zipfile.ZipFile, name: str) -> None:
         assert archive.fp
@@ -225,7 +241,7 @@ class _Unread:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    """The archive and its index. Each member's checksum is checked as it is read."""
+    """Yield a bundle's archive and its index. Each member's checksum is checked as it is read."""
     try:
         stream = path.open("rb")
     except OSError as error:
@@ -244,6 +260,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
 
 @contextmanager
 def _reporting_damage(path: Path) -> Iterator[None]:
+    """Report whatever reading a damaged bundle may raise as a `FileFormatError`."""
     try:
         yield
     except (FileFormatError, TooLargeError):

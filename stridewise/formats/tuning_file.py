@@ -28,35 +28,39 @@ _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 
 
 class DamagedError(FileFormatError):
-    """As opposed to a sound file of a later format."""
+    """A tuning file is corrupt, as opposed to a sound one of a later format."""
 
 
 class TuningFile:
-    """Holds no connection between calls, so any number of processes may share one."""
+    """A SQLite database of tunings.
+
+    It holds no connection between calls, so any number of processes may share one.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def find(self, key: Key, device: str) -> Tuning | None:
-        """The newest for that device, or with no `device` for any."""
+        """Return the newest tuning for this key on `device`, or on any if `device` is empty."""
         condition = "WHERE problem = ? AND machine = ? AND ? IN (device, '')"
-        found, wanted = (
-            self._select(condition, key.problem, key.machine, device),
-            _upgraded_key(key),
-        )
+        found = self._select(condition, key.problem, key.machine, device)
+        wanted = _upgraded_key(key)
         return next((tuning for tuning in found if tuning.key == wanted), None)
 
     def all(self) -> list[Tuning]:
-        """The newest first."""
+        """Return every tuning in the file, the newest first."""
         return self._select("")
 
     def add(self, tunings: Iterable[Tuning]) -> int:
-        """Commits all or none. Returns how many were newer than what the file had."""
+        """Store all the tunings or none, and return how many were newer than what the file had."""
         with self._writing() as database:
             return _insert(database, map(_upgraded, tunings))
 
     def remove(self, tunings: Iterable[Tuning]) -> int:
-        """One that has been measured again meanwhile stays."""
+        """Delete these tunings, and return how many were found.
+
+        One that has been measured again meanwhile stays.
+        """
         rows = [(*_values(t.key), t.device, t.measured) for t in tunings]
         with self._writing() as database:
             query = f"DELETE FROM tunings WHERE ({_KEY_COLUMNS}, measured) = (?, ?, ?, ?, ?)"
@@ -105,6 +109,7 @@ class TuningFile:
             raise StridewiseError(f"cannot use {self.path}: {error}") from None
 
     def _has_schema(self, database: sqlite3.Connection) -> bool:
+        """Return whether the table exists yet. Raise if the file is damaged, foreign or too new."""
         [(application,)] = database.execute("PRAGMA application_id")
         [(version,)] = database.execute("PRAGMA user_version")
         [(tables,)] = database.execute("SELECT count(*) FROM sqlite_master")
@@ -123,7 +128,7 @@ class TuningFile:
 
 
 def read_tunings(path: Path) -> list[Tuning]:
-    """From a file that a user names."""
+    """Return the tunings in a file that a user names, which must exist and not be empty."""
     if not path.is_file() or not path.stat().st_size:
         raise InvalidValueError(f"there is no tuning file {path}")
     return TuningFile(path).all()

@@ -17,9 +17,11 @@ NOT_IN_KEY = {"in_key": False}
 
 @dataclass(frozen=True)
 class Key:
+    """What a tuning applies to: a problem, a machine and a version of a generator."""
+
     # A digest of the shapes, layouts, dtype, epilogue and allowed algorithms.
     problem: str
-    # What a schedule was planned for, as its target's `machine` says.
+    # The hardware that the schedule was planned for, as its target's `machine` says.
     machine: str
     # The generator's `schedule_version`.
     generator: str
@@ -27,13 +29,18 @@ class Key:
 
 @dataclass(frozen=True)
 class Rejection:
+    """A candidate schedule that the tuner discarded, and why."""
+
     schedule: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """Schedules are JSON. The winner may be the default, if nothing beat it."""
+    """The result of tuning one problem on one device.
+
+    Schedules are JSON. The winner may be the default, if nothing beat it.
+    """
 
     key: Key
     device: str
@@ -49,6 +56,7 @@ class Tuning:
 
     @property
     def speed_up(self) -> float:
+        """How many times as fast the winner is as the default schedule."""
         return self.default_us / self.median_us
 
 

@@ -11,7 +11,8 @@ from stridewise.errors import FileFormatError
 
 # The first release did not name its PTX, and wrote that of sm_80 for these.
 _ONCE_SM_80 = ("sm_90", "sm_100", "sm_103", "sm_110")
-# A forward pass, an input gradient, or a weight gradient whose filter has more than one tap.
+# These kernels were built right: a forward pass, an input gradient, or a weight gradient whose
+# filter has more than one tap.
 _SOUND = re.compile(r"conv_(dx_)?\d.*|conv_dw_[\dx]+_\d+x\d+(x1)*x(?!1[x_])\d.*")
 # Earlier releases keyed a tuning on a digest of its generator's source. These are the digests whose
 # schedules still apply. The first release had one for all its generators.
@@ -57,9 +58,9 @@ def _is_cuda(target: Target) -> TypeGuard[GpuTarget]:
 def _wrong_gradient(manifest: Manifest) -> str | None:
     """Name a kernel that release 0.1.0 built wrong for CUDA, if the manifest has one.
 
-    Left to IREE, a pointwise weight gradient is a product with a transposed result. IREE stores
-    each thread's 2x2 sums of an `mma.sync` without transposing them. On AMD's matrix units a
-    thread's sums lie in one column, so that nothing needs transposing.
+    Left to IREE, a pointwise weight gradient is a matmul with a transposed result. IREE stores each
+    thread's 2x2 accumulators of an `mma.sync` without transposing them. On AMD's matrix units a
+    thread's accumulators lie in one column, so that nothing needs transposing.
     """
     for dispatch in manifest.dispatches:
         is_delegated = (dispatch.schedule or "").startswith("delegated")

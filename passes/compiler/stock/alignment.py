@@ -11,19 +11,18 @@ from stridewise.passes.ir.executables import READS, WRITES, constant_of
 from stridewise.passes.ir.index import round_up
 from stridewise.passes.ir.modules import descendants
 
-# The most that any GPU asks of a binding's offset.
+# This is the strictest alignment that any GPU asks of a binding's offset.
 _SPACING = 256
 
 
 def align_bindings(module: ir.Module, alignment: int) -> None:
-    """A kernel gets a copy in a spare buffer, in place of a range that is not aligned."""
+    """Give each kernel an aligned copy, in a spare buffer, of any range that is misaligned."""
     with module.context:
         hosts = [op.operation for op in module.body if op.operation.name != "hal.executable"]
         for execution in [op for host in hosts for op in descendants(host, "stream.cmd.execute")]:
-            dispatches = list(descendants(execution, "stream.cmd.dispatch"))
-            if odd := [
-                (op, positions) for op in dispatches if (positions := _unaligned(op, alignment))
-            ]:
+            dispatches = descendants(execution, "stream.cmd.dispatch")
+            odd = [(op, positions) for op in dispatches if (positions := _unaligned(op, alignment))]
+            if odd:
                 with execution.location:
                     _reroute(execution, odd)
 
@@ -40,6 +39,7 @@ def _room(dispatch: ir.Operation, position: int) -> int:
 
 
 def _reroute(execution: ir.Operation, odd: list[tuple[ir.Operation, list[int]]]) -> None:
+    """Point the misaligned bindings in `odd` at a spare buffer, with copies in and out."""
     total = sum(_room(dispatch, position) for dispatch, positions in odd for position in positions)
     execution, spare, size = _with_spare_buffer(execution, total)
     used = 0
@@ -69,7 +69,10 @@ def _reroute(execution: ir.Operation, odd: list[tuple[ir.Operation, list[int]]])
 def _with_spare_buffer(
     execution: ir.Operation, nbytes: int
 ) -> tuple[ir.Operation, ir.Value, ir.Value]:
-    """The execution that takes this one's place, the buffer as it is known inside, and its size."""
+    """Replace an execution with one that also holds a new buffer of `nbytes`.
+
+    Return the new execution, the buffer as its block argument, and the buffer's size.
+    """
     old, kind = execution.opview, ir.Type.parse("!stream.resource<transient>")
     with ir.InsertionPoint(execution):
         size = arith.constant(ir.IndexType.get(), nbytes)

@@ -13,10 +13,10 @@ _TARGET_OPERAND = {"stream.cmd.copy": 3, "stream.cmd.fill": 0}
 
 
 def protect_arguments(module: ir.Module) -> None:
-    """The program works on a copy of any that it would change."""
+    """Make the program work on a copy of each argument that it would otherwise change."""
     with module.context:
         for op in list(descendants(entry_of(module), "stream.tensor.import")):
-            # Results are consumed, and the arena is transient.
+            # Only inputs are borrowed: results are consumed, and the arena is transient.
             borrowed = not op.opview.consume and "external" in str(op.result.type)
             if borrowed and _is_written(op.result):
                 with op.location:
@@ -39,11 +39,8 @@ def _is_written(resource: ir.Value) -> bool:
 
 
 def _copy_after(imported: ir.Operation) -> None:
-    original, size, affinity = (
-        imported.result,
-        imported.opview.result_size,
-        imported.opview.affinity,
-    )
+    original = imported.result
+    size, affinity = imported.opview.result_size, imported.opview.affinity
     uses = [(use.owner, use.operand_number) for use in original.uses]
     with ir.InsertionPoint.after(imported):
         zero = arith.constant(size.type, 0)

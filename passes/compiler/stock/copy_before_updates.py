@@ -14,9 +14,10 @@ _TAKE_ONLY_A_SHAPE = ("aten.copy", "aten.full_like")
 
 
 class CopyBeforeUpdates(Pass):
-    """IREE drops its own copy if the update is the last use of a tensor.
+    """Copies the tensor that a scatter or an indexed update changes.
 
-    It then moves the write ahead of earlier reads, or into a kernel that is still reading.
+    IREE drops its own copy if the update is the last use of a tensor. It then moves the write ahead
+    of earlier reads, or into a kernel that is still reading.
     """
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
@@ -31,18 +32,22 @@ def _is_in_place(op: ir.Operation) -> bool:
 
 
 def _is_private(base: ir.Value) -> bool:
-    """Updates that fill one tensor piece by piece share the first one's copy."""
+    """Return whether a tensor is already a copy that only one op reads.
+
+    Updates that fill one tensor piece by piece share the first one's copy.
+    """
     maker = None if isinstance(base.owner, ir.Block) else base.owner.operation
     return maker is not None and (_is_in_place(maker) or _is_copy(maker)) and _reads(base) == 1
 
 
 def _is_copy(op: ir.Operation) -> bool:
-    """One that this pass made when it ran before."""
+    """Return whether `op` gives a copy that an earlier run of this pass made."""
     converts = op.name == "torch_c.from_builtin_tensor"
     return converts and torch_ir.producer(op.operands[0], "linalg.generic") is not None
 
 
 def _reads(value: ir.Value) -> int:
+    """Count the ops that read a tensor's data, directly or through view ops."""
     count = 0
     for use in value.uses:
         name = torch_ir.name_of(use.owner.operation)
@@ -54,7 +59,7 @@ def _reads(value: ir.Value) -> int:
 
 
 def _lasting_copy(value: ir.Value) -> ir.Value:
-    """It ORs the bits with a zero that is hidden from IREE, which would fold a plain copy away."""
+    """Emit a copy that IREE cannot fold away: it ORs the bits with a zero hidden from IREE."""
     source = torch_ir.to_builtin(value)
     shape, element = source.type.shape, source.type.element_type
     bits = ir.IntegerType.get_signless(element.width)
@@ -64,7 +69,6 @@ def _lasting_copy(value: ir.Value) -> ir.Value:
     def element_of_copy(item: ir.Value, _: ir.Value) -> ir.Value:
         return arith.bitcast(element, arith.ori(arith.bitcast(bits, item), zero.result))
 
-    loops = linalg.generic(
-        [source], [tensor.empty(shape, element)], maps, ["parallel"] * len(shape)
-    )
+    copy = tensor.empty(shape, element)
+    loops = linalg.generic([source], [copy], maps, ["parallel"] * len(shape))
     return torch_ir.from_builtin(loops(element_of_copy), torch_ir.type_of(value))

@@ -19,9 +19,7 @@ class ExternalizeBuffers(Pass):
     """
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        if any(
-            op.attributes["sym_name"].value == ENTRY_POINT for op in children(module, "util.func")
-        ):
+        if ENTRY_POINT in (op.attributes["sym_name"].value for op in children(module, "util.func")):
             return
         if not (graph := graph_of(module)):
             raise CompileError(f"externalize-buffers needs a func.func named @{ENTRY_POINT}")
@@ -49,7 +47,7 @@ class ExternalizeBuffers(Pass):
 def _wrap_with_views(
     module: ir.Operation, graph: ir.Operation, arguments: list[ir.Value], results: list[ir.Value]
 ) -> None:
-    """IREE's usual entry point, which checks its arguments and allocates the rest."""
+    """Emit IREE's usual entry point, which checks its buffer views and allocates the rest."""
     view = ir.Type.parse("!hal.buffer_view")
     with ir.InsertionPoint(torch_ir.body_of(module)), graph.location:
         entry = declare_entry([view] * len(arguments), [view] * len(results))
@@ -72,8 +70,8 @@ def _has_elements(value: ir.Value) -> bool:
 
 
 def _load(like: ir.Value, storage: list[ir.Value]) -> ir.Value:
-    """A tensor over the next buffer, which leaves `storage`."""
-    kind = torch_ir.builtin_type(torch_ir.shape_of(like), torch_ir.dtype_of(like))
+    """Emit a tensor over the first buffer in `storage`, and pop it. An empty tensor takes none."""
+    kind = torch_ir.builtin_type(*torch_ir.type_of(like))
     if _has_elements(like):
         tensor = hal.TensorImportOp(kind, storage.pop(0), ir.TypeAttr.get(kind), []).result
     else:

@@ -18,33 +18,34 @@ rules = Rules()
 
 
 class LeaveFoldsToIree(Rewriting):
-    """IREE has no lowering for most of torch's norms, so it gets ours as `linalg.generic`."""
+    """Lowers our reduction ops to `linalg.generic`, as IREE cannot lower most of torch's norms."""
 
     rules = rules
 
 
 @rules(ReductionOp.name)
 def _as_linalg(op: ir.Operation, *_: object) -> None:
-    fold = ReductionOp.read(op).problem().merged()
-    tensors, terms = Operands(), expand_m2(fold.terms)
-    values = [torch_ir.view(value, spec.shape) for value, spec in zip(op.operands, fold.operands)]
-    tensors.values = values
-    known = {t: t.like(fold.group_size) for t in walk(terms) if t.op == "count"}
+    problem = ReductionOp.read(op).problem().merged()
+    tensors, terms = Operands(), expand_m2(problem.terms)
+    shapes = (spec.shape for spec in problem.operands)
+    tensors.values = values = list(map(torch_ir.view, op.operands, shapes))
+    known = {t: t.like(problem.group_size) for t in walk(terms) if t.op == "count"}
     for term in itertools.chain(*levels(terms)):
-        start = _generic(values, identity(term.op, term.dtype), fold.parts)
+        start = _generic(values, identity(term.op, term.dtype), problem.parts)
         (element,) = substituted(term.args, known)
         step = COMBINE[term.op](operand(len(values), term.dtype), element)
-        known[term] = tensors.read(_generic(values, step, fold.shape, start))
-    for old, term, spec in zip(op.results, substituted(terms, known), fold.results):
+        known[term] = tensors.read(_generic(values, step, problem.shape, start))
+    for old, term, spec in zip(op.results, substituted(terms, known), problem.results):
         give(old, _generic(values, term, spec.shape))
 
 
 def _generic(
     values: Sequence[ir.Value], term: Term, shape: Sequence[int], so_far: ir.Value | None = None
 ) -> ir.Value:
-    """A tensor of this shape. With `so_far`, the operand after the last is its running value.
+    """Emit a `linalg.generic` that computes `term` at each point of `shape`.
 
-    That has the same rank, and is folded along its axes of size 1.
+    With `so_far` it is a reduction, and the operand after the last is the accumulator. `so_far` has
+    the same rank and holds the initial value. Its axes of size 1 are the reduced ones.
     """
     steps, element = walk([term]), torch_ir.element_type(term.dtype)
     places = [t.number for t in steps if t.op == "operand" and t.number < len(values)]
@@ -72,7 +73,6 @@ def _generic(
 
     loops = ["parallel" if axis in axes else "reduction" for axis in range(len(shape))]
     made = linalg.generic(inputs[:-1], inputs[-1:], maps, loops)(body)
-    made = torch_ir.from_builtin(
-        made, torch_ir.tensor_type([shape[axis] for axis in axes], term.dtype)
-    )
+    kind = torch_ir.tensor_type([shape[axis] for axis in axes], term.dtype)
+    made = torch_ir.from_builtin(made, kind)
     return torch_ir.view(made, shape if so_far is None else torch_ir.shape_of(so_far))

@@ -18,6 +18,7 @@ _TRANSFERS = {"stream.cmd.copy": "copy", "stream.cmd.fill": "fill"}
 
 
 def arena_bytes_of(module: ir.Module) -> int:
+    """Return the arena's size as IREE computed it, or raise if that depends on the data."""
     reflection = entry_of(module).attributes.get("iree.reflection", ())
     if _ARENA_SIZE in reflection:
         return int(reflection[_ARENA_SIZE].value)
@@ -28,7 +29,10 @@ def arena_bytes_of(module: ir.Module) -> int:
 
 
 def check_assertions(module: ir.Module) -> None:
-    """For some ops that it cannot lower, IREE compiles a program whose every call fails."""
+    """Raise if the program has an assertion that always fails.
+
+    For some ops that it cannot lower, IREE compiles a program whose every call fails.
+    """
     for op in descendants(entry_of(module), "cf.assert"):
         if constant_of(op.operands[0]) == 0:
             where = " at ".join(filter(None, origin_of(op.location))) or "an op"
@@ -36,7 +40,7 @@ def check_assertions(module: ir.Module) -> None:
 
 
 def check_bindings(module: ir.Module, most: int) -> None:
-    """IREE compiles a kernel with more than its own runtime loads."""
+    """Raise if a kernel has over `most` bindings. IREE compiles it, but then cannot load it."""
     for op in descendants(module.operation, "stream.cmd.dispatch"):
         if (count := len(op.opview.resources)) > most:
             where = " at ".join(filter(None, origin_of(op.location))) or "an op"
@@ -51,7 +55,7 @@ def launches_of(
     listings: Mapping[str, Listing],
     interface: Interface,
 ) -> tuple[list[Dispatch], int]:
-    """The launches of one call, in order, and the bytes of the intermediates that they create.
+    """Return the launches of one call, in order, and the bytes of their intermediates.
 
     Work hoisted to load time is not among them.
     """

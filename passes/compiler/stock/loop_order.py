@@ -1,8 +1,8 @@
 """Gives the ops in each of IREE's kernels one order of loops, for SPIR-V.
 
 IREE moves a reduced axis to the end of the reduction's loops, but not of those of an op that it
-fuses behind it. Its SPIR-V backend deals out the loops of both to threads by position, so that
-threads read sums which others have yet to write. A softmax over channels is such a pair.
+fuses behind it. Its SPIR-V backend distributes the loops of both to threads by position, so that
+threads read results which others have yet to write. A softmax over channels is such a pair.
 """
 
 from iree.compiler import ir
@@ -13,6 +13,7 @@ _GENERIC = "linalg.generic"
 
 
 def match_loop_orders(module: ir.Module) -> None:
+    """Reorder the loops of each all-parallel `linalg.generic` to match those of its producer."""
     with module.context:
         for op in descendants(module.operation, _GENERIC):
             if "reduction" not in str(op.attributes["iterator_types"]):
@@ -42,7 +43,7 @@ def _maps(op: ir.Operation) -> list[ir.AffineMap]:
 
 
 def _interchange(op: ir.Operation, order: list[int]) -> None:
-    """`order` lists the present loops, outermost first."""
+    """Permute the loops of a `linalg.generic`. `order` lists the present ones, outermost first."""
     places = [order.index(loop) for loop in range(len(order))]
     renaming = ir.AffineMap.get_permutation(places)
     maps = (

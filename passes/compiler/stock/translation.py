@@ -1,4 +1,4 @@
-"""A graph with ops that are left to IREE, through all of iree-compile, with stops to amend it."""
+"""Compiles a graph with ops that are left to IREE, stopping iree-compile to repair its IR."""
 
 import tempfile
 import warnings
@@ -34,13 +34,14 @@ from stridewise.passes.targets.base import Code
 from stridewise.passes.transforms.base import Compilation
 from stridewise.passes.transforms.known_ops import why_left
 
-# Between code generation and serialization.
+# This phase of iree-compile lies between code generation and serialization.
 _HALFWAY = "executable-targets"
 WHOLE_PROGRAM_PASSES = (CopyBeforeUpdates(), ExternalizeBuffers())
 _COMPUTING = ("torch.aten.", "torch.operator", "torch.prims.", "linalg.")
 
 
 def translate(lowered: Lowered, compilation: Compilation, dump: Path | None = None) -> Artifact:
+    """Compile a whole lowered program with IREE. The folder `dump` gets the IR and the code."""
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         try:
             return _translate(lowered, compilation, Path(folder))
@@ -74,11 +75,8 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
 
     def advance(to: str, *more: str) -> ir.Module:
         form = "--mlir-print-debuginfo" if as_text else "--emit-mlir-bytecode"
-        return parse_module(
-            run_compiler(
-                given, [*flags, *resuming, f"--compile-to={to}", form, *more], folder=dumps
-            )
-        )
+        command = [*flags, *resuming, f"--compile-to={to}", form, *more]
+        return parse_module(run_compiler(given, command, folder=dumps))
 
     if left_to_iree and backend.is_spirv:
         match_loop_orders(module := advance("stream"))
@@ -91,9 +89,8 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     sources = read_sources(dumps)
     symbols, scratch_bytes = backend.finish(module)
     wanted = (f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in backend.dumped)
-    binary = run_compiler(
-        _written(module, as_text), [*flags, f"--compile-from={_HALFWAY}", *wanted]
-    )
+    remaining = [*flags, f"--compile-from={_HALFWAY}", *wanted]
+    binary = run_compiler(_written(module, as_text), remaining)
     code = defaultdict(lambda: Code(None, {}), backend.read_code(dumps, exports_of(module)))
     listings = {
         name: Listing(text, code[plain_symbol(name)].assembly) for name, text in sources.items()
@@ -101,12 +98,11 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     launches, intermediate_bytes = launches_of(module, ours, listings, program.interface)
     for dispatch in launches:
         backend.check_dispatch(dispatch)
+    described = (replace(d, resources=code[plain_symbol(d.name)].resources) for d in launches)
     manifest = lowered.manifest(
         compilation,
         listings,
-        dispatches=tuple(
-            replace(d, resources=code[plain_symbol(d.name)].resources) for d in launches
-        ),
+        dispatches=tuple(described),
         arena_bytes=arena_bytes_of(module),
         intermediate_bytes=intermediate_bytes,
         scratch_bytes=scratch_bytes,

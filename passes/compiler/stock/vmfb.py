@@ -13,7 +13,7 @@ def plain_program(artifact: Artifact) -> Program:
     if artifact.is_stripped:
         raise InvalidValueError(f"{manifest.name} was stripped of its IR, which a .vmfb is made of")
     if manifest.sizes:
-        raise UnsupportedError(f"a .vmfb has fixed sizes, and those of {manifest.name} change")
+        raise UnsupportedError(f"a .vmfb has static shapes, but {manifest.name} has dynamic ones")
     module = parse_module(contents(artifact.source), manifest.name)
     if not (graph := graph_of(module.operation)) or graph.attributes["sym_name"].value == WRAPPED:
         raise UnsupportedError("a .vmfb cannot be made of IR that externalize-buffers has run on")
