@@ -1,4 +1,10 @@
-"""softmax(scale * query @ key + mask) @ value."""
+"""The ops and problems of fused attention and its backward pass.
+
+The forward pass is S = scale * Q K^T + mask, P = softmax(S) and O = P V. The backward pass computes
+P again, and with delta = rowsum(dO * O) it is
+
+    dV = P^T dO,  dP = dO V^T,  dS = P * (dP - delta),  dQ = scale * dS K,  dK = scale * dS^T Q.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,15 +20,16 @@ from stridewise.passes.kernels.op import FixedOrderOp, KernelOp
 from stridewise.passes.kernels.verifying import expect_broadcast, expect_equal
 from stridewise.passes.signatures.attention_math import TOKENS_FIRST
 
+# The largest head dimension that the backward kernels take.
 MOST_GRADIENT_DEPTH = 128
 
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """The operands are query, key, value and perhaps a mask, which is broadcast.
+    """A forward pass of attention on query, key, value and an optional mask, which is broadcast.
 
     With `safe`, a query whose scores are all minus infinity gets zeros, and otherwise NaN. With
-    `causal`, a query sees no key of a higher number than its own.
+    `causal`, a query sees no key at a later position than its own.
     """
 
     operands: tuple[TensorSpec, ...]
@@ -33,21 +40,24 @@ class AttentionProblem:
 
     @property
     def group(self) -> int:
-        """The heads of queries that share one of keys and values."""
+        """The number of query heads that share one head of keys and values."""
         return self.batch[-1] // self.operands[1].shape[-3]
 
     @property
     def batch(self) -> tuple[int, ...]:
+        """The result's leading axes, of which the last counts the query heads."""
         return self.result.shape[:-2]
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The number of queries (q) and keys (k), and the head dimensions of Q (d) and V (v)."""
         query, _, value, *_ = self.operands
         return dict(zip("qdkv", (*query.shape[-2:], *value.shape[-2:])))
 
     @property
     def dispatch(self) -> Dispatch:
-        return self.step("attention", (*self.operands, self.result), "dv")
+        """The name, tensors and flops of the forward launch."""
+        return self.describe("attention", (*self.operands, self.result), "dv")
 
     def verify(self) -> None:
         """Raise `InvalidOpError` unless the shapes fit together."""
@@ -61,12 +71,16 @@ class AttentionProblem:
         for mask in masks:
             expect_broadcast(mask.shape, (*batch, q, k))
 
-    def step(
-        self, name: str, specs: Sequence[TensorSpec], depths: str, written: int = 1
+    def describe(
+        self, name: str, specs: Sequence[TensorSpec], gemms: str, written: int = 1
     ) -> Dispatch:
-        """A launch with a product for each of `depths`. Hidden scores are not among its least."""
+        """Describe a launch that runs one GEMM for each letter of `gemms`.
+
+        A letter names that GEMM's head dimension, as in `sizes`. The last `written` of `specs` are
+        results. Scores that a causal mask hides do not count towards the least flops.
+        """
         heads, sizes = math.prod(self.batch), self.sizes
-        each, pairs = 2 * heads * sum(sizes[axis] for axis in depths), sizes["q"] * sizes["k"]
+        each, pairs = 2 * heads * sum(sizes[axis] for axis in gemms), sizes["q"] * sizes["k"]
         counted = self.causal and is_static(pairs)
         seen = sum(min(n + 1, sizes["k"]) for n in range(sizes["q"])) if counted else None
         name += f"_{dimensions((heads, sizes['q'], sizes['k'], sizes['d']))}"
@@ -76,9 +90,9 @@ class AttentionProblem:
 
 @dataclass(frozen=True)
 class AttentionGradients:
-    """`operands` are query, key, value, the result's gradient, a shift and perhaps a mask.
+    """A backward pass of attention on query, key, value, dO, delta and an optional mask.
 
-    The shift is the sum of the result times its gradient, for each query.
+    For each query, delta is the sum of the forward result times its gradient dO.
     """
 
     forward: AttentionProblem
@@ -86,17 +100,20 @@ class AttentionGradients:
 
     @property
     def dispatches(self) -> tuple[Dispatch, Dispatch]:
+        """The two launches: one writes dQ and the softmax statistics, the other dK and dV."""
         query, *others = (replace(s, name=f"{s.name} gradient") for s in self.operands[:3])
-        found = TensorSpec("statistics", (*query.shape[:-1], 2), F32, (0, 1, 2, 3))
+        statistics = TensorSpec("statistics", (*query.shape[:-1], 2), F32, (0, 1, 2, 3))
         return (
-            self.forward.step("attention_dq", (*self.operands, query, found), "ddvd", 2),
-            self.forward.step("attention_dkv", (*self.operands, found, *others), "dvvd", 2),
+            self.forward.describe("attention_dq", (*self.operands, query, statistics), "ddvd", 2),
+            self.forward.describe(
+                "attention_dkv", (*self.operands, statistics, *others), "dvvd", 2
+            ),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionOp(KernelOp):
-    """The key is logically transposed, as the first product takes it."""
+    """Fused attention in the IR. The key is logically transposed, as the first matmul takes it."""
 
     name = "stridewise.attention"
 
@@ -107,9 +124,8 @@ class AttentionOp(KernelOp):
     def problem(self) -> AttentionProblem:
         names = ("query", "key", "value", "mask")[: len(self.operands)]
         *operands, result = self.specs(*names, "result")
-        return AttentionProblem(
-            tuple(operands), result, self.scale, bool(self.safe), bool(self.causal)
-        )
+        safe, causal = bool(self.safe), bool(self.causal)
+        return AttentionProblem(tuple(operands), result, self.scale, safe, causal)
 
     def verify(self) -> None:
         super().verify()
@@ -118,7 +134,7 @@ class AttentionOp(KernelOp):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionGradientsOp(FixedOrderOp):
-    """Its tensors are typed in the order `TOKENS_FIRST`, but for the mask."""
+    """Attention's backward pass in the IR. All tensors but the mask are in `TOKENS_FIRST` order."""
 
     name = "stridewise.attention_gradients"
 
@@ -140,7 +156,6 @@ class AttentionGradientsOp(FixedOrderOp):
             TensorSpec(name, order.inverse()(shape_of(value)), dtype_of(value), order.axes)
             for (name, order), value in zip(orders.items(), self.operands)
         )
-        forward = AttentionProblem(
-            (*specs[:3], *specs[5:]), specs[3], self.scale, True, bool(self.causal)
-        )
+        inputs = *specs[:3], *specs[5:]
+        forward = AttentionProblem(inputs, specs[3], self.scale, True, bool(self.causal))
         return AttentionGradients(forward, specs)

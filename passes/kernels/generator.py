@@ -1,4 +1,4 @@
-"""What turns one family's problems into launches, on one backend."""
+"""The base class of kernel generators, and the text in which their schedules are stored."""
 
 import json
 from abc import ABC, abstractmethod
@@ -19,12 +19,16 @@ T = TypeVar("T", bound=Target)
 
 
 class Generator(ABC, Generic[P, T]):
-    """A schedule is a dataclass of its choices. One with nothing to choose has only `lower`."""
+    """Turns one family's problems into kernel launches, on one backend.
 
-    # The type of its problems, and those of its schedules.
+    A *schedule* is a dataclass of the generator's choices, such as tile sizes. A generator with
+    nothing to choose implements only `lower`.
+    """
+
+    # The class of the problems that it takes, and the classes of its schedules.
     family: ClassVar[Any]
     schedule_types: ClassVar[tuple[type, ...]] = ()
-    # A stored tuning applies only under this name. Count it up when a change to the kernels gives
+    # A stored tuning applies only to this version. Increment it when a change to the kernels gives
     # a schedule another meaning, or makes earlier winners poor choices.
     schedule_version: ClassVar[str] = "unversioned"
 
@@ -32,30 +36,35 @@ class Generator(ABC, Generic[P, T]):
         self.target, self.options = target, options
 
     def serves(self, problem: Any) -> bool:
+        """Return whether this generator can lower the problem."""
         return isinstance(problem, self.family)
 
     @abstractmethod
     def lower(
         self, library: KernelLibrary, problem: P, schedule: Any, operands: Sequence[ir.Value]
     ) -> Sequence[ir.Value]:
-        """Emits the launches, and returns the results."""
+        """Emit the problem's launches under a schedule, and return their results."""
 
     def writing_into(self, problem: P, copy: Any) -> P | None:
-        """The problem that also does the work of the map `copy`, which reads its result.
+        """Return a problem that writes its result where the map `copy` would put it, or None.
 
-        Its last operand is then the tensor that `copy` changes.
+        The copy is then needless. The new problem's last operand is the tensor that `copy` updates.
         """
         return None
 
     def reading_through(self, problem: P, position: int, copy: Any) -> P | None:
-        """The problem whose operand is what the map `copy` would have copied it from."""
+        """Return a problem that reads an operand from the source of the map `copy`, or None.
+
+        `copy` produces the operand at `position`, and is then needless.
+        """
         return None
 
     def default(self, problem: P) -> Any:
+        """Return the schedule to use when the problem has no tuned one."""
         return None
 
     def generalized(self, problem: P, schedule: Any) -> Any:
-        """For a problem whose sizes change, from a schedule for its typical ones."""
+        """Adapt a schedule that was chosen for typical sizes to a problem with dynamic shapes."""
         return schedule
 
     def accepts(self, problem: P, schedule: Any) -> bool:
@@ -63,15 +72,18 @@ class Generator(ABC, Generic[P, T]):
         return True
 
     def starts(self, problem: P) -> Sequence[Any]:
-        """Schedules that differ in kind, the most promising first."""
+        """Return the tuner's starting points: schedules of different kinds, the likeliest first."""
         return ()
 
     def neighbours(self, problem: P, schedule: Any) -> Sequence[Any]:
-        """Those that differ from one in a single choice, the most promising first."""
+        """Return the schedules that differ from `schedule` in one choice, the likeliest first."""
         return ()
 
     def allowances(self, problem: P) -> tuple[object, ...]:
-        """What the options let its schedules use. A tuning holds only where they are the same."""
+        """Return what the options allow this problem's schedules to use, such as TF32.
+
+        A tuning applies only where these are the same.
+        """
         return (False,)
 
     def tuning_key(self, problem: P) -> Key:
@@ -79,6 +91,7 @@ class Generator(ABC, Generic[P, T]):
         return key_of(problem, self.allowances(problem), self.target, self.schedule_version)
 
     def read_schedule(self, text: str) -> Any:
+        """Parse the text that `schedule_to_text` wrote, or raise `FileFormatError`."""
         kinds = {kind.__name__: kind for kind in self.schedule_types}
         try:
             ((name, fields),) = json.loads(text).items()
@@ -88,4 +101,5 @@ class Generator(ABC, Generic[P, T]):
 
 
 def schedule_to_text(schedule: Any) -> str:
+    """Return a schedule as JSON: an object that maps its class's name to its fields."""
     return json.dumps({type(schedule).__name__: to_json(schedule)})

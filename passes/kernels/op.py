@@ -1,4 +1,8 @@
-"""The ops that become generated kernels. Each is a `torch.operator` that takes any memory order."""
+"""The base class of the ops that become generated kernels.
+
+In the IR each is a `torch.operator` whose name starts with `stridewise.`. Most take their tensors
+in any memory order.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +22,25 @@ from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import from_attribute, to_attribute
 from stridewise.passes.kernels.verifying import InvalidOpError, expect
 
-# By name. A family's op enters when its class is defined.
+# Every kernel op's class, by op name. Defining a subclass with a `name` registers it.
 KERNEL_OPS: dict[str, type[KernelOp]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelOp(ABC):
-    """Operands and result are typed in memory order, while `shape` is the result's logical one.
+    """A Python view of an op that becomes generated kernels.
 
-    `layouts` has an entry for each operand, then the result's. Subclasses' fields are attributes.
+    Operands and result are typed in memory order, while `shape` is the result's logical shape.
+    `layouts` has an entry for each operand, then one for the result. A subclass's own fields are
+    the op's MLIR attributes.
     """
 
     name: ClassVar[str]
-    # Whether its kernels favour channels-last, and what they lose otherwise, as a share of a copy.
+    # Whether its kernels favour channels-last, and what another order costs, as a share of a copy.
     spatial: ClassVar[bool] = False
     layout_vote: ClassVar[float] = 0.001
-    # Such an op has no `layouts`: like torch's elementwise ones, it is restated in another order.
+    # If set, no pass chooses its `layouts`. Like torch's elementwise ops, it changes order only by
+    # being rewritten on permuted tensors.
     has_one_order: ClassVar[bool] = False
 
     operands: tuple[ir.Value, ...]
@@ -46,7 +53,7 @@ class KernelOp(ABC):
 
     @abstractmethod
     def problem(self) -> Hashable:
-        """All that a generator needs to know."""
+        """Return all that a generator needs to know about this op."""
 
     @property
     def dtype(self) -> DType:
@@ -64,6 +71,7 @@ class KernelOp(ABC):
 
     @classmethod
     def in_logical_order(cls, like: ir.Value, *operands: ir.Value, **settings: Any) -> Self:
+        """Return an op on tensors in logical order, whose result has the shape of `like`."""
         ranks = (len(torch_ir.shape_of(value)) for value in (*operands, like))
         layouts = tuple(map(Permutation.identity, ranks))
         return cls(operands=operands, layouts=layouts, shape=torch_ir.shape_of(like), **settings)
@@ -75,6 +83,7 @@ class KernelOp(ABC):
 
     @classmethod
     def read(cls, op: ir.Operation) -> Self:
+        """Return the Python view of an op in the IR."""
         layouts = tuple(map(Permutation, op.attributes["layouts"]))
         shape = layouts[-1].inverse()(torch_ir.shape_of(op.result))
         given = (name for name in cls._settings() if name in op.attributes)
@@ -82,6 +91,7 @@ class KernelOp(ABC):
         return cls(operands=tuple(op.operands), layouts=layouts, shape=shape, **settings)
 
     def emit(self) -> ir.Value:
+        """Emit the op at the current insertion point, and return its result."""
         settings = ((name, getattr(self, name)) for name in self._settings())
         return torch_ir.emit(
             "operator",
@@ -93,20 +103,24 @@ class KernelOp(ABC):
         )
 
     def specs(self, *names: str) -> list[TensorSpec]:
-        """The operands and then the result. Operands that `names` leaves out are extras."""
+        """Describe the operands and then the result, which takes the last of `names`.
+
+        Operands that `names` leaves out are called `extra0`, `extra1` and so on.
+        """
         extras = (f"extra{index}" for index in range(len(self.operands) + 1 - len(names)))
-        specs = [
-            TensorSpec(
-                name, order.inverse()(torch_ir.shape_of(v)), torch_ir.dtype_of(v), order.axes
-            )
-            for name, v, order in zip((*names[:-1], *extras), self.operands, self.layouts)
-        ]
+        specs = []
+        for name, value, order in zip((*names[:-1], *extras), self.operands, self.layouts):
+            shape, dtype = torch_ir.type_of(value)
+            specs.append(TensorSpec(name, order.inverse()(shape), dtype, order.axes))
         return [*specs, TensorSpec(names[-1], self.shape, self.dtype, self.layouts[-1].axes)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FixedOrderOp(KernelOp):
-    """Its tensors have a set order, and its results follow from its operands and settings."""
+    """A kernel op whose tensors have one set memory order.
+
+    The types of its results follow from its operands and attributes.
+    """
 
     has_one_order = True
 
@@ -125,6 +139,7 @@ class FixedOrderOp(KernelOp):
 
 
 def read_kernel_op(op: ir.Operation) -> KernelOp:
+    """Return the Python view of any of our ops, without verifying it."""
     return KERNEL_OPS[torch_ir.name_of(op)].read(op)
 
 

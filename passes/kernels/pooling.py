@@ -1,4 +1,4 @@
-"""Pooling, with no padded copy of its input."""
+"""Max and average pooling and max pooling's gradient, as stencils that need no padded copy."""
 
 import itertools
 import math
@@ -15,18 +15,12 @@ from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Condition, Index
 from stridewise.passes.kernels.gemm.problem import Window
-from stridewise.passes.kernels.stencil import (
-    Element,
-    Launcher,
-    Sliding,
-    StencilOp,
-    StencilProblem,
-)
+from stridewise.passes.kernels.stencil import Element, Launcher, Sliding, StencilOp, StencilProblem
 from stridewise.passes.kernels.verifying import expect
 
-# Windows are unrolled.
+# Windows are unrolled, so their size is limited.
 MOST_TAPS = 256
-# More than any position along one axis of a window, or in the stride that follows it.
+# The radix of `_place`. It exceeds any position along a window's axis, or in the stride after it.
 _PLACES = 2048
 
 # "mean" divides by the whole window, and "mean_inside" by its part that is not padding.
@@ -35,7 +29,11 @@ PoolKind = Literal["max", "max_backward", "mean", "mean_inside"]
 
 @dataclass(frozen=True)
 class PoolProblem(StencilProblem):
-    """The operands are the image, and for "max_backward" then the gradient of the features."""
+    """A pooling of an image, with one window for each spatial axis.
+
+    For "max_backward", a second operand holds the gradient of the pooled result. That kind takes
+    two launches: one finds each window's argmax, and the other gathers the gradients.
+    """
 
     kind: PoolKind
     operands: tuple[TensorSpec, ...]
@@ -55,17 +53,16 @@ class PoolProblem(StencilProblem):
             return launch(step(self.kind, *self.operands, self.result), formula, operands)
         image, gradient = self.operands
         places = replace(gradient, name="places", dtype=F32)
-        found = launch(
-            step("argmax", image, places),
-            Sliding(partial(_place_of_largest, self), stride),
-            operands[:1],
-        )
+        argmax = Sliding(partial(_place_of_largest, self), stride)
+        found = launch(step("argmax", image, places), argmax, operands[:1])
         gather = step("max_dx", places, gradient, self.result)
         return launch(gather, partial(_gradient, self), [found, operands[1]])
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoolOp(StencilOp):
+    """Pooling in the IR. `padding` is the leading one, and the shapes imply the trailing one."""
+
     name = "stridewise.pool"
 
     kind: PoolKind
@@ -85,11 +82,12 @@ class PoolOp(StencilOp):
         super().verify()
         expect(self.kind in get_args(PoolKind), f"its kind must be one of {get_args(PoolKind)}")
         expect(len(self.problem().windows) == len(self.shape) - 2, "each axis needs a window")
-        expect(min(*self.size, *self.stride, *self.dilation) > 0, "a size or a step is below 1")
+        lowest = min(*self.size, *self.stride, *self.dilation)
+        expect(lowest > 0, "a size, a stride or a dilation is below 1")
 
 
 def _window(problem: PoolProblem, at: Element) -> Iterator[tuple[Index, Value, Condition]]:
-    """Each tap's place, value and whether it exists, in the order in which torch scans them."""
+    """Yield each tap's `_place`, its value and whether it is in bounds, in torch's scan order."""
     windows = problem.windows
     for taps in itertools.product(*(range(window.taps) for window in windows)):
         reaches = [tap * window.dilation for tap, window in zip(taps, windows)]
@@ -98,7 +96,7 @@ def _window(problem: PoolProblem, at: Element) -> Iterator[tuple[Index, Value, C
 
 
 def _place(reaches: Sequence[Index]) -> Index:
-    """A number for a position within a window, small enough to be exact as a float."""
+    """Encode a position within a window as one number, small enough to be exact as a float."""
     return sum(reach * _PLACES**axis for axis, reach in enumerate(reaches))
 
 
@@ -120,7 +118,7 @@ def _mean(problem: PoolProblem, at: Element) -> Value:
 
 
 def _place_of_largest(problem: PoolProblem, at: Element) -> Value:
-    """The first of equal maxima, as in torch."""
+    """Emit the `_place` of the window's maximum. Of equal maxima the first wins, as in torch."""
     b, best, place = at.b, at.constant(-math.inf), at.constant(-1)
     for number, value, exists in _window(problem, at):
         assert isinstance(number, int)
@@ -131,7 +129,7 @@ def _place_of_largest(problem: PoolProblem, at: Element) -> Value:
 
 
 def _gradient(problem: PoolProblem, at: Element) -> Value:
-    """Gathers from each window that covers this element, and whose maximum it is."""
+    """Emit the sum of the gradients of the windows whose maximum is this element."""
     b, windows, zero = at.b, problem.windows, at.constant(0)
     total = zero
     covering = (range((w.taps - 1) * w.dilation // w.stride + 1) for w in windows)

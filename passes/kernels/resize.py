@@ -1,4 +1,4 @@
-"""Nearest and bilinear resizing of images."""
+"""Nearest-neighbour and bilinear resizing of images, as a stencil."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from stridewise.passes.kernels.verifying import expect
 
 
 class Sampling(NamedTuple):
-    """Along one axis, result `i` lies at (start + i * step) / unit in the image, or else at 0."""
+    """Where the result samples the image along one axis: at max((start + i * step) / unit, 0)."""
 
     start: int
     step: int
@@ -25,6 +25,8 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class ResizeProblem(StencilProblem):
+    """A resize of an image, with one `Sampling` for each spatial axis."""
+
     image: TensorSpec
     result: TensorSpec
     linear: bool
@@ -42,6 +44,8 @@ class ResizeProblem(StencilProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class ResizeOp(StencilOp):
+    """A resize in the IR. It interpolates if `linear` is set, and else takes the nearest pixel."""
+
     name = "stridewise.resize"
 
     linear: int
@@ -58,7 +62,10 @@ class ResizeOp(StencilOp):
 
 
 def _sample(problem: ResizeProblem, chosen: Sequence[Index], at: Element) -> Value:
-    """`chosen` has the image's coordinates along the first axes. Reads stop at its edge."""
+    """Emit the sample for one result element, interpolating along one axis in each recursion.
+
+    `chosen` has the image's coordinates along the axes so far. Reads are clamped to its edge.
+    """
     b, axis = at.b, len(chosen)
     if axis == len(problem.samplings):
         return at.read(0, chosen)[0]

@@ -1,4 +1,8 @@
-"""Updates put into the rows of a tensor, in place and in order, so that repeats are no race."""
+"""Scatter: writes or accumulates updates into the rows of a tensor, in place.
+
+Updates that could hit the same row are applied in order by one worker, their *owner*. So repeated
+indices cause no race, and need no atomics.
+"""
 
 import math
 from abc import abstractmethod
@@ -22,13 +26,17 @@ from stridewise.passes.kernels.op import KernelOp
 from stridewise.passes.kernels.reduction.problem import COMBINE
 from stridewise.passes.kernels.verifying import expect, expect_equal
 
-# Mesa's software driver ends any loop after 65,535 turns.
+# Mesa's software driver ends any loop after 65,535 iterations, so longer ones take more launches.
 MOST_TURNS = 2**15
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """The updates are a grid of (outer, turns, inner) rows. Only those along `turns` collide."""
+    """A scatter of `updates` into the rows of `base` that `rows` names.
+
+    The updates form a `grid` of (outer, turns, inner) rows, and only those along `turns` can
+    collide. `combining` names a reduction in `COMBINE`, or is empty to overwrite.
+    """
 
     base: TensorSpec
     rows: TensorSpec
@@ -38,18 +46,21 @@ class Scatter:
 
     @property
     def width(self) -> int:
+        """The number of elements in a row."""
         return self.updates.elements // self.rows.elements
 
     @property
     def owners(self) -> int:
+        """The number of independent sequences of updates: one for each (outer, inner)."""
         return self.grid[0] * self.grid[2]
 
     @property
     def launches(self) -> int:
+        """The number of launches that keeps each one's loop within `MOST_TURNS` iterations."""
         return ceil_div(example(self.grid[1]), MOST_TURNS)
 
     def turns(self, b: Builder, owner: Index, rows: Buffer) -> Iterator[tuple[Index, Index]]:
-        """For this launch's share of an owner's updates: the number of each, and its row."""
+        """Emit a loop over this launch's share of an owner's updates, and yield (update, row)."""
         _, turns, inner = self.grid
         for turn in b.loop(*share_of(b.scalars[0], self.launches, turns)):
             number = (owner // inner * turns + turn) * inner + owner % inner
@@ -65,6 +76,7 @@ class Scatter:
         lanes: int = 1,
         count: Index | None = None,
     ) -> None:
+        """Emit the write of the update at `source` to `base` at `at`, combining if asked to."""
         value = b.load(updates, source, lanes, count)
         if self.combining:
             old, new = (operand(n, U8 if base.dtype == BOOL else base.dtype) for n in (0, 1))
@@ -75,7 +87,7 @@ class Scatter:
 
 @dataclass(frozen=True, kw_only=True)
 class ScatterOp(KernelOp):
-    """Its operands are flat: the base, a row for each update, and the updates."""
+    """A scatter in the IR. Its operands are flat: the base, each update's row, and the updates."""
 
     name = "stridewise.scatter"
 
@@ -90,19 +102,20 @@ class ScatterOp(KernelOp):
         super().verify()
         problem = self.problem()
         expect(self.combining in ("", *COMBINE), f"it cannot combine by {self.combining!r}")
-        expect(
-            problem.base.dtype == problem.updates.dtype, "its updates must have the base's dtype"
-        )
+        same_dtype = problem.base.dtype == problem.updates.dtype
+        expect(same_dtype, "its updates must have the base's dtype")
         expect_equal(problem.rows.shape, (math.prod(self.grid),), "the shape of the rows")
         expect_equal(self.shape, problem.base.shape, "the result's shape")
 
 
 class ScatterGenerator(Generator[Scatter, T]):
+    """The base of each backend's scatter generator, which supplies only the kernel's loops."""
+
     family = Scatter
 
     @abstractmethod
     def loops(self, problem: Scatter) -> Loops:
-        """Its buffers are the rows, the updates and the base."""
+        """Return the kernel's body, whose buffers are the rows, the updates and the base."""
 
     def lower(
         self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
@@ -110,16 +123,10 @@ class ScatterGenerator(Generator[Scatter, T]):
         base, *others = operands
         name = f"scatter_{dimensions((problem.rows.elements, problem.width))}"
         moved = problem.rows.nbytes + (2 + bool(problem.combining)) * problem.updates.nbytes
-        launches = range(problem.launches)
-        dispatch = Dispatch(
-            name,
-            "copy",
-            flops=0,
-            bytes=moved // len(launches),
-            operands=(problem.rows, problem.updates, problem.base),
-        )
+        specs = problem.rows, problem.updates, problem.base
+        dispatch = Dispatch(name, "copy", flops=0, bytes=moved // problem.launches, operands=specs)
         kernel = Launch(problem, dispatch, self.loops(problem))
-        for number in launches:
+        for number in range(problem.launches):
             (base,) = library.launch(kernel, [*others, base], [number])
         return [base]
 
@@ -132,27 +139,21 @@ def scattered(
     combining: str = "",
     axis: int | None = None,
 ) -> ir.Value:
-    """`coordinates` are along the base's leading axes, for each place along those of `updates`.
+    """Emit a scatter of `updates` into `base`, and return the updated tensor.
 
-    With an `axis`, only updates that differ along it alone can meet.
+    `coordinates` index the base's leading axes, and are evaluated at each position along the
+    leading axes of `updates`. With an `axis`, only updates that differ along it alone can collide.
     """
     shape, sizes = torch_ir.shape_of(base), torch_ir.shape_of(updates)
     if 0 in (*sizes, *shape):
         return base
-    grid, row = (
-        sizes[: len(sizes) - len(shape) + len(coordinates)],
-        constant(0, index_type(math.prod(shape))),
-    )
+    grid = sizes[: len(sizes) - len(shape) + len(coordinates)]
+    row = constant(0, index_type(math.prod(shape)))
     for size, coordinate in zip(shape, coordinates):
         row = row * size + coordinate.to(row.dtype)
-    flat = [
-        torch_ir.view(v, [math.prod(torch_ir.shape_of(v))])
-        for v in (base, tensors.tabulate(row, grid), updates)
-    ]
-    pieces = (
-        [(), grid, ()] if axis is None else [grid[:axis], grid[axis : axis + 1], grid[axis + 1 :]]
-    )
-    op = ScatterOp.in_logical_order(
-        flat[0], *flat, grid=tuple(map(math.prod, pieces)), combining=combining
-    )
+    rows = tensors.tabulate(row, grid)
+    flat = [torch_ir.view(v, [math.prod(torch_ir.shape_of(v))]) for v in (base, rows, updates)]
+    first, end = (0, len(grid)) if axis is None else (axis, axis + 1)
+    merged = tuple(map(math.prod, (grid[:first], grid[first:end], grid[end:])))
+    op = ScatterOp.in_logical_order(flat[0], *flat, grid=merged, combining=combining)
     return torch_ir.view(op.emit(), shape)

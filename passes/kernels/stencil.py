@@ -1,4 +1,8 @@
-"""Kernels in which each element of the result is computed by itself."""
+"""Stencils: kernels that compute each result element by itself, from a few input elements.
+
+A stencil is a *formula*, a function that emits one element. It reads other spatial positions of the
+same batch and channel. Pooling and resizing are stencils.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,7 +23,7 @@ from stridewise.passes.kernels.verifying import expect, expect_equal
 
 @dataclass(frozen=True)
 class Element:
-    """One element of the result, or a vector of `count` channels from it on."""
+    """The result element that a formula computes, or a vector of `count` channels from it on."""
 
     b: Builder
     position: Sequence[Index]
@@ -29,10 +33,14 @@ class Element:
     count: Index | None = None
 
     def constant(self, number: float) -> Value:
+        """Emit a constant with this element's number of lanes."""
         return self.b.constant(number, self.lanes)
 
     def read(self, operand: int, spatial: Sequence[Index]) -> tuple[Value, Condition]:
-        """At this batch and channel. The value is arbitrary unless the position exists."""
+        """Load an operand at this batch and channel, and return the value and an in-bounds flag.
+
+        The value is arbitrary where `spatial` is out of bounds.
+        """
         b, spec = self.b, self.specs[operand]
         pairs = list(zip(spatial, spec.shape[2:]))
         position = (*self.position[:2], *(b.clamp(at, 0, size - 1) for at, size in pairs))
@@ -40,6 +48,7 @@ class Element:
         return value, b.all(*(b.within(at, size) for at, size in pairs))
 
     def write(self, value: Value) -> None:
+        """Store `value` as this element of the result."""
         self.b.store(value, self.buffers[-1], offset_in(self.specs[-1], self.position), self.count)
 
 
@@ -48,7 +57,7 @@ Formula = Callable[[Element], Value]
 
 @dataclass(frozen=True)
 class Sliding:
-    """A formula whose reads move on by `step` for each element along the last axis."""
+    """A formula whose reads advance by `step` for each result element along the last axis."""
 
     formula: Formula
     step: int
@@ -57,12 +66,14 @@ class Sliding:
         return self.formula(element)
 
 
-# Takes a dispatch, whose tensors all have one batch and channels, its formula and its inputs.
+# Emits one launch from a dispatch, a formula and inputs. Its tensors agree in batch and channels.
 Launcher = Callable[[Dispatch, Formula, Sequence[ir.Value]], ir.Value]
 
 
 @dataclass(frozen=True, kw_only=True)
 class StencilOp(KernelOp):
+    """The base of ops that lower to stencils. All their tensors agree in batch and channels."""
+
     spatial, layout_vote = True, 0.9
 
     def verify(self) -> None:
@@ -75,18 +86,24 @@ class StencilOp(KernelOp):
 
 
 class StencilProblem(ABC):
-    """A family of these needs no generators: every backend has one for them all."""
+    """The base of problems that lower to stencils.
+
+    Such a family needs no generators of its own, since every backend has one for all stencils.
+    """
 
     @abstractmethod
-    def lower(self, launch: Launcher, operands: Sequence[ir.Value]) -> ir.Value: ...
+    def lower(self, launch: Launcher, operands: Sequence[ir.Value]) -> ir.Value:
+        """Call `launch` with the formula of each kernel in turn, and return the result."""
 
 
 class StencilGenerator(Generator[StencilProblem, T]):
+    """The base of each backend's stencil generator, which supplies only the kernel's loops."""
+
     family = StencilProblem
 
     @abstractmethod
     def loops(self, specs: Sequence[TensorSpec], formula: Formula) -> Loops:
-        """`specs` ends with the result."""
+        """Return a kernel body that evaluates `formula` at each element of the last of `specs`."""
 
     def lower(
         self,
@@ -103,4 +120,5 @@ class StencilGenerator(Generator[StencilProblem, T]):
 
 
 def offset_in(spec: TensorSpec, position: Sequence[Index]) -> Index:
+    """Return the offset, in elements, of a logical position in a tensor."""
     return sum(at * stride for at, stride in zip(position, spec.strides))

@@ -1,4 +1,4 @@
-"""The best few of each row, in order. All of them is a sort."""
+"""Top-k: selects the best k elements of each row, in order. Selecting all of them is a sort."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from stridewise.passes.kernels.verifying import expect
 
 @dataclass(frozen=True)
 class TopK:
-    """A NaN is the largest, and of equal values the first is the better."""
+    """A selection of the `count` largest elements of each row, or the smallest unless `descending`.
+
+    A NaN counts as the largest value, and of equal values the earlier comes first.
+    """
 
     rows: TensorSpec
     count: int
@@ -23,18 +26,19 @@ class TopK:
 
     @property
     def result(self) -> TensorSpec:
-        """For each that is chosen: a key of the kernel's own, and its position in the row."""
+        """The result, which holds each chosen element's sort key (the kernel's own) and index."""
         return dense("chosen", (self.rows.shape[0], self.count, 2), I64)
 
     @property
     def dispatch(self) -> Dispatch:
+        """The name and tensors of the launch."""
         name = f"select_{dimensions((*self.rows.shape, self.count))}"
         return Dispatch.over(name, "compute", (self.rows, self.result))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TopKOp(FixedOrderOp):
-    """Its operand is a matrix of integers or floats, of 32 or 64 bits."""
+    """Top-k in the IR. Its operand is a matrix of 32-bit or 64-bit integers or floats."""
 
     name = "stridewise.select"
 

@@ -1,4 +1,4 @@
-"""What the verifiers of our ops share. Each op has a `verify` method, as in MLIR."""
+"""Checks for the verifiers of our ops. Each op has a `verify` method, as in MLIR."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def expect(condition: object, complaint: str) -> None:
 
 
 def expect_equal(found: Sequence[int], wanted: Sequence[int], subject: str) -> None:
-    """Compare two shapes. Dynamic sizes pass, since equal ones may be written differently."""
+    """Check that two shapes are equal. Dynamic sizes pass, since equal ones may differ in form."""
     agree = all(a == b or not is_static(a, b) for a, b in zip(found, wanted))
     expect(agree and len(found) == len(wanted), f"{subject} must be {wanted}, not {found}")
 

@@ -1,1 +1,1 @@
-"""MLIR passes, one to a file."""
+"""The MLIR passes, one to a file, and the helpers that they share."""

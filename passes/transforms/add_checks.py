@@ -1,4 +1,4 @@
-"""A program that indexes, or divides integers, gets one more result: the check that failed."""
+"""Add run-time checks of indices and integer divisors, reported in one more result."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -27,17 +27,16 @@ Found = tuple[ir.Value, Callable[[Term], Term], Check]
 
 
 class AddChecks(Pass):
-    """The result is the check's number, from 1, and the runtime raises for it."""
+    """Gives the program an extra result: the number of a check that failed, from 1, or else 0.
+
+    The runtime raises the error for that check.
+    """
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         if not (graph := graph_of(module)):
             return
-        found = [
-            (op, *each)
-            for op in children(graph)
-            if _CHECKED not in op.attributes
-            for each in _checks_of(op)
-        ]
+        unchecked = (op for op in children(graph) if _CHECKED not in op.attributes)
+        found = [(op, *each) for op in unchecked for each in _checks_of(op)]
         if not found:
             return
         checks, end = list(checks_in(module)), torch_ir.terminator_of(graph)
@@ -45,16 +44,16 @@ class AddChecks(Pass):
             raise UnsupportedError("an op that needs a check was added after externalize-buffers")
         results, computed = list(end.operands), torch_ir.depending_on_arguments(module)
         failed = results.pop() if checks else None
-        # Those of constants come first, so that they run once, at load.
+        # Checks of constants come first, so that they run once, at load.
         for op, value, is_wrong, check in sorted(found, key=lambda each: each[1] in computed):
             op.attributes[_CHECKED] = ir.UnitAttr.get()
             checks.append(check)
             with torch_ir.before(end, op.location):
-                f = Reducing("check", shape := torch_ir.shape_of(value), range(len(shape)))
-                number = where(is_wrong(f.input(value)), constant(len(checks), I32), 0).apply("max")
+                r = Reducing("check", shape := torch_ir.shape_of(value), range(len(shape)))
+                number = where(is_wrong(r.input(value)), constant(len(checks), I32), 0).apply("max")
                 if failed is not None:
-                    number = where(f.input(failed, f.kept) > 0, f.input(failed, f.kept), number)
-                failed = torch_ir.view(f.emit((number, f.kept))[0], [1])
+                    number = where(r.input(failed, r.kept) > 0, r.input(failed, r.kept), number)
+                failed = torch_ir.view(r.emit((number, r.kept))[0], [1])
         with torch_ir.before(end):
             ir.Operation.create(end.name, [], [*results, failed])
         end.erase()
@@ -73,19 +72,13 @@ def _checks_of(op: ir.Operation) -> Iterator[Found]:
                 if 0 not in torch_ir.shape_of(index):
                     yield index, partial(_is_outside, low, size), Check("index", message)
     elif stem(op) in _DIVIDING and is_elementwise(op) and not torch_ir.dtype_of(op.result).is_float:
-        divisor, message = (
-            arguments_of(op)[1],
-            f"ZeroDivisionError: an integer divisor is 0 in {_place(op)}",
-        )
+        divisor, (shape, dtype) = arguments_of(op)[1], torch_ir.type_of(op.result)
+        message = f"ZeroDivisionError: an integer divisor is 0 in {_place(op)}"
         if not isinstance(divisor, ir.Value):
-            if constant(divisor, torch_ir.dtype_of(op.result)).known == 0:
+            if constant(divisor, dtype).known == 0:
                 raise UnsupportedError(message)
-        elif 0 not in torch_ir.shape_of(op.result):
-            yield (
-                divisor,
-                lambda b: b.to(torch_ir.dtype_of(op.result)).eq(0),
-                Check("divisor", message),
-            )
+        elif 0 not in shape:
+            yield divisor, lambda b: b.to(dtype).eq(0), Check("divisor", message)
 
 
 def _is_outside(low: int, size: int, index: Term) -> Term:

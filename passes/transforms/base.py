@@ -1,4 +1,4 @@
-"""What a pass is, and what passes share during one compile."""
+"""The base class of passes, and the state that passes share during one compile."""
 
 import re
 import sys
@@ -24,24 +24,28 @@ class Compilation:
 
     target: Target
     options: Options = field(default_factory=Options)
-    # Gives a problem's tuned schedule, if it has one. `tunings` is what the manifest says of them.
+    # Returns a problem's tuned schedule, or None. `tunings` records the lookups for the manifest.
     tuned: Callable[[Generator[Any, Any], Any], Any] = lambda generator, problem: None
     tunings: dict[str, str | None] = field(default_factory=dict)
-    # Gives the schedule of a problem that has no tuned one.
+    # Returns the schedule for a problem that has no tuned one.
     default: Callable[[Generator[Any, Any], Any], Any] = lambda own, problem: own.default(problem)
-    # If it is set, kernels are only declared, and this gets what defines each.
+    # If this is set, kernels are only declared in the module, and it receives their definitions.
     defer: Callable[[Definition], None] | None = None
 
     @cached_property
     def backend(self) -> Backend[Any]:
+        """The backend for this target and these options."""
         return backend_for(self.target, self.options)
 
 
 class Pass(ABC):
-    """Takes valid IR to valid IR. Its `name` is its class's, as `swap-gelu`, unless it has one."""
+    """A transformation that takes valid IR to valid IR.
+
+    Unless a subclass sets `name`, it is the class's name in kebab case, as in `swap-gelu`.
+    """
 
     name: str
-    # Whether programs are right without it. A compile adds back any other pass that is left out.
+    # Whether programs are correct without it. A compile adds back a required pass that is left out.
     is_optional: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -54,9 +58,10 @@ class Pass(ABC):
         return ()
 
     def summary(self) -> str:
-        """The first line of its docstring, or for one of ours of its file's."""
+        """Return the first line of the class's docstring, or of the module's for a pass of ours."""
         ours = self.__module__.startswith("stridewise.")
         return ((sys.modules[self.__module__] if ours else self).__doc__ or "").partition("\n")[0]
 
     @abstractmethod
-    def apply(self, module: ir.Operation, compilation: Compilation) -> None: ...
+    def apply(self, module: ir.Operation, compilation: Compilation) -> None:
+        """Transform `module` in place."""

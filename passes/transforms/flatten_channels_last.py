@@ -1,4 +1,4 @@
-"""Views between an image and its tokens are restated so that channels-last needs no copy."""
+"""Rewrite views between an image and its tokens, so that channels-last needs no copy."""
 
 from iree.compiler import ir
 
@@ -12,7 +12,11 @@ rules = Rules()
 
 
 class FlattenChannelsLast(Rewriting):
-    """Only beside a transpose to or from tokens, which channels-first would have to make anyway."""
+    """Rewrites a view between (N, C, H, W) and (N, C, H * W) as one on channels-last tensors.
+
+    It applies only beside a transpose to or from tokens, (N, H * W, C), since channels-first would
+    have to make that copy anyway.
+    """
 
     rules, is_optional = rules, True
 

@@ -1,4 +1,4 @@
-"""Inference batch norm becomes a scale and a shift for each channel."""
+"""Rewrite inference batch norm as a scale and a shift for each channel."""
 
 from typing import Any
 
@@ -12,10 +12,10 @@ rules = Rules()
 
 
 class FoldBatchNorm(Rewriting):
-    """`fuse-epilogues` then joins both to the convolution before them.
+    """Rewrites batch norm as x * scale + shift, which `fuse-epilogues` fuses into a convolution.
 
-    Scaling the result rather than the filter keeps weights that are arguments out of a further
-    pass, and half-precision ones from being rounded twice. Frozen statistics are combined at load.
+    Scaling the result rather than the filter saves a pass over weights that are arguments, and
+    keeps f16 and bf16 weights from being rounded twice. Frozen statistics are combined at load.
     """
 
     rules = rules

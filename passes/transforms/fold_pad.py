@@ -1,4 +1,4 @@
-"""Zero pads in front of a convolution, and crops behind a transposed one, join the op."""
+"""Fold a zero pad before a convolution, or a crop after a transposed one, into the op."""
 
 from dataclasses import replace
 
@@ -13,7 +13,10 @@ rules = Rules()
 
 
 class FoldPad(Rewriting):
-    """Both only move the image's edge, which the op's `padding` and shapes already describe."""
+    """Folds pads and crops into a convolution's `padding` and shapes.
+
+    Both only move the image's edge, which those already describe.
+    """
 
     rules, is_optional = rules, True
 

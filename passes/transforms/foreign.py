@@ -1,4 +1,4 @@
-"""Passes that are not ours: users' own, and MLIR's."""
+"""Loads and runs passes that are not ours: users' own, and MLIR's."""
 
 import inspect
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from stridewise.scripts import blaming, import_script, located
 
 
 class MlirPass(Pass):
-    """As `iree-opt` spells it, such as `cse` or `canonicalize{top-down=false}`."""
+    """One of MLIR's passes, spelled as for `iree-opt`: `cse` or `canonicalize{top-down=false}`."""
 
     def __init__(self, spelling: str, others: Iterable[str] = ()) -> None:
         self.name = spelling.partition("{")[0]
@@ -35,7 +35,11 @@ class MlirPass(Pass):
 
 
 def plugin_passes(path: Path) -> list[Pass]:
-    """The file's instances of `Pass`, and one of each class of its own that has none there."""
+    """Import a plugin file, and return its passes.
+
+    These are its instances of `Pass`, and a new instance of each concrete subclass that it defines
+    but does not instantiate.
+    """
     with blaming(path):
         script = import_script(path)
         given = [each for each in vars(script).values() if isinstance(each, Pass)]
@@ -57,6 +61,10 @@ def plugin_passes(path: Path) -> list[Pass]:
 
 
 def apply_foreign(step: Pass, module: ir.Operation, compilation: Compilation) -> None:
+    """Run a pass that is not ours, and verify what it leaves.
+
+    Raise `PassError` if it fails, leaves invalid IR, or changes the program's signature.
+    """
     before = _graph_type(module)
     try:
         step.apply(module, compilation)
@@ -66,12 +74,11 @@ def apply_foreign(step: Pass, module: ir.Operation, compilation: Compilation) ->
         raise PassError(f"{step.name} left invalid IR: {error}") from None
     except Exception as error:  # It is the user's code, which may raise anything.
         code = getattr(step.apply, "__code__", None)
-        raise PassError(
-            f"the pass {step.name} failed: {located(error, code.co_filename if code else '')}"
-        ) from error
+        reason = located(error, code.co_filename if code else "")
+        raise PassError(f"the pass {step.name} failed: {reason}") from error
     if before and (after := _graph_type(module)) and after != before:
         raise PassError(f"{step.name} changed what the program takes or gives: {before} to {after}")
-    # What a rewrite has replaced would still count as a reader, and stand in the way of fusing.
+    # An op that a rewrite has replaced would still count as a user, and prevent fusion.
     torch_ir.erase_dead_ops(module)
 
 

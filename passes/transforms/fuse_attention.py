@@ -1,4 +1,4 @@
-"""Two batched products with a softmax between them become `stridewise.attention`."""
+"""Fuse two batched matmuls with a softmax between them into `stridewise.attention`."""
 
 import itertools
 import math
@@ -14,24 +14,24 @@ from stridewise.passes.kernels.attention import AttentionOp
 from stridewise.passes.kernels.elementwise.reading import CASTS
 from stridewise.passes.transforms.rewriting import Context, NoMatchError, Rewriting, Rules, require
 
-# Fewer queries leave most of a vector idle. With deeper heads, the scores are the small part.
-_LEAST_QUERIES, _MOST_DEPTH = 8, 256
+# Fewer queries leave most of a vector idle. With a larger head dimension, the scores cost little.
+_LEAST_QUERIES, _MOST_HEAD_DIM = 8, 256
 _SCALINGS = {"aten.mul.Scalar": 1, "aten.div.Scalar": -1}
 rules = Rules()
 
 
 class FuseAttention(Rewriting):
-    """It matches what `scaled_dot_product_attention` decomposes into, and the same written out.
+    """Matches the decomposition of `scaled_dot_product_attention`, and the same written by hand.
 
-    Where something else reads the scores or the weights, as a backward pass does, they stay. So
-    do they where the backend has no kernel for them.
+    The ops stay as they are if something else reads the scores or the softmax's result, as a
+    backward pass does, or if the backend has no kernel for them.
     """
 
     rules, is_optional = rules, True
 
 
-class _Walk:
-    """Goes from a value back through the ops that made it, and collects them and their scale."""
+class _Matcher:
+    """Steps back from a value through its producers, and collects those ops and their scale."""
 
     def __init__(self, value: ir.Value) -> None:
         self.value, self.scale = value, 1.0
@@ -49,14 +49,14 @@ class _Walk:
         return op
 
     def take_cast(self) -> ir.Operation | None:
-        """One from a float to another."""
+        """Step over a cast from one float dtype to another, and return it if there is one."""
         op = torch_ir.producer(self.value, *CASTS)
         floats = op and torch_ir.holds_floats(op.operands[0]) and torch_ir.holds_floats(op.result)
         return self.take(torch_ir.name_of(op)) if op and floats else None
 
     def take_repeated_heads(self, batch: tuple[int, ...]) -> bool:
-        """Where each head was given a new axis, and was expanded along it."""
-        trial, shape = _Walk(self.value), torch_ir.shape_of(self.value)
+        """Step over the unsqueeze and expand that repeat shared heads, if they are there."""
+        trial, shape = _Matcher(self.value), torch_ir.shape_of(self.value)
         if len(batch) != 2 or (shape[0], math.prod(shape[1:3]), len(shape)) != (*batch, 5):
             return False
         if trial.take("aten.expand"):
@@ -64,14 +64,14 @@ class _Walk:
                 torch_ir.same_type(op.operands[0], op.result)
             ):
                 trial.take("aten.slice.Tensor")
-            spread = torch_ir.shape_of(trial.value)
-            if trial.take("aten.unsqueeze") and spread == (*shape[:2], 1, *shape[3:]):
+            unexpanded = torch_ir.shape_of(trial.value)
+            if trial.take("aten.unsqueeze") and unexpanded == (*shape[:2], 1, *shape[3:]):
                 self.value = torch_ir.view(trial.value, (*shape[:2], *shape[3:]))
                 return True
         return False
 
     def skip(self, *, scalings: bool) -> None:
-        """Passes aliases, and views that only regroup the batch axes."""
+        """Step over aliases, views that only regroup the batch axes, and optionally scalings."""
         while not isinstance(self.value.owner, ir.Block):
             op = self.value.owner.operation
             name = torch_ir.name_of(op)
@@ -96,43 +96,42 @@ def _keeps_matrices(op: ir.Operation) -> bool:
 @rules("bmm", context=True)
 def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
     require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
-    walk = _Walk(second.operands[0])
-    walk.skip(scalings=False)
-    walk.take_cast()
-    guard = walk.take("aten.where.self", operand=2)
-    softmax = walk.expect("aten._softmax")
+    chain = _Matcher(second.operands[0])
+    chain.skip(scalings=False)
+    chain.take_cast()
+    zeroing = chain.take("aten.where.self", operand=2)
+    softmax = chain.expect("aten._softmax")
     shape = torch_ir.shape_of(softmax.result)
     require(torch_ir.constant_of(softmax.operands[1]) in (-1, len(shape) - 1))
-    if guard:
-        walk.passed += _ops_that_zero_empty_rows(guard, walk.value)
+    if zeroing:
+        chain.passed += _ops_that_zero_empty_rows(zeroing, chain.value)
     masks = []
-    walk.take_cast()
-    if added := walk.take("aten.add.Tensor"):
+    chain.take_cast()
+    if added := chain.take("aten.add.Tensor"):
         require(torch_ir.constant_of(added.operands[2]) == 1)
         require(torch_ir.same_type(added.operands[0], added.result))
         masks = [added.operands[1]]
-    walk.skip(scalings=True)
-    first = walk.expect("aten.bmm")
-    within = {second, *walk.passed}
-    require(all(use.owner.operation in within for op in walk.passed for use in op.result.uses))
+    chain.skip(scalings=True)
+    first = chain.expect("aten.bmm")
+    within = {second, *chain.passed}
+    require(all(use.owner.operation in within for op in chain.passed for use in op.result.uses))
 
     tensors = (*first.operands, second.operands[1], *masks)
     require(all(map(torch_ir.holds_floats, tensors)))
     batch, queries = shape[:-2], shape[-2]
-    depths = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
-    require(batch and is_static(*depths) and max(depths) <= _MOST_DEPTH)
+    dims = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
+    require(batch and is_static(*dims) and max(dims) <= _MOST_HEAD_DIM)
     require(not is_static(queries) or queries >= _LEAST_QUERIES)
-    # A view there and back would stand in the way of the result's layout.
+    # A pair of views that cancel would keep the result's layout from being chosen freely.
     regrouped = torch_ir.only_user(second.result, "aten.view")
-    whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, depths[1])
+    whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, dims[1])
     last = regrouped if regrouped and whole else second
     narrowing = torch_ir.only_user(last.result, *CASTS)
 
-    # torch widens halves and repeats shared heads, which a kernel need not.
+    # torch widens f16 and bf16, and repeats shared heads. Try first to match without those copies.
     for end, plain in itertools.product(filter(None, (narrowing, last)), (False, True)):
-        sources = [
-            _source(t, batch, n, end is narrowing, not plain) for n, t in enumerate(tensors[:3])
-        ]
+        narrow = end is narrowing
+        sources = [_source(t, batch, n, narrow, not plain) for n, t in enumerate(tensors[:3])]
         operands = [value for value, _ in sources]
         if torch_ir.shape_of(operands[1])[:-2] != torch_ir.shape_of(operands[2])[:-2]:
             continue
@@ -143,9 +142,9 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
         fused = AttentionOp(
             operands=tuple(operands),
             layouts=(Permutation.identity(len(shape)),) * (len(operands) + 1),
-            shape=(*batch, queries, depths[1]),
-            scale=walk.scale * math.prod(scale for _, scale in sources),
-            safe=int(guard is not None),
+            shape=(*batch, queries, dims[1]),
+            scale=chain.scale * math.prod(scale for _, scale in sources),
+            safe=int(zeroing is not None),
             causal=int(causal),
         )
         if any(context.compilation.backend.serving(fused.problem())):
@@ -157,32 +156,35 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
 def _source(
     value: ir.Value, batch: tuple[int, ...], number: int, narrow: bool, shared: bool
 ) -> tuple[ir.Value, float]:
-    """The query, the key or the value, by `number`, and the scale that it was given."""
-    walk = _Walk(value)
-    walk.skip(scalings=number < 2)
-    turned = False
-    if number == 1 and (narrow or shared) and not isinstance(walk.value.owner, ir.Block):
-        order = torch_ir.reordering(op := walk.value.owner.operation)
+    """Trace the query (`number` 0), key (1) or value (2) back, and return it with its scale.
+
+    With `narrow` it steps over a cast to f32, and with `shared` over the repeating of heads.
+    """
+    chain = _Matcher(value)
+    chain.skip(scalings=number < 2)
+    transposed = False
+    if number == 1 and (narrow or shared) and not isinstance(chain.value.owner, ir.Block):
+        order = torch_ir.reordering(op := chain.value.owner.operation)
         if order and order.axes == (*range(len(order) - 2), len(order) - 1, len(order) - 2):
-            turned = bool(walk.take(torch_ir.name_of(op)))
-            walk.skip(scalings=False)
+            transposed = bool(chain.take(torch_ir.name_of(op)))
+            chain.skip(scalings=False)
     grouped = False
-    # The cast may stand on either side of the repeating.
+    # The cast may come before or after the heads are repeated.
     for _ in range(2):
-        if narrow and torch_ir.dtype_of(walk.value) == F32 and walk.take_cast() and not grouped:
-            walk.skip(scalings=False)
-        grouped = grouped or (shared and number > 0 and walk.take_repeated_heads(batch))
-    sizes = torch_ir.shape_of(walk.value)
-    found = walk.value if grouped else torch_ir.view(walk.value, (*batch, *sizes[-2:]))
-    turn = Permutation((*range(len(batch)), len(batch) + 1, len(batch)))
-    return torch_ir.permute(found, turn) if turned else found, walk.scale
+        if narrow and torch_ir.dtype_of(chain.value) == F32 and chain.take_cast() and not grouped:
+            chain.skip(scalings=False)
+        grouped = grouped or (shared and number > 0 and chain.take_repeated_heads(batch))
+    sizes = torch_ir.shape_of(chain.value)
+    found = chain.value if grouped else torch_ir.view(chain.value, (*batch, *sizes[-2:]))
+    swap = Permutation((*range(len(batch)), len(batch) + 1, len(batch)))
+    return torch_ir.permute(found, swap) if transposed else found, chain.scale
 
 
 def _is_causal(mask: ir.Value, scores: tuple[int, ...]) -> bool:
-    """Whether it is the one that `export/attention.py` writes."""
+    """Return whether `mask` is the causal one that `frontend/attention.py` writes."""
     with suppress(NoMatchError, torch_ir.NotConstantError):
-        keys, seen, hidden = map(_Walk, _Walk(mask).expect("aten.where.self").operands)
-        queries = _Walk(keys.expect("aten.le.Tensor").operands[1])
+        keys, seen, hidden = map(_Matcher, _Matcher(mask).expect("aten.where.self").operands)
+        queries = _Matcher(keys.expect("aten.le.Tensor").operands[1])
         column = queries.expect("aten.view")
         ranges = (each.expect("aten.arange.start_step").operands for each in (queries, keys))
         found = [[torch_ir.constant_of(v) for v in list(operands)[:3]] for operands in ranges]
@@ -195,9 +197,9 @@ def _is_causal(mask: ir.Value, scores: tuple[int, ...]) -> bool:
     return False
 
 
-def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.Operation]:
-    """`guard` has to be torch's: where(all(scores == -inf), 0, weights)."""
-    empty, zeros = _Walk(guard.operands[0]), _Walk(guard.operands[1])
+def _ops_that_zero_empty_rows(zeroing: ir.Operation, scores: ir.Value) -> list[ir.Operation]:
+    """Match torch's where(all(scores == -inf), 0, weights), and return the ops that feed it."""
+    empty, zeros = _Matcher(zeroing.operands[0]), _Matcher(zeroing.operands[1])
     # Release 0.1.0 exported all(x) as not any(not x).
     negated = empty.take("aten.logical_not")
     along = empty.expect("aten.any.dim" if negated else "aten.all.dim")
@@ -207,5 +209,5 @@ def _ops_that_zero_empty_rows(guard: ir.Operation, scores: ir.Value) -> list[ir.
     settings = (*list(along.operands)[1:], equal.operands[1], filled.operands[1])
     axis, *others = map(torch_ir.constant_of, settings)
     require(axis in (-1, len(torch_ir.shape_of(scores)) - 1) and others == [True, -math.inf, 0])
-    require(empty.value == scores and torch_ir.same_type(guard.result, scores))
+    require(empty.value == scores and torch_ir.same_type(zeroing.result, scores))
     return [*empty.passed, *zeros.passed]

@@ -1,4 +1,4 @@
-"""The elementwise ops behind a convolution or a matmul become its epilogue."""
+"""Fuse the elementwise ops after a convolution or a matmul into its epilogue."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from stridewise.passes.transforms.step_functions import is_step
 
 rules = Rules()
 _VIEWS = ("aten.view", "aten.reshape", "aten._unsafe_view")
-# CUDA and HIP bind 16 tensors to a kernel.
+# CUDA and HIP bind at most 16 tensors to a kernel.
 _MOST_EXTRAS = 10
 # Fusing saves storing the result and loading it again. But an epilogue is unrolled over a register
 # tile, so past this many instructions for each byte saved, a kernel of its own does better.
@@ -36,7 +36,10 @@ _INSTRUCTIONS = {"div": 4, "sqrt": 4, "rough_exp": 12, "exp": 20, "tanh": 20, "l
 
 
 class FuseEpilogues(Rewriting):
-    """Runs once layouts are settled, so that a view between two ops changes nothing in memory."""
+    """Fuses the longest run of elementwise ops that pays into the GEMM before it.
+
+    It runs once layouts are settled, so that a view between two ops changes nothing in memory.
+    """
 
     rules, is_optional = rules, True
 
@@ -57,7 +60,7 @@ def _fuse(op: ir.Operation, *_: object) -> None:
 
 
 class _Epilogue:
-    """Takes in the ops that follow a GEMM, one by one in program order."""
+    """Grows a GEMM's epilogue by taking in the ops that follow it, one by one in program order."""
 
     def __init__(self, op: ir.Operation, gemm: GemmOp) -> None:
         self._gemm, self._dtype, self._has_step = gemm, gemm.dtype, False
@@ -146,9 +149,9 @@ def _cost(term: Term) -> int:
     return sum(_INSTRUCTIONS.get(each.op, 1) for each in work_in(term))
 
 
-def _as_extra(product: GemmOp, other: ir.Value, seen_as: tuple[int, ...]) -> ir.Value | None:
+def _as_extra(gemm: GemmOp, other: ir.Value, seen_as: tuple[int, ...]) -> ir.Value | None:
     """View `other`, which broadcasts to the view `seen_as` of the result, in the result's axes."""
-    shape, stored = shape_of(other), product.layouts[-1](product.shape)
+    shape, stored = shape_of(other), gemm.layouts[-1](gemm.shape)
     shape = (1,) * (len(seen_as) - len(shape)) + shape
     if any(size not in (1, whole) for size, whole in zip(shape, seen_as)):
         return None

@@ -1,4 +1,4 @@
-"""Elementwise ops before and after a fold join it: casts, squares, scales and activations."""
+"""Fuse casts, squares, scales and activations into the reduction beside them."""
 
 from dataclasses import replace
 
@@ -21,14 +21,17 @@ from stridewise.passes.kernels.reduction.problem import expand_m2, levels
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, require
 
 _MOST_TENSORS, _MOST_TERMS = 10, 120
-# In each pass over the elements an operand is computed again.
+# A fused producer is computed again in each pass over the elements, so it has to be cheap.
 _MOST_TERMS_REPEATED = 8
-_DEEPEST_MOVE = 6
+_DEEPEST_HOIST = 6
 rules = Rules()
 
 
 class FuseFolds(Rewriting):
-    """Runs once layouts are settled, and after the products have taken their epilogues."""
+    """Fuses elementwise producers and consumers into each reduction op.
+
+    It runs once layouts are settled, and after the GEMMs have taken their epilogues.
+    """
 
     rules, is_optional = rules, True
 
@@ -41,14 +44,16 @@ def _fuse(context: Context, op: ir.Operation, *_: object) -> None:
 
 class _Fusion:
     def __init__(self, op: ir.Operation, weights: set[ir.Value]) -> None:
-        self._op, self._fold, self._weights = op, ReductionOp.read(op), weights
+        self._op, self._reduction, self._weights = op, ReductionOp.read(op), weights
         self._tensors, self._inside = Operands(), {op}
-        self._results = dict(zip(op.results, self._fold.terms))
+        self._results = dict(zip(op.results, self._reduction.terms))
 
     def run(self) -> None:
-        fold = self._fold
-        read = {t: fold.operands[t.number] for t in walk(fold.terms) if t.op == "operand"}
-        terms = substituted(fold.terms, {t: self._produced(value) for t, value in read.items()})
+        reduction = self._reduction
+        read = {t: reduction.operands[t.number] for t in walk(reduction.terms) if t.op == "operand"}
+        terms = substituted(
+            reduction.terms, {t: self._produced(value) for t, value in read.items()}
+        )
         self._results = dict(zip(self._op.results, terms))
         while any(map(self._take, self._readers())):
             pass
@@ -60,52 +65,46 @@ class _Fusion:
         }
         require(kept)
         operands, shapes = tuple(self._tensors.values), tuple(map(shape_of, kept))
-        fused = replace(fold, operands=operands, terms=tuple(kept.values()), results=shapes)
+        fused = replace(reduction, operands=operands, terms=tuple(kept.values()), results=shapes)
         for old, new in zip(kept, fused.emit_all()):
             old.replace_all_uses_with(new)
 
     def _produced(self, value: ir.Value) -> Term:
-        """What depends on weights alone stays apart, since it runs once, at load."""
+        """Return the term for an operand, with its producer inlined where that pays.
+
+        What depends on weights alone stays apart, since it runs once, at load.
+        """
         op = None if isinstance(value.owner, ir.Block) else value.owner.operation
-        if (
-            op
-            and is_elementwise(op)
-            and value not in self._weights
-            and len(self._tensors.values) < _MOST_TENSORS // 2
-        ):
+        has_room = len(self._tensors.values) < _MOST_TENSORS // 2
+        if op and is_elementwise(op) and value not in self._weights and has_room:
             readers = {use.owner.operation for use in value.uses}
             steps = len(walk([term_of(op, Operands().read)]))
             cheap = steps <= (_MOST_TERMS_REPEATED if self._passes > 1 else _MOST_TERMS // 3)
-            widens = (
-                torch_ir.name_of(op) in CASTS
-                and torch_ir.holds_floats(op.operands[0])
-                and torch_ir.dtype_of(value) == F32
-            )
-            if widens or (cheap and len(readers) == 1 and shape_of(value) == self._fold.shape):
+            casts_floats = torch_ir.name_of(op) in CASTS and torch_ir.holds_floats(op.operands[0])
+            widens = casts_floats and torch_ir.dtype_of(value) == F32
+            if widens or (cheap and len(readers) == 1 and shape_of(value) == self._reduction.shape):
                 return term_of(op, self._produced)
-        return self._tensors.read(torch_ir.with_rank(value, len(self._fold.shape)))
+        return self._tensors.read(torch_ir.with_rank(value, len(self._reduction.shape)))
 
     @property
     def _passes(self) -> int:
-        return len(levels(expand_m2(self._fold.terms))) + (self._fold.shape in self._fold.results)
+        reduction = self._reduction
+        return len(levels(expand_m2(reduction.terms))) + (reduction.shape in reduction.results)
 
     def _readers(self) -> list[ir.Operation]:
         users = (use.owner.operation for value in self._results for use in value.uses)
         return [op for op in dict.fromkeys(users) if op not in self._inside and is_elementwise(op)]
 
     def _take(self, op: ir.Operation) -> bool:
-        shape, tensors = (
-            shape_of(op.result),
-            [v for v in arguments_of(op) if isinstance(v, ir.Value)],
-        )
+        shape = shape_of(op.result)
+        tensors = [v for v in arguments_of(op) if isinstance(v, ir.Value)]
         others = [value for value in tensors if value not in self._results]
-        fits = shape == self._fold.shape or all(
-            shape_of(v) == shape for v in tensors if v in self._results
-        )
-        room = len(self._tensors.values) + len(others) + len(self._fold.terms) < _MOST_TENSORS
+        inner = (value for value in tensors if value in self._results)
+        fits = shape == self._reduction.shape or all(shape_of(value) == shape for value in inner)
+        room = len(self._tensors.values) + len(others) + len(self._reduction.terms) < _MOST_TENSORS
         if not (fits and room) or len(walk(self._results.values())) > _MOST_TERMS:
             return False
-        if not all(self._brought_ahead(value, _DEEPEST_MOVE) for value in others):
+        if not all(self._hoist(value, _DEEPEST_HOIST) for value in others):
             return False
         self._results[op.result] = term_of(
             op, lambda v: self._results[v] if v in self._results else self._produced(v)
@@ -113,19 +112,14 @@ class _Fusion:
         self._inside.add(op)
         return True
 
-    def _brought_ahead(self, value: ir.Value, depth: int) -> bool:
-        """Whether it is there before the fold, or can be moved there."""
-        if isinstance(value.owner, ir.Block) or (op := value.owner.operation).is_before_in_block(
-            self._op
-        ):
+    def _hoist(self, value: ir.Value, depth: int) -> bool:
+        """Try to move a value's producers before the reduction, and return whether it is there."""
+        if isinstance(value.owner, ir.Block) or value.owner.operation.is_before_in_block(self._op):
             return True
-        if (
-            op in self._inside
-            or not depth
-            or torch_ir.name_of(op) in KERNEL_OPS
-            or not op.name.startswith("torch.")
-        ):
+        op = value.owner.operation
+        is_plain = op.name.startswith("torch.") and torch_ir.name_of(op) not in KERNEL_OPS
+        if op in self._inside or not depth or not is_plain:
             return False
-        if movable := all(self._brought_ahead(each, depth - 1) for each in op.operands):
+        if movable := all(self._hoist(each, depth - 1) for each in op.operands):
             op.move_before(self._op)
         return movable

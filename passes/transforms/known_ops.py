@@ -1,4 +1,4 @@
-"""The ops that the passes compile. Any other is left to torch, or refused.
+"""Says which torch ops the passes compile. Any other is left to torch, or refused.
 
 The list follows from the passes' rule tables. `scripts/conformance.py` checks all of it against
 torch's own samples.

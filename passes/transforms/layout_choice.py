@@ -1,7 +1,8 @@
-"""Picks a memory order for every tensor, so that the fewest elements have to be moved.
+"""Picks a memory order for every tensor, so that the fewest elements have to be copied.
 
-Tensors that are joined by ops which take any order share one. Where such a group meets an op that
-needs the logical order, or the function's boundary, that tensor votes with its size.
+Tensors that are joined by ops which take any order form a group, and share one order. Where a group
+meets an op that needs the logical order, or the function's boundary, that tensor votes with its
+size. A kernel op votes for the order that it favours, scaled by its `layout_vote`.
 """
 
 import math
@@ -18,7 +19,7 @@ from stridewise.passes.transforms import layout_rules
 
 
 def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
-    """Values that are left out keep the logical order."""
+    """Return the memory order for a function's tensors. Those left out keep the logical order."""
     ballot, body = _Ballot(), torch_ir.body_of(function)
     ballot.require_logical(body.arguments)
     for op in body:
@@ -28,7 +29,7 @@ def choose_layouts(function: ir.Operation) -> dict[ir.Value, Permutation]:
 
 class _Ballot:
     def __init__(self) -> None:
-        # For each neighbour, the axis that it has for each of ours.
+        # Each value's neighbours, with the neighbour's axis for each of the value's own.
         self._links: dict[ir.Value, list[tuple[ir.Value, Permutation]]] = defaultdict(list)
         self._votes: dict[ir.Value, dict[Permutation, float]] = defaultdict(dict)
 
@@ -50,20 +51,20 @@ class _Ballot:
     def _consider_kernel(self, op: ir.Operation, kind: type[KernelOp]) -> None:
         favoured = Permutation.channels_last if kind.spatial else Permutation.identity
         for value, layout in zip((*op.operands, op.result), op.attributes["layouts"]):
-            self._vote(
-                value, Permutation(layout).inverse() * favoured(len(layout)), kind.layout_vote
-            )
+            wanted = Permutation(layout).inverse() * favoured(len(layout))
+            self._vote(value, wanted, kind.layout_vote)
 
     def require_logical(self, values: Sequence[ir.Value]) -> None:
         for value in filter(torch_ir.is_tensor, values):
             self._vote(value, Permutation.identity(len(torch_ir.shape_of(value))), 1)
 
     def _vote(self, value: ir.Value, layout: Permutation, weight: float) -> None:
-        """One copy serves every op that wants the same order."""
-        votes = self._votes[value]
-        votes[layout] = max(
-            votes.get(layout, 0), weight * math.prod(map(example, torch_ir.shape_of(value)))
-        )
+        """Record a vote for a tensor's order, weighted by its size.
+
+        Equal votes do not add up, since one copy serves every op that wants the same order.
+        """
+        votes, elements = self._votes[value], math.prod(map(example, torch_ir.shape_of(value)))
+        votes[layout] = max(votes.get(layout, 0), weight * elements)
 
     def _link(self, a: ir.Value, b: ir.Value, axes: Permutation) -> None:
         self._links[a].append((b, axes))
@@ -82,7 +83,7 @@ class _Ballot:
         return chosen
 
     def _group_of(self, root: ir.Value) -> dict[ir.Value, Permutation]:
-        """Each member, with the axis that it has for each of the root's."""
+        """Return each tensor in the root's group, with its axis for each of the root's axes."""
         group, waiting = {root: Permutation.identity(len(torch_ir.shape_of(root)))}, [root]
         while waiting:
             value = waiting.pop()

@@ -1,4 +1,4 @@
-"""The torch ops that work in any memory order, and how to restate each in another."""
+"""Says which ops work in any memory order, and rewrites them in another."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,28 +13,29 @@ from stridewise.passes.kernels.op import KERNEL_OPS
 from stridewise.passes.kernels.reduction.op import ReductionOp
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
-# The second operand of these names axes.
+# The second operand of these ops is an axis, or a list of axes.
 _WITH_AXES = ("aten.flip", "aten.slice.Tensor", _CAT)
 
 
 def has_layouts(op: ir.Operation) -> bool:
+    """Return whether this is a kernel op whose `layouts` a pass may choose."""
     kind = KERNEL_OPS.get(torch_ir.name_of(op))
     return kind is not None and not kind.has_one_order
 
 
 def tensor_operands(op: ir.Operation) -> list[ir.Value]:
+    """Return the tensors that an op reads, which for `cat` are the items of its list."""
     if torch_ir.name_of(op) == _CAT and (parts := torch_ir.producer(op.operands[0], torch_ir.LIST)):
         return list(parts.operands)
     return [value for value in op.operands if torch_ir.is_tensor(value)]
 
 
 def takes_any_order(op: ir.Operation) -> bool:
+    """Return whether `restate` can rewrite this op on permuted tensors."""
     if not (name := torch_ir.name_of(op)).startswith(("aten.", "prims.", ReductionOp.name)):
         return False
     tensors = tensor_operands(op)
-    if not (tensors and len(op.results)) or not all(
-        map(torch_ir.is_tensor, (*tensors, *op.results))
-    ):
+    if not (tensors and len(op.results) and all(map(torch_ir.is_tensor, (*tensors, *op.results)))):
         return False
     if name in (_PAD, *_WITH_AXES):
         with suppress(torch_ir.NotConstantError):
@@ -48,11 +49,12 @@ def takes_any_order(op: ir.Operation) -> bool:
 
 
 def rank_of(op: ir.Operation) -> int:
+    """Return the highest rank among an op's tensor operands."""
     return max(len(torch_ir.shape_of(value)) for value in tensor_operands(op))
 
 
 def restate(op: ir.Operation, layout: Permutation, tensors: Sequence[ir.Value]) -> list[ir.Value]:
-    """`op` on `tensors`, which are its own in `layout`. So are its results."""
+    """Emit `op` again on `tensors`, its operands permuted by `layout`. The results are so too."""
     name, remaining = torch_ir.name_of(op), list(tensors)
     if name == ReductionOp.name:
         return ReductionOp.read(op).reordered(layout, tensors).emit_all()

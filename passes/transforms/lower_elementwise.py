@@ -1,4 +1,4 @@
-"""Elementwise ops, casts and constants become `stridewise.map`, by our own formulas."""
+"""Lower elementwise ops, casts and constants to `stridewise.map`, by our own formulas."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ rules = Rules()
 
 
 class LowerElementwise(Rewriting):
-    """IREE's formulas lose NaNs, read unsigned as signed, and take integers through floats."""
+    """Lowers each elementwise op to a map of its own, which `lower-moves` then fuses.
+
+    IREE's formulas lose NaNs, read unsigned as signed, and take integers through floats.
+    """
 
     rules = rules
 
@@ -28,10 +31,8 @@ def _elementwise(op: ir.Operation, *_: object) -> None:
 
 
 def _tabulated(op: ir.Operation, term: Term, tensors: Operands | None = None) -> None:
-    give(
-        op.result,
-        (tensors or Operands()).tabulate(term.to(dtype_of(op.result)), shape_of(op.result)),
-    )
+    tensors = tensors or Operands()
+    give(op.result, tensors.tabulate(term.to(dtype_of(op.result)), shape_of(op.result)))
 
 
 @rules("full", "full_like", "fill.Scalar")
@@ -52,20 +53,14 @@ def _scalar(op: ir.Operation, number: float, *options: object) -> None:
 @rules("arange.start_step")
 def _range(op: ir.Operation, start: float, _: float, step: float, *options: object) -> None:
     dtype = dtype_of(op.result).widened
-    _tabulated(
-        op,
-        position(0, index_type(shape_of(op.result)[0])).to(dtype) * constant(step, dtype)
-        + constant(start, dtype),
-    )
+    index = position(0, index_type(shape_of(op.result)[0])).to(dtype)
+    _tabulated(op, index * constant(step, dtype) + constant(start, dtype))
 
 
 @rules("copy")
 def _copy(op: ir.Operation, _: ir.Value, source: Any, blocking: bool) -> None:
-    tensors = Operands()
-    _tabulated(
-        op,
-        tensors.read(source)
-        if isinstance(source, ir.Value)
-        else constant(source, dtype_of(op.result)),
-        tensors,
-    )
+    if isinstance(source, ir.Value):
+        tensors = Operands()
+        _tabulated(op, tensors.read(source), tensors)
+    else:
+        _full(op, None, source)

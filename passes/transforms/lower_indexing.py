@@ -1,4 +1,4 @@
-"""Gathers and scatters, with indices that wrap where torch's do and never leave their tensor."""
+"""Lower gathers to `stridewise.map`, and scatters to `stridewise.scatter`."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,13 +26,16 @@ _COMBINING = {
 
 
 class LowerIndexing(Rewriting):
-    """An index out of range is clamped here, and reported by `add-checks`."""
+    """Lowers indexing ops so that negative indices wrap where torch's do, and none leaves a tensor.
+
+    An index that is out of range is clamped here, and reported by `add-checks`.
+    """
 
     rules = rules
 
 
 class Indexing(NamedTuple):
-    """The tensors that pick along a base's axes."""
+    """The shape of an indexed tensor, its index tensors by axis, and whether negative ones wrap."""
 
     shape: tuple[int, ...]
     indices: dict[int, ir.Value]
@@ -40,7 +43,10 @@ class Indexing(NamedTuple):
 
 
 def indexing_of(op: ir.Operation) -> Indexing | None:
-    """None for masks, whose results' sizes depend on the data."""
+    """Return how an op indexes its first operand.
+
+    Return None for a mask, which makes the result's size depend on the data.
+    """
     base, second, *others = map(torch_ir.tensor_or_constant, op.operands)
     shape = shape_of(base) or (1,)
     if isinstance(second, list):
@@ -52,7 +58,7 @@ def indexing_of(op: ir.Operation) -> Indexing | None:
 
 
 def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
-    """The shape that is picked from the axes up to the last indexed one, and the coordinates.
+    """Return the shape and the base's coordinates for advanced indexing, up to the last index.
 
     The indices' own axes stand where they pick, or first if another axis lies between them.
     """
@@ -76,7 +82,10 @@ def _picked(tensors: Operands, how: Indexing) -> tuple[list[int], list[Term]]:
 
 
 def _along(tensors: Operands, how: Indexing) -> tuple[tuple[int, ...], list[Term]]:
-    """The same for `gather` and `scatter`, whose index has the base's rank."""
+    """Return the shape and the base's coordinates for `gather` and `scatter`.
+
+    Their index has the base's rank.
+    """
     ((axis, index),) = how.indices.items()
     shape = shape_of(index) or (1,)
     coordinates = list(map(position, range(len(shape))))
@@ -107,16 +116,14 @@ def _put(
     shape: Sequence[int],
     combining: str | None,
 ) -> None:
-    """Sums of a half type are held in f32 until all are in."""
+    """Replace `op` with a scatter of `update`. f16 and bf16 accumulate in f32, and round once."""
     base = torch_ir.view(op.operands[0], how.shape)
     dtype = dtype_of(base).widened if combining else dtype_of(base)
     combining = "max" if (combining, dtype) == ("sum", BOOL) else combining or ""
     axis = next(iter(how.indices)) if "scatter" in stem(op) else None
     updates = tensors.tabulate(update.to(dtype_of(base)).to(dtype), shape)
-    give(
-        op.result,
-        scattered(torch_ir.convert(base, dtype), tensors, coordinates, updates, combining, axis),
-    )
+    base = torch_ir.convert(base, dtype)
+    give(op.result, scattered(base, tensors, coordinates, updates, combining, axis))
 
 
 @rules("index_put")
@@ -127,18 +134,9 @@ def _put_at(
         tensors = Operands()
         shape, coordinates = _picked(tensors, how)
         shape += how.shape[len(coordinates) :]
-        values = torch_ir.view(
-            values, shape_of(values)[max(len(shape_of(values)) - len(shape), 0) :]
-        )
-        _put(
-            op,
-            how,
-            tensors,
-            coordinates,
-            tensors.read(values),
-            shape,
-            "sum" if accumulate else None,
-        )
+        surplus = max(len(shape_of(values)) - len(shape), 0)
+        update = tensors.read(torch_ir.view(values, shape_of(values)[surplus:]))
+        _put(op, how, tensors, coordinates, update, shape, "sum" if accumulate else None)
 
 
 @rules(
@@ -165,9 +163,8 @@ def _put_along(
         tensors = Operands()
         shape, coordinates = _along(tensors, how)
         if isinstance(source, ir.Value):
-            update = tensors.fetch(
-                torch_ir.with_rank(source, len(shape)), [*map(position, range(len(shape)))]
-            )
+            here = [position(n) for n in range(len(shape))]
+            update = tensors.fetch(torch_ir.with_rank(source, len(shape)), here)
         else:
             update = constant(source, dtype_of(base))
         _put(op, how, tensors, coordinates, update, shape, reduction and _COMBINING[reduction])

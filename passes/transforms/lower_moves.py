@@ -1,9 +1,10 @@
-"""Views, slices, pads and concatenations become addressing in maps, and maps join each other."""
+"""Lower view ops, pads and concatenations to addressing in maps, and fuse the maps."""
 
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -22,16 +23,19 @@ from stridewise.passes.transforms.base import Compilation, Pass
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
 _PUTS = {"aten.slice_scatter": view_ops.sliced, "aten.select_scatter": view_ops.selected}
-_LOWERED = {MapOp.name, _CAT, _PAD, *_PUTS, *view_ops.MOVES, *view_ops.RESHAPES}
+_LOWERED = {MapOp.name, _CAT, _PAD, *_PUTS, *view_ops.VIEWS, *view_ops.RESHAPES}
 _ASSERTION = "aten._assert_tensor_metadata"
-# CUDA and HIP bind 16 tensors to a kernel.
+# CUDA and HIP bind at most 16 tensors to a kernel.
 _MOST_TENSORS, _MOST_TERMS = 12, 600
-# Steps that cost less than storing their result and reading it again.
+# Up to this many operations cost less than storing their result and reading it again.
 _LIGHT_WORK = 3
 
 
 class LowerMoves(Pass):
-    """A tensor is stored only if a kernel reads it whole, or if several would each compute it."""
+    """Keeps each value as a lazy `Formula`, and emits a map only where one has to be stored.
+
+    A tensor is stored only if another kind of kernel reads it, or if several would each compute it.
+    """
 
     @property
     def lowers(self) -> Collection[str]:
@@ -47,7 +51,7 @@ class LowerMoves(Pass):
 
 
 def _arguments(op: ir.Operation) -> list[Any] | None:
-    """None unless it is an op that takes formulas."""
+    """Return the arguments of an op that this pass lowers, or None for any other op."""
     name = name_of(op)
     if name in _LOWERED:
         with suppress(torch_ir.NotConstantError):
@@ -82,32 +86,32 @@ def _readers(value: ir.Value) -> Iterator[tuple[ir.Operation, int]]:
 class _Lowering:
     def __init__(self, ops: list[ir.Operation], computed: set[ir.Value]) -> None:
         self._ops, self._computed = ops, computed
-        # Ops are known by their results, since an op's hash changes with its operands.
+        # Ops are keyed by their results, since an op's hash changes with its operands.
         self._arguments = {op.result: given for op in ops if (given := _arguments(op)) is not None}
         self._readers = {value: list(_readers(value)) for value in self._arguments}
         self._formulas: dict[ir.Value, Formula] = {}
-        # Tensors that nothing else reads, and that may therefore be changed in place.
-        made = (op for op in ops if not self._is_move(op) and _makes_its_result(op))
+        # A private tensor has no other reader, and may therefore be updated in place.
+        made = (op for op in ops if not self._is_lowered(op) and _makes_its_result(op))
         self._private = {v for op in made for v in op.results if len(list(_readers(v))) == 1}
-        # What a tensor holds that was stored only because a view merged its formula's axes.
+        # The formula of each tensor that was stored only because a view merged the formula's axes.
         self._finer: dict[ir.Value | None, Formula] = {}
-        # For each value, the one in whose kernel it would be computed.
+        # Each value's home is the value in whose kernel it would be computed.
         self._homes: dict[ir.Value, ir.Value] = {}
         for value in reversed(self._arguments):
             homes = {self._home_of(user, value) for user, _ in self._readers[value]}
             self._homes[value] = homes.pop() if len(homes) == 1 else value
 
-    def _is_move(self, op: ir.Operation) -> bool:
+    def _is_lowered(self, op: ir.Operation) -> bool:
         return len(op.results) == 1 and op.result in self._arguments
 
     def _home_of(self, user: ir.Operation, value: ir.Value) -> ir.Value:
-        is_formula = self._is_move(user) and name_of(user) not in (_CAT, _PAD, *_PUTS)
+        is_formula = self._is_lowered(user) and name_of(user) not in (_CAT, _PAD, *_PUTS)
         return self._homes[user.result] if is_formula else next(iter(user.results), value)
 
     def run(self) -> None:
         for op in self._ops:
             with torch_ir.before(op):
-                if self._is_move(op):
+                if self._is_lowered(op):
                     self._lower(op, op.result)
                 elif (base := _changed_operand(op)) is not None:
                     op.operands[base] = self._own_copy(op.operands[base])
@@ -135,12 +139,12 @@ class _Lowering:
             self._private.difference_update(formula.tensors)
 
     def _takes_formula(self, user: ir.Operation, at: int) -> bool:
-        return self._is_move(user) or at == _changed_operand(user)
+        return self._is_lowered(user) or at == _changed_operand(user)
 
     def _is_worth_storing(self, op: ir.Operation, formula: Formula) -> bool:
         work, tensors = len(work_in(formula.term)), formula.tensors
         if op.result not in self._computed and tensors and (work or name_of(op) == "aten.permute"):
-            # It then runs once, at load.
+            # A constant that is stored is computed once, at load.
             return any(v in self._computed for u, _ in self._readers[op.result] for v in u.results)
         shared = self._homes[op.result] == op.result
         return shared and bool(work) and (work > _LIGHT_WORK or len(tensors) > 1)
@@ -151,10 +155,10 @@ class _Lowering:
             return self._refined(self._fused(MapOp.read(op).formula))
         if name in view_ops.RESHAPES:
             return self._find(given[0])
-        if name in view_ops.MOVES:
+        if name in view_ops.VIEWS:
             repeats = name in ("aten.expand", "aten.repeat", "aten.unfold")
             source = self._for(given[0], shape) if repeats else self._find(given[0])
-            return view_ops.MOVES[name](op, source, shape, *given[1:])
+            return view_ops.VIEWS[name](op, source, shape, *given[1:])
         if name == _PAD and not any(n != 0 for sides in torch_ir.pad_sides(op) for n in sides):
             return self._find(given[0])
         if name == _CAT:
@@ -173,7 +177,10 @@ class _Lowering:
         return Formula.of(made)
 
     def _concatenated(self, op: ir.Operation, parts: list[ir.Value], axis: int) -> ir.Value:
-        """torch promotes the parts, and passes over an empty one of any rank."""
+        """Emit a map for each part that writes it into its place in the result.
+
+        torch promotes the parts, and passes over an empty one of any rank.
+        """
         kind, first = torch_ir.type_of(op.result), 0
         whole = torch_ir.unwritten(kind)
         for part in (self._as(each, kind.dtype) for each in parts if 0 not in shape_of(each)):
@@ -182,7 +189,7 @@ class _Lowering:
         return whole
 
     def _padded(self, op: ir.Operation, x: ir.Value, _: object, number: float) -> ir.Value:
-        """Negative amounts crop."""
+        """Emit maps that fill the borders and copy `x` between them. Negative amounts crop."""
         (shape, dtype), inner = torch_ir.type_of(op.result), self._find(x)
         filling, place = Formula(shape, constant(number, dtype)), Strided.dense(shape)
         if 0 in inner.shape:
@@ -192,7 +199,7 @@ class _Lowering:
             kept = list(inner.shape)
             kept[axis] += smallest(before, 0) + smallest(after, 0)
             cut, before = largest(-before, 0), largest(before, 0)
-            inner = inner.moved(kept, lambda w, a=axis, n=cut: view_ops.narrowed(w, a, n))  # type: ignore[misc]
+            inner = inner.viewed(kept, partial(view_ops.narrowed, axis=axis, first=cut))
             for first, count in (0, before), (before + kept[axis], largest(after, 0)):
                 border = replace(filling, shape=(*kept[:axis], count, *shape[axis + 1 :]))
                 whole = border.emit(Read(whole, view_ops.narrowed(place, axis, first)))
@@ -200,7 +207,7 @@ class _Lowering:
         return inner.emit(Read(whole, place))
 
     def _fused(self, formula: Formula) -> Formula:
-        """An operand that is read element for element is computed in place, while there is room."""
+        """Inline each operand that is read element for element, as far as the size limits allow."""
         fetched = {term.number for term in walk([formula.term]) if term.op == "fetch"}
         rank, reads, parts = len(formula.shape), list(formula.reads), dict[int, Formula]()
         for number, (tensor, steps) in enumerate(reads):
@@ -215,10 +222,13 @@ class _Lowering:
             if _fits(fused) or not parts:
                 return fused
             del parts[number := max(parts, key=lambda n: len(walk([parts[n].term])))]
-            reads[number] = Read(self._store(reads[number].tensor), reads[number].walk)
+            reads[number] = Read(self._store(reads[number].tensor), reads[number].strided)
 
     def _refined(self, formula: Formula) -> Formula:
-        """On an operand's finer grid, as for the sum that follows a reversed partition."""
+        """Move a formula to an operand's finer grid, if that lets it inline the operand.
+
+        An example is the residual sum that follows a reversed window partition.
+        """
         dense = Strided.dense(formula.shape)
         fetched = {term.number for term in walk([formula.term]) if term.op == "fetch"}
         for number, (tensor, steps) in enumerate(formula.reads):
@@ -238,7 +248,10 @@ class _Lowering:
         return replace(formula := self._find(value), term=formula.term.to(dtype))
 
     def _for(self, value: ir.Value, shape: tuple[int, ...]) -> Formula:
-        """For a reader that may take each element many times."""
+        """Return a value's formula for a reader of this shape, which may repeat each element.
+
+        The value is stored first if computing it again each time would cost too much.
+        """
         formula = self._find(value)
         allowed = 0 if value not in self._computed and formula.tensors else _LIGHT_WORK
         if math.prod(formula.shape) != math.prod(shape) and len(work_in(formula.term)) > allowed:
@@ -268,7 +281,7 @@ class _Lowering:
         return self._stored(formula) if formula.stored in self._private else formula.emit()
 
     def _return_copies(self, end: ir.Operation) -> None:
-        """Each result has to be written into a buffer of its own."""
+        """Copy any result that is an argument, a weight or a repeat: each needs its own buffer."""
         taken: set[ir.Value] = set()
         for position, value in enumerate(end.operands):
             if torch_ir.is_tensor(root := value):

@@ -1,4 +1,4 @@
-"""Each of our ops becomes launches of kernels generated for the target."""
+"""Lower each of our ops to launches of kernels that are generated for the target."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,10 @@ from stridewise.passes.transforms.base import Compilation, Pass
 
 
 class LowerToKernels(Pass):
-    """Equal problems share one kernel, however many layers they serve."""
+    """Chooses a schedule for each kernel op, and has a generator emit its launches.
+
+    Equal problems share one kernel, however many layers they serve.
+    """
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         library = KernelLibrary(module, compilation.target, compilation.defer)
@@ -42,7 +45,11 @@ class LowerToKernels(Pass):
 
 
 class _Work(NamedTuple):
-    """An op, and the copies beside it that its kernel makes needless. `whole` has them all."""
+    """An op, its generator, and the copies beside it that its kernel makes needless.
+
+    `own` is the op's problem alone. `whole` also covers the copies that it reads `through`, by
+    operand, and the one that it writes `into`.
+    """
 
     op: ir.Operation
     generator: Generator[Any, Any]
@@ -83,22 +90,22 @@ def _erase_with_readers(op: ir.Operation) -> None:
 
 
 def _copy_out_of_place(value: ir.Value) -> ir.Operation | None:
-    """The copy that makes `value` from a part of a larger tensor, if nothing else reads that."""
+    """Return the copy that makes `value` from part of a larger tensor, if it has one reader."""
     while len(list(value.uses)) == 1 and (op := torch_ir.producer(value, "aten.view", MapOp.name)):
         if torch_ir.name_of(op) == MapOp.name:
-            move = MapOp.read(op)
-            return op if move.term.op == "operand" and not move.target else None
+            copy = MapOp.read(op)
+            return op if copy.term.op == "operand" and not copy.target else None
         value = op.operands[0]
     return None
 
 
 def _copy_into_place(op: ir.Operation) -> ir.Operation | None:
-    """The only reader of its result, if that copies all of it into a larger tensor."""
+    """Return the only reader of an op's result, if that copies all of it into a larger tensor."""
     value = op.results[0]
     while len(op.results) == 1 and (user := torch_ir.only_user(value, "aten.view", MapOp.name)):
         if torch_ir.name_of(user) == MapOp.name:
-            move = MapOp.read(user)
-            stored = move.formula.stored if move.target else None
+            copy = MapOp.read(user)
+            stored = copy.formula.stored if copy.target else None
             return user if stored is not None and stored == value else None
         value = user.result
     return None

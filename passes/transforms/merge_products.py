@@ -1,4 +1,4 @@
-"""Linear layers on one input, such as those for queries, keys and values, become one product."""
+"""Merge linear layers that share an input, such as Q, K and V, into one matmul."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -16,7 +16,10 @@ from stridewise.passes.transforms.base import Compilation, Pass
 
 
 class MergeProducts(Pass):
-    """Only where the weights are joined at load, and each reader takes its part in place."""
+    """Concatenates the weights of matmuls on one input, and slices the merged result.
+
+    It applies only where the weights are joined at load, and each reader takes its slice in place.
+    """
 
     is_optional = True
 
@@ -25,20 +28,20 @@ class MergeProducts(Pass):
             return
         groups: defaultdict[Hashable, list[ir.Operation]] = defaultdict(list)
         for op in torch_ir.find(module, MatmulOp.name):
-            product = MatmulOp.read(op)
-            if _can_join(product) and _is_read_in_place(op.result):
-                rows, *weights = product.operands
+            matmul = MatmulOp.read(op)
+            if _can_join(matmul) and _is_read_in_place(op.result):
+                rows, *weights = matmul.operands
                 kinds = tuple(map(torch_ir.dtype_of, weights))
-                settings = product.layouts, product.epilogue, product.formula, kinds
+                settings = matmul.layouts, matmul.epilogue, matmul.formula, kinds
                 groups[_viewed(rows), torch_ir.type_of(rows), settings].append(op)
         for ops in (group for group in groups.values() if len(group) > 1):
             with torch_ir.before(ops[0], shared_location([op.location for op in ops])):
                 _merge(ops)
 
 
-def _can_join(product: MatmulOp) -> bool:
-    _, weights, *extras = product.operands
-    row = product.layouts[-1]((1, product.shape[-1])) if len(product.shape) == 2 else None
+def _can_join(matmul: MatmulOp) -> bool:
+    _, weights, *extras = matmul.operands
+    row = matmul.layouts[-1]((1, matmul.shape[-1])) if len(matmul.shape) == 2 else None
     by_column = row and all(torch_ir.shape_of(extra) == row for extra in extras)
     return bool(by_column) and all(map(torch_ir.is_frozen, (weights, *extras)))
 
@@ -51,7 +54,7 @@ def _viewed(value: ir.Value) -> ir.Value:
 
 def _is_read_in_place(value: ir.Value) -> bool:
     def takes_part(user: ir.Operation) -> bool:
-        if torch_ir.name_of(user) in (*view_ops.RESHAPES, *view_ops.MOVES):
+        if torch_ir.name_of(user) in (*view_ops.RESHAPES, *view_ops.VIEWS):
             return _is_read_in_place(user.result)
         return torch_ir.name_of(user) in (AttentionOp.name, torch_ir.LIST) or is_elementwise(user)
 
@@ -59,14 +62,14 @@ def _is_read_in_place(value: ir.Value) -> bool:
 
 
 def _merge(ops: Sequence[ir.Operation]) -> None:
-    first, *_ = products = list(map(MatmulOp.read, ops))
-    columns = zip(*(product.operands for product in products))
+    first, *_ = matmuls = list(map(MatmulOp.read, ops))
+    columns = zip(*(matmul.operands for matmul in matmuls))
     axes = [layout.axes.index(1) for layout in first.layouts]
     joined = [_joined(parts, axis, ops[0]) for parts, axis in [*zip(columns, axes)][1:]]
-    shape = first.shape[0], sum(product.shape[1] for product in products)
+    shape = first.shape[0], sum(matmul.shape[1] for matmul in matmuls)
     whole, start = replace(first, operands=(first.operands[0], *joined), shape=shape).emit(), 0
-    for op, product in zip(ops, products):
-        kind, end = torch_ir.type_of(op.result), start + product.shape[1]
+    for op, matmul in zip(ops, matmuls):
+        kind, end = torch_ir.type_of(op.result), start + matmul.shape[1]
         part = torch_ir.emit("aten.slice.Tensor", kind, whole, axes[-1], start, end, 1)
         op.result.replace_all_uses_with(part)
         start = end
@@ -74,15 +77,15 @@ def _merge(ops: Sequence[ir.Operation]) -> None:
 
 def _joined(parts: Sequence[ir.Value], axis: int, first: ir.Operation) -> ir.Value:
     for part in parts:
-        _bring_ahead(part, first)
+        _hoist(part, first)
     shape = list(torch_ir.shape_of(parts[0]))
     shape[axis] = sum(torch_ir.shape_of(part)[axis] for part in parts)
     listed = torch_ir.emit(torch_ir.LIST, ir.Type.parse("!torch.list<vtensor>"), *parts)
     return torch_ir.emit("aten.cat", torch_ir.with_shape(parts[0], shape), listed, axis)
 
 
-def _bring_ahead(frozen: ir.Value, place: ir.Operation) -> None:
+def _hoist(frozen: ir.Value, place: ir.Operation) -> None:
     if not (op := frozen.owner.operation).is_before_in_block(place):
         for operand in op.operands:
-            _bring_ahead(operand, place)
+            _hoist(operand, place)
         op.move_before(place)

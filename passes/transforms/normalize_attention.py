@@ -1,4 +1,4 @@
-"""The gradients of attention become `stridewise.attention_gradients`."""
+"""Rewrite attention's backward pass as `stridewise.attention_gradients`."""
 
 from iree.compiler import ir
 
@@ -26,17 +26,20 @@ def _gradients(
     *operands, gradient, result = (
         torch_ir.permute(tensor, TOKENS_FIRST) for tensor in (query, key, value, gradient, result)
     )
-    f = Reducing("attention_shift", torch_ir.shape_of(result), [3])
-    shift = f.emit(((f.input(gradient) * f.input(result)).apply("sum"), f.kept))
+    r = Reducing("attention_shift", torch_ir.shape_of(result), [3])
+    delta = r.emit(((r.input(gradient) * r.input(result)).apply("sum"), r.kept))
     masks = [] if mask is None else [torch_ir.with_rank(mask, 4)]
     fused = AttentionGradientsOp(
-        operands=(*operands, gradient, *shift, *masks), scale=scale, causal=int(causal)
+        operands=(*operands, gradient, *delta, *masks), scale=scale, causal=int(causal)
     )
     for old, new in zip(op.results, fused.emit_all()):
         old.replace_all_uses_with(torch_ir.permute(new, TOKENS_FIRST))
 
 
 class NormalizeAttention(Rewriting):
-    """A graph has this op only where its target has the kernels."""
+    """Emits a reduction for delta = rowsum(dO * O), and then the fused backward op.
+
+    A graph has `stridewise.attention_backward` only where its target has the kernels.
+    """
 
     rules = rules

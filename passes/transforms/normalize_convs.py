@@ -1,4 +1,4 @@
-"""Every flavour of convolution, and each of its gradients, becomes `stridewise.conv`."""
+"""Rewrite every kind of convolution, and each of its gradients, as `stridewise.conv`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class _Geometry:
 
     @property
     def roles(self) -> tuple[Role, Role]:
-        """What x and y are. A transposed convolution is a plain one read backwards."""
+        """The roles of the input and the output, which a transposed convolution swaps."""
         return ("features", "image") if self.transposed else ("image", "features")
 
     def replace(
@@ -84,9 +84,8 @@ def _forward(emit: Emit, op: ir.Operation, x: ir.Value, w: ir.Value, *operands: 
     require(len(torch_ir.shape_of(x)) == len(torch_ir.shape_of(w)))
     geometry = _Geometry(*settings)
     x_role, y_role = geometry.roles
-    geometry.replace(
-        emit, op.result, y_role, {x_role: x, "filter": w}, *[bias] * (bias is not None)
-    )
+    biases = [] if bias is None else [bias]
+    geometry.replace(emit, op.result, y_role, {x_role: x, "filter": w}, *biases)
 
 
 def _backward(emit: Emit, op: ir.Operation, *operands: Any) -> None:
@@ -97,8 +96,8 @@ def _backward(emit: Emit, op: ir.Operation, *operands: Any) -> None:
     geometry.replace(emit, dx, x_role, known)
     geometry.replace(emit, dw, "filter", known)
     if any(db.uses) and torch_ir.is_tensor(db):
-        f = Reducing("sum", shape := torch_ir.shape_of(dy), {*range(len(shape))} - {1})
-        f.replace([db], (wide(f.input(dy)).apply("sum"), f.kept))
+        r = Reducing("sum", shape := torch_ir.shape_of(dy), {*range(len(shape))} - {1})
+        r.replace([db], (wide(r.input(dy)).apply("sum"), r.kept))
 
 
 def _as_kernel_op(conv: ConvOp) -> ir.Value:
@@ -107,6 +106,6 @@ def _as_kernel_op(conv: ConvOp) -> ir.Value:
 
 
 class NormalizeConvs(Rewriting):
-    """Convolutions of f64 or integers are left to `normalize-reductions`."""
+    """Rewrites f32, f16 and bf16 convolutions, and leaves the others to `normalize-reductions`."""
 
     rules, is_optional = convolution_rules(_as_kernel_op), True

@@ -1,4 +1,4 @@
-"""Large permutes become `stridewise.transpose`."""
+"""Rewrite large permutes as `stridewise.transpose`."""
 
 import math
 
@@ -11,13 +11,13 @@ from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.transpose import TransposeOp
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, give, require
 
-# Below these, it is better to fuse the copy into a map.
+# Below either limit, it is better to fuse the copy into a map.
 _FEWEST_ELEMENTS, _SHORTEST_SIDE = 2**14, 8
 rules = Rules()
 
 
 class NormalizeCopies(Rewriting):
-    """A map would read them element by element."""
+    """Gives large permutes a tiled kernel, since a map would read them element by element."""
 
     rules, is_optional = rules, True
 

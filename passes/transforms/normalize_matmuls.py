@@ -1,4 +1,4 @@
-"""Linear layers and other matrix products become `stridewise.matmul`."""
+"""Rewrite linear layers and other matmuls as `stridewise.matmul`."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ rules = Rules()
 
 
 class NormalizeMatmuls(Rewriting):
-    """Matmuls of f64 or integers, and empty ones, are left to `normalize-reductions`."""
+    """Rewrites `mm`, `bmm` and `addmm` of f32, f16 and bf16.
+
+    Matmuls of f64 or integers, and empty ones, are left to `normalize-reductions`.
+    """
 
     rules, is_optional = rules, True
 
@@ -30,14 +33,16 @@ def _rewrite(op: ir.Operation, *given: Any) -> None:
         operands = [torch_ir.view(operands[0], (shape[0], torch_ir.shape_of(matrix)[0])), matrix]
     operands += [torch_ir.with_rank(addend, 2) for addend in addends]
     layouts = (Permutation.identity(len(shape)),) * (len(operands) + 1)
-    product = MatmulOp(
-        operands=tuple(operands), layouts=layouts, shape=shape, epilogue=("add",) * len(addends)
-    )
-    torch_ir.replace(op, torch_ir.view(product.emit(), whole))
+    epilogue = ("add",) * len(addends)
+    matmul = MatmulOp(operands=tuple(operands), layouts=layouts, shape=shape, epilogue=epilogue)
+    torch_ir.replace(op, torch_ir.view(matmul.emit(), whole))
 
 
 def _repeated_matrix(batch: ir.Value) -> ir.Value | None:
-    """torch repeats a linear layer's weights over an input that it cannot flatten in place."""
+    """Return the one matrix that a batch repeats, or None.
+
+    torch repeats a linear layer's weights over an input that it cannot flatten in place.
+    """
     size = torch_ir.shape_of(batch)[-2:]
     while op := torch_ir.producer(batch, "aten.view", "aten.expand", "aten.clone"):
         batch = op.operands[0]

@@ -1,4 +1,9 @@
-"""Layer, RMS, group and batch norms, and their gradients, become `stridewise.fold`."""
+"""Rewrite layer, group and batch norms, and their gradients, as `stridewise.fold`.
+
+With rstd = 1 / sqrt(var + eps), u = (x - mean) * rstd and g = dy * w, the gradients are
+
+    dx = (g - mean(g) - u * mean(g * u)) * rstd,  dw = sum(dy * u),  db = sum(dy).
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -17,28 +22,31 @@ Maybe: TypeAlias = ir.Value | None
 
 
 class NormalizeNorms(Rewriting):
-    """torch gives instance norm as a batch norm of one image, and RMS norm in plain ops."""
+    """Rewrites norms and their gradients as reductions.
+
+    torch gives instance norm as a batch norm of one image, and RMS norm in plain ops.
+    """
 
     rules = rules
 
 
-def _statistics(f: Reducing, x: Term, eps: float) -> tuple[Term, Term]:
-    return x.apply("sum") / f.count, 1 / sqrt(x.apply(M2) / f.count + eps)
+def _statistics(r: Reducing, x: Term, eps: float) -> tuple[Term, Term]:
+    return x.apply("sum") / r.count, 1 / sqrt(x.apply(M2) / r.count + eps)
 
 
 def _parameter(
-    f: Reducing, value: Maybe, like: Term, shape: Sequence[int] | None = None, default: int = 1
+    r: Reducing, value: Maybe, like: Term, shape: Sequence[int] | None = None, default: int = 1
 ) -> Term:
-    return like.like(default) if value is None else f.input(value, shape).to(like.dtype)
+    return like.like(default) if value is None else r.input(value, shape).to(like.dtype)
 
 
 def _normalized(
-    f: Reducing, x: ir.Value, w: Maybe, b: Maybe, eps: float, shape: Sequence[int] | None = None
+    r: Reducing, x: ir.Value, w: Maybe, b: Maybe, eps: float, shape: Sequence[int] | None = None
 ) -> list[Result]:
-    mean, rstd = _statistics(f, value := f.input(x), eps)
-    y = (value - mean) * (rstd * _parameter(f, w, value, shape))
-    y = y if b is None else y + _parameter(f, b, value, shape)
-    return [(y, f.shape), (mean, f.kept), (rstd, f.kept)]
+    mean, rstd = _statistics(r, value := r.input(x), eps)
+    y = (value - mean) * (rstd * _parameter(r, w, value, shape))
+    y = y if b is None else y + _parameter(r, b, value, shape)
+    return [(y, r.shape), (mean, r.kept), (rstd, r.kept)]
 
 
 def _channels(x: ir.Value, batch: int = 1, channels: int | None = None) -> tuple[int, ...]:
@@ -56,8 +64,8 @@ def _spatial(x: ir.Value) -> range:
 
 @rules("native_layer_norm")
 def _layer(op: ir.Operation, x: ir.Value, sizes: list[int], w: Maybe, b: Maybe, eps: float) -> None:
-    f = Reducing("layer_norm", shape_of(x), _trailing(x, sizes))
-    f.replace(op.results, *_normalized(f, x, w, b, eps))
+    r = Reducing("layer_norm", shape_of(x), _trailing(x, sizes))
+    r.replace(op.results, *_normalized(r, x, w, b, eps))
 
 
 @rules("native_layer_norm_backward")
@@ -73,27 +81,24 @@ def _layer_gradients(
 ) -> None:
     rows = Reducing("layer_norm_dx", shape_of(x), inner := _trailing(x, sizes))
     columns = Reducing("layer_norm_dw", shape_of(x), range(inner.start))
-    for f in rows, columns:
-        given, scale = f.input(dy), f.input(rstd, rows.kept)
-        unit = (f.input(x) - f.input(mean, rows.kept)) * scale
-        if f is columns:
-            f.replace(
-                list(op.results)[1:],
-                ((given * unit).apply("sum"), f.kept),
-                (given.apply("sum"), f.kept),
-            )
+    for r in rows, columns:
+        given, scale = r.input(dy), r.input(rstd, rows.kept)
+        unit = (r.input(x) - r.input(mean, rows.kept)) * scale
+        if r is columns:
+            dw, db = (given * unit).apply("sum"), given.apply("sum")
+            r.replace(list(op.results)[1:], (dw, r.kept), (db, r.kept))
         else:
-            given *= _parameter(f, w, given)
-            along = unit * ((given * unit).apply("sum") / f.count)
-            f.replace(op.results, ((given - given.apply("sum") / f.count - along) * scale, f.shape))
+            given *= _parameter(r, w, given)
+            along = unit * ((given * unit).apply("sum") / r.count)
+            r.replace(op.results, ((given - given.apply("sum") / r.count - along) * scale, r.shape))
 
 
 @rules("native_group_norm")
 def _group(op: ir.Operation, x: ir.Value, w: Maybe, b: Maybe, *settings: Any) -> None:
     _, channels, _, groups, eps = settings
-    f = Reducing("group_norm", shape_of(x), _spatial(x))
-    f.spans[1] = channels // groups
-    f.replace(op.results, *_normalized(f, x, w, b, eps, _channels(x)))
+    r = Reducing("group_norm", shape_of(x), _spatial(x))
+    r.spans[1] = channels // groups
+    r.replace(op.results, *_normalized(r, x, w, b, eps, _channels(x)))
 
 
 @rules("native_group_norm_backward")
@@ -106,37 +111,35 @@ def _group_gradients(
     w: Maybe,
     *settings: Any,
 ) -> None:
-    """The two passes over the images read a number for each channel, whatever the groups."""
+    """Rewrite group norm's backward pass as two passes over the images and three small ops.
+
+    Both passes read their statistics per channel, whatever the groups.
+    """
     batch, channels, pixels, groups, _ = settings
     each, by_group = _channels(x, batch), _channels(x, batch, groups)
-    f = Reducing("group_norm_means", each)
-    (means,) = f.emit((f.input(mean, by_group), each))
+    r = Reducing("group_norm_means", each)
+    (means,) = r.emit((r.input(mean, by_group), each))
 
-    f = Reducing("group_norm_sums", shape_of(x), _spatial(x))
-    given, centred = f.input(dy), f.input(x) - f.input(means)
-    sums = f.emit((given.apply("sum"), each), ((given * centred).apply("sum"), each))
+    r = Reducing("group_norm_sums", shape_of(x), _spatial(x))
+    given, centred = r.input(dy), r.input(x) - r.input(means)
+    sums = r.emit((given.apply("sum"), each), ((given * centred).apply("sum"), each))
 
-    f = Reducing("group_norm_dw", each, [0])
-    plain, moment = map(f.input, sums)
-    f.replace(
-        list(op.results)[1:],
-        ((moment * f.input(rstd, by_group)).apply("sum"), f.kept),
-        (plain.apply("sum"), f.kept),
-    )
+    r = Reducing("group_norm_dw", each, [0])
+    plain, moment = map(r.input, sums)
+    dw, db = (moment * r.input(rstd, by_group)).apply("sum"), plain.apply("sum")
+    r.replace(list(op.results)[1:], (dw, r.kept), (db, r.kept))
 
-    f = Reducing("group_norm_factors", each)
-    f.spans[1], scale = channels // groups, f.input(rstd, by_group)
-    weight = _parameter(f, w, scale, _channels(x))
-    plain, moment = ((f.input(v) * weight).apply("sum") / (f.count * pixels) for v in sums)
-    factors = f.emit(
-        (weight * scale, each), (moment * scale * scale * scale, each), (plain * scale, each)
-    )
+    r = Reducing("group_norm_factors", each)
+    r.spans[1], scale = channels // groups, r.input(rstd, by_group)
+    weight = _parameter(r, w, scale, _channels(x))
+    plain, moment = ((r.input(v) * weight).apply("sum") / (r.count * pixels) for v in sums)
+    terms = weight * scale, moment * scale * scale * scale, plain * scale
+    factors = r.emit(*((term, each) for term in terms))
 
-    f = Reducing("group_norm_dx", shape_of(x))
-    own, along, shift = map(f.input, factors)
-    f.replace(
-        op.results, (f.input(dy) * own - (f.input(x) - f.input(means)) * along - shift, f.shape)
-    )
+    r = Reducing("group_norm_dx", shape_of(x))
+    own, along, shift = map(r.input, factors)
+    dx = r.input(dy) * own - (r.input(x) - r.input(means)) * along - shift
+    r.replace(op.results, (dx, r.shape))
 
 
 @rules("_native_batch_norm_legit.no_stats")
@@ -158,24 +161,24 @@ def _batch(
 ) -> None:
     if not training:
         return
-    f = Reducing("batch_norm", shape_of(x), [0, *_spatial(x)])
-    results = _normalized(f, x, w, b, eps, f.kept)
-    news = results[1][0], f.input(x).apply(M2) / (f.count - 1)
+    r = Reducing("batch_norm", shape_of(x), [0, *_spatial(x)])
+    results = _normalized(r, x, w, b, eps, r.kept)
+    news = results[1][0], r.input(x).apply(M2) / (r.count - 1)
     for old, new in zip([] if means is None else [means, variances], news):
-        results.append((_parameter(f, old, new, f.kept) * (1 - momentum) + new * momentum, f.kept))
-    f.replace(op.results, *results)
+        results.append((_parameter(r, old, new, r.kept) * (1 - momentum) + new * momentum, r.kept))
+    r.replace(op.results, *results)
 
 
 @rules("native_batch_norm_backward")
 def _batch_gradients(op: ir.Operation, dy: ir.Value, x: ir.Value, w: Maybe, *settings: Any) -> None:
     means, variances, mean, rstd, training, eps, _ = settings
-    f = Reducing("batch_norm_dx", shape_of(x), [0, *_spatial(x)])
-    given = f.input(dy)
-    centred = f.input(x) - _parameter(f, mean if training else means, given, f.kept)
-    scale = _parameter(f, rstd if training else variances, given, f.kept)
+    r = Reducing("batch_norm_dx", shape_of(x), [0, *_spatial(x)])
+    given = r.input(dy)
+    centred = r.input(x) - _parameter(r, mean if training else means, given, r.kept)
+    scale = _parameter(r, rstd if training else variances, given, r.kept)
     scale = scale if training else 1 / sqrt(scale + eps)
     db, dw = given.apply("sum"), (given * centred).apply("sum") * scale
     if training:
-        given = given - db / f.count - centred * (dw * scale / f.count)
-    dx = given * (scale * _parameter(f, w, scale, f.kept))
-    f.replace(op.results, (dx, f.shape), (dw, f.kept), (db, f.kept))
+        given = given - db / r.count - centred * (dw * scale / r.count)
+    dx = given * (scale * _parameter(r, w, scale, r.kept))
+    r.replace(op.results, (dx, r.shape), (dw, r.kept), (db, r.kept))

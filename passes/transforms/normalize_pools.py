@@ -1,4 +1,4 @@
-"""2-D pooling, and the gradient of its maximum, become `stridewise.pool`."""
+"""Rewrite 2-D pooling, and the gradient of max pooling, as `stridewise.pool`."""
 
 import math
 from typing import Any
@@ -16,7 +16,10 @@ rules = Rules()
 
 
 class NormalizePools(Rewriting):
-    """What these kernels do not take is left to `normalize-windows`, which is slower."""
+    """Rewrites the pools that the stencil kernels take.
+
+    The others are left to `normalize-windows`, which is slower.
+    """
 
     rules, is_optional = rules, True
 

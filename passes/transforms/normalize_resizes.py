@@ -1,4 +1,4 @@
-"""Bilinear resizing, and nearest by whole factors, become `stridewise.resize`."""
+"""Rewrite bilinear resizing, and nearest by integer factors, as `stridewise.resize`."""
 
 from fractions import Fraction
 from typing import Any
@@ -19,7 +19,7 @@ rules = Rules()
 
 
 class NormalizeResizes(Rewriting):
-    """The kernel works in any memory order, a vector of channels at a time."""
+    """Rewrites resizes for a kernel that takes any memory order, a vector of channels at a time."""
 
     rules = rules
 
@@ -42,10 +42,8 @@ def _rewrite(op: ir.Operation, image: ir.Value, _: object, *settings: Any) -> No
         # Which element torch picks depends on how it rounds.
         return
     margins = (2 * _LARGEST_PLACE - new * each.step for (_, new), each in zip(sizes, samplings))
-    add_guards(
-        op.parent.parent,
-        (Guard(n, "a resize would be too large") for n in margins if not is_static(n)),
-    )
+    guards = (Guard(n, "a resize would be too large") for n in margins if not is_static(n))
+    add_guards(op.parent.parent, guards)
     resize = ResizeOp.in_logical_order(
         op.result, image, linear=int(linear), samplings=tuple(samplings)
     )
@@ -53,18 +51,16 @@ def _rewrite(op: ir.Operation, image: ir.Value, _: object, *settings: Any) -> No
 
 
 def _ratio(op: ir.Operation, old: int, new: int, factor: float | None) -> tuple[int, int]:
-    """The step through the image for each element of the result. torch ignores a factor that
-    leaves the size as it is.
+    """Return the step through the image per result element, as (numerator, denominator).
+
+    torch ignores a scale factor that leaves the size as it is.
     """
     if factor and old != new:
         changes = largest(new - old, old - new) - 1
         add_guards(op.parent.parent, [Guard(changes, "a resize would leave its size as it is")])
         room = old if is_static(old) else 4 * example(old)
-        return (
-            (1 / Fraction(factor))
-            .limit_denominator(_LARGEST_PLACE // (2 * room + 2))
-            .as_integer_ratio()
-        )
+        step = (1 / Fraction(factor)).limit_denominator(_LARGEST_PLACE // (2 * room + 2))
+        return step.as_integer_ratio()
     if is_static(old, new):
         return Fraction(old, new).as_integer_ratio()
     return (1, new // old) if is_static(new // old) and new % old == 0 else (old, new)

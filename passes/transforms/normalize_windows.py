@@ -1,4 +1,4 @@
-"""Adaptive pooling, and any other that `normalize-pools` left, becomes gathers and folds."""
+"""Rewrite adaptive pooling, and what `normalize-pools` left, as gathers and reductions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ rules = Rules()
 
 
 class NormalizeWindows(Rewriting):
-    """One axis at a time, so that a large window costs its side and not its area."""
+    """Pools one axis at a time, so that a large window costs its side and not its area."""
 
     rules = rules
 
 
 @dataclass(frozen=True)
 class _Windows:
-    """Along one axis. Without a `stride` they are adaptive."""
+    """The pooling windows along one axis. Without a `stride` they are adaptive."""
 
     axis: int
     size: int
@@ -54,9 +54,8 @@ class _Windows:
 
     def end(self, output: Term) -> Term:
         if self.stride:
-            return minimum(
-                self.start(output) + (self.taps - 1) * self.dilation + 1, self.size + self.pad
-            )
+            last = self.start(output) + (self.taps - 1) * self.dilation
+            return minimum(last + 1, self.size + self.pad)
         return ((output + 1) * self.size + self.outputs - 1) / self.outputs
 
     def count(self, output: Term, with_padding: bool) -> Term:
@@ -64,47 +63,39 @@ class _Windows:
         return end - start if with_padding else minimum(end, self.size) - maximum(start, 0)
 
     def read(self) -> tuple[int, Term, Term, Term]:
-        """The taps, and for each its output, its place in the image, and whether that exists."""
+        """Return the number of taps, and terms for a tap's output, input position and validity."""
         output = position(self.axis + 1, self.integer)
         place = self.start(output) + position(0, self.integer) * self.dilation
-        return (
-            self.taps,
-            output,
-            place,
-            (place >= 0) & (place < minimum(self.end(output), self.size)),
-        )
+        exists = (place >= 0) & (place < minimum(self.end(output), self.size))
+        return self.taps, output, place, exists
 
     def read_back(self) -> tuple[int, Term, Term, Term]:
-        """The same for a gradient: the outputs whose windows may hold a place."""
+        """Return the taps of a gradient as `read` does: the outputs that may cover a place."""
         place = position(self.axis + 1, self.integer)
         if self.stride:
-            taps, first = (
-                ceil_div(self.taps, self.stride),
-                maximum(place + (self.pad - self.taps + self.stride), 0) / self.stride,
-            )
+            taps = ceil_div(self.taps, self.stride)
+            first = maximum(place + (self.pad - self.taps + self.stride), 0) / self.stride
         else:
             taps, first = ceil_div(self.outputs, self.size) + 1, place * self.outputs / self.size
         output = first + position(0, self.integer)
-        return (
-            taps,
-            output,
-            output,
-            (output < self.outputs) & (self.start(output) <= place) & (place < self.end(output)),
-        )
+        holds = (output < self.outputs) & (self.start(output) <= place) & (place < self.end(output))
+        return taps, output, output, holds
 
 
 def _windows(
     op: ir.Operation, image: ir.Value, pooled: ir.Value, *settings: list[int]
 ) -> list[_Windows]:
-    """`settings` are the size, stride, padding and dilation. The innermost axis comes first."""
+    """Return the windows along each pooled axis, the innermost first.
+
+    `settings` are the size, stride, padding and dilation.
+    """
     rank, sizes, outputs = 3 if "3d" in stem(op) else 2, shape_of(image), shape_of(pooled)
     found = []
     for number, axis in enumerate(range(len(sizes) - rank, len(sizes))):
         size, count = sizes[axis], outputs[axis]
         own = [(each or settings[0])[number % len(each or settings[0])] for each in settings]
-        found.append(
-            _Windows(axis, size, count, *own or [smallest(ceil_div(size, count or 1) + 1, size)])
-        )
+        own = own or [smallest(ceil_div(size, count or 1) + 1, size)]
+        found.append(_Windows(axis, size, count, *own))
     adaptive = (each.reach for each in found if not each.stride)
     add_guards(op.parent.parent, guards_to_fit(adaptive, 32, "a pool would be too large"))
     return found[::-1]
@@ -113,7 +104,7 @@ def _windows(
 def _gathered(
     x: ir.Value, axis: int, size: int, taps: int, place: Term, finish: Callable[[Term], Term]
 ) -> ir.Value:
-    """The taps are a new first axis."""
+    """Emit a map that gathers each window's taps along a new first axis, and applies `finish`."""
     tensors, shape = Operands(), list(shape_of(x))
     coordinates = [position(n + 1) for n in range(len(shape))]
     coordinates[axis], shape[axis] = minimum(maximum(place, 0), shape[axis] - 1), size
@@ -130,21 +121,18 @@ def _averaged(
     backward = stem(op).endswith("backward")
     for each in windows:
         taps, output, place, exists = each.read_back() if backward else each.read()
-        share = (
-            (divisor if each is windows[0] else 1)
-            if divisor
-            else maximum(each.count(output, with_padding), 1)
-        )
+        # A divisor that is given applies once, along the first axis.
+        given = divisor and (divisor if each is windows[0] else 1)
+        share = given or maximum(each.count(output, with_padding), 1)
 
         def finish(value: Term, exists: Term = exists, share: Term | int = share) -> Term:
             value = value.widened()
-            return where(
-                exists, value / (share.to(value.dtype) if isinstance(share, Term) else share), 0
-            )
+            scaled = value / (share.to(value.dtype) if isinstance(share, Term) else share)
+            return where(exists, scaled, 0)
 
         x = _gathered(x, each.axis, each.size if backward else each.outputs, taps, place, finish)
-        f = Reducing("mean_pool", shape_of(x), [0])
-        x = torch_ir.view(f.emit((f.input(x).apply("sum"), f.kept))[0], f.shape[1:])
+        r = Reducing("mean_pool", shape_of(x), [0])
+        x = torch_ir.view(r.emit((r.input(x).apply("sum"), r.kept))[0], r.shape[1:])
     give(op.result, x)
 
 
@@ -154,9 +142,9 @@ def _adaptive_mean(op: ir.Operation, x: ir.Value, _: object) -> None:
     if any(not new or old % new for old, new in pairs):
         _averaged(op, x, _windows(op, x, op.result))
         return
-    f = Reducing("mean_pool", shape_of(x))
-    f.spans = [old // new for old, new in pairs]
-    f.replace(op.results, (f.input(x).apply("sum") / f.count, f.kept))
+    r = Reducing("mean_pool", shape_of(x))
+    r.spans = [old // new for old, new in pairs]
+    r.replace(op.results, (r.input(x).apply("sum") / r.count, r.kept))
 
 
 @rules("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
@@ -196,19 +184,22 @@ def _maximum(op: ir.Operation, x: ir.Value, *settings: Any) -> None:
 def _maximum_along(
     windows: _Windows, pitch: int | None, x: ir.Value, indices: ir.Value | None = None
 ) -> list[ir.Value]:
-    """With a `pitch` also the index, which as in torch is of the first maximum or the last NaN."""
+    """Emit max pooling along one axis. With a `pitch`, also return the flat index.
+
+    As in torch, the index is that of the first maximum, or of the last NaN.
+    """
     taps, _, place, exists = windows.read()
     gather = partial(_gathered, axis=windows.axis, size=windows.outputs, taps=taps, place=place)
     values = gather(x, finish=lambda v: where(exists, wide(v), v.dtype.limits[0]))
-    f = Reducing("max_pool", shape_of(values), [0])
-    results = [best := (value := f.input(values)).apply("max")]
+    r = Reducing("max_pool", shape_of(values), [0])
+    results = [best := (value := r.input(values)).apply("max")]
     if pitch:
         moved = place.to(index_type(pitch * windows.size)) * pitch
 
         def index(inner: Term) -> Term:
             return where(exists, moved if indices is None else moved + inner.to(moved.dtype), -1)
 
-        at = f.input(gather(x if indices is None else indices, finish=index))
+        at = r.input(gather(x if indices is None else indices, finish=index))
         first = where(value.eq(best) & (at >= 0), at, at.dtype.limits[1]).apply("min")
         results.append(where(best.is_nan(), where(value.is_nan(), at, -1).apply("max"), first))
-    return [torch_ir.view(v, f.shape[1:]) for v in f.emit(*((term, f.kept) for term in results))]
+    return [torch_ir.view(v, r.shape[1:]) for v in r.emit(*((term, r.kept) for term in results))]

@@ -39,7 +39,7 @@ PIPELINE: tuple[Pass, ...] = (
     FoldBatchNorm(),
     FlattenChannelsLast(),
     PropagatePermutations(),
-    # Again, for the pads that a permute stood behind.
+    # This runs again, for the pads that a permute had separated from their convolution.
     FoldPad(),
     FuseEpilogues(),
     MergeProducts(),

@@ -1,4 +1,4 @@
-"""Restates a function on tensors in memory order, so that permutes cancel or are absorbed."""
+"""Rewrite a function on tensors in memory order, so that permutes cancel or are absorbed."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,10 @@ from stridewise.passes.transforms.layout_choice import choose_layouts
 
 
 class PropagatePermutations(Pass):
-    """Any choice of layouts gives the right answer: a permute is emitted wherever two differ."""
+    """Stores each tensor in the order that `choose_layouts` picks for it.
+
+    Any choice gives the right answer, because a permute is emitted wherever two orders differ.
+    """
 
     is_optional = True
 
@@ -28,7 +31,7 @@ class PropagatePermutations(Pass):
 
 @dataclass(frozen=True)
 class _Stored:
-    """`value` holds a tensor's elements, with that tensor's axes in the order `layout`."""
+    """Where a tensor is stored: `value` holds its elements, with its axes in the order `layout`."""
 
     value: ir.Value
     layout: Permutation
@@ -79,7 +82,10 @@ class _Rewriter:
         self._stored |= {old: _Stored(new, layout) for old, new in zip(op.results, results)}
 
     def _in_order(self, value: ir.Value, wanted: Permutation) -> ir.Value:
-        """A tensor of a lower rank gains leading axes, as in broadcasting."""
+        """Return a tensor in the order `wanted`, and emit a copy only if that needs one.
+
+        A tensor of a lower rank gains leading axes, as in broadcasting.
+        """
         stored, shape = self._find(value), torch_ir.shape_of(value)
         if not shape:
             return stored.value

@@ -27,7 +27,7 @@ def require(condition: object) -> None:
 
 @dataclass
 class Context:
-    """What a rule may need to know beyond its op."""
+    """The module and the compile's settings, for a rule that needs more than its op."""
 
     module: ir.Operation
     compilation: Compilation
@@ -64,7 +64,7 @@ class Rules(dict[str, _Rule]):
 
 
 class Rewriting(Pass):
-    """Applies its `rules` to each op once, in program order.
+    """A pass that applies its `rules` to each op once, in program order.
 
     New ops go in front of the one that is rewritten, and inherit its source line. An op with an
     operand that is neither a tensor nor a constant is left alone.

@@ -1,6 +1,6 @@
-"""Matmuls and convolutions as plain reductions, for what the GEMM kernels do not take.
+"""Rules that lower matmuls and convolutions to plain reductions, where no GEMM kernel applies.
 
-That is f64, integers and empty tensors. `normalize-reductions` applies these rules.
+That is for f64, integers and empty tensors. `normalize-reductions` applies these rules.
 """
 
 import math
@@ -27,15 +27,15 @@ rules = Rules()
 @rules("mm", "bmm", "addmm")
 def _matmul(op: ir.Operation, *operands: Any) -> None:
     (*addends, a, b), (beta, alpha) = operands[:3], operands[3:] or (1, 1)
-    *batch, rows, depth = shape_of(a)
-    f = Reducing("matmul", (*batch, rows, depth, columns := shape_of(b)[-1]), [-2])
-    factors = f.input(a, (*batch, rows, depth, 1)), f.input(b, (*batch, 1, depth, columns))
+    *batch, rows, k = shape_of(a)
+    r = Reducing("matmul", (*batch, rows, k, columns := shape_of(b)[-1]), [-2])
+    factors = r.input(a, (*batch, rows, k, 1)), r.input(b, (*batch, 1, k, columns))
     total = (wide(factors[0]) * wide(factors[1])).apply("sum") * alpha
     # torch does not read an addend whose factor is 0, so a NaN in it does not spread.
     for addend in addends if beta != 0 else ():
         height, width = (1, 1, *shape_of(addend))[-2:]
-        total += wide(f.input(addend, (height, 1, width))) * beta
-    f.replace(op.results, (total, f.kept))
+        total += wide(r.input(addend, (height, 1, width))) * beta
+    r.replace(op.results, (total, r.kept))
 
 
 def _convolution(conv: ConvOp) -> ir.Value:
@@ -47,24 +47,27 @@ def _convolution(conv: ConvOp) -> ir.Value:
     n, g, _, taps, places = shape_of(patches)
     k, c = problem.feature_channels, problem.image_channels
     summed = {"features": [3, 4], "image": [2, 4], "filter": [0, 5]}[problem.computes]
-    f = Reducing("convolution", (n, g, k, c, taps, places), summed)
-    own = f.input(patches, (n, g, *((k, 1) if is_input_gradient else (1, c)), taps, places))
+    r = Reducing("convolution", (n, g, k, c, taps, places), summed)
+    own = r.input(patches, (n, g, *((k, 1) if is_input_gradient else (1, c)), taps, places))
     if "filter" in named:
-        other = f.input(named["filter"], (1, g, k, c, taps, 1))
+        other = r.input(named["filter"], (1, g, k, c, taps, 1))
     else:
-        other = f.input(named["features"], (n, g, k, 1, 1, places))
+        other = r.input(named["features"], (n, g, k, 1, 1, places))
     product = own.to(problem.accumulator) * other.to(problem.accumulator)
     if is_input_gradient:
         # A tap that reaches no output adds nothing, even if its weight is infinite.
-        product = where(f.input(reaches(), (1, 1, 1, 1, taps, places)), product, 0)
+        product = where(r.input(reaches(), (1, 1, 1, 1, taps, places)), product, 0)
     total = product.apply("sum")
     for bias in conv.operands[2:]:
-        total += wide(f.input(bias, (1, *f.kept[1:4], 1, 1)))
-    return f.emit((total.to(problem.result.dtype), f.kept))[0]
+        total += wide(r.input(bias, (1, *r.kept[1:4], 1, 1)))
+    return r.emit((total.to(problem.result.dtype), r.kept))[0]
 
 
 def _patches(problem: ConvProblem, x: ir.Value) -> tuple[ir.Value, Callable[[], ir.Value]]:
-    """Gather `x` as (batch, group, channel, tap, place). Also return what emits the mask of it."""
+    """Emit im2col of `x` as (batch, group, channel, tap, place).
+
+    Also return a function that emits the mask of the entries that are in bounds.
+    """
     windows, (batch, channels, *sizes) = problem.windows, shape_of(x)
     grid = [window.taps for window in windows] + [*problem.result.shape[2:]]
     if problem.computes == "filter":
@@ -80,9 +83,8 @@ def _patches(problem: ConvProblem, x: ir.Value) -> tuple[ir.Value, Callable[[], 
         exists &= (at >= 0) & (at < size)
         coordinates.append(clamped_index(at, size, wraps=False))
     tensors, taps = Operands(), math.prod(grid[: len(windows)])
-    patches = tensors.tabulate(
-        where(exists, tensors.fetch(x, coordinates), 0), (batch, channels, *grid)
-    )
+    element = where(exists, tensors.fetch(x, coordinates), 0)
+    patches = tensors.tabulate(element, (batch, channels, *grid))
     shape = batch, problem.groups, channels // problem.groups, taps, math.prod(grid) // taps
     return torch_ir.view(patches, shape), partial(tensors.tabulate, exists, (1, 1, *grid))
 

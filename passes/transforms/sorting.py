@@ -1,4 +1,4 @@
-"""`sort` and `topk`, by selection where the backend has that, and otherwise by counting."""
+"""Rules that lower `sort` and `topk`, by the backend's top-k kernel or else by counting ranks."""
 
 import math
 from typing import Any
@@ -49,17 +49,18 @@ def _selected(tensors: Operands, x: ir.Value, count: int, descending: bool) -> T
 
 
 def _counted(tensors: Operands, x: ir.Value, descending: bool) -> Term:
-    """An element's place is the number of those that come before it. A NaN is the largest."""
+    """Sort by counting, and return the term for each sorted element's original index.
+
+    An element's rank is the number of those that come before it. A NaN is the largest.
+    """
     outer, size, inner = grid = shape_of(x)
-    f = Reducing("rank", (outer, size, size, inner), [2])
-    own, other = (
-        wide(f.input(x, (outer, size, 1, inner))),
-        wide(f.input(x, (outer, 1, size, inner))),
-    )
+    r = Reducing("rank", (outer, size, size, inner), [2])
+    own = wide(r.input(x, (outer, size, 1, inner)))
+    other = wide(r.input(x, (outer, 1, size, inner)))
     low, high = (own, other) if descending else (other, own)
     tied = own.eq(other) | (own.is_nan() & other.is_nan())
     ahead = where(tied, position(2) < position(1), (low < high) | high.is_nan())
-    (ranks,) = f.emit((ahead.to(I32).apply("sum"), f.kept))
+    (ranks,) = r.emit((ahead.to(I32).apply("sum"), r.kept))
     places = [position(0), tensors.read(torch_ir.view(ranks, grid)), position(2)]
     numbers = tensors.tabulate(position(1), grid)
     order = scattered(numbers, tensors, places, numbers, axis=1)

@@ -1,7 +1,8 @@
-"""The ops that only pick or rearrange a tensor's elements, as changes to a formula's walks."""
+"""Rules that express view ops as changes to the strides and offsets of a formula's reads."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -12,13 +13,12 @@ from stridewise.core.sizes import example, is_static, largest
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import add_guards
-from stridewise.passes.ir.terms import Term, constant, index_type, where
-from stridewise.passes.ir.terms import walk as each_term
+from stridewise.passes.ir.terms import Term, constant, index_type, position, rewritten, where
 from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.maps.op import Formula, Read
 from stridewise.passes.kernels.maps.problem import Strided
 
-# They keep the elements in their order.
+# These ops keep the elements in their order.
 RESHAPES = tuple(
     f"aten.{name}"
     for name in """
@@ -26,14 +26,15 @@ RESHAPES = tuple(
     lift_fresh_copy
     """.split()  # noqa: SIM905
 )
-# Each takes the op, its operand's formula, its result's shape, and its other operands.
-MOVES: dict[str, Callable[..., Formula]] = {}
+# The other view ops. Each rule takes the op, its operand's formula, its result's shape, and its
+# other operands.
+VIEWS: dict[str, Callable[..., Formula]] = {}
 
 
-def _moves(*names: str) -> Callable[[Callable[..., Formula]], Callable[..., Formula]]:
-    def register(move: Callable[..., Formula]) -> Callable[..., Formula]:
-        MOVES.update(dict.fromkeys((f"aten.{name}" for name in names), move))
-        return move
+def _view(*names: str) -> Callable[[Callable[..., Formula]], Callable[..., Formula]]:
+    def register(view: Callable[..., Formula]) -> Callable[..., Formula]:
+        VIEWS.update(dict.fromkeys((f"aten.{name}" for name in names), view))
+        return view
 
     return register
 
@@ -43,16 +44,17 @@ def _without(steps: Sequence[int], *axes: int) -> tuple[int, ...]:
     return tuple(step for axis, step in enumerate(steps) if axis not in dropped)
 
 
-def narrowed(walk: Strided, axis: int, first: int, step: int = 1) -> Strided:
-    steps = list(walk.strides)
-    start, steps[axis] = walk.offset + first * steps[axis], steps[axis] * step
+def narrowed(strided: Strided, axis: int, first: int, step: int = 1) -> Strided:
+    """Return the strides and offset that take every `step`-th element of an axis from `first`."""
+    steps = list(strided.strides)
+    start, steps[axis] = strided.offset + first * steps[axis], steps[axis] * step
     return Strided(start, tuple(steps))
 
 
 def first_of(op: ir.Operation, start: int | None, size: int, reach: int) -> int:
-    """Where a slice begins that spans `reach` elements of an axis.
+    """Return the index at which a slice begins that spans `reach` elements of an axis.
 
-    torch takes a size that changes to be at least 2, so a call has to be checked.
+    torch assumes that a dynamic size is at least 2, so this adds guards that each call checks.
     """
     start = start or 0
     first = start + size if example(start) < 0 else start
@@ -64,107 +66,111 @@ def first_of(op: ir.Operation, start: int | None, size: int, reach: int) -> int:
     return first
 
 
-@_moves("expand")
+@_view("expand")
 def _expand(op: ir.Operation, x: Formula, shape: Sequence[int], *_: Any) -> Formula:
     return x.expanded(shape)
 
 
-@_moves("permute", "transpose.int", "t")
+@_view("permute", "transpose.int", "t")
 def _permute(op: ir.Operation, x: Formula, shape: Sequence[int], *_: Any) -> Formula:
     order = torch_ir.reordering(op)
-    return x.moved(shape, lambda walk: Strided(walk.offset, order(walk.strides))) if order else x
+    return x.viewed(shape, lambda s: Strided(s.offset, order(s.strides))) if order else x
 
 
-@_moves("slice.Tensor")
+@_view("slice.Tensor")
 def sliced(
     op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, start: Any, _: Any, step: int
 ) -> Formula:
+    """Return the formula for `aten.slice` of `x`."""
     first = first_of(op, start, x.shape[axis], (shape[axis] - 1) * step + 1)
-    return x.moved(shape, lambda walk: narrowed(walk, axis, first, step))
+    return x.viewed(shape, partial(narrowed, axis=axis, first=first, step=step))
 
 
-@_moves("select.int")
+@_view("select.int")
 def selected(op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, at: int) -> Formula:
+    """Return the formula for `aten.select` of `x`, which drops the axis."""
     first = first_of(op, at, x.shape[axis], 1)
-    return x.moved(
-        shape, lambda w: Strided(narrowed(w, axis, first).offset, _without(w.strides, axis))
+    return x.viewed(
+        shape, lambda s: Strided(narrowed(s, axis, first).offset, _without(s.strides, axis))
     )
 
 
-@_moves("flip")
+@_view("flip")
 def _flip(op: ir.Operation, x: Formula, shape: Sequence[int], axes: list[int]) -> Formula:
     for axis in axes if shape else ():
-        x = x.moved(shape, lambda w, axis=axis: narrowed(w, axis, shape[axis] - 1, -1))  # type: ignore[misc]
+        x = x.viewed(shape, partial(narrowed, axis=axis, first=shape[axis] - 1, step=-1))
     return x
 
 
-@_moves("diagonal")
+@_view("diagonal")
 def _diagonal(
     op: ir.Operation, x: Formula, shape: Sequence[int], offset: int, row: int, column: int
 ) -> Formula:
-    def move(walk: Strided) -> Strided:
-        start = narrowed(walk, column if offset > 0 else row, abs(offset)).offset
-        return Strided(
-            start, (*_without(walk.strides, row, column), walk.strides[row] + walk.strides[column])
-        )
+    def view(strided: Strided) -> Strided:
+        start = narrowed(strided, column if offset > 0 else row, abs(offset)).offset
+        step = strided.strides[row] + strided.strides[column]
+        return Strided(start, (*_without(strided.strides, row, column), step))
 
-    return x.moved(shape, move)
+    return x.viewed(shape, view)
 
 
-@_moves("unfold")
+@_view("unfold")
 def _unfold(
     op: ir.Operation, x: Formula, shape: Sequence[int], axis: int, _: int, step: int
 ) -> Formula:
     if not x.shape:
         return x.expanded(shape)
-    return x.moved(
-        shape, lambda w: Strided(w.offset, (*narrowed(w, axis, 0, step).strides, w.strides[axis]))
+    return x.viewed(
+        shape, lambda s: Strided(s.offset, (*narrowed(s, axis, 0, step).strides, s.strides[axis]))
     )
 
 
-@_moves("repeat")
+@_view("repeat")
 def _repeat(op: ir.Operation, x: Formula, shape: Sequence[int], counts: list[int]) -> Formula:
-    """It has an axis for each count, in front of the one that is repeated."""
+    """Return the formula for `aten.repeat`, with an axis for each count before the repeated one."""
     x = x.expanded((1,) * (len(counts) - len(x.shape)) + x.shape)
     grid = [size for pair in zip(counts, x.shape) for size in pair]
-    return x.moved(
-        grid, lambda w: Strided(w.offset, tuple(n for step in w.strides for n in (0, step)))
+    return x.viewed(
+        grid, lambda s: Strided(s.offset, tuple(n for step in s.strides for n in (0, step)))
     )
 
 
 def rolled(parts: Sequence[Formula], shape: tuple[int, ...], axis: int) -> Formula | None:
-    """Two stretches of one tensor, joined as by `roll`, differ only in where their walks start.
+    """Return one formula for two slices of a tensor that are concatenated as by `roll`, or None.
 
-    Along the last axis a vector could straddle them.
+    The slices must differ only in their offsets. The last axis is refused, because a vector could
+    straddle the two.
     """
     if len(parts) != 2 or axis % len(shape) == len(shape) - 1 or not is_static(*shape):
         return None
     first, second = parts
-    forms = [(part.term, [(r.tensor, r.walk.strides) for r in part.reads]) for part in parts]
-    starts = [read.walk.offset for part in parts for read in part.reads]
+    forms = [(part.term, [(r.tensor, r.strided.strides) for r in part.reads]) for part in parts]
+    starts = [read.strided.offset for part in parts for read in part.reads]
     sizes = [*first.shape, *second.shape, *(n for v in first.tensors for n in shape_of(v))]
     if forms[0] != forms[1] or not is_static(*starts, *sizes) or 0 in sizes:
         return None
     if len(first.shape) != len(shape) or 1 in (first.shape[axis], second.shape[axis]):
         return None
-    reads, count, new = list(first.reads), first.shape[axis], dict[Term, Term]()
+    reads, count = list(first.reads), first.shape[axis]
 
     def number_of(steps: Strided, dtype: DType) -> Term:
         reads.append(Read(None, steps))
-        return Term("position", dtype, [], len(reads) - 1)
+        return position(len(reads) - 1, dtype)
 
     along = Strided(0, tuple(int(a == axis % len(shape)) for a in range(len(shape))))
     is_first = number_of(along, index_type(shape[axis])) < count
-    for t in each_term([first.term]):
-        new[t] = Term(t.op, t.dtype, map(new.__getitem__, t.args), t.number)
-        if t.op in ("operand", "position"):
-            (tensor, own), (_, other) = first.reads[t.number], second.reads[t.number]
-            dtype = t.dtype if tensor is None else index_type(2 * math.prod(shape_of(tensor)))
-            jump = other.offset - own.offset - count * own.strides[axis]
-            new[t] = number_of(own, dtype) + where(
-                is_first, constant(0, dtype), constant(jump, dtype)
-            )
-            if tensor is not None:
-                reads[t.number] = Read(tensor, Strided(0, (0,) * len(shape)))
-                new[t] = Term("fetch", t.dtype, [new[t]], t.number)
-    return Formula(shape, new[first.term], tuple(reads)).with_parts({})
+
+    def rule(t: Term) -> Term:
+        if t.op not in ("operand", "position"):
+            return t
+        (tensor, own), (_, other) = first.reads[t.number], second.reads[t.number]
+        dtype = t.dtype if tensor is None else index_type(2 * math.prod(shape_of(tensor)))
+        jump = other.offset - own.offset - count * own.strides[axis]
+        place = number_of(own, dtype) + where(is_first, constant(0, dtype), constant(jump, dtype))
+        if tensor is None:
+            return place
+        reads[t.number] = Read(tensor, Strided(0, (0,) * len(shape)))
+        return Term("fetch", t.dtype, [place], t.number)
+
+    (term,) = rewritten([first.term], rule)
+    return Formula(shape, term, tuple(reads)).with_parts({})

@@ -1,1 +1,1 @@
-"""torch's elementwise ops, as terms."""
+"""torch's elementwise ops as terms: the scalar expressions of `passes/ir/terms.py`."""

@@ -1,4 +1,7 @@
-"""Each elementwise op as torch defines it, on arguments that all have the type it computes in."""
+"""The term for each elementwise op, with torch's semantics.
+
+A formula's arguments have already been cast to the dtype in which it computes.
+"""
 
 import math
 import operator
@@ -18,7 +21,10 @@ def _add(a: Term, b: Term, alpha: Term | float = 1) -> Term:
 
 
 def _divisor(b: Term) -> Term:
-    """One that cannot trap. A zero is reported apart, and -1 overflows the lowest integer."""
+    """Return `b`, or 1 where dividing by it could trap.
+
+    A zero is reported by a separate check, and -1 would overflow the lowest integer.
+    """
     return where(b.eq(0) | ((b < 0) & b.eq(-1)), 1, b)
 
 
@@ -27,7 +33,7 @@ def _fmod(a: Term, b: Term) -> Term:
 
 
 def _rounds_up(a: Term, b: Term) -> Term:
-    """Whether the quotient, rounded towards zero, is above the floor."""
+    """Return whether the quotient, rounded towards zero, is above its floor."""
     return _fmod(a, b).ne(0) & ((_fmod(a, b) < 0) ^ (b < 0))
 
 
@@ -57,14 +63,16 @@ def _shifted(a: Term, b: Term, left: bool) -> Term:
 
 
 def _clamp(x: Term, low: Term | float | None, high: Term | float | None = None) -> Term:
-    """A NaN in `x` fails both comparisons, and so stays. A NaN in a bound wins."""
+    """Clamp `x` to the bounds that are given.
+
+    A NaN in `x` fails both comparisons, and so stays. A NaN in a bound makes the result NaN.
+    """
     for bound, passes in (low, operator.lt), (high, operator.gt):
         if bound is not None:
             limit = x.like(bound)
             is_number = limit.known is not None and not math.isnan(limit.known)
-            x = where(
-                passes(x, limit) if is_number else passes(x, limit) | limit.is_nan(), limit, x
-            )
+            beyond = passes(x, limit)
+            x = where(beyond if is_number else beyond | limit.is_nan(), limit, x)
     return x
 
 
@@ -85,10 +93,8 @@ def _gelu(x: Term, approximate: str = "none") -> Term:
 
 
 def _exp2(x: Term) -> Term:
-    half = f.floor(x * 0.5)
-    return where(
-        abs(x) < 128, f.power(x.like(2), half) * f.power(x.like(2), x - half), f.power(x.like(2), x)
-    )
+    two, half = x.like(2), f.floor(x * 0.5)
+    return where(abs(x) < 128, f.power(two, half) * f.power(two, x - half), f.power(two, x))
 
 
 def _unless_nan(pick: Callable[[Term, Term], Term]) -> Callable[..., Term]:
@@ -99,7 +105,7 @@ def _cosine_of_angle(sine: Term) -> Term:
     return f.sqrt((1 - sine) * (1 + sine))
 
 
-# These give bools, and compute in the type that their operands have in common.
+# Predicates return bools, and compute in the promoted dtype of their operands.
 PREDICATES: dict[str, Callable[..., Term]] = {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "eq": Term.eq,
@@ -108,7 +114,7 @@ PREDICATES: dict[str, Callable[..., Term]] = {
     "isinf": lambda x: abs(x).eq(INF) if x.is_float else x.is_nan(),
     "signbit": lambda x: f.is_negative(x) if x.is_float else x < 0,
 }
-# The others compute in the type of their result.
+# Every formula, by the op's base name. All but the predicates compute in their result's dtype.
 FORMULAS: dict[str, Callable[..., Term]] = {
     **PREDICATES,
     "add": _add,

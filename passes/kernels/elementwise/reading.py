@@ -1,4 +1,4 @@
-"""An elementwise op of the torch dialect as a term."""
+"""Translates an elementwise op of the torch dialect into a term."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,18 +16,19 @@ from stridewise.passes.kernels.elementwise.formulas import FORMULAS, PREDICATES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 CASTS = ("aten._to_copy", "aten.to.dtype", "prims.convert_element_type")
-# The operand that stays a bool.
+# For ops that take a condition, this is the operand that stays a bool.
 _CONDITIONS = {"where": 0, "masked_fill": 1}
 
 Reader = Callable[[ir.Value], Term]
 
 
 def stem_of(name: str) -> str:
-    """`add` for `aten.add.Tensor`, and nothing for an op that is not ATen's."""
+    """Return `add` for `aten.add.Tensor`, and an empty string for an op that is not ATen's."""
     return name.split(".")[1] if name.startswith("aten.") else ""
 
 
 def is_elementwise(op: ir.Operation) -> bool:
+    """Return whether `term_of` can translate this op: a cast, or an op that has a formula."""
     name = torch_ir.name_of(op)
     if (name not in CASTS and stem_of(name) not in FORMULAS) or len(op.results) != 1:
         return False
@@ -38,41 +39,35 @@ def is_elementwise(op: ir.Operation) -> bool:
 
 
 def arguments_of(op: ir.Operation) -> list[Any]:
-    """Tensors, and Python's values for the rest."""
+    """Return an elementwise op's arguments: tensors as MLIR values, and constants as Python's."""
     operands = list(op.operands)[: 1 if torch_ir.name_of(op) in CASTS else None]
     return list(map(torch_ir.tensor_or_constant, operands))
 
 
 def term_of(op: ir.Operation, read: Reader) -> Term:
+    """Return the term for one element of an op's result. `read` gives that of each operand."""
     stem, dtype = stem_of(name := torch_ir.name_of(op)), torch_ir.dtype_of(op.result)
     given = arguments_of(op)
     if name in CASTS:
-        return (read(given[0]) if isinstance(given[0], ir.Value) else constant(given[0], dtype)).to(
-            dtype
-        )
+        source = read(given[0]) if isinstance(given[0], ir.Value) else constant(given[0], dtype)
+        return source.to(dtype)
     common = _promoted(given) if stem in PREDICATES else dtype.widened
 
     def converted(place: int, value: Any) -> Any:
         wanted = BOOL if _CONDITIONS.get(stem) == place else common
         if isinstance(value, ir.Value):
             return read(value).to(wanted).widened()
-        return (
-            constant(value, wanted).widened()
-            if isinstance(value, int | float | Size | Term)
-            else value
-        )
+        is_number = isinstance(value, int | float | Size | Term)
+        return constant(value, wanted).widened() if is_number else value
 
     return FORMULAS[stem](*itertools.starmap(converted, enumerate(given))).to(dtype)
 
 
 def _promoted(given: Sequence[Any]) -> DType:
-    def stand_in(value: Any) -> Any:
+    def fake(value: Any) -> Any:
         if not isinstance(value, ir.Value):
             return 1.0 if isinstance(value, Term) else example(value)
-        return torch.empty(
-            [1] * len(torch_ir.shape_of(value)),
-            dtype=torch_dtype(torch_ir.dtype_of(value)),
-            device="meta",
-        )
+        shape, dtype = torch_ir.type_of(value)
+        return torch.empty([1] * len(shape), dtype=torch_dtype(dtype), device="meta")
 
-    return dtype_name(torch.result_type(stand_in(given[0]), stand_in(given[-1])))
+    return dtype_name(torch.result_type(fake(given[0]), fake(given[-1])))

@@ -1,1 +1,1 @@
-"""Convolutions and matrix products."""
+"""The GEMM family: convolutions, their gradients, and matmuls."""

@@ -1,4 +1,4 @@
-"""Where each tensor's elements lie for given loop positions, and which of them exist."""
+"""Affine addressing of a nest's tensors: each element's offset, and whether it is in bounds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stridewise.passes.kernels.gemm.nest import Nest, Tensor, tap_axis
 from stridewise.passes.kernels.gemm.phases import PhaseAt
 from stridewise.passes.kernels.gemm.problem import Phase
 
-# Elements in the widest access that all four targets have.
+# The widest access that all four GPU targets have, in elements.
 VECTOR = 4
 
 Position = Mapping[str, Index]
@@ -21,25 +21,33 @@ Phases = Mapping[str, Phase | PhaseAt]
 
 @dataclass(frozen=True)
 class Linear:
+    """An affine function of loop positions: a constant, and a coefficient for each axis."""
+
     constant: Index
     scales: Mapping[str, int]
 
     def at(self, position: Position) -> Index:
+        """Evaluate the function at these loop positions."""
         return self.constant + sum(position[axis] * n for axis, n in self.scales.items())
 
 
 @dataclass(frozen=True)
 class Addressing:
-    """An element exists if each guard's coordinate lies between 0 and its size."""
+    """A tensor's element offset as a function of the loops, with the bounds checks that it needs.
+
+    Each of `guards` is a coordinate and a size. An element exists if 0 <= coordinate < size for
+    all.
+    """
 
     offset: Linear
     guards: Sequence[tuple[Linear, int]]
 
     def exists(self, b: IndexMath, position: Position) -> Condition:
+        """Emit the condition that the element at `position` is in bounds, and not padding."""
         return b.all(*(b.within(where.at(position), size) for where, size in self.guards))
 
     def is_vector(self, axes: Sequence[str], extents: Mapping[str, int], width: int) -> bool:
-        """Whether aligned neighbours along `axes`, flattened, are aligned neighbours in memory."""
+        """Return whether accesses along `axes`, flattened, can be aligned vectors of `width`."""
         guarded = {axis for where, _ in self.guards for axis in where.scales}
         scales = {axis: n for axis, n in self.offset.scales.items() if extents[axis] != 1}
         run = 1
@@ -56,11 +64,12 @@ def _ends(index: Index) -> Sequence[int]:
 
 
 def loop_extents(nest: Nest, phases: Phases) -> dict[str, int]:
+    """Return each loop's trip count, with the tap counts of these phases."""
     return {**nest.extents, **{tap_axis(axis): phase.taps for axis, phase in phases.items()}}
 
 
 def coordinates_of(tensor: Tensor, phases: Phases) -> dict[str, Linear]:
-    """The window: where the loops put us along each of a tensor's spatial axes, or its taps."""
+    """Return a tensor's coordinate along each spatial axis, or each tap axis of a filter."""
     coordinates = {}
     for axis, phase in phases.items():
         tap = tap_axis(axis)
@@ -75,6 +84,7 @@ def coordinates_of(tensor: Tensor, phases: Phases) -> dict[str, Linear]:
 
 
 def offset_of(coordinates: Mapping[str, Linear], strides: Mapping[str, int]) -> Linear:
+    """Return the element offset for these coordinates and strides."""
     return Linear(
         sum(where.constant * strides[axis] for axis, where in coordinates.items()),
         {a: n * strides[axis] for axis, at in coordinates.items() for a, n in at.scales.items()},
@@ -84,7 +94,10 @@ def offset_of(coordinates: Mapping[str, Linear], strides: Mapping[str, int]) -> 
 def addressing(
     nest: Nest, tensor: Tensor, phases: Phases, strides: Mapping[str, int] | None = None
 ) -> Addressing:
-    """`strides` are those of another tensor of this shape, such as one that the epilogue reads."""
+    """Return the addressing of one of a nest's tensors, in these phases.
+
+    `strides` are those of another tensor of this shape, such as one that the epilogue reads.
+    """
     coordinates = {a: Linear(0, {a: 1}) for a in tensor.axes} | coordinates_of(tensor, phases)
     offset = offset_of(coordinates, strides or tensor.strides)
     guards = [
@@ -96,7 +109,7 @@ def addressing(
 
 
 def vector_width(nest: Nest, tensor: Tensor, axes: Sequence[str], most: int = VECTOR) -> int:
-    """How many elements one access along `axes` can take in every phase: a power of two."""
+    """Return the widest access along `axes` that works in every phase, as a power of two."""
     for chosen in itertools.product(*nest.phases.values()):
         phases = dict(zip(nest.phases, chosen))
         where, extents = addressing(nest, tensor, phases), loop_extents(nest, phases)
@@ -106,4 +119,5 @@ def vector_width(nest: Nest, tensor: Tensor, axes: Sequence[str], most: int = VE
 
 
 def phase_count(nest: Nest) -> int:
+    """Return the number of ways to pick one phase for each spatial axis."""
     return math.prod(map(len, nest.phases.values()))

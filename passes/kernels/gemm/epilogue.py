@@ -25,6 +25,9 @@ def apply_epilogue(
 
 @functools.lru_cache(maxsize=64)
 def _prepared(epilogue: Term) -> tuple[Term, Sequence[Term]]:
-    """A kernel emits its epilogue once for each register of a tile."""
+    """Return the term to emit for an epilogue, and the operands that it reads.
+
+    This is cached, because a kernel emits its epilogue once for each register of a tile.
+    """
     (term,) = as_stored([epilogue])
     return term, [each for each in walk([term]) if each.op == "operand"]

@@ -1,4 +1,4 @@
-"""Describes the launches of a convolution, alike for every target."""
+"""What GEMM launches share on every target: their descriptions, and the split-K reduction."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
@@ -18,12 +18,18 @@ T = TypeVar("T")
 
 
 class Splitting(Protocol):
+    """A schedule that may use split-K."""
+
     @property
-    def splits(self) -> int: ...
+    def splits(self) -> int:
+        """The number of parts into which K is split, or 1 for no split-K."""
 
 
 def in_nest_order(problem: GemmProblem, operands: Sequence[T]) -> list[T]:
-    """A nest takes its windowed operand first, and for an input gradient that is the features."""
+    """Return the operands in the nest's order, with the windowed one first.
+
+    For an input gradient that is the features, so the first two are swapped.
+    """
     first, second, *extras = operands
     backward = isinstance(problem, ConvProblem) and problem.computes == "image"
     return [second, first, *extras] if backward else list(operands)
@@ -32,8 +38,9 @@ def in_nest_order(problem: GemmProblem, operands: Sequence[T]) -> list[T]:
 def conv_dispatch(
     problem: GemmProblem, schedule: Splitting, operands: Sequence[TensorSpec]
 ) -> Dispatch:
+    """Describe the main launch of a convolution or matmul, with the counts for its roofline."""
     written = partial_sums(problem, schedule.splits) if schedule.splits != 1 else problem.result
-    fixed = not symbols_in(problem)
+    static = not symbols_in(problem)
     winograd, paired = (getattr(schedule, name, 0) for name in ("winograd", "paired"))
     return Dispatch(
         problem.label,
@@ -42,17 +49,19 @@ def conv_dispatch(
         flops=problem.flops,
         bytes=sum(spec.nbytes for spec in (*problem.operands, problem.result)),
         operands=(*operands, written),
-        # A roof counts the instructions of f32, and one of those multiplies a pair.
-        least_flops=least_flops(problem, winograd) // (1 + paired) if fixed else None,
-        least_bytes=least_bytes(problem) if fixed else None,
+        # The roofline counts f32 instructions, and a paired bf16 instruction multiplies twice.
+        least_flops=least_flops(problem, winograd) // (1 + paired) if static else None,
+        least_bytes=least_bytes(problem) if static else None,
     )
 
 
 def partial_sums(problem: GemmProblem, splits: int) -> TensorSpec:
+    """Describe the split-K workspace, which holds a whole result for each split."""
     return flat_spec("partial sums", splits * problem.result.elements, problem.accumulator)
 
 
 def sum_of_splits(problem: GemmProblem, splits: int, body: Loops) -> Launch:
+    """Return the split-K reduction launch, whose `body` adds the partial sums into the result."""
     operands = (partial_sums(problem, splits), problem.result)
     return Launch(operands, Dispatch.over("sum_splits", "compute", operands), body)
 
@@ -66,14 +75,16 @@ def add_splits(
     lanes: int = 1,
     count: Index = 1,
 ) -> Value:
-    sums = {0: b.constant(0, lanes)}
-    with b.carrying(0, splits, sums) as split:
+    """Emit a loop that adds up every split's partial sum at offset `at`, and return the total."""
+    carried = {0: b.constant(0, lanes)}
+    with b.carrying(0, splits, carried) as split:
         part = b.load(parts, split * problem.result.elements + at, lanes, count)
-        sums[0] = b.add(sums[0], part)
-    return sums[0]
+        carried[0] = b.add(carried[0], part)
+    return carried[0]
 
 
 def allows_tf32(problem: GemmProblem, target: Target, options: Options) -> bool:
+    """Return whether the options and the target let this GEMM multiply f32 operands in TF32."""
     asked = options.tf32_convs if isinstance(problem, ConvProblem) else options.tf32_matmuls
     is_f32 = all(spec.dtype == F32 for spec in problem.operands[:2])
     return asked and is_f32 and TF32 in target.matrix_types

@@ -1,4 +1,4 @@
-"""A model's convolution or matrix product as a case of its own."""
+"""Describes a model's convolution or matmul as a signature, so that it can be run by itself."""
 
 import json
 from contextlib import suppress
@@ -12,12 +12,12 @@ _DIRECTIONS = {"features": "forward", "image": "input_grad", "filter": "weight_g
 
 
 def layer_of(problem: object) -> str | None:
-    """Its signature as JSON, if one can describe it."""
+    """Return the problem's signature as JSON, or None if no signature can describe it."""
     with suppress(InvalidValueError):
         if isinstance(problem, ConvProblem):
             return json.dumps(_convolution(problem).to_json())
         if isinstance(problem, MatmulProblem):
-            return json.dumps(_product(problem).to_json())
+            return json.dumps(_matmul(problem).to_json())
     return None
 
 
@@ -38,12 +38,15 @@ def _convolution(problem: ConvProblem) -> ConvSignature:
 
 
 def _trailing_pad(window: Window) -> int:
-    """A stride leaves a choice, and the leading one is most likely what the model has."""
+    """Return a trailing padding that gives the window's output size.
+
+    A stride allows several. The model most likely pads both sides alike, so that is preferred.
+    """
     least = window.reach - window.image
     return window.pad if least <= window.pad < least + window.stride else max(least, 0)
 
 
-def _product(problem: MatmulProblem) -> MatmulSignature:
+def _matmul(problem: MatmulProblem) -> MatmulSignature:
     left, right = problem.operands[:2]
     return MatmulSignature(
         left.shape,

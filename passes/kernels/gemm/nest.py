@@ -1,8 +1,15 @@
-"""A convolution as loops over named axes.
+"""The *nest*: a convolution or matmul described as loops over named axes.
 
-n is the batch and g the group. c is the channel that the windowed tensor has, and k the other.
-Each spatial axis has a position (d, h, w) and a tap (td, th, tw). An input gradient is described
-as a forward convolution for each phase, so there are two nests only: one computes the plain
+A nest has three tensors. The *windowed* one is read through the filter's taps, the *filter* holds
+the weights, and the *plain* one has an element for each loop position. In a forward convolution
+they are the input, the weight and the output:
+
+    plain[n, g, k, h] = sum over c, th of
+        windowed[n, g, c, h * stride + th * dilation - pad] * filter[g, k, c, th]
+
+n is the batch and g the group. c is the windowed tensor's channel, and k the plain one's. Each
+spatial axis has a position (d, h, w) and a tap (td, th, tw). An input gradient is described as a
+forward convolution for each `Phase`, so there are only two kinds of nest: one computes the plain
 tensor, and one the filter.
 """
 
@@ -28,24 +35,28 @@ from stridewise.passes.kernels.gemm.problem import (
     phases_of,
 )
 
-# Taps and stride, in the order in which Winograd's algorithm takes the axes of a mixed filter.
+# The (taps, stride) that Winograd takes. Where a filter's axes differ, the first listed one wins.
 _WINOGRAD_WINDOWS = ((3, 1), (5, 1), (7, 1), (4, 1), *((taps, 2) for taps in range(3, 9)))
-# The longest transforms on one axis, and on two, whose rounding errors multiply.
+# The most points in a transform of one axis, and of two, where the rounding errors multiply.
 _MOST_POINTS = (8, 6)
 
 
 def listed(sizes: Mapping[str, int]) -> str:
-    """Sizes by axis, for people."""
+    """Format the sizes above 1 for display, as in `k=16,w=4`."""
     return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "1"
 
 
 def tap_axis(axis: str) -> str:
+    """Return the name of the loop over a spatial axis's filter taps: `th` for `h`."""
     return f"t{axis}"
 
 
 @dataclass(frozen=True)
 class Access:
-    """Loop position `j` touches a tensor's axis from `j * step + low` to `j * step + high`."""
+    """How a loop touches one axis of a tensor, which has this `size` and `stride`.
+
+    Loop position `j` touches the coordinates from `j * step + low` to `j * step + high`.
+    """
 
     size: int
     stride: int
@@ -54,38 +65,47 @@ class Access:
     high: int = 0
 
     def span(self, positions: int) -> int:
+        """Return the length of the range that so many consecutive loop positions touch."""
         return (positions - 1) * self.step + self.high - self.low + 1
 
     def stays_inside(self, positions: int) -> bool:
+        """Return whether the first `positions` loop positions are sure to touch no padding."""
         return self.low >= 0 and at_most(self.low + self.span(positions), self.size)
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """The halves of a pair lie `apart`, along `axis`."""
+    """How a tensor's elements pair up along `axis`, for instructions that multiply two at once.
+
+    The two elements of a pair lie `apart` elements from each other in memory.
+    """
 
     axis: str
     apart: int
-    # Unless every pair is whole, the first that has its second half, and the one beyond the last.
+    # The half-open range of the pairs whose second element exists, or None if all are whole.
     seconds: tuple[int, int] | None = None
 
     @property
     def is_word(self) -> bool:
-        """Then strides count pairs."""
+        """Whether every pair is whole and contiguous. The tensor's strides then count pairs."""
         return self.apart == 1 and not self.seconds
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`kind` is "windowed" (read through the taps), "filter" or "plain"."""
+    """One of a nest's tensors, with an `Access` for each of its axes.
+
+    `kind` is "windowed" (read through the taps), "filter" or "plain".
+    """
 
     kind: str
     axes: Mapping[str, Access]
-    # If its elements are pairs.
+    # This is set if each element is a pair of bf16 values.
     pairing: Pairing | None = None
 
     @cached_property
     def memory_order(self) -> list[str]:
+        """The axes from outermost to innermost, with those of size 1 first."""
         return sorted(
             self.axes,
             key=lambda axis: (self.axes[axis].size != 1, -typical(self.axes[axis].stride)),
@@ -93,23 +113,26 @@ class Tensor:
 
     @property
     def innermost(self) -> str:
+        """The axis with the smallest stride, among those longer than 1."""
         return self.memory_order[-1]
 
     @cached_property
     def size(self) -> int:
+        """The number of logical elements."""
         return math.prod(access.size for access in self.axes.values())
 
     @cached_property
     def elements(self) -> int:
-        """From the first that is touched to the last."""
+        """The length in memory from the first element to the last, including any gaps."""
         return 1 + sum((access.size - 1) * access.stride for access in self.axes.values())
 
     @cached_property
     def strides(self) -> dict[str, int]:
+        """The stride of each axis, in elements."""
         return {axis: access.stride for axis, access in self.axes.items()}
 
     def in_pairs(self, axis: str, positions: int) -> Tensor:
-        """Each element holds what two neighbouring loop positions along `axis` read."""
+        """Return a view whose elements are the pairs that adjacent positions along `axis` read."""
         at = self.axes[axis]
         if replace(at, stride=0) != Access(positions, 0):
             pairing = Pairing(axis, at.step * at.stride, (-at.step, at.size - at.step))
@@ -123,55 +146,63 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
+    """The loops of a convolution or matmul, and how they access its three tensors.
+
+    `extents` holds each loop's trip count, and `phases` the phases of each spatial axis.
+    """
+
     extents: Mapping[str, int]
     phases: Mapping[str, list[Phase]]
     windowed: Tensor
     filter: Tensor
     plain: Tensor
     computes_filter: bool
-    # Strides of the epilogue's tensors, along the result's axes.
+    # The strides of the epilogue's tensors, along the result's axes.
     extras: tuple[Mapping[str, int], ...]
-    # The type in which it multiplies, and that of each tensor, by its kind.
+    # The dtype in which it multiplies, and that of each tensor, by its kind.
     dtype: DType
     dtypes: Mapping[str, DType]
-    # Winograd's output tile, and the spatial axes whose positions then count tiles.
+    # Winograd's output tile size (0 for none), and the spatial axes whose loops then count tiles.
     winograd: int = 0
     transformed: Mapping[str, Sequence[Polyphase]] = field(default_factory=dict)
 
     @property
     def operands(self) -> tuple[Tensor, Tensor]:
+        """The two tensors that are multiplied, with the windowed one first."""
         return self.windowed, self.plain if self.computes_filter else self.filter
 
     @property
     def result(self) -> Tensor:
+        """The tensor that is computed: the filter for a weight gradient, else the plain one."""
         return self.filter if self.computes_filter else self.plain
 
     @cached_property
     def points(self) -> int:
-        """The size of a tile in Winograd's form."""
+        """The number of elements in a tile after Winograd's transform, or 1 without Winograd."""
         return math.prod(map(self.points_along, self.transformed))
 
     def points_along(self, axis: str) -> int:
-        return sum(strand.points(self.winograd) for strand in self.transformed[axis])
+        """Return a transformed tile's size along one axis, over all its polyphase components."""
+        return sum(component.points(self.winograd) for component in self.transformed[axis])
 
     @cached_property
     def blocked_axes(self) -> list[str]:
-        """Taps are never split between blocks."""
+        """The axes that a schedule may cut into blocks. Taps are never split between blocks."""
         return ["n", "g", "k", "c", *self.phases]
 
     @cached_property
     def causal_axes(self) -> list[str]:
-        """Along these no result may feel a later value, not even in its rounding.
+        """The axes along which a later input must not affect a result, even by its rounding.
 
-        A lone axis of taps with no padding counts, since its caller may have padded one side.
+        An unpadded axis counts if it alone has several taps, since its caller may have padded one
+        side.
         """
         tapped = [axis for axis in self.phases if self.extents[tap_axis(axis)] > 1]
         found = []
         for axis in () if self.computes_filter else tapped:
             reads, forward = self.windowed.axes[axis], self.phases[axis][0].tap_step > 0
-            reads, extent, size = with_sizes(
-                (reads, self.extents[axis], self.plain.axes[axis].size)
-            )
+            written = self.plain.axes[axis].size
+            reads, extent, size = with_sizes((reads, self.extents[axis], written))
             lone, keeps_size = len(tapped) == 1, size <= reads.size
             unpadded = forward and lone and reads.stays_inside(extent)
             if unpadded or (reads.high <= 0 and (forward or lone or keeps_size)):
@@ -180,18 +211,20 @@ class Nest:
 
     @cached_property
     def winograd_axes(self) -> dict[str, list[Polyphase]]:
-        """The last two spatial axes at most, where they suit Winograd; or none."""
-        found = {axis: strands for axis in self.phases if (strands := self._strands(axis))}
+        """The spatial axes that Winograd can transform, each with its polyphase components.
+
+        These are the last two suitable axes at most, and may be none.
+        """
+        found = {axis: parts for axis in self.phases if (parts := self._polyphases(axis))}
         for window in _WINOGRAD_WINDOWS:
-            if fitting := [
-                a for a in found if (self.extents[tap_axis(a)], len(found[a])) == window
-            ]:
+            fitting = [a for a in found if (self.extents[tap_axis(a)], len(found[a])) == window]
+            if fitting:
                 axes = fitting[-2 if _longest(found[fitting[0]]) < _MOST_POINTS[1] else -1 :]
                 dense = all(len(self.phases[a]) == 1 for a in self.phases if a not in axes)
                 return {axis: found[axis] for axis in axes if dense}
         return {}
 
-    def _strands(self, axis: str) -> list[Polyphase]:
+    def _polyphases(self, axis: str) -> list[Polyphase]:
         reads, writes = self.windowed.axes[axis], self.plain.axes[axis]
         # A lone strided axis is causal if no result reads past its own stride.
         lone = sum(self.extents[tap_axis(each)] > 1 for each in self.phases) == 1
@@ -202,28 +235,32 @@ class Nest:
 
     @property
     def winograd_taps(self) -> int:
-        """Those of the longest strand."""
+        """The number of taps in the longest polyphase component."""
         return max(map(_longest, (self.transformed or self.winograd_axes).values()), default=1)
 
     @property
     def winograd_tiles(self) -> list[int]:
-        """The sizes of output tile that it may have."""
+        """The output tile sizes with which Winograd's algorithm may run."""
         if not self.winograd_axes:
             return []
-        return sorted(
-            {2, min(4, _MOST_POINTS[len(self.winograd_axes) - 1] - self.winograd_taps + 1)}
-        )
+        largest = _MOST_POINTS[len(self.winograd_axes) - 1] - self.winograd_taps + 1
+        return sorted({2, min(4, largest)})
 
     @property
     def paired(self) -> bool:
+        """Whether the operands' elements are pairs, as `with_pairs` makes them."""
         return self.windowed.pairing is not None
 
     def itemsize(self, tensor: Tensor) -> int:
+        """Return the bytes in one of a tensor's elements, which may be a pair."""
         return self.dtypes[tensor.kind].itemsize * (2 if tensor.pairing else 1)
 
     @cached_property
     def pair_axis(self) -> str | None:
-        """One that is summed over, and best one along which both operands have whole pairs."""
+        """The reduction axis along which to pair elements, or None if none will do.
+
+        One along which both operands have only whole pairs is preferred.
+        """
         ragged = []
         for axis in (*reversed([*self.phases]), "n") if self.computes_filter else "c":
             extent, reads = self.extents[axis], self.windowed.axes[axis]
@@ -232,12 +269,12 @@ class Nest:
             pointwise, even = replace(reads, stride=0) == Access(extent, 0), extent % 2 == 0
             if pointwise and even:
                 return axis
-            # At an odd end a window would reach values that belong to no product.
+            # With an odd extent, the last pair's window would reach values outside the reduction.
             ragged += [axis] * (pointwise or (even and reads.size >= reads.step))
         return next(iter(ragged), None)
 
     def with_pairs(self, paired: bool = True) -> Nest:
-        """The operands' elements are two neighbours along `pair_axis`, in one word."""
+        """Return the nest whose operands hold two neighbours along `pair_axis` in each element."""
         if not (paired and (axis := self.pair_axis)):
             return self
         extent = self.extents[axis]
@@ -245,14 +282,14 @@ class Nest:
         return replace(self, extents={**self.extents, axis: ceil_div(extent, 2)}, **changed)  # type: ignore[arg-type]
 
     def with_winograd(self, outputs: int) -> Nest:
-        """A dilated axis holds `spacing` interleaved tiles at each position."""
+        """Return the nest whose loops step over Winograd tiles of `outputs`, or itself for 0.
+
+        A dilated axis holds `spacing` interleaved tiles at each position.
+        """
         if not outputs:
             return self
-        extents, windowed, plain = (
-            dict(self.extents),
-            dict(self.windowed.axes),
-            dict(self.plain.axes),
-        )
+        extents = dict(self.extents)
+        windowed, plain = dict(self.windowed.axes), dict(self.plain.axes)
         for axis in self.winograd_axes:
             tile = outputs * self.phases[axis][0].spacing
             extents[axis] = ceil_div(extents[axis], tile)
@@ -269,11 +306,12 @@ class Nest:
         )
 
 
-def _longest(strands: Sequence[Polyphase]) -> int:
-    return max(strand.taps for strand in strands)
+def _longest(components: Sequence[Polyphase]) -> int:
+    return max(component.taps for component in components)
 
 
 def nest_of(problem: GemmProblem) -> Nest:
+    """Return the loop nest of a convolution or matmul."""
     return _conv_nest(problem) if isinstance(problem, ConvProblem) else _matmul_nest(problem)
 
 
@@ -282,10 +320,10 @@ def _broadcast_strides(spec: TensorSpec) -> list[int]:
 
 
 def _matmul_nest(problem: MatmulProblem) -> Nest:
-    """A pointwise convolution along the rows, with a group for each matrix of a batch."""
+    """Describe a matmul as a pointwise convolution along its rows, with its batch as groups."""
     first, second = problem.operands[:2]
-    groups, rows, depth = (1, *first.shape)[-3:]
-    extents = {"n": 1, "g": groups, "w": rows, "c": depth, "k": second.shape[-1], "tw": 1}
+    groups, rows, channels = (1, *first.shape)[-3:]
+    extents = {"n": 1, "g": groups, "w": rows, "c": channels, "k": second.shape[-1], "tw": 1}
 
     def strides(steps: Sequence[int], axes: str, unit: str = "n") -> dict[str, int]:
         return {unit: 0} | dict(zip(f"g{axes}", (0, *steps)[-3:]))
@@ -319,18 +357,12 @@ def _conv_nest(problem: ConvProblem) -> Nest:
 
     def strides(steps: Sequence[int], channel: str) -> dict[str, int]:
         batch, step, *spatial = steps
-        return {
-            "n": batch,
-            "g": step * extents[channel],
-            channel: step,
-            **dict(zip(windows, spatial)),
-        }
+        leading = {"n": batch, "g": step * extents[channel], channel: step}
+        return leading | dict(zip(windows, spatial))
 
-    image, features = (
-        strides(problem.image.strides, image_channel),
-        strides(problem.features.strides, feature_channel),
-    )
-    # A weight gradient's only extra is its own sum so far.
+    image = strides(problem.image.strides, image_channel)
+    features = strides(problem.features.strides, feature_channel)
+    # A weight gradient's only extra is the gradient accumulated so far, laid out as the filter.
     along_plain = () if problem.computes == "filter" else problem.extras
     extras = tuple(strides(_broadcast_strides(spec), "k") for spec in along_plain)
     outer, inner, *taps = problem.filter.strides
@@ -391,7 +423,10 @@ def _backward_axis(window: Window, features_stride: int, image_stride: int) -> _
 def _merge_pointwise_axes(
     windows: dict[str, Window], extents: dict[str, int], tensors: list[dict[str, int]]
 ) -> None:
-    """Axes with no window, and the batch, become one long axis where memory allows: a GEMM."""
+    """Merge the pointwise axes and the batch into one long axis, where the strides allow.
+
+    That makes a 1x1 convolution a plain GEMM. All three arguments are updated in place.
+    """
 
     def pointwise(size: int) -> Window:
         return Window(size, 1, size, 1, 1, 0)

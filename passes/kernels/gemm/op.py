@@ -1,4 +1,4 @@
-"""Convolutions and matrix products in the IR."""
+"""The ops that stand for convolutions and matmuls in the IR."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -26,17 +26,19 @@ from stridewise.passes.kernels.verifying import (
 
 @dataclass(frozen=True, kw_only=True)
 class GemmOp(KernelOp):
-    """Takes two factors, then the extra tensors that its epilogue reads.
+    """The base of ops that multiply two operands, and then apply a fused epilogue.
 
-    Those have the result's rank, and are broadcast along their axes of size 1.
+    Any further operands are the *extras* that the epilogue reads. They have the result's rank, and
+    are broadcast along their axes of size 1.
     """
 
-    # The names of the fused ops, and their term as text, unless they are a plain chain.
+    # The names of the fused ops, and their term as text. A plain chain of ops needs no `formula`.
     epilogue: tuple[str, ...] = ()
     formula: str | None = None
 
     @property
     def term(self) -> Term | None:
+        """The parsed `formula`, or None if there is none."""
         return None if self.formula is None else Term.parse(self.formula)
 
     @property
@@ -50,7 +52,7 @@ class GemmOp(KernelOp):
         super().verify()
         problem = self.problem()
         dtypes = {spec.dtype for spec in (*problem.operands[:2], problem.result)}
-        expect(dtypes <= {*KERNEL_FLOATS}, "its factors and its result must be f32, f16 or bf16")
+        expect(dtypes <= {*KERNEL_FLOATS}, "its operands and its result must be f32, f16 or bf16")
         for extra in problem.extras:
             expect_broadcast(extra.shape, problem.result.shape)
         if (term := problem.term) is not None:
@@ -59,9 +61,10 @@ class GemmOp(KernelOp):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvOp(GemmOp):
-    """Computes one of image, filter and features from the other two, which come in that order.
+    """A convolution or one of its gradients in the IR.
 
-    `padding` is the leading one; the shapes imply the trailing one.
+    It computes one of image, filter and features from the other two, which come in that order.
+    `padding` is the leading one, and the shapes imply the trailing one.
     """
 
     name, spatial = "stridewise.conv", True
@@ -71,14 +74,14 @@ class ConvOp(GemmOp):
     dilation: tuple[int, ...]
     padding: tuple[int, ...]
     groups: int
-    # 1 where sums of integers have to stay exact, which rules out Winograd's algorithm.
+    # This is 1 if sums of integers have to stay exact, which rules out Winograd's algorithm.
     exact: int | None = None
 
     def problem(self) -> ConvProblem:
         roles = operand_roles(self.computes)
         first, second, *extras, result = self.specs(*roles, self.computes)
         named = {spec.name: spec for spec in (first, second, result)}
-        image, filter, features = named["image"], named["filter"], named["features"]
+        image, filter, features = (named[role] for role in ROLES)
         sizes = (image.shape[2:], filter.shape[2:], features.shape[2:])
         windows = tuple(map(Window, *sizes, self.stride, self.dilation, self.padding))
         frozen = "filter" in roles and torch_ir.is_frozen(self.operands[roles.index("filter")])
@@ -102,7 +105,8 @@ class ConvOp(GemmOp):
         image, filter, features = (problem.tensor(role).shape for role in ROLES)
         ranks = {len(image), len(filter), len(features), *(len(each) + 2 for each in settings)}
         expect(len(ranks) == 1, "it needs a stride, a dilation and a padding for each spatial axis")
-        expect(min(self.groups, *self.stride, *self.dilation) > 0, "a step or `groups` is below 1")
+        lowest = min(self.groups, *self.stride, *self.dilation)
+        expect(lowest > 0, "a stride, a dilation or `groups` is below 1")
         expect(filter[0] % self.groups == 0, "`groups` must divide the filter's first axis")
         expect_equal(image[:2], (features[0], filter[1] * self.groups), "the batch and channels")
         expect_equal(features[1:2], filter[:1], "the channels of the features")
@@ -110,7 +114,7 @@ class ConvOp(GemmOp):
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulOp(GemmOp):
-    """Two matrices, or two batches of them."""
+    """A matmul of two matrices, or of two batches of them, in the IR."""
 
     name = "stridewise.matmul"
 
@@ -121,7 +125,7 @@ class MatmulOp(GemmOp):
 
     def verify(self) -> None:
         super().verify()
-        (*batch, rows, depth), right = (spec.shape for spec in self.problem().operands[:2])
+        (*batch, rows, k), right = (spec.shape for spec in self.problem().operands[:2])
         expect(len(batch) <= 1, "it takes matrices, or one batch of them")
-        expect_equal(right, (*batch, depth, self.shape[-1]), "the second factor's shape")
+        expect_equal(right, (*batch, k, self.shape[-1]), "the second factor's shape")
         expect_equal(self.shape[:-1], (*batch, rows), "the result's batch and rows")

@@ -1,4 +1,8 @@
-"""Phases with as many taps share their code, however large the stride."""
+"""Groups the phases of a strided input gradient into families that share their code.
+
+A family is the phases with the same number of taps. So the code stays small, however large the
+stride.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ class PhaseAt:
 
     @classmethod
     def of(cls, math: IndexMath, family: Sequence[Phase], number: Index) -> PhaseAt:
+        """Emit the lookup of phase `number` in a family."""
         return cls(
             first=math.lookup([phase.first for phase in family], number),
             taps=family[0].taps,
@@ -35,7 +40,7 @@ class PhaseAt:
 
 
 def phase_families(phases: Mapping[str, Sequence[Phase]]) -> Iterator[dict[str, list[Phase]]]:
-    """Each way of taking, for every axis, the phases that have one number of taps."""
+    """Yield each way to pick, for every axis, a family of phases with equal tap counts."""
     families = []
     for of_axis in phases.values():
         by_taps = defaultdict(list)

@@ -1,4 +1,8 @@
-"""A strided axis as a sum of dense convolutions, each of which Winograd's algorithm can take."""
+"""Polyphase decomposition, which lets Winograd's algorithm take a strided axis.
+
+A convolution with stride s is the sum of s dense ones, its polyphase components. Component r
+convolves inputs r, r + s, ... with taps r, r + s, ..., and has a Winograd transform of its own.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,22 +12,28 @@ from stridewise.passes.kernels.gemm.problem import Phase
 
 
 class Polyphase(NamedTuple):
-    """One of them. For each kind of tensor, its first element in a tile, and its step."""
+    """One polyphase component of a strided axis: a dense convolution with `taps` taps."""
 
     taps: int
-    walks: Mapping[str, tuple[int, int]]
+    # For each kind of tensor, the component's first element in a tile, and its step.
+    slices: Mapping[str, tuple[int, int]]
 
     def points(self, outputs: int) -> int:
+        """Return the size of the Winograd transform F(outputs, taps)."""
         return outputs + self.taps - 1
 
     def elements(self, kind: str, outputs: int) -> range:
-        first, step = self.walks[kind]
+        """Return the positions that this component takes in a tile of one kind of tensor."""
+        first, step = self.slices[kind]
         count = {"windowed": self.points(outputs), "filter": self.taps, "plain": outputs}[kind]
         return range(first, first + count * step, step)
 
 
 def polyphases_of(phases: Sequence[Phase], windowed_step: int, plain_step: int) -> list[Polyphase]:
-    """None unless they are dense, and each element of a tile is in one."""
+    """Return the polyphase components of an axis.
+
+    The list is empty unless they are dense, and each element of a tile is in one of them.
+    """
     stride, spacing = windowed_step * plain_step, phases[0].spacing
     if len(phases) != plain_step or (stride > 1 and spacing > 1):
         return []

@@ -1,4 +1,9 @@
-"""Convolutions and matrix products in the form that generators see."""
+"""Convolutions and matmuls in the form that generators see.
+
+A convolution's tensors have the same *roles* in every direction: the *image* is the forward input,
+the *filter* the weight, and the *features* the forward output. A *tap* is one position in the
+filter's window.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,17 +21,18 @@ Role = Literal["image", "filter", "features"]
 ROLES: tuple[Role, ...] = ("image", "filter", "features")
 
 
-# Among the names of an epilogue's ops, these read the next of the extra tensors.
+# In an epilogue's list of op names, each of these reads the next extra tensor.
 TAKING_A_TENSOR = ("add", "mul")
 
 
 def operand_roles(computes: Role) -> tuple[Role, ...]:
+    """Return the roles of the two tensors from which this one is computed, in operand order."""
     return tuple(role for role in ROLES if role != computes)
 
 
 @dataclass(frozen=True)
 class Window:
-    """One spatial axis, and the sizes along it."""
+    """The sizes, stride, dilation and leading padding of a convolution along one spatial axis."""
 
     image: int
     taps: int
@@ -36,7 +42,7 @@ class Window:
     pad: int
 
     def position(self, feature: Any, tap: Any) -> Any:
-        """Where in the image a feature meets a tap, for integers and for indices."""
+        """Return the image position that an output reads at a tap, for ints or symbolic indices."""
         return feature * self.stride + tap * self.dilation - self.pad
 
     @property
@@ -47,9 +53,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Phase:
-    """The image positions `j * stride + first`, seen as a dense convolution of the features.
+    """One residue class of a strided input gradient, as a dense convolution of the features.
 
-    Its tap `i` multiplies filter tap `tap + i * tap_step` by feature `j + feature + i * spacing`.
+    It computes the image positions `j * stride + first`. Its tap `i` multiplies filter tap `tap + i
+    * tap_step` by feature `j + feature + i * spacing`.
     """
 
     first: int
@@ -61,14 +68,14 @@ class Phase:
 
 
 def phases_of(window: Window) -> list[Phase]:
-    """Splits a strided input gradient so that no product involves an inserted zero."""
+    """Split a strided input gradient into phases, so that nothing multiplies an inserted zero."""
     stride, dilation = window.stride, window.dilation
     common = math.gcd(stride, dilation)
     phases = []
     for first in range(min(stride, ends(window.image)[1])):
         reach = first + window.pad
         taps = [tap for tap in range(window.taps) if (reach - tap * dilation) % stride == 0]
-        # From the last tap backwards, so that the features are read forwards.
+        # The taps run backwards from the last, so that the features are read forwards.
         last = max(taps, default=0)
         feature = (reach - last * dilation) // stride if taps else 0
         phases.append(Phase(first, len(taps), last, -stride // common, feature, dilation // common))
@@ -76,7 +83,7 @@ def phases_of(window: Window) -> list[Phase]:
 
 
 class _Gemm:
-    """What convolutions and matmuls share. Each operand, and the result, has a dtype of its own."""
+    """The base of convolution and matmul problems. Each tensor has a dtype of its own."""
 
     if TYPE_CHECKING:
 
@@ -91,18 +98,18 @@ class _Gemm:
 
     @property
     def dtype(self) -> DType:
-        """The type in which it multiplies: that of both operands, or else the accumulator's."""
+        """The dtype in which it multiplies: the operands' if they agree, else the accumulator's."""
         first, second = (spec.dtype for spec in self.operands[:2])
         return first if first == second else self.accumulator
 
     @property
     def accumulator(self) -> DType:
-        """The type in which it sums."""
+        """The dtype of its accumulators."""
         return max((spec.dtype.accumulator for spec in self.operands[:2]), key=lambda d: d.bits)
 
     @property
     def term(self) -> Term | None:
-        """The epilogue. With no `formula`, each named op applies to the result of the last."""
+        """The epilogue as a term, if any. With no `formula`, the named ops apply in a chain."""
         if self.formula is not None or not self.epilogue:
             return self.formula
         x, extras = operand(0, self.accumulator), enumerate(self.operands[2:], 1)
@@ -128,10 +135,10 @@ class _Gemm:
 
 @dataclass(frozen=True)
 class ConvProblem(_Gemm):
-    """Three tensors, of which any two give the third.
+    """A convolution or one of its gradients: it computes one of three tensors from the other two.
 
-    image is (N, G*C, ...), filter (G*K, C, ...) and features (N, G*K, ...). Computing features is
-    a forward convolution, image an input gradient, and filter a weight gradient. A transposed
+    image is (N, G*C, ...), filter (G*K, C, ...) and features (N, G*K, ...). Computing features is a
+    forward convolution, image an input gradient, and filter a weight gradient. A transposed
     convolution has its input as features, which swaps the first two.
     """
 
@@ -153,37 +160,42 @@ class ConvProblem(_Gemm):
         return replace(self, epilogue=names, extras=extras, formula=None)
 
     def tensor(self, role: Role) -> TensorSpec:
+        """Return the tensor that has this role."""
         return {"image": self.image, "filter": self.filter, "features": self.features}[role]
 
     @property
     def operands(self) -> tuple[TensorSpec, ...]:
+        """The two tensors that are multiplied, then the epilogue's extras."""
         return (*map(self.tensor, operand_roles(self.computes)), *self.extras)
 
     @property
     def result(self) -> TensorSpec:
+        """The tensor that is computed."""
         return self.tensor(self.computes)
 
     @property
     def batch(self) -> int:
+        """The batch size, N."""
         return self.image.shape[0]
 
     @property
     def image_channels(self) -> int:
-        """In one group."""
+        """The image's channels per group, C."""
         return self.filter.shape[1]
 
     @property
     def feature_channels(self) -> int:
-        """In one group."""
+        """The features' channels per group, K."""
         return self.filter.shape[0] // self.groups
 
     @property
     def flops(self) -> int:
+        """The nominal flops: two for each multiply-add, including those with padding."""
         return 2 * self.batch * math.prod(self.features.shape[2:]) * self.filter.elements
 
     @property
     def label(self) -> str:
-        """The stem of a kernel's name."""
+        """The start of the kernel's name, from the direction and the shapes."""
         direction = {"features": "conv", "image": "conv_dx", "filter": "conv_dw"}[self.computes]
         shapes = (dimensions(spec.shape) for spec in (self.image, self.filter))
         return "_".join((direction, *shapes))
@@ -191,7 +203,10 @@ class ConvProblem(_Gemm):
 
 @dataclass(frozen=True)
 class MatmulProblem(_Gemm):
-    """Two matrices, or batches of them, and the epilogue's tensors. The second acts as a filter."""
+    """A matmul of two matrices, or of two batches of them. The second acts as a filter.
+
+    Any further operands are the epilogue's extras.
+    """
 
     operands: tuple[TensorSpec, ...]
     result: TensorSpec
@@ -204,14 +219,17 @@ class MatmulProblem(_Gemm):
 
     @property
     def extras(self) -> tuple[TensorSpec, ...]:
+        """The tensors that the epilogue reads."""
         return self.operands[2:]
 
     @property
     def flops(self) -> int:
+        """The flops, 2 * M * N * K for each matrix of the batch."""
         return 2 * self.result.elements * self.operands[0].shape[-1]
 
     @property
     def label(self) -> str:
+        """The start of the kernel's name, from the operands' shapes."""
         return "_".join(["matmul", *(dimensions(s.shape) for s in self.operands[:2])])
 
 

@@ -1,4 +1,4 @@
-"""One kernel for a map. A backend says only who visits which elements."""
+"""The target-independent part of a map's kernel. A backend only assigns elements to workers."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -18,10 +18,13 @@ from stridewise.passes.kernels.maps.problem import Map
 
 
 class MapGenerator(Generator[Map, T]):
+    """The base of each backend's map generator, which supplies only the kernel's loops."""
+
     family = Map
 
     @abstractmethod
-    def loops(self, problem: Map) -> Loops: ...
+    def loops(self, problem: Map) -> Loops:
+        """Return a kernel body that covers the map's grid with `Elements`."""
 
     def lower(
         self, library: KernelLibrary, problem: Map, _: None, operands: Sequence[ir.Value]
@@ -31,7 +34,7 @@ class MapGenerator(Generator[Map, T]):
 
 
 class Elements:
-    """`count` neighbours along the last axis from `position` on, in a vector of `lanes`."""
+    """Emits a map for `count` neighbours along the last axis from `position`, in one vector."""
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Elements:
         self._position, self._lanes, self._count = position, lanes, count
 
     def emit(self) -> None:
+        """Emit the loads, the term and the store for these elements."""
         b, target = self._b, self._problem.target
         (value,) = b.evaluate([self._problem.term], {}, self._special)
         value, at = Value(with_lanes(value, self._lanes)), target.at(self._position)
@@ -62,8 +66,8 @@ class Elements:
             return self._fetched(term, Value(args[0]))
         if term.op not in ("operand", "position"):
             return None
-        walk = self._problem.walks[term.number]
-        at, step = walk.at(self._position), walk.strides[-1]
+        strided = self._problem.walks[term.number]
+        at, step = strided.at(self._position), strided.strides[-1]
         if term.op == "operand":
             return self._read(term.number, at, step)
         first = b.to_integer(at, kind := element_type(term.dtype))

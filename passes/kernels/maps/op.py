@@ -1,4 +1,4 @@
-"""A map in the IR, and how a pass writes one."""
+"""The map op, and the helpers with which passes build and fuse maps."""
 
 from __future__ import annotations
 
@@ -32,15 +32,18 @@ LEAVES = ("operand", "fetch", "position")
 
 
 class Read(NamedTuple):
-    """With no tensor, it is the walk's own number that is read."""
+    """A strided access to a tensor. With no tensor, the computed offset itself is the value."""
 
     tensor: ir.Value | None
-    walk: Strided
+    strided: Strided
 
 
 @dataclass(frozen=True)
 class Formula:
-    """A tensor that is not in memory. The leaves of `term` number its `reads`."""
+    """A lazy tensor: a term for each element, which is not in memory until it is emitted.
+
+    Each leaf of `term` holds the index of one of the `reads`.
+    """
 
     shape: Shape
     term: Term
@@ -48,35 +51,44 @@ class Formula:
 
     @classmethod
     def of(cls, value: ir.Value) -> Formula:
+        """Return the formula that reads a stored tensor as it is."""
         shape, dtype = torch_ir.type_of(value)
         return cls(shape, operand(0, dtype), (Read(value, Strided.dense(shape)),))
 
     @property
     def tensors(self) -> list[ir.Value]:
+        """The tensor of each read that has one."""
         return [read.tensor for read in self.reads if read.tensor is not None]
 
     @property
     def stored(self) -> ir.Value | None:
-        """The tensor that holds just these elements, in this order."""
+        """The tensor that already holds exactly these elements in this order, or None."""
         if self.term.op != "operand":
             return None
         tensor, steps = self.reads[self.term.number]
         whole = math.prod(torch_ir.shape_of(tensor)) == math.prod(self.shape)
         return tensor if whole and steps == Strided.dense(self.shape) else None
 
-    def moved(self, shape: Sequence[int], move: Callable[[Strided], Strided]) -> Formula:
-        reads = tuple(Read(tensor, move(steps).within(shape)) for tensor, steps in self.reads)
+    def viewed(self, shape: Sequence[int], view: Callable[[Strided], Strided]) -> Formula:
+        """Return a view with this shape, where `view` gives each read's new strides and offset."""
+        reads = tuple(Read(tensor, view(steps).within(shape)) for tensor, steps in self.reads)
         return Formula(tuple(shape), self.term, reads)
 
     def expanded(self, shape: Sequence[int]) -> Formula:
-        return self.moved(shape, lambda steps: steps.broadcast(len(shape)))
+        """Return this formula broadcast to `shape`."""
+        return self.viewed(shape, lambda steps: steps.broadcast(len(shape)))
 
     def reshaped(self, shape: Sequence[int]) -> Formula | None:
-        walks = {steps: steps.reshaped(self.shape, shape) for _, steps in self.reads}
-        return self.moved(shape, lambda old: walks[old] or old) if all(walks.values()) else None
+        """Return this formula in another shape, or None if strides cannot express the reshape."""
+        new = {steps: steps.reshaped(self.shape, shape) for _, steps in self.reads}
+        return self.viewed(shape, lambda old: new[old] or old) if all(new.values()) else None
 
     def with_parts(self, parts: Mapping[int, Formula]) -> Formula:
-        """Some of its operands, by number, are computed in place. Tensors are numbered first."""
+        """Return this formula with some operands, by number, replaced by their own formulas.
+
+        The reads are renumbered, without repeats or unused ones, so that those of tensors come
+        first.
+        """
         placed = [(self, t) for t in walk([self.term]) if not _is_part(t, parts)]
         placed += [(part, t) for part in parts.values() for t in walk([part.term])]
         found = dict.fromkeys(owner.reads[t.number] for owner, t in placed if t.op in LEAVES)
@@ -93,7 +105,7 @@ class Formula:
         return Formula(self.shape, renumbered(self, parts), tuple(reads))
 
     def emit(self, into: Read | None = None) -> ir.Value:
-        """A new tensor, or the one of `into`, which is changed in place."""
+        """Emit the map, and return a new tensor, or that of `into`, which it updates in place."""
         if 0 in self.shape:
             kind = torch_ir.tensor_type(self.shape, self.term.dtype)
             return into.tensor if into else torch_ir.unwritten(kind)
@@ -102,8 +114,8 @@ class Formula:
             operands=(*own.tensors, *into[:1]) if into else tuple(own.tensors),
             shape=self.shape,
             term=own.term,
-            walks=tuple(read.walk for read in own.reads),
-            target=into.walk if into else None,
+            walks=tuple(read.strided for read in own.reads),
+            target=into.strided if into else None,
         ).emit()
 
 
@@ -117,7 +129,10 @@ def _is_part(term: Term, parts: Mapping[int, Formula]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class MapOp(KernelOp):
-    """`shape` is that of the grid. With a `target`, the last operand is changed in place."""
+    """A map in the IR. `shape` is its grid, and `walks` the strides and offset of each read.
+
+    With a `target`, it writes through those strides into its last operand, in place.
+    """
 
     name, has_one_order = "stridewise.map", True
 
@@ -141,12 +156,8 @@ class MapOp(KernelOp):
 
     def emit(self) -> ir.Value:
         walks = [(start, *steps) for start, steps in (*self.walks, *filter(None, [self.target]))]
-        facts = {
-            "name": self.name,
-            "shape": self.shape,
-            "term": to_text([self.term]),
-            "walks": walks,
-        }
+        term = to_text([self.term])
+        facts = {"name": self.name, "shape": self.shape, "term": term, "walks": walks}
         attributes = {key: to_attribute(value) for key, value in facts.items()}
         attributes |= {"in_place": ir.UnitAttr.get()} if self.target else {}
         return torch_ir.emit("operator", *self.result_types(), *self.operands, **attributes)
@@ -168,33 +179,35 @@ class MapOp(KernelOp):
 
     @property
     def formula(self) -> Formula:
+        """The values that this op computes, as a lazy tensor."""
         tensors = *self.operands[: -1 if self.target else None], *[None] * len(self.walks)
         return Formula(self.shape, self.term, tuple(map(Read, tensors, self.walks)))
 
     def problem(self) -> Map:
         kinds = map(torch_ir.type_of, self.formula.tensors)
         operands = tuple(dense(f"input{n}", *kind) for n, kind in enumerate(kinds))
-        result, target = (
-            dense("result", *self.result_types()[0]),
-            self.target or Strided.dense(self.shape),
-        )
+        result = dense("result", *self.result_types()[0])
+        target = self.target or Strided.dense(self.shape)
         return Map(self.shape, operands, self.walks, self.term, result, target).merged()
 
 
 class Operands:
-    """Numbers the tensors that some terms read. In those terms a `position` is along an axis."""
+    """Numbers the tensors that terms read while a pass builds them, and emits the map.
+
+    In those terms a `position` is the coordinate along an axis of the grid.
+    """
 
     def __init__(self) -> None:
         self.values: list[ir.Value] = []
 
     def read(self, value: ir.Value) -> Term:
-        """The element at the same position, with broadcasting."""
+        """Return the term for a tensor's element at the same position, with broadcasting."""
         if value not in self.values:
             self.values.append(value)
         return operand(self.values.index(value), torch_ir.dtype_of(value))
 
     def fetch(self, value: ir.Value, coordinates: Sequence[Term]) -> Term:
-        """The element at these coordinates, which have to exist."""
+        """Return the term for a tensor's element at these coordinates, which must be in bounds."""
         element, shape = self.read(value), torch_ir.shape_of(value)
         place = constant(0, index_type(math.prod(shape)))
         for coordinate, step in zip(coordinates, Strided.dense(shape).strides):

@@ -1,4 +1,4 @@
-"""A map, and the walks by which its grid goes through memory."""
+"""A map as generators see it, and the strides and offsets through which it accesses memory."""
 
 from __future__ import annotations
 
@@ -21,27 +21,33 @@ Shape = tuple[int, ...]
 
 
 class Strided(NamedTuple):
-    """A number for each place in a grid: `start`, and a step along each axis."""
+    """An offset and a stride for each axis, which give each position of a grid a flat index."""
 
     offset: int
     strides: Shape
 
     @classmethod
     def dense(cls, shape: Sequence[int]) -> Strided:
+        """Return the strides of a contiguous row-major tensor, with 0 along axes of size 1."""
         return cls(0, Permutation.identity(len(shape)).strides(shape)).within(shape)
 
     def within(self, shape: Sequence[int]) -> Strided:
-        """No step is taken along an axis of size 1."""
+        """Return these strides with 0 along the axes where `shape` is 1."""
         return Strided(self.offset, tuple(step * (n != 1) for step, n in zip(self.strides, shape)))
 
     def broadcast(self, rank: int) -> Strided:
+        """Return these strides with leading zeros added, up to `rank`."""
         return Strided(self.offset, (0,) * (rank - len(self.strides)) + self.strides)
 
     def at(self, position: Sequence[Index]) -> Index:
+        """Return the flat index of a position."""
         return self.offset + sum(at * step for at, step in zip(position, self.strides))
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> Strided | None:
-        """None unless each new axis lies within a run of old ones that count on in step."""
+        """Return the strides after a reshape from `old` to `new`, or None if it needs a copy.
+
+        As in torch's `view`, each new axis has to lie within a run of old axes that can be merged.
+        """
         runs, steps, covered = merged_axes(zip(old, self.strides)), [], 1
         for size in reversed(new):
             if size != 1 and len(runs) > 1 and covered == runs[-1][0]:
@@ -53,15 +59,18 @@ class Strided(NamedTuple):
 
 
 def work_in(term: Term) -> list[Term]:
+    """Return the subterms that take an instruction: all but the leaves and the casts."""
     return [each for each in walk([term]) if each.args and each.op != "cast"]
 
 
 @dataclass(frozen=True)
 class Map:
-    """In `term`, a leaf's number is that of a walk. The first walks are the operands'.
+    """A term that is evaluated at each position of the grid `shape`.
 
-    An `operand` is the element at its walk, a `fetch` the one at its argument, and a `position` the
-    walk's own number. The result is written along `target`; the rest of it is left as it is.
+    A leaf's number is an index into `walks`, which holds strides and offsets, the operands' first.
+    An `operand` leaf loads the element at its strided index, a `fetch` loads the one at its
+    argument, and a `position` is the strided index itself. The result is written through `target`,
+    and the rest of that tensor is left as it is.
     """
 
     shape: Shape
@@ -72,7 +81,7 @@ class Map:
     target: Strided
 
     def merged(self) -> Map:
-        """On the fewest axes, and at least one."""
+        """Return the same map on the fewest axes, and at least one."""
         every = *self.walks, self.target
         axes = merged_axes(zip(self.shape, *(each.strides for each in every)))
         shape, *strides = zip(*axes or [(1, *[0] * len(every))])
@@ -81,8 +90,10 @@ class Map:
 
     @cached_property
     def along_rows(self) -> dict[Term, tuple[int, int]]:
-        """For each term that takes even steps along the last axis: that step, and a factor of what
-        it is at the start of any row.
+        """The (step, factor) of each subterm that is affine along the last axis.
+
+        The step is its change from one element to the next. The factor divides its value at the
+        start of any row.
         """
         found: dict[Term, tuple[int, int]] = {}
         for term in walk([self.term]):
@@ -110,6 +121,7 @@ class Map:
 
     @property
     def dispatch(self) -> Dispatch:
+        """The name, tensors, flops and bytes of the launch."""
         terms, elements = walk([self.term]), math.prod(self.shape)
         steps = sum(each.is_float and each.op != "fetch" for each in work_in(self.term))
         moved = elements * self.result.dtype.itemsize

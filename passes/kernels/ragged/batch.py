@@ -1,4 +1,4 @@
-"""A ragged batch as a kernel sees it: where each block is."""
+"""Emits the addressing of a ragged batch: where each block lies before and after the reorder."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from stridewise.passes.signatures.reorder import Reordering
 
 @dataclass(frozen=True)
 class Words:
-    """A flat buffer of integers. Each of the tensor's elements is `each` of them."""
+    """A tensor as a flat buffer of integer words, with `each` words for one of its elements."""
 
     b: Builder
     memref: ir.Value
@@ -22,12 +22,15 @@ class Words:
 
     @property
     def type(self) -> ir.Type:
+        """The MLIR type of one word."""
         return self.memref.type.element_type
 
     def shaped(self, lanes: int) -> ir.Type:
+        """Return the type of a vector of `lanes` words, or that of a scalar for 1."""
         return self.type if lanes == 1 else ir.VectorType.get([lanes], self.type)
 
     def load(self, at: Index, lanes: int = 1, mask: ir.Value | None = None) -> ir.Value:
+        """Load `lanes` words from word `at` on. Lanes that `mask` turns off read as zero."""
         where = (self.memref, [self.b.address(at)])
         if mask is not None:
             kind = self.shaped(lanes)
@@ -35,11 +38,12 @@ class Words:
         return memref.load(*where) if lanes == 1 else vector.load(self.shaped(lanes), *where)
 
     def store(self, value: ir.Value, at: Index) -> None:
+        """Store a word, or a vector of them, at word `at`."""
         store = vector.store if isinstance(value.type, ir.VectorType) else memref.store
         store(value, self.memref, [self.b.address(at)])
 
     def number(self, at: Index) -> ir.Value:
-        """An element. One that does not fit in a word reads as -1, which no offset may be."""
+        """Load element `at` as one word. If it does not fit it reads as -1, an invalid offset."""
         low = self.load(at * self.each)
         if self.each == 1:
             return low
@@ -48,6 +52,7 @@ class Words:
         return arith.select(fits, low, self.b.splat(self.type, -1))
 
     def index(self, at: Index) -> Index:
+        """Load element `at` as an index, with no assumption about its range."""
         number, b = self.number(at), self.b
         if number.type != b.index_type:
             number = arith.index_cast(b.index_type, number)
@@ -56,7 +61,10 @@ class Words:
 
 @dataclass(frozen=True)
 class AdBlock:
-    """`source` and `target` number its first segment before and after the move."""
+    """One request's segments for one table.
+
+    `source` and `target` are the numbers of its first segment before and after the reorder.
+    """
 
     ads: Index
     source: Index
@@ -65,7 +73,7 @@ class AdBlock:
 
 @dataclass(frozen=True)
 class Move:
-    """`count` words from `source` go to `target`, and again after that, `repeats` times in all."""
+    """A copy of `count` words from `source` to `target`, written `repeats` times end to end."""
 
     source: Index
     target: Index
@@ -74,6 +82,8 @@ class Move:
 
 
 class RaggedBatch:
+    """The buffers and sizes of a reorder inside a kernel, and the code that locates its blocks."""
+
     def __init__(
         self, b: Builder, kind: Reordering, sizes: Sizes[Index], buffers: Mapping[str, Words]
     ) -> None:
@@ -85,6 +95,7 @@ class RaggedBatch:
         self.row = sizes.ads if kind.offset_bytes else b.quotient(sizes.results, sizes.tables)
 
     def block(self, request: Index, table: Index, broadcast: bool) -> AdBlock:
+        """Emit the lookup of one request's block for one table."""
         b, tables = self.b, self.sizes.tables
         first = self.batch_offsets.index(request)
         ads = self.batch_offsets.index(request + 1) - first
@@ -95,6 +106,7 @@ class RaggedBatch:
         return AdBlock(ads, source, b.times(table, self.row) + first)
 
     def move(self, request: Index, table: Index, broadcast: bool) -> Move:
+        """Emit the lookup of the words that have to be copied for one block."""
         block, each = self.block(request, table, broadcast), self.buffers["values"].each
         segments, repeats = (1, block.ads) if broadcast else (block.ads, 1)
         start = self.position("offsets", block.source)
@@ -103,16 +115,24 @@ class RaggedBatch:
         return Move(start * each, target * each, count * each, repeats)
 
     def position(self, offsets: str, segment: Index) -> Index:
+        """Return the element at which a segment starts, from the buffer named `offsets`.
+
+        A reorder of lengths has no offsets, since each of its segments is one element.
+        """
         return self.buffers[offsets].index(segment) if self.kind.offset_bytes else segment
 
     def either_way(self) -> Iterator[bool]:
-        """Emits the body once with broadcast and once without, and runs the one that applies."""
+        """Yield True and then False, to emit the caller's body with and without broadcast.
+
+        At run time only the version that applies is executed.
+        """
         with self.b.when(self.broadcast):
             yield True
         with self.b.when(self.b.less(self.sizes.broadcast, 1)):
             yield False
 
     def move_by_words(self, move: Move, first: Index = 0, step: Index = 1) -> None:
+        """Emit a scalar copy loop, which takes every `step`-th word from `first` on."""
         b, values, results = self.b, self.buffers["values"], self.buffers["results"]
         for repeat in b.loop(move.repeats):
             target = move.target + b.times(repeat, move.count)
@@ -120,12 +140,14 @@ class RaggedBatch:
                 results.store(values.load(move.source + at), target + at)
 
     def pad(self, request: Index, table: Index, first: Index = 0, step: Index = 1) -> None:
-        """Whoever has a table's last block zeroes the rest of its row."""
+        """Emit the code that zeroes the padding after a table's lengths.
+
+        Only the worker with the table's last block runs it.
+        """
         b, results = self.b, self.buffers["results"]
         if not self.kind.offset_bytes:
             with b.when(b.less(self.sizes.requests - 2, request)):
                 start = b.times(table, self.row) * results.each
-                for at in b.loop(
-                    self.sizes.ads * results.each + first, self.row * results.each, step=step
-                ):
+                used = self.sizes.ads * results.each
+                for at in b.loop(used + first, self.row * results.each, step=step):
                     results.store(b.splat(results.type, 0), start + at)

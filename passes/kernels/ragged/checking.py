@@ -1,4 +1,4 @@
-"""The launch that comes first: it reads every offset, and raises a flag unless they all agree."""
+"""Emits the reorder's first launch, which reads every offset and sets a flag unless all agree."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from stridewise.passes.kernels.ragged.batch import AdBlock, RaggedBatch
 def check_requests(
     batch: RaggedBatch, table: Index, first: Index, end: Index, broadcast: bool, vector_bytes: int
 ) -> None:
-    """One worker takes a range of a table's blocks, a vector of ads at a time."""
+    """Emit one worker's check of a range of a table's blocks, a vector of ads at a time."""
     b = batch.b
     if not batch.kind.offset_bytes:
         for request in b.loop(first, end):
@@ -29,9 +29,8 @@ def check_requests(
                 found = arith.select(mask, found, b.splat(found.type, 0))
                 flaws[lanes] = arith.ori(flaws[lanes], found)
                 if broadcast:
-                    flaws[1] = arith.ori(
-                        flaws[1], _signs(batch, *_length(batch, "offsets", block.source))
-                    )
+                    signs = _signs(batch, *_length(batch, "offsets", block.source))
+                    flaws[1] = arith.ori(flaws[1], signs)
             with b.when(b.less(lanes - 1, block.ads), flaws):
                 for ad in b.loop(0, block.ads, flaws, step=lanes):
                     found = _flaws(batch, block, b.min(ad, block.ads - lanes), broadcast, lanes)
@@ -43,7 +42,7 @@ def check_requests(
 def check_block(
     batch: RaggedBatch, request: Index, table: Index, broadcast: bool, place: Index
 ) -> None:
-    """Several threads take turns through one block's ads. This one begins at `place`."""
+    """Emit one thread's share of the check of a block: every few ads, from `place` on."""
     b, sound = batch.b, _sound_request(batch, request)
     if batch.kind.offset_bytes:
         with b.when(sound):
@@ -56,13 +55,14 @@ def check_block(
 
 
 def check_ends(batch: RaggedBatch, worker: Index) -> None:
+    """Emit worker 0's check that each offsets tensor starts at 0 and ends at its total."""
     with batch.b.when(batch.b.less(worker, 1)):
         for offset, wanted in _ends(batch):
             _flag_if(batch, batch.b.any(batch.b.less(offset, wanted), batch.b.less(wanted, offset)))
 
 
 def _ends(batch: RaggedBatch) -> Iterator[tuple[Index, Index]]:
-    """The first and last offset of each kind, and what they have to be."""
+    """Yield the first and last entry of each offsets tensor, with the value that it must have."""
     b, sizes = batch.b, batch.sizes
     lasts = {"batch_offsets": (sizes.requests, sizes.ads)}
     if batch.kind.offset_bytes:
@@ -75,7 +75,10 @@ def _ends(batch: RaggedBatch) -> Iterator[tuple[Index, Index]]:
 
 
 def _sound_request(batch: RaggedBatch, request: Index) -> Condition:
-    """Unless it holds, the request's other offsets cannot even be looked up."""
+    """Emit the check of a request's batch offsets, and return whether they are valid.
+
+    Unless they are, the request's other offsets cannot even be looked up.
+    """
     b = batch.b
     first, end = (batch.batch_offsets.index(request + step) for step in (0, 1))
     unsound = b.any(b.less(first, 0), b.less(end, first), b.less(batch.sizes.ads, end))
@@ -91,7 +94,7 @@ def _flaws(
     lanes: int,
     mask: ir.Value | None = None,
 ) -> ir.Value:
-    """Zero where an ad's segment has one length before and after, and nothing is negative."""
+    """Emit a value that is zero where an ad's segment keeps its length and nothing is negative."""
     if broadcast:
         before = _length(batch, "offsets", block.source)
         if lanes > 1:
@@ -107,7 +110,10 @@ def _flaws(
 def _length(
     batch: RaggedBatch, name: str, segment: Index, lanes: int = 1, mask: ir.Value | None = None
 ) -> tuple[ir.Value, ir.Value]:
-    """With its end: while no end is negative, no subtraction has wrapped around."""
+    """Load a segment's length and its end.
+
+    Callers check the end too: while no end is negative, no subtraction has wrapped around.
+    """
     offsets = batch.buffers[name]
     start, end = (
         offsets.number(at) if lanes == 1 else offsets.load(at, lanes, mask)
@@ -126,6 +132,6 @@ def _nonzero(batch: RaggedBatch, value: ir.Value) -> Condition:
 
 
 def _flag_if(batch: RaggedBatch, condition: Condition) -> None:
-    """Workers may race to store the flag, but they all store the same."""
+    """Emit a conditional store of the fault flag. Workers may race, but they all store 1."""
     with batch.b.when(condition):
         batch.faults.store(batch.b.splat(batch.faults.type, 1), 0)

@@ -10,11 +10,7 @@ from stridewise.core.artifact import Dispatch, Kind
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.builder import Buffer, Builder
 from stridewise.passes.ir.index import UNBOUNDED
-from stridewise.passes.ir.launch import (
-    KernelLibrary,
-    Launch,
-    Loops,
-)
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.kernels.generator import Generator, T
 from stridewise.passes.kernels.ragged.batch import RaggedBatch, Words
 from stridewise.passes.kernels.ragged.problem import ReorderProblem, Sizes, WorkSplit
@@ -22,10 +18,10 @@ from stridewise.passes.signatures.reorder import Reordering, Shape
 
 
 class RaggedGenerator(Generator[ReorderProblem, T]):
-    """What the reorder's generators share. A target says how its threads visit the blocks."""
+    """The base of the reorder's generators. A target says how its threads visit the blocks."""
 
     family = ReorderProblem
-    # The widest integer that its kernels load.
+    # The bytes in the widest integer that its kernels load.
     word_bytes: ClassVar[int]
 
     @abstractmethod
@@ -67,9 +63,8 @@ class RaggedGenerator(Generator[ReorderProblem, T]):
                     body(batch)
 
             moved = sum(specs[each].nbytes for each in others or names)
-            dispatch = Dispatch(
-                name, kind, bytes=moved, operands=tuple(map(specs.__getitem__, names))
-            )
+            bound = tuple(specs[each] for each in names)
+            dispatch = Dispatch(name, kind, bytes=moved, operands=bound)
             kernel = Launch(problem, dispatch, self.loops(problem, emit))
             (tensors[names[-1]],) = library.launch(kernel, [tensors[each] for each in names])
 

@@ -1,7 +1,7 @@
-"""The ragged reorder, from [request][table][ad] to [table][request][ad], as an op and a problem.
+"""The op and problem of the ragged reorder, from [request][table][ad] to [table][request][ad].
 
-A block is what one request holds for one table: a segment for each of its ads, or with broadcast
-one segment for all of them. Blocks are contiguous before and after the move.
+A *block* is what one request holds for one table: a segment for each of its ads, or with broadcast
+one segment for all of them. Blocks are contiguous before and after the reorder.
 """
 
 from dataclasses import dataclass
@@ -41,14 +41,8 @@ class Sizes(NamedTuple, Generic[T]):
     threads_each: T
 
 
-_NAMES = (
-    *Sizes._fields[:4],
-    "values_high",
-    "values",
-    "results_high",
-    "results",
-    *Sizes._fields[6:],
-)
+_DIGITS = "values_high", "values", "results_high", "results"
+_NAMES = *Sizes._fields[:4], *_DIGITS, *Sizes._fields[6:]
 SYMBOLS = tuple(Symbol(name, example=int("high" not in name), low=0) for name in _NAMES)
 
 
@@ -65,14 +59,14 @@ def symbolic_sizes() -> Sizes[int]:
 
 @dataclass(frozen=True)
 class ReorderProblem:
-    """The widths of a reorder's values and offsets, and its sizes."""
+    """A reorder, described by the widths of its values and offsets, and by its sizes."""
 
     kind: Reordering
     sizes: Sizes[int]
 
     @property
     def tensors(self) -> dict[str, tuple[int, int]]:
-        """The elements of each tensor and the bytes in one: the inputs, then the two results."""
+        """Each tensor's element count and element size in bytes: the inputs, then two results."""
         n, kind = self.sizes, self.kind
         sources = n.ads + n.broadcast * (n.requests - n.ads)
         every = {
@@ -86,18 +80,19 @@ class ReorderProblem:
         return {name: tensor for name, tensor in every.items() if tensor[1]}
 
     def words(self, most_bytes: int = 4) -> dict[str, TensorSpec]:
-        """Describe each tensor as integers of at most so many bytes. Every target has 32 bits."""
+        """Describe each tensor as integers of at most `most_bytes`. Every target has 32 bits."""
         return {
-            name: flat_spec(
-                name, count * max(size // most_bytes, 1), signed(8 * min(size, most_bytes))
-            )
-            for name, (count, size) in self.tensors.items()
+            name: flat_spec(name, n * max(size // most_bytes, 1), signed(8 * min(size, most_bytes)))
+            for name, (n, size) in self.tensors.items()
         }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReorderOp(FixedOrderOp):
-    """Takes the inputs as words, and a cleared flag that it sets if the offsets are at fault."""
+    """The ragged reorder in the IR.
+
+    It takes the inputs as words, and a cleared flag that it sets if the offsets are invalid.
+    """
 
     name = "stridewise.reorder"
 

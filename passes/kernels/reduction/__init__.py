@@ -1,1 +1,1 @@
-"""Reductions, scans and norms: one family, whose formulas are terms."""
+"""The reduction family, which covers reductions, scans and norms by writing them as terms."""

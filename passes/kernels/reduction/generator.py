@@ -1,4 +1,10 @@
-"""The launches of a fold: one, or for large groups their chunks first and then the rest."""
+"""Splits a reduction into launches: one, or up to three stages where its groups are large.
+
+A large group is cut into *chunks*. The first stage reduces each chunk, and the second combines
+those partial results, with Chan's rule for M2. A third computes any results that have a value for
+each element, such as a norm's output. A long scan likewise totals each chunk, scans the totals, and
+then scans each chunk from its start.
+"""
 
 import math
 from abc import abstractmethod
@@ -25,143 +31,131 @@ from stridewise.passes.kernels.reduction.problem import (
 )
 
 _SCANNED_CHUNK = 512
-# A row that is shorter than this leaves vectors and sectors half used.
+# A row that is shorter than this leaves vectors and memory sectors partly unused.
 _SHORT_ROW = 64
 _SMALL_GRID = 2**14
 
 
 class ReductionGenerator(Generator[Reduction, T]):
+    """The base of each backend's reduction generator, which supplies loops and chunk sizes."""
+
     family = Reduction
 
     @abstractmethod
-    def loops(self, fold: Reduction) -> Loops:
-        """One kernel, for a fold that has been merged."""
+    def loops(self, problem: Reduction) -> Loops:
+        """Return the body of one kernel, for a problem whose axes have been merged."""
 
     @abstractmethod
-    def chunk_size(self, fold: Reduction, forced: bool) -> int | None:
-        """How many elements to reduce at a time, unless one kernel does best."""
+    def chunk_size(self, problem: Reduction, forced: bool) -> int | None:
+        """Return how many elements to reduce in a chunk, or None if one kernel does best.
+
+        With `forced`, the caller has already decided to use chunks.
+        """
 
     def lower(
-        self, library: KernelLibrary, fold: Reduction, _: None, operands: Sequence[ir.Value]
+        self, library: KernelLibrary, problem: Reduction, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
         # Its terms may broadcast to more elements than any tensor has.
-        for need in guards_to_fit([fold.group_size], 32, "a reduction would be too large"):
-            library.require(need)
-        results = self._lower(library, fold, operands, outermost=True)
-        return list(map(reshaped, results, fold.results))
+        for guard in guards_to_fit([problem.group_size], 32, "a reduction would be too large"):
+            library.require(guard)
+        results = self._lower(library, problem, operands, outermost=True)
+        return list(map(reshaped, results, problem.results))
 
     def _launch(
-        self, library: KernelLibrary, fold: Reduction, operands: Sequence[ir.Value]
+        self, library: KernelLibrary, problem: Reduction, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        fold, places = fold.pruned()
-        fold = fold.merged()
-        return library.launch(
-            Launch(fold, fold.dispatch, self.loops(fold)), [operands[at] for at in places]
-        )
+        problem, places = problem.pruned()
+        problem = problem.merged()
+        kernel = Launch(problem, problem.dispatch, self.loops(problem))
+        return library.launch(kernel, [operands[at] for at in places])
 
     def _lower(
         self,
         library: KernelLibrary,
-        fold: Reduction,
+        problem: Reduction,
         operands: Sequence[ir.Value],
         outermost: bool = False,
     ) -> list[ir.Value]:
-        fold, places = fold.pruned()
-        fold, operands = fold.merged(), [operands[at] for at in places]
-        if fold.scans and typical(fold.group_size) > 2 * _SCANNED_CHUNK:
-            return self._scan_in_chunks(library, fold, operands)
-        if fold.scans or not levels(fold.terms):
-            return self._launch(library, fold, operands)
+        problem, places = problem.pruned()
+        problem, operands = problem.merged(), [operands[at] for at in places]
+        if problem.scans and typical(problem.group_size) > 2 * _SCANNED_CHUNK:
+            return self._scan_in_chunks(library, problem, operands)
+        if problem.scans or not levels(problem.terms):
+            return self._launch(library, problem, operands)
         # Group norm in channels-last sums each channel apart, so that a row is all the channels.
-        usual = as_typical(fold)
+        usual = as_typical(problem)
         by_channel = (
             outermost
             and math.prod(usual.shape) > _SMALL_GRID
             and 1 < usual.spans[-1] < min(_SHORT_ROW, usual.group_size)
-            and is_static(fold.spans[-1])
+            and is_static(problem.spans[-1])
         )
-        spans = (*fold.spans[:-1], 1) if by_channel else fold.spans
-        size = self.chunk_size(as_typical(replace(fold, spans=spans)), by_channel)
-        if size and (spans := chunked(spans, size)) != fold.spans:
-            return self._reduce_in_chunks(library, fold, spans, operands)
-        return self._launch(library, fold, operands)
+        spans = (*problem.spans[:-1], 1) if by_channel else problem.spans
+        size = self.chunk_size(as_typical(replace(problem, spans=spans)), by_channel)
+        if size and (spans := chunked(spans, size)) != problem.spans:
+            return self._reduce_in_chunks(library, problem, spans, operands)
+        return self._launch(library, problem, operands)
 
     def _reduce_in_chunks(
-        self, library: KernelLibrary, fold: Reduction, spans: Shape, operands: Sequence[ir.Value]
+        self, library: KernelLibrary, problem: Reduction, spans: Shape, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        chunks, totals = _chunks(fold, spans)
+        chunks, totals = _chunks(problem, spans)
         operands = [*operands, *self._launch(library, chunks, operands)]
-        early, shared = _ready_after(fold, spans, totals)
+        early, shared = _ready_after(problem, spans, totals)
+        kept = [n if span == 1 else 1 for n, span in zip(problem.shape, spans)]
         between = [
-            dense(
-                "statistics",
-                [
-                    n if span == 1 and a in axes else 1
-                    for a, (n, span) in enumerate(zip(fold.shape, spans))
-                ],
-                term.dtype,
-            )
+            dense("statistics", [n if a in axes else 1 for a, n in enumerate(kept)], term.dtype)
             for term, axes in shared.items()
         ]
         finishing = Reduction(
-            f"{fold.label}_totals",
+            f"{problem.label}_totals",
             chunks.parts,
-            tuple(n if span != 1 else 1 for n, span in zip(chunks.parts, fold.spans)),
-            (*fold.operands, *chunks.results),
-            (*(fold.results[n] for n in early), *between),
-            substituted([*(fold.terms[n] for n in early), *shared], totals),
+            tuple(n if span != 1 else 1 for n, span in zip(chunks.parts, problem.spans)),
+            (*problem.operands, *chunks.results),
+            (*(problem.results[n] for n in early), *between),
+            substituted([*(problem.terms[n] for n in early), *shared], totals),
         )
         finished = self._lower(library, finishing, operands)
         results = dict(zip(early, finished))
-        if late := [n for n in range(len(fold.terms)) if n not in early]:
-            stored = {
-                term: operand(len(fold.operands) + n, term.dtype) for n, term in enumerate(shared)
-            }
-            terms = substituted([fold.terms[n] for n in late], stored)
-            spans = fold.spans if levels(terms) else (1,) * len(spans)
-            rest = Reduction(
-                fold.label,
-                fold.shape,
-                spans,
-                (*fold.operands, *between),
-                tuple(fold.results[n] for n in late),
-                terms,
-            )
-            given = [*operands[: len(fold.operands)], *finished[len(early) :]]
+        if late := [n for n in range(len(problem.terms)) if n not in early]:
+            stored = {t: operand(n, t.dtype) for n, t in enumerate(shared, len(problem.operands))}
+            terms = substituted([problem.terms[n] for n in late], stored)
+            spans = problem.spans if levels(terms) else (1,) * len(spans)
+            inputs, outputs = (*problem.operands, *between), tuple(problem.results[n] for n in late)
+            rest = replace(problem, spans=spans, operands=inputs, results=outputs, terms=terms)
+            given = [*operands[: len(problem.operands)], *finished[len(early) :]]
             results |= zip(late, self._lower(library, rest, given))
-        return [results[n] for n in range(len(fold.terms))]
+        return [results[n] for n in range(len(problem.terms))]
 
     def _scan_in_chunks(
-        self, library: KernelLibrary, fold: Reduction, operands: Sequence[ir.Value]
+        self, library: KernelLibrary, problem: Reduction, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        (scan,), fine = fold.scans, replace(fold, spans=chunked(fold.spans, _SCANNED_CHUNK))
+        (scan,), fine = (
+            problem.scans,
+            replace(problem, spans=chunked(problem.spans, _SCANNED_CHUNK)),
+        )
         (element, start), each = scan.args, (dense("chunks", fine.parts, scan.dtype),)
-        totals = replace(
-            fine, label=f"{fold.label}_chunks", results=each, terms=(_total_for(scan),)
+        first = replace(
+            fine, label=f"{problem.label}_chunks", results=each, terms=(_total_for(scan),)
         )
-        stored, specs = operand(len(operands), scan.dtype), fold.operands + each
-        spans = tuple(n if span != 1 else 1 for n, span in zip(fine.parts, fold.spans))
-        earlier = Reduction(
-            f"{fold.label}_starts",
-            fine.parts,
-            spans,
-            specs,
-            each,
-            (Term(scan.op, scan.dtype, (stored, start), 1),),
-        )
-        starts = self._lower(
-            library, earlier, [*operands, *self._launch(library, totals, operands)]
-        )
-        terms = substituted(
-            fold.terms, {scan: Term(scan.op, scan.dtype, (element, stored), scan.number)}
-        )
-        return self._launch(
-            library, replace(fine, operands=specs, terms=terms), [*operands, *starts]
-        )
+        totals = self._launch(library, first, operands)
+
+        stored, specs = operand(len(operands), scan.dtype), problem.operands + each
+        spans = tuple(n if span != 1 else 1 for n, span in zip(fine.parts, problem.spans))
+        exclusive = Term(scan.op, scan.dtype, (stored, start), 1)
+        second = Reduction(f"{problem.label}_starts", fine.parts, spans, specs, each, (exclusive,))
+        starts = self._lower(library, second, [*operands, *totals])
+
+        terms = substituted(problem.terms, {scan: scan.with_args((element, stored))})
+        third = replace(fine, operands=specs, terms=terms)
+        return self._launch(library, third, [*operands, *starts])
 
 
 def _total_for(scan: Term) -> Term:
-    """Of a chunk. The leading bits of its floats are added apart, where no sum of them rounds."""
+    """Return the term for a chunk's total under this scan.
+
+    A sum of floats adds their leading bits separately, because no sum of those rounds.
+    """
     element = scan.args[0]
     if scan.op != "cumsum" or not scan.is_float:
         return element.apply(SCANS[scan.op])
@@ -172,60 +166,65 @@ def _total_for(scan: Term) -> Term:
 
 
 def chunked(spans: Shape, most: int) -> Shape:
-    """About `most` elements, from the innermost axes. A row is cut between whole vectors."""
+    """Return the spans of a chunk of about `most` elements, filled from the innermost axis.
+
+    A row is cut only between whole vectors.
+    """
     cut: list[int] = []
     for whole in reversed(spans):
         span = typical(whole)
         even = ceil_div(span, ceil_div(span, most))
-        cut.append(
-            whole if even == span else even if cut else round_up(even, min(_SHORT_ROW, most))
-        )
+        size = whole if even == span else even if cut else round_up(even, min(_SHORT_ROW, most))
+        cut.append(size)
         most = most // span or 1
     return tuple(reversed(cut))
 
 
-def _chunks(fold: Reduction, spans: Shape) -> tuple[Reduction, dict[Term, Term]]:
-    """The first pass over each chunk, and each of its reductions in terms of what that stores."""
+def _chunks(problem: Reduction, spans: Shape) -> tuple[Reduction, dict[Term, Term]]:
+    """Return the first stage, and each of its reductions as a term in the stored partials."""
     partials: dict[Term, Term] = {}
 
     def stored(term: Term) -> Term:
-        return partials.setdefault(term, operand(len(fold.operands) + len(partials), term.dtype))
+        return partials.setdefault(term, operand(len(problem.operands) + len(partials), term.dtype))
 
     totals = {}
-    for term in levels(fold.terms)[0]:
+    for term in levels(problem.terms)[0]:
         if term.op == M2:
-            # Chan's rule: the spread within the chunks, and that of their means.
+            # Chan's rule: M2 = sum(M2_i + n_i * (mean_i - mean)^2) over the chunks i.
             sums, counts = stored(term.args[0].apply("sum")), stored(count(term.dtype))
-            apart = sums / counts - sums.apply("sum") / fold.group_size
+            apart = sums / counts - sums.apply("sum") / problem.group_size
             totals[term] = (stored(term) + counts * apart * apart).apply("sum")
         else:
             totals[term] = stored(term).apply(term.op)
-    chunks = replace(fold, label=f"{fold.label}_chunks", spans=spans, terms=tuple(partials))
-    return replace(
-        chunks, results=tuple(dense("chunks", chunks.parts, t.dtype) for t in partials)
-    ), totals
+    chunks = replace(problem, label=f"{problem.label}_chunks", spans=spans, terms=tuple(partials))
+    results = tuple(dense("chunks", chunks.parts, t.dtype) for t in partials)
+    return replace(chunks, results=results), totals
 
 
 def _ready_after(
-    fold: Reduction, spans: Shape, totals: Mapping[Term, Term]
+    problem: Reduction, spans: Shape, totals: Mapping[Term, Term]
 ) -> tuple[list[int], dict[Term, set[int]]]:
-    """The results that need no further pass, and the terms that the others take over, with axes."""
-    chunks, kept = replace(fold, spans=spans), {a for a, span in enumerate(fold.spans) if span == 1}
+    """Work out what the second stage can compute without another pass over the elements.
+
+    Return the numbers of those results, and the terms that it stores for the other results, each
+    with the axes along which it varies.
+    """
+    chunks, kept = (
+        replace(problem, spans=spans),
+        {a for a, span in enumerate(problem.spans) if span == 1},
+    )
     axes: dict[Term, set[int]] = {}
     derived = set(totals)
-    for term in walk(fold.terms, totals.__contains__):
+    for term in walk(problem.terms, totals.__contains__):
         if term in totals:
             axes[term] = kept | {len(spans) - 1}
         elif term.op == "operand":
-            if not chunks.varies(spec := fold.operands[term.number]):
+            if not chunks.varies(spec := problem.operands[term.number]):
                 axes[term] = {axis for axis, size in enumerate(spec.shape) if size != 1}
         elif term.op not in ("position", *REDUCTIONS) and all(arg in axes for arg in term.args):
             axes[term] = set().union(*(axes[arg] for arg in term.args))
             derived |= set() if derived.isdisjoint(term.args) else {term}
-    early = [
-        n
-        for n, term in enumerate(fold.terms)
-        if term in axes and not chunks.varies(fold.results[n])
-    ]
-    late = walk((term for n, term in enumerate(fold.terms) if n not in early), derived.__contains__)
+    numbered = list(enumerate(problem.terms))
+    early = [n for n, term in numbered if term in axes and not chunks.varies(problem.results[n])]
+    late = walk((term for n, term in numbered if n not in early), derived.__contains__)
     return early, {term: axes[term] for term in late if term in derived}

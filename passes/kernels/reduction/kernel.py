@@ -1,4 +1,4 @@
-"""One kernel for a fold. A backend says only who visits which elements."""
+"""The target-independent part of a reduction's kernel. A backend assigns elements to workers."""
 
 from __future__ import annotations
 
@@ -33,15 +33,16 @@ from stridewise.passes.kernels.reduction.problem import (
 
 @dataclass(frozen=True)
 class Spot:
-    """An element, or `count` neighbours along the last axis, in a vector of `lanes`."""
+    """The position of one element, or of `count` neighbours along the last axis in one vector."""
 
-    # Its group, and its place in the whole grid.
+    # The coordinates of its group among the groups, and its own in the whole grid.
     parts: Sequence[Index]
     position: Sequence[Index]
     lanes: int = 1
     count: Index | None = None
 
     def moved(self, axis: int, by: Index) -> Spot:
+        """Return the spot that lies `by` elements further along `axis`, in the same group."""
         return replace(self, position=[at + by * (n == axis) for n, at in enumerate(self.position)])
 
 
@@ -49,56 +50,69 @@ Step = Callable[[Spot], list[Value]]
 
 
 class ReductionKernel(ABC):
-    def __init__(self, b: Builder, fold: Reduction, buffers: Sequence[Buffer]) -> None:
-        self.b, self.fold, self._buffers = b, fold, buffers
-        self._terms = expand_m2(as_stored(fold.terms))
+    """Emits one reduction kernel. A backend's subclass supplies the loops.
+
+    For each group, it makes one pass over the elements for each level of reductions. A last pass
+    writes the results that vary within the group.
+    """
+
+    def __init__(self, b: Builder, problem: Reduction, buffers: Sequence[Buffer]) -> None:
+        self.b, self.fold, self._buffers = b, problem, buffers
+        self._terms = expand_m2(as_stored(problem.terms))
 
     @abstractmethod
     def groups(self) -> Iterator[Spot]:
-        """The first element of each group that this worker has a part in."""
+        """Emit the loops over this worker's groups, and yield each one's first element."""
 
     @abstractmethod
     def reduce(self, group: Spot, reductions: Sequence[Term], step: Step) -> list[Value]:
-        """`step` gives what each reduction takes from an element."""
+        """Emit one pass over a group, and return the value of each reduction.
+
+        `step` emits what each reduction takes from an element.
+        """
 
     @abstractmethod
     def elements(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
-        """This worker's share, which for a scan is all of them, in order."""
+        """Emit the loops over this worker's share of a group, and yield each spot.
+
+        For a scan the share is the whole group, in order, and the loops carry `carried`.
+        """
 
     def leads(self) -> Condition:
-        """Whether this worker writes what its group has in common."""
+        """Return whether this worker writes the results that have one value for the group."""
         return True
 
     def emit(self) -> None:
-        fold, varying = self.fold, self.fold.varying(self._terms)
+        """Emit the whole body of the kernel."""
+        problem, varying = self.fold, self.fold.varying(self._terms)
         for group in self.groups():
             known: dict[Term, ir.Value] = {}
             for level in levels(self._terms):
                 elements = [term.args[0] for term in level]
                 self._values([t for t in walk(elements) if t not in varying], known, group)
-                known |= zip(
-                    level, self.reduce(group, level, partial(self._apart, elements, known))
-                )
+                totals = self.reduce(group, level, partial(self._apart, elements, known))
+                known |= zip(level, totals)
             self._values([t for t in walk(self._terms) if t not in varying], known, group)
-            by_element = [n for n, spec in enumerate(fold.results) if fold.varies(spec)]
+            by_element = [n for n, spec in enumerate(problem.results) if problem.varies(spec)]
+            by_group = [n for n in range(len(problem.results)) if n not in by_element]
             with self.b.when(self.leads()):
-                self._write(
-                    [n for n in range(len(fold.results)) if n not in by_element], dict(known), group
-                )
+                self._write(by_group, dict(known), group)
             if by_element:
                 self._write_elements(by_element, known, group)
 
     def extent(self, group: Spot, axis: int) -> Index:
+        """Return a group's size along an axis. The last group may be smaller than the span."""
         size, span = self.fold.shape[axis], self.fold.spans[axis]
         return self.b.min(span, size - group.parts[axis] * span)
 
     def start_of(self, reduction: Term, lanes: int) -> Value:
+        """Emit a reduction's identity, the initial value of its accumulator."""
         return Value(with_lanes(self._formula(identity(reduction.op, reduction.dtype)), lanes))
 
     def combined(self, reduction: Term, a: Value, b: Value) -> Value:
-        return self._formula(
-            COMBINE[reduction.op](*(operand(n, reduction.dtype) for n in (0, 1))), a, b
-        )
+        """Emit the combination of two partial results of a reduction."""
+        left, right = (operand(n, reduction.dtype) for n in (0, 1))
+        return self._formula(COMBINE[reduction.op](left, right), a, b)
 
     def _formula(self, term: Term, *given: Value) -> Value:
         known = {t: given[t.number] for t in walk([term]) if t.op == "operand"}
@@ -114,21 +128,17 @@ class ReductionKernel(ABC):
         for spot in self.elements(group, carried):
             here = dict(known)
             for scan in scans:
-                given = (
-                    carried[scan, "total"],
-                    carried[scan, "lost"],
-                    *self._values(scan.args[:1], here, spot),
-                )
+                (element,) = self._values(scan.args[:1], here, spot)
+                given = carried[scan, "total"], carried[scan, "lost"], element
                 value, *state = (self._formula(term, *given) for term in _scan_step(scan))
                 here[scan], (carried[scan, "total"], carried[scan, "lost"]) = value, state
             self._write(results, here, spot)
 
     def _write(self, results: Sequence[int], known: dict[Term, ir.Value], spot: Spot) -> None:
-        b, fold = self.b, self.fold
-        for number, value in zip(
-            results, self._values([self._terms[n] for n in results], known, spot)
-        ):
-            spec, buffer = fold.results[number], self._buffers[len(fold.operands) + number]
+        b, problem = self.b, self.fold
+        values = self._values([self._terms[n] for n in results], known, spot)
+        for number, value in zip(results, values):
+            spec, buffer = problem.results[number], self._buffers[len(problem.operands) + number]
             repeated = (at for at, size in zip(spot.position, spec.shape) if size == 1)
             with b.when(b.all(*(b.less(at, 1) for at in repeated))):
                 value = Value(with_lanes(value, self._lanes(spec, spot)))
@@ -145,21 +155,18 @@ class ReductionKernel(ABC):
         return self.b.evaluate(terms, known, partial(self._special, spot))
 
     def _special(self, spot: Spot, term: Term, *args: ir.Value) -> ir.Value | None:
-        b, fold = self.b, self.fold
+        b, problem = self.b, self.fold
         if term.op == "operand":
-            spec = fold.operands[term.number]
-            return b.load(
-                self._buffers[term.number],
-                self._offset(spec, spot),
-                self._lanes(spec, spot),
-                spot.count,
-            )
+            spec, buffer = problem.operands[term.number], self._buffers[term.number]
+            return b.load(buffer, self._offset(spec, spot), self._lanes(spec, spot), spot.count)
         if term.op == "count":
-            size = functools.reduce(b.times, (self.extent(spot, a) for a in range(len(fold.shape))))
+            size = functools.reduce(
+                b.times, (self.extent(spot, a) for a in range(len(problem.shape)))
+            )
             return self._number(size, term.dtype)
         if term.op == "position":
             first = self._number(spot.position[term.number], term.dtype)
-            if spot.lanes == 1 or term.number < len(fold.shape) - 1:
+            if spot.lanes == 1 or term.number < len(problem.shape) - 1:
                 return first
             steps = [arith.constant(first.type, lane) for lane in range(spot.lanes)]
             first = with_lanes(first, spot.lanes)
@@ -168,9 +175,8 @@ class ReductionKernel(ABC):
 
     def _number(self, index: Index, dtype: DType) -> Value:
         whole = index_type(max(map(example, (self.fold.group_size, *self.fold.shape))))
-        return self._formula(
-            operand(0, whole).to(dtype), self.b.to_integer(index, element_type(whole))
-        )
+        integer = self.b.to_integer(index, element_type(whole))
+        return self._formula(operand(0, whole).to(dtype), integer)
 
     def _lanes(self, spec: TensorSpec, spot: Spot) -> int:
         return spot.lanes if spec.shape[-1] == self.fold.shape[-1] else 1
@@ -183,7 +189,11 @@ class ReductionKernel(ABC):
 
 
 def _scan_step(scan: Term) -> tuple[Term, Term, Term]:
-    """Its value, and the next total and what rounding has lost of that, by Knuth's two-sum."""
+    """Return the terms for one step of a scan: its output, the next total, and that total's error.
+
+    Operands 0 to 2 are the total, its error and the element. A sum of floats tracks its rounding
+    error by Knuth's two-sum.
+    """
     total, lost, element = (operand(n, scan.dtype) for n in range(3))
     after = COMBINE[SCANS[scan.op]](total, element)
     if scan.op != "cumsum" or not scan.is_float:

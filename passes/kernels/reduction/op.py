@@ -1,4 +1,4 @@
-"""A fold in the IR, and how a pass writes one."""
+"""The reduction op, `stridewise.fold`, and the helper with which passes build one."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ Result = tuple[Term, Sequence[int]]
 
 @dataclass(frozen=True, kw_only=True)
 class ReductionOp(KernelOp):
-    """`shape` is that of the grid. Every tensor has its rank, and its axes in the same order."""
+    """A reduction in the IR, with a result for each of its terms.
+
+    `shape` is that of the grid. Every tensor has the grid's rank, and its axes in the same order.
+    """
 
     name, has_one_order = "stridewise.fold", True
 
@@ -52,18 +55,17 @@ class ReductionOp(KernelOp):
         return cls(operands=tuple(op.operands), terms=terms, results=tuple(results), **facts)
 
     def emit_all(self) -> list[ir.Value]:
-        fold, places = self.problem().pruned()
+        """Emit the op without the operands that no term reads, and return its results."""
+        problem, places = self.problem().pruned()
         facts = {"name": self.name, "label": self.label, "shape": self.shape, "spans": self.spans}
-        attributes = {
-            key: to_attribute(v) for key, v in (facts | {"terms": to_text(fold.terms)}).items()
-        }
+        facts["terms"] = to_text(problem.terms)
+        attributes = {key: to_attribute(value) for key, value in facts.items()}
         operands = [self.operands[place] for place in places]
         return torch_ir.create("torch.operator", self.result_types(), operands, attributes)
 
     def result_types(self) -> list[torch_ir.TensorType]:
-        return [
-            torch_ir.tensor_type(s, t.dtype) for s, t in zip(self.results, self.terms, strict=True)
-        ]
+        pairs = zip(self.results, self.terms, strict=True)
+        return [torch_ir.tensor_type(shape, term.dtype) for shape, term in pairs]
 
     def verify(self) -> None:
         expect(len(self.spans) == len(self.shape), "it needs a span for each axis")
@@ -74,6 +76,7 @@ class ReductionOp(KernelOp):
             expect(fits, f"a tensor of shape {shape} does not tile its grid, {self.shape}")
 
     def reordered(self, layout: Permutation, operands: Sequence[ir.Value]) -> Self:
+        """Return the op with its axes permuted by `layout`, on operands that are in that order."""
         return replace(
             self,
             operands=tuple(operands),
@@ -84,27 +87,28 @@ class ReductionOp(KernelOp):
         )
 
     def problem(self) -> Reduction:
-        operands = (
+        operands = tuple(
             dense(f"input{n}", self._in_grid(torch_ir.shape_of(v)), torch_ir.dtype_of(v))
             for n, v in enumerate(self.operands)
         )
-        results = (
+        results = tuple(
             dense(f"result{n}", self._in_grid(s), t.dtype)
             for n, (s, t) in enumerate(zip(self.results, self.terms))
         )
-        return Reduction(
-            self.label, self.shape, self.spans, tuple(operands), tuple(results), self.terms
-        )
+        return Reduction(self.label, self.shape, self.spans, operands, results, self.terms)
 
     def _in_grid(self, shape: Shape) -> Shape:
-        """Sizes that torch has found to be equal may be written differently."""
+        """Rewrite a tensor's dynamic sizes as the grid's own.
+
+        Sizes that torch has found to be equal may be written differently.
+        """
         axes = zip(shape, self.shape, self.spans)
         return tuple(
             n if is_static(n, size) or n in (1, size // span) else size for n, size, span in axes
         )
 
     def over_nothing(self) -> list[ir.Value]:
-        """For a grid with no elements."""
+        """Emit the results for an empty grid as maps, with each reduction as its identity."""
         tensors, terms = Operands(), expand_m2(self.terms)
         tensors.values = list(self.operands)
         known = {t: t.like(math.prod(self.spans)) for t in walk(terms) if t.op == "count"}
@@ -113,10 +117,10 @@ class ReductionOp(KernelOp):
 
 
 class Reducing(Operands):
-    """Collects the operands of a fold while its terms are written."""
+    """A builder for a reduction op, which collects its operands while a pass writes its terms."""
 
     def __init__(self, label: str, shape: Sequence[int], axes: Iterable[int] = ()) -> None:
-        """The groups span `axes`, unless `spans` is then changed."""
+        """Start a reduction over `axes` of the grid `shape`. Assign `spans` for other groups."""
         super().__init__()
         self.label, self.shape = label, tuple(shape) or (1,)
         reduced = {axis % len(self.shape) for axis in axes}
@@ -129,47 +133,49 @@ class Reducing(Operands):
 
     @property
     def count(self) -> int:
+        """The number of elements in a group."""
         return math.prod(self.spans)
 
     def input(self, value: ir.Value, shape: Sequence[int] | None = None) -> Term:
-        """Seen in this shape, and widened."""
+        """Return the term for an element of `value`, with f16 and bf16 widened to f32.
+
+        The tensor is viewed in `shape`, or else broadcast to the grid.
+        """
         cast = torch_ir.producer(value, *CASTS)
         if cast and torch_ir.dtype_of(value) == F32 and torch_ir.holds_floats(cast.operands[0]):
             value = cast.operands[0]
-        value = (
-            torch_ir.with_rank(value, len(self.shape))
-            if shape is None
-            else torch_ir.view(value, shape)
-        )
-        return self.read(value).widened()
+        if shape is None:
+            return self.read(torch_ir.with_rank(value, len(self.shape))).widened()
+        return self.read(torch_ir.view(value, shape)).widened()
 
     def emit(self, *results: Result) -> list[ir.Value]:
-        terms, shapes = (term for term, _ in results), (tuple(shape) for _, shape in results)
+        """Emit the reduction, and return a tensor for each (term, shape)."""
         op = ReductionOp(
             operands=tuple(self.values),
             shape=self.shape,
             label=self.label,
             spans=tuple(self.spans),
-            terms=tuple(terms),
-            results=tuple(shapes),
+            terms=tuple(term for term, _ in results),
+            results=tuple(tuple(shape) for _, shape in results),
         )
         return op.over_nothing() if 0 in self.shape else op.emit_all()
 
     def replace(self, olds: Iterable[ir.Value], *results: Result) -> None:
-        """Each of `olds` that is read becomes a result, in its own shape and type."""
+        """Emit the results, and replace each of `olds` that has a use with its own.
+
+        A result is cast and viewed to the type of the value that it replaces.
+        """
         wanted = [
-            (old, new)
-            for old, new in zip(olds, results)
+            (old, (term.to(torch_ir.dtype_of(old)), shape))
+            for old, (term, shape) in zip(olds, results)
             if any(old.uses) and torch_ir.is_tensor(old)
         ]
         if wanted:
-            made = self.emit(
-                *((term.to(torch_ir.dtype_of(old)), shape) for old, (term, shape) in wanted)
-            )
+            made = self.emit(*(result for _, result in wanted))
             for (old, _), new in zip(wanted, made):
                 old.replace_all_uses_with(torch_ir.view(new, torch_ir.shape_of(old)))
 
 
 def wide(term: Term) -> Term:
-    """Integers are reduced in at least 32 bits."""
+    """Cast a term to its accumulator dtype, so that integers are reduced in at least 32 bits."""
     return term.to(term.dtype.accumulator)
