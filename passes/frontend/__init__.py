@@ -1,1 +1,1 @@
-"""torch.export to torch-dialect MLIR."""
+"""The frontend, which traces signatures and torch models into torch-dialect MLIR."""

@@ -1,6 +1,7 @@
-"""What the fast tracer lets a module ask of a tensor: ops, which it sees, and its description.
+"""Limits what a module may ask of a tensor under the fast tracer.
 
-Anything else, such as `.numpy()` or `.data_ptr()`, may reach for data that is not there.
+A module may run ops, which the tracer sees, and read tensor metadata. Anything else, such as
+`.numpy()` or `.data_ptr()`, may reach for data that a fake tensor does not have.
 """
 
 import functools
@@ -24,21 +25,27 @@ _METHODS = """
     is_mps is_nested is_sparse is_quantized is_mkldnn T mT data type float double half bfloat16 long
     int short char byte bool new _set_grad_enabled data= grad grad_fn is_leaf
 """
-# These take Python's data, and read any tensor among it with no op.
+# These build a tensor from Python data, and read any tensor inside it without dispatching an op.
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-# ATen has ops by these names too, but the methods reach past the dispatcher.
+# ATen has ops by these names too, but the methods bypass the dispatcher.
 _PAST_THE_DISPATCHER = {"item", "set_", "set_data", "resize_", "is_set_to", "backward", "format"}
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 _LIBRARIES = ("torch.nn.functional", "torch.functional", "torch._C._nn", "torch._C._linalg")
 
 
 class NotRecorded(BaseException):
-    """Hands a module to torch.export. The user's `except Exception` must not catch it."""
+    """Raised when the fast tracer gives up, which hands the module to torch.export.
+
+    It is a `BaseException`, so that the user's `except Exception` does not catch it.
+    """
 
 
 @contextmanager
 def failing_in_torch() -> Iterator[None]:
-    """The user's code and torch's may raise anything. torch.export then succeeds, or says why."""
+    """Turn any exception in the block into `NotRecorded`.
+
+    The user's code and torch's may raise anything. torch.export then succeeds, or says why not.
+    """
     try:
         yield
     except Exception as error:
@@ -46,10 +53,12 @@ def failing_in_torch() -> Iterator[None]:
 
 
 class OnlyAllowed(TorchFunctionMode):
+    """A torch function mode that raises `NotRecorded` for any call that the tracer cannot see."""
+
     def __init__(self) -> None:
         super().__init__()
-        # A bare `except` catches anything, and the trace would then follow a path that eager never
-        # takes.
+        # Failures are remembered because a bare `except` in the user's code catches even
+        # `NotRecorded`, and the trace would then follow a path that eager never takes.
         self.has_failed = False
 
     def __torch_function__(
@@ -57,7 +66,7 @@ class OnlyAllowed(TorchFunctionMode):
     ) -> Any:
         try:
             kwargs = kwargs or {}
-            # A weight is frozen, and so are its values.
+            # Weights are frozen, so reading their values at trace time is safe.
             if name_of(func) in _READS and has_data(args[0]):
                 with no_dispatch():
                     return func(*args, **kwargs)
@@ -91,6 +100,7 @@ def _is_listed(name: str) -> bool:
 
 
 def _hides_a_tensor(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether the call reads a tensor from inside a list or tuple, without any op."""
     given = [*args, *kwargs.values()]
     if name in ("__getitem__", "__setitem__"):
         given = [*args[1], *args[2:]] if isinstance(args[1], tuple) else given
@@ -109,7 +119,7 @@ def without_pointers(value: T) -> T:
 
 
 def has_data(value: object) -> bool:
-    """Whether it is one of the user's own tensors, and not a tracer's."""
+    """Return whether `value` is one of the user's real tensors, and not a tracer's."""
     if not isinstance(value, torch.Tensor) or torch._is_functional_tensor(value):
         return False
     return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)

@@ -1,8 +1,8 @@
-"""torch's fused attention ops in plain ones, fit for training.
+"""Decomposes torch's fused attention ops into plain ones, in a form that suits training.
 
-Its own decomposition of the CPU's returns the weights in place of the log-sum-exp, from which the
-backward op would compute wrong gradients. Its result also lies in another order than the op's, so
-that a `view` which holds in eager fails.
+torch's own decomposition of the CPU op returns the attention weights in place of the log-sum-exp,
+from which the backward op would compute wrong gradients. Its result also has another layout than
+the op's, so a `view` that works in eager fails.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +17,14 @@ from stridewise.passes.signatures.attention_math import (
     TOKENS_FIRST,
     scale_of,
     scores_of,
-    slopes,
+    softmax_and_d_scores,
     stored_in,
     whole_mask,
 )
 
 aten = torch.ops.aten
 
-# The rows of the log-sum-exp that CUDA's memory-efficient op returns are a multiple of this.
+# CUDA's memory-efficient op pads the rows of its log-sum-exp to a multiple of this.
 _EFFICIENT_ROWS = 32
 
 
@@ -37,6 +37,7 @@ def _forward(
     scale: Any,
     order: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
+    """Return attention's result, laid out in `order`, and the log-sum-exp of each row of scores."""
     mask, grouped = whole_mask(query, key, mask, causal), bool(query.shape[1] != key.shape[1])
     result, _ = aten._scaled_dot_product_attention_math(
         query, key, value, mask, scale=scale, enable_gqa=grouped
@@ -46,7 +47,11 @@ def _forward(
 
 
 def attention_rewrites() -> dict[Any, Callable[..., Any]]:
-    """Backward ops become ours, which `plain_backward` takes apart for some targets."""
+    """Return a decomposition for each of torch's fused attention ops, forward and backward.
+
+    A backward op becomes `stridewise.attention_backward`, which `plain_backward` decomposes further
+    for some targets.
+    """
     names = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
     ops = (
         getattr(aten, f"_scaled_dot_product_{name}{end}")
@@ -57,12 +62,13 @@ def attention_rewrites() -> dict[Any, Callable[..., Any]]:
 
 
 def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Decompose one call of a fused attention op, with results in the form that `op` returns."""
     name, declared = op._schema.name, op._schema.arguments
     given = {each.name: each.default_value for each in declared}
     given |= dict(zip(given, args)) | kwargs
     query, key, value, causal = (given[each] for each in ("query", "key", "value", "is_causal"))
     mask, on_cpu = given.get("attn_mask", given.get("attn_bias")), "for_cpu" in name
-    # Of unequal lengths, this one aligns the ends.
+    # With unequal lengths, GPU flash attention aligns its causal mask at the bottom right.
     shifted = causal and "flash" in name and not on_cpu and query.shape[2] != key.shape[2]
     if given["dropout_p"] or shifted:
         return NotImplemented
@@ -73,19 +79,18 @@ def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
             return BACKWARD(*operands)
         d_mask = None
         if mask is not None and given["grad_input_mask"][3]:
-            d_mask = slopes(*operands)[1].sum_to_size(mask.shape).to(mask.dtype)
+            d_mask = softmax_and_d_scores(*operands)[1].sum_to_size(mask.shape).to(mask.dtype)
         return *BACKWARD(*operands), d_mask
     order = TOKENS_FIRST.axes if "efficient" in name else query.dim_order()
     result, logsumexp = _forward(query, key, value, mask, causal, given["scale"], order)
     if on_cpu:
         return result, logsumexp
-    # The rest are for dropout, and for sequences of several lengths.
+    # The remaining results serve only dropout and variable-length sequences.
     seed, offset = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
     if "efficient" in name:
-        rows = (
-            query.shape[2] + -query.shape[2] % _EFFICIENT_ROWS if given["compute_log_sumexp"] else 0
-        )
-        return result, aten.constant_pad_nd(logsumexp, [0, rows - query.shape[2]]), seed, offset
+        length = query.shape[2]
+        rows = length + -length % _EFFICIENT_ROWS if given["compute_log_sumexp"] else 0
+        return result, aten.constant_pad_nd(logsumexp, [0, rows - length]), seed, offset
     logsumexp = logsumexp[..., None] if "cudnn" in name else logsumexp
     lengths = None, None, query.shape[2], key.shape[2]
     return result, logsumexp, *lengths, seed, offset, query.new_empty(0)

@@ -1,4 +1,4 @@
-"""A traced module, with only tensors at the boundary of its program."""
+"""Turns a traced module into a program whose arguments and results are all tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,11 @@ from stridewise.passes.frontend.trees import describe_tree
 
 @dataclass(frozen=True)
 class Traced:
-    """An argument or a result is a node, or else a constant."""
+    """A module's functional ATen graph, as either tracer produces it.
+
+    Each argument and result is a node, or else a constant. `frozen` maps placeholders to the
+    weights that they stand for, and `trees` says how the arguments and the results nest.
+    """
 
     graph: fx.Graph
     frozen: Mapping[fx.Node, torch.Tensor]
@@ -29,7 +33,7 @@ class Traced:
     guards: tuple[Guard, ...] = ()
 
     def program(self, name: str, interface: Interface | None = None) -> Program:
-        """What is no tensor moves into the interface's trees."""
+        """Export the graph as a program. Values that are not tensors go into the interface."""
         _check_not_random(self.graph)
         inputs, outputs = (
             [node for node in side if isinstance(_value(node), torch.Tensor)]
@@ -51,7 +55,7 @@ class Traced:
 def _check_not_random(graph: fx.Graph) -> None:
     for node in graph.nodes:
         seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        # Attention has the tag even with no dropout.
+        # Attention ops carry the tag even without dropout.
         if seeded and "attention" not in str(node.target):
             raise UnsupportedError(
                 f"the module draws random numbers in {node.target}: with dropout, call .eval()"

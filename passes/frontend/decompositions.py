@@ -1,4 +1,4 @@
-"""The ops that torch rewrites before IREE sees a graph."""
+"""The table of decompositions that torch applies before IREE sees a graph."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ from stridewise.passes.transforms.known_ops import has_own_lowering
 
 aten = torch.ops.aten
 
-# torch's own rewrites of these give ops that are known, beyond those of its core set.
+# These are outside torch's default table, but its decompositions of them give ops that we know.
 _ALSO_DECOMPOSED = [
     getattr(aten, name)
     for name in """
@@ -48,13 +48,16 @@ _library.impl("max_pool_backward", lambda dy, x, *_: torch.empty_like(x), "Meta"
 
 @torch.library.impl(_library, "max_pool_backward", "CompositeExplicitAutograd")
 def _pool_backward_in_torch(dy: Tensor, x: Tensor, *window: list[int]) -> Any:
-    """For a graph that falls back to torch."""
+    """Compute `stridewise.max_pool_backward` eagerly, for a graph that falls back to torch."""
     _, indices = aten.max_pool2d_with_indices(x, *window)
     return aten.max_pool2d_with_indices_backward(dy, x, *window, False, indices)
 
 
 def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Callable[..., Any]]:
-    """Attention's backward pass stays one op if the `target` has kernels for it."""
+    """Return the table of decompositions for the target that `target` returns, if any.
+
+    Attention's backward pass stays one op if that target has kernels for it.
+    """
 
     def backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
         if target and _fuses_gradients(target(), query, value):
@@ -65,25 +68,26 @@ def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Call
 
 
 def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
-    depths = query.shape[3], value.shape[3]
-    fits = all(isinstance(depth, int) and depth <= MOST_GRADIENT_DEPTH for depth in depths)
+    head_dims = query.shape[3], value.shape[3]
+    fits = all(isinstance(size, int) and size <= MOST_GRADIENT_DEPTH for size in head_dims)
     is_empty = is_surely(query.numel() * value.numel() == 0)
     return fits and not is_empty and dtype_name(query.dtype) in target.matrix_types
 
 
 @functools.cache
 def for_any_target() -> dict[Any, Callable[..., Any]]:
+    """Return the decompositions that do not depend on the target. The table is shared."""
     table = torch.export.default_decompositions().materialize()
     more: dict[Any, Any] = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
     table |= REWRITES | GPU_REWRITES
-    # torch's are views of storage.
+    # torch decomposes these into `as_strided`, which is a view of storage.
     for op in aten.unfold.default, aten.diagonal.default:
         table.pop(op, None)
-    # It does not legalize, and unbatched convolutions decompose into it.
+    # IREE cannot legalize `squeeze.dims`, and unbatched convolutions decompose into it.
     table[aten.squeeze.dims] = _squeeze_as_view
-    # torch's takes a remainder, which IREE cannot lower.
+    # torch's decomposition of `roll` takes a remainder, which IREE cannot lower.
     table[aten.roll.default] = _roll_as_slices
     table[aten.split_with_sizes.default] = _split_as_slices
     table |= attention_rewrites()
@@ -94,14 +98,20 @@ def for_any_target() -> dict[Any, Callable[..., Any]]:
 
 
 def _is_ours(op: Any) -> bool:
-    """One that torch defines by other ops never reaches a backend, and export must not keep it."""
+    """Return whether one of our passes lowers `op`, so that it must not be decomposed.
+
+    A composite op never counts: it never reaches a backend, and export must not keep it.
+    """
     return has_own_lowering(str(op).removesuffix(".default")) and not op._can_decompose()
 
 
 def _nearest_as_gather(
     gather: Callable[..., Tensor], x: Tensor, size: list[int] | None, factors: list[float] | None
 ) -> Any:
-    """IREE rounds to other elements than torch. Images that grow by whole factors are ours."""
+    """Decompose nearest upsampling into a gather, since IREE rounds to other pixels than torch.
+
+    Images that grow by integer factors are left alone, because we lower those ourselves.
+    """
     rests = [n % 1 for n in factors] if factors else map(operator.mod, size or (), x.shape[2:])
     whole = x.dim() == 4 and all(is_surely(rest == 0) for rest in rests)
     return NotImplemented if whole else gather(x, size, factors)
@@ -124,7 +134,7 @@ def _roll_as_slices(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) 
     for shift, dim in zip(shifts, dims, strict=True):
         if x.shape[dim] and (kept := -shift % x.shape[dim]):
             x = torch.cat(x.split([kept, x.shape[dim] - kept], dim)[::-1], dim)
-    # A copy, in the order that torch's own concatenation gives it.
+    # The result must be a copy, with the layout that torch's own concatenation gives it.
     return torch.cat([x])
 
 
@@ -138,7 +148,10 @@ def _pool_backward_without_indices(
     ceil_mode: bool,
     indices: Tensor,
 ) -> Any:
-    """Finding each maximum again is cheaper than writing and keeping 64-bit indices."""
+    """Rewrite max pooling's gradient so that it does not read the indices, where that is possible.
+
+    Finding each maximum again is cheaper than writing and keeping 64-bit indices.
+    """
     size, stride, padding, dilation = (
         [*values, *values][:2] for values in (size, stride or size, padding, dilation)
     )

@@ -1,6 +1,6 @@
-"""Functions that torch traces otherwise than it runs them, in forms that do as eager does.
+"""Replacements for the functions that behave differently when torch traces them than in eager.
 
-torch takes these apart before any table of decompositions is asked.
+They cannot be decompositions, because torch expands these functions before it consults a table.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from torch.nn import functional
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """The traced form gives zeros for a class that is out of range, where a gather raises."""
+    """Call `one_hot` through a gather, which raises for a class that is out of range.
+
+    torch's traced form would give zeros for such a class.
+    """
     if num_classes != -1 and tensor.dtype == torch.int64:
         classes = torch.arange(num_classes, device=tensor.device)
         tensor = classes.gather(0, tensor.flatten()).view(tensor.shape)
@@ -20,12 +23,12 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _multilabel_margin_loss(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The traced form gives a lone sample a batch axis."""
+    """Return the loss without the batch axis that torch's traced form adds to a lone sample."""
     loss = functional.multilabel_margin_loss(input, *args, **kwargs)
     return loss if input.dim() > 1 else loss.reshape(())
 
 
-STAND_INS: dict[Any, Callable[..., Tensor]] = {
+EAGER_EQUIVALENTS: dict[Any, Callable[..., Tensor]] = {
     functional.one_hot: _one_hot,
     functional.multilabel_margin_loss: _multilabel_margin_loss,
 }

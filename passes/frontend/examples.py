@@ -1,4 +1,4 @@
-"""A module with example arguments, from the other things that users hold."""
+"""Pairs a module with example arguments, given a function or an `ExportedProgram`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,8 @@ from stridewise.passes.frontend.program import Program
 
 @dataclass(frozen=True)
 class Example:
+    """A named module, with the example arguments on which to trace it."""
+
     name: str
     module: torch.nn.Module
     args: Sequence[Any]
@@ -23,14 +25,15 @@ class Example:
     dynamic_shapes: Any = None
 
     def export(self) -> Program:
+        """Trace the module on its arguments, and return the program."""
         program = export_module(self.module, self.args, self.kwargs, self.dynamic_shapes)
         return replace(program, name=self.name)
 
 
 def function_example(function: Callable[..., Any], args: Sequence[Any], **more: Any) -> Example:
-    return Example(
-        getattr(function, "__name__", "function"), _FunctionModule(function), args, **more
-    )
+    """Wrap a function or a module's bound method as an example. `more` sets its other fields."""
+    name = getattr(function, "__name__", "function")
+    return Example(name, _FunctionModule(function), args, **more)
 
 
 class _FunctionModule(torch.nn.Module):
@@ -42,27 +45,26 @@ class _FunctionModule(torch.nn.Module):
 
 
 def program_example(exported: torch.export.ExportedProgram, name: str) -> Example:
-    """At the sizes of its own examples."""
+    """Return an exported program's module, with the example arguments that were saved in it."""
     if exported.example_inputs is None:
         raise InvalidValueError(f"{name} holds no example arguments, which give the shapes")
     return Example(name, exported.module(), *exported.example_inputs)
 
 
 def own_ranges(exported: torch.export.ExportedProgram, example: Example) -> Any:
-    """The `dynamic_shapes` that it was exported with, or None."""
+    """Return the `dynamic_shapes` that the program was exported with, or None if it is static."""
     nodes = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
     values = [node.meta.get("val") for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
-    shapes, changes = torch.export.ShapesCollection(), False
+    ranges = exported.range_constraints
+    shapes, dynamic = torch.export.ShapesCollection(), False
     for tensor, value in zip(pytree.tree_leaves((example.args, example.kwargs)), values):
         axes = {}
         for axis, size in enumerate(getattr(value, "shape", ())):
-            if isinstance(size, torch.SymInt) and (
-                ends := exported.range_constraints.get(size.node.expr)
-            ):
-                # torch itself lets 1 through where its range starts at 2.
+            if isinstance(size, torch.SymInt) and (ends := ranges.get(size.node.expr)):
+                # torch itself accepts a size of 1 where the range starts at 2.
                 low = int(ends.lower) if ends.lower > 2 else None
                 high = int(ends.upper) if float(ends.upper) < math.inf else None
                 axes[axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
         if axes:
-            shapes[tensor], changes = axes, True
-    return shapes.dynamic_shapes(example.module, example.args, example.kwargs) if changes else None
+            shapes[tensor], dynamic = axes, True
+    return shapes.dynamic_shapes(example.module, example.args, example.kwargs) if dynamic else None

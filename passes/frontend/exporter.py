@@ -1,4 +1,8 @@
-"""Signatures and modules to programs."""
+"""Exports signatures and modules as programs.
+
+A module with static shapes goes to the fast tracer first, and to torch.export if that gives up.
+Dynamic shapes always take torch.export. Either way the user's Python state is restored afterwards.
+"""
 
 import threading
 import warnings
@@ -32,13 +36,13 @@ from stridewise.passes.frontend.watching import CHANGES_STATE, Watch, refusing
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
 
-# torch's tracers keep their state in globals, and in the module.
+# Traces run one at a time, because torch's tracers keep state in globals and in the module.
 _tracing = released_by_fork(threading.RLock())
 
 
 def export_signature(signature: Signature, target: Target | None = None) -> Program:
-    """Without a `target`, any can compile it."""
-    # Meta tensors, so that a problem too large for this machine still compiles.
+    """Export a signature's op as a program. Without a `target`, any target can compile it."""
+    # Meta tensors let a problem that is too large for this machine still compile.
     args = tuple(empty(spec, "meta") for spec in signature.arguments)
     exported = _trace(signature.module(), args, {})
     if signature.needs_decomposing:
@@ -55,16 +59,20 @@ def export_module(
     kwargs: Mapping[str, Any],
     dynamic_shapes: Any = None,
 ) -> Program:
-    """Freeze the module's weights, and read layouts from the strides of the examples."""
+    """Export a module as a program, with its weights frozen.
+
+    The layouts of the arguments are read from the strides of the examples.
+    """
     if not isinstance(args, tuple | list):
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
-    example = _unshared((tuple(args), dict(kwargs)))
+    # Each tensor is detached, or tracing would merge one that is passed twice into one argument.
+    example = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (tuple(args), dict(kwargs)))
 
     def trace(watch: Watch) -> Traced:
         if dynamic_shapes is not None:
-            return _for_changing_sizes(module, example, dynamic_shapes, watch, state)
+            return _trace_dynamic(module, example, dynamic_shapes, watch, state)
         with state.restored():
             if recorded := record(module, example[0], example[1], watch):
                 return recorded
@@ -83,7 +91,10 @@ def export_module(
 
 
 def _check_same_again(first: Traced, second: Traced) -> None:
-    """A cached table or a saved activation changes no result, but a running total does."""
+    """Raise if the trace of a module's second call computes other results than that of its first.
+
+    A cached table or a saved activation changes no result, but a running total does.
+    """
     numbering = Numbering()
     if numbering.results(first) != numbering.results(second):
         raise UnsupportedError(
@@ -92,15 +103,16 @@ def _check_same_again(first: Traced, second: Traced) -> None:
         )
 
 
-def _for_changing_sizes(
+def _trace_dynamic(
     module: torch.nn.Module, example: Any, dynamic_shapes: Any, watch: Watch, state: Snapshot
 ) -> Traced:
+    """Trace a module with dynamic shapes, and attach the guards that each call must meet."""
     from stridewise.passes.frontend.size_one import Trace, conditions_of
 
     def trace(example: Any, shapes: Any) -> Trace:
-        with state.restored(), watch.over_export(module), tracing_any_size() as idle:
+        with state.restored(), watch.over_export(module), tracing_any_size() as harmless:
             exported = _decomposed(_trace(module, example[0], example[1], shapes))
-        return Trace(_traced(exported), idle)
+        return Trace(_traced(exported), harmless)
 
     def with_axes(example: Any, axes: Sequence[dict[int, Any]]) -> Trace:
         shapes = torch.export.ShapesCollection()
@@ -113,13 +125,16 @@ def _for_changing_sizes(
     if not (symbols := general.traced.symbols).env:
         return general.traced
     conditions = conditions_of(general, example, with_axes)
-    return replace(general.traced, guards=tuple(symbols.needs(conditions)))
+    return replace(general.traced, guards=tuple(symbols.guards(conditions)))
 
 
 def _archived(
     traced: Traced, weights: Weights | None
 ) -> Callable[[torch.Tensor], torch.Tensor | None]:
-    """Gives a tensor's frozen self from the archive, which takes no memory until it is read."""
+    """Return a function that maps a weight to its frozen copy in the archive, or to None.
+
+    The copy is memory-mapped, so it takes no memory until it is read.
+    """
     memory, places = (weights.mapped(), weights.places) if weights else (None, {})
     found = {_memory_of(t): places[n.name] for n, t in traced.frozen.items() if n.name in places}
 
@@ -133,14 +148,10 @@ def _archived(
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for identical views of one memory, or None if it has none."""
     if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
         return None
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _unshared(example: Any) -> Any:
-    """Tracing would take one tensor that is passed twice for one argument."""
-    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, example)
 
 
 def _decomposed(
@@ -176,6 +187,7 @@ def _trace(
 
 
 def _traced(exported: torch.export.ExportedProgram) -> Traced:
+    """Convert the result of torch.export, refusing a graph that mutates its state or arguments."""
     graph, names = exported.graph, exported.graph_signature
     if len(names.user_outputs) != len(names.output_specs):
         raise UnsupportedError(CHANGES_STATE)
@@ -186,12 +198,12 @@ def _traced(exported: torch.export.ExportedProgram) -> Traced:
         elif isinstance(tensor := state.get(spec.target or ""), torch.Tensor):
             frozen[node] = tensor
     results: Any = graph.output_node().args[0]
-    trees, symbols = (exported.call_spec.in_spec, exported.call_spec.out_spec), _symbols(arguments)
-    return Traced(graph, frozen, arguments, results, trees, symbols or Symbols())
+    trees = exported.call_spec.in_spec, exported.call_spec.out_spec
+    return Traced(graph, frozen, arguments, results, trees, _symbols(arguments))
 
 
-def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:
-    """Each is called as its `Dim` is, or else after the first axis that has it."""
+def _symbols(arguments: Sequence[fx.Node]) -> Symbols:
+    """Return the arguments' symbols, each named after its `Dim` or the first axis that has it."""
     names, env = dict[Any, str](), None
     for node in arguments:
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
@@ -202,4 +214,4 @@ def _symbols(arguments: Sequence[fx.Node]) -> Symbols | None:
                     own = (given.get(each.name, each.name) for each in env.var_to_sources[symbol])
                     name = next((n for n in own if n.isidentifier() and n != "max"), None)
                     names[symbol] = name or f"{node.name}_axis{axis}"
-    return Symbols(env, names) if names else None
+    return Symbols(env, names) if names else Symbols()

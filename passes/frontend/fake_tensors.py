@@ -1,7 +1,7 @@
-"""Tensors that have a shape, a layout and a device, but no data.
+"""Lightweight fake tensors, which have a shape, a layout and a device, but no data.
 
-torch's fake tensors import Dynamo, as do most of its rules for an op's results, and that takes
-longer than a whole warm start. So what a rule has given is kept in the cache.
+torch's own fake tensors import Dynamo, as do most of its meta functions, and that takes longer than
+a whole warm start. So the metadata that a meta function infers is kept in the cache.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 @dataclass(frozen=True)
 class TensorMetadata:
+    """Everything about a tensor but its data, in a form that the cache can store."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -25,27 +27,29 @@ class TensorMetadata:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, device: object = None) -> Self:
+        """Return the metadata of `tensor`. A `device` replaces the tensor's own."""
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         return cls(*layout, dtype_name(tensor.dtype), str(device or tensor.device))
 
     def on_meta(self) -> torch.Tensor:
+        """Return a meta tensor with this shape, dtype, strides and offset."""
         reach = self.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(self.shape, self.strides))
         storage = torch.empty(reach, dtype=torch_dtype(self.dtype), device="meta")
         return storage.as_strided(self.shape, self.strides, self.offset)
 
 
 class LightFakeTensor(torch.Tensor):
-    """Only a dispatch mode can run an op on one."""
+    """A tensor that holds only metadata. Only a dispatch mode can run an op on one."""
 
-    outline: TensorMetadata
+    metadata: TensorMetadata
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, outline: TensorMetadata) -> "LightFakeTensor":
-        layout, dtype = (outline.shape, outline.strides, outline.offset), torch_dtype(outline.dtype)
-        device = torch.device(outline.device)
+    def __new__(cls, metadata: TensorMetadata) -> "LightFakeTensor":
+        layout = metadata.shape, metadata.strides, metadata.offset
+        dtype, device = torch_dtype(metadata.dtype), torch.device(metadata.device)
         made = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
-        made.outline = outline
-        # An extension in C++ would otherwise read from address 0.
+        made.metadata = metadata
+        # A C++ extension would otherwise read from address 0.
         torch._C._set_throw_on_mutable_data_ptr(made)
         return made
 
@@ -55,34 +59,36 @@ class LightFakeTensor(torch.Tensor):
 
 
 class FakeOps:
-    """Gives each op's results, as eager would lay them out."""
+    """Runs ops on fake tensors, and gives each result the layout that eager would give it."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[TensorMetadata, ...]] = {}
         self._settings = torch.__version__, str(torch.get_default_dtype())
 
     def __call__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = repr((op, fx.node.map_aggregate((args, kwargs), lambda v: getattr(v, "outline", v))))
+        described = fx.node.map_aggregate((args, kwargs), lambda v: getattr(v, "metadata", v))
+        call = repr((op, described))
         if op.is_view:
-            outlines = _inferred(op, args, kwargs)
-        elif not (outlines := self._known.get(call, ())):
+            metadata = _inferred(op, args, kwargs)
+        elif not (metadata := self._known.get(call, ())):
             key = cache_key(call.encode(), self._settings)
-            if not (outlines := find_piece(key, tuple[TensorMetadata, ...]) or ()):
-                keep_piece(key, outlines := _inferred(op, args, kwargs))
-            self._known[call] = outlines
-        results = tuple(map(LightFakeTensor, outlines))
+            if not (metadata := find_piece(key, tuple[TensorMetadata, ...]) or ()):
+                keep_piece(key, metadata := _inferred(op, args, kwargs))
+            self._known[call] = metadata
+        results = tuple(map(LightFakeTensor, metadata))
         return results[0] if [str(r.type) for r in op._schema.returns] == ["Tensor"] else results
 
 
 def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[TensorMetadata, ...]:
+    """Return the metadata of an op's results, by running it on meta tensors."""
     devices = [kwargs["device"]] if kwargs.get("device") else []
 
     def on_meta(value: Any) -> Any:
         if not isinstance(value, LightFakeTensor):
             return value
-        # As in torch, a number in a host tensor has no say.
+        # As in torch, a 0-d CPU tensor does not decide the result's device.
         devices.extend([value.device] * bool(value.dim() or not value.is_cpu))
-        return value.outline.on_meta()
+        return value.metadata.on_meta()
 
     operands, options = fx.node.map_aggregate((args, kwargs), on_meta)
     if any(argument.name == "device" for argument in op._schema.arguments):

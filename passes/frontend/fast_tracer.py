@@ -1,4 +1,4 @@
-"""Traces a module of fixed sizes by writing down the ops that it dispatches.
+"""Traces a module with static shapes by recording the ops that it dispatches.
 
 torch.export gives the same graph, but takes ten times as long: it imports Dynamo and traces twice.
 """
@@ -10,10 +10,11 @@ import operator
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -42,7 +43,10 @@ _log = logging.getLogger("stridewise")
 def record(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], watch: Watch
 ) -> Traced | None:
-    """Return None for whatever is unusual, such as a change to a buffer, or an unknown op."""
+    """Trace a module, or return None if it needs torch.export.
+
+    That is so for anything unusual, such as a change to a buffer, or an unknown op.
+    """
     try:
         return _record(module, args, kwargs, watch)
     except NotRecorded as reason:
@@ -86,11 +90,9 @@ def _record(
 
 @contextmanager
 def _as_when_exporting() -> Iterator[None]:
-    """Libraries then skip checks that depend on the data."""
-    with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
-        for flag in "_is_compiling_flag", "_is_exporting_flag":
-            undo.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, True)
+    """Set torch's modes and flags as export does, so that libraries skip data-dependent checks."""
+    flags = mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+    with flags, torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -107,22 +109,26 @@ def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
 
 
 def _name_of(path: Sequence[Any], positional: Sequence[str]) -> str:
+    """Return the name of the argument at a pytree path into `(args, kwargs)`."""
     side, first, *rest = (re.sub(r"\W+", "", str(key)) for key in path)
     return "_".join([positional[int(first)] if side == "0" else first, *rest]).lower()
 
 
 class _Recorder(TorchDispatchMode):
+    """A dispatch mode that decomposes each op, runs it on fake tensors and adds it to a graph."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.frozen = fx.Graph(), dict[fx.Node, torch.Tensor]()
         self._results_of = FakeOps()
-        # They are kept here because the user's code may catch what is raised.
-        self.has_failed, self.bug = False, cast(Exception | None, None)
+        # Failures are remembered here, because the user's code may catch what is raised.
+        self.has_failed = False
+        self.bug: Exception | None = None
         self._table = decompositions() | storage_decompositions()
         self._table[aten.native_batch_norm.default] = _batch_norm
         for op in aten.upsample_bilinear2d, aten.upsample_nearest2d:
             self._table[op.default] = partial(self._resize, op.vec)
-        # By `id`, which holding the tensor keeps from being used again.
+        # The key is the tensor's `id`. Holding the tensor keeps that from being reused.
         self._nodes: dict[int, tuple[torch.Tensor, fx.Node]] = {}
         named = (*module.named_parameters(), *module.named_buffers())
         self._names = {id(tensor): name for name, tensor in named}
@@ -137,25 +143,27 @@ class _Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first op would import it."""
+        """Opt out of torch's Dynamo wrapper, which would import Dynamo at the first op."""
         return False
 
     def argument(self, name: str, value: Any) -> Any:
+        """Add a placeholder for a tensor and return its fake. Other values pass through."""
         if isinstance(value, torch.Tensor):
-            self._bind(value := _like(value), self.graph.placeholder(name))
+            self._bind(value := _fake_like(value), self.graph.placeholder(name))
         return value
 
     def node_of(self, value: Any) -> Any:
-        return self._nodes[id(self._hollow(value))][1] if isinstance(value, torch.Tensor) else value
+        """Return the node that computes a tensor. Other values pass through."""
+        return self._nodes[id(self._fake(value))][1] if isinstance(value, torch.Tensor) else value
 
     def _bind(self, tensor: torch.Tensor, node: fx.Node) -> None:
         self._nodes[id(tensor)], node.meta["val"] = (tensor, node), tensor
 
-    def _hollow(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One that no op has made is a weight."""
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the fake for a tensor. One that no op has produced is frozen as a weight."""
         if id(tensor) not in self._nodes:
             node = self.graph.placeholder(self._names.get(id(tensor), "constant").replace(".", "_"))
-            self._bind(_like(tensor), node)
+            self._bind(_fake_like(tensor), node)
             self._nodes[id(tensor)], self.frozen[node] = (tensor, node), tensor
         return self._nodes[id(tensor)][1].meta["val"]  # type: ignore[no-any-return]
 
@@ -171,7 +179,7 @@ class _Recorder(TorchDispatchMode):
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate(
-            (args, kwargs), lambda v: self._hollow(v) if isinstance(v, torch.Tensor) else v
+            (args, kwargs), lambda v: self._fake(v) if isinstance(v, torch.Tensor) else v
         )
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             op = aten.clone.default
@@ -179,10 +187,10 @@ class _Recorder(TorchDispatchMode):
             with self, failing_in_torch():
                 if (result := rewrite(*args, **kwargs)) is not NotImplemented:
                     return result
-        return self._write_down(op, *args, **kwargs)
+        return self._record_op(op, *args, **kwargs)
 
     def _resize(self, op: Any, x: torch.Tensor, size: list[int], *rest: Any) -> Any:
-        """torch.export sees the op in the form that takes either sizes or factors."""
+        """Record an upsampling as torch.export does: in the overload for sizes or factors."""
         count = int(op is aten.upsample_bilinear2d.vec)
         factors = list(rest[count:])
         if any(factors) and not (len(factors) == 2 and all(factors)):
@@ -191,12 +199,12 @@ class _Recorder(TorchDispatchMode):
         if op in self._table and (gathered := self._table[op](*args)) is not NotImplemented:
             return gathered
         with _pop_mode_temporarily():
-            result = self._write_down(op, *args)
+            result = self._record_op(op, *args)
         if list(result.shape[2:]) != list(size):
             raise NotRecorded("a resize has sizes that do not follow from its factors")
         return result
 
-    def _write_down(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+    def _record_op(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op is aten._assert_tensor_metadata.default:
             return None
         if not _is_known(op):
@@ -213,16 +221,11 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
+def _fake_like(tensor: torch.Tensor) -> torch.Tensor:
     is_dense = tensor.layout == torch.strided and not torch._is_functional_tensor(tensor)
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense
-    if (
-        not is_plain
-        or tensor.is_nested
-        or tensor.is_neg()
-        or tensor.is_complex()
-        or tensor.is_quantized
-    ):
+    is_plain = is_plain and not (tensor.is_nested or tensor.is_quantized)
+    if not is_plain or tensor.is_neg() or tensor.is_complex():
         raise NotRecorded("a tensor is not a plain one")
     return LightFakeTensor(TensorMetadata.of(tensor))
 
@@ -230,7 +233,7 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
 def _batch_norm(
     x: torch.Tensor, w: Any, b: Any, mean: Any, variance: Any, training: bool, *numbers: float
 ) -> Any:
-    """As torch.export has it."""
+    """Rewrite `native_batch_norm` into the functional op that torch.export would record."""
     if not training:
         return aten._native_batch_norm_legit_no_training(x, w, b, mean, variance, *numbers)
     if mean is not None:
@@ -240,19 +243,22 @@ def _batch_norm(
 
 @functools.cache
 def _is_known(op: Any) -> bool:
-    """The importer finds a strided view's storage only in fake tensors."""
+    """Return whether the fast tracer may record `op`.
+
+    It may not record `as_strided` or its scatter, because the importer finds a strided view's
+    storage only in torch's own fake tensors.
+    """
     return op not in ON_STORAGE and not why_unknown(str(op).removesuffix(".default"), set())
 
 
 def _callers() -> str:
-    """The innermost line of the user's code, or else of a `forward` of torch's."""
+    """Return the innermost line of the user's code, or else that of a `forward` in torch."""
     frame, found = sys._getframe(), ""
     while frame.f_back and frame.f_code.co_name != "_record":
         frame = frame.f_back
         file = frame.f_code.co_filename
-        if not file.startswith((_TORCH, _OURS, "<")) or (
-            not found and frame.f_code.co_name == "forward"
-        ):
+        is_users = not file.startswith((_TORCH, _OURS, "<"))
+        if is_users or (not found and frame.f_code.co_name == "forward"):
             found = f'File "{file}", line {frame.f_lineno},'
             if not file.startswith(_TORCH):
                 break

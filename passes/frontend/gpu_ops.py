@@ -1,4 +1,4 @@
-"""Ops that only CUDA's and ROCm's builds of torch produce, in terms of those that any does.
+"""Decomposes the ops that only torch's CUDA and ROCm builds produce into portable ones.
 
 A workspace keeps the layout of torch's own kernel, since that may be what computes the gradient.
 """
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from stridewise.passes.signatures.tensors import at_least_f32
+
 aten = torch.ops.aten
 
 
 def expose_batch_norm_updates(graph: fx.Graph) -> None:
-    """Have torch take `miopen_batch_norm` apart before it functionalizes a graph.
+    """Make torch decompose `miopen_batch_norm` before it functionalizes a graph.
 
-    That op's schema hides that it updates the running statistics, which would then be lost.
+    That op's schema hides that it updates the running statistics, so the updates would be lost.
     Inductor registers the remedy when it is imported, and a second registration would raise.
     """
     if torch.version.hip or any("miopen_batch_norm" in str(node.target) for node in graph.nodes):
@@ -24,8 +26,7 @@ def expose_batch_norm_updates(graph: fx.Graph) -> None:
 
 
 def _wide(tensor: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return wide if bias is None else wide + bias
+    return at_least_f32(tensor) if bias is None else at_least_f32(tensor) + bias
 
 
 def _miopen_batch_norm(x: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -91,7 +92,7 @@ def _gru_cell_backward(dy: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tenso
 
 
 def _in_result_type(op: Any) -> Callable[..., Any]:
-    """Rewrite a matmul whose last argument is the dtype of its result."""
+    """Return a decomposition of a matmul whose last argument is the dtype of its result."""
     return lambda *args, **scales: op(*(each.to(args[-1]) for each in args[:-1]), **scales)
 
 
@@ -105,7 +106,7 @@ GPU_REWRITES: dict[Any, Callable[..., Any]] = {
     aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
-    # cuDNN's is bilinear, pads with zeros, and aligns the corners.
+    # cuDNN's sampler is bilinear, pads with zeros, and aligns the corners.
     aten.cudnn_grid_sampler.default: lambda x, grid: aten.grid_sampler_2d(x, grid, 0, 0, True),
     aten.cudnn_affine_grid_generator.default: _affine_grid,
     **{op.dtype: _in_result_type(op.default) for op in (aten.mm, aten.bmm, aten.addmm)},

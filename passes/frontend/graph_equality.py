@@ -1,4 +1,9 @@
-"""Whether two functional ATen graphs compute the same, told from their ops alone."""
+"""Decides from their ops alone whether two functional ATen graphs compute the same results.
+
+It uses value numbering: each value gets a number from its op and its operands' numbers. View ops
+that keep the row-major order of elements keep the number, and the several forms of a linear layer
+share one. Equal numbers prove equal values, but unequal numbers prove nothing.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -12,18 +17,18 @@ from stridewise.passes.frontend.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
 
-# Where these keep the count of elements, they also keep their order.
+# If one of these ops keeps the number of elements, it also keeps their row-major order.
 _IN_ORDER = {"_unsafe_view", "alias", "clone", "detach", "expand", "lift_fresh", "lift_fresh_copy"}
 _IN_ORDER |= {"repeat", "reshape", "select", "slice", "squeeze", "unsqueeze", "view"}
-# These read only the description of their first operand.
+# These ops read only the metadata of their first operand.
 _LIKE = ("full_like", "new_zeros")
-# Where their data lies is part of what these compute.
+# The results of these ops depend on how the operand is laid out in storage.
 _OF_STORAGE = ("as_strided", "as_strided_scatter")
 _OF_LAYOUTS = ("memory_format", "pin_memory")
 
 
 class _Tensor(NamedTuple):
-    # Equal for tensors that have the same elements in row-major order.
+    # The value number, which is equal for tensors with the same elements in row-major order.
     number: int
     shape: tuple[Any, ...]
     dtype: torch.dtype
@@ -34,12 +39,15 @@ class Numbering:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        # By the number of a batch that repeats it.
+        # Each matrix that was expanded to a batch, keyed by the value number of that batch.
         self._matrices: dict[int, _Tensor] = {}
         self._constants: list[torch.Tensor] = []
 
     def results(self, traced: Traced, expression: Callable[[Any], Any] | None = None) -> list[Any]:
-        """`expression` puts a graph's symbols into those that all the graphs share."""
+        """Return a key for each of a graph's results. Equal keys mean equal values.
+
+        `expression` rewrites the graph's size expressions in the symbols that all the graphs share.
+        """
 
         def plain(value: Any) -> Any:
             if isinstance(value, SYMBOLIC):
@@ -72,10 +80,11 @@ class Numbering:
         return [repr(fx.map_arg(result, known.__getitem__)) for result in traced.results]
 
     def _number(self, key: Hashable) -> int:
-        # By its text, since 1, 1.0 and True are equal.
+        # Keys are compared as text, because 1, 1.0 and True are equal in Python.
         return self._numbers.setdefault(repr(key), len(self._numbers))
 
     def _key(self, op: Any, args: Any, kwargs: Any, shape: tuple[Any, ...]) -> Any:
+        """Return what identifies an op's result: a key, or the operand that it equals."""
         name = op.overloadpacket.__name__ if getattr(op, "namespace", "") == "aten" else ""
         first: Any = args[0] if args else None
         if name in _OF_STORAGE:
@@ -94,10 +103,13 @@ class Numbering:
         return op, args, {k: v for k, v in kwargs.items() if k not in _OF_LAYOUTS}, shape
 
     def _of_a_linear(self, name: str, args: Any, shape: tuple[Any, ...]) -> Any:
-        """Which ops a linear layer becomes depends on its input's strides, and so on sizes of 1."""
+        """Return a canonical key if the op may be part of a linear layer, or else a false value.
+
+        Which ops a linear layer becomes depends on its input's strides, and so on sizes of 1.
+        """
         if name == "addmm" and args[0].shape == shape[-1:]:
-            product = self._number((self._of_a_linear("mm", args[1:], shape), args[1].dtype))
-            return "add a row", product, args[0].number, shape[-1:]
+            matmul = self._number((self._of_a_linear("mm", args[1:], shape), args[1].dtype))
+            return "add a row", matmul, args[0].number, shape[-1:]
         if name == "add" and all(isinstance(each, _Tensor) for each in args):
             is_of_a_row = (args[0].shape, args[1].shape) == (shape, shape[-1:])
             return is_of_a_row and ("add a row", args[0].number, args[1].number, shape[-1:])
@@ -114,7 +126,10 @@ class Numbering:
         return None
 
     def _constant(self, tensor: torch.Tensor) -> int:
-        """A weight is one object in every graph, but a literal is made anew in each call."""
+        """Return the number of a constant, comparing first by address and then by contents.
+
+        A weight is the same object in every graph, but a literal is made anew in each call.
+        """
         kind = tensor.shape, tensor.dtype, tensor.device
         for is_same in (_is_the_same_memory, _has_the_same_bits):
             for number, other in enumerate(self._constants):

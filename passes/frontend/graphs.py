@@ -1,4 +1,4 @@
-"""Nodes of a functional ATen graph to a program."""
+"""Exports nodes of a functional ATen graph as a program."""
 
 import operator
 import re
@@ -48,9 +48,9 @@ def export_nodes(
     frozen: Mapping[fx.Node, torch.Tensor] | None = None,
     interface: Interface | None = None,
 ) -> Program:
-    """`nodes` compute `outputs` from `inputs`, and from the weights that are `frozen`.
+    """Return the program in which `nodes` compute `outputs` from `inputs` and `frozen` weights.
 
-    Each one's `meta["val"]` gives its layout, unless the `interface` does.
+    The layout of each input and output comes from its `meta["val"]`, unless `interface` is given.
     """
     symbols = symbols or Symbols()
     if not interface:
@@ -59,11 +59,11 @@ def export_nodes(
     copier = _Copier(symbols, frozen or {})
     graph = copier.extract(nodes, inputs, outputs)
     found = symbols_in((interface, copier.sizes))
-    needs = [Guard(n - 1, "a tensor would be empty") for n in copier.dimensions]
-    needs += guards_to_fit(copier.dimensions, 32, "a tensor would be too large")
+    guards = [Guard(n - 1, "a tensor would be empty") for n in copier.dimensions]
+    guards += guards_to_fit(copier.dimensions, 32, "a tensor would be too large")
     parts = (part for size in copier.numbers for part in (size, *compared_in(size)))
-    needs += guards_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
-    interface = replace(interface, symbols=tuple(found), guards=(*interface.guards, *needs))
+    guards += guards_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
+    interface = replace(interface, symbols=tuple(found), guards=(*interface.guards, *guards))
     glossary = label_nodes(graph)
     weights = {
         key: bytes_of(tensor)
@@ -82,6 +82,8 @@ def export_nodes(
 
 
 class Origin(NamedTuple):
+    """The place in the user's model that a node came from."""
+
     module: str | None
     # The `file:line` of the user's code.
     source: str | None
@@ -89,6 +91,7 @@ class Origin(NamedTuple):
 
 
 def origin_of_node(node: fx.Node) -> Origin:
+    """Return the module path and the source line that produced a node, where they are known."""
     graph = fx.Graph()
     copy = graph.placeholder(node.name)
     copy.meta = _portable_meta(node)
@@ -99,7 +102,11 @@ def origin_of_node(node: fx.Node) -> Origin:
 
 
 class _Copier:
-    """To a graph in which a weight is a key, and a number that follows from sizes is its text."""
+    """Copies nodes into a graph that IREE's importer can take.
+
+    There a weight is an op that holds its key, and a number that is computed from dynamic sizes is
+    an op that holds the expression's text.
+    """
 
     def __init__(self, symbols: Symbols, frozen: Mapping[fx.Node, torch.Tensor]) -> None:
         self._symbols, self._frozen, self._graph = symbols, frozen, fx.Graph()
@@ -124,10 +131,7 @@ class _Copier:
     def _copy(self, node: fx.Node) -> Any:
         if node.target in _IDENTITIES:
             return self._operand(node.all_input_nodes[0])
-        if (
-            not isinstance(node.target, torch._ops.OpOverload)
-            and node.target is not operator.getitem
-        ):
+        if not (isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem):
             subject = " at ".join(filter(None, (str(node.target), origin_of_node(node).source)))
             raise UnsupportedError(f"{subject} cannot be compiled: it is not an ATen op")
         copy = self._graph.node_copy(node, self._operand)
@@ -136,11 +140,11 @@ class _Copier:
         results = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(n, torch.SymInt) for each in results for n in getattr(each, "shape", ())):
             kinds = copy.meta[TYPES] = list(map(self._type, results))
-            changing = [n for kind in kinds if kind for n in kind.shape if not is_static(n)]
-            if changing and node.target in ON_STORAGE:
-                raise DynamicShapeError(f"{node.target} cannot take sizes that change")
-            self.sizes += changing
-            self.dimensions |= dict.fromkeys(changing)
+            dynamic = [n for kind in kinds if kind for n in kind.shape if not is_static(n)]
+            if dynamic and node.target in ON_STORAGE:
+                raise DynamicShapeError(f"{node.target} cannot take dynamic shapes")
+            self.sizes += dynamic
+            self.dimensions |= dict.fromkeys(dynamic)
         return copy
 
     def _type(self, value: object) -> TensorType | None:
@@ -185,6 +189,7 @@ class _Copier:
 
 
 def is_assertion(target: object) -> bool:
+    """Return whether an op only asserts something about sizes or tensor metadata."""
     return any(name in str(target) for name in _ASSERTIONS)
 
 
@@ -193,6 +198,7 @@ def _is_number(node: fx.Node) -> bool:
 
 
 def _portable_meta(node: fx.Node) -> dict[str, Any]:
+    """Return the parts of a node's `meta` that the importer needs, with plain module paths."""
     modules = node.meta.get("nn_module_stack") or {}
     return {
         "val": node.meta.get("val"),

@@ -1,4 +1,4 @@
-"""What tracing assumes of sizes, and which of that a call need not meet."""
+"""Collects the guards that tracing puts on dynamic sizes, and finds those that are harmless."""
 
 import re
 import sys
@@ -14,35 +14,37 @@ import torch
 from stridewise.passes.frontend.symbolic import shape_env_of
 
 _TORCH = Path(torch.__file__).parent
-# Where a symbolic condition is made and decided, whoever asks.
+# These files build and decide every symbolic condition, so their frames do not show who asked.
 _DECIDING = tuple(map(str, (_TORCH / "fx" / "experimental", _TORCH / "__init__.py", __file__)))
 _CONV_LAYOUT = "_conv_determine_backend_memory_format"
 _KEEP_A_LAYOUT = re.compile(r"adaptive_avg_pool|(group|instance|batch)_norm")
 
 
 def guards_of(shape_env: Any) -> list[Any]:
+    """Return the guards and runtime assertions of a `ShapeEnv`, with conjunctions split up."""
     asserted = (each for group in shape_env.deferred_runtime_asserts.values() for each in group)
     whole = (guard.expr for guard in (*shape_env.guards, *asserted))
-    return [
-        part for each in whole for part in (each.args if each.func.__name__ == "And" else [each])
-    ]
+    conjuncts = (each.args if each.func.__name__ == "And" else [each] for each in whole)
+    return [part for parts in conjuncts for part in parts]
 
 
-def picks_a_way(guard: Any) -> bool:
-    """Whether it is one of the kind by which torch tells layouts apart."""
+def is_layout_guard(guard: Any) -> bool:
+    """Return whether a guard is `size != 0` or `size != 1`, by which torch tells layouts apart."""
     return getattr(guard, "rel_op", "") == "!=" and not {0, 1}.isdisjoint(guard.args)
 
 
 @contextmanager
 def tracing_any_size() -> Iterator[set[Any]]:
-    """Otherwise torch takes each size to be 2 or more, and fixes one whose example is 1.
+    """Make tracing inside the block treat a size of 1 like any other.
 
-    It gives the guards by which torch alone has told a size from 1. They change no value.
+    Otherwise torch assumes that each size is 2 or more, and specializes one whose example is 1. The
+    yielded set is complete after the block. It holds the harmless guards: those that exclude a size
+    of 1 only because torch itself asked, and that change no value.
     """
     from torch.fx.experimental import _config
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    idle, asked, evaluate = set[Any](), set[Any](), ShapeEnv.evaluate_expr
+    harmless, asked, evaluate = set[Any](), set[Any](), ShapeEnv.evaluate_expr
 
     def noting(env: ShapeEnv, condition: Any, *args: Any, **kwargs: Any) -> Any:
         relation = getattr(condition, "rel_op", "")
@@ -51,8 +53,8 @@ def tracing_any_size() -> Iterator[set[Any]]:
             result = evaluate(env, condition, *args, **kwargs)
         if relation in ("==", "!="):
             guard = condition if result else ~condition
-            if picks_a_way(guard):
-                (asked if _is_asked_by_the_model() else idle).add(guard)
+            if is_layout_guard(guard):
+                (asked if _is_asked_by_the_model() else harmless).add(guard)
         return result
 
     oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
@@ -62,18 +64,22 @@ def tracing_any_size() -> Iterator[set[Any]]:
         mock.patch.object(ShapeEnv, "evaluate_expr", noting),
         mock.patch.object(torch._C, _CONV_LAYOUT, layout),
     ):
-        yield idle
-    idle -= asked
+        yield harmless
+    harmless -= asked
 
 
 def _at_the_example(function: Callable[..., Any], *args: Any) -> Any:
-    """Telling channels-last from the rest would rule out sizes of 1, and changes no value."""
+    """Call a function that picks a memory format, without adding guards.
+
+    Telling channels-last from the rest would rule out sizes of 1, and changes no value.
+    """
     env = shape_env_of(args)
     with env.suppress_guards() if env else nullcontext():
         return function(*args)
 
 
 def _asking_frame() -> Any:
+    """Return the stack frame that asked for the symbolic condition that is being evaluated."""
     frame: Any = sys._getframe()
     while frame.f_code.co_filename.startswith(_DECIDING) and "__torch_" not in frame.f_code.co_name:
         frame = frame.f_back
@@ -81,14 +87,20 @@ def _asking_frame() -> Any:
 
 
 def _is_asked_for_a_layout() -> bool:
-    """From the C++ of an op that orders sizes only to tell channels-last from the rest."""
+    """Return whether the condition comes from an op whose C++ compares sizes to pick a layout.
+
+    Such an op does so only to tell channels-last from the rest.
+    """
     names = _asking_frame().f_locals
     op = names.get("kernel", names.get("self"))
     return isinstance(op, torch._ops.OpOverload) and bool(_KEEP_A_LAYOUT.match(op.__name__))
 
 
 def _is_asked_by_the_model() -> bool:
-    """By its own code, or by `squeeze`, whose result has another shape at a size of 1."""
+    """Return whether the condition comes from the model's own code, or from its `squeeze`.
+
+    `squeeze` counts because its result has another shape at a size of 1.
+    """
     frame = _asking_frame()
     if not frame.f_code.co_filename.startswith(str(_TORCH)):
         return True

@@ -1,4 +1,4 @@
-"""An FX graph to bytecode, through IREE's importer."""
+"""Converts an FX graph to MLIR bytecode, through IREE's importer."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from stridewise.errors import CompileError
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.modules import add_guards, to_bytecode
 
-# In a node's `meta`, the type of each of its results, if any has a size that changes.
+# This key of a node's `meta` holds the types of its results, if any of them has a dynamic size.
 TYPES = "stridewise.types"
 
 
 class _Types(ContextCache):  # type: ignore[misc]
     def value_info_to_type(self, value: Any, **options: Any) -> ir.Type:
-        """The importer knows only torch's fake tensors."""
+        """Return the MLIR type of any tensor. The base class knows only torch's fake tensors."""
         if isinstance(value, torch.Tensor):
             return self.get_vtensor_type(value.shape, value.dtype)
         return super().value_info_to_type(value, **options)
@@ -36,7 +36,10 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
             torch_ir.set_types(value.owner.operation, value.owner.results, node.meta[TYPES])
 
     def _import_argument(self, loc: ir.Location, arg: Any, kind: Any = None) -> ir.Value:
-        """Each constant once, or they would be most of the ops that every pass goes through."""
+        """Import an operand, emitting each distinct constant only once.
+
+        Otherwise constants would be most of the ops that every pass walks.
+        """
         found: list[fx.Node] = []
         fx.map_arg(arg, found.append)
         if found:
@@ -47,6 +50,7 @@ class _NodeImporter(GraphNodeImporter):  # type: ignore[misc]
 
 
 def import_graph(graph: fx.Graph, interface: Interface) -> bytes:
+    """Return a graph as torch-dialect bytecode, with the layouts and guards of `interface`."""
     context = ir.Context()
     context.enable_multithreading(False)
     importer = FxImporter(context=context, graph_node_importer_cls=_NodeImporter)
@@ -57,13 +61,16 @@ def import_graph(graph: fx.Graph, interface: Interface) -> bytes:
             _cross_in_memory_order(function, interface)
             add_guards(importer.module.operation, interface.guards)
         importer.module.operation.verify()
-    except Exception as error:  # It refuses a graph with any kind of error, asserts too.
+    except Exception as error:  # The importer raises any kind of error, even assertions.
         raise CompileError(f"IREE cannot import the graph: {error}") from error
     return to_bytecode(importer.module)
 
 
 def _cross_in_memory_order(function: ir.Operation, interface: Interface) -> None:
-    """IREE's buffers are dense and row-major, so layouts become permutes at the boundary."""
+    """Make the function take and return its tensors in memory order.
+
+    IREE's buffers are dense and row-major, so layouts become permutes at the boundary.
+    """
     body = torch_ir.body_of(function)
     kinds = [torch_ir.tensor_type(spec.memory_shape, spec.dtype) for spec in interface.inputs]
     torch_ir.set_types(function, body.arguments, kinds)

@@ -1,4 +1,4 @@
-"""A module as it was when it was exported: what its kernel is verified and timed against."""
+"""Keeps a module as it was at export, so that its kernel can be verified and timed against it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,10 @@ from stridewise.passes.frontend.trees import tensors_in
 
 
 class Model:
-    """Like a signature, it takes and gives flat tensors."""
+    """A frozen replica of a module, with its example arguments.
+
+    Like a signature, it takes and returns a flat list of tensors.
+    """
 
     def __init__(
         self,
@@ -23,8 +26,11 @@ class Model:
         kwargs: Mapping[str, Any],
         archived: Callable[[torch.Tensor], torch.Tensor | None],
     ) -> None:
-        """`archived` gives a weight's frozen values, so that training on changes nothing here."""
-        # Each tensor that lies in the archive, with an empty one in its layout, and its device.
+        """Replicate the module, with each weight replaced by the frozen values from `archived`.
+
+        Further training of the user's module then changes nothing here.
+        """
+        # Each tensor that is backed by the archive, a meta tensor with its layout, and its device.
         self._moved: list[tuple[torch.Tensor, torch.Tensor, torch.device]] = []
 
         def frozen(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,14 +40,16 @@ class Model:
             self._moved.append((twin, torch.empty_like(tensor, device="meta"), tensor.device))
             return twin
 
-        self._flat = _Flat(replica_of(module, frozen), (tuple(args), dict(kwargs)))
-        self._examples = tuple(t.detach().clone() for t in tensors_in((tuple(args), dict(kwargs))))
+        example = tuple(args), dict(kwargs)
+        self._flat = _Flat(replica_of(module, frozen), example)
+        self._examples = tuple(t.detach().clone() for t in tensors_in(example))
 
     def sample_args(self) -> tuple[torch.Tensor, ...]:
+        """Return the tensors among the example arguments."""
         return self._examples
 
     def module(self) -> torch.nn.Module:
-        """Return it as eager would run it. Only now do weights take their device and layout."""
+        """Return the module as eager would run it. Only now do weights take device and layout."""
         while self._moved:
             tensor, like, device = self._moved.pop()
             if (tensor.stride(), tensor.device) != (like.stride(), device):
@@ -49,11 +57,12 @@ class Model:
         return self._flat
 
     def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
+        """Return a function that runs the module eagerly on `args`, on their device."""
         module = self.module().to(args[0].device) if args else self.module()
         return lambda: module(*args)
 
     def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The results in float64, on the CPU."""
+        """Return the results for `args`, computed in float64 on the CPU."""
         wide = replica_of(self._flat, lambda t: alias_of(t, _widened(t.detach().cpu())))
         return in_float64(wide, [arg.detach().cpu() for arg in args])
 
@@ -61,9 +70,10 @@ class Model:
 def in_float64(
     function: Callable[..., Sequence[torch.Tensor]], args: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
+    """Call a function with all its floating-point work in float64, and restore its state."""
     wide = tuple(map(_widened, args))
     try:
-        # A table that it caches would otherwise stay in float64.
+        # A table that the function caches would otherwise stay in float64.
         with Snapshot(function).restored(), torch.no_grad(), _InFloat64():  # type: ignore[no-untyped-call]
             return tuple(function(*wide))
     except Exception as error:  # It runs the user's code, which may raise anything.
@@ -71,6 +81,8 @@ def in_float64(
 
 
 class _Flat(torch.nn.Module):
+    """Wraps a module so that it takes and returns only the tensors of its nested values."""
+
     def __init__(self, module: torch.nn.Module, example: Any) -> None:
         super().__init__()
         self.inner = module
@@ -88,7 +100,10 @@ class _Flat(torch.nn.Module):
 
 
 class _InFloat64(TorchDispatchMode):
-    """Also widens what `.double()` misses: plain attributes, casts, and tensors made on the way."""
+    """A dispatch mode that widens every floating-point operand and result to float64.
+
+    It catches what `.double()` misses: plain attributes, casts, and tensors made on the way.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(_widened, (args, kwargs or {}))

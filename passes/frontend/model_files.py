@@ -1,4 +1,4 @@
-"""Models from files: `file.py:factory`, `.pt2`, `.onnx` and torch-dialect `.mlir`."""
+"""Reads models from files: `file.py:factory`, `.pt2`, `.onnx` and torch-dialect `.mlir`."""
 
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 from stridewise.core.artifact import ENTRY_POINT, Interface
 from stridewise.core.sizes import symbols_in
-from stridewise.core.spec import TensorSpec
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import check_readable
 from stridewise.passes.frontend.examples import Example, program_example
@@ -22,7 +22,11 @@ from stridewise.scripts import blaming, import_script
 
 
 def read_model(path: Path, factory: str | None, batch: int | None = None) -> Example | Program:
-    """`batch` is for an ONNX model that leaves it open."""
+    """Read a model file, choosing the format by its suffix.
+
+    `factory` names the function to call in a Python file. `batch` is for an ONNX model whose batch
+    size is dynamic.
+    """
     check_readable(path)
     if (suffix := path.suffix.lower()) == ".mlir":
         return _read_mlir(path)
@@ -59,6 +63,7 @@ def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Ma
 
 
 def onnx_example(path: Path, args: Sequence[Any] | None, batch: int | None = None) -> Example:
+    """Read an ONNX model as a torch module, or say which optional package is missing."""
     check_readable(path)
     try:
         from stridewise.passes.frontend.onnx_models import read_onnx
@@ -70,6 +75,7 @@ def onnx_example(path: Path, args: Sequence[Any] | None, batch: int | None = Non
 
 
 def load_exported(path: Path) -> torch.export.ExportedProgram:
+    """Load a `.pt2` file, raising `InvalidValueError` if it is damaged."""
     check_readable(path)
     problem = f"{path} is damaged, or was not written by torch.export.save"
     if not zipfile.is_zipfile(path):
@@ -108,7 +114,5 @@ def _specs(path: Path, role: str, values: Sequence[ir.Value]) -> tuple[TensorSpe
             raise InvalidValueError(
                 f"{path}: {role} {number} is {value.type}, not a !torch.vtensor of static shape"
             )
-        shape = torch_ir.shape_of(value)
-        order = tuple(range(len(shape)))
-        specs.append(TensorSpec(f"{role}{number}", shape, torch_ir.dtype_of(value), order))
+        specs.append(dense(f"{role}{number}", torch_ir.shape_of(value), torch_ir.dtype_of(value)))
     return tuple(specs)

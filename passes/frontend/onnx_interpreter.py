@@ -1,4 +1,4 @@
-"""A torch-dialect function of fixed sizes as a torch module, so that it compiles as any other."""
+"""Turns a torch-dialect function with static shapes into a torch module, to be traced as usual."""
 
 import functools
 import itertools
@@ -23,8 +23,8 @@ _NAME = re.compile(r'loc\("([^"]+)"')
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """A tensor that is computed in each call, or a buffer."""
+class _Ref:
+    """A reference by name to a tensor that each call computes, or to a buffer."""
 
     name: str
 
@@ -37,15 +37,19 @@ class _TorchCall(NamedTuple):
 
 @dataclass
 class _Reader:
-    """It runs the function on examples. What follows from sizes and constants alone is folded."""
+    """Runs the function on examples, and records the torch calls that depend on its tensors.
+
+    Whatever follows from sizes and constants alone is constant-folded.
+    """
 
     examples: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
     values: dict[ir.Value, Any] = field(default_factory=dict)
-    # Each of the ONNX graph's nodes, with its steps.
+    # The name of each ONNX node, with the torch calls that compute it.
     nodes: list[tuple[str, list[_TorchCall]]] = field(default_factory=list)
 
     def visit(self, op: ir.Operation) -> Sequence[Any]:
+        """Run one op, and return its results as constants or as references."""
         name, args = torch_ir.name_of(op), [self.values[value] for value in op.operands]
         if name.startswith("constant."):
             return [torch_ir.constant_of(op.result)]
@@ -62,7 +66,7 @@ class _Reader:
         except Exception as error:  # torch refuses operands with many kinds of error.
             raise _refusal(op, f"torch refuses its {name}: {error}") from None
         results = list(found) if len(op.results) > 1 else [found]
-        if name in _OF_SHAPES or not _slots_in(args):
+        if name in _OF_SHAPES or not _refs_in(args):
             return results
         if not all(isinstance(each, torch.Tensor) for each in results):
             raise _refusal(op, "it takes a size or a setting from a tensor that is not constant")
@@ -70,45 +74,48 @@ class _Reader:
 
     def _computed(
         self, op: ir.Operation, function: Any, args: list[Any], results: Sequence[torch.Tensor]
-    ) -> list[_Slot]:
+    ) -> list[_Ref]:
         names = [f"t{len(self.examples) + n}" for n in range(len(results))]
         self.examples |= zip(names, results)
         if not self.nodes or self.nodes[-1][0] != _node_of(op):
             self.nodes.append((_node_of(op), []))
         self.nodes[-1][1].append(_TorchCall(function, self.stored(args), names))
-        return list(map(_Slot, names))
+        return list(map(_Ref, names))
 
     def stored(self, args: Sequence[Any]) -> Any:
-        """With each constant tensor in a buffer."""
+        """Return `args` with each constant tensor moved to a buffer and replaced by a reference."""
 
-        def slot(value: Any) -> Any:
+        def ref(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             self.buffers[name := f"constant{len(self.buffers)}"] = value
-            return _Slot(name)
+            return _Ref(name)
 
-        return fx.node.map_aggregate(args, slot)
+        return fx.node.map_aggregate(args, ref)
 
 
 def interpreted(
     module: ir.Module, inputs: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]
 ) -> torch.nn.Module:
-    """The function takes the inputs, for which these are examples, and then the weights."""
+    """Return a torch module that computes the first function of `module`.
+
+    That function takes the inputs, for which `inputs` are examples, and then the weights.
+    """
     function = torch_ir.functions(module.operation)[0]
     given = {f"input{n}": tensor.detach().cpu() for n, tensor in enumerate(inputs.values())}
     buffers = {f"weight{n}": tensor for n, tensor in enumerate(weights.values())}
     reader = _Reader(given | buffers, buffers)
     *ops, end = (op.operation for op in torch_ir.body_of(function))
-    reader.values |= zip(torch_ir.body_of(function).arguments, map(_Slot, reader.examples))
+    reader.values |= zip(torch_ir.body_of(function).arguments, map(_Ref, reader.examples))
     with module.context, torch.no_grad():
         for op in ops:
             reader.values |= zip(op.results, reader.visit(op))
     results = reader.stored([reader.values[value] for value in end.operands])
-    return _Graph(reader, [slot.name for slot in results])
+    return _Graph(reader, [ref.name for ref in results])
 
 
 class _Graph(torch.nn.Module):
-    """Its modules have the names of the graph's nodes, so that profiles show them."""
+    """The resulting module, whose submodules are named after ONNX nodes for profiles to show."""
 
     def __init__(self, reader: _Reader, results: Sequence[str]) -> None:
         super().__init__()
@@ -119,7 +126,7 @@ class _Graph(torch.nn.Module):
         for name, steps in reversed(reader.nodes):
             if needed.isdisjoint(result for step in steps for result in step.results):
                 continue
-            read = {slot.name for step in steps for slot in _slots_in(step.args)}
+            read = {ref.name for step in steps for ref in _refs_in(step.args)}
             self._order.insert(0, _Node(steps, read - needed))
             needed |= read
             self._place(self._order[0], [re.sub(r"\W", "_", p) for p in name.split("/") if p])
@@ -159,16 +166,19 @@ def _unused(owner: torch.nn.Module, name: str) -> str:
 
 
 def _filled(args: Sequence[Any], held: Mapping[str, torch.Tensor]) -> Any:
-    return fx.node.map_aggregate(args, lambda v: held[v.name] if isinstance(v, _Slot) else v)
+    return fx.node.map_aggregate(args, lambda v: held[v.name] if isinstance(v, _Ref) else v)
 
 
-def _slots_in(args: Sequence[Any]) -> list[_Slot]:
-    nested = (_slots_in(each) if isinstance(each, list | tuple) else [each] for each in args)
-    return [each for items in nested for each in items if isinstance(each, _Slot)]
+def _refs_in(args: Sequence[Any]) -> list[_Ref]:
+    nested = (_refs_in(each) if isinstance(each, list | tuple) else [each] for each in args)
+    return [each for items in nested for each in items if isinstance(each, _Ref)]
 
 
 def _gated_by_itself(product: ir.Operation) -> ir.Value | None:
-    """ONNX spells SiLU out, and as one op it joins the convolution before it."""
+    """Return `x` if this multiplication is `x * sigmoid(x)`, and otherwise None.
+
+    ONNX spells SiLU out, and only as one op does it fuse into the convolution before it.
+    """
     for x, gate in itertools.permutations(product.operands):
         if (sigmoid := torch_ir.producer(gate, "aten.sigmoid")) and sigmoid.operands[0] == x:
             return x
@@ -176,7 +186,7 @@ def _gated_by_itself(product: ir.Operation) -> ir.Value | None:
 
 
 def _function(op: ir.Operation, name: str) -> Callable[..., Any]:
-    """It takes every argument by position, as the IR has them."""
+    """Return the torch function for an op. It takes every argument by position, as the IR does."""
     if name in ADAPTED:
         return ADAPTED[name]
     space, stem, *overload = (*name.split("."), "default")

@@ -1,4 +1,4 @@
-"""An ONNX model as a torch module, through IREE's importer and its lowering to ATen ops."""
+"""Reads an ONNX model as a torch module, through IREE's importer and its lowering to ATen ops."""
 
 import re
 import subprocess
@@ -29,16 +29,20 @@ from stridewise.passes.signatures.tensors import as_array, as_tensor, random_ten
 
 # Larger initializers stay out of the IR. Smaller ones may be shapes, which the lowering needs.
 _LARGEST_CONSTANT = 64
-# IREE lowers few ops of older sets.
+# IREE lowers few ops of older opsets.
 _OLDEST_OPSET = 13
-# Between two engines, each with its own order of sums. A misread attribute gives far more.
+# The tolerance against ONNX Runtime, by item size. It allows for another order of accumulation,
+# whereas a misread attribute gives a far larger error.
 _AGREEMENT = {2: 5e-2, 4: 1e-3, 8: 1e-3}
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _LOWERING = "builtin.module(func.func(convert-torch-onnx-to-torch),inline)"
 
 
 def read_onnx(path: Path, args: Sequence[Any] | None, batch: int | None) -> Example:
-    """The module is checked against ONNX Runtime, since the lowering misreads a few attributes."""
+    """Return an ONNX model as a torch module with example arguments.
+
+    The module is checked against ONNX Runtime, since the lowering misreads a few attributes.
+    """
     model = _loaded(path)
     weights = _take_weights(model)
     known = {each.name for each in model.graph.initializer} | weights.keys()
@@ -83,6 +87,7 @@ def _loaded(path: Path) -> onnx.ModelProto:
 
 
 def _take_weights(model: onnx.ModelProto) -> dict[str, torch.Tensor]:
+    """Remove the large initializers from the model, and return them as tensors."""
     small, weights = [], {}
     for each in model.graph.initializer:
         if (array := numpy_helper.to_array(each)).size > _LARGEST_CONSTANT:
@@ -97,7 +102,7 @@ def _take_weights(model: onnx.ModelProto) -> dict[str, torch.Tensor]:
 def _examples(
     path: Path, inputs: Sequence[onnx.ValueInfoProto], args: Sequence[Any] | None, batch: int | None
 ) -> Sequence[torch.Tensor]:
-    """Those that are given, if they fit, or else random ones."""
+    """Return `args` after checking them against the model's inputs, or random tensors for None."""
     declared = [(each.name, *_declared(path, each)) for each in inputs]
     if args is None:
         if batch is None and any(shape and isinstance(shape[0], str) for _, shape, _ in declared):
@@ -105,23 +110,18 @@ def _examples(
                 f"{path} leaves its batch open, so it is 1; --batch or examples set it",
                 stacklevel=1,
             )
-        specs = [
-            dense(name, _fixed(path, name, shape, batch), kind) for name, shape, kind in declared
-        ]
+        specs = [dense(n, _static(path, n, shape, batch), t) for n, shape, t in declared]
         return random_tensors(specs, seed=0)
     wanted = ", ".join(f"{name} ({kind} {shape})" for name, shape, kind in declared)
-    given = (
-        [as_tensor(a) if isinstance(a, np.ndarray) else a for a in args]
-        if isinstance(args, tuple | list)
-        else []
-    )
+    listed = args if isinstance(args, tuple | list) else []
+    given = [as_tensor(a) if isinstance(a, np.ndarray) else a for a in listed]
     if len(given) != len(declared) or not all(map(_fits, given, declared)):
         raise InvalidValueError(f"the examples for {path} must be a tuple of the tensors {wanted}")
     return given
 
 
 def _declared(path: Path, value: onnx.ValueInfoProto) -> tuple[list[int | str], DType]:
-    """A size that is left open is its name."""
+    """Return an input's shape and dtype. A dynamic size appears as its name."""
     kind, dtype = value.type.tensor_type, DType("no tensor")
     with suppress(KeyError):
         dtype = DType(helper.tensor_dtype_to_np_dtype(kind.elem_type).name)
@@ -132,7 +132,8 @@ def _declared(path: Path, value: onnx.ValueInfoProto) -> tuple[list[int | str], 
     return [n.dim_value if n.dim_value > 0 else n.dim_param or "?" for n in kind.shape.dim], dtype
 
 
-def _fixed(path: Path, name: str, shape: Sequence[int | str], batch: int | None) -> list[int]:
+def _static(path: Path, name: str, shape: Sequence[int | str], batch: int | None) -> list[int]:
+    """Return an input's shape with a dynamic batch filled in. No other size may be dynamic."""
     if open_sizes := [n for n in shape[1:] if isinstance(n, str)]:
         raise InvalidValueError(
             f"{path} leaves the size {open_sizes[0]!r} of {name!r} open: give examples, as in "
@@ -153,21 +154,23 @@ def _fits(tensor: Any, declared: tuple[str, list[int | str], str]) -> bool:
 
 def _described(name: str, value: Any) -> onnx.ValueInfoProto:
     array = as_array(value.new_empty(0, device="cpu")) if isinstance(value, torch.Tensor) else value
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(array.dtype), value.shape
-    )
+    element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    return helper.make_tensor_value_info(name, element_type, value.shape)
 
 
 def _with_shapes(
     path: Path, model: onnx.ModelProto, feeds: Mapping[str, Any]
 ) -> tuple[onnx.ModelProto, Sequence[Any]]:
-    """The model with every tensor's shape, and its results. A run shows those not inferred."""
+    """Return the model with a static shape on every tensor, and its results for `feeds`.
+
+    Shapes that ONNX cannot infer are taken from a run.
+    """
     require_memory(sum(array.nbytes for array in feeds.values()), "the model")
     outputs = [each.name for each in model.graph.output]
     del model.graph.output[:]
     with suppress(Exception):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    known = {each.name: each for each in model.graph.value_info if _is_fixed(each)}
+    known = {each.name: each for each in model.graph.value_info if _is_static(each)}
     made = [name for node in model.graph.node for name in node.output if name]
     wanted = list(dict.fromkeys([*outputs, *(name for name in made if name not in known)]))
     del model.graph.value_info[:]
@@ -183,7 +186,7 @@ def _with_shapes(
     return model, [found[name] for name in outputs]
 
 
-def _is_fixed(value: onnx.ValueInfoProto) -> bool:
+def _is_static(value: onnx.ValueInfoProto) -> bool:
     kind = value.type.tensor_type
     return kind.HasField("shape") and all(n.HasField("dim_value") for n in kind.shape.dim)
 
@@ -197,7 +200,7 @@ def _run(path: Path, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> Any:
             model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
         return session.run(None, feeds)
-    except Exception as error:  # It has a class for each status, and they share no base.
+    except Exception as error:  # ONNX Runtime's errors share no base class.
         # ONNX's own evaluator is slow, but has the newest ops and every type.
         with suppress(Exception):
             return ReferenceEvaluator(model).run(None, dict(feeds))
@@ -205,7 +208,10 @@ def _run(path: Path, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> Any:
 
 
 def _lowered(path: Path, model: onnx.ModelProto) -> ir.Module:
-    """In a process of its own, since the lowering crashes on some attributes."""
+    """Import the model and lower it to ATen ops.
+
+    The lowering runs in a child process, since it crashes on some attributes.
+    """
     model.graph.name = "main"
     for number, node in enumerate(model.graph.node):
         node.name = _path_of(node) or f"{node.op_type}_{number}"
@@ -213,7 +219,7 @@ def _lowered(path: Path, model: onnx.ModelProto) -> ir.Module:
         info = onnx_importer.ModelInfo(model)
         module = info.create_module(ir.Context())
         onnx_importer.NodeImporter.define_function(info.main_graph, module.operation).import_all()
-    except Exception as error:  # It refuses a graph with any kind of error, asserts too.
+    except Exception as error:  # The importer raises any kind of error, even assertions.
         raise UnsupportedError(f"IREE cannot import {path}: {error}") from None
     command = [find_tool("iree-opt"), f"--pass-pipeline={_LOWERING}", "--emit-bytecode", "-"]
     done = subprocess.run(command, input=to_bytecode(module), capture_output=True)
@@ -226,7 +232,10 @@ def _lowered(path: Path, model: onnx.ModelProto) -> ir.Module:
 
 
 def _path_of(node: onnx.NodeProto) -> str:
-    """torch's older exporter puts the module in a node's name, and its newer one beside that."""
+    """Return the path of the torch module that a node came from, or else the node's name.
+
+    torch's older exporter puts the module in a node's name, and its newer one in the metadata.
+    """
     scopes = next((each.value for each in node.metadata_props if each.key == _SCOPES), "")
     module_and_op = filter(None, re.findall(r"'([^']*)'", scopes)[-2:])
     return "/".join(module_and_op).replace(".", "/") or str(node.name)

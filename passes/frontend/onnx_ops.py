@@ -1,4 +1,4 @@
-"""The ops to which IREE's lowering of ONNX gives arguments that torch's own do not take."""
+"""Adapters for the ops to which IREE's ONNX lowering gives arguments that torch does not take."""
 
 import math
 import re
@@ -21,7 +21,10 @@ def _average_pool(
     counts_padding: bool,
     *divisor: int | None,
 ) -> Any:
-    """The dilations may follow the strides, and the trailing padding the leading one."""
+    """Run an average pool whose arguments may hold more than torch's do.
+
+    The dilations may follow the strides, and the trailing padding may follow the leading padding.
+    """
     rank = len(size)
     pool, stride = getattr(aten, f"avg_pool{rank}d"), steps[:rank]
     before, after = padding[:rank], padding[rank:] or padding
@@ -32,9 +35,8 @@ def _average_pool(
     sides = [side for pair in zip(before[::-1], after[::-1]) for side in pair]
 
     def padded_mean(tensor: Tensor) -> Any:
-        return pool(
-            functional.pad(tensor, sides), size, stride, [0] * rank, ceil_mode, True, *divisor
-        )
+        padded = functional.pad(tensor, sides)
+        return pool(padded, size, stride, [0] * rank, ceil_mode, True, *divisor)
 
     if counts_padding:
         return padded_mean(x)
@@ -42,15 +44,17 @@ def _average_pool(
 
 
 def _convolve(x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    """The output's padding has two entries, whatever the rank."""
+    """Run a convolution whose default output padding has two entries, whatever the rank."""
     *before, extra, groups = rest
-    return aten.convolution(
-        x, weight, *before, extra if any(extra) else [0] * (x.dim() - 2), groups
-    )
+    output_padding = extra if any(extra) else [0] * (x.dim() - 2)
+    return aten.convolution(x, weight, *before, output_padding, groups)
 
 
 def _pad(x: Tensor, sides: Sequence[int], value: float) -> Any:
-    """A maximum is padded with float64's lowest number, whatever its type."""
+    """Pad with a constant, using -inf for one that is below the dtype's range.
+
+    The lowering pads a max pool with float64's lowest number, whatever the tensor's dtype.
+    """
     if x.is_floating_point() and value < torch.finfo(x.dtype).min:
         value = -math.inf
     return aten.constant_pad_nd(x, sides, value)
@@ -64,7 +68,10 @@ def _resize(
     aligned: bool,
     *_: Any,
 ) -> Any:
-    """The mode goes on with ONNX's own rules. Where torch's differ, the model's check says so."""
+    """Run `interpolate` for a mode string that has ONNX's own rules appended to it.
+
+    Where torch's rules differ, the check against ONNX Runtime reports it.
+    """
     kind = re.split("[_,]", mode)[0].replace("bicubic", "cubic").replace("cubic", "bicubic")
     if kind != "nearest":
         return functional.interpolate(x, size, factors, kind, aligned)
@@ -73,16 +80,12 @@ def _resize(
     return functional.interpolate(x, size, factors, "nearest-exact" if centred else kind)
 
 
-def _convert(x: Tensor, dtype: int) -> Any:
-    return aten.to.dtype(x, dtype)
-
-
 ADAPTED: dict[str, Callable[..., Any]] = {
     **{f"aten.avg_pool{rank}d": _average_pool for rank in (1, 2, 3)},
     "aten.convolution": _convolve,
     "aten.constant_pad_nd": _pad,
     "aten.__interpolate.size_list_scale_list": _resize,
-    "prims.convert_element_type": _convert,
-    # In the IR a tensor is a value, with no strides to stop a view.
+    "prims.convert_element_type": aten.to.dtype,
+    # Tensors in the IR have value semantics, so strides never make a view fail.
     "aten.view": torch.reshape,
 }

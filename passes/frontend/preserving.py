@@ -1,7 +1,9 @@
-"""Puts back the Python state that tracing has changed.
+"""Restores the Python state that tracing has changed.
 
-Tracing runs the user's code on tensors with no data. Code that keeps one, in an attribute, a
-closure, a global or a cache, would leave the user's eager model broken.
+Tracing runs the user's code on fake tensors. Code that keeps one, in an attribute, a closure, a
+global or a cache, would leave the user's eager model broken. So a `Snapshot` walks the objects that
+the model can reach, and takes a shallow copy of each *holder*: a container, a closure cell, a
+class, an object's slots or the globals that a function names.
 """
 
 import functools
@@ -17,14 +19,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-# Their functions and classes keep no tensors, and the objects of most are live: files and locks.
+# These packages are not searched. Their functions and classes keep no tensors, and most of their
+# objects are live resources, such as files and locks.
 _CLOSED = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "stridewise"} - {"__main__"}
 _OPEN_CLASSES = ("torch.", "types", "argparse", "collections", "functools", "weakref")
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
 _SEQUENCES = (list, set, deque)
 _CALLED = (types.FunctionType, torch.nn.Module)
 _ABSENT = object()
-# A larger one is data, such as a mapped file, which it would be too costly to copy.
+# A larger array is data, such as a mapped file, and would be too costly to copy.
 _MOST_ARRAY_BYTES = 2**20
 
 
@@ -36,14 +39,14 @@ class _Held(NamedTuple):
 
 
 class Snapshot:
-    """What is held by `roots`, and by the variables that their functions and methods name."""
+    """The state that is reachable from `roots`, and from the variables that their code names."""
 
     def __init__(self, *roots: object) -> None:
         self._held: list[_Held] = []
         self._tensors: list[tuple[torch.Tensor, bool]] = []
         self._caches: list[tuple[Any, int]] = []
         self._arrays: list[tuple[Any, Any]] = []
-        # The addresses of the numpy arrays whose elements were put back.
+        # The address ranges of the numpy arrays whose elements were restored.
         self.rewritten: list[range] = []
         # Holding each object keeps its `id` from being used again.
         seen: dict[int, object] = {}
@@ -55,10 +58,12 @@ class Snapshot:
             seen[id(value)] = value
             is_a_librarys = is_a_librarys or _is_installed(value)
             inner = ((each, is_a_librarys) for each in self._visit(value, is_a_librarys))
-            # The user's own objects come first, so that they count as such.
+            # The user's objects are visited first, so that none is mistaken for a library's.
             (waiting.extend if is_a_librarys else waiting.extendleft)(list(inner))
 
     def _visit(self, value: Any, is_a_librarys: bool) -> Iterator[object]:
+        """Record the state of one object, and yield the objects that it refers to."""
+
         def keep(holder: Any) -> Iterable[object]:
             self._held.append(_Held(holder, contents := _contents(holder), is_a_librarys))
             return contents.values()
@@ -98,17 +103,18 @@ class Snapshot:
             yield object.__getattribute__(value, "__dict__")
 
     def has_new_tensors(self) -> bool:
-        """Whether anything holds a tensor now that it did not."""
+        """Return whether anything now holds a tensor that it did not hold at the snapshot."""
         return any(map(_new_tensors, self._held)) or any(map(_has_grown, self._caches))
 
     def has_new_tensors_beyond(self, others: object) -> bool:
+        """Return whether anything now holds a new tensor that is not reachable from `others`."""
         known = {id(tensor) for tensor, _ in Snapshot(others)._tensors}
         known |= {id(tensor) for tensor, _ in self._tensors}
         return any(id(tensor) not in known for tensor in chain(*map(_new_tensors, self._held)))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Put it all back when the block ends, however it does."""
+        """Restore the recorded state when the block ends, even if it raises."""
         try:
             yield
         finally:
@@ -132,7 +138,7 @@ class Snapshot:
 
 
 class _Variables(NamedTuple):
-    """The globals that a function names. Any others are not its to change."""
+    """The globals that a function names, which are the only ones that it can change."""
 
     scope: dict[str, Any]
     names: set[str]
@@ -166,7 +172,7 @@ def _is_installed(value: object) -> bool:
 
 
 def _named_globals(function: Any) -> Iterator[_Variables]:
-    """Yield those of its own module, and of any other that it names."""
+    """Yield the globals that a function names, in its own module and in any that it names."""
     codes, names = [function.__code__], set[str]()
     for code in codes:
         names.update(code.co_names)
@@ -183,16 +189,16 @@ def _named_globals(function: Any) -> Iterator[_Variables]:
 
 
 def _contents(holder: Any) -> dict[Any, Any]:
-    """A subclass's own methods are passed over, since they may compute or refuse."""
+    """Return a shallow copy of a holder's contents, as a dict.
+
+    A subclass's own methods are bypassed, since they may compute or raise.
+    """
     if isinstance(holder, dict):
         return dict(_base_of(holder).items(holder))
     if isinstance(holder, _SEQUENCES):
         items = _base_of(holder).__iter__(holder)
-        return (
-            {id(each): each for each in items}
-            if isinstance(holder, set)
-            else dict(enumerate(items))
-        )
+        is_set = isinstance(holder, set)
+        return {id(each): each for each in items} if is_set else dict(enumerate(items))
     if isinstance(holder, _Variables):
         return {name: holder.scope[name] for name in holder.names if name in holder.scope}
     if isinstance(holder, type):

@@ -1,4 +1,4 @@
-"""An exported program: torch-dialect MLIR and the tensors that it takes and gives."""
+"""Defines `Program`, which the frontend produces and the compiler takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,13 +16,16 @@ from stridewise.passes.ir.torch_ir import erase_dead_ops
 
 @dataclass(frozen=True)
 class Program:
-    """Its function takes and returns every tensor in memory order."""
+    """An exported program: torch-dialect MLIR, with its interface and its weights.
+
+    Its function takes and returns every tensor in memory order.
+    """
 
     name: str
     interface: Interface
     bytecode: bytes = field(repr=False)
     signature: Mapping[str, Any] | None = None
-    # What to verify it against: the module that it came from, or what its bundle stored.
+    # A program is verified against the module that it came from, or the results in its bundle.
     model: Model | None = field(default=None, repr=False, compare=False)
     reference: bytes | None = field(default=None, repr=False)
     # MLIR that was read from a file may hold ops that tracing never gives. They get a warning.
@@ -32,14 +35,14 @@ class Program:
 
     @classmethod
     def from_module(cls, name: str, interface: Interface, module: ir.Module, **more: Any) -> Self:
-        """Weights that are written out in it leave it."""
+        """Return the program for an MLIR module, moving inline weights out of the IR."""
         with module.context:
             more["weights"] = more.get("weights") or lift_literals(module.operation)
         return cls(name, interface, to_bytecode(module), **more)
 
     @property
     def mlir(self) -> str:
-        """With the weights written out."""
+        """The program as MLIR text, with its weights written inline."""
         module = parse_module(self.bytecode)
         if self.weights:
             with module.context:

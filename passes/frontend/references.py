@@ -1,4 +1,4 @@
-"""A model's example inputs and float64 results, as the bytes that its bundle stores.
+"""Packs a model's example inputs and float64 results into the bytes that its bundle stores.
 
 The tensors follow one another in the interface's order, each contiguous in logical order.
 """
@@ -14,6 +14,7 @@ from stridewise.passes.signatures.tensors import torch_dtype
 
 
 def pack_reference(model: Model, interface: Interface) -> bytes:
+    """Run the model in float64 on its examples, and return the inputs and results as bytes."""
     inputs = model.sample_args()
     tensors = zip((*inputs, *model.reference(*inputs)), _blanks(interface), strict=True)
     return b"".join(_bytes_of(blank.copy_(tensor)).numpy().tobytes() for tensor, blank in tensors)
@@ -22,7 +23,7 @@ def pack_reference(model: Model, interface: Interface) -> bytes:
 def unpack_reference(
     packed: bytes, interface: Interface
 ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """The inputs and the results."""
+    """Return the inputs and the results that `pack_reference` stored."""
     tensors = _blanks(interface)
     if sum(tensor.nbytes for tensor in tensors) != len(packed):
         raise FileFormatError("the bundle is damaged: its reference does not fit its interface")

@@ -1,4 +1,4 @@
-"""A second module with the structure of a user's, and none of its tensors' data copied."""
+"""Copies the structure of a user's module without copying the data of its tensors."""
 
 import copy
 import types

@@ -1,4 +1,7 @@
-"""Ops, and forms of ops, that no pass takes, in terms of those that one does."""
+"""Decomposes the ops, and forms of ops, that no pass handles into ones that a pass does.
+
+As in torch's own tables, a decomposition returns `NotImplemented` to leave the op as it is.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +13,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from stridewise.passes.frontend.symbolic import is_surely
-from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.signatures.tensors import at_least_f32, dtype_name
 
 aten = torch.ops.aten
 
@@ -26,7 +29,7 @@ def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def unpooled(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-    """The gradient of a maximum."""
+    """Return max pooling's gradient, by scattering `dy` to `indices` over the last `rank` axes."""
     flat = x.new_zeros(x.shape).flatten(-rank)
     dx = flat.scatter_add(-1, indices.flatten(-rank), dy.flatten(-rank)).view(x.shape)
     return dx.contiguous(memory_format=suggest_memory_format(x))
@@ -34,9 +37,11 @@ def unpooled(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> Tensor:
 
 REWRITES[aten.adaptive_max_pool2d_backward.default] = partial(unpooled, 2)
 REWRITES[aten.adaptive_max_pool3d_backward.default] = partial(unpooled, 3)
-REWRITES[aten.max_pool3d_with_indices_backward.default] = lambda dy, x, *rest: unpooled(
-    3, dy, x, rest[-1]
-)
+
+
+@_rewrites(aten.max_pool3d_with_indices_backward.default)
+def _max_pool3d_backward(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return unpooled(3, dy, x, rest[-1])
 
 
 @_rewrites(aten._native_batch_norm_legit_functional.default)
@@ -50,16 +55,15 @@ def _batch_norm_in_inference(
 
 
 @_rewrites(aten.addmm.default)
-def _scaled_product(
+def _scaled_addmm(
     addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
-    """With a `beta` of 0 even a NaN is ignored."""
+    """Decompose an `addmm` that has scale factors. With a `beta` of 0, even a NaN is ignored."""
     if beta == alpha == 1:
         return NotImplemented
     if a.dtype.itemsize == 2 and a.is_floating_point():
-        return _scaled_product(addend.float(), a.float(), b.float(), beta=beta, alpha=alpha).to(
-            a.dtype
-        )
+        wide = _scaled_addmm(addend.float(), a.float(), b.float(), beta=beta, alpha=alpha)
+        return wide.to(a.dtype)
     scale, weight = (each if a.is_floating_point() else int(each) for each in (alpha, beta))
     return a @ b * scale + addend * weight if beta else a @ b * scale
 
@@ -68,7 +72,10 @@ def _scaled_product(
 def _put_under_a_mask(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Any:
-    """Unless the values differ along the masked axes, their count need not be known."""
+    """Rewrite `x[mask] = values` as a `where`, which avoids a data-dependent size.
+
+    That works unless the values differ along the masked axes.
+    """
     *whole, mask = indices
     if mask is None or mask.dtype != torch.bool or any(each is not None for each in whole):
         return NotImplemented
@@ -93,14 +100,17 @@ def _padded_or_cropped(x: Tensor, pads: Sequence[int], value: float = 0) -> Any:
     return x.clone()
 
 
-# The importer takes an axis with no index only in the checked op.
+# IREE's importer accepts a `None` index only in the checked op.
 REWRITES[aten._unsafe_index_put.default] = aten.index_put
 
 
 def _without_wrapping(
     x: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool
 ) -> Tensor:
-    """torch's own rewrites wrap a negative index, where its kernels refuse one."""
+    """Compute `index_add` or `index_copy`, with a negative index treated as out of range.
+
+    torch's own decompositions wrap a negative index, although its kernels refuse one.
+    """
     base, index = torch.atleast_1d(x), index.reshape(-1)
     index = torch.where(index < 0, base.shape[dim], index)
     places = [*[None] * (dim % base.dim()), index]
@@ -109,9 +119,8 @@ def _without_wrapping(
 
 @_rewrites(aten.index_add.default)
 def _add_at(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    return _without_wrapping(
-        x, dim, index, source if alpha == 1 else (source * alpha).to(x.dtype), True
-    )
+    scaled = source if alpha == 1 else (source * alpha).to(x.dtype)
+    return _without_wrapping(x, dim, index, scaled, accumulate=True)
 
 
 REWRITES[aten.index_copy.default] = partial(_without_wrapping, accumulate=False)
@@ -131,22 +140,20 @@ def _reduce_at(
     ones = torch.ones_like(source, dtype=torch.int32)
     counts = torch.full_like(x, include_self, dtype=torch.int32).scatter_add(dim, index, ones)
     rounding = None if x.is_floating_point() else "floor"
-    return (
-        x.scatter_add(dim, index, source)
-        .div(counts.clamp_min(1), rounding_mode=rounding)
-        .to(x.dtype)
-    )
+    total = x.scatter_add(dim, index, source)
+    return total.div(counts.clamp_min(1), rounding_mode=rounding).to(x.dtype)
 
 
 @_rewrites(aten.std_mean.correction)
 def _deviation_and_mean(
     x: Tensor, dim: list[int] | None = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Huge values are scaled down, since their variance overflows where its root does not."""
-    wide, scale = (
-        x.to(torch.promote_types(x.dtype, torch.float32)),
-        x.new_ones((), dtype=torch.int8),
-    )
+    """Compute `std_mean` through `var_mean`.
+
+    Huge values are scaled down first, since their variance overflows where its root does not.
+    """
+    wide = at_least_f32(x)
+    scale = x.new_ones((), dtype=torch.int8)
     if x.numel() and x.dtype in (torch.float32, torch.bfloat16):
         scale = torch.where(wide.abs().amax(dim or (), keepdim=True) > 2.0**48, 2.0**-80, 1.0)
         wide = wide * scale
@@ -168,13 +175,13 @@ def _hypotenuse(a: Tensor, b: Tensor) -> Tensor:
 
 
 @_rewrites(aten.addbmm.default)
-def _sum_of_products(addend: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+def _addbmm_as_addmm(addend: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 
 @_rewrites(aten._trilinear.default)
 def _sum_of_triples(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
-    """Each tensor gets its new axes, and the product is summed over the fourth list's."""
+    """Compute `_trilinear`: unsqueeze each tensor at its axes, multiply, and sum over `axes[3]`."""
     x, y, z = (
         reduce(torch.unsqueeze, sorted(own), each.to(torch.promote_types(a.dtype, torch.float32)))
         for each, own in zip((a, b, c), axes)
@@ -184,7 +191,10 @@ def _sum_of_triples(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 @_rewrites(aten.ldexp.Tensor)
 def _times_power_of_two(x: Tensor, power: Tensor) -> Any:
-    """A whole power is applied in thirds, which overflow only where the result does."""
+    """Compute `ldexp` in f32.
+
+    An integer exponent is applied in thirds, which overflow only where the result does.
+    """
     if x.dtype == power.dtype == torch.float32:
         return x * power.exp2()
     if x.dtype != torch.float32 or power.is_floating_point():

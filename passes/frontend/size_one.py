@@ -1,5 +1,6 @@
-"""Models ask whether a batch or a sequence is 1, mostly to skip a step that would change nothing.
+"""Decides whether a graph with dynamic shapes is also valid where a size is 1.
 
+Models ask whether a batch or a sequence is 1, mostly to skip a step that would change nothing.
 torch.export records the answer, and then lets a call ignore it. We trace that case too, and let a
 call ignore the answer only if both graphs compute the same.
 """
@@ -16,22 +17,27 @@ from stridewise.passes.frontend.boundary import Traced
 from stridewise.passes.frontend.graph_equality import Numbering
 from stridewise.passes.frontend.guards import guards_of
 
-# Each set of sizes that are 1 together takes a trace. Any further set is refused.
+# Each set of sizes that are 1 together costs a trace. Any further set is excluded by a guard.
 _MOST_TRACES = 7
 
 
 class Trace(NamedTuple):
+    """A traced graph, with the guards on it that a call may ignore."""
+
     traced: Traced
-    # The guards by which torch alone has told a size from 1.
-    idle: Set[Any]
+    # The guards that exclude a size of 1 and that only torch, not the model, has asked for.
+    harmless: Set[Any]
 
 
-# From the example's arguments and keywords, and the leaves' axes that may change.
+# A tracer takes the example's `(args, kwargs)`, and the dynamic axes of each of its leaves.
 Tracer = Callable[[Any, Sequence[dict[int, Any]]], Trace]
 
 
 def conditions_of(general: Trace, example: Any, tracer: Tracer) -> list[Any]:
-    """Return what a call's sizes must meet. It widens the range of each that may be 1 after all."""
+    """Return the conditions that a call's sizes must meet, as sympy expressions.
+
+    It also widens the range of each symbol that turns out to be valid at 1.
+    """
     env = general.traced.symbols.env
     guards, doubts = _sorted_out(general)
     waiting, done = [frozenset([symbol]) for symbol in sorted(doubts, key=str)], set[Any]()
@@ -53,14 +59,15 @@ def conditions_of(general: Trace, example: Any, tracer: Tracer) -> list[Any]:
 
 
 def _sorted_out(trace: Trace) -> tuple[list[Any], set[Any]]:
-    """Return the guards that stand, and the symbols at whose 1 the graph may be another."""
+    """Return the guards that must hold, and the symbols for which 1 may give another graph."""
     guards, doubts = [], set()
     for guard in guards_of(env) if (env := trace.traced.symbols.env) else ():
         symbol = next((each for each in guard.free_symbols if _excludes_one(guard, each)), None)
-        # Once a range starts at 2, later questions are answered from it and leave no guard.
-        if symbol is not None and (guard not in trace.idle or env.var_to_range[symbol].lower > 1):
+        is_harmless = guard in trace.harmless
+        # Once a range starts at 2, later conditions are decided by it and leave no guard.
+        if symbol is not None and (not is_harmless or env.var_to_range[symbol].lower > 1):
             doubts.add(symbol)
-        elif guard not in trace.idle:
+        elif not is_harmless:
             guards.append(guard)
     return guards, doubts
 
@@ -73,7 +80,10 @@ def _excludes_one(guard: Any, symbol: Any) -> bool:
 def _case(
     general: Trace, example: Any, tracer: Tracer, ones: Set[Any]
 ) -> tuple[list[Any], set[Any]] | None:
-    """As `_sorted_out` for a trace at these sizes of 1, or None if its graph is another."""
+    """Trace with the symbols in `ones` set to 1, and return None if that gives another graph.
+
+    Otherwise return what `_sorted_out` does for the new trace, in the symbols of `general`.
+    """
     at_one = dict.fromkeys(ones, sympy.Integer(1))
     shapes = [[size.xreplace(at_one) for size in shape] for shape in _shapes(general.traced)]
     usual = general.traced.symbols.env.backed_var_to_val

@@ -1,4 +1,4 @@
-"""Whatever the Python API takes, as a program."""
+"""Converts any source that the Python API accepts into a program."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ from stridewise.passes.signatures.signature import Signature
 def program_of(
     source: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, shapes: Any
 ) -> Program:
+    """Return the program for a signature, module, function, exported program or model file."""
     has_examples, name = args is not None or kwargs is not None, "ExportedProgram"
     if isinstance(source, str | os.PathLike):
         name, source = Path(source).stem, _read(Path(source), args, kwargs, shapes)
@@ -63,7 +64,7 @@ def _read(path: Path, args: Sequence[Any] | None, kwargs: Any, shapes: Any) -> o
         case ".mlir":
             return read_model(path, None)
         case ".onnx" if kwargs or shapes is not None:
-            raise UnsupportedError("an ONNX model takes positional examples, at fixed sizes")
+            raise UnsupportedError("an ONNX model takes positional examples, with static shapes")
         case ".onnx":
             return onnx_example(path, args)
     hint = ": stridewise.load opens a bundle" * (path.suffix.lower() == ".swb")

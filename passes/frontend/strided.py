@@ -1,6 +1,7 @@
-"""Ops on storage as permutes and views, where they touch each element of a dense tensor once.
+"""Rewrites `as_strided` and `as_strided_scatter` as permutes and views.
 
-Global average pooling has them in channels-last, and a compiled program has no storage to stride.
+That works where they touch each element of a dense tensor once. Global average pooling produces
+them in channels-last, and a compiled program has no storage to stride over.
 """
 
 import math
@@ -18,6 +19,7 @@ from stridewise.passes.frontend.symbolic import is_surely
 def as_strided(
     base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
 ) -> torch.Tensor | None:
+    """Return `base.as_strided(...)` as permutes and views, or None if that is not possible."""
     if not _covers(base, shape, strides, offset):
         return None
     result = _unflatten(base.permute(_order(base.shape, base.stride()).axes), shape, strides)
@@ -31,6 +33,7 @@ def as_strided_scatter(
     strides: Sequence[int],
     offset: int | None = None,
 ) -> torch.Tensor | None:
+    """Return the scatter as a copy of `values`, or None unless it overwrites all of `base`."""
     if not _covers(base, shape, strides, offset) or base.storage_offset():
         return None
     in_memory_order = values.to(base.dtype).permute(_order(shape, strides).axes)
@@ -41,6 +44,7 @@ def as_strided_scatter(
 def _covers(
     base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> bool:
+    """Return whether a strided view touches each element of a dense `base` exactly once."""
     return (
         is_surely(base.numel() == math.prod(shape))
         and not is_surely(base.numel() == 0)
@@ -50,15 +54,17 @@ def _covers(
     )
 
 
-def _usual(size: Any) -> int:
+def _hint(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
 def _order(shape: Sequence[int], strides: Sequence[int]) -> Permutation:
-    """Outermost first, with axes of size 1 where a dense tensor would give them these strides."""
-    return Permutation(
-        sorted(range(len(shape)), key=lambda a: (-_usual(strides[a]), is_surely(shape[a] == 1)))
-    )
+    """Return the axes in memory order, outermost first.
+
+    Axes of size 1 go where a dense tensor would give them these strides.
+    """
+    axes = sorted(range(len(shape)), key=lambda a: (-_hint(strides[a]), is_surely(shape[a] == 1)))
+    return Permutation(axes)
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -81,7 +87,11 @@ ON_STORAGE: dict[Any, Callable[..., torch.Tensor | None]] = {
 
 
 def storage_decompositions() -> dict[Any, Callable[..., Any]]:
-    """IREE takes a tensor's storage to be in logical order, so any other must not reach it."""
+    """Return the decompositions of `as_strided` and `as_strided_scatter`.
+
+    IREE assumes that a tensor's storage is in logical order. So where the rewrite does not apply,
+    they raise for any other tensor.
+    """
 
     def rewrite(op: Any, base: torch.Tensor, *args: Any) -> Any:
         if (plain := ON_STORAGE[op](base, *args)) is not None:

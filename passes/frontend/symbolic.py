@@ -1,4 +1,4 @@
-"""torch's symbolic sizes, and the guards on them, as ours."""
+"""Converts torch's symbolic sizes and guards, which are sympy expressions, to our own."""
 
 import functools
 import math
@@ -26,7 +26,9 @@ from stridewise.passes.kernels.elementwise.functions import power, sqrt
 from stridewise.passes.signatures.tensors import spec_of
 
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
-# By the names of sympy's classes, which then need not be imported for a graph of fixed sizes.
+# A reader takes the arguments of a call, and returns the value of one symbol.
+_Reader = Callable[[Sequence[Any]], int]
+# Rules are keyed by the names of sympy's classes, so that a static graph need not import sympy.
 _WHOLE = {
     "Add": lambda *parts: sum(parts),
     "Mul": lambda *parts: math.prod(parts),
@@ -48,15 +50,15 @@ _FLOATS = {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     **dict.fromkeys(("Pow", "FloatPow"), power),
 }
-# With no larger a denominator, a float times a size is exact.
+# A float times a size is exact if the float's denominator is at most this.
 _FINEST_FACTOR = 2**10
 
 
 class Symbols:
-    """Of one graph. `names` may say what to call each of torch's.
+    """Converts the symbolic values of one graph. `names` may rename torch's symbols.
 
-    torch.compile takes each size to be 2 or more, and bounds a batch to choose among its libraries.
-    With `widened`, such a range starts at 1, and none has an end.
+    torch.compile assumes that each size is 2 or more, and bounds a batch to choose among its
+    libraries. With `widened`, a range that starts at 2 starts at 1, and upper bounds are dropped.
     """
 
     def __init__(
@@ -66,15 +68,14 @@ class Symbols:
         self._sizes: dict[Any, int] = {}
 
     def size(self, value: Any) -> int:
+        """Return a `SymInt` as one of our sizes. An int passes through."""
         return self._size(value.node.expr) if isinstance(value, torch.SymInt) else value
 
-    def sources(self, values: Iterable[Any]) -> dict[Symbol, Callable[[Sequence[Any]], int]]:
-        """For each symbol that one of these arguments shows, how to read it off those of a call."""
-        found: dict[Symbol, Callable[[Sequence[Any]], int]] = {}
+    def sources(self, values: Iterable[Any]) -> dict[Symbol, _Reader]:
+        """Return a reader for each symbol that is one of `values`, or a size or stride of one."""
+        found: dict[Symbol, _Reader] = {}
         for at, value in enumerate(values):
-            shown: list[tuple[Any, Callable[[Sequence[Any]], int]]] = [
-                (value, operator.itemgetter(at))
-            ]
+            shown: list[tuple[Any, _Reader]] = [(value, operator.itemgetter(at))]
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 for kind in "size", "stride":
                     own = enumerate(getattr(value, kind)())
@@ -85,6 +86,7 @@ class Symbols:
         return found
 
     def spec(self, name: str, tensor: torch.Tensor) -> TensorSpec:
+        """Return the spec of a traced tensor, whose layout is taken at the example's sizes."""
         shape, strides = (tuple(map(self.size, n)) for n in (tensor.shape, tensor.stride()))
         if self.env is None:
             return spec_of(name, tensor)
@@ -93,6 +95,8 @@ class Symbols:
         return TensorSpec(name, shape, like.dtype, like.order)
 
     def term(self, value: torch.SymFloat, dtype: DType) -> Term:
+        """Return a `SymFloat` as an elementwise term that computes it in `dtype`."""
+
         def of(expr: Any) -> Term:
             if expr.is_number or expr.is_integer:
                 return constant(float(expr) if expr.is_number else self._size(expr), dtype)
@@ -100,12 +104,14 @@ class Symbols:
 
         return of(value.node.expr)
 
-    def needs(self, guards: Iterable[Any]) -> Iterator[Guard]:
-        for guard in guards:
+    def guards(self, conditions: Iterable[Any]) -> Iterator[Guard]:
+        """Yield a guard that a call can check for each of these sympy conditions."""
+        for guard in conditions:
             stated = guard.xreplace({s: type(s)(name) for s, name in self._names.items()})
             yield Guard(self._margin(self.env.replace(guard)), f"the model was traced for {stated}")
 
     def _margin(self, condition: Any) -> int:
+        """Return a size that is non-negative exactly when the condition holds."""
         kind = type(condition).__name__
         if kind in ("BooleanTrue", "And", "Or"):
             margins = map(self._margin, condition.args)
@@ -146,7 +152,7 @@ class Symbols:
         return Symbol(self._names.get(expr, expr.name), usual, min(low, usual), high)
 
     def _ratio(self, expr: Any) -> tuple[int, int]:
-        """A float as the quotient of two sizes."""
+        """Return a real-valued expression as a numerator and a denominator that are both sizes."""
         if expr.is_number and (exact := Fraction(float(expr))).denominator <= _FINEST_FACTOR:
             return exact.as_integer_ratio()
         with suppress(DynamicShapeError):
@@ -163,7 +169,10 @@ class Symbols:
 
 
 def _positive_if(expr: Any) -> list[Any] | None:
-    """The sizes whose being positive makes a float so, as attention's depth does its scale."""
+    """Return sizes that make a float expression positive if they are, or None if none are known.
+
+    For example, attention's scale is positive if the head dimension is.
+    """
     if expr.is_number:
         return [] if expr > 0 else None
     if expr.is_integer:
@@ -179,7 +188,7 @@ def _along(at: int, kind: str, axis: int, values: Sequence[Any]) -> int:
 
 
 def shape_env_of(values: Iterable[Any]) -> Any:
-    """None if all their sizes are fixed."""
+    """Return the `ShapeEnv` of these tensors and numbers, or None if all their sizes are static."""
     for value in values:
         for number in value.shape if isinstance(value, torch.Tensor) else [value]:
             if isinstance(number, torch.SymInt) and not number.node.expr.is_number:
@@ -188,7 +197,7 @@ def shape_env_of(values: Iterable[Any]) -> Any:
 
 
 def is_surely(condition: Any) -> bool:
-    """Whatever the sizes. Asking leaves no guard."""
+    """Return whether a condition is known to hold for all sizes, without adding a guard."""
     if isinstance(condition, bool):
         return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true

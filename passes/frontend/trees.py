@@ -1,4 +1,4 @@
-"""How the tensors of a call nest, to and from torch's own description of that."""
+"""Converts between torch's pytree specs and our own description of how a call's tensors nest."""
 
 import json
 from collections import namedtuple
@@ -16,6 +16,7 @@ _KINDS: dict[Any, str] = {tuple: "tuple", list: "list", dict: "dict", namedtuple
 
 
 def describe_tree(spec: pytree.TreeSpec, leaves: Sequence[Any]) -> str:
+    """Return a pytree's structure as JSON, including the leaves that are not tensors."""
     described = {"root": _describe(spec, iter(leaves))}
     with suppress(NotImplementedError, TypeError):
         described["torch"] = pytree.treespec_dumps(spec)
@@ -42,7 +43,7 @@ def _describe(spec: pytree.TreeSpec, leaves: Iterator[Any]) -> Any:
 
 
 class Tree(Nesting):
-    """Its results are of their own classes, where torch knows them."""
+    """A nesting that rebuilds results in their original classes, where torch knows those."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -68,7 +69,7 @@ def _leaves(node: Any, tensors: Iterator[torch.Tensor]) -> Iterator[Any]:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors of a nested value, in order."""
+    """Return the tensors of a nested value, in order."""
     tensors = []
     for leaf in pytree.tree_leaves(value):
         if isinstance(leaf, Fields):

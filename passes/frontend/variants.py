@@ -1,4 +1,4 @@
-"""A model at another batch, in another type or layout, or one of its modules alone."""
+"""Derives variants of a model: another batch size, dtype or layout, or one submodule alone."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,10 @@ from stridewise.passes.signatures.tensors import dtype_name
 
 
 def with_batch(example: Example, batch: int) -> Example:
-    """The batch is the first tensor's first axis, and that of any other of the same length."""
+    """Return the example at another batch size, by repeating or dropping samples.
+
+    The batch is the first tensor's first axis, and any other first axis of the same length.
+    """
     if not (tensors := [t for t in tensors_in((example.args, example.kwargs)) if t.dim()]):
         raise InvalidValueError(f"{example.name} takes no tensor that could have a batch")
     old = len(tensors[0])
@@ -35,17 +38,20 @@ def with_batch(example: Example, batch: int) -> Example:
 
 
 def with_dtype(example: Example, name: str) -> Example:
+    """Return the example with its floating-point arguments and weights cast to another dtype."""
     dtype = fields.float_dtype(name)
-    return _changed(
-        example,
-        dtype_name(dtype).short,
-        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
-        replica_of(example.module).to(dtype),
-    )
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return _changed(example, dtype_name(dtype).short, cast, replica_of(example.module).to(dtype))
 
 
 def with_layout(example: Example, name: str) -> Example:
-    """For its images, which are its floating-point tensors of the most axes, and its filters."""
+    """Return the example with its images and filters in another layout.
+
+    The images are its floating-point arguments of the highest rank.
+    """
     tensors = tensors_in((example.args, example.kwargs))
     rank = max((t.dim() for t in tensors if t.is_floating_point()), default=0)
     if rank not in LOGICAL_ORDER:
@@ -57,7 +63,7 @@ def with_layout(example: Example, name: str) -> Example:
         return _stored(tensor, order) if is_image else tensor
 
     module = replica_of(example.module)
-    # As `memory_format` does, which is how eager would be run.
+    # Filters change layout as under `module.to(memory_format=...)`, which is how eager is run.
     if rank > 3 and order in (Permutation.identity(rank), Permutation.channels_last(rank)):
         for parameter in module.parameters():
             parameter.data = laid_out(parameter.data)
@@ -65,7 +71,10 @@ def with_layout(example: Example, name: str) -> Example:
 
 
 def taken_out(example: Example, path: str) -> Example:
-    """On the arguments of its first call in the model. They need gradients, as they would there."""
+    """Return the submodule at `path`, with the arguments of its first call in the model.
+
+    Floating-point arguments require gradients, as they would inside the model.
+    """
     modules, calls = dict(example.module.named_modules()), list[Any]()
     if path not in modules:
         hint = "".join(f"; did you mean {near}?" for near in get_close_matches(path, modules, 1))
@@ -88,14 +97,14 @@ def taken_out(example: Example, path: str) -> Example:
 
 
 def _stored(tensor: Tensor, order: Permutation) -> Tensor:
-    return torch.empty_strided(tensor.shape, order.strides(tensor.shape), dtype=tensor.dtype).copy_(
-        tensor
-    )
+    strides = order.strides(tensor.shape)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
 
 
 def _changed(
     example: Example, label: str, change: Callable[[Tensor], Tensor], module: torch.nn.Module
 ) -> Example:
+    """Return the example with another module, and with `change` applied to each tensor argument."""
     args, kwargs = pytree.tree_map_only(
         Tensor,
         lambda tensor: change(tensor.detach()).requires_grad_(tensor.requires_grad),

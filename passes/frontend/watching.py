@@ -1,4 +1,4 @@
-"""Watches a module's call under either tracer, for changes that a kernel could not repeat."""
+"""Watches a module's call under either tracer, for side effects that a kernel could not repeat."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.allowed import has_data, name_of
-from stridewise.passes.frontend.eager_equivalents import STAND_INS
+from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
 from stridewise.passes.frontend.preserving import Snapshot
 
 CHANGES_STATE = (
@@ -23,20 +23,27 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 class Watch(TorchFunctionMode):
-    """With `repeated`, the call that is traced follows one on other arguments."""
+    """A torch function mode that refuses a module which mutates its weights or arguments.
+
+    With `repeated`, the module is first called on other arguments, so the trace is of a second
+    call.
+    """
 
     def __init__(self, repeated: bool = False) -> None:
         super().__init__()
         self._repeated = repeated
-        # The module's calls that are under way. The tracer's own work is not watched.
+        # The stack of the module's active calls. While it is empty, only the tracer is running.
         self._calls: list[tuple[Snapshot, Snapshot] | None] = []
-        # Why the trace is wrong, if it ends well only because the user's code catches an error.
-        self._refusal, self._is_in_torch = "", False
+        # Why the trace is wrong, if it succeeds only because the user's code catches an error.
+        self._refusal = ""
+        self._is_in_torch = False
         # Whether the call has left a tensor where the next one may find it.
         self.keeps_tensors = False
 
     @contextmanager
     def over(self, module: torch.nn.Module) -> Iterator[None]:
+        """Watch the calls that are made to `module` inside the block."""
+
         def before(_: object, args: Any, kwargs: Any) -> None:
             given = *args, *kwargs.values()
             self._calls.append(None if self._calls else (Snapshot(module), Snapshot(*given)))
@@ -47,7 +54,7 @@ class Watch(TorchFunctionMode):
         def after(_: object, __: object, results: object) -> None:
             if self._calls and (snapshots := self._calls.pop()):
                 self.keeps_tensors |= snapshots[0].has_new_tensors()
-                # A cache of keys and values is passed in and returned, and so is not lost.
+                # A KV cache is passed in and returned, and so is not lost.
                 if results is not None and snapshots[1].has_new_tensors_beyond(results):
                     raise Refusal(CHANGES_STATE)
 
@@ -73,10 +80,10 @@ class Watch(TorchFunctionMode):
         if name == "data=" or any(map(has_data, _written_by(name, args, kwargs))):
             self._refusal = CHANGES_STATE
             raise Refusal(CHANGES_STATE)
-        stand_in: Callable[..., Any] = STAND_INS.get(func, func)
+        equivalent: Callable[..., Any] = EAGER_EQUIVALENTS.get(func, func)
         self._is_in_torch = True
         try:
-            return stand_in(*args, **kwargs)
+            return equivalent(*args, **kwargs)
         except Exception:
             self._note_failure(name)
             raise
@@ -85,7 +92,10 @@ class Watch(TorchFunctionMode):
 
     @contextmanager
     def over_export(self, module: torch.nn.Module) -> Iterator[None]:
-        """There a tensor's value may become a symbol, on which only a later branch fails."""
+        """Watch `module` under torch.export, and refuse it if it catches a tracing error.
+
+        There a tensor's value may become a symbol, on which only a later branch fails.
+        """
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         make = ShapeEnv._make_data_dependent_error
@@ -108,11 +118,15 @@ class Watch(TorchFunctionMode):
 
 
 class Refusal(BaseException):
-    """Ends a trace. The user's `except Exception` must not take it for the failure of an op."""
+    """Raised to abort a trace.
+
+    It is a `BaseException`, so that the user's `except Exception` does not take it for a failed op.
+    """
 
 
 @contextmanager
 def refusing() -> Iterator[None]:
+    """Turn a `Refusal` from inside the block into an `UnsupportedError`."""
     try:
         yield
     except Refusal as refusal:
@@ -120,6 +134,7 @@ def refusing() -> Iterator[None]:
 
 
 def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the operands that a call writes to, in place or through `out=`."""
     is_method = name.endswith("_") and not name.endswith(("__", "_grad_"))
     in_place = is_method or name in _IN_PLACE or kwargs.get("inplace")
     first = [*args, *kwargs.values()][:1] if in_place else []

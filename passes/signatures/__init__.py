@@ -1,1 +1,1 @@
-"""Problems described by shape and memory order."""
+"""Signatures, each of which describes one op by its shapes, dtype and layouts."""

@@ -19,19 +19,19 @@ from stridewise.passes.signatures.normalization import DIRECTIONS
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import dtype_name
 
-# Batch, heads, sequence and depth.
+# The axes are batch, heads, sequence and head dimension.
 AXES = "BHSD"
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class AttentionSignature(Signature):
-    """Shapes are `(batch, heads, sequence, depth)`. Keys and values may have fewer heads.
+    """Scaled dot-product attention, on tensors of shape `(batch, heads, sequence, head_dim)`.
 
-    "forward" is `(q, k, v[, mask]) -> y`, and "backward" is
-    `(dy, q, k, v, y[, mask]) -> (dq, dk, dv)`. The mask is added to the scores.
+    Keys and values may have fewer heads than queries. "forward" is `(q, k, v[, mask]) -> y`, and
+    "backward" is `(dy, q, k, v, y[, mask]) -> (dq, dk, dv)`. The mask is added to the scores.
     """
 
-    # Larger scores leave f32 itself too few digits for the softmax.
+    # Inputs stay small, since larger scores leave even f32 too few digits for the softmax.
     needs_decomposing, has_portable_ir, largest_inputs = True, False, 1
 
     query_shape: tuple[int, ...]
@@ -101,6 +101,7 @@ class AttentionSignature(Signature):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        """The shape of `y`, which is the query's with the value's head dimension."""
         return (*self.query_shape[:3], self.value_shape[3])
 
     def _spec(self, name: str) -> TensorSpec:
@@ -121,8 +122,8 @@ class AttentionSignature(Signature):
 
     @property
     def flops(self) -> int:
-        depth, values = self.query_shape[3], self.value_shape[3]
-        each = depth + values if self.direction == "forward" else 3 * depth + 2 * values
+        d_qk, d_v = self.query_shape[3], self.value_shape[3]
+        each = d_qk + d_v if self.direction == "forward" else 3 * d_qk + 2 * d_v
         return 2 * math.prod(self.query_shape[:3]) * self.key_shape[2] * each
 
     @property
@@ -144,9 +145,10 @@ class AttentionSignature(Signature):
         return " ".join(filter(None, words))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Compute the forward pass in torch."""
         settings: dict[str, Any] = {"scale": self.scale, "enable_gqa": q.shape[1] != k.shape[1]}
         if q.is_meta:
-            # There torch would write a causal mask in a form that `fuse-attention` does not know.
+            # On meta tensors, torch writes a causal mask in a form that `fuse-attention` misses.
             mask = whole_mask(q, k, mask, self.is_causal)
             return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, mask, **settings)[0]  # type: ignore[no-any-return]
         return functional.scaled_dot_product_attention(
@@ -165,7 +167,7 @@ class AttentionSignature(Signature):
         return lambda: torch.autograd.grad(y, leaves, args[0], retain_graph=True)
 
     def sample_args(self, seed: int = 0) -> tuple[Tensor, ...]:
-        """A backward pass's `y` is what the forward one gives."""
+        """Return random arguments, except that a backward pass gets the true forward result `y`."""
         args = super().sample_args(seed)
         if self.direction == "backward":
             args[4].copy_(self.attend(*(tensor.float() for tensor in (*args[1:4], *args[5:]))))

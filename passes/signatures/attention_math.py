@@ -1,4 +1,15 @@
-"""Attention's gradients as one op of ours, and what that op means in plain ones."""
+"""Defines the op `stridewise.attention_backward`, and its decomposition into plain ops.
+
+The forward pass is S = scale * Q K^T + mask, P = softmax(S) and O = P V. The backward pass computes
+P again, and then:
+
+    dP = dO V^T
+    delta = rowsum(dO * O)
+    dS = P * (dP - delta)
+    dQ = scale * dS K,  dK = scale * dS^T Q,  dV = P^T dO
+
+Where query heads share a head of keys and values, dK and dV are summed over each group.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +19,11 @@ import torch
 from torch import Tensor
 
 from stridewise.core.permutation import Permutation
+from stridewise.passes.signatures.tensors import at_least_f32
 
 aten = torch.ops.aten
 
-# The order in memory of the gradients that torch's ops return, and of most models' heads.
+# BSHD is the memory order of the gradients that torch's ops return, and of most models' heads.
 TOKENS_FIRST = Permutation((0, 2, 1, 3))
 
 _library = torch.library.Library("stridewise", "FRAGMENT")
@@ -22,7 +34,7 @@ _library.define(
 BACKWARD = torch.ops.stridewise.attention_backward.default
 
 
-def slopes(
+def softmax_and_d_scores(
     gradient: Tensor,
     query: Tensor,
     key: Tensor,
@@ -32,18 +44,20 @@ def slopes(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the scores' gradient. A forward pass keeps neither."""
-    mask, gradient = whole_mask(query, key, mask, causal), _widened(gradient)
+    """Return P and dS, in at least f32. The forward pass keeps neither."""
+    mask, gradient = whole_mask(query, key, mask, causal), at_least_f32(gradient)
     weights = aten._safe_softmax(scores_of(query, key, mask, scale), -1)
     d_weights = gradient @ _for_each_head(value, query).mT
-    return weights, weights * (d_weights - (gradient * _widened(result)).sum(-1, keepdim=True))
+    return weights, weights * (d_weights - (gradient * at_least_f32(result)).sum(-1, keepdim=True))
 
 
 def plain_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    (weights, d_scores), scale = slopes(gradient, query, key, value, *rest), rest[-1]
+    """Return dQ, dK and dV by plain ops. `rest` is the result, mask, causal flag and scale."""
+    weights, d_scores = softmax_and_d_scores(gradient, query, key, value, *rest)
+    scale = rest[-1]
     d_query = d_scores @ _for_each_head(key, query) * scale
-    d_key = d_scores.mT @ _widened(query) * scale
-    d_value = weights.mT @ _widened(gradient)
+    d_key = d_scores.mT @ at_least_f32(query) * scale
+    d_value = weights.mT @ at_least_f32(gradient)
     return tuple(map(_summed_like, (d_query, d_key, d_value), (query, key, value)))
 
 
@@ -56,42 +70,46 @@ _library.impl(
 
 
 def whole_mask(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
-    """`fuse-attention` knows a causal one by this form."""
+    """Return the additive mask, with the causal triangle added to it if `causal` is set.
+
+    `fuse-attention` recognizes a causal mask by exactly this form.
+    """
     if not causal:
         return mask
     queries, keys = (torch.arange(0, x.shape[-2], 1, device=x.device) for x in (query, key))
     seen, hidden = (
-        torch.full((), n, dtype=_widened(query).dtype, device=query.device) for n in (0, -math.inf)
+        torch.full((), n, dtype=at_least_f32(query).dtype, device=query.device)
+        for n in (0, -math.inf)
     )
     triangle = torch.where(keys <= queries.view(-1, 1), seen, hidden)
     return triangle if mask is None else triangle + mask
 
 
 def scores_of(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = _widened(query) @ _for_each_head(key, query).mT * scale
+    """Return S = scale * Q K^T + mask, in at least f32."""
+    scores = at_least_f32(query) @ _for_each_head(key, query).mT * scale
     return scores if mask is None else scores + mask
 
 
 def scale_of(query: Tensor, given: float | None) -> float:
+    """Return the given scale, or torch's default of 1 / sqrt(head_dim)."""
     return query.shape[-1] ** -0.5 if given is None else given
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """Several heads of queries may share one of keys and values."""
+    """Return keys or values in at least f32, with each head repeated for its query heads."""
     if shared.shape[1] != query.shape[1]:
         shared = shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
-    return _widened(shared)
+    return at_least_f32(shared)
 
 
 def _summed_like(gradient: Tensor, shared: Tensor) -> Tensor:
+    """Sum a gradient over the query heads that share a head, and store it as torch's ops do."""
     if gradient.shape[1] != shared.shape[1]:
         gradient = gradient.unflatten(1, (shared.shape[1], -1)).sum(2)
     return stored_in(TOKENS_FIRST.axes, gradient.to(shared.dtype))
 
 
 def stored_in(order: Sequence[int], tensor: Tensor) -> Tensor:
+    """Return the tensor with the same shape and values, laid out densely in memory `order`."""
     return tensor.permute(*order).contiguous().permute(Permutation(order).inverse().axes)

@@ -17,7 +17,7 @@ _RUNNING = ("running_mean", "running_var")
 
 @dataclasses.dataclass(frozen=True, init=False)
 class BatchNormSignature(Normalization):
-    """Normalizes each channel, which is axis 1. Parameters are float32.
+    """A batch norm over each channel, which is axis 1. Its parameters are float32.
 
     Training is `(x, w, b) -> (y, mean, rstd)`; `track_running_stats` appends the running mean and
     variance to both. Inference is `(x, w, b, running_mean, running_var) -> y`, and "backward" is
@@ -54,9 +54,8 @@ class BatchNormSignature(Normalization):
         if not (training or forward):
             raise InvalidValueError('direction="backward" needs training=True')
         tracks = fields.flag("track_running_stats", track_running_stats)
-        super().__init__(
-            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
-        )
+        layouts = input_layout or layout, output_layout or layout
+        super().__init__(shape, eps, dtype, *layouts, direction)
         vars(self).update(
             training=training,
             track_running_stats=forward and (tracks or not training),

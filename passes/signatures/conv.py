@@ -11,7 +11,6 @@ import torch
 
 from stridewise.core.layout import LOGICAL_ORDER, layout_name, parse_layout, parse_weight_layout
 from stridewise.core.permutation import Permutation
-from stridewise.core.serialization import to_json
 from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
@@ -131,10 +130,12 @@ class ConvSignature(Signature):
 
     @property
     def out_channels(self) -> int:
+        """The number of channels of `y`."""
         return self.weight_shape[1] * self.groups if self.transposed else self.weight_shape[0]
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        """The shape of `y`, in torch's logical order."""
         sizes = []
         for axis, size in enumerate(self.input_shape[2:]):
             span = self.dilation[axis] * (self.weight_shape[2 + axis] - 1) + 1
@@ -146,7 +147,7 @@ class ConvSignature(Signature):
         return (self.input_shape[0], self.out_channels, *sizes)
 
     def spec(self, name: str) -> TensorSpec:
-        """The tensor called x, w, b or y, or a gradient such as dx."""
+        """Return the spec of the tensor called x, w, b or y, or of a gradient such as dx."""
         shape, layout = {
             "x": (self.input_shape, self.input_layout),
             "w": (self.weight_shape, self.weight_layout),
@@ -206,11 +207,12 @@ class ConvSignature(Signature):
         return (self.module().in_float64(*args),)
 
     def to_json(self) -> dict[str, Any]:
-        described = {"op": "conv", **to_json(self), "output_shape": list(self.output_shape)}
-        return described | {"dtype": dtype_name(self.dtype)}
+        derived = {"dtype": dtype_name(self.dtype), "output_shape": list(self.output_shape)}
+        return self._fields_as_json("conv") | derived
 
 
 def check_groups(groups: int, in_channels: int, out_channels: int) -> None:
+    """Raise unless `groups` divides both channel counts."""
     for field, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
         if channels % groups:
             raise InvalidValueError(f"groups ({groups}) must divide {field} ({channels})")

@@ -1,4 +1,4 @@
-"""A convolution signature as torch ops: what we export, and what we compare against."""
+"""Expresses a convolution signature in torch ops, both to export it and to compare against."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ _UNFOLDED_ELEMENTS = 2**25
 
 
 class ConvModule(torch.nn.Module):
-    """torch pads both sides alike, so sides that differ become an explicit pad or crop.
+    """A module that computes a convolution signature, in any direction.
 
-    That applies to the "wide" tensor: the input, or the output of a transposed convolution.
+    torch pads both sides alike, so asymmetric padding becomes an explicit pad or crop. That applies
+    to the "wide" tensor: the input, or the output of a transposed convolution.
     """
 
     def __init__(self, signature: Any) -> None:
@@ -36,16 +37,21 @@ class ConvModule(torch.nn.Module):
         )
 
     def forward(self, *args: Tensor) -> Tensor:
+        """Compute the signature's result from its arguments."""
         return self._compute(args, args[0].new_empty)
 
     def bind(self, *args: Tensor) -> Callable[[], Tensor]:
-        """A call that, like autograd's, shows torch the layout of the tensor it differentiates."""
+        """Return a function that computes the result for `args`.
+
+        Like autograd, it shows torch the layout of the tensor whose gradient is computed.
+        """
         if self.signature.direction == "forward" or any(map(any, self.extra)):
             return lambda: self.forward(*args)
         primal = empty(self.signature.results[0], args[0].device)
         return lambda: self._compute(args, lambda shape: primal)
 
     def in_float64(self, *args: Tensor) -> Tensor:
+        """Return the result in float64, computed on slices of the batch to bound the memory."""
         signature = self.signature
         positions = max(math.prod(s[2:]) for s in (signature.input_shape, signature.output_shape))
         unfolded = positions * math.prod(signature.weight_shape[1:]) * signature.groups
@@ -60,6 +66,7 @@ class ConvModule(torch.nn.Module):
         return sum(parts, next(parts)) if sums_batch else torch.cat(list(parts))
 
     def _compute(self, args: tuple[Tensor, ...], like: Callable[[list[int]], Tensor]) -> Tensor:
+        """Run the op. `like` makes the tensor whose gradient is wanted, given its shape."""
         signature = self.signature
         wide, narrow = (self._pad, self._crop), (_unchanged, _unchanged)
         pad_input, crop_input = narrow if signature.transposed else wide

@@ -1,4 +1,4 @@
-"""Checks that turn a signature's loose arguments into its fields."""
+"""Validates the arguments of a signature's constructor, and normalizes them into its fields."""
 
 import operator
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ Padding = tuple[int | tuple[int, int], ...]
 
 
 def integer(field: str, value: Any, least: int) -> int:
+    """Return `value` as an int, or raise unless it is an integer of at least `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -24,13 +25,14 @@ def integer(field: str, value: Any, least: int) -> int:
 
 
 def fraction(field: str, value: Any) -> float:
+    """Return `value` as a float, or raise unless it is a number from 0 to 1."""
     if not isinstance(value, int | float) or not 0 <= value <= 1:
         raise InvalidValueError(f"{field} must be a number from 0 to 1, got {value!r}")
     return float(value)
 
 
 def shape(field: str, value: Any, may_be_empty: bool = False) -> tuple[int, ...]:
-    """Sizes of at least 1, except that the first may be 0 if `may_be_empty`."""
+    """Return `value` as a tuple of positive sizes. With `may_be_empty`, the first may be 0."""
     if not isinstance(value, Sequence):
         raise InvalidValueError(f"{field} must be a sequence of sizes, got {value!r}")
     return tuple(
@@ -40,13 +42,14 @@ def shape(field: str, value: Any, may_be_empty: bool = False) -> tuple[int, ...]
 
 
 def per_axis(field: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
-    return tuple(integer(field, item, least) for item in _spread(field, value, rank))
+    """Return an integer for each of `rank` spatial axes, given one for all or one for each."""
+    return tuple(integer(field, item, least) for item in _one_per_axis(field, value, rank))
 
 
 def padding(value: Any, rank: int) -> Padding:
-    """One entry an axis: an int where both sides agree, else (before, after)."""
+    """Return the padding of each axis: an int where both sides agree, or else (before, after)."""
     entries: list[int | tuple[int, int]] = []
-    for entry in _spread("padding", value, rank):
+    for entry in _one_per_axis("padding", value, rank):
         if isinstance(entry, Sequence) and len(entry) == 2:
             before, after = (integer("padding", side, 0) for side in entry)
             entries.append(before if before == after else (before, after))
@@ -66,18 +69,20 @@ def float_dtype(value: torch.dtype | str, allowed: Sequence[DType] = KERNEL_FLOA
 
 
 def flag(field: str, value: Any) -> bool:
+    """Return `value` as a bool, or raise unless it is True, False, 1 or 0."""
     if not isinstance(value, int) or value not in (0, 1):
         raise InvalidValueError(f"{field} must be True or False, got {value!r}")
     return bool(value)
 
 
 def choice(field: str, value: str, options: Sequence[str]) -> str:
+    """Return `value`, or raise unless it is one of `options`."""
     if value not in options:
         raise InvalidValueError(f"{field} must be one of {', '.join(options)}; got {value!r}")
     return value
 
 
-def _spread(field: str, value: Any, rank: int) -> Sequence[Any]:
+def _one_per_axis(field: str, value: Any, rank: int) -> Sequence[Any]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * rank
     if len(value) != rank:

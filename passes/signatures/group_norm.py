@@ -16,7 +16,7 @@ from stridewise.passes.signatures.tensors import dtype_name
 
 @dataclasses.dataclass(frozen=True, init=False)
 class GroupNormSignature(Normalization):
-    """Normalizes each sample's `groups` of channels, which are axis 1.
+    """A group norm over each sample's `groups` of channels, which are axis 1.
 
     "forward" is `(x, w, b) -> (y, mean, rstd)`, and "backward" is
     `(dy, x, mean, rstd, w) -> (dx, dw, db)`.
@@ -44,9 +44,8 @@ class GroupNormSignature(Normalization):
             raise InvalidValueError(
                 f"input_shape {shape} must be (N, C, ...), where groups ({groups}) divides C"
             )
-        super().__init__(
-            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
-        )
+        layouts = input_layout or layout, output_layout or layout
+        super().__init__(shape, eps, dtype, *layouts, direction)
         vars(self).update(groups=groups)
 
     @property
@@ -82,7 +81,7 @@ class GroupNormSignature(Normalization):
     def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
         batch, channels, *spatial = self.input_shape
         x, w, sizes = given["x"], given["w"], (batch, channels, math.prod(spatial), self.groups)
-        # torch's kernels take either usual order, the same for both tensors.
+        # torch's kernels take contiguous or channels-last tensors, with x and dy alike.
         usual = {"NHWC": torch.channels_last, "NDHWC": torch.channels_last_3d}
         order = usual.get(self.input_layout, torch.contiguous_format)
         x = x.contiguous(memory_format=order)

@@ -15,7 +15,7 @@ from stridewise.passes.signatures.tensors import dtype_name
 
 @dataclasses.dataclass(frozen=True, init=False)
 class LayerNormSignature(Normalization):
-    """Normalizes over the last axes, which `normalized_shape` gives.
+    """A layer norm over the last axes, whose sizes `normalized_shape` gives.
 
     "forward" is `(x[, w[, b]]) -> (y, mean, rstd)`, and "backward" is
     `(dy, x, mean, rstd[, w]) -> (dx[, dw[, db]])`.
@@ -49,9 +49,8 @@ class LayerNormSignature(Normalization):
         if not last or shape[-len(last) :] != last:
             raise InvalidValueError(f"normalized_shape {last} must end input_shape {shape}")
         affine = fields.flag("elementwise_affine", elementwise_affine)
-        super().__init__(
-            shape, eps, dtype, input_layout or layout, output_layout or layout, direction
-        )
+        layouts = input_layout or layout, output_layout or layout
+        super().__init__(shape, eps, dtype, *layouts, direction)
         vars(self).update(
             normalized_shape=last,
             elementwise_affine=affine,
@@ -67,12 +66,10 @@ class LayerNormSignature(Normalization):
         if name in ("mean", "rstd"):
             kept = self.input_shape[: self.reduced_axes[0]]
             return statistic(name, kept + (1,) * len(self.normalized_shape))
-        shape, layout = {
-            "x": (self.input_shape, self.input_layout),
-            "y": (self.input_shape, self.output_layout),
-        }.get(name[-1], (self.normalized_shape, self.weight_layout))
-        order = parse_order(layout, len(shape), name).axes
-        return TensorSpec(name, shape, dtype_name(self.dtype), order)
+        if name[-1] in "xy":
+            return self.activation(name)
+        order = parse_order(self.weight_layout, len(self.normalized_shape), name).axes
+        return TensorSpec(name, self.normalized_shape, dtype_name(self.dtype), order)
 
     @property
     def _parameters(self) -> list[str]:

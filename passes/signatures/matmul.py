@@ -1,4 +1,4 @@
-"""The signature of a matrix product."""
+"""The signature of a matmul."""
 
 import dataclasses
 import math
@@ -17,7 +17,10 @@ from stridewise.passes.signatures.tensors import dtype_name
 
 @dataclasses.dataclass(frozen=True, init=False)
 class MatmulSignature(Signature):
-    """`(input, other[, bias]) -> y`, for `([B,] M, K)` by `([B,] K, N)`, and a bias of N."""
+    """A matmul of `([B,] M, K)` by `([B,] K, N)`, with an optional bias of N elements.
+
+    It is called as `(input, other[, bias]) -> y`.
+    """
 
     input_shape: tuple[int, ...]
     other_shape: tuple[int, ...]
@@ -62,6 +65,7 @@ class MatmulSignature(Signature):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        """The shape of `y`, which is `([B,] M, N)`."""
         return (*self.input_shape[:-1], self.other_shape[-1])
 
     def _spec(self, name: str, shape: tuple[int, ...], layout: str) -> TensorSpec:

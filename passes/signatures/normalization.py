@@ -1,4 +1,4 @@
-"""What the norms share."""
+"""The base class of the batch norm, group norm and layer norm signatures."""
 
 import dataclasses
 import math
@@ -20,7 +20,10 @@ DIRECTIONS = ("forward", "backward")
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Normalization(Signature):
-    """Statistics are float32 whatever the dtype, and half types are computed in float32."""
+    """The signature of a norm or of its gradients.
+
+    Statistics are float32 whatever the dtype, and f16 and bf16 are computed in float32.
+    """
 
     needs_decomposing = True
     op: ClassVar[str]
@@ -52,11 +55,15 @@ class Normalization(Signature):
 
     @abstractmethod
     def compute(self, given: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
-        """torch's op on the arguments by name. Its results that are not None are ours."""
+        """Run torch's op on the arguments, given by name.
+
+        The signature's results are those of the op that are not None.
+        """
 
     @property
     @abstractmethod
-    def reduced_axes(self) -> tuple[int, ...]: ...
+    def reduced_axes(self) -> tuple[int, ...]:
+        """The axes of `grouped(x)` over which the statistics are taken."""
 
     @property
     def flops(self) -> int:
@@ -64,21 +71,22 @@ class Normalization(Signature):
 
     @property
     def storage(self) -> str:
-        """The type and the layouts, for a name."""
+        """The dtype and the layouts, as they appear in the signature's name."""
         layouts = "/".join(dict.fromkeys((self.input_layout, self.output_layout)))
         return f"{dtype_name(self.dtype).short} {layouts}"
 
     def activation(self, name: str) -> TensorSpec:
-        """x, y, or the gradient of either."""
+        """Return the spec of x, y, dx or dy."""
         layout = self.input_layout if name.endswith("x") else self.output_layout
         order = parse_order(layout, len(self.input_shape), name).axes
         return TensorSpec(name, self.input_shape, dtype_name(self.dtype), order)
 
     def grouped(self, x: torch.Tensor) -> torch.Tensor:
-        """In the shape that `reduced_axes` are those of."""
+        """Return `x` in the shape to which `reduced_axes` refers."""
         return x
 
     def named(self, args: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return the positional arguments keyed by their names."""
         return {spec.name: arg for spec, arg in zip(self.arguments, args, strict=True)}
 
     def module(self) -> torch.nn.Module:
@@ -92,14 +100,13 @@ class Normalization(Signature):
         return lambda: self.compute(given)
 
     def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
-        """Saved statistics are those of `x`, and a running variance is positive."""
+        """Return random arguments, with the statistics of `x` and a positive running variance."""
         given = self.named(super().sample_args(seed))
         if "running_var" in given:
             given["running_var"].abs_().add_(0.5)
         if "mean" in given:
-            variance, mean = torch.var_mean(
-                self.grouped(given["x"]).float(), self.reduced_axes, correction=0
-            )
+            x = self.grouped(given["x"]).float()
+            variance, mean = torch.var_mean(x, self.reduced_axes, correction=0)
             for name, value in ("mean", mean), ("rstd", (variance + self.eps).rsqrt()):
                 given[name].copy_(value.reshape(given[name].shape))
         return tuple(given.values())
@@ -123,4 +130,5 @@ class _Module(torch.nn.Module):
 
 
 def statistic(name: str, shape: tuple[int, ...]) -> TensorSpec:
+    """Return the spec of a contiguous float32 tensor, such as a mean."""
     return dense(name, shape, F32)

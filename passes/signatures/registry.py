@@ -27,6 +27,7 @@ OPS = tuple(_KINDS)
 
 
 def signature_from_json(described: Mapping[str, Any]) -> Signature:
+    """Return the signature that `to_json` described, or raise `FileFormatError`."""
     try:
         kind = _KINDS[described["op"]]
         names = {field.name for field in dataclasses.fields(kind)}

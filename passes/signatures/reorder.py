@@ -1,4 +1,8 @@
-"""The signature of a ragged reorder in a sweep: every request alike, as in FBGEMM's benchmark."""
+"""The signature of a ragged reorder in which all requests are alike, as in FBGEMM's benchmark.
+
+The op takes ragged segments that are ordered by (request, table, ad), and orders them by (table,
+request, ad). With broadcast, a request has one segment for each table, which all its ads get.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -15,13 +19,16 @@ from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import dtype_name, empty, torch_dtype
 
 VALUE_TYPES = (*KERNEL_FLOATS, I32, I64)
-# Odd, so that multiples of it repeat as seldom as the type allows.
+# The factor is odd, so that its multiples repeat as seldom as the type allows.
 _SCRAMBLE = 40503
 
 
 @dataclasses.dataclass(frozen=True)
 class Reordering:
-    """All that a binary fixes. With no `offset_bytes` each segment is one value, a length."""
+    """The static parameters of a reorder's binary, which serves every shape.
+
+    Where `offset_bytes` is 0, each segment is a single value: a length.
+    """
 
     value_bytes: int
     offset_bytes: int
@@ -29,14 +36,17 @@ class Reordering:
 
     @property
     def name(self) -> str:
+        """The name of the binary, such as `reorder_indices_32bit`."""
         op = "indices" if self.offset_bytes else "lengths"
         return f"reorder_{op}_{8 * self.value_bytes}bit{'' if self.optimized else '_baseline'}"
 
 
 class Shape(NamedTuple):
+    """The sizes of one reorder call. `values` and `results` count elements in and out."""
+
     requests: int
     tables: int
-    # In all requests together.
+    # This counts the ads of all requests together.
     ads: int
     broadcast: bool
     values: int
@@ -44,12 +54,13 @@ class Shape(NamedTuple):
 
 
 def value_dtype(value: torch.dtype | str) -> torch.dtype:
+    """Return the torch dtype for `value`, or raise unless a reorder can move that dtype."""
     return fields.float_dtype(value, VALUE_TYPES)
 
 
 @dataclasses.dataclass(frozen=True)
 class ReorderSignature(Signature):
-    """`batch` requests of `ads` ads, with `length` indices for each of `tables`.
+    """A reorder of `batch` requests of `ads` ads, with `length` indices for each of `tables`.
 
     With no `length`, it is the lengths that are reordered. Tensors are integers of `dtype`'s size.
     """
@@ -72,14 +83,15 @@ class ReorderSignature(Signature):
 
     @property
     def shape(self) -> Shape:
+        """The sizes of a call with this signature."""
         blocks, length = self.batch * self.tables, self.length or 1
         values = blocks * length * (1 if self.broadcast else self.ads)
         ads = self.batch * self.ads
-        return Shape(
-            self.batch, self.tables, ads, self.broadcast, values, ads * self.tables * length
-        )
+        results = ads * self.tables * length
+        return Shape(self.batch, self.tables, ads, self.broadcast, values, results)
 
     def reordering(self, optimized: bool) -> Reordering:
+        """Return the static parameters of the optimized or the baseline binary."""
         offset_bytes = 4 if self.shape.results < 2**31 else 8
         return Reordering(self._value_bytes, offset_bytes if self.length else 0, optimized)
 
@@ -128,7 +140,7 @@ class ReorderSignature(Signature):
         raise UnsupportedError("torch has no ragged reorder, and so there is no graph of one")
 
     def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Where all requests are alike, the reorder is a transpose."""
+        """Return the exact results. Since all requests are alike, the reorder is a transpose."""
         values, length = args[1 if self.length else 0], self.length or 1
         by_request = values.view(self.batch, self.tables, -1, length).expand(-1, -1, self.ads, -1)
         return by_request.transpose(0, 1).reshape(-1), values.new_zeros(1, dtype=torch.int32)

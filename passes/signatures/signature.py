@@ -1,4 +1,4 @@
-"""What every signature offers."""
+"""Defines `Signature`, the base class of every op's signature."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,15 +12,15 @@ from stridewise.passes.signatures.tensors import random_tensors
 
 
 class Signature(ABC):
-    """One op with fixed shapes and layouts: a small module with sample arguments."""
+    """One op with static shapes and layouts, which provides a torch module and sample arguments."""
 
     # Whether IREE needs torch to rewrite the op first, which takes half a second.
     needs_decomposing: ClassVar[bool] = False
     # Whether one binary serves every shape. Such an op has no torch graph.
     shares_binary: ClassVar[bool] = False
-    # Whether the IR that is compiled for it suits every target.
+    # Whether the op's exported IR suits every target.
     has_portable_ir: ClassVar[bool] = True
-    # The mean and the spread of the large inputs that it is also verified on.
+    # The mean and standard deviation of the large inputs on which the op is also verified.
     largest_inputs: ClassVar[float] = 10
 
     @property
@@ -30,38 +30,40 @@ class Signature(ABC):
 
     @property
     @abstractmethod
-    def arguments(self) -> tuple[TensorSpec, ...]: ...
+    def arguments(self) -> tuple[TensorSpec, ...]:
+        """The specs of the op's arguments, in the order of a call."""
 
     @property
     @abstractmethod
-    def results(self) -> tuple[TensorSpec, ...]: ...
+    def results(self) -> tuple[TensorSpec, ...]:
+        """The specs of the op's results, in order."""
 
     @property
     @abstractmethod
     def flops(self) -> int:
-        """Operations in the textbook algorithm, whichever one computes it."""
+        """The number of operations in the textbook algorithm, whichever algorithm is used."""
 
     @abstractmethod
     def module(self) -> torch.nn.Module:
-        """The op in torch, taking `arguments` in logical order."""
+        """Return a torch module that computes the op from `arguments`, in logical order."""
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
-        """The fields, with the kind of op under "op"."""
+        """Return the fields as JSON data, with the kind of op under the key "op"."""
 
     def _fields_as_json(self, op: str) -> dict[str, Any]:
         return {"op": op, **to_json(self)}
 
     def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
-        """torch's own kernel bound to these arguments, with all set-up done beforehand."""
+        """Return a function that runs torch's own kernel on `args`, with all set-up done."""
         forward = self.module().forward
         return lambda: forward(*args)
 
     def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The results in float64."""
+        """Return the results for `args`, computed in float64."""
         results = self.module()(*(arg.double() for arg in args))
         return results if isinstance(results, tuple) else (results,)
 
     def sample_args(self, seed: int = 0) -> tuple[torch.Tensor, ...]:
-        """Normal random arguments. Layouts change their strides, never their values."""
+        """Return normally distributed arguments, whose values do not depend on the layouts."""
         return random_tensors(self.arguments, seed)

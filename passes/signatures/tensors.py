@@ -1,4 +1,4 @@
-"""torch tensors that match a spec."""
+"""Converts between torch tensors and our specs, dtypes, bytes and numpy arrays."""
 
 import functools
 from collections.abc import Sequence
@@ -16,15 +16,18 @@ from stridewise.machine import require_memory
 
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> DType:
+    """Return our `DType` for a torch dtype."""
     return DType(str(dtype).removeprefix("torch."))
 
 
 def torch_dtype(name: str) -> torch.dtype:
+    """Return the torch dtype with this name."""
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
+    """Return a tensor's shape, dtype and layout as a spec, or raise for an unsupported dtype."""
     dtype = dtype_name(tensor.dtype)
     if dtype not in DTYPES:
         raise UnsupportedError(f"{name!r} has dtype {dtype}, which stridewise does not support")
@@ -32,13 +35,17 @@ def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
 
 
 def empty(spec: TensorSpec, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Return an uninitialized tensor with the shape, strides and dtype of `spec`."""
     return torch.empty_strided(
         spec.shape, spec.strides, dtype=torch_dtype(spec.dtype), device=device
     )
 
 
 def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor, ...]:
-    """Normal floats. Integers may be indices, so they are the one that is always valid: zero."""
+    """Return a tensor for each spec, with normally distributed values if it is floating-point.
+
+    Integers may be indices, so they take the one value that is always valid: zero.
+    """
     require_memory(sum(spec.nbytes for spec in specs), "the arguments")
     generator = torch.Generator().manual_seed(seed)
     tensors = tuple(empty(spec).zero_() for spec in specs)
@@ -47,20 +54,28 @@ def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor
     return tensors
 
 
+def at_least_f32(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor promoted to f32, unless its dtype is already wider."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether some axis repeats one element."""
+    """Return whether some axis repeats one element, by having a stride of 0."""
     steps = zip(tensor.shape, tensor.stride())
     return any(isinstance(stride, int) and not stride and size > 1 for size, stride in steps)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Its elements in row-major order. They are copied only if they do not lie so on the host."""
+    """Return a tensor's bytes in row-major order, copied unless it is a contiguous CPU tensor."""
     flat = tensor.detach().cpu().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """torch takes neither numpy's bf16, nor a reversed or read-only array."""
+    """Return a numpy array as a tensor, sharing its memory where possible.
+
+    torch itself takes neither numpy's bf16, nor a reversed or read-only array.
+    """
     if not (array.flags.writeable and min(array.strides, default=0) >= 0):
         array = array.copy()
     if array.dtype.name == "bfloat16":
@@ -72,6 +87,7 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> Any:
+    """Return a CPU tensor as a numpy array that shares its memory, even in bf16."""
     if tensor.dtype != torch.bfloat16:
         return tensor.numpy()
     return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)

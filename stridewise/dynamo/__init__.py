@@ -1,1 +1,1 @@
-"""The backend of `torch.compile`: it partitions the graphs of Dynamo and compiles each part."""
+"""The `torch.compile` backend, which partitions Dynamo's graphs and compiles each segment."""

@@ -28,21 +28,28 @@ Values = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Assembled:
-    """`function` takes what its `parts` give for a call's sizes, and then the graph's arguments."""
+    """A graph as a Python function, which is not yet bound to the values of its dynamic sizes.
+
+    Each of `parts` maps those values to a size or to a segment's callable. `function` takes the
+    list of what they return, and then the graph's arguments.
+    """
 
     function: Callable[..., Any]
     parts: Sequence[Callable[[Values], Any]]
     symbols: Sequence[Symbol]
 
     def at(self, values: Values) -> Callable[..., Any]:
-        """It raises `InvalidValueError` for sizes that a kernel cannot take."""
+        """Return the function for these values of the symbols.
+
+        It raises `InvalidValueError` for sizes that a kernel cannot take.
+        """
         return partial(self.function, [part(values) for part in self.parts])
 
 
 def assemble(
     name: str, module: fx.GraphModule, settings: BackendSettings, symbols: Symbols
 ) -> Assembled:
-    """What a functional ATen graph does."""
+    """Compile the segments of a functional ATen graph, and join them with the remaining ops."""
     home, graph, source = home_of(module.graph), fx.Graph(), fx.Graph()
     source.output(source.graph_copy(module.graph, {}))
     inline_constant_scalars(source, module, home)
@@ -59,13 +66,16 @@ def assemble(
         copies[node] = new_part(partial(with_sizes, size), size)
 
     def value_of(node: fx.Node) -> fx.Node:
-        """Views and constants are emitted only here, when something reads them."""
+        """Return a node's copy. Views and constants are emitted only here, when they are read."""
         if node not in copies:
             copies[node] = graph.node_copy(node, value_of)
         return copies[node]
 
     def argument_of(node: fx.Node) -> fx.Node:
-        """torch traces some of its ops' lesser results, such as statistics, in another type."""
+        """Return a node's copy as a kernel's argument, cast to its traced dtype if need be.
+
+        torch traces some secondary results, such as statistics, in another dtype than eager's.
+        """
         value = value_of(node)
         if is_item(value) and isinstance(producer_of(value).target, torch._ops.OpOverload):
             return graph.call_method("to", (value, node.meta["val"].dtype))
@@ -80,8 +90,8 @@ def assemble(
         if settings.graphs:
             kernel.session.uses_graphs = True
         strides = [tuple(map(symbols.size, t.stride())) for t in tensors_in(segment.outputs)]
-        varying = kernel.artifact.manifest.dynamic
-        own = [symbol.size for symbol in varying.interface.symbols] if varying else []
+        dynamic = kernel.artifact.manifest.dynamic
+        own = [symbol.size for symbol in dynamic.interface.symbols] if dynamic else []
         in_torch = partial(_in_torch, segment, symbols)
         calling = partial(_caller, kernel, in_torch, own, strides, home, settings.strict)
         caller = new_part(calling, (own, strides))
@@ -102,6 +112,7 @@ def _left_to_torch(phase: str, node: fx.Node) -> LeftToTorch:
 
 
 def _in_torch(segment: Segment, symbols: Symbols, values: Values, *args: torch.Tensor) -> list[Any]:
+    """Run a segment eagerly, op by op."""
     known: dict[fx.Node, Any] = dict(zip(segment.inputs, args))
 
     def value_of(node: fx.Node) -> Any:
@@ -112,12 +123,15 @@ def _in_torch(segment: Segment, symbols: Symbols, values: Values, *args: torch.T
             known[node] = cast(Any, node.target)(*positional, **keywords)
         return known[node]
 
-    # In order, so that the recursion stays shallow.
+    # Nodes are evaluated in graph order, so that the recursion stays shallow.
     return [value_of(node) for node in (*segment.nodes, *segment.outputs)][len(segment.nodes) :]
 
 
 def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
-    """Sizes follow from the call's, so reading one off a tensor must not end that one's segment."""
+    """Detach the nodes that compute sizes from their operands, hoist them, and return them.
+
+    Sizes follow from the call's own, so reading one off a tensor must not end its segment.
+    """
     found = [
         node
         for node in graph.nodes
@@ -133,6 +147,7 @@ def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
 
 
 def home_of(graph: fx.Graph) -> torch.device:
+    """Return a graph's home device: that of its first CUDA tensor, or else the CPU."""
     return next((t.device for t in tensors_in(list(graph.nodes)) if t.is_cuda), torch.device("cpu"))
 
 
@@ -145,17 +160,18 @@ def _caller(
     strict: bool,
     values: Values,
 ) -> Callable[..., Any]:
+    """Return a function that runs a segment's kernel at these sizes, or torch if that fails.
+
+    Its results are on the home device, and have the strides that torch traced.
+    """
     sizes, wanted = with_sizes((tuple(symbols), traced_strides), values)
     fitted: Fitted = kernel.sizer.at(sizes) if kernel.sizer else kernel.fitted_to(())
-    restrided = [
-        (
-            position,
-            strides,
-            all(n == 1 or a == b for n, a, b in zip(own.shape, strides, own.strides)),
-        )
-        for position, (strides, own) in enumerate(zip(wanted, fitted.outputs))
-        if strides != own.strides
-    ]
+    restrided = []
+    for position, (strides, own) in enumerate(zip(wanted, fitted.outputs)):
+        if strides != own.strides:
+            # Strides on axes of size 1 are never used, so changing only those takes no copy.
+            in_place = all(n == 1 or a == b for n, a, b in zip(own.shape, strides, own.strides))
+            restrided.append((position, strides, in_place))
 
     def run_segment(*args: torch.Tensor) -> list[torch.Tensor]:
         try:
@@ -165,7 +181,6 @@ def _caller(
             return in_torch(values, *args)
         if results and results[0].device != home:
             results = [result.to(home) for result in results]
-        # Strides that differ only on axes of size 1 are never used.
         for position, strides, in_place in restrided:
             result = results[position]
             if in_place:

@@ -1,4 +1,8 @@
-"""What a graph of Dynamo's does, as a list of words in which a number is its value."""
+"""Flattens a Dynamo graph into a list of tokens, so that two captures can be compared.
+
+A token is an op, a constant, a piece of tensor metadata or a reference to an earlier result. A node
+that computes a number does not appear: its value, which may be symbolic, takes its place.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +12,7 @@ from torch import fx
 
 from stridewise.passes.frontend.symbolic import SYMBOLIC, is_surely, shape_env_of
 
-# Along an axis of size 1.
+# This token stands for the stride of an axis of size 1, which may be anything.
 ANY_STRIDE = object()
 
 
@@ -18,13 +22,13 @@ class _Result(NamedTuple):
 
 class _Step(NamedTuple):
     name: str
-    words: Sequence[Any]
-    # Of an `expand`: its operand, and each size before and after.
+    tokens: Sequence[Any]
+    # For an `expand`, this holds the operand's name and each size before and after.
     expands: tuple[str, Sequence[tuple[Any, Any]]] | None
 
 
 class Captured:
-    """It is read at once, since compiling changes the graph."""
+    """A record of a Dynamo graph. It is taken at once, since compiling changes the graph."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -35,14 +39,14 @@ class Captured:
             for at, node in enumerate(placeholders)
             if isinstance(self.values[at], torch.Tensor)
         }
-        self._arguments = list(self._argument_words())
+        self._arguments = list(self._argument_tokens())
         self._steps = [
-            _Step(node.name, list(_words_of(node)), _expansion(node))
+            _Step(node.name, list(_tokens_of(node)), _expansion(node))
             for node in module.graph.nodes
             if node.op != "placeholder" and not _is_numbers(_value_of(node))
         ]
 
-    def _argument_words(self) -> Iterator[Any]:
+    def _argument_tokens(self) -> Iterator[Any]:
         storages: dict[int, str] = {}
         for name, at in sorted(self.tensors.items()):
             yield from _described(tensor := self.values[at])
@@ -51,16 +55,19 @@ class Captured:
                 pairs = zip(tensor.shape, tensor.stride())
                 yield from (ANY_STRIDE if is_surely(n == 1) else stride for n, stride in pairs)
 
-    def words(self, size_of: Callable[[Any], Any]) -> list[Any]:
-        """Without any `expand` that changes nothing at these sizes: models skip those at 1."""
-        words, known = list(self._arguments), dict[str, object]()
+    def tokens(self, size_of: Callable[[Any], Any]) -> list[Any]:
+        """Return the graph's tokens, leaving out each `expand` that does nothing at these sizes.
+
+        Models skip such an `expand` at a size of 1. `size_of` maps the graph's sizes to the call's.
+        """
+        tokens, known = list(self._arguments), dict[str, object]()
         for name, own, expands in self._steps:
             if expands and all(is_surely(size_of(a) == size_of(b)) for a, b in expands[1]):
                 known[name] = known.get(expands[0], expands[0])
             else:
-                words += [known.get(w.node, w.node) if isinstance(w, _Result) else w for w in own]
-                known[name] = f"word {len(words)}"
-        return words
+                tokens += [known.get(w.node, w.node) if isinstance(w, _Result) else w for w in own]
+                known[name] = f"token {len(tokens)}"
+        return tokens
 
 
 def _value_of(node: fx.Node) -> Any:
@@ -68,6 +75,7 @@ def _value_of(node: fx.Node) -> Any:
 
 
 def _expansion(node: fx.Node) -> tuple[str, Sequence[tuple[Any, Any]]] | None:
+    """Return the operand and the pairs of sizes of a rank-preserving `expand`, or else None."""
     is_expand = (node.op, node.target) == ("call_method", "expand")
     if is_expand and isinstance(x := node.args[0], fx.Node):
         before, after = _value_of(x).shape, _value_of(node).shape
@@ -75,7 +83,7 @@ def _expansion(node: fx.Node) -> tuple[str, Sequence[tuple[Any, Any]]] | None:
     return None
 
 
-def _words_of(node: fx.Node) -> Iterator[Any]:
+def _tokens_of(node: fx.Node) -> Iterator[Any]:
     value, given = _value_of(node), (*node.args, *node.kwargs.values())
     # The graph of a higher-order op is not compared. And torch's resizing has a formula of its own
     # for aligned corners and a result of size 1, for which it leaves no guard.

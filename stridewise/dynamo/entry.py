@@ -1,4 +1,4 @@
-"""What torch.compile calls, for each graph that it captures."""
+"""The entry point that torch.compile calls for each graph that it captures."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Split into a forward and a backward graph, each of which compiles when it first runs."""
+    """Split a graph into forward and backward graphs, each of which compiles when it first runs."""
     require_compiler()
     from stridewise.dynamo.fallback import NO_FALLBACK, report_failure
 
@@ -50,7 +50,7 @@ def _compiled(
     from stridewise.dynamo.reuse import Serving, earlier_for
     from stridewise.dynamo.specializing import SpecializingGraph
     from stridewise.passes.frontend.decompositions import for_any_target
-    from stridewise.passes.frontend.eager_equivalents import STAND_INS
+    from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
     from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
 
     default_dtype, captured = torch.get_default_dtype(), Captured(module)
@@ -61,14 +61,14 @@ def _compiled(
         return SpecializingGraph(name, graph, settings, default_dtype)
 
     expose_batch_norm_updates(module.graph)
-    if replaced := [node for node in module.graph.nodes if node.target in STAND_INS]:
+    if replaced := [node for node in module.graph.nodes if node.target in EAGER_EQUIVALENTS]:
         for node in replaced:
-            node.target = STAND_INS[node.target]
+            node.target = EAGER_EQUIVALENTS[node.target]
         module.recompile()
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),
-        # Which target runs it is known only at the call.
+        # The target is known only when the graph is called.
         decompositions=dict(for_any_target()),
     )
     compiled = backend(module, example_inputs)

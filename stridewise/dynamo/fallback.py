@@ -1,4 +1,4 @@
-"""Which ops are left to torch, and telling the user of them."""
+"""Decides which ops fall back to torch, and reports them to the user."""
 
 import warnings
 from typing import Any
@@ -25,7 +25,8 @@ from stridewise.passes.transforms.known_ops import why_unknown
 
 _NAMESPACES = ("aten", "prims", "stridewise")
 
-# The user's own pass, option or input is at fault, or they asked to hear of it.
+# These errors are always raised: the user's own pass, option or input is at fault, or the user
+# has asked to be told.
 NO_FALLBACK = (
     PassError,
     OutOfRangeError,
@@ -40,7 +41,7 @@ _reported: set[str] = set()
 
 
 def computes_nothing(node: fx.Node) -> bool:
-    """Whether it is bookkeeping, such as an assertion, or an op on an empty batch."""
+    """Return whether a node is bookkeeping, such as an assertion, or an op on an empty batch."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return not isinstance(node.target, torch._ops.HigherOrderOperator) and not tensors_in(node)
     if node.target.namespace not in _NAMESPACES:
@@ -54,12 +55,15 @@ def _is_empty(tensor: torch.Tensor) -> bool:
 
 
 def depends_on_data(values: Any) -> bool:
-    """torch's symbols for the arguments' sizes are s0, s1 and so on."""
+    """Return whether any of these values holds a data-dependent (unbacked) symbol.
+
+    torch names the symbols of the arguments' sizes s0, s1 and so on.
+    """
     return any(not symbol.name.startswith("s") for symbol in free_symbols(values))
 
 
 def obstacle(node: fx.Node, home: torch.device) -> str | None:
-    """Why an op cannot be compiled, as far as that shows without trying."""
+    """Return why an op cannot be compiled, or None if nothing shows without trying."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload):
         return "it is not an ATen op"
@@ -76,7 +80,7 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
             return f"stridewise does not support {tensor.layout}"
     if not is_view(node) and any(map(is_expanded, tensors_in(node))):
         return "elements of its result share memory"
-    # torch lets an operand with no axes stay on the CPU.
+    # torch lets a 0-d operand stay on the CPU.
     for tensor in (*filter(torch.Tensor.dim, operands_of(node)), *tensors_in(node)):
         if tensor.device != home:
             return f"it has a tensor on {tensor.device}, and the graph runs on {home}"
@@ -87,7 +91,7 @@ def obstacle(node: fx.Node, home: torch.device) -> str | None:
 def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    # Attention has the tag even with its dropout off.
+    # Attention ops carry the tag even without dropout.
     declared = op._schema.arguments
     values = {argument.name: argument.default_value for argument in declared}
     values |= dict(zip(values, node.args)) | dict(node.kwargs)
@@ -95,7 +99,10 @@ def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:
 
 
 def report(node: fx.Node, reason: str, strict: bool) -> None:
-    """Warn once for an op on a line of source, and for a convolution once for each shape."""
+    """Warn that an op falls back to torch, or raise if `strict` is set.
+
+    It warns once for an op on a line of source, and for a convolution once for each shape.
+    """
     subject = str(node.target)
     if "conv" in subject:
         subject += f" on {' and '.join(str(tuple(t.shape)) for t in operands_of(node))}"
@@ -105,13 +112,17 @@ def report(node: fx.Node, reason: str, strict: bool) -> None:
 
 
 def report_failure(subject: str, error: Exception, strict: bool) -> None:
-    """For an error at any stage of ours. It is raised again if it is one that the user must see."""
+    """Warn that `subject` falls back to torch because one of our stages raised `error`.
+
+    It raises instead if `strict` is set, or if the error is one that the user must see.
+    """
     if isinstance(error, NO_FALLBACK) or (strict and isinstance(error, StridewiseError)):
         raise error
     _report(subject, reason_for(error), strict, again=True)
 
 
 def reason_for(error: Exception) -> str:
+    """Return an error as the reason in a fallback warning."""
     return str(error) if isinstance(error, StridewiseError) else f"stridewise failed with {error!r}"
 
 

@@ -1,4 +1,4 @@
-"""Questions about the nodes of an ATen graph."""
+"""Helpers that inspect the nodes of an ATen graph."""
 
 import operator
 from typing import Any
@@ -11,26 +11,29 @@ aten = torch.ops.aten
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The traced tensors of a node, or of a nest of nodes."""
+    """Return the fake tensors that a node, or a pytree of nodes, produces."""
     nodes = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, fx.Node)]
     leaves = pytree.tree_leaves([node.meta.get("val") for node in nodes])
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def operands_of(node: fx.Node) -> list[torch.Tensor]:
+    """Return the fake tensors that a node reads."""
     return tensors_in(node.all_input_nodes)
 
 
 def is_item(node: fx.Node) -> bool:
-    """Whether it picks one of the results of an op that has several."""
+    """Return whether a node picks one result of an op that has several."""
     return node.target is operator.getitem
 
 
 def producer_of(node: fx.Node) -> fx.Node:
+    """Return the op node behind any `getitem`s, or else the node itself."""
     return producer_of(node.all_input_nodes[0]) if is_item(node) else node
 
 
 def is_view(node: fx.Node) -> bool:
+    """Return whether a node is the result of an ATen view op."""
     op = producer_of(node).target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
@@ -38,13 +41,13 @@ def is_view(node: fx.Node) -> bool:
 
 
 def base_of(node: fx.Node) -> fx.Node:
-    """What owns the storage of its first operand."""
+    """Return the node that owns the storage of this node's first operand."""
     operand = node.all_input_nodes[0]
     return base_of(operand) if is_view(operand) else operand
 
 
 def form_of(node: fx.Node) -> str:
-    """Equal for nodes that apply one op to the same shapes, types and constants."""
+    """Return a key that is equal for nodes with the same op, shapes, dtypes and constants."""
 
     def describe(operand: fx.Node) -> str:
         return str([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors_in(operand)])
@@ -53,7 +56,10 @@ def form_of(node: fx.Node) -> str:
 
 
 def inherit_modules(graph: fx.Graph) -> None:
-    """A backward op takes its forward op's module, and a sum of gradients its last term's."""
+    """Attribute the nodes of a backward graph to modules.
+
+    A backward op takes its forward op's module, and a sum of gradients takes its last term's.
+    """
     for node in graph.nodes:
         meta = node.meta
         if meta.get("fwd_nn_module_stack"):

@@ -1,4 +1,4 @@
-"""Divides a graph between compiled segments and torch."""
+"""Partitions a graph into segments, which we compile, and single ops that are left to torch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from stridewise.dynamo.nodes import is_item, is_view, producer_of, tensors_in
 
 @dataclass(frozen=True)
 class Segment:
-    """Ops that compile as one program, with the values that enter and leave it."""
+    """A set of ops that compile as one program, with the values that enter and leave it."""
 
     nodes: tuple[fx.Node, ...]
     inputs: tuple[fx.Node, ...]
@@ -20,10 +20,11 @@ class Segment:
 
 @dataclass
 class Partition:
-    """`in_torch` are the ops left to torch, and a new segment starts at each of `cuts`.
+    """A split of a graph that leaves `in_torch` to torch, and starts a segment at each of `cuts`.
 
-    Any other view floats: whoever reads it, a segment or torch, takes it from its base. So a view
-    is never copied to cross between them, and results alias each other as they do in eager.
+    Any view outside `in_torch` *floats*: whoever reads it, a segment or torch, takes it from its
+    base. So a view is never copied to cross between them, and results alias each other as they do
+    in eager.
     """
 
     graph: fx.Graph
@@ -31,10 +32,11 @@ class Partition:
     cuts: set[fx.Node] = field(default_factory=set)
 
     def floats(self, node: fx.Node) -> bool:
+        """Return whether a node is a view that each of its readers takes for itself."""
         return is_view(node) and producer_of(node) not in self.in_torch
 
     def steps(self) -> list[fx.Node | list[fx.Node]]:
-        """In the order to run them: single ops for torch, and lists of ops to compile."""
+        """Return the steps in execution order: single ops for torch, and lists to compile."""
         # Even stages are torch's and odd ones ours. Each op takes the earliest that it can.
         stage_of: dict[fx.Node, int] = {}
         members: defaultdict[int, list[fx.Node]] = defaultdict(list)
@@ -57,6 +59,7 @@ class Partition:
         return steps
 
     def segment(self, ops: Sequence[fx.Node]) -> Segment:
+        """Return the segment that holds `ops` and the floating views that they read."""
         computed = {*ops, *(user for op in ops for user in op.users if is_item(user))}
         inside, entering = set(computed), set()
         pending = [operand for op in ops for operand in op.all_input_nodes]

@@ -1,4 +1,4 @@
-"""Shows which kernels torch.compile runs."""
+"""Records which kernels torch.compile runs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,7 +12,7 @@ from stridewise.runtime_bench.runtime.parts import Compiled, Part, listening
 
 @dataclass(frozen=True, eq=False)
 class KernelCall:
-    """`kernel.name` is "forward" or "backward"."""
+    """One call of a compiled segment. `kernel.name` is "forward" or "backward"."""
 
     kernel: Kernel
     args: tuple[torch.Tensor, ...]
@@ -20,7 +20,7 @@ class KernelCall:
 
 @contextmanager
 def recorded_calls() -> Iterator[list[KernelCall]]:
-    """A list of the calls made inside the block, each fit for `sw.profile(kernel, args)`."""
+    """Yield a list that collects the block's kernel calls, each fit for `sw.profile`."""
     calls: list[KernelCall] = []
 
     def note(part: Part, args: Sequence[torch.Tensor]) -> nullcontext[None]:

@@ -1,4 +1,4 @@
-"""Numbers that a graph holds as tensors with no axes, which torch lets stay on the host."""
+"""Handles the scalars that a graph holds as 0-d tensors, which torch lets stay on the host."""
 
 from operator import attrgetter
 

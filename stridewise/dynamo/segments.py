@@ -19,7 +19,7 @@ from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.tuning.programs import tune_program
 
-# They read storage, where a compiled program has only values.
+# These views reinterpret storage, whereas a compiled program has only values.
 _VIEWS_OF_STORAGE = (aten.as_strided.default, aten.view.dtype)
 
 _log = logging.getLogger("stridewise")
@@ -28,6 +28,8 @@ Step = fx.Node | tuple[Segment, Kernel]
 
 
 class SegmentCompiler:
+    """Partitions one graph and compiles its segments, leaving to torch the ops that fail."""
+
     def __init__(
         self,
         name: str,
@@ -44,7 +46,7 @@ class SegmentCompiler:
         self._outcomes: dict[Segment, Kernel | Exception] = {}
 
     def steps(self) -> list[Step]:
-        """What to run, in order: ops in torch, and compiled segments."""
+        """Return what to run, in order: single ops for torch, and segments with their kernels."""
         self._set_aside_known_cases()
         while True:
             steps: list[Step] = []
@@ -77,6 +79,7 @@ class SegmentCompiler:
         self._partition.in_torch.add(node)
 
     def _attempt(self, ops: Sequence[fx.Node]) -> Kernel | Exception:
+        """Compile these ops as a segment, once, and return the kernel or the error."""
         segment = self._partition.segment(ops)
         if segment not in self._outcomes:
             options = self._options
@@ -109,8 +112,9 @@ class SegmentCompiler:
         self._partition.cuts.add(halves[1][0])
 
     def _blame(self, op: fx.Node) -> None:
+        """Leave to torch the views that a failing op reads, or else the op and all like it."""
         partition = self._partition
-        # The fault may lie in a view that it reads, which costs torch nothing to take.
+        # The fault may lie in a view that the op reads, and torch can take a view at no cost.
         views = {producer_of(node) for node in op.all_input_nodes if partition.floats(node)}
         partition.in_torch |= views
         outcome = self._attempt([op])

@@ -1,4 +1,7 @@
-"""The `options=` of torch.compile."""
+"""Parses the `options=` of torch.compile, and resolves them to a target and a device.
+
+A graph's *home* is the torch device that its tensors are on.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -31,20 +34,23 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class BackendSettings:
+    """The options of the torch.compile backend, together with torch's TF32 switches."""
+
     strict: bool = False
     target: str | None = None
     device: str | None = None
     winograd: bool = True
     graphs: bool = False
-    # Seconds for each graph, to tune the kernels that have not been.
+    # The seconds to spend on each graph, tuning the kernels that are not yet tuned.
     tune: float | None = None
     passes: list[Any] | None = None
-    # Not options: torch's own switches, as they stand when a graph runs.
+    # These are not options, but torch's own TF32 switches as they stand when a graph runs.
     tf32_convs: bool = False
     tf32_matmuls: bool = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Return the settings for `options`, or raise for an unknown name or a wrong type."""
         for name, value in options.items():
             if name not in _TYPES:
                 raise InvalidValueError(
@@ -60,10 +66,10 @@ class BackendSettings:
         return cls(**options)
 
     def options_for(self, target: Target) -> Options:
+        """Return the compiler's options for `target`."""
         asked = chosen_options(self.winograd, False, self.passes)
-        return on_target(
-            replace(asked, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls), target
-        )
+        asked = replace(asked, tf32_convs=self.tf32_convs, tf32_matmuls=self.tf32_matmuls)
+        return on_target(asked, target)
 
     def check_for(self, home: torch.device) -> None:
         """Raise for an option that cannot be served, which no fallback should hide."""
@@ -73,13 +79,15 @@ class BackendSettings:
         device_name(target, self.device_for(home))
 
     def may_use_tf32(self, home: torch.device) -> bool:
+        """Return whether the target for a graph on `home` supports TF32."""
         return has_tf32(self.target_for(home))
 
     def target_for(self, home: torch.device) -> Target:
+        """Return the target to compile for, given a graph whose tensors are on `home`."""
         return find_target(self.target, self.device_for(home))
 
     def device_for(self, home: torch.device) -> str | None:
-        """The device that runs a graph whose tensors are on `home`; None for the target's own."""
+        """Return the device that runs a graph on `home`, or None for the target's default."""
         if self.device or (uri := uri_of(home)) == "cpu":
             return self.device
         asked = (self.target or "auto").lower().partition(":")[0]

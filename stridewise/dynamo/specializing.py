@@ -1,4 +1,4 @@
-"""A graph that compiles itself when it is called: for all its sizes, or else for those given."""
+"""Compiles a graph when it is first called: with dynamic shapes, or else for the sizes given."""
 
 import logging
 import threading
@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
@@ -27,9 +28,9 @@ from stridewise.errors import FallbackWarning, InvalidValueError
 from stridewise.forks import released_by_fork
 from stridewise.machine import collector_paused
 from stridewise.passes.frontend.decompositions import decompositions
-from stridewise.passes.frontend.guards import picks_a_way
+from stridewise.passes.frontend.guards import is_layout_guard
 from stridewise.passes.frontend.strided import ON_STORAGE
-from stridewise.passes.frontend.symbolic import Symbols, is_surely, shape_env_of
+from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols, is_surely, shape_env_of
 from stridewise.passes.signatures.attention_math import BACKWARD
 from stridewise.runtime_bench.devices.torch_switches import torchs_switches
 
@@ -40,9 +41,10 @@ _log = logging.getLogger("stridewise")
 
 
 class SpecializingGraph:
-    """Each setting of torch's TF32 switches gets kernels of its own: torch.compile guards few.
+    """A callable graph that compiles versions of itself on demand.
 
-    So does each set of sizes that the kernels for all sizes cannot take.
+    Each setting of torch's TF32 switches gets its own kernels, since torch.compile guards few of
+    them. So does each set of sizes that the kernels for dynamic shapes cannot take.
     """
 
     def __init__(
@@ -52,15 +54,15 @@ class SpecializingGraph:
         settings: BackendSettings,
         default_dtype: torch.dtype,
     ) -> None:
-        # Asks for the arguments in one list. torch's wrappers do not copy a class attribute.
+        # This asks for the arguments in one list. torch's wrappers do not copy a class attribute.
         self._boxed_call = True
         self._name, self._module, self._settings = name, module, settings
         inherit_modules(module.graph)
         values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        # torch.compile's guards hold the other arguments fixed, so a call need not look at them.
-        # But not where a tensor starts in its storage, which an op on storage counts from.
+        # torch.compile guards the static arguments, so a call need not look at them. It does not
+        # guard storage offsets, however, on which `as_strided` and its scatter depend.
         on_storage = any(node.target in ON_STORAGE for node in module.graph.nodes)
-        self._varying = [at for at, value in enumerate(values) if on_storage or _varies(value)]
+        self._dynamic = [at for at, value in enumerate(values) if on_storage or _is_dynamic(value)]
         self._key_of = _key_with_offset if on_storage else _key_of
         self._default_dtype = default_dtype
         self._versions: dict[Hashable, Callable[..., Any]] = {}
@@ -76,7 +78,7 @@ class SpecializingGraph:
 
     def __call__(self, args: list[Any]) -> Any:
         convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
-        key = (convs, matmuls, *[self._key_of(args[position]) for position in self._varying])
+        key = (convs, matmuls, *[self._key_of(args[position]) for position in self._dynamic])
         if not (version := self._versions.get(key)):
             settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
             with _compiling, collector_paused():
@@ -100,12 +102,13 @@ class SpecializingGraph:
         self, settings: BackendSettings, args: Sequence[Any]
     ) -> Callable[..., Any]:
         with _tracing_alone(self._default_dtype):
-            static = _retrace(self._module, _stand_ins(args), decompositions(self._target))
+            static = _retrace(self._module, _fake_args(args), decompositions(self._target))
         return assemble(self._name, static, settings, Symbols()).at({})
 
     def _for_any_size(
         self, settings: BackendSettings, args: Sequence[Any]
     ) -> Callable[..., Any] | None:
+        """Return the dynamic version bound to these arguments' sizes, or None if it cannot be."""
         if (switches := (settings.tf32_convs, settings.tf32_matmuls)) not in self._general:
             try:
                 self._general[switches] = self._env and self._generalize(settings)
@@ -113,17 +116,15 @@ class SpecializingGraph:
                 is_refusal = settings.strict and not isinstance(error, DynamicShapeError)
                 if is_refusal or isinstance(error, NO_FALLBACK):
                     raise
-                reason = reason_for(error)
-                message = (
-                    f"each new size of this {self._name} graph compiles anew, because {reason}"
-                )
+                effect = f"each new size of this {self._name} graph compiles anew"
+                message = f"{effect}, because {reason_for(error)}"
                 warnings.warn(message, FallbackWarning, stacklevel=1)
                 self._general[switches] = None
         if not (general := self._general[switches]):
             return None
         values = {symbol.name: read(args) for symbol, read in general.sources.items()}
         try:
-            if any(with_sizes(need.margin, values) < 0 for need in general.needs):
+            if any(with_sizes(guard.margin, values) < 0 for guard in general.guards):
                 return None
             return general.assembled.at(values)
         except InvalidValueError as error:
@@ -137,39 +138,33 @@ class SpecializingGraph:
             for node in module.graph.nodes:
                 if node.target in ON_STORAGE and base_of(node).op == "placeholder":
                     raise DynamicShapeError(f"{node.target} reads an argument's storage")
-            with _tracing_alone(self._default_dtype), _taking_guards(env):
+            # The shape environment is unfrozen, so that it records the guards of this trace.
+            with _tracing_alone(self._default_dtype), mock.patch.object(env, "frozen", False):
                 module = _retrace(module, self._values, decompositions(self._target))
         assembled = assemble(self._name, module, settings, symbols)
         sources = symbols.sources(self._values)
-        needs = tuple(
-            symbols.needs(g.expr for g in env.guards[guarded:] if not picks_a_way(g.expr))
-        )
-        if unknown := {*assembled.symbols, *symbols_in(needs)} - sources.keys():
+        added = (guard.expr for guard in env.guards[guarded:] if not is_layout_guard(guard.expr))
+        guards = tuple(symbols.guards(added))
+        if unknown := {*assembled.symbols, *symbols_in(guards)} - sources.keys():
             raise DynamicShapeError(f"no argument shows the size {unknown.pop()}")
-        return _General(assembled, sources, needs)
+        return _General(assembled, sources, guards)
 
 
 class _General(NamedTuple):
+    """A graph compiled with dynamic shapes, with what is needed to bind it to a call."""
+
     assembled: Assembled
     sources: Mapping[Symbol, Callable[[Sequence[Any]], int]]
-    # Beyond those that torch.compile checks.
-    needs: Sequence[Guard]
-
-
-@contextmanager
-def _taking_guards(env: Any) -> Iterator[None]:
-    frozen, env.frozen = env.frozen, False
-    try:
-        yield
-    finally:
-        env.frozen = frozen
+    # These guards come on top of those that torch.compile checks.
+    guards: Sequence[Guard]
 
 
 @contextmanager
 def _tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
-    """As when the graph was captured, whatever is set now, and as Dynamo's own compiles do it.
+    """Set up tracing as when the graph was captured, whatever modes are set now.
 
-    Otherwise a compiled function on another thread would take itself to be traced.
+    It takes Dynamo's lock and sets its flag, as Dynamo's own compiles do. Otherwise a compiled
+    function on another thread would take itself to be traced.
     """
     with compile_lock, ExitStack() as undo:
         undo.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler.is_compiling())
@@ -180,10 +175,10 @@ def _tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
             yield
 
 
-def _varies(value: Any) -> bool:
+def _is_dynamic(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return has_free_symbols(value)
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(value, SYMBOLIC)
 
 
 def _key_of(value: Any) -> Hashable:
@@ -194,16 +189,12 @@ def _key_with_offset(value: Any) -> Hashable:
     return _key_of(value), isinstance(value, torch.Tensor) and value.storage_offset()
 
 
-def _stand_ins(args: Sequence[Any]) -> list[Any]:
-    """With these arguments' sizes, strides and ints as constants."""
+def _fake_args(args: Sequence[Any]) -> list[Any]:
+    """Return fake arguments in which the sizes, strides and ints of `args` are static."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    # A fresh one each, or a tensor that this call passes twice would become one argument.
-    return [
-        mode.from_tensor(each.detach(), static_shapes=True)
-        if isinstance(each, torch.Tensor)
-        else each
-        for each in args
-    ]
+    fake = partial(mode.from_tensor, static_shapes=True)
+    # Each tensor is detached, or one that this call passes twice would become one argument.
+    return [fake(each.detach()) if isinstance(each, torch.Tensor) else each for each in args]
 
 
 def _retrace(module: fx.GraphModule, fakes: Sequence[Any], table: dict[Any, Any]) -> fx.GraphModule:
@@ -224,13 +215,10 @@ class _Retracer(fx.Interpreter):
         if target in ON_STORAGE and (plain := ON_STORAGE[target](*args)) is not None:
             return plain
         result = super().call_function(target, args, kwargs)
-        if getattr(target, "namespace", None) == "stridewise" and _has_no_elements(result):
+        is_ours = getattr(target, "namespace", None) == "stridewise"
+        if is_ours and isinstance(result, torch.Tensor) and is_surely(result.numel() == 0):
             # Empty batches are left to torch, which cannot run our own ops.
             return torch.empty_strided(
                 result.shape, result.stride(), dtype=result.dtype, device=result.device
             )
         return result
-
-
-def _has_no_elements(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and is_surely(value.numel() == 0)
