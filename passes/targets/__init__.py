@@ -1,1 +1,1 @@
-"""A folder for each target: its flags, repairs, refusals, static report and generators."""
+"""The backends, a folder for each: IREE's flags, repairs, checks, static report and generators."""

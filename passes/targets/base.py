@@ -1,4 +1,4 @@
-"""All that the compiler knows of one kind of target."""
+"""The `Backend` interface, which holds all that the compiler knows about one kind of target."""
 
 import re
 from abc import ABC, abstractmethod
@@ -37,32 +37,32 @@ _DEBUG_LINE = re.compile(r"^\s*(\.loc\b|\.cfi_|\.file|\.Ltmp\d+:).*\n", re.MULTI
 
 
 class Code(NamedTuple):
-    """A finished kernel. What `resources` lacks is unknown."""
+    """A compiled kernel's assembly and resource usage. A resource that is not listed is unknown."""
 
     assembly: str | None
     resources: dict[str, int]
 
 
 class Backend(ABC, Generic[T]):
-    """For one target and one set of options."""
+    """The compiler's interface to one target, under one set of options."""
 
-    # What its targets' names begin with, and how an error message shows them.
+    # The prefix of this backend's target names, and how an error message spells those names.
     name: ClassVar[str]
     spelling: ClassVar[str]
-    # A problem goes to the first that serves it.
+    # A problem goes to the first generator that serves it.
     generators: ClassVar[list[type[Generator[Any, Any]]]]
-    # The bytes that a binding's offset has to be a multiple of.
+    # A binding's offset must be a multiple of this many bytes.
     alignment: ClassVar[int] = 64
-    # The tensors that IREE's runtime binds to one kernel.
+    # The most tensors that IREE's runtime binds to one kernel.
     most_bindings: ClassVar[int] = 32
-    # The kinds of file that `read_code` has iree-compile dump.
+    # The kinds of file that iree-compile must dump for `read_code`.
     dumped: ClassVar[tuple[str, ...]] = ("intermediates", "binaries")
     # Whether neighbouring threads must touch neighbouring memory, which a pointwise kernel between
     # two layouts does not.
     coalesces: ClassVar[bool] = False
-    # Whether a call of fixed sizes is recorded at load, and then only given its buffers.
+    # Whether a call with static shapes is recorded at load, and then only given its buffers.
     records_once: ClassVar[bool] = False
-    # Of a tensor whose size changes: kernels may index it in 32 bits.
+    # The most elements in a tensor with a dynamic shape, since kernels may index it in 32 bits.
     most_dynamic_elements: ClassVar[int] = LARGEST_SIZE
     # IREE's own SPIR-V kernels need a repair: see `compiler/stock/loop_order.py`.
     is_spirv: ClassVar[bool] = False
@@ -73,26 +73,26 @@ class Backend(ABC, Generic[T]):
     @staticmethod
     @abstractmethod
     def resolve(architecture: str | None, /) -> T:
-        """The target that a name stands for, from what follows its colon."""
+        """Return the target for `architecture`, which is what follows the colon in its name."""
 
     def flags(self) -> list[str]:
-        """For iree-compile."""
+        """Return the flags to pass to iree-compile."""
         return list(_COMMON_FLAGS)
 
     def tools(self) -> object:
-        """What else its results depend on, for the key of the cache."""
+        """Identify any other tools that the binaries depend on, for the cache key."""
         return None
 
     def absent_types(self) -> set[str]:
-        """Return the dtypes that its kernels cannot load or store."""
+        """Return the dtypes that this target's kernels cannot load or store."""
         return set()
 
     def check(self, spec: TensorSpec) -> None:
-        """Raises for an argument or a result that the target cannot take."""
+        """Raise if the target cannot take `spec` as an argument or a result."""
         self.check_size(spec)
 
     def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:
-        """The same for any tensor that a kernel binds."""
+        """Raise if a kernel cannot bind so large a tensor. `subject` names it in the error."""
 
     def check_dispatch(self, dispatch: Dispatch) -> None:
         """Raise if the target cannot bind all of a launch's tensors."""
@@ -105,12 +105,12 @@ class Backend(ABC, Generic[T]):
             self.check_size(with_sizes(spec), dispatch.source and f"a tensor of {dispatch.origin}")
 
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
-        """Amends the translated kernels. Returns a manifest's `symbols` and `scratch_bytes`."""
+        """Amend the translated kernels, and return the manifest's `symbols` and `scratch_bytes`."""
         return (), 0
 
     @abstractmethod
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
-        """By `plain_symbol`, from the files that iree-compile left in `dumps`."""
+        """Return each kernel's code by `plain_symbol`, from the files that iree-compile dumped."""
 
     def code_in(self, binary: bytes) -> dict[str, slice]:
         """Return where each kernel's source lies, by `plain_symbol`, if we launch it ourselves."""
@@ -118,17 +118,23 @@ class Backend(ABC, Generic[T]):
 
     @abstractmethod
     def probes(self) -> list[Launch]:
-        """A dispatch's `flops` and `bytes` are those of one turn of its loop."""
+        """Return the microbenchmark kernels that measure the device's roofline ceilings.
+
+        Each dispatch's `flops` and `bytes` are those of one iteration of its loop.
+        """
 
     def serving(self, problem: object) -> Iterator[Generator[Any, T]]:
+        """Yield the generators that can lower `problem`, in order of preference."""
         made = (kind(self.target, self.options) for kind in self.generators)
         return (generator for generator in made if generator.serves(problem))
 
     def generator_for(self, problem: object) -> Generator[Any, T]:
+        """Return the first generator that can lower `problem`, or raise `UnsupportedError`."""
         for generator in self.serving(problem):
             return generator
         raise UnsupportedError(f"{self.target.name} has no kernel for a {type(problem).__name__}")
 
 
 def without_debug_lines(assembly: str) -> str:
+    """Strip debug directives and temporary labels from an assembly listing."""
     return _DEBUG_LINE.sub("", assembly)

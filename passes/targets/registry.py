@@ -1,4 +1,4 @@
-"""The backends, and the names of their targets."""
+"""The table of backends, and the lookup of a target by its name."""
 
 from typing import Any
 
@@ -18,11 +18,15 @@ BACKENDS: dict[str, type[Backend[Any]]] = {
 
 
 def backend_for(target: Target, options: Options | None = None) -> Backend[Any]:
+    """Return the backend that compiles for `target`, with default options if none are given."""
     return BACKENDS[target.backend](target, options or Options())
 
 
 def resolve_target(name: str, present: GpuTarget | None = None) -> Target:
-    """`present` describes the GPU of this machine that `name` may mean, if there is one."""
+    """Return the target that a name such as "cpu", "cuda:sm_90" or "auto" stands for.
+
+    `present` describes the GPU of this machine that `name` may mean, if there is one.
+    """
     backend, _, architecture = name.lower().partition(":")
     if backend == "auto" and not architecture:
         return present or CpuBackend.resolve(None)

@@ -1,1 +1,1 @@
-"""Verification and timing."""
+"""Verifies compiled kernels against float64 and times them, one at a time or in sweeps."""

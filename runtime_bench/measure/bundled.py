@@ -1,4 +1,4 @@
-"""The cases of a bundle as jobs. Only rebuilding imports the compiler."""
+"""Turns the cases of a bundle into jobs. The compiler is imported only to rebuild one."""
 
 import shlex
 import warnings
@@ -23,11 +23,7 @@ from stridewise.passes.compiler.presence import has_compiler, require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets.cuda.targets import cuda_target
-from stridewise.runtime_bench.devices.registry import (
-    device_at,
-    find_target,
-    present_gpu,
-)
+from stridewise.runtime_bench.devices.registry import device_at, find_target, present_gpu
 from stridewise.runtime_bench.devices.session import check_release
 from stridewise.runtime_bench.measure.jobs import Batch, Job
 from stridewise.runtime_bench.runtime.precision import keeping_tf32, on_target
@@ -38,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def bundle_batch(path: Path, target_name: str | None = None, device: str | None = None) -> Batch:
-    """The stored binaries, unless `target_name` asks for another target than theirs."""
+    """Return jobs that run a bundle's binaries, or rebuild them if `target_name` is not theirs."""
     entries = read_index(path)
     stored = entries[0].target
     build: Callable[..., Artifact]
@@ -67,6 +63,7 @@ def bundle_batch(path: Path, target_name: str | None = None, device: str | None 
 
 
 def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signature":
+    """Return what a bundle's entry can be compiled from again: its IR, or else its signature."""
     require_compiler()
     signature = signature_from_json(entry.signature) if entry.signature else None
     if signature and (entry.stripped or not signature.has_portable_ir):
@@ -89,7 +86,10 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signat
 
 
 def stored_options(path: Path, number: int) -> Options:
-    """The defaults if its manifest cannot be read, since rebuilding needs none."""
+    """Return the options that an entry was compiled with.
+
+    If its manifest cannot be read, these are the defaults, since rebuilding needs no manifest.
+    """
     try:
         return read_artifact(path, number).manifest.options
     except FileFormatError:
@@ -97,7 +97,7 @@ def stored_options(path: Path, number: int) -> Options:
 
 
 def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) -> Artifact:
-    """The stored one, unless it holds a kernel that is known to be wrong."""
+    """Return an entry's artifact, rebuilt with a warning if it holds a kernel known to be wrong."""
     artifact = read_artifact(path, number)
     manifest = artifact.manifest
     if not (fault := manifest.fault):
@@ -110,12 +110,9 @@ def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) 
         f"stridewise compile {quoted} --output NEW.swb",
         stacklevel=3,
     )
-    # Its PTX ran on any card from sm_80 on, which that of a new binary for its target may not.
-    present = (
-        None
-        if device and device_at(device).simulated
-        else present_gpu(manifest.target.backend, device)
-    )
+    # The old PTX ran on any GPU from sm_80 on, but a new binary for the same target may not.
+    simulated = device and device_at(device).simulated
+    present = None if simulated else present_gpu(manifest.target.backend, device)
     target = present or find_target(manifest.target.name, device)
     return _rebuilt(path, number, entry, target, manifest.options)
 
@@ -123,6 +120,7 @@ def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) 
 def _stored(
     device: str | None, path: Path, number: int, entry: "Entry", target: Target, options: Options
 ) -> Artifact:
+    """Return an entry's artifact, or a rebuilt one if it does not honour `options`."""
     artifact = sound_artifact(path, number, entry, device)
     earlier = artifact.manifest.options
     transforms = any("winograd" in (each.schedule or "") for each in artifact.manifest.dispatches)

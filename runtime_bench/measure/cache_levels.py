@@ -1,4 +1,4 @@
-"""Chains of loads whose times show a device's caches, and what their curves imply.
+"""Builds pointer-chasing chains, and infers cache sizes and the line size from their latencies.
 
 Latency steps up far more sharply at the end of a cache than bandwidth steps down.
 """
@@ -23,12 +23,14 @@ _CACHE_STEP, _LINE_STEP = 1.4, 1.15
 
 
 class Ring(NamedTuple):
+    """A cycle of indices for a pointer chase: its first index and its number of links."""
+
     start: int
     length: int
 
 
 def link_rings(links: Links) -> dict[int, Ring]:
-    """For working sets that double, a ring through every line, in an order that is not foreseen."""
+    """Write a randomly ordered ring through every line of each working set, doubling in size."""
     sizes = [size for n in range(_LINE_WORDS) if (size := _SMALLEST_BYTES << n) <= links.nbytes]
     shuffled = np.random.default_rng(0).permutation
     return {
@@ -38,9 +40,10 @@ def link_rings(links: Links) -> dict[int, Ring]:
 
 
 def link_stripes(links: Links, cache_bytes: int) -> dict[int, Ring]:
-    """For each width, a ring through the even stripes of one region and the odd ones of the next.
+    """Write a ring for each stripe width, to find the size of a cache line.
 
-    Either region nearly fills the cache. Both fit once a stripe is a whole line, and not before.
+    Each ring goes through the even stripes of one region and the odd ones of the next. Either
+    region nearly fills the cache. Both fit once a stripe is a whole line, and not before.
     """
     region = min(cache_bytes, links.nbytes // 2 // len(_STRIPE_BYTES)) * 7 // 8
     rings, shuffled = {}, np.random.default_rng(0).permutation
@@ -56,7 +59,7 @@ def _ring(links: Links, places: npt.NDArray[np.int64]) -> Ring:
 
 
 def implied_caches(latencies: Sequence[Point]) -> tuple[int, ...]:
-    """The working sets after which latency rises most steeply."""
+    """Return the cache sizes: the working sets after which latency rises most steeply."""
     # A larger working set is never truly faster, so a point above a later one is noise.
     floor = [min(later.value for later in latencies[at:]) for at in range(len(latencies))]
     rises = [0, *(after / before for before, after in itertools.pairwise(floor)), 0]
@@ -68,6 +71,6 @@ def implied_caches(latencies: Sequence[Point]) -> tuple[int, ...]:
 
 
 def implied_line(stripes: Sequence[Point]) -> int | None:
-    """The width at which latency falls most steeply."""
+    """Return the line size: the stripe width at which latency falls most steeply, if it does."""
     fall, width = max((a.value / b.value, b.bytes) for a, b in itertools.pairwise(stripes))
     return width if fall > _LINE_STEP else None

@@ -31,7 +31,10 @@ def run_on_cluster(
     settings: Settings,
     announce: Callable[[str], None],
 ) -> Iterator[Outcome]:
-    """Each worker resolves `target` for its own machine, and adds its ceilings to `devices`."""
+    """Run the jobs on the Dask cluster at `address`, and yield each outcome as it arrives.
+
+    Each worker resolves `target` for its own machine, and its ceilings are added to `devices`.
+    """
     name = target or default_target(settings.device)
 
     def remote(job: Job) -> Job:

@@ -27,7 +27,10 @@ _here = threading.local()
 def map_on_cluster(
     address: str, function: Callable[[T], U], items: Iterable[T], complain: Callable[[str], None]
 ) -> Iterator[tuple[T, U | WorkerLostError]]:
-    """In the order of finishing. Dask runs a lost worker's items again."""
+    """Apply `function` to `items` on a cluster, and yield each with its result as it finishes.
+
+    Dask runs a lost worker's items again.
+    """
     try:
         import distributed
     except ImportError:
@@ -64,7 +67,7 @@ def map_on_cluster(
 
 
 def own_worker(seconds: float | None) -> Worker:
-    """The process of ours that does the work for this thread of a Dask worker."""
+    """Return the child process that does the work for this thread of a Dask worker."""
     if not hasattr(_here, "worker"):
         _here.worker = Worker(seconds, _SET_BY_DASK)
     worker: Worker = _here.worker
@@ -73,16 +76,18 @@ def own_worker(seconds: float | None) -> Worker:
 
 
 def compiling_together() -> AbstractContextManager[None]:
+    """Take the machine's lock shared, so that compiles overlap each other but no timing."""
     return _turn(fcntl.LOCK_SH)
 
 
 def timing_alone() -> AbstractContextManager[None]:
+    """Take the machine's lock exclusively, so that no other worker disturbs a timing."""
     return _turn(fcntl.LOCK_EX)
 
 
 @contextmanager
 def _turn(kind: int) -> Iterator[None]:
-    """A killed worker's lock ends with it."""
+    """Hold a file lock on this machine. The lock of a killed worker is released with it."""
     path = Path(tempfile.gettempdir(), f"stridewise-{os.getuid()}.lock")
     descriptor = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
     try:

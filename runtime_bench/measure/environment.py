@@ -21,6 +21,7 @@ def describe_environment(
     effort: Effort,
     options: Sequence[str] = (),
 ) -> Environment:
+    """Return a profile's record of the device, versions, flags and timing method, as of now."""
     return Environment(
         device=name,
         target=target,

@@ -1,4 +1,4 @@
-"""Inputs, and the results that any way of computing a case must give for them."""
+"""Inputs with their reference results, and the checks of a kernel against them."""
 
 import math
 from collections.abc import Sequence
@@ -28,21 +28,26 @@ _ALL_ROUNDING = 0.1
 
 @dataclass(frozen=True)
 class Expectation:
+    """Inputs, and the reference results that any way of computing a case must match."""
+
     inputs: Sequence[torch.Tensor]
     results: Sequence[torch.Tensor]
     # A long chain of ops may be further from float64 than its dtype alone would allow.
     least_tolerance: float = 0
-    # What gave the results, and can give others.
+    # The source of the results, which can also give references for other inputs.
     subject: Signature | Model | None = None
 
     def judge(self, results: Sequence[torch.Tensor], tf32: bool = False) -> Verdict:
+        """Compare `results` with the references."""
         return verify(results, self.results, self.least_tolerance, tf32)
 
     def check(self, kernel: Kernel) -> Verdict:
+        """Run `kernel` on the inputs, and compare its results with the references."""
         return self.judge(run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact))
 
 
 def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Run `kernel` with its outputs and working memory poisoned, so that a missed write shows."""
     session = kernel.session
     specs = session.manifest.interface.outputs
     outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
@@ -51,16 +56,17 @@ def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.
 
 
 def verdict_on_part(part: Compiled, inputs: Sequence[torch.Tensor]) -> Verdict:
-    """A gradient may be a sum that cancels. It passes if it is about as near as torch's own."""
+    """Verify one compiled part of a step against float64.
+
+    A gradient may be a sum that cancels, so a result passes if it is about as near as torch's own.
+    """
     try:
         references = in_float64(part.in_torch, inputs)
     except UnsupportedError:
         return Verdict(None)
     kernel, errors, torchs = part.sized, [0.0], cache(partial(part.in_torch, *inputs))
-    bounds, outputs = (
-        (MODEL_TOLERANCE, uses_tf32(kernel.artifact)),
-        kernel.artifact.manifest.written,
-    )
+    bounds = MODEL_TOLERANCE, uses_tf32(kernel.artifact)
+    outputs = kernel.artifact.manifest.written
     for at, (result, reference) in enumerate(zip(run_on_poison(kernel, inputs), references)):
         ours = verify([result], [reference], *bounds)
         if ours.fault:
@@ -74,9 +80,10 @@ def verdict_on_part(part: Compiled, inputs: Sequence[torch.Tensor]) -> Verdict:
 
 
 def thorough_verdict(kernel: Kernel, expected: Expectation) -> Verdict:
-    """Zero-mean inputs hide sums that stall, overflow or cancel, so it tries others too.
+    """Verify `kernel` on the expected inputs, and then on inputs with a non-zero mean.
 
-    Those may suit a model badly. They count only where torch's own result does much better.
+    Zero-mean inputs hide sums that stall, overflow or cancel. The others may suit a model badly, so
+    a model's failure on them counts only where torch's own result does much better.
     """
     verdict, subject = expected.check(kernel), expected.subject
     first = next((tensor for tensor in expected.inputs if tensor.is_floating_point()), None)
@@ -118,6 +125,7 @@ def _torch_is_as_far(model: Model, expected: Expectation, ours: Verdict) -> bool
 def computed_expectation(
     kernel: Kernel, subject: Signature | Model, inputs: Sequence[torch.Tensor]
 ) -> Expectation:
+    """Compute the reference results of `subject` for `inputs`."""
     if isinstance(subject, Model):
         return Expectation(inputs, subject.reference(*inputs), MODEL_TOLERANCE, subject)
     device = kernel.session.reference_device()
@@ -126,7 +134,7 @@ def computed_expectation(
 
 
 def stored_expectation(kernel: Kernel) -> Expectation | None:
-    """What a model's bundle holds."""
+    """Return the inputs and reference results that a model's bundle holds, if it has any."""
     artifact = kernel.artifact
     if artifact.reference is None:
         return None

@@ -1,4 +1,4 @@
-"""The cases of a run, and what becomes of each."""
+"""The jobs of a run, the settings that they share, and the result of one that fails."""
 
 import re
 import shlex
@@ -31,38 +31,42 @@ Outcome = tuple[CaseResult, CaseCode | None]
 
 @dataclass(frozen=True)
 class Job:
-    """`build` compiles the case, or reads it from a bundle. A model has no signature.
+    """One case to compile, verify and time.
 
-    A training step is compiled as it runs, and has a `step` instead.
+    `build` compiles the case, or reads it from a bundle. A model has no signature. A training step
+    is compiled as it runs, and has a `step` instead of a `build`.
     """
 
     signature: Signature | None
     build: Callable[[Options], Artifact] | None
     count: int = 1
     label: str | None = None
-    # Where it differs from the signature's.
+    # The case's name, where it differs from the signature's.
     stored_name: str | None = None
     model: Model | None = None
     recorded: Recorded | None = None
-    # Of a model: the words after `stridewise run` that give it.
+    # For a model, the arguments of `stridewise run` that reproduce it.
     command: tuple[str, ...] | None = None
     step: Callable[[str | None, Options], AbstractContextManager[ProfiledStep]] | None = None
 
     @property
     def name(self) -> str:
+        """The case's name, without its label."""
         return self.stored_name or (self.signature.name if self.signature else "model")
 
     def built(self, options: Options) -> Artifact:
+        """Compile or load the case's artifact."""
         assert self.build
         return self.build(options)
 
     @property
     def shares_binary(self) -> bool:
+        """Whether one binary serves this case at every shape, so it needs no compile of its own."""
         return bool(self.signature and self.signature.shares_binary)
 
     @property
     def case(self) -> CaseResult:
-        """What is known before it runs."""
+        """The case's result, with only what is known before it runs."""
         signature = self.signature
         return replace(
             describe_case(self.name, signature.to_json() if signature else None),
@@ -75,7 +79,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Batch:
-    """The jobs of one workload, and what else it held."""
+    """The jobs of one workload, with its target, its skipped ops and the errors from reading it."""
 
     jobs: Sequence[Job]
     target: Target
@@ -86,6 +90,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Settings:
+    """How every job of a run is compiled and timed."""
+
     device: str | None = None
     options: Options = Options()  # noqa: RUF009
     effort: Effort = Effort()  # noqa: RUF009
@@ -93,7 +99,7 @@ class Settings:
     brief_effort: Effort | None = None
     # The ways of calling that are timed beside ours.
     peers: tuple[str, ...] = (EAGER,)
-    # Hears why a peer is not timed.
+    # Called with warnings, such as why a peer is not timed.
     complain: Callable[[str], None] = warnings.warn
     # What to fill the inputs with for timing, once random ones have been verified.
     splat: float | None = None
@@ -103,7 +109,7 @@ class Settings:
 
     @property
     def flags(self) -> list[str]:
-        """The options of `stridewise run` that change how a case runs, but for its target."""
+        """The flags of `stridewise run` that change how a case runs, except for its target."""
         options, flags = self.options, ["--device", self.device] if self.device else []
         flags += ["--no-winograd"] * (not options.winograd) + ["--tf32"] * allows_tf32(options)
         flags += [word for path in options.plugins for word in ("--plugin", path)]
@@ -111,6 +117,7 @@ class Settings:
 
 
 def failure(job: Job, settings: Settings, reason: str, reproduce: bool = False) -> CaseResult:
+    """Return a failed result for `job`. With `reproduce`, its reason has a command to rerun it."""
     case = job.case
     if reproduce:
         words = case.command or ("WORKLOAD", "--filter", re.escape(job.name))

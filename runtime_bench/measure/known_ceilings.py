@@ -1,4 +1,4 @@
-"""A device's ceilings, probed once and then kept in the cache folder."""
+"""Caches a device's roofline ceilings on disk, so that it is probed only once."""
 
 import hashlib
 import json
@@ -22,7 +22,10 @@ from stridewise.runtime_bench.profiles.ceilings import Ceilings
 def known_ceilings(
     target: Target, device: str | None, tell: Callable[[str], None]
 ) -> Ceilings | None:
-    """Probes the device if it has not been. A run goes on without ceilings if that fails."""
+    """Return the device's cached ceilings, probing it first if there are none.
+
+    Returns None if it cannot be probed reliably. A run then goes on without ceilings.
+    """
     if (found := device_for(target, device)).simulated:
         return None
     name, threads = found.name_for(target), found.threads()
@@ -47,6 +50,7 @@ def known_ceilings(
 
 
 def remember(ceilings: Ceilings, tell: Callable[[str], None]) -> None:
+    """Write `ceilings` to the cache, or warn if they were measured on a busy machine."""
     if ceilings.doubt:
         tell(
             f"warning: the probe is not kept, since {ceilings.doubt}. The machine seems busy, and "

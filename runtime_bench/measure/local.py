@@ -23,6 +23,8 @@ _JOBS_IN_A_BURST, _BURST_SECONDS = 200, 0.5
 
 
 class Built(NamedTuple):
+    """A compile's artifact or error, and the seconds that it took."""
+
     result: Artifact | StridewiseError
     seconds: float
 
@@ -30,7 +32,10 @@ class Built(NamedTuple):
 def run_locally(
     jobs: Sequence[Job], settings: Settings, announce: Callable[[str], None]
 ) -> Iterator[Outcome]:
-    """In each turn all workers compile, and then one times while the others rest."""
+    """Run the jobs on this machine, and yield each outcome in order.
+
+    Jobs go in turns: all workers compile, and then one times while the others rest.
+    """
     if any(job.command for job in jobs) or (len(jobs) == 1 and not jobs[0].signature):
         # A model's class may exist only in this process.
         for job in jobs:
@@ -58,14 +63,17 @@ def _compiling_first(
 def _in_bursts(
     pool: Pool, jobs: deque[Job], settings: Settings, announce: Callable[[str], None]
 ) -> Iterator[Outcome]:
-    """Handing over after each case of a few milliseconds would unsettle the threads being timed."""
+    """Run jobs that share a binary, many in each call to the worker.
+
+    Handing over after each case of a few milliseconds would unsettle the threads being timed.
+    """
     worker = pool.workers[0]
     while some := list(itertools.islice(jobs, _JOBS_IN_A_BURST)):
         outcomes: Iterable[Outcome]
         try:
             outcomes = worker.call(_run_burst, some, settings)
         except WorkerLostError:
-            # One at a time, to find the case that it was.
+            # Run them one at a time, to find the case that lost the worker.
             outcomes = (run_in(worker, job, settings, None) for job in some)
         for outcome in outcomes:
             announce(jobs.popleft().name)
@@ -82,6 +90,7 @@ def _run_burst(jobs: Sequence[Job], settings: Settings) -> list[Outcome]:
 
 
 def build(settings: Settings, job: Job) -> Built:
+    """Compile a job and time the compile. A `StridewiseError` is returned, not raised."""
     started = time.perf_counter()
     try:
         if job.signature:
@@ -94,6 +103,7 @@ def build(settings: Settings, job: Job) -> Built:
 def run_in(
     worker: Worker, job: Job, settings: Settings, built: Built | WorkerLostError | None
 ) -> Outcome:
+    """Run a job in `worker`, with its artifact if it is `built`. A lost worker fails the case."""
     try:
         if isinstance(built, WorkerLostError):
             raise built

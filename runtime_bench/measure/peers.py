@@ -1,4 +1,4 @@
-"""Other ways of computing a case, to time beside ours."""
+"""Peers: other ways of computing a case, such as eager torch or Inductor, to time beside ours."""
 
 import importlib
 from contextlib import nullcontext
@@ -28,6 +28,7 @@ ON_TORCHS_THREADS = {DIRECT, EAGER, COMPILE, INDUCTOR, BASELINE, FBGEMM}
 
 
 def require_right(verdict: Verdict) -> None:
+    """Raise `UnsupportedError` if a peer's result is wrong."""
     if verdict.fault:
         raise UnsupportedError(f"its result is wrong: {verdict.fault}")
 
@@ -35,7 +36,10 @@ def require_right(verdict: Verdict) -> None:
 def torch_peer(
     way: str, kernel: Kernel, subject: Signature | Model, expected: Expectation
 ) -> dict[str, Call]:
-    """Eager, or torch.compile with our backend or Inductor. Raises unless its results are right."""
+    """Return the call to time for eager, or torch.compile with our backend or Inductor, by column.
+
+    Raises unless its results are right.
+    """
     session, clock, inputs = kernel.session, kernel.clock, expected.inputs
     module = subject.module().to(session.torch_device)
     if way != EAGER:
@@ -44,9 +48,8 @@ def torch_peer(
         module = cast(Any, torch.compile(module, backend=backend, dynamic=False, options=options))
     frozen = way == INDUCTOR and isinstance(subject, Model)
     with torch.no_grad(), clock.fair_to_torch(), freezing() if frozen else nullcontext():
-        require_right(
-            expected.judge(tensors_in(module(*inputs)), allows_tf32(session.manifest.options))
-        )
+        tf32 = allows_tf32(session.manifest.options)
+        require_right(expected.judge(tensors_in(module(*inputs)), tf32))
         bind = subject.baseline if way == EAGER else lambda *own: partial(module, *own)
         (call := clock.peer_call(bind, inputs))()
     return {column_for(way, None if clock.runs_torch else session.torch_device): call}
@@ -60,22 +63,26 @@ def column_for(way: str, elsewhere: torch.device | None) -> str:
 
 
 def why_not_timed(way: str, error: Exception) -> str:
+    """Return a one-line message that says why a peer is not timed."""
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
     return f"{way} is not timed: {reason}"
 
 
 def yardstick_for(device: Device) -> dict[str, Call]:
-    """Work that is the same in every run and every release, to show how fast the processor is."""
+    """Return the yardstick's call on a CPU, and nothing on other devices.
+
+    The yardstick is the same work in every run and every release, to show how fast the processor
+    is.
+    """
     if not device.is_host:
         return {}
-    image, weight = (
-        torch.ones(shape, dtype=torch.float32, device="cpu")
-        for shape in ((2, 64, 56, 56), (64, 64, 3, 3))
-    )
+    image = torch.ones((2, 64, 56, 56), dtype=torch.float32, device="cpu")
+    weight = torch.ones((64, 64, 3, 3), dtype=torch.float32, device="cpu")
     return {YARDSTICK: lambda: torch.conv2d(image, weight, padding=1).relu_()}
 
 
 def fbgemm_peer(clock: Clock[Any], signature: ReorderSignature, expected: Expectation) -> Call:
+    """Return a verified call of FBGEMM's own reorder op, to time."""
     if not clock.runs_torch:
         raise UnsupportedError("it does not run on this device")
     importlib.import_module("fbgemm_gpu")
@@ -95,7 +102,10 @@ def _backend_options(kernel: Kernel) -> dict[str, Any]:
 
 
 def freezing() -> Any:
-    """Dynamo reads this setting too, so it cannot be one of Inductor's options."""
+    """Return a context that turns on Inductor's weight freezing.
+
+    Dynamo reads this setting too, so it cannot be one of Inductor's options.
+    """
     from torch._inductor import config
 
     return config.patch(freezing=True)

@@ -33,7 +33,7 @@ _ALIGNMENT_BYTES = 2**21
 
 
 class _Loaded:
-    """A kernel, with its data where it runs."""
+    """A probe kernel, with its data resident on the device."""
 
     def __init__(self, kernel: Kernel, data: torch.Tensor) -> None:
         self.kernel, self.clock = kernel, kernel.clock
@@ -48,11 +48,17 @@ class _Probe:
     """One kernel under one plan, and its best time so far."""
 
     def __init__(self, loaded: _Loaded, plan: ProbePlan[int] | None, launch: float) -> None:
-        """`plan.turns` is the fewest that cover the working set. `launch` is in seconds."""
+        """Start at `plan.turns`, the fewest loop iterations that cover the working set.
+
+        `launch` is the overhead of a launch, in seconds.
+        """
         self._loaded, self._plan, self._launch, self._best = loaded, plan, launch, math.inf
 
     def visit(self) -> None:
-        """Takes more turns whenever a call proves too short to time: a stall can hide that."""
+        """Time the probe again, with more iterations whenever a call proves too short to time.
+
+        Every visit checks this, since a stall can make a short call look long enough.
+        """
         if _TOO_SLOW_TO_REVISIT < self._best < math.inf:
             return
         most = self._loaded.clock.most_turns
@@ -70,7 +76,7 @@ class _Probe:
         return 1e9 * seconds / (self._plan.turns if self._plan else 1)
 
     def rate(self) -> float:
-        """Billions of its operations, or else of its bytes, in a second."""
+        """Return the best rate so far: GFLOP/s, or GB/s for a probe with no flops."""
         (dispatch,) = self._loaded.kernel.dispatches
         return (dispatch.flops or dispatch.bytes or 0) / self.turn_ns()
 
@@ -86,6 +92,7 @@ def _samples(call: Call, seconds: float) -> list[float]:
 
 
 def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceilings:
+    """Run the compiled probes, and return the device's peak rates, latencies and cache sizes."""
     kernels = {artifact.manifest.name: Kernel(artifact, device) for artifact in artifacts}
     fma, read, chase = (kernels[name] for name in (probing.FMA, probing.READ, probing.CHASE))
     target = read.artifact.manifest.target
@@ -102,9 +109,8 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     reads = {size: _Probe(reading, plan, launch) for size, plan in plans}
     shared = matrix = None
     if kernel := kernels.get(probing.MATRIX):
-        matrix = _Probe(
-            _Loaded(kernel, ones[: probing.GPU_THREADS].half()), ProbePlan(1, 0, 0, 0), launch
-        )
+        loaded = _Loaded(kernel, ones[: probing.GPU_THREADS].half())
+        matrix = _Probe(loaded, ProbePlan(1, 0, 0, 0), launch)
     if kernel := kernels.get(probing.SHARED):
         size = probing.SHARED_ELEMENTS
         shared = _Probe(_Loaded(kernel, ones[:size]), ProbePlan(1, size - 1, size // 2, 0), launch)
@@ -135,7 +141,7 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
 
 
 def _visit(probes: list[_Probe], peak: _Probe) -> None:
-    """Most kernels are held against the peak, so it is sampled all the way through."""
+    """Time each probe several times, and `peak` after each, as most kernels are held against it."""
     for probe in probes * _VISITS:
         probe.visit()
         peak.visit()
@@ -146,7 +152,10 @@ def _data_elements(kernel: Kernel) -> int:
 
 
 def _aligned_zeros(elements: int) -> torch.Tensor:
-    """Zen predicts an L1 way from a hash of the address, which collides across a round boundary."""
+    """Return int32 zeros that start on a 2 MiB boundary.
+
+    Zen predicts an L1 way from a hash of the address, which collides across a round boundary.
+    """
     spare = torch.zeros(elements + _ALIGNMENT_BYTES // 4, dtype=torch.int32, device="cpu")
     return spare[-spare.data_ptr() % _ALIGNMENT_BYTES // 4 :][:elements]
 

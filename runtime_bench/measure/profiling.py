@@ -59,6 +59,7 @@ VERIFYING_BYTES = 32
 
 
 def require_room_to_verify(signature: Signature) -> None:
+    """Raise unless the host has memory for the case's tensors and their float64 reference."""
     tensors = (*signature.arguments, *signature.results)
     references = VERIFYING_BYTES * sum(spec.elements for spec in signature.results)
     needed = 2 * sum(spec.nbytes for spec in tensors) + references
@@ -66,13 +67,14 @@ def require_room_to_verify(signature: Signature) -> None:
 
 
 def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) -> Verdict:
+    """Run `kernel` on `inputs`, and compare its results with the signature's reference."""
     return computed_expectation(kernel, signature, inputs).check(kernel)
 
 
 def inputs_and_expectation(
     kernel: Kernel, subject: Signature | Model | None, given: Sequence[torch.Tensor] | None = None
 ) -> tuple[Sequence[torch.Tensor], Expectation | None]:
-    """What to time a kernel on, unless it is `given`, and what to verify it against."""
+    """Return the inputs to time a kernel on, `given` or made up, and what to verify it against."""
     if subject:
         inputs = kernel.placed(subject.sample_args()) if given is None else given
         return inputs, computed_expectation(kernel, subject, inputs)
@@ -84,6 +86,7 @@ def inputs_and_expectation(
 
 
 def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
+    """Return the call of `kernel` on `inputs` that is timed, as its device's clock defines it."""
     return kernel.clock.timed_call(kernel.run, inputs)
 
 
@@ -95,7 +98,10 @@ def measure(
     peers: Mapping[str, Call],
     ceilings: Ceilings | None = None,
 ) -> CaseResult:
-    """With nothing to verify against, the error stays unmeasured."""
+    """Verify `kernel`, and if it is right, time it beside `peers` and time each of its launches.
+
+    With nothing to verify against, the error stays unmeasured. A simulated device is not timed.
+    """
     manifest, session, clock = kernel.artifact.manifest, kernel.session, kernel.clock
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if isinstance(expected, Signature):
@@ -107,7 +113,7 @@ def measure(
         error=verdict.error,
         flops=signature.flops if signature else _known_flops(manifest),
         kernels=kernel_results(kernel),
-        tf32=has_tf32_products(manifest),
+        tf32=has_tf32_gemms(manifest),
     )
     if kernel.device.simulated:
         if not expected:
@@ -134,8 +140,8 @@ def measure(
             with suppress(DeviceError):
                 case = replace(case, eager_kernels_us=clock.device_timer(peers[EAGER]))
         if transfer := clock.transfer(inputs):
-            moves = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
-            case = replace(case, transfer_us=moves[""].median_us)
+            transfers = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
+            case = replace(case, transfer_us=transfers[""].median_us)
     kernels, yardstick = kernel_results(kernel, times, ceilings), timings.pop(YARDSTICK, None)
     return replace(case, timings=timings, kernels=kernels, yardstick=yardstick)
 
@@ -143,7 +149,7 @@ def measure(
 def kernel_results(
     kernel: Kernel, times: Sequence[list[float]] = (), ceilings: Ceilings | None = None
 ) -> tuple[KernelResult, ...]:
-    """With the counters of its last call, on a device that counts."""
+    """Return a result for each launch, with the last call's counters if the device has any."""
     manifest = kernel.artifact.manifest
     return tuple(
         KernelResult(
@@ -159,19 +165,22 @@ def kernel_results(
     )
 
 
-def has_tf32_products(manifest: Manifest) -> bool:
-    products = (each for each in manifest.dispatches if each.schedule)
-    in_f32 = any(each.operands[0].dtype == "float32" for each in products)
+def has_tf32_gemms(manifest: Manifest) -> bool:
+    """Return whether the program has an f32 GEMM or convolution, and allows it to use TF32."""
+    gemms = (each for each in manifest.dispatches if each.schedule)
+    in_f32 = any(each.operands[0].dtype == "float32" for each in gemms)
     return in_f32 and allows_tf32(manifest.options)
 
 
 def thinned(samples: list[float] | None) -> Timing | None:
+    """Return a timing of at most 41 evenly spaced samples, or None if there are none."""
     return Timing((tuple(samples[:: len(samples) // _TRACED_CALLS.stop + 1]),)) if samples else None
 
 
 def _captured(
     clock: Clock[Any], inputs: Sequence[torch.Tensor], whole: Timing, effort: Effort
 ) -> list[list[float]]:
+    """Return each launch's times, from calls of their own, where they could not be watched."""
     if clock.is_one_launch():
         return [whole.samples]
     wanted = int(effort.seconds / 3 * 1e6 / whole.median_us)
@@ -185,6 +194,7 @@ def _known_flops(manifest: Manifest) -> int | None:
 def profile_kernel(
     kernel: Kernel, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
 ) -> Profile:
+    """Verify and time `kernel` beside eager torch, on the given arguments or on samples."""
     given, example = None, kernel.artifact.manifest.sizes
     if args is not None or kwargs is not None:
         given = kernel.conformed(args or (), dict(kwargs or {}))
@@ -206,6 +216,7 @@ def profile_kernel(
 
 
 def ceilings_of(kernel: Kernel) -> Ceilings | None:
+    """Return the roofline ceilings of the device that `kernel` runs on, probing it if need be."""
     target = kernel.artifact.manifest.target
     return known_ceilings(target, kernel.device.uri, logging.getLogger("stridewise").info)
 
@@ -213,7 +224,7 @@ def ceilings_of(kernel: Kernel) -> Ceilings | None:
 def profile_of(
     case: CaseResult, code: CaseCode, kernel: Kernel, effort: Effort, ceilings: Ceilings | None
 ) -> Profile:
-    """Of one case, which ran where `kernel` does."""
+    """Return the profile of one case, which ran on the device of `kernel`."""
     manifest = kernel.artifact.manifest
     device = kernel.device.name_for(manifest.target)
     extras = {EXTRA: {device: to_json(ceilings)}} if ceilings else {}

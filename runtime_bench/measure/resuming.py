@@ -20,7 +20,10 @@ def open_profile(
     overwrite: bool,
     tell: Callable[[str], None],
 ) -> ProfileWriter:
-    """A finished run of the same sweep is run again. Any other file is replaced only on request."""
+    """Return a writer for `path`, which resumes an interrupted run of the same sweep.
+
+    A finished run of the same sweep is run again. Any other file is replaced only with `overwrite`.
+    """
     if overwrite or not path.exists() or not path.stat().st_size:
         return ProfileWriter.create(path, environment, workload_id)
     advice = "choose another --output, or pass --overwrite"
@@ -46,7 +49,7 @@ def open_profile(
 
 
 def _changes(before: Environment, after: Environment) -> str:
-    """A timing method is a long description, so only its clauses that differ are quoted."""
+    """Describe how two environments differ, quoting only the timing methods' differing clauses."""
 
     def without_shared(own: Environment, other: Environment) -> Environment:
         shared = re.split("[;,] ", other.timing_method)

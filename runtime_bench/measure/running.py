@@ -44,7 +44,7 @@ def run_job(
     built: Artifact | None = None,
     find_peers: _FindPeers | None = None,
 ) -> Outcome:
-    """A case that fails is a result like any other."""
+    """Run one job, and return its result and its code. A failure is a result, and not raised."""
     try:
         if job.step:
             case, code = _run_step(job, settings)
@@ -75,11 +75,8 @@ def _run_step(job: Job, settings: Settings) -> Outcome:
 def _run_kernel(
     job: Job, settings: Settings, built: Artifact | None, find_peers: _FindPeers
 ) -> Outcome:
-    effort, signature = (
-        (job.shares_binary and settings.brief_effort) or settings.effort,
-        job.signature,
-    )
-    if signature:
+    effort = (job.shares_binary and settings.brief_effort) or settings.effort
+    if signature := job.signature:
         profiling.require_room_to_verify(signature)
     doing(f"Compiling {job.name}")
     started = time.perf_counter()
@@ -102,12 +99,10 @@ def _run_kernel(
 
 
 def _splatted(tensor: torch.Tensor, value: float) -> torch.Tensor:
-    """Integers may be indices, and stay as they are."""
-    return (
-        torch.empty_like(tensor).copy_(torch.tensor(value))
-        if tensor.is_floating_point()
-        else tensor
-    )
+    """Return a float tensor's like, filled with `value`. Integers may be indices, so they stay."""
+    if not tensor.is_floating_point():
+        return tensor
+    return torch.empty_like(tensor).copy_(torch.tensor(value))
 
 
 def _peers(
@@ -117,7 +112,7 @@ def _peers(
     inputs: Sequence[torch.Tensor],
     expected: Expectation | None,
 ) -> tuple[dict[str, Call], list[str]]:
-    """The peers that are right, and the names of those whose column is to show a dash."""
+    """Return the calls of the peers that are right, and the names of those shown as a dash."""
     if kernel.device.simulated:
         return {}, []
     if {COMPILE, INDUCTOR} & set(settings.peers):

@@ -1,4 +1,4 @@
-"""Where a step's time goes: each kernel, each op that is left to torch, and the host."""
+"""Attributes a step's time to each kernel, each op that is left to torch, and the host."""
 
 import itertools
 import statistics
@@ -25,26 +25,33 @@ _SEPARATE_CALLS = 5
 
 
 class PartCall(NamedTuple):
+    """One call that a step makes, of a compiled graph or of an op that is left to torch."""
+
     part: Part
-    # Of a compiled part.
+    # The arguments are kept only for a compiled part.
     args: Sequence[torch.Tensor]
 
     @property
     def phase(self) -> str:
+        """The name of the phase that the call's rows are listed under."""
         return self.part.kernel.name if isinstance(self.part, Compiled) else self.part.phase
 
 
 def untimed_rows(call: PartCall) -> list[KernelResult]:
+    """Return a call's rows without times: one for each launch, or one for an op left to torch."""
     if isinstance(call.part, Compiled):
         return [replace(row, phase=call.phase) for row in kernel_results(call.part.sized)]
     return [KernelResult(call.part.dispatch, phase=call.phase, runs_in="torch")]
 
 
 class StepClock:
-    """Calling it runs the step. On a card it waits around each part, which slows the step."""
+    """A callable that runs the step, and records when each of its parts starts and ends.
 
-    def __init__(self, step: Call, calls: Sequence[PartCall], on_card: bool) -> None:
-        self._step, self._calls, self._on_card = step, calls, on_card
+    On a GPU it synchronizes around each part, which slows the step.
+    """
+
+    def __init__(self, step: Call, calls: Sequence[PartCall], on_gpu: bool) -> None:
+        self._step, self._calls, self._on_gpu = step, calls, on_gpu
         self._kernels = [c.part.kernel if isinstance(c.part, Compiled) else None for c in calls]
         self._watched: dict[Kernel, list[list[float]]] = {}
         # For each step, when it started, when each part started and ended, and when it ended.
@@ -52,6 +59,7 @@ class StepClock:
 
     @contextmanager
     def watching(self, steps: int) -> Iterator[None]:
+        """Record the times of parts and launches within this context, for up to `steps` steps."""
         with ExitStack() as stack:
             for kernel, uses in Counter(filter(None, self._kernels)).items():
                 self._watched[kernel] = stack.enter_context(kernel.clock.watching(uses * steps))
@@ -71,12 +79,16 @@ class StepClock:
         self._mark()
 
     def _mark(self) -> None:
-        if self._on_card:
+        if self._on_gpu:
             torch.cuda.synchronize()
         self._marks[-1].append(time.perf_counter() * 1e6)
 
     def rows(self, timing: Timing, ceilings: Ceilings | None) -> list[KernelResult]:
-        """`timing` is that of its calls. A card works while the host does, so that has no rows."""
+        """Return a timed row for each launch, each torch op and each stretch of host time.
+
+        `timing` is that of this clock's calls. On a GPU the host's time overlaps the device's, so
+        the host gets no rows.
+        """
         rows, end = [], 0
         for phase, run in itertools.groupby(enumerate(self._calls), lambda each: each[1].phase):
             places, spent = [at for at, _ in run], list[list[float]]()
@@ -91,10 +103,10 @@ class StepClock:
             whole = self._between(start, end := 2 * places[-1] + 2, timing)
             rows.append(_host_row(f"calling {phase}", phase, _less(whole, spent)))
         rows.append(_host_row(f"after {phase}", None, self._between(end, end + 1, timing)))
-        return [row for row in rows if not (self._on_card and row.runs_in == "host")]
+        return [row for row in rows if not (self._on_gpu and row.runs_in == "host")]
 
     def _between(self, first: int, last: int, timing: Timing) -> list[float]:
-        """Only of steps that had the usual parts."""
+        """Return the time between two marks, for each timed step that had the usual parts."""
         usual = (marks for marks in self._marks if len(marks) == 2 * len(self._calls) + 2)
         return without_warm_up([marks[last] - marks[first] for marks in usual], timing)
 
@@ -109,7 +121,7 @@ class StepClock:
 
 
 def _less(whole: list[float], parts: Sequence[list[float]]) -> list[float]:
-    """Step by step, for the parts that were timed in the same steps."""
+    """Subtract the parts' times from `whole`: step by step if they pair up, or else by median."""
     paired = [each for each in parts if len(each) == len(whole)]
     others = sum(statistics.median(each) for each in parts if len(each) != len(whole))
     return [max(total - sum(inside) - others, 0) for total, *inside in zip(whole, *paired)]

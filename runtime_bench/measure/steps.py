@@ -39,7 +39,11 @@ from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, 
 
 
 class ProfiledStep:
-    """Runs `function` twice. The first call compiles, and an optimizer makes its state then."""
+    """A step that is ready to verify and time, with a record of the parts that it calls.
+
+    Constructing it runs `function` twice. The first call compiles, and an optimizer makes its state
+    then. The second call is the one recorded.
+    """
 
     def __init__(self, name: str, function: Call, under_inductor: Call | None = None) -> None:
         self.name, self._function, self._calls = name, function, list[PartCall]()
@@ -55,7 +59,7 @@ class ProfiledStep:
                 "a function, or what compile or load returns"
             )
         self.kernel = self.segments[0][0].kernel
-        self._on_card = any(tensor.is_cuda for _, args in self.segments for tensor in args)
+        self._on_gpu = any(tensor.is_cuda for _, args in self.segments for tensor in args)
 
     def _note(self, part: Part, args: Sequence[Any]) -> nullcontext[None]:
         kept = [tensor.detach() for tensor in args] if isinstance(part, Compiled) else ()
@@ -63,6 +67,7 @@ class ProfiledStep:
         return nullcontext()
 
     def code(self) -> CaseCode:
+        """Return the IR stages and the listings of all the step's compiled graphs."""
         kernels = dict.fromkeys(part.kernel for part, _ in self.segments)
         manifests = [kernel.artifact.manifest for kernel in kernels]
         stages = (Stage(f"{m.name}: {each.name}", each.ir) for m in manifests for each in m.stages)
@@ -76,6 +81,7 @@ class ProfiledStep:
         eager: bool = True,
         complain: Callable[[str], None] = warnings.warn,
     ) -> CaseResult:
+        """Verify each compiled part, and if all are right, time the step beside its peers."""
         doing(f"Verifying {self.name}")
         with torch.no_grad():
             verdicts = [verdict_on_part(*segment) for segment in self.segments]
@@ -89,7 +95,7 @@ class ProfiledStep:
             flops=sum(each.flops or 0 for m in manifests for each in m.dispatches) or None,
             kernels=tuple(row for call in self._calls for row in untimed_rows(call)),
             simulated=self.kernel.device.simulated,
-            tf32=any(map(profiling.has_tf32_products, manifests)),
+            tf32=any(map(profiling.has_tf32_gemms, manifests)),
             glossary=reduce(or_, [*(m.glossary for m in manifests), *(op.glossary for op in left)]),
         )
         if wrong := next((verdict for verdict in verdicts if verdict.fault), None):
@@ -116,19 +122,19 @@ class ProfiledStep:
         self, case: CaseResult, effort: Effort, ceilings: Ceilings | None, peers: dict[str, Call]
     ) -> CaseResult:
         doing(f"Timing {self.name}")
-        device, clock = self.kernel.clock, StepClock(self._call, self._calls, self._on_card)
+        device, clock = self.kernel.clock, StepClock(self._call, self._calls, self._on_gpu)
         calls: dict[str, Call] = {DIRECT: clock, **peers}
         with clock.watching(effort.most_calls):
             timings = time_in_rounds(calls, effort, device.needs_pause(True))
         kernels = tuple(clock.rows(timings[DIRECT], ceilings))
-        if self._on_card:
+        if self._on_gpu:
             timings = time_in_rounds(calls | {DIRECT: self._call}, effort, pause=False)
         yardstick = timings.pop(YARDSTICK, None)
         return replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
 
     def _call(self, function: Call | None = None) -> None:
         (function or self._function)()
-        if self._on_card:
+        if self._on_gpu:
             torch.cuda.synchronize()
 
     def _call_eagerly(self) -> None:
@@ -137,6 +143,7 @@ class ProfiledStep:
 
 
 def profile_step(name: str, function: Call) -> Profile:
+    """Verify and time `function` as one step, and return its profile."""
     step, effort = ProfiledStep(name, function), Effort()
     ceilings = profiling.ceilings_of(step.kernel)
     case = step.measure(effort, ceilings)

@@ -27,11 +27,13 @@ Runner = Callable[[Sequence[Job], Settings, Announce], Iterator[Outcome]]
 
 @dataclass(frozen=True)
 class Sweep:
+    """One run of all the jobs of a workload, on one device or a cluster."""
+
     batch: Batch
     settings: Settings
     # The name of what the jobs run on.
     device: str
-    # By device. A cluster's arrive as its cases do.
+    # The ceilings by device name. A cluster's arrive as its cases do.
     ceilings: Mapping[str, Ceilings] = field(default_factory=dict)
 
     def run(
@@ -41,7 +43,11 @@ class Sweep:
         output: Path | None,
         overwrite: bool = False,
     ) -> tuple[Profile, Totals]:
-        """The profile holds the cases to list: of a long run that is saved, those that failed."""
+        """Run the jobs that `output` does not hold yet, and return a profile and the totals.
+
+        The profile holds the cases to list. For a long run that is saved, those are only the ones
+        that did not pass.
+        """
         environment, skipped = self._environment(), self._skipped()
         jobs = {job.case.key: job for job in self.batch.jobs}
         keys = [*jobs, *(case.key for case in skipped)]
@@ -106,12 +112,7 @@ class Sweep:
         ]
 
     def _id(self, keys: Sequence[str]) -> str:
+        """Return a digest that identifies this sweep, so that only the same one is resumed."""
         settings = self.settings
-        sweep = (
-            sorted(keys),
-            self.batch.target.name,
-            settings.flags,
-            settings.peers,
-            settings.splat,
-        )
+        sweep = sorted(keys), self.batch.target.name, settings.flags, settings.peers, settings.splat
         return hashlib.sha256(json.dumps(sweep).encode()).hexdigest()

@@ -18,14 +18,17 @@ _SPIN_SECONDS = 0.03
 
 @dataclass(frozen=True)
 class Effort:
-    """`seconds` is for each way of calling. A slow one gets fewer rounds, but at least three."""
+    """How long to time for: `seconds` for each way of calling, over so many `rounds`.
+
+    A slow way gets fewer rounds, but at least three.
+    """
 
     seconds: float = 0.3
     rounds: int = 10
 
     @classmethod
     def shared_by(cls, cases: int) -> "Effort | None":
-        """Less than the default, where that would make a sweep of quick cases take hours."""
+        """Return a reduced effort that keeps a sweep of many cases short, or None if not needed."""
         seconds = _SWEEP_SECONDS / max(cases, 1)
         if seconds >= cls.seconds:
             return None
@@ -33,6 +36,7 @@ class Effort:
 
     @property
     def most_calls(self) -> int:
+        """The most calls that `time_in_rounds` makes of one way, warm-up included."""
         return 1 + self.rounds * (1 + _MOST_CALLS_IN_A_ROUND)
 
     def __str__(self) -> str:
@@ -45,9 +49,10 @@ class Effort:
 def time_in_rounds(
     calls: Mapping[str, Call], effort: Effort, pause: bool, before: Call | None = None
 ) -> dict[str, Timing]:
-    """`pause` lets one way's threads fall asleep before another's start, where the pools differ.
+    """Time each of `calls` in alternating rounds, so that drift affects them all alike.
 
-    `before` runs ahead of each sample, untimed.
+    `pause` lets one way's threads fall asleep before another's start, where the thread pools
+    differ. `before` runs ahead of each sample, untimed.
     """
     rounds: dict[str, list[tuple[float, ...]]] = {way: [] for way in calls}
     spent = dict.fromkeys(calls, 0.0)
@@ -65,7 +70,7 @@ def time_in_rounds(
 
 
 def without_warm_up(launches: Sequence[float], timing: Timing) -> list[float]:
-    """From one time for every call that `time_in_rounds` made, those of the calls that it timed."""
+    """Drop the warm-up calls from `launches`, which has a time for every call behind `timing`."""
     kept: list[float] = []
     start = 1
     for samples in timing.rounds:

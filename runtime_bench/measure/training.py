@@ -27,7 +27,10 @@ def training_step(
     options: Options,
     with_inductor: bool = False,
 ) -> Iterator[ProfiledStep]:
-    """It has no loss and no optimizer, so the weights stay as they are."""
+    """Compile a model's forward and backward passes, and yield them as a step to profile.
+
+    The step has no loss and no optimizer, so the weights stay as they are.
+    """
     place = device_for(target, device).torch_device()
     module = example.module.to(place)
     # An exported program keeps the mode that it was exported in.

@@ -1,4 +1,4 @@
-"""Compares results with float64."""
+"""Compares results with float64 references, under a tolerance for each dtype."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ _WORST_ELEMENT = 10
 
 @dataclass(frozen=True)
 class Verdict:
-    """`error` is the relative L2 error, and `fault` says why the result is wrong, if it is."""
+    """The outcome of a comparison: the relative L2 `error`, and the `fault` if it is wrong."""
 
     error: float | None
     fault: str | None = None
 
 
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:
-    """Fills an output, so that an element that is never written shows."""
+    """Fill an output with NaN, or 113 if it is not a float, so that an unwritten element shows."""
     return tensor.fill_(math.nan if tensor.is_floating_point() else 113)
 
 
@@ -33,7 +33,7 @@ def verify(
     least_tolerance: float = 0,
     tf32: bool = False,
 ) -> Verdict:
-    """The first wrong result's verdict, or else the one with the largest error."""
+    """Compare each result with its reference, and return the first wrong verdict, or the worst."""
     tolerances = TOLERANCES | ({torch.float32: TF32_TOLERANCE} if tf32 else {})
     verdicts = [
         _verify(

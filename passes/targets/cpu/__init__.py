@@ -1,1 +1,1 @@
-"""Processors, through LLVM."""
+"""The CPU backend and its kernel generators, which compile through LLVM."""

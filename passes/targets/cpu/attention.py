@@ -1,7 +1,15 @@
-"""Attention in one launch, with no matrix of scores in memory.
+"""FlashAttention-style attention in one launch, which never stores the matrix of scores.
 
-Vectors run along the queries, so a softmax needs nothing across lanes. The keys pass by in chunks,
-and what has been summed is rescaled whenever a chunk raises a query's highest score.
+A workgroup takes a block of one head's queries, and visits the keys in chunks. It keeps a row
+maximum m, a row sum l and an output accumulator O, which the online softmax updates:
+
+    S = scale * Q K^T + mask
+    m' = max(m, rowmax(S))
+    P = exp(S - m')
+    l = exp(m - m') * l + rowsum(P)
+    O = exp(m - m') * O + P V
+
+The result is O / l. Vectors run along the queries, so the softmax needs no reduction across lanes.
 """
 
 import math
@@ -31,12 +39,12 @@ from stridewise.passes.targets.cpu.view import Epilogue, Panels, View
 # With heads of 64, a chunk's keys or values and its scores fit L1, and a block's queries L2.
 _KEYS_IN_A_CHUNK, _MOST_QUERIES_IN_A_BLOCK = 72, 192
 _ENOUGH_QUERIES, _VECTORS = 96, 2
-# The two last axes of each operand: queries, keys, the depth that scores sum over, and values.
+# Each tensor's last two axes: q counts queries, k keys, and d and v the head dimensions of Q and V.
 _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
 
 
 class _Source(NamedTuple):
-    """The tensor that holds an operand, and the walk along that operand's logical axes."""
+    """The tensor that holds an operand, and the operand's offset and strides within it."""
 
     whole: TensorSpec
     walk: Strided
@@ -47,6 +55,8 @@ class _Source(NamedTuple):
 
 
 class _Sourced(NamedTuple):
+    """An attention problem, with the source of each operand and of the result."""
+
     problem: AttentionProblem
     sources: tuple[_Source, ...]
 
@@ -58,16 +68,18 @@ class _Sourced(NamedTuple):
 
 
 class CpuAttention(Generator[Any, CpuTarget]):
+    """Generates fused attention kernels for the CPU. It has no schedule to tune."""
+
     family = AttentionProblem
 
     def reading_through(self, given: Any, position: int, copy: Map) -> _Sourced | None:
-        """As when one product gives the queries, the keys and the values."""
+        """Read an operand in place from a larger tensor, such as a fused QKV projection."""
         problem, sources = _Sourced.of(given)
         spec = problem.operands[position]
-        walk = copy.walks[0].reshaped(copy.shape, spec.memory_shape)
-        if not walk or 1 not in (steps := spec.permutation.inverse()(walk.strides))[-2:]:
+        strided = copy.walks[0].reshaped(copy.shape, spec.memory_shape)
+        if not strided or 1 not in (steps := spec.permutation.inverse()(strided.strides))[-2:]:
             return None
-        source = _Source(replace(copy.operands[0], name=spec.name), Strided(walk.offset, steps))
+        source = _Source(replace(copy.operands[0], name=spec.name), Strided(strided.offset, steps))
         return _Sourced(problem, (*sources[:position], source, *sources[position + 1 :]))
 
     def lower(
@@ -80,7 +92,7 @@ class CpuAttention(Generator[Any, CpuTarget]):
         problem, sources = sourced = _Sourced.of(given)
         target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
         usual = typical(queries) if is_static(queries) else max(typical(queries), _KEYS_IN_A_CHUNK)
-        # Each block copies the keys and values, which a few queries do not make up for.
+        # Each block copies the keys and values, which pays off only with enough queries.
         for_many = min(ceil_div(MANY_CORES, typical(heads)), usual // _ENOUGH_QUERIES)
         blocks = max(
             ceil_div(usual, _MOST_QUERIES_IN_A_BLOCK),
@@ -122,7 +134,7 @@ def _view_of(source: _Source, buffer: Buffer, head: Sequence[Index]) -> View:
 
 
 class _QueryBlock:
-    """The first `queries` of a block of one head's, in a thread's scratch."""
+    """The scratch state of one block of a head's queries, of which the first `queries` exist."""
 
     def __init__(
         self, b: CpuBuilder, problem: AttentionProblem, block: int, rows: int, queries: Index
@@ -130,13 +142,13 @@ class _QueryBlock:
         self._b, self._problem, self._rows, self._queries = b, problem, rows, queries
         self._width = _VECTORS * b.lanes
         self._sizes = problem.sizes | {"q": block}
-        self._query, self._sums = self._by_tile("d"), self._by_tile("v")
+        self._query, self._output = self._by_tile("d"), self._by_tile("v")
         self._key, self._value = (self._by_key(axis, self._sizes[axis]) for axis in "dv")
         self._scores = self._by_key("q", self._width)
-        self._highest, self._total = (View(b.scratch(block), 0, {"q": 1}, True) for _ in range(2))
+        self._row_max, self._row_sum = (View(b.scratch(block), 0, {"q": 1}, True) for _ in range(2))
 
     def _by_tile(self, axis: str) -> View:
-        """What one tile of queries needs lies together."""
+        """Allocate scratch in panels, so that the data of one tile of queries is contiguous."""
         buffer = self._b.scratch(self._sizes[axis] * self._sizes["q"])
         panels = Panels("q", self._width, self._sizes[axis] * self._width)
         return View(buffer, 0, {axis: self._width, "q": 1}, padded=True, panels=panels)
@@ -145,20 +157,14 @@ class _QueryBlock:
         buffer = self._b.scratch(_KEYS_IN_A_CHUNK * size + self._b.lanes)
         return View(buffer, 0, {"k": size, axis: 1}, padded=True)
 
-    def _products(
+    def _matmul_tile(
         self, factors: Sequence[View], along: str, rows: Index, axis: str, steps: Index
     ) -> dict[TileVector, Value]:
-        """A register tile of `rows` by one tile of queries, summed over `axis`."""
+        """Accumulate a register tile of `rows` by one tile of queries, reducing over `axis`."""
         assert isinstance(rows, int)
         points = tile_points({along: rows, "q": self._width}, "q", self._b.lanes)
-        return accumulate(
-            self._b,
-            factors,
-            points,
-            "q",
-            {axis: steps},
-            {axis: math.gcd(steps, 4) if isinstance(steps, int) else 1},
-        )
+        unroll = math.gcd(steps, 4) if isinstance(steps, int) else 1
+        return accumulate(self._b, factors, points, "q", {axis: steps}, {axis: unroll})
 
     def _load(self, view: View) -> Value:
         return view.load(self._b, "q", self._b.lanes)
@@ -167,13 +173,14 @@ class _QueryBlock:
         view.store(self._b, value, "q", self._b.lanes)
 
     def begin(self, query: View) -> None:
+        """Reset the accumulators and the softmax statistics, and stage the queries."""
         b, sizes = self._b, self._sizes
         # Lanes past the last query are computed too, and leftovers there could be denormal.
-        for view, axis in (self._query, "d"), (self._sums, "v"):
+        for view, axis in (self._query, "d"), (self._output, "v"):
             fill_zeros(b, View(view.buffer, 0, {"all": 1}), {"all": sizes[axis] * sizes["q"]})
         for q in b.loop(0, sizes["q"], step=b.lanes):
-            self._store(b.constant(-math.inf, b.lanes), self._highest.at({"q": q}))
-            self._store(b.constant(0, b.lanes), self._total.at({"q": q}))
+            self._store(b.constant(-math.inf, b.lanes), self._row_max.at({"q": q}))
+            self._store(b.constant(0, b.lanes), self._row_sum.at({"q": q}))
         copy(b, query, self._query, {"q": self._queries, "d": sizes["d"]})
         everything = View(self._query.buffer, 0, {"all": 1}), {"all": sizes["d"] * sizes["q"]}
         self._finite_queries = len(self._problem.operands) == 3 or is_finite(b, *everything)
@@ -181,7 +188,10 @@ class _QueryBlock:
     def take_chunk(
         self, keys: Index, lead: Index, key: View, value: View, mask: View | None = None
     ) -> None:
-        """`lead` is how far the block's first query is ahead of the chunk's first key."""
+        """Stage one chunk of keys and values, and accumulate it into each tile of queries.
+
+        `lead` is how far the block's first query is ahead of the chunk's first key.
+        """
         b, harmless = self._b, [self._finite_queries]
         for source, staged, axis in (key, self._key, "d"), (value, self._value, "v"):
             copy(b, source, staged, extents := {"k": keys, axis: self._sizes[axis]})
@@ -203,11 +213,13 @@ class _QueryBlock:
                         addend = Epilogue(operand(0, F32) + operand(1, F32), (self._scores,))
                         copy(b, mask.at({"q": first}), self._scores, part, addend)
                 if self._problem.causal:
-                    self._hide_later(seen, lead + first)
-                kept = {q: self._weigh(seen, first, q) for q in range(0, self._width, b.lanes)}
-                self._add_values(seen, first, kept)
+                    self._apply_causal_mask(seen, lead + first)
+                rescale = {
+                    q: self._softmax_step(seen, first, q) for q in range(0, self._width, b.lanes)
+                }
+                self._add_values(seen, first, rescale)
 
-    def _hide_later(self, keys: Index, lead: Index) -> None:
+    def _apply_causal_mask(self, keys: Index, lead: Index) -> None:
         b = self._b
         for k in b.loop(b.clamp(lead + 1, 0, keys), keys):
             for q in range(0, self._width, b.lanes):
@@ -216,53 +228,57 @@ class _QueryBlock:
                 self._store(b.select(earlier, b.like(score, -math.inf), score), scores)
 
     def _score(self, keys: Index, first: Index) -> None:
-        b, depth = self._b, self._sizes["d"]
-        # Where their number is not known, a few are scored that nothing reads.
-        rounded = (
-            keys if isinstance(keys, int) else (keys + self._rows - 1) // self._rows * self._rows
-        )
-        for k, count in b.pieces(rounded, self._rows):
+        b, head_dim, rows = self._b, self._sizes["d"], self._rows
+        # A count that is known only at run time is rounded up. Nothing reads the extra scores.
+        rounded = keys if isinstance(keys, int) else (keys + rows - 1) // rows * rows
+        for k, count in b.pieces(rounded, rows):
             factors = self._key.at({"k": k}), self._query.at({"q": first})
-            for point, product in self._products(factors, "k", count, "d", depth).items():
-                score = b.mul(product, b.like(product, self._problem.scale))
+            for point, dot in self._matmul_tile(factors, "k", count, "d", head_dim).items():
+                score = b.mul(dot, b.like(dot, self._problem.scale))
                 self._store(score, self._scores.at({"k": k}).at(point.position))
 
-    def _weigh(self, keys: Index, first: Index, q: int) -> Value:
-        """Turns a vector's scores into weights. Returns the factor for what was summed before."""
+    def _softmax_step(self, keys: Index, first: Index, q: int) -> Value:
+        """Turn one vector of queries' scores into P, and update their row maximum and row sum.
+
+        Returns exp(m - m'), the factor that rescales what was accumulated before.
+        """
         b, scores = self._b, self._scores.at({"q": q})
-        highest, total = (view.at({"q": first + q}) for view in (self._highest, self._total))
-        before = self._load(highest)
-        found = {"highest": before}
+        row_max, row_sum = (view.at({"q": first + q}) for view in (self._row_max, self._row_sum))
+        before = self._load(row_max)
+        found = {"max": before}
         for k in b.loop(keys, carried=found):
             score = self._load(scores.at({"k": k}))
-            found["highest"] = b.select(b.below(found["highest"], score), score, found["highest"])
-        self._store(found["highest"], highest)
-        unseen = b.equal(found["highest"], b.like(before, -math.inf))
-        base = b.select(unseen, b.like(before, 0), found["highest"])
+            found["max"] = b.select(b.below(found["max"], score), score, found["max"])
+        self._store(found["max"], row_max)
+        unseen = b.equal(found["max"], b.like(before, -math.inf))
+        base = b.select(unseen, b.like(before, 0), found["max"])
         weights = {"sum": b.like(before, 0)}
         for k in b.loop(keys, carried=weights):
             weight = b.exp(b.sub(self._load(scores.at({"k": k})), base))
             self._store(weight, scores.at({"k": k}))
             weights["sum"] = b.add(weights["sum"], weight)
-        kept = b.exp(b.sub(before, base))
-        self._store(b.fma(self._load(total), kept, weights["sum"]), total)
-        return kept
+        rescale = b.exp(b.sub(before, base))
+        self._store(b.fma(self._load(row_sum), rescale, weights["sum"]), row_sum)
+        return rescale
 
-    def _add_values(self, keys: Index, first: Index, kept: dict[int, Value]) -> None:
+    def _add_values(self, keys: Index, first: Index, rescale: dict[int, Value]) -> None:
         b = self._b
         for v, count in b.pieces(self._sizes["v"], self._rows):
             factors = self._value.at({"v": v}), self._scores
-            for point, product in self._products(factors, "v", count, "k", keys).items():
-                sums = self._sums.at({"v": v, "q": first}).at(point.position)
-                self._store(b.fma(self._load(sums), kept[point.position["q"]], product), sums)
+            for point, dot in self._matmul_tile(factors, "v", count, "k", keys).items():
+                output = self._output.at({"v": v, "q": first}).at(point.position)
+                self._store(b.fma(self._load(output), rescale[point.position["q"]], dot), output)
 
     def end(self, result: View) -> None:
+        """Divide the accumulators by the row sums, and copy them to `result`."""
         b = self._b
         for q in b.loop(0, self._sizes["q"], step=b.lanes):
-            total = self._load(self._total.at({"q": q}))
-            zero, one = b.like(total, 0), b.like(total, 1)
-            share = b.select(self._problem.safe and b.equal(total, zero), zero, b.div(one, total))
+            row_sum = self._load(self._row_sum.at({"q": q}))
+            zero, one = b.like(row_sum, 0), b.like(row_sum, 1)
+            reciprocal = b.select(
+                self._problem.safe and b.equal(row_sum, zero), zero, b.div(one, row_sum)
+            )
             for v in b.loop(self._sizes["v"]):
-                sums = self._sums.at({"q": q, "v": v})
-                self._store(b.mul(self._load(sums), share), sums)
-        copy(b, self._sums, result, {"q": self._queries, "v": self._sizes["v"]})
+                output = self._output.at({"q": q, "v": v})
+                self._store(b.mul(self._load(output), reciprocal), output)
+        copy(b, self._output, result, {"q": self._queries, "v": self._sizes["v"]})

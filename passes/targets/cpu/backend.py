@@ -26,6 +26,8 @@ from stridewise.passes.targets.cpu.transpose import CpuTransposes
 
 
 class CpuBackend(Backend[CpuTarget]):
+    """The backend for x86-64 and AArch64 processors, through IREE's llvm-cpu target."""
+
     name, spelling = "cpu", "cpu, cpu:<llvm cpu name>"
     generators: ClassVar = [
         CpuGemms,

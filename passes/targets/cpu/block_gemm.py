@@ -1,4 +1,4 @@
-"""Multiplies one block of each operand into one block of the result, tile by tile."""
+"""The macro-kernel: multiplies one block of each operand into one of the result, tile by tile."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,13 +24,16 @@ _MOST_TAILS = 7
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a block's sums go. They add to what is there if `continues`."""
+    """Where a block's accumulators are stored.
+
+    If `continues`, they are added to what is already there. If `finishes`, the epilogue is applied.
+    """
 
     view: View
     continues: Condition
     finishes: Condition
     epilogue: Epilogue
-    # An earlier attempt at the same sums. A tile that is all finite there is left out.
+    # An earlier attempt at the same results. A tile that is all finite there is skipped.
     earlier: View | None = None
 
 
@@ -43,6 +46,10 @@ def multiply_block(
     block_extents: Mapping[str, Index],
     upcoming: Sequence[Upcoming],
 ) -> None:
+    """Emit the loops over a block's phases and register tiles, with a microkernel for each tile.
+
+    If the schedule prefetches, each tile also fetches its share of the `upcoming` blocks.
+    """
     nest, lane = plan.nest, schedule.lane
     for phases in _each_phase(b, plan):
         views = [_by_loop_axes(view, t, phases) for view, t in zip(operands, nest.operands)]
@@ -61,14 +68,14 @@ def multiply_block(
                     block.fetch_part(b, *_tile_number(schedule, outputs, corner))
             with b.when(b.negated(is_finite(b, earlier.at(corner), tile)) if earlier else True):
                 factors = [view.at(corner) for view in views]
-                sums = accumulate(b, factors, points, lane, reduction, unroll, nest.paired)
-                _store(b, sums, lane, here)
+                accumulators = accumulate(b, factors, points, lane, reduction, unroll, nest.paired)
+                _store(b, accumulators, lane, here)
 
 
 def _tile_number(
     schedule: CpuSchedule, outputs: Mapping[str, Index], corner: Mapping[str, Index]
 ) -> tuple[Index, int]:
-    """Which tile of a whole block this is, and how many there are."""
+    """Return the index of the tile at `corner`, and the number of tiles in a whole block."""
     number: Index = 0
     total = 1
     for axis, extent in outputs.items():
@@ -79,7 +86,7 @@ def _tile_number(
 
 
 def _prefetch_tile(b: CpuBuilder, points: Sequence[TileVector], lane: str, to: Destination) -> None:
-    """What the tile's end touches outside our own scratch, such as a residual."""
+    """Prefetch what the tile's store and epilogue touch outside scratch, such as a residual."""
     for view in (to.view, *to.epilogue.extras):
         if not view.padded and all(
             view.stride(axis) for axis in points[-1].position if points[-1].position[axis]
@@ -89,17 +96,23 @@ def _prefetch_tile(b: CpuBuilder, points: Sequence[TileVector], lane: str, to: D
                     b.prefetch(view.buffer, view.at(point.position).offset)
 
 
-def _store(b: CpuBuilder, sums: dict[TileVector, Value], lane: str, to: Destination) -> None:
+def _store(
+    b: CpuBuilder, accumulators: dict[TileVector, Value], lane: str, to: Destination
+) -> None:
     # Starting each block from zero, and adding afterwards, keeps long sums accurate.
     if to.continues is not False:
-        with b.when(to.continues, sums):
-            for point, value in sums.items():
-                sums[point] = b.add(value, to.view.at(point.position).load(b, lane, point.count))
+        with b.when(to.continues, accumulators):
+            for point, value in accumulators.items():
+                accumulators[point] = b.add(
+                    value, to.view.at(point.position).load(b, lane, point.count)
+                )
     if to.epilogue.term is not None:
-        with b.when(to.finishes, sums):
-            for point, value in sums.items():
-                sums[point] = to.epilogue.at(point.position).apply(b, value, lane, point.count)
-    for point, value in sums.items():
+        with b.when(to.finishes, accumulators):
+            for point, value in accumulators.items():
+                accumulators[point] = to.epilogue.at(point.position).apply(
+                    b, value, lane, point.count
+                )
+    for point, value in accumulators.items():
         to.view.at(point.position).store(b, value, lane, point.count)
 
 
@@ -113,7 +126,7 @@ def _each_phase(b: CpuBuilder, plan: Plan) -> Iterator[dict[str, PhaseAt]]:
 
 
 def _by_loop_axes(view: View, tensor: Tensor, phases: Mapping[str, PhaseAt]) -> View:
-    """From strides along a tensor's own axes, from a block's corner, to those along the loops."""
+    """Convert a view's strides from the tensor's axes to the loops', from the block's corner."""
     coordinates = {
         axis: replace(where, constant=where.constant - tensor.axes[axis].low)
         for axis, where in coordinates_of(tensor, phases).items()
@@ -136,7 +149,7 @@ def _loop_extents(
     phases: Mapping[str, PhaseAt],
     result: View,
 ) -> tuple[dict[str, Index], dict[str, Index]]:
-    """The loops over the result and those of the reduction, each outermost first."""
+    """Return the extents of the result's loops and of the reduction's, each outermost first."""
     taps: dict[str, Index] = {tap_axis(axis): phase.taps for axis, phase in phases.items()}
     batch: dict[str, Index] = {"g": block["g"]}
     positions = {"n": block["n"]} | {axis: block[axis] for axis in phases}
@@ -148,18 +161,18 @@ def _loop_extents(
     outputs, reduction = (window, positions) if plan.nest.computes_filter else (positions, window)
     outputs = batch | outputs | {"k": block["k"]}
 
-    def depth(axis: str) -> tuple[int, int]:
+    def nesting(axis: str) -> tuple[int, int]:
         if axis == schedule.lane:
             return (1 if schedule.lanes_outer else 3), 0
         return (0 if axis in batch else 2), -abs(result.distance(axis))
 
-    return {axis: outputs[axis] for axis in sorted(outputs, key=depth)}, reduction
+    return {axis: outputs[axis] for axis in sorted(outputs, key=nesting)}, reduction
 
 
 def _unroll_factors(
     plan: Plan, schedule: CpuSchedule, reduction: Mapping[str, Index]
 ) -> dict[str, int]:
-    """Taps unroll fully; other axes as far as every block's extent divides."""
+    """Return the unroll factors: taps unroll fully, other axes by a divisor of every block."""
     return {
         axis: common_factor(factor, plan.block[axis], plan.nest.extents[axis])
         if axis in plan.block
@@ -171,7 +184,7 @@ def _unroll_factors(
 def _each_tile(
     b: CpuBuilder, plan: Plan, schedule: CpuSchedule, loops: Sequence[tuple[str, Index]]
 ) -> Iterator[tuple[dict[str, Index], dict[str, Index]]]:
-    """The corner and the size of each register tile. Every size of tail gets code of its own."""
+    """Yield the corner and the size of each register tile. Each size of tail gets its own code."""
     if not loops:
         yield {}, {}
         return
@@ -184,6 +197,7 @@ def _each_tile(
 def _pieces(
     b: CpuBuilder, plan: Plan, axis: str, extent: Index, step: int
 ) -> Iterator[tuple[Index, Index]]:
+    """Yield the start and the size of each tile along one axis: whole ones, then the tail."""
     whole = [plan.nest.extents.get(each) for each in (plan.tile_counts if axis == "u" else [axis])]
     if isinstance(extent, int):
         tails = {extent % step}
@@ -207,8 +221,10 @@ def _pieces(
 def _any_pieces(
     b: CpuBuilder, extent: Index, step: int, unit: int
 ) -> Iterator[tuple[Index, Index]]:
-    """What remains after the whole steps goes at once if steps are short. Otherwise it goes in
-    powers of two, and then as part of a `unit`.
+    """Yield the start and the size of each tile along a dynamic axis, whose tail has any size.
+
+    If steps are short, the tail is one tile. Otherwise it is split into powers of two, and then a
+    part of one `unit`.
     """
     for piece in b.loop(extent // step):
         yield piece * step, step

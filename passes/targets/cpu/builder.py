@@ -1,4 +1,4 @@
-"""The builder that CPU kernels use."""
+"""The IR builder for CPU kernels: vector helpers, bf16 pairs, prefetches and per-thread scratch."""
 
 import functools
 import math
@@ -15,23 +15,25 @@ from stridewise.passes.ir.index import Index
 from stridewise.passes.ir.launch import Loops
 
 _TRANSLATION = "pipeline = #iree_codegen.no_pipeline"
-# These round to the exponents of zero and of infinity.
+# Arguments at these limits round to the exponents of zero and of infinity.
 _EXP_RANGE = (-88, 89)
-# Adding it leaves the nearest integer, with a float's bias, in the lowest bits.
+# Adding this leaves the nearest integer, plus f32's exponent bias, in the lowest bits.
 _ROUNDS_TO_AN_EXPONENT = 1.5 * 2**23 + 127
-# A minimax fit within ln(2) / 2 of zero, to a relative error of 1e-7.
+# A minimax polynomial for exp within ln(2) / 2 of zero, to a relative error of 1e-7.
 _EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705, 1.0)
 
 
 @dataclass(frozen=True)
 class Pairs(Buffer):
-    """bf16 in twos, which are moved as if each were an f32. See `Tensor.pairing`."""
+    """A bf16 buffer that is read in pairs, each moved as one f32. See `Tensor.pairing`."""
 
     # The offset of each half, or None where it is zero. With no offsets, addresses count pairs.
     halves: tuple[int | None, ...] = ()
 
 
 class CpuBuilder(Builder):
+    """A builder for the body of one CPU workgroup, whose vectors have `lanes` f32 elements."""
+
     # Generators unroll as far as the registers allow, and LLVM going further spills them.
     loop_attributes = {"loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"}  # noqa: RUF012
 
@@ -40,7 +42,10 @@ class CpuBuilder(Builder):
         self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
 
     def exp(self, value: Value) -> Value:
-        """Half the instructions of IREE's. It gives 0 below -87.7, and infinity from 88.4."""
+        """Emit a polynomial exp, in half the instructions of IREE's.
+
+        It gives 0 below -87.7, and infinity from 88.4.
+        """
         low, high = (self.like(value, limit) for limit in _EXP_RANGE)
         value = self.select(self.below(value, low), low, value)
         value = self.select(self.below(high, value), high, value)
@@ -57,20 +62,16 @@ class CpuBuilder(Builder):
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
         if not isinstance(buffer, Pairs):
             return super().load(buffer, at, lanes, count)
-        halves, floats = Buffer(buffer.memref, I16), self._shaped(self.f32, lanes)
+        bf16s, floats = Buffer(buffer.memref, I16), self._shaped(self.f32, lanes)
         if not buffer.halves or (buffer.halves == (0, 1) and lanes == 1):
-            both = self.load(
-                halves,
-                at if buffer.halves else 2 * at,
-                2 * lanes,
-                None if count is None else 2 * count,
-            )
+            start = at if buffer.halves else 2 * at
+            both = self.load(bf16s, start, 2 * lanes, None if count is None else 2 * count)
             words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
             return Value(vector.extract(words, [], [0])) if lanes == 1 else words
         kind = self._shaped(ir.IntegerType.get_signless(32), lanes)
         parts = (
             arith.shli(
-                arith.extui(kind, self.load(halves, at + n, lanes, count)), self.splat(kind, up)
+                arith.extui(kind, self.load(bf16s, at + n, lanes, count)), self.splat(kind, up)
             )
             for n, up in zip(buffer.halves, (0, 16))
             if n is not None
@@ -78,43 +79,44 @@ class CpuBuilder(Builder):
         return Value(arith.bitcast(floats, functools.reduce(arith.ori, parts)))
 
     def dot(self, a: Value, b: Value, addend: Value) -> Value:
-        """As `fma`, on pairs of bf16. It takes denormals as zero."""
+        """Emit `vdpbf16ps`, an FMA on pairs of bf16. It treats denormals as zero."""
         text = {"asm_string": "vdpbf16ps $3, $2, $0", "constraints": "=v,0,v,v"}
         attributes = {key: ir.StringAttr.get(value) for key, value in text.items()}
         op = ir.Operation.create("llvm.inline_asm", [addend.type], [addend, a, b], attributes)
         return Value(op.result)
 
     def larger(self, a: Value, b: Value) -> Value:
-        """One instruction, which gives `b` if either is a NaN."""
+        """Emit a one-instruction maximum, which gives `b` if either operand is a NaN."""
         return self.select(self.below(b, a), a, b)
 
     def largest_lane(self, magnitudes: Value) -> Value:
-        """Floats that are not negative are ordered as their bits are."""
+        """Return the largest lane. Non-negative floats order as their bits do, so it uses those."""
         words = self._shaped(ir.IntegerType.get_signless(32), magnitudes.lanes)
         most = vector.reduction(words.element_type, "maxsi", arith.bitcast(words, magnitudes))
         return Value(arith.bitcast(self.f32, most))
 
     def any_lane(self, flags: Value) -> Value:
+        """Return whether any lane of `flags` is true."""
         if flags.lanes == 1:
             return flags
         return Value(vector.reduction(flags.type.element_type, "or", flags))
 
     def prefetch(self, buffer: Buffer, at: Index) -> None:
-        """Into L2. It never faults, wherever `at` points."""
+        """Prefetch a cache line into L2. It never faults, wherever `at` points."""
         at = 2 * at if isinstance(buffer, Pairs) and not buffer.halves else at
         memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
 
     def stream(self, value: Value, memory: ir.Value, at: Index) -> None:
-        """Stores a whole register past the caches. `at` has to be aligned to one."""
+        """Emit a non-temporal store of a whole register. `at` must be aligned to a register."""
         vector.store(value, memory, [self.address(at)], nontemporal=True, alignment=4 * self.lanes)
 
     def scratch(self, elements: int) -> Buffer:
-        """Memory of this thread's own. It is not cleared between workgroups."""
+        """Allocate memory that is private to this thread. It is not cleared between workgroups."""
         return self.allocate(elements, "#iree_codegen.workgroup_local")
 
 
 def cpu_loops(target: CpuTarget, workgroups: int, emit: Callable[..., None]) -> Loops:
-    """`emit` takes a builder, then the buffers."""
+    """Return a kernel body that runs `workgroups` times. `emit` takes a builder, then buffers."""
 
     def body(buffers: list[Buffer], numbers: Numbers) -> None:
         emit(CpuBuilder(target, workgroups, numbers), *buffers)

@@ -1,4 +1,9 @@
-"""The CPU convolution kernel, for every direction, layout and rank."""
+"""The CPU kernel for convolutions of every direction, layout and rank, and so for matmuls.
+
+The problem is cut into blocks that fit L2. A chunk is one block along the reduced (K) axes. For
+each chunk of each result block, the kernel brings in the operands as the schedule places them, and
+multiplies them in register tiles.
+"""
 
 import math
 from collections.abc import Mapping
@@ -33,10 +38,10 @@ def emit_conv(
     term: Term | None,
     start: int = 0,
 ) -> None:
-    """Each workgroup takes a stretch of the result's blocks, and sums each over its chunks.
+    """Emit the kernel: each workgroup takes a range of result blocks, and accumulates each one.
 
     `buffers` holds the two operands, the epilogue's tensors, those that are `also_unpacked`, and
-    the result once for each split, from `start` on. `plain` is the nest without Winograd.
+    the result once for each split-K part, from `start` on. `plain` is the nest without Winograd.
     """
     nest = plan.nest
     *inputs, output = buffers
@@ -45,9 +50,8 @@ def emit_conv(
     stager = Stager(b, plan, staged, staged)
     epilogue = Epilogue(term, [View(extra, 0, at) for extra, at in zip(inputs[2:], nest.extras)])
 
-    unpacked = dict(enumerate(inputs[:2])) | dict(
-        zip(also_unpacked(schedule), inputs[2 + len(nest.extras) :])
-    )
+    unpacked = dict(enumerate(inputs[:2]))
+    unpacked.update(zip(also_unpacked(schedule), inputs[2 + len(nest.extras) :]))
     if nest.winograd:
         bounds, redo = Bounds(b, plan), Redo(b, plan, plain, schedule, [*unpacked.values()])
 
@@ -60,9 +64,8 @@ def emit_conv(
     for item in b.loop(first, beyond):
         numbers = delinearize(item, counts)
         home = Block.at(b, plan, numbers)
-        target = in_place(nest.result, output, home).shifted(
-            start + numbers["split"] * nest.result.elements
-        )
+        target = in_place(nest.result, output, home)
+        target = target.shifted(start + numbers["split"] * nest.result.elements)
         finish = epilogue.at(home.corner(nest.result))
         first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
         for chunk in b.loop(first_chunk, beyond_chunk):
@@ -102,7 +105,7 @@ def emit_conv(
 
 
 def also_unpacked(schedule: CpuSchedule) -> list[int]:
-    """The operands that a Winograd kernel takes a second time, to redo sums from."""
+    """Return which packed operands a Winograd kernel also takes unpacked, to recompute from."""
     return [at for at in (0, 1) if schedule.winograd and schedule.placements[at] == "packed"]
 
 
@@ -116,20 +119,21 @@ def _upcoming(
 
 
 def packed_blocks(plan: Plan, tensor: Tensor) -> int:
+    """Return the number of blocks that `tensor` is packed into."""
     return math.prod(plan.counts_of(tensor).values())
 
 
 def packed_elements(plan: Plan, tensor: Tensor) -> int:
+    """Return the size in floats of the buffer that holds all of `tensor` once it is packed."""
     return packed_blocks(plan, tensor) * plan.room_for(tensor) + SLACK
 
 
 def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> None:
-    """Each workgroup stages one block of `tensor`, to memory that outlives it."""
+    """Emit the packing kernel: each workgroup stages one block of `tensor` in the packed buffer."""
     source, *_, target = buffers
     block = Block.at(b, plan, delinearize(b.workgroup, plan.counts_of(tensor)), tensor)
-    Stager(b, plan, [], [tensor]).read(
-        tensor, source, block, _packed_view(plan, tensor, target, block)
-    )
+    stager = Stager(b, plan, [], [tensor])
+    stager.read(tensor, source, block, _packed_view(plan, tensor, target, block))
 
 
 def _share(taker: Index, takers: int, counts: Mapping[str, int]) -> tuple[Index, Index]:

@@ -1,4 +1,4 @@
-"""Vectorized copies between any two memory orders."""
+"""Vectorized copies between any two memory orders, and fills and tests of a strided block."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _LONGEST_UNROLLED_ROW = 8
 
 @dataclass(frozen=True)
 class Run:
-    """Axes, innermost first, that are walked as one."""
+    """Several axes, innermost first, that are traversed as one."""
 
     axes: Sequence[str]
     inner_sizes: Sequence[int]
@@ -24,10 +24,11 @@ class Run:
 
     @property
     def lane(self) -> str:
+        """The innermost axis, which vectors run along."""
         return self.axes[0]
 
     def seek(self, view: View, position: Index) -> View:
-        """`view` at `position` along the run, which need not be contiguous in it."""
+        """Return `view` moved to `position` along the run, which need not be contiguous in it."""
         offset, passed = position * view.stride(self.lane), 1
         for inner, outer, size in zip(self.axes, self.axes[1:], self.inner_sizes):
             passed *= size
@@ -43,6 +44,7 @@ def copy(
     extents: Mapping[str, Index],
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
+    """Copy `extents` elements through `epilogue`, transposing if the unit-stride axes differ."""
     extents = _without_units(extents)
     reads, writes = (_unit_stride_axis(view, extents) for view in (source, target))
     if reads and writes and reads != writes:
@@ -50,9 +52,8 @@ def copy(
         return
     if not (reads or writes or epilogue.term is not None):
         for at in _other_axes(b, extents, [], source):
-            b.store(
-                b.load(source.buffer, source.at(at).offset), target.buffer, target.at(at).offset
-            )
+            value = b.load(source.buffer, source.at(at).offset)
+            b.store(value, target.buffer, target.at(at).offset)
         return
     lane = writes or reads or min(extents, key=source.distance)
     run = _run(lane, extents, [source, target, *epilogue.extras])
@@ -65,6 +66,7 @@ def copy(
 
 
 def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> None:
+    """Store zeros to `extents` elements of `target`."""
     if any(bounds(extent)[1] <= 0 for extent in extents.values()):
         return
     extents = _without_units(extents)
@@ -75,13 +77,14 @@ def fill_zeros(b: CpuBuilder, target: View, extents: Mapping[str, Index]) -> Non
 
 
 def is_finite(b: CpuBuilder, source: View, extents: Mapping[str, Index]) -> Condition:
+    """Emit a test of whether all `extents` elements of `source` are finite."""
     return _always_zero(b, source, extents, lambda value: [b.sub(value, value)])[0]
 
 
 def holds_only(
     b: CpuBuilder, source: View, extents: Mapping[str, Index], numbers: Sequence[float]
 ) -> list[Condition]:
-    """For each of `numbers`, whether every element is that."""
+    """Emit, for each of `numbers`, a test of whether every element equals it."""
 
     def misses(value: Value) -> list[Value]:
         zero, one = b.like(value, 0), b.like(value, 1)
@@ -96,7 +99,10 @@ def _always_zero(
     extents: Mapping[str, Index],
     tests: Callable[[Value], Sequence[Value]],
 ) -> list[Condition]:
-    """For each of the `tests`. Their bits are ORed, which unlike a sum need not wait."""
+    """Return, for each value that `tests` gives, whether it is zero for every element.
+
+    The values' bits are ORed together, which has a shorter latency than adding them.
+    """
     extents = _without_units({axis: n for axis, n in extents.items() if source.stride(axis)})
     source = replace(source, padded=False)
     run = _run(min(extents, key=source.distance), extents, [source])
@@ -130,11 +136,11 @@ def _copy_transposing(
     reads: str,
     writes: str,
 ) -> None:
-    """Square tiles go through registers: in along one run, and out along the other."""
+    """Copy square tiles through registers, loading along one run and storing along the other."""
     along = _run(reads, extents, [source], avoid=[writes], enough=b.lanes)
     across = _run(writes, extents, [target, *epilogue.extras], avoid=along.axes, enough=b.lanes)
     for at in _other_axes(b, extents, [along, across], target if source.padded else source):
-        # The side that is not in the cache is walked in order, for the prefetcher.
+        # The side that is not in the cache is traversed in order, for the prefetcher.
         outer, inner = (along, across) if source.padded else (across, along)
         for slow in b.pieces(outer.length, b.lanes):
             for fast in b.pieces(inner.length, b.lanes):
@@ -149,13 +155,12 @@ def _copy_transposing(
                     with b.when(b.less(number, width)):
                         extras = [along.seek(e.at(where), column + number) for e in epilogue.extras]
                         value = Epilogue(epilogue.term, extras).apply(b, value, writes, height)
-                        along.seek(target.at(where), column + number).store(
-                            b, value, writes, height
-                        )
+                        place = along.seek(target.at(where), column + number)
+                        place.store(b, value, writes, height)
 
 
 def transpose(b: CpuBuilder, rows: Sequence[Value]) -> list[Value]:
-    """Uses only the shuffles that x86 and NEON do in one instruction."""
+    """Transpose a square tile of vectors, using only one-instruction shuffles of x86 and NEON."""
     lanes = len(rows)
 
     def stage(
@@ -198,7 +203,10 @@ def _run(
     avoid: Sequence[str] = (),
     enough: int | None = None,
 ) -> Run:
-    """`lane`, and the axes that continue it in all `views`, until it is a multiple of `enough`."""
+    """Return the run of `lane` and the axes that continue it in all `views`.
+
+    It stops growing once its length is a multiple of `enough`.
+    """
     axes, sizes, length = [lane], [], extents[lane]
     in_panels = any(view.panels and view.panels.axis == lane for view in views)
     while isinstance(length, int) and not in_panels and not (enough and length % enough == 0):
@@ -220,9 +228,8 @@ def _other_axes(
     b: CpuBuilder, extents: Mapping[str, Index], runs: Sequence[Run], leader: View
 ) -> Iterator[dict[str, Index]]:
     others = [axis for axis in extents if not any(axis in run.axes for run in runs)]
-    return b.loops(
-        {axis: extents[axis] for axis in sorted(others, key=leader.distance, reverse=True)}
-    )
+    others.sort(key=leader.distance, reverse=True)
+    return b.loops({axis: extents[axis] for axis in others})
 
 
 def _vectors(b: CpuBuilder, length: Index) -> Iterator[tuple[Index, Index]]:

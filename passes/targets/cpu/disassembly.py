@@ -1,4 +1,4 @@
-"""A kernel's machine code as text. Having LLVM write it as well makes a compile 70% longer."""
+"""Disassembles CPU kernels. Having LLVM write the assembly too makes a compile 70% longer."""
 
 import io
 import re
@@ -13,7 +13,10 @@ _JUMP = re.compile(r"j\w+|b|b\.\w+|[ct]bn?z")
 
 
 def disassembled(binary: bytes, architecture: str) -> dict[str, str]:
-    """The kernels of an ELF file, by name. IREE strips its symbols, but not its DWARF."""
+    """Return the assembly of each kernel in an ELF file, by name.
+
+    IREE strips the symbols but not the DWARF, so the names come from there.
+    """
     read = _x86_lines if architecture == "x86_64" else _arm_lines
     elf = ELFFile(io.BytesIO(binary))
     found = {}
@@ -28,7 +31,7 @@ def disassembled(binary: bytes, architecture: str) -> dict[str, str]:
 
 
 def _x86_lines(code: bytes) -> list[_Line]:
-    """capstone does not know the instructions for bf16."""
+    """Decode x86-64 code with iced, since capstone does not know the bf16 instructions."""
     form = iced_x86.Formatter(iced_x86.FormatterSyntax.GAS)
     form.space_after_operand_separator = form.gas_show_mnemonic_size_suffix = True
     form.uppercase_hex = form.branch_leading_zeros = False

@@ -1,4 +1,4 @@
-"""Products on the CPU: packing, the convolution itself, and the sum of its splits."""
+"""The launches of a CPU convolution or matmul: packing, the main kernel and split-K reduction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,6 +36,8 @@ _SUMMED_BY_A_WORKGROUP, _FLOPS_FOR_A_WORKGROUP = 8192, 2**18
 
 
 class CpuGemms(Generator[Any, CpuTarget]):
+    """Generates convolutions and matmuls for the CPU, and their default and candidate schedules."""
+
     family, schedule_types, schedule_version = GemmProblem, (CpuSchedule,), "cpu-1"
 
     def default(self, problem: GemmProblem) -> CpuSchedule:
@@ -68,7 +70,7 @@ class CpuGemms(Generator[Any, CpuTarget]):
 
     def allowances(self, problem: GemmProblem) -> tuple[object, ...]:
         nest, winograd = nest_of(problem), self._allows_winograd(problem)
-        # The first release took Winograd along such an axis too, and those tunings must not apply.
+        # The first release took Winograd along a causal axis too, and those tunings must not apply.
         barred = winograd and any(nest.extents[tap_axis(a)] == 3 for a in nest.causal_axes)
         return (winograd, *["causal"] * barred)
 
@@ -87,7 +89,8 @@ class CpuGemms(Generator[Any, CpuTarget]):
             written = _launch(library, self.target, problem, schedule, operands, place)
             if schedule.splits == 1:
                 return written
-            return library.launch(_sum(self.target, problem, schedule.splits), written)
+            reduction = _split_k_reduction(self.target, problem, schedule.splits)
+            return library.launch(reduction, written)
         assert isinstance(problem, ConvProblem)
         so_far: list[ir.Value] = []
         for part, starts in each_slice(problem, schedule.slices):
@@ -98,14 +101,15 @@ class CpuGemms(Generator[Any, CpuTarget]):
     def writing_into(self, problem: GemmProblem, copy: Map) -> "_Placed | None":
         nest = nest_of(problem)
         axes, order = nest.result.axes, nest.result.memory_order
-        walk = copy.target.reshaped(copy.shape, [axes[axis].size for axis in order])
-        if nest.computes_filter or not walk or walk.strides[-1] != 1:
+        strided = copy.target.reshaped(copy.shape, [axes[axis].size for axis in order])
+        if nest.computes_filter or not strided or strided.strides[-1] != 1:
             return None
-        return _Placed(problem, _Place(copy.result, walk.offset, tuple(zip(order, walk.strides))))
+        strides = tuple(zip(order, strided.strides))
+        return _Placed(problem, _Place(copy.result, strided.offset, strides))
 
 
 class _Place(NamedTuple):
-    """Where a result lies in a larger tensor."""
+    """The offset and strides of a result within a larger tensor, such as a concatenation."""
 
     whole: TensorSpec
     start: int
@@ -121,18 +125,14 @@ class _Placed(NamedTuple):
     place: _Place
 
 
-def _sum(target: CpuTarget, problem: GemmProblem, splits: int) -> Launch:
+def _split_k_reduction(target: CpuTarget, problem: GemmProblem, splits: int) -> Launch:
     elements, each = problem.result.elements, _SUMMED_BY_A_WORKGROUP
 
     def emit(b: CpuBuilder, parts: Buffer, total: Buffer) -> None:
         first = b.workgroup * each
         for start, count in b.pieces(b.min(each, elements - first), b.lanes):
-            b.store(
-                add_splits(b, problem, splits, parts, first + start, b.lanes, count),
-                total,
-                first + start,
-                count,
-            )
+            value = add_splits(b, problem, splits, parts, first + start, b.lanes, count)
+            b.store(value, total, first + start, count)
 
     return sum_of_splits(problem, splits, cpu_loops(target, ceil_div(elements, each), emit))
 
@@ -145,6 +145,7 @@ def _launch(
     operands: Sequence[ir.Value | Part],
     place: _Place | None = None,
 ) -> list[ir.Value]:
+    """Launch a packing kernel for each packed operand, and then the main kernel."""
     nest = schedule.nest_for(problem)
     if place:
         nest, (*operands, whole) = place.of(nest), operands
@@ -175,10 +176,8 @@ def _launch(
     identity: list[object] = [problem, schedule]
     dispatch = conv_dispatch(problem, schedule, specs)
     if place:
-        emit, dispatch = (
-            partial(emit, start=place.start),
-            replace(dispatch, operands=(*specs, place.whole)),
-        )
+        emit = partial(emit, start=place.start)
+        dispatch = replace(dispatch, operands=(*specs, place.whole))
         values, identity = [*values, whole], [*identity, place]
     body = cpu_loops(target, schedule.workgroups, emit)
     return library.launch(Launch(tuple(identity), dispatch, body), values)

@@ -1,4 +1,8 @@
-"""Chooses a CPU schedule from a problem's shape and a target's registers, caches and cores."""
+"""Chooses a CPU schedule from a problem's shape and a target's registers, caches and cores.
+
+Register tilings are ranked by the cycles of their FMAs alone. For the promising ones, a local
+search over block sizes then minimizes the cost model's estimate.
+"""
 
 import functools
 import itertools
@@ -23,6 +27,10 @@ _STEPS_AHEAD, _CLOSE = 2, 1.15
 
 @functools.lru_cache(maxsize=1024)
 def choose_cpu_schedule(problem: GemmProblem, target: CpuTarget, winograd: bool) -> CpuSchedule:
+    """Return the default schedule, which is the cheapest under the cost model.
+
+    A weight gradient whose packed operands outgrow the caches takes its batch in slices if it can.
+    """
     whole = cheapest(problem, target, winograd)
     wanted = ceil_div(whole.packed_bytes, LAST_LEVEL_BYTES * target.cores)
     if wanted > 1 and isinstance(problem, ConvProblem) and problem.computes == "filter":
@@ -35,19 +43,19 @@ def choose_cpu_schedule(problem: GemmProblem, target: CpuTarget, winograd: bool)
 
 
 def cheapest(problem: GemmProblem, target: CpuTarget, winograd: bool) -> Estimate:
+    """Return the lowest estimate that the search over tilings and block sizes finds."""
     found: list[Estimate] = []
     for least, tiling in promising_tilings(problem, target, winograd):
         if found and least / target.cores > found[0].cycles:
             break
         alike = [each for each in found if _family(each.model.tiling) == _family(tiling)]
         if alike:
-            # Its blocks will be much the same as theirs.
+            # Tilings of one family want much the same blocks, so the search starts from theirs.
             close = [each for each in alike if each.cycles < _CLOSE * found[0].cycles]
             found += (_refitted(each, tiling, problem.frozen_filter) for each in close[:2])
         else:
-            found += blockings(
-                tiling, problem.frozen_filter, found[0].cycles if found else math.inf
-            )
+            to_beat = found[0].cycles if found else math.inf
+            found += blockings(tiling, problem.frozen_filter, to_beat)
         found.sort(key=lambda each: each.cycles)
     return found[0]
 
@@ -57,6 +65,7 @@ def _family(tiling: RegisterTiling) -> tuple[object, ...]:
 
 
 def _refitted(other: Estimate, tiling: RegisterTiling, frozen_filter: bool) -> Estimate:
+    """Search the block sizes of `tiling`, starting from those of a similar tiling's estimate."""
     packed = tuple(cost.placement == "packed" for cost in other.costs[:2])
     return _descend(
         nearest_block(tiling, other.model.plan.block),
@@ -66,6 +75,7 @@ def _refitted(other: Estimate, tiling: RegisterTiling, frozen_filter: bool) -> E
 
 
 def nearest_block(tiling: RegisterTiling, block: Mapping[str, int]) -> dict[str, int]:
+    """Return the block sizes that suit `tiling` and are nearest, by ratio, to `block`."""
     return {
         axis: min(block_sizes(tiling, axis), key=lambda n: abs(math.log(n / size)))
         for axis, size in block.items()
@@ -75,7 +85,10 @@ def nearest_block(tiling: RegisterTiling, block: Mapping[str, int]) -> dict[str,
 def promising_tilings(
     problem: GemmProblem, target: CpuTarget, winograd: bool, each: int = _TILINGS_FOR_EACH_LANE
 ) -> list[tuple[float, RegisterTiling]]:
-    """The best few for each algorithm and lane axis, by the cycles of their multiplies alone."""
+    """Return the best few tilings for each algorithm and lane axis, with their cycles.
+
+    The cycles are those of the FMAs alone, and the list is sorted by them.
+    """
     plain = nest_of(problem)
     found = []
     nests = [plain, *map(plain.with_winograd, plain.winograd_tiles if winograd else ())]
@@ -83,9 +96,8 @@ def promising_tilings(
         nests.append(plain.with_pairs())
     for nest in nests:
         for lane in lane_axes(nest):
-            distinct = {
-                (*t.tile.items(), *t.unroll.items()): t for t in tilings(nest, target, lane)
-            }
+            options = tilings(nest, target, lane)
+            distinct = {(*t.tile.items(), *t.unroll.items()): t for t in options}
             found += _fastest(distinct.values(), each)
             if lane == "g" or not distinct or len(next(iter(distinct.values())).tile) == 1:
                 widest = widest_tiling(nest, target, lane)
@@ -107,16 +119,16 @@ def _cycles_alone(tiling: RegisterTiling) -> float:
 
 
 def _intricacy(tiling: RegisterTiling) -> float:
-    """Each tiled axis adds tails to the code, and takes freedom from the blocks."""
+    """Return a penalty factor, since each tiled axis adds tail code and constrains the blocks."""
     return 1 + 0.02 * len(tiling.tile) + 0.01 * len(tiling.unroll)
 
 
 def blockings(
     tiling: RegisterTiling, frozen_filter: bool, to_beat: float | None = None
 ) -> Iterator[Estimate]:
-    """A locally best blocking for each order of visiting, and each choice of what to pack.
+    """Yield a locally best blocking for each block order and each choice of what to pack.
 
-    With cycles `to_beat`, those that fall far behind the best so far are left unfinished.
+    With cycles `to_beat`, searches that fall far behind the best so far are left unfinished.
     """
     nest = tiling.nest
     ladders = {axis: block_sizes(tiling, axis) for axis in nest.blocked_axes}
@@ -142,7 +154,7 @@ def blockings(
 
 
 def block_sizes(tiling: RegisterTiling, axis: str) -> list[int]:
-    """Multiples of the tile, from the smallest up, that cut the axis into nearly equal blocks."""
+    """Return the multiples of the tile that cut `axis` into nearly equal blocks, ascending."""
     nest = tiling.nest
     extent = nest.extents[axis]
     unit = tiling.tile.get(axis, 1) * tiling.unroll.get(axis, 1)
@@ -154,7 +166,10 @@ def block_sizes(tiling: RegisterTiling, axis: str) -> list[int]:
 
 
 def _visiting_orders(nest: Nest) -> list[list[str]]:
-    """With k innermost the windowed operand's block is used again, and otherwise the other's."""
+    """Return the orders in which blocks may be visited, each with its outermost axis first.
+
+    With k innermost the windowed operand's block is reused, and otherwise the other operand's.
+    """
     positions = [axis for axis in nest.windowed.memory_order if axis in ("n", *nest.phases)]
     if nest.computes_filter:
         return [["g", "k", "c", *positions], [*positions, "g", "c", "k"]]
@@ -198,5 +213,6 @@ def _descend(
 
 @functools.lru_cache(maxsize=4096)
 def _nearest(ladder: tuple[int, ...], size: int, factor: float) -> int:
+    """Return the ladder's size nearest to `size * factor`, among those on that side of `size`."""
     wanted, others = size * factor, [n for n in ladder if (n - size) * (factor - 1) > 0]
     return min(others, key=lambda n: max(n / wanted, wanted / n), default=size)

@@ -1,8 +1,9 @@
 """Finds the results that Winograd's algorithm has rounded worse than their own windows allow.
 
 A tile's rounding error follows its largest input, and reaches all of its results. So staging keeps
-each pixel's largest magnitude over its channels. From those, a result whose window is far smaller
-than its tile becomes a NaN, to be summed again, or a zero, if its window holds nothing else.
+each pixel's magnitude: its largest absolute value over the channels. A result whose window's
+magnitude is under 1 / `MOST_RATIO` of its tile's becomes a NaN, which `redoing.py` recomputes, or a
+zero, if its window holds only zeros.
 """
 
 import functools
@@ -27,7 +28,10 @@ _LONGEST_UNROLLED_ROW = 4
 
 
 def magnitudes_beside(plan: Plan, tensor: Tensor, transformed: View) -> View:
-    """They lie behind the block in Winograd's form, so that they are packed and reused with it."""
+    """Return a view of the magnitudes of a block in Winograd's form.
+
+    They lie right after the block, so that they are packed and reused with it.
+    """
     start = transformed.offset + plan.layout(tensor).elements
     return plan.pixel_layout(tensor).view(transformed.buffer, start)
 
@@ -35,6 +39,7 @@ def magnitudes_beside(plan: Plan, tensor: Tensor, transformed: View) -> View:
 def measure(
     b: CpuBuilder, plan: Plan, tensor: Tensor, staged: View, spans: Mapping[str, Index], to: View
 ) -> None:
+    """Store to `to` the largest absolute value of each pixel of `staged`, over its channels."""
     channel = "c" if tensor.kind == "windowed" else "k"
     for at in _each_pixel(b, plan, tensor, spans):
         pixel, most = staged.at(at), {0: b.constant(0, b.lanes)}
@@ -60,13 +65,15 @@ def _vectors(
 
 
 class Bounds:
-    """For each pixel of a block's result, the largest magnitudes in its window and in its tile.
+    """The largest magnitudes in the window and in the tile of each pixel of a result block.
 
-    A weight gradient's pixels are its taps, and its magnitudes are those of products.
+    A weight gradient's pixels are its taps, and its magnitudes are those of products x * dy.
     """
 
     def __init__(self, b: CpuBuilder, plan: Plan) -> None:
         self._b, self._plan, nest = b, plan, plan.nest
+        # A magnitude is a scalar, unless the groups run along the lanes.
+        self._lanes = b.lanes if plan.lane == "g" else 1
         self._layout, inputs = plan.pixel_layout(nest.result), plan.pixel_layout(nest.windowed)
         size = self._layout.elements
         scratch = b.scratch(2 * size + inputs.elements)
@@ -91,9 +98,8 @@ class Bounds:
         if plan.chunks != 1:
             for piece in b.loop(self._so_far_size // b.lanes):
                 at = piece * b.lanes
-                new, old = (
-                    b.load(v.buffer, v.offset + at, b.lanes) for v in (windowed, self._so_far)
-                )
+                new = b.load(windowed.buffer, windowed.offset + at, b.lanes)
+                old = b.load(self._so_far.buffer, self._so_far.offset + at, b.lanes)
                 larger = b.select(continues, b.larger(new, old), new)
                 b.store(larger, self._so_far.buffer, self._so_far.offset + at)
             windowed = self._so_far
@@ -106,8 +112,8 @@ class Bounds:
         window, tile = (self._by_loop_axes(v, nest.plain) for v in (self._window, self._tile))
         *_, outer, inner = {0: [0]}, *map(_by_output, self._products(windowed, window, window))
         rows, columns = (sorted({x for xs in own.values() for x in xs}) for own in (outer, inner))
-        for at in self._each(self._positions(extents), extents):
-            most = {row + column: self._zero() for row in rows for column in columns}
+        for at in _with_groups(b, self._plan, self._positions(extents), extents["g"]):
+            most = {row + column: b.constant(0, self._lanes) for row in rows for column in columns}
             with b.reduce(self._other_taps(), most) as taps:
                 corner = windowed.at({**at, **taps})
                 for offset in most:
@@ -135,7 +141,7 @@ class Bounds:
         axes = self._products(*views, self._window)
         products = [tuple(map(sum, zip(*each))) for each in itertools.product(*axes)]
         taps = sorted({tap for _, _, tap in products})
-        for where in self._each(self._other_taps(), extents):
+        for where in _with_groups(b, self._plan, self._other_taps(), extents["g"]):
             window, tile = self._window.at(where), self._tile.at(where)
             most = {tap: self._load(window.shifted(tap)) for tap in taps}
             whole = max(taps) + 1
@@ -154,7 +160,10 @@ class Bounds:
                 _store(b, tile.shifted(tap), most[whole])
 
     def mark(self, staged: View, extents: Mapping[str, Index]) -> None:
-        """A result that is not finite stays so."""
+        """Set each poorly rounded result to NaN, or to zero if its window holds only zeros.
+
+        A result that is not finite stays so.
+        """
         b, plan, result = self._b, self._plan, self._plan.nest.result
         lane = str(plan.vector_axis(result))
         channels = {axis: extents[axis] for axis in "ck" if axis in extents and axis != lane}
@@ -167,14 +176,13 @@ class Bounds:
                 factor = b.select(is_poor, b.select(b.equal(window, zero), zero, nan), one)
                 factor = factor if lane == "g" else b.broadcast(factor, b.lanes)
                 for each in b.loops(channels):
-                    place = staged.at(at).at(
-                        {a: n * b.lanes if a == lane else n for a, n in each.items()}
-                    )
+                    channel = {a: n * b.lanes if a == lane else n for a, n in each.items()}
+                    place = staged.at(at).at(channel)
                     value = b.load(place.buffer, place.offset, b.lanes)
                     _store(b, place, b.fma(value, factor, b.like(value, 0)))
 
     def _by_loop_axes(self, view: View, tensor: Tensor) -> View:
-        """With strides from tile to tile, and from tap to tap along the axes that have no tiles."""
+        """Return `view` with strides from tile to tile, and tap to tap on untransformed axes."""
         nest, view = self._plan.nest, by_tile(self._plan, tensor, view)
         others = {axis: own[0] for axis, own in nest.phases.items() if axis not in nest.transformed}
         strides, offset = dict(view.strides), view.offset
@@ -184,13 +192,16 @@ class Bounds:
         return View(view.buffer, offset, strides, padded=True)
 
     def _products(self, *views: View) -> list[list[tuple[int, int, int]]]:
-        """For each axis of a tile, each product's offsets in views of the `_KINDS` of tensor."""
+        """List, for each transformed axis, the three offsets of every multiplication in a tile.
+
+        `views` has one view for each of the `_KINDS` of tensor, and the offsets are into those.
+        """
         nest, found = self._plan.nest, []
-        for axis, strands in nest.transformed.items():
+        for axis, components in nest.transformed.items():
             steps = views[0].stride(f"q{axis}"), views[1].stride(f"q{axis}")
             tap_step, own = views[2].stride(tap_axis(axis)), []
-            for strand in strands:
-                xs, ys, taps = (strand.elements(kind, nest.winograd) for kind in _KINDS)
+            for component in components:
+                xs, ys, taps = (component.elements(kind, nest.winograd) for kind in _KINDS)
                 own += [
                     (xs[out + n] * steps[0], y * steps[1], tap * tap_step)
                     for out, y in enumerate(ys)
@@ -209,18 +220,8 @@ class Bounds:
         others = (axis for axis in nest.phases if axis not in nest.transformed)
         return {tap_axis(a): n for a in others if (n := nest.phases[a][0].taps) != 1}
 
-    def _each(
-        self, loops: Mapping[str, Index], extents: Mapping[str, Index]
-    ) -> Iterator[dict[str, Index]]:
-        return _with_groups(self._b, self._plan, loops, extents["g"])
-
-    def _zero(self) -> Value:
-        return self._b.constant(0, self._b.lanes if self._plan.lane == "g" else 1)
-
     def _load(self, view: View) -> Value:
-        return self._b.load(
-            view.buffer, view.offset, self._b.lanes if self._plan.lane == "g" else 1
-        )
+        return self._b.load(view.buffer, view.offset, self._lanes)
 
     def _largest(self, values: Iterable[Value]) -> Value:
         return functools.reduce(self._b.larger, values)
@@ -240,7 +241,10 @@ def _each_pixel(
 def _with_groups(
     b: CpuBuilder, plan: Plan, loops: Mapping[str, Index], groups: Index
 ) -> Iterator[dict[str, Index]]:
-    """Groups share nothing. Where they run along the lanes, a magnitude is a vector."""
+    """Yield the positions of `loops` in each group, since groups share no magnitudes.
+
+    Where groups run along the lanes, a magnitude is a vector, and each step takes that many.
+    """
     step = b.lanes if plan.lane == "g" else 1
     for at in b.loops({"g": (groups + step - 1) // step, **loops}):
         yield {**at, "g": at["g"] * step}

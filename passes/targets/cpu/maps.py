@@ -1,4 +1,4 @@
-"""Maps on the CPU. Vectors run along the last axis, and a long row is shared out in pieces."""
+"""Map kernels on the CPU. Vectors run along the last axis, and long rows are split into pieces."""
 
 import math
 
@@ -17,6 +17,8 @@ _LEAST_FOR_A_WORKGROUP, _LIGHT_WORK = 16384, 8
 
 
 class CpuMaps(MapGenerator[CpuTarget]):
+    """Generates CPU kernels for maps: fused elementwise ops, view ops and gathers."""
+
     def loops(self, problem: Map) -> Loops:
         (*outer, length), work = problem.shape, len(work_in(problem.term))
         lanes = min(self.target.lanes, 1 << (ends(length)[1] - 1).bit_length())

@@ -1,4 +1,4 @@
-"""The cost model asks each of thousands of plans the same few things many times."""
+"""Per-object memoization, since the cost model asks thousands of plans the same things often."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def remembered(method: Method) -> Method:
-    """As `functools.cache`, but the answers end with their object. Callers must not change them."""
+    """Cache a method's results for as long as its object lives. Callers must not mutate them."""
     name = f"_answers_of_{method.__name__}"
 
     @functools.wraps(method)

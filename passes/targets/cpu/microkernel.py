@@ -1,4 +1,7 @@
-"""One register tile of any contraction: sums[point] += first[point, step] * second[point, step]."""
+"""The microkernel, for one register tile of any contraction.
+
+acc[point] += first[point, step] * second[point, step]
+"""
 
 import itertools
 from collections import defaultdict
@@ -16,14 +19,17 @@ _FMAS_PER_ITERATION = 64
 
 @dataclass(frozen=True, eq=False)
 class TileVector:
-    """One vector of the tile: where it starts, and how many of its lanes count."""
+    """One accumulator of a register tile: where it starts, and how many of its lanes are valid."""
 
     position: Mapping[str, int]
     count: Index
 
 
 def tile_points(tile: Mapping[str, Index], lane: str, lanes: int) -> list[TileVector]:
-    """A size that is not known is along the lanes, and less than a vector."""
+    """Return the vectors that cover a register tile.
+
+    A size that is known only at run time must be along the lanes, and less than a vector.
+    """
     most = {axis: bounds(size)[1] for axis, size in tile.items()}
     steps = (range(0, size, lanes if axis == lane else 1) for axis, size in most.items())
     positions = (dict(zip(tile, values)) for values in itertools.product(*steps))
@@ -42,22 +48,28 @@ def accumulate(
     unroll: Mapping[str, int],
     paired: bool = False,
 ) -> dict[TileVector, Value]:
-    """Sum over `reduction`, whose first axis is outermost. Each `unroll` divides its extent."""
-    sums = {point: b.constant(0, b.lanes) for point in points}
+    """Emit the reduction loops of one register tile, and return its accumulators.
+
+    The first axis of `reduction` is outermost. Each `unroll` factor must divide its extent.
+    """
+    acc = {point: b.constant(0, b.lanes) for point in points}
     if 0 in reduction.values():
-        return sums
+        return acc
     loops, unroll = _plan_loops(operands, reduction, unroll, len(points))
     steps = [dict(zip(unroll, at)) for at in itertools.product(*map(range, unroll.values()))]
-    with b.reduce(loops, sums) as at:
+    with b.reduce(loops, acc) as at:
         start = {axis: index * unroll.get(axis, 1) for axis, index in at.items()}
-        _multiply(b, [view.at(start) for view in operands], lane, steps, sums, paired)
-    return sums
+        _multiply(b, [view.at(start) for view in operands], lane, steps, acc, paired)
+    return acc
 
 
 def _plan_loops(
     operands: Sequence[View], reduction: Mapping[str, Index], unroll: Mapping[str, int], fmas: int
 ) -> tuple[dict[str, Index], dict[str, int]]:
-    """Loops that follow each other in memory become one, and a light innermost one is unrolled."""
+    """Return the trip counts and the unroll factors of the reduction loops.
+
+    Loops that follow each other in memory are merged, and a light innermost one is unrolled.
+    """
     unroll = {axis: factor for axis, factor in unroll.items() if factor > 1}
     loops: dict[str, Index] = {}
     for axis, extent in reduction.items():
@@ -79,11 +91,8 @@ def _plan_loops(
         axis, trips = next(reversed(loops.items()))
         if axis in ("c", "u") and isinstance(trips, int):
             most = max(1, _FMAS_PER_ITERATION // fmas)
-            factor = max(
-                n
-                for n in range(1, max(most, 3) + 1)
-                if trips % n == 0 and (n <= most or n == trips)
-            )
+            divisors = (n for n in range(1, max(most, 3) + 1) if trips % n == 0)
+            factor = max(n for n in divisors if n <= most or n == trips)
             loops[axis], unroll = trips // factor, {axis: factor}
     return loops, unroll
 
@@ -93,53 +102,53 @@ def _multiply(
     operands: Sequence[View],
     lane: str,
     steps: Sequence[Mapping[str, int]],
-    sums: dict[TileVector, Value],
+    acc: dict[TileVector, Value],
     paired: bool,
 ) -> None:
-    """Each distinct vector is loaded once. The operand that has fewer stays in registers.
+    """Emit the FMAs of one unrolled iteration, loading each distinct vector once.
 
-    One that has edges never does, since its products with the padding are left out.
+    The operand with fewer vectors stays in registers. One that has edges never does, since its
+    products with the padding are skipped.
     """
 
     def address(view: View, step: Mapping[str, int], point: TileVector) -> tuple[int, Index]:
-        offset = sum(
-            view.stride(axis) * at for axis, at in (*step.items(), *point.position.items())
-        )
+        coordinates = (*step.items(), *point.position.items())
+        offset = sum(view.stride(axis) * at for axis, at in coordinates)
         return offset, point.count if view.stride(lane) and not view.padded else b.lanes
 
     def load(view: View, at: tuple[int, Index]) -> Value:
         return view.shifted(at[0]).load(b, lane, at[1])
 
     multiply = b.dot if paired else b.fma
-    products = list(itertools.product(steps, sums))
+    products = list(itertools.product(steps, acc))
     held, streamed = sorted(
         operands, key=lambda v: (len(v.edges), len({address(v, *each) for each in products}))
     )
     uses = defaultdict(list)
     for step, point in products:
-        moves = tuple(
+        shifts = tuple(
             sum(n * {**step, **point.position}.get(axis, 0) for axis, n in edge.steps.items())
             for edge in streamed.edges
         )
-        uses[address(streamed, step, point), moves].append((address(held, step, point), point))
+        uses[address(streamed, step, point), shifts].append((address(held, step, point), point))
     # An edge that all products share is tested once, and the others before each load.
-    varying = [len(set(moves)) > 1 for moves in zip(*(moves for _, moves in uses))]
+    varying = [len(set(shifts)) > 1 for shifts in zip(*(shifts for _, shifts in uses))]
 
-    def inside(moves: Sequence[int], vary: bool) -> Condition:
-        edges = zip(streamed.edges, moves, varying)
+    def inside(shifts: Sequence[int], vary: bool) -> Condition:
+        edges = zip(streamed.edges, shifts, varying)
         return b.all(*(b.within(e.coordinate + n, e.size) for e, n, v in edges if v == vary))
 
     registers: dict[tuple[int, Index], Value] = {}
-    with b.when(inside(next(iter(uses))[1], vary=False), sums):
-        for (at, moves), partners in uses.items():
-            if (valid := inside(moves, vary=True)) is False:
+    with b.when(inside(next(iter(uses))[1], vary=False), acc):
+        for (at, shifts), partners in uses.items():
+            if (valid := inside(shifts, vary=True)) is False:
                 continue
             for partner, _ in partners:
                 if partner not in registers:
                     registers[partner] = load(held, partner)
-            fed = {point: sums[point] for _, point in partners}
+            fed = {point: acc[point] for _, point in partners}
             with b.when(valid, fed):
                 value = load(streamed, at)
                 for partner, point in partners:
                     fed[point] = multiply(value, registers[partner], fed[point])
-            sums.update(fed)
+            acc.update(fed)

@@ -9,18 +9,19 @@ from stridewise.passes.targets.cpu.builder import CpuBuilder
 from stridewise.passes.targets.cpu.view import View
 
 LINE_BYTES = 64
-# Lines that share one computation of an address.
+# This many cache lines share one address computation.
 _BURST = 8
 
 
 @dataclass(frozen=True)
 class Upcoming:
-    """A block that is read soon: `spans` elements along each axis of `view`."""
+    """A block that will be read soon: `spans` elements along each axis of `view`."""
 
     view: View
     spans: Mapping[str, int]
 
     def fetch_part(self, b: CpuBuilder, part: Index, parts: int) -> None:
+        """Prefetch share number `part` of the block's cache lines, out of `parts` equal shares."""
         view, run, rows = self.view, 1, {}
         for axis in sorted(self.spans, key=view.distance):
             if view.stride(axis) == run:

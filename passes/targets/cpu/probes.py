@@ -1,4 +1,4 @@
-"""The probes of a CPU."""
+"""The microbenchmark kernels that measure a CPU's roofline ceilings."""
 
 import itertools
 from collections.abc import Callable
@@ -23,21 +23,22 @@ _COPIED_BY_A_WORKGROUP = 2**18
 
 
 def cpu_probes(target: CpuTarget) -> list[Launch]:
+    """Return the probes for peak FMA rate, read bandwidth, copy bandwidth and load latency."""
     (chunk, readers, _), lanes, each = reading_of(target), target.lanes, _COPIED_BY_A_WORKGROUP
 
     def launch(dispatch: Dispatch, workgroups: int, _: int, emit: Callable[..., None]) -> Launch:
         return Launch(dispatch.name, dispatch, cpu_loops(target, workgroups, emit))
 
     def read(b: CpuBuilder, given: Buffer, data: Buffer, results: Buffer) -> None:
-        """Each thread goes round parts of its own."""
+        """Emit the read probe, in which each thread cycles through its own parts of the data."""
         plan = read_plan(b, given)
         starts = [b.times(b.workgroup * CPU_STREAMS + n, plan.start) for n in range(CPU_STREAMS)]
         places = list(itertools.product(starts, range(0, chunk // CPU_STREAMS, lanes)))
-        sums = {chain: b.constant(0, lanes) for chain in range(_CHAINS)}
-        for at in positions(b, plan, 0, sums):
+        acc = {chain: b.constant(0, lanes) for chain in range(_CHAINS)}
+        for at in positions(b, plan, 0, acc):
             for chain, (start, offset) in zip(itertools.cycle(range(_CHAINS)), places):
-                sums[chain] = b.add(sums[chain], b.load(data, start + at + offset, lanes))
-        for chain, value in sums.items():
+                acc[chain] = b.add(acc[chain], b.load(data, start + at + offset, lanes))
+        for chain, value in acc.items():
             b.store(value, results, (b.workgroup * _CHAINS + chain) * lanes)
 
     def copy(b: CpuBuilder, source: Buffer, written: Buffer) -> None:

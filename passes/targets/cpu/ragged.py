@@ -12,8 +12,8 @@ from stridewise.passes.kernels.ragged.generator import RaggedGenerator
 from stridewise.passes.kernels.ragged.problem import ReorderProblem, Sizes, WorkSplit
 from stridewise.passes.signatures.reorder import Reordering, Shape
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
+from stridewise.passes.targets.cpu.prefetching import LINE_BYTES
 
-_LINE_BYTES = 64
 # A tile's source stays in the cache while its tables are gathered from it.
 _TILE_BYTES = 2**16
 # Less than this is done before a second thread has joined in.
@@ -25,6 +25,8 @@ _LEAST_STREAMED_LINES = 8
 
 
 class CpuRagged(RaggedGenerator[CpuTarget]):
+    """Generates the CPU kernels that check the offsets of a ragged batch and reorder it."""
+
     word_bytes = 8
 
     def work_split(self, kind: Reordering, shape: Shape) -> WorkSplit:
@@ -65,7 +67,7 @@ class CpuRagged(RaggedGenerator[CpuTarget]):
 
 
 def _tiles(b: Builder, sizes: Sizes[Index]) -> Iterator[tuple[Index, Index, Index]]:
-    """A workgroup's share of the blocks: each is a table, and the range of requests in it."""
+    """Yield this workgroup's share of the blocks, each as a table and a range of requests."""
     across = b.quotient(sizes.tables + sizes.tables_each - 1, sizes.tables_each)
     down = b.quotient(sizes.requests + sizes.requests_each - 1, sizes.requests_each)
     tiles = b.times(across, down)
@@ -78,7 +80,10 @@ def _tiles(b: Builder, sizes: Sizes[Index]) -> Iterator[tuple[Index, Index, Inde
 
 
 def _by_vectors(batch: RaggedBatch, move: Move, lanes: int, limit: Index) -> None:
-    """Up to `limit`, what lies past the block is this worker's to write later, so it may spill."""
+    """Copy one block with vector loads and stores.
+
+    A store may run past the block up to `limit`, since this worker writes that memory later.
+    """
     b, values, results = batch.b, batch.buffers["values"], batch.buffers["results"]
     with b.when(b.less(lanes, move.count)):
         for repeat in b.loop(move.repeats):
@@ -95,7 +100,7 @@ def _by_vectors(batch: RaggedBatch, move: Move, lanes: int, limit: Index) -> Non
 
 
 def _near_the_end(batch: RaggedBatch, move: Move, lanes: int, limit: Index) -> None:
-    """Whole vectors for the repeats that have room for one, and single words for the rest."""
+    """Copy a short block by whole vectors where there is room for one, and otherwise by words."""
     b, values, results = batch.b, batch.buffers["values"], batch.buffers["results"]
     roomy = b.quotient(b.max(limit - move.target - lanes, 0), move.count)
     readable = b.less(move.source + lanes, batch.sizes.values)
@@ -107,10 +112,13 @@ def _near_the_end(batch: RaggedBatch, move: Move, lanes: int, limit: Index) -> N
 
 
 def _long_copy(batch: RaggedBatch, move: Move, target: Index, lanes: int) -> None:
-    """Stores are aligned, but for the first and the last, which overlap their neighbours."""
+    """Copy a block that is longer than a vector, with non-temporal stores if the result is large.
+
+    Stores are aligned, except the first and the last, which overlap their neighbours.
+    """
     b, values, results = batch.b, batch.buffers["values"], batch.buffers["results"]
     assert isinstance(b, CpuBuilder)
-    line, last = _LINE_BYTES // batch.kind.value_bytes, move.count - lanes
+    line, last = LINE_BYTES // batch.kind.value_bytes, move.count - lanes
     target = b.variable(b.value(target), 0, UNBOUNDED)
 
     def copy(start: Index, stop: Index) -> None:

@@ -7,9 +7,12 @@ from stridewise.core.targets import CpuTarget
 
 @dataclass(frozen=True)
 class Rates:
-    """The defaults were timed on AVX2. `benchmarks/cpu_schedules.py` fits them to a machine."""
+    """The cost model's coefficients for one kind of processor.
 
-    # For a load in a register tile, to enter and leave a tile, and for each of its sums.
+    The defaults were timed on AVX2. `benchmarks/cpu_schedules.py` fits them to a machine.
+    """
+
+    # For a load in a register tile, to enter and leave a tile, and for each of its accumulators.
     load: float = 0.5
     tile: float = 14
     sum: float = 1.2
@@ -42,7 +45,7 @@ class Rates:
     # awkward strides take in all.
     edge_tests: float = 0.1
     awkward_strides: float = 1
-    # For a row of a copy, a block, and a launch on the team.
+    # For a row of a copy, a block, and a launch on the thread pool.
     row: float = 5
     block: float = 150
     launch: float = 6000
@@ -112,4 +115,5 @@ _DEFAULT = Rates()
 
 
 def rates_of(target: CpuTarget) -> Rates:
+    """Return the rates that were fitted to the target's processor, or else the defaults."""
     return FITTED.get(target.cpu, _DEFAULT)

@@ -1,4 +1,8 @@
-"""Winograd mixes the inputs of a tile, and so spreads a NaN or a large value. This undoes that."""
+"""Recomputes, without Winograd, the results that came out as NaN or infinity.
+
+Winograd's algorithm mixes the inputs of a tile, so a NaN or a large value reaches results whose
+windows do not hold it. `magnitudes.py` turns the poorly rounded ones into NaNs beforehand.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +24,10 @@ _ROWS = 4
 
 
 class Redo:
-    """Plain sums, on the blocks of a `winograd` plan. `plain` is its nest without Winograd."""
+    """Emits the plain convolution on the blocks of a `winograd` plan.
+
+    `plain` is the plan's nest without Winograd.
+    """
 
     def __init__(
         self,
@@ -57,21 +64,22 @@ class Redo:
         numbers: Mapping[str, Index],
         chunks: tuple[Index, Index],
     ) -> None:
-        """For one block of the result, which sums the `chunks` from the first to beyond.
+        """Recompute the elements of one result block that are not finite.
 
-        The finite elements stay as they are, so that a NaN does not change even their rounding.
+        `chunks` is the half-open range of chunks that the block accumulates. The finite elements
+        stay as they are, so that a NaN does not change even their rounding.
         """
         b, plan = self._b, self._plan
-        sums = self._stager.place_of(plan.nest.result)
+        redone = self._stager.place_of(plan.nest.result)
         with b.when(b.negated(is_finite(b, staged, extents))):
             for chunk in b.loop(*chunks):
                 block = Block.at(b, plan, {**numbers, **delinearize(chunk, self._chunk_counts)})
-                to = Destination(sums, b.less(chunks[0], chunk), False, NO_EPILOGUE, staged)
+                to = Destination(redone, b.less(chunks[0], chunk), False, NO_EPILOGUE, staged)
                 multiply_block(b, plan, self._schedule, self._read(block), to, block.extents, [])
             vectors = (extents[plan.lane] + b.lanes - 1) // b.lanes
             for at in b.loops({**extents, plan.lane: vectors}):
                 at[plan.lane] *= b.lanes
-                old, new = (view.at(at).load(b, plan.lane, b.lanes) for view in (staged, sums))
+                old, new = (view.at(at).load(b, plan.lane, b.lanes) for view in (staged, redone))
                 value = b.select(b.below(b.abs(old), b.like(old, math.inf)), old, new)
                 staged.at(at).store(b, value, plan.lane, b.lanes)
 

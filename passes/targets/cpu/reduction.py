@@ -1,4 +1,7 @@
-"""Folds on the CPU. Vectors run along the last axis, whether it is reduced or kept."""
+"""Reduction kernels on the CPU. Vectors run along the last axis, whether it is reduced or kept.
+
+Where it is kept, a strip is the few vectors of neighbouring columns that are reduced together.
+"""
 
 import functools
 import itertools
@@ -19,7 +22,7 @@ from stridewise.passes.kernels.reduction.problem import Reduction, levels
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.targets.cpu.prefetching import LINE_BYTES
 
-# No sum takes more terms than twice this before it joins a sum of sums.
+# For accuracy, an accumulator takes at most twice this many values before it joins an outer one.
 _BLOCK = 32
 # Elements that stay in L1, and the fewest that are worth another thread.
 _CHUNK, _LEAST_FOR_A_WORKGROUP = 4096, 16384
@@ -29,51 +32,47 @@ _STRIPS_AHEAD, _ELEMENTS_AHEAD = 4, 2048
 
 
 class CpuReductions(ReductionGenerator[CpuTarget]):
-    def chunk_size(self, fold: Reduction, forced: bool) -> int | None:
-        in_rows, elements = fold.spans[-1] != 1, math.prod(fold.shape)
-        strip = 1 if in_rows else min(fold.shape[-1], _width(self.target, fold))
-        pieces = elements // fold.group_size // strip
-        fits = 4 * fold.group_size * strip <= self.target.l2_bytes and (
-            in_rows or fold.group_size <= _MOST_ROWS
+    """Generates CPU kernels for reductions, scans and norms."""
+
+    def chunk_size(self, problem: Reduction, forced: bool) -> int | None:
+        in_rows, elements = problem.spans[-1] != 1, math.prod(problem.shape)
+        strip = 1 if in_rows else min(problem.shape[-1], _width(self.target, problem))
+        pieces = elements // problem.group_size // strip
+        fits = 4 * problem.group_size * strip <= self.target.l2_bytes and (
+            in_rows or problem.group_size <= _MOST_ROWS
         )
-        if (
-            fits
-            and not forced
-            and (pieces >= self.target.cores or elements < 4 * _LEAST_FOR_A_WORKGROUP)
-        ):
+        parallel_enough = pieces >= self.target.cores or elements < 4 * _LEAST_FOR_A_WORKGROUP
+        if fits and parallel_enough and not forced:
             return None
-        row = math.prod(itertools.islice(reversed(fold.shape), _kept_inside(fold)))
+        row = math.prod(itertools.islice(reversed(problem.shape), _kept_inside(problem)))
         return 2 * _CHUNK if in_rows else max(_ROWS_IN_A_CHUNK, 2 * _CHUNK // row)
 
-    def loops(self, fold: Reduction) -> Loops:
-        whole = all(spec.shape == fold.shape for spec in fold.results)
-        if fold.group_size == 1 and whole and not (fold.scans or levels(fold.terms)):
-            fold = replace(fold, spans=chunked(fold.shape, _CHUNK))
-        width = _width(self.target, fold)
-        counts = (*fold.parts[:-1], ceil_div(fold.parts[-1], 1 if fold.spans[-1] != 1 else width))
-        workgroups = smallest(
-            math.prod(counts),
-            ceil_div(math.prod(fold.shape), _LEAST_FOR_A_WORKGROUP),
-            self.target.most_workgroups,
-        )
+    def loops(self, problem: Reduction) -> Loops:
+        whole = all(spec.shape == problem.shape for spec in problem.results)
+        if problem.group_size == 1 and whole and not (problem.scans or levels(problem.terms)):
+            problem = replace(problem, spans=chunked(problem.shape, _CHUNK))
+        width = _width(self.target, problem)
+        *outer, last = problem.parts
+        counts = (*outer, ceil_div(last, 1 if problem.spans[-1] != 1 else width))
+        worthwhile = ceil_div(math.prod(problem.shape), _LEAST_FOR_A_WORKGROUP)
+        workgroups = smallest(math.prod(counts), worthwhile, self.target.most_workgroups)
 
         def emit(b: CpuBuilder, *buffers: Buffer) -> None:
-            _CpuKernel(b, fold, buffers, width, counts, workgroups).emit()
+            _CpuKernel(b, problem, buffers, width, counts, workgroups).emit()
 
         return cpu_loops(self.target, workgroups, emit)
 
 
-def _kept_inside(fold: Reduction) -> int:
-    return next((n for n, span in enumerate(reversed(fold.spans)) if span != 1), 0)
+def _kept_inside(problem: Reduction) -> int:
+    return next((n for n, span in enumerate(reversed(problem.spans)) if span != 1), 0)
 
 
-def _width(target: CpuTarget, fold: Reduction) -> int:
-    """Several registers, so that their sums do not wait for each other."""
-    if fold.spans[-1] != 1:
-        return min(4 * target.lanes, 1 << (ends(fold.spans[-1])[1].bit_length() - 1))
-    return min(
-        target.registers // 8 * target.lanes, 1 << (ends(fold.shape[-1])[1] - 1).bit_length()
-    )
+def _width(target: CpuTarget, problem: Reduction) -> int:
+    """Return how many elements to take at once: several registers, to hide the adds' latency."""
+    if problem.spans[-1] != 1:
+        return min(4 * target.lanes, 1 << (ends(problem.spans[-1])[1].bit_length() - 1))
+    whole_row = 1 << (ends(problem.shape[-1])[1] - 1).bit_length()
+    return min(target.registers // 8 * target.lanes, whole_row)
 
 
 class _CpuKernel(ReductionKernel):
@@ -82,47 +81,39 @@ class _CpuKernel(ReductionKernel):
     def __init__(
         self,
         b: CpuBuilder,
-        fold: Reduction,
+        problem: Reduction,
         buffers: Sequence[Buffer],
         width: int,
         counts: Sequence[int],
         workgroups: int,
     ) -> None:
-        super().__init__(b, fold, buffers)
+        super().__init__(b, problem, buffers)
         self._width, self._counts, self._workgroups = width, counts, workgroups
-        self._axes = [axis for axis, span in enumerate(fold.spans) if span != 1]
-        self._row = len(fold.shape) - 1 if fold.spans[-1] != 1 else None
+        self._axes = [axis for axis, span in enumerate(problem.spans) if span != 1]
+        self._row = len(problem.shape) - 1 if problem.spans[-1] != 1 else None
 
     def groups(self) -> Iterator[Spot]:
-        b, fold, total, width = self.b, self.fold, math.prod(self._counts), self._width
+        b, problem, total, width = self.b, self.fold, math.prod(self._counts), self._width
         for number in b.loop(*share_of(b.workgroup, self._workgroups, total)):
             *outer, last = parts = unflatten(number, self._counts)
-            starts = [part * span for part, span in zip(parts, fold.spans)]
+            starts = [part * span for part, span in zip(parts, problem.spans)]
             if self._row is not None:
                 yield Spot(parts, starts)
                 continue
-            whole, rest = fold.shape[-1] // width, fold.shape[-1] % width
+            whole, rest = problem.shape[-1] // width, problem.shape[-1] % width
             for taken, count in (b.less(last, whole), width), (b.less(whole - 1, last), rest):
                 if taken is not False and count:
                     with b.when(taken):
-                        yield Spot(
-                            [*outer, last * width], [*starts[:-1], last * width], width, count
-                        )
+                        column = last * width
+                        yield Spot([*outer, column], [*starts[:-1], column], width, count)
 
     def reduce(self, group: Spot, reductions: Sequence[Term], step: Step) -> list[Value]:
         b, totals = self.b, self._over(self._axes, group, reductions, step)
         while self._row is not None and (lanes := totals[0].lanes) > 1:
             halves = range(lanes // 2), range(lanes // 2, lanes)
-            totals = [
-                self.combined(
-                    r,
-                    *(
-                        b.shuffle(v, v, half) if lanes > 2 else b.lane(v, half[0])
-                        for half in halves
-                    ),
-                )
-                for r, v in zip(reductions, totals)
-            ]
+            for n, (reduction, v) in enumerate(zip(reductions, totals)):
+                low, high = (b.shuffle(v, v, h) if lanes > 2 else b.lane(v, h[0]) for h in halves)
+                totals[n] = self.combined(reduction, low, high)
         return totals
 
     def _over(
@@ -152,17 +143,18 @@ class _CpuKernel(ReductionKernel):
         if bounds(rest)[1]:
             with b.when(b.less(0, rest), totals):
                 values = step(replace(spot.moved(axis, whole * stride), lanes=width, count=rest))
-                take(
-                    totals,
-                    (
-                        b.select(b.mask(rest, width), v, self.start_of(r, width))
-                        for r, v in zip(reductions, values)
-                    ),
+                masked = (
+                    b.select(b.mask(rest, width), v, self.start_of(r, width))
+                    for r, v in zip(reductions, values)
                 )
+                take(totals, masked)
         return [*totals.values()]
 
     def _fetch_ahead(self, spot: Spot) -> None:
-        """The processor's own prefetcher stops at each page, and loses track of a strip's rows."""
+        """Prefetch the operands ahead of `spot`.
+
+        The hardware prefetcher stops at each page, and loses track of a strip's rows.
+        """
         ahead = _STRIPS_AHEAD * self._width if self._row is None else _ELEMENTS_AHEAD
         for spec, buffer in zip(self.fold.operands, self._buffers):
             if spec.shape == self.fold.shape:

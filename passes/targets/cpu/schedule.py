@@ -15,9 +15,12 @@ IN_PLACE: Placement = "direct"
 
 @dataclass(frozen=True)
 class CpuSchedule:
-    """Sizes go by the axis names of `Nest`. Axes that are left out have size 1."""
+    """The algorithm, tiling, blocking and data placement of a CPU convolution or matmul.
 
-    # Winograd's output tile, or 0 for plain sums.
+    Sizes are keyed by the axis names of `Nest`. Axes that are left out have size 1.
+    """
+
+    # Winograd's output tile, or 0 for the plain algorithm.
     winograd: int
     # The result axis that vectors run along.
     lane: str
@@ -29,9 +32,9 @@ class CpuSchedule:
     block: Mapping[str, int]
     # For the two operands, then the result.
     placements: tuple[Placement, ...]
-    # Whether a block's lane axis is walked outside its other axes, or inside.
+    # Whether a block's lane axis is looped over outside its other axes, or inside.
     lanes_outer: bool
-    # Parts of the reduction that are computed apart and added afterwards.
+    # The split-K factor: parts of the reduction that are computed apart and added afterwards.
     splits: int
     workgroups: int
     # Whether the next block's operands are fetched during this one.
@@ -43,6 +46,7 @@ class CpuSchedule:
     paired: bool = False
 
     def nest_for(self, problem: GemmProblem) -> Nest:
+        """Return the problem's loop nest, with this schedule's Winograd tile and bf16 pairing."""
         return nest_of(problem).with_winograd(self.winograd).with_pairs(self.paired)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A weight gradient as a chain of smaller ones, each adding a slice of the batch to the sum."""
+"""Splits a weight gradient into a chain of smaller ones, each adding one slice of the batch."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from stridewise.passes.kernels.gemm.problem import ConvProblem
 
 
 def can_slice(problem: ConvProblem, slices: int) -> bool:
-    """Each slice has to be an aligned stretch of its tensor's memory."""
+    """Return whether the batch splits into `slices` equal, contiguous and aligned parts."""
     return problem.batch % slices == 0 and all(
         spec.order[0] == 0 and spec.nbytes // slices % PART_ALIGNMENT == 0
         for spec in problem.operands
@@ -17,6 +17,7 @@ def can_slice(problem: ConvProblem, slices: int) -> bool:
 
 
 def batch_slice(problem: ConvProblem, slices: int) -> ConvProblem:
+    """Return the problem for one of `slices` equal parts of the batch."""
     image, features = (
         replace(s, shape=(s.shape[0] // slices, *s.shape[1:])) for s in problem.operands
     )
@@ -24,9 +25,9 @@ def batch_slice(problem: ConvProblem, slices: int) -> ConvProblem:
 
 
 def each_slice(problem: ConvProblem, slices: int) -> Iterator[tuple[ConvProblem, list[int]]]:
-    """Each slice, and the bytes at which it starts in the operands.
+    """Yield each slice's problem, and the byte offsets at which it starts in the operands.
 
-    All but the first take the sum so far as one more operand. It stays in f32 to the end.
+    All but the first take the running sum as one more operand. That stays in f32 until the last.
     """
     part, so_far = batch_slice(problem, slices), replace(problem.filter, dtype=F32)
     for number in range(slices):

@@ -1,4 +1,4 @@
-"""The CPU schedules worth timing. The cost model prunes and orders them, and the clock decides."""
+"""The tuner's search space of CPU schedules, which the cost model prunes and orders."""
 
 import itertools
 import math
@@ -28,6 +28,7 @@ _SAME_KIND, _SAME_FAMILY = 1.25, 1.04
 
 
 def cpu_starts(problem: GemmProblem, target: CpuTarget, winograd: bool) -> list[CpuSchedule]:
+    """Return varied schedules for the tuner to start from, the most promising first."""
     best = cheapest(problem, target, winograd)
     found: list[Estimate] = []
     for least, tiling in promising_tilings(problem, target, winograd, _TILINGS_FOR_EACH_LANE):
@@ -41,11 +42,8 @@ def cpu_starts(problem: GemmProblem, target: CpuTarget, winograd: bool) -> list[
             alike = sum(other.placements == ours.placements for other in family)
             ranked.append((each.cycles * _SAME_KIND**alike * _SAME_FAMILY ** len(family), ours))
     schedules = [schedule for _, schedule in sorted(ranked, key=lambda pair: pair[0])]
-    return [
-        *schedules[:3],
-        *itertools.islice(_sliced(problem, target, winograd), 2),
-        *schedules[3:],
-    ]
+    sliced = itertools.islice(_sliced(problem, target, winograd), 2)
+    return [*schedules[:3], *sliced, *schedules[3:]]
 
 
 def _family(schedule: CpuSchedule) -> tuple[int, bool, str]:
@@ -66,6 +64,7 @@ def _sliced(problem: GemmProblem, target: CpuTarget, winograd: bool) -> Iterator
 def cpu_neighbours(
     problem: GemmProblem, target: CpuTarget, schedule: CpuSchedule
 ) -> list[CpuSchedule]:
+    """Return schedules near `schedule`: in turn a switched option, other blocks, another tile."""
     if schedule.slices > 1:
         assert isinstance(problem, ConvProblem)
         part = batch_slice(problem, schedule.slices)
@@ -89,6 +88,7 @@ def cpu_neighbours(
 
 
 def _switched(tiling: RegisterTiling, schedule: CpuSchedule) -> Iterator[CpuSchedule]:
+    """Yield `schedule` with another loop order, prefetch flag, placement or workgroup count."""
     nest, lane, cores = tiling.nest, schedule.lane, tiling.target.cores
     plan = Plan(nest, lane, tiling.target.lanes, schedule.tile[lane], schedule.block)
     if plan.size(lane) > plan.width:
@@ -98,12 +98,9 @@ def _switched(tiling: RegisterTiling, schedule: CpuSchedule) -> Iterator[CpuSche
     for position, tensor in enumerate((*nest.operands, nest.result)):
         other: Placement = IN_PLACE if schedule.placements[position] == "staged" else "staged"
         if other == "staged" or plan.allows_in_place(tensor):
-            placements = (
-                *schedule.placements[:position],
-                other,
-                *schedule.placements[position + 1 :],
-            )
-            yield replace(schedule, placements=placements)
+            placements = list(schedule.placements)
+            placements[position] = other
+            yield replace(schedule, placements=tuple(placements))
     for workgroups in 4 * schedule.workgroups, cores:
         yield replace(schedule, workgroups=min(workgroups, plan.result_blocks * schedule.splits))
 

@@ -1,4 +1,7 @@
-"""Moves one block of a tensor between its own memory and scratch."""
+"""Stages blocks: moves one block of a tensor between its own memory and a thread's scratch.
+
+Padding, the change of layout, widening to f32 and Winograd's transforms all happen on the way.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,13 +19,13 @@ from stridewise.passes.targets.cpu.plan import Layout, Plan
 from stridewise.passes.targets.cpu.view import Edge, Epilogue, View
 from stridewise.passes.targets.cpu.winograd import tile_extents, transform
 
-# Floats behind our own buffers, for vectors that are read past the end of the last row.
+# Spare floats after our own buffers, for vectors that are read past the end of the last row.
 SLACK = 64
 
 
 @dataclass(frozen=True)
 class Block:
-    """Loop positions: where the block starts, and how far it goes on each axis."""
+    """One block of the loop nest: its index, its first position and its extent on each axis."""
 
     numbers: Mapping[str, Index]
     origin: Mapping[str, Index]
@@ -32,6 +35,7 @@ class Block:
     def at(
         cls, b: CpuBuilder, plan: Plan, numbers: Mapping[str, Index], of: Tensor | None = None
     ) -> "Block":
+        """Return the block with the indices `numbers`, on the axes of `of` alone if it is given."""
         whole = {axis: n for axis, n in plan.nest.extents.items() if not of or axis in of.axes}
         steps = {axis: _step(b, plan, axis) for axis in whole}
         origin = {axis: b.times(numbers.get(axis, 0), steps[axis]) for axis in whole}
@@ -39,7 +43,7 @@ class Block:
         return cls(numbers, origin, extents)
 
     def corner(self, tensor: Tensor) -> dict[str, Index]:
-        """The first element that the block touches, which may lie in the padding."""
+        """Return the first element of `tensor` that the block touches, which may be padding."""
         return {axis: self.origin[axis] * a.step + a.low for axis, a in tensor.axes.items()}
 
 
@@ -49,10 +53,10 @@ def _step(b: CpuBuilder, plan: Plan, axis: str) -> Index:
 
 
 class Stager:
-    """Owns a thread's scratch, and hands out views of it."""
+    """The owner of a thread's scratch, which copies blocks into and out of it."""
 
     def __init__(self, b: CpuBuilder, plan: Plan, resident: list[Tensor], moved: list[Tensor]):
-        """`resident` tensors get a place in scratch, and `moved` ones pass through it."""
+        """Allocate scratch. `resident` tensors get a place in it, and `moved` ones pass through."""
         self._b, self._plan = b, plan
         self._starts, end = {}, 0
         for tensor in resident:
@@ -64,17 +68,20 @@ class Stager:
         self._scratch = b.scratch(end + SLACK) if end else None
 
     def place_of(self, tensor: Tensor) -> View:
+        """Return the view of a resident tensor's block in scratch."""
         return self._view(self._starts[tensor], self._plan.layout(tensor))
+
+    def _in_transit(self, tensor: Tensor) -> View:
+        return self._view(self._transit, self._plan.staged_layout(tensor))
 
     def _view(self, start: int, layout: Layout) -> View:
         assert self._scratch
         return layout.view(self._scratch, start)
 
     def read(self, tensor: Tensor, source: Buffer, block: Block, target: View) -> None:
+        """Copy a block of `tensor` to `target`, zero-padded, and transformed under Winograd."""
         b, plan = self._b, self._plan
-        staged = (
-            self._view(self._transit, plan.staged_layout(tensor)) if plan.nest.winograd else target
-        )
+        staged = self._in_transit(tensor) if plan.nest.winograd else target
         wanted = self._spans(tensor, block)
         corner = block.corner(tensor)
         inside: dict[str, Index] = {}
@@ -96,7 +103,10 @@ class Stager:
     def _stretches(
         self, tensor: Tensor, source: Buffer, block: Block, start: Position, extents: Position
     ) -> Iterator[tuple[View, Position, Position]]:
-        """Where pairs reach past the tensor's edges, those that lack a half are read apart."""
+        """Yield the view, start and extents of each part of a block that one copy can read.
+
+        Where bf16 pairs reach past the tensor's edges, those that lack an element are read apart.
+        """
         b, view, pairing = self._b, in_place(tensor, source, block), tensor.pairing
         if not (pairing and pairing.seconds):
             yield view, start, extents
@@ -121,11 +131,14 @@ class Stager:
         epilogue: Epilogue,
         mend: Callable[[View, Mapping[str, Index]], None],
     ) -> None:
-        """`mend` gets what Winograd gave, with its extents, before the epilogue."""
+        """Copy a result block from scratch to `target` through `epilogue`.
+
+        Under Winograd, `mend` gets the inverse transform's output and extents before the epilogue.
+        """
         b, plan = self._b, self._plan
         staged = self.place_of(tensor)
         if plan.nest.winograd:
-            transformed, staged = staged, self._view(self._transit, plan.staged_layout(tensor))
+            transformed, staged = staged, self._in_transit(tensor)
             transform(b, plan, tensor, staged, transformed, block.extents, inverse=True)
         corner = block.corner(tensor)
         extents = {
@@ -160,12 +173,14 @@ def _first_held(tensor: Tensor, axis: str) -> int:
 
 
 def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    """Return a view of the block in the tensor's own memory."""
     if pairing := tensor.pairing:
         buffer = Pairs(buffer.memref, F32, halves=() if pairing.is_word else (0, pairing.apart))
     return View(buffer, 0, tensor.strides).at(block.corner(tensor))
 
 
 def in_place_with_edges(plan: Plan, tensor: Tensor, buffer: Buffer, block: Block) -> View:
+    """Return a view of the block in the tensor's own memory, with edges where padding begins."""
     corner = block.corner(tensor)
     edges = [Edge(corner[a], {a: 1}, tensor.axes[a].size) for a in plan.overhanging(tensor)]
     return replace(in_place(tensor, buffer, block), edges=edges)

@@ -1,4 +1,4 @@
-"""Pointwise kernels. Vectors run along the channels, or else along the rows of a pool."""
+"""Stencil kernels on the CPU. Vectors run along the channels, or else along the rows of a pool."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _LONGEST_STEP = 4
 
 @dataclass(frozen=True)
 class _Row(Element):
-    """A vector along the last axis. Whether a position exists is known for each lane."""
+    """A vector of results along the last axis, whose reads are bounds-checked lane by lane."""
 
     step: int = 1
 
@@ -47,6 +47,8 @@ class _Row(Element):
 
 
 class CpuStencils(StencilGenerator[CpuTarget]):
+    """Generates CPU kernels for ops with a formula for each result, such as pools and resizes."""
+
     def loops(self, specs: Sequence[TensorSpec], formula: Formula) -> Loops:
         result = specs[-1]
         *outer, middle, inner = result.memory_shape
@@ -55,9 +57,8 @@ class CpuStencils(StencilGenerator[CpuTarget]):
         slides = in_rows and isinstance(formula, Sliding) and formula.step <= _LONGEST_STEP
         make = partial(_Row, step=formula.step) if slides else Element  # type: ignore[attr-defined]
         rows = math.prod(outer)
-        workgroups = smallest(
-            rows, ceil_div(result.elements, _LEAST_FOR_A_WORKGROUP), self.target.most_workgroups
-        )
+        worthwhile = ceil_div(result.elements, _LEAST_FOR_A_WORKGROUP)
+        workgroups = smallest(rows, worthwhile, self.target.most_workgroups)
 
         def emit(b: CpuBuilder, *buffers: Buffer) -> None:
             lanes = b.lanes if vectors or slides else 1

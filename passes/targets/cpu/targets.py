@@ -12,7 +12,7 @@ from stridewise.core.targets import CpuTarget, host_architecture
 from stridewise.errors import InvalidValueError
 from stridewise.machine import cpu_name
 
-# What a processor that is only named is planned for: a modest server.
+# A processor that is known only by name is assumed to be a modest server.
 _ASSUMED_L2_BYTES = 512 * 1024
 _ASSUMED_CORES = 8
 
@@ -21,7 +21,10 @@ _ARCHITECTURES = ("x86_64", "aarch64")
 
 
 def cpu_target(name: str | None) -> CpuTarget:
-    """This machine's own processor, by name too, is planned for as it is here."""
+    """Return the target for an LLVM CPU name, or for the host if there is no name.
+
+    The host's processor, even when it is named, gets this machine's L2 size and thread count.
+    """
     host = _describe("host", host_architecture())
     here = _host_l2_bytes(), torch.get_num_threads(), cpu_name()
     if host and name in (None, "host"):
@@ -39,6 +42,7 @@ def cpu_target(name: str | None) -> CpuTarget:
 
 
 def cpu_flags(target: CpuTarget) -> list[str]:
+    """Return the iree-compile flags that select the target's processor and its features."""
     features = ",".join(f"+{name}" for name in target.features)
     return [
         *_naming(target.cpu, target.architecture),
@@ -53,12 +57,9 @@ def _naming(cpu: str, architecture: str) -> list[str]:
 
 @functools.cache
 def _describe(cpu: str, architecture: str) -> tuple[str, str, tuple[str, ...]] | None:
-    command = [
-        find_tool("iree-compile"),
-        "-",
-        *_naming(cpu, architecture),
-        "--compile-to=preprocessing",
-    ]
+    """Return LLVM's name, the architecture and the features of a CPU, or None if it is unknown."""
+    flags = [*_naming(cpu, architecture), "--compile-to=preprocessing"]
+    command = [find_tool("iree-compile"), "-", *flags]
     done = subprocess.run(command, input="module {}", capture_output=True, text=True)
     found = re.search(r'cpu = "([^"]*)", cpu_features = "([^"]*)"', done.stdout)
     if not found or re.search("Unknown CPU|not a recognized processor", done.stderr):

@@ -1,5 +1,6 @@
-// Runs a dispatch's workgroups on the caller's OpenMP team. team.py says why, and adds this to
-// every CPU executable. The structs mirror devices/team.py and IREE's executable_library.h.
+// Runs a dispatch's workgroups on the caller's OpenMP thread pool ("team" in OpenMP's terms).
+// thread_pool.py says why, and adds this to every CPU executable. The structs mirror
+// devices/cpu/thread_pool.py and IREE's executable_library.h, and their comments number the fields.
 
 // 0 GOMP_parallel, 1 omp_get_thread_num, 2 fegetenv, 3 fesetenv, 4 clock_gettime, 5 clock id,
 // 6 default fenv, 7 threads, 8 scratch, 9 scratch stride, 10 slots, 11 slot locks,
@@ -8,7 +9,7 @@
 // 0 environment, 1 dispatch, 2 kernel, 3 total workgroups, 4 batch, 5 threads, 6 status,
 // 7 for each thread's share, the workgroups that are taken
 !job = !llvm.struct<(ptr, ptr, ptr, i32, i32, i32, i32, ptr)>
-// A cache line.
+// A counter fills a cache line, so that no two share one.
 !counter = !llvm.array<16 x i32>
 // 0 kernel number, 1 workgroups done, 2 workgroups in all, 3 start, 4 end
 !event = !llvm.struct<(i64, i64, i64, array<2 x i64>, array<2 x i64>)>
@@ -18,7 +19,7 @@
 !workgroup = !llvm.struct<(i32, i32, i16, i16, i32, ptr, i32)>
 
 // Defines @stridewise_team, which gives the address of a !team.
-$TEAM
+$POOL
 
 // Runs workgroup %index with the scratch memory of %slot.
 llvm.func internal @stridewise_run(%job: !llvm.ptr, %index: i32, %slot: i32) {
@@ -62,7 +63,7 @@ llvm.func internal @stridewise_run(%job: !llvm.ptr, %index: i32, %slot: i32) {
   llvm.return
 }
 
-// The first workgroup in the share of %thread.
+// Returns the first workgroup in the share of %thread.
 llvm.func internal @stridewise_share(%thread: i32, %threads: i32, %total: i32) -> i32 {
   %0 = llvm.zext %thread : i32 to i64
   %1 = llvm.zext %threads : i32 to i64
@@ -117,6 +118,7 @@ llvm.func internal @stridewise_drain(%job: !llvm.ptr, %slot: i32) {
   llvm.return
 }
 
+// Runs on each OpenMP thread, whose number is its scratch slot.
 llvm.func internal @stridewise_member(%job: !llvm.ptr) {
   %team = llvm.call @stridewise_team() : () -> !llvm.ptr
   %number_at = llvm.getelementptr %team[0, 1] : (!llvm.ptr) -> !llvm.ptr, !team
@@ -161,7 +163,7 @@ llvm.func internal @stridewise_fork(%job: !llvm.ptr, %total: i32, %threads: i32)
   llvm.call @stridewise_drain(%job, %zero) : (!llvm.ptr, i32) -> ()
   llvm.br ^done
 ^together:
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+  // Always use the whole pool: libgomp ends the threads that a smaller region leaves out.
   %member = llvm.mlir.addressof @stridewise_member : !llvm.ptr
   llvm.call %parallel(%member, %job, %threads, %zero) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, i32, i32) -> ()
   llvm.br ^done
@@ -211,7 +213,7 @@ llvm.func internal @stridewise_stamp(%event: !llvm.ptr, %to: !llvm.ptr) {
   llvm.return
 }
 
-// The trace's next event, or null when nobody is profiling or the trace is full.
+// Returns the trace's next event, or null when nobody is profiling or the trace is full.
 llvm.func internal @stridewise_event(%number: i64, %done: i32, %total: i32) -> !llvm.ptr {
   %null = llvm.mlir.zero : !llvm.ptr
   %one = llvm.mlir.constant(1 : i64) : i64
@@ -258,7 +260,7 @@ llvm.func internal @stridewise_note(%entry: !llvm.ptr) {
   llvm.return
 }
 
-// What IREE calls for each workgroup. With threads = 0 its own workers share the dispatch.
+// IREE calls this for each workgroup. With threads = 0 its own workers share the dispatch.
 // Otherwise it calls from one thread, and the first workgroup runs them all.
 llvm.func internal @stridewise_launch(%environment: !llvm.ptr, %dispatch: !llvm.ptr, %workgroup: !llvm.ptr, %kernel: !llvm.ptr, %number: i64) -> i32 attributes {no_inline} {
   %zero = llvm.mlir.constant(0 : i32) : i32

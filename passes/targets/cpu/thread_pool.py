@@ -2,7 +2,7 @@
 
 IREE's own workers sleep between calls while the caller waits, so each call pays several wake-ups,
 which take milliseconds on a busy virtual machine. They also compete with torch's workers, which
-spin after each op. On torch's team the caller takes part, and nobody competes.
+spin after each op. In torch's thread pool the caller takes part, and nobody competes.
 """
 
 from importlib import resources
@@ -29,7 +29,7 @@ llvm.func @"{kernel}"(!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
 llvm.func @stridewise_launch(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr, i64) -> i32
 llvm.func @stridewise_note(!llvm.ptr)
 """
-_RUNTIMES_TEAM = f"""
+_RUNTIMES_POOL = f"""
 llvm.mlir.global internal constant @stridewise_marker("{POOL_MARKER.decode()}") {{alignment = 8}}
 llvm.func internal @stridewise_team() -> !llvm.ptr {{
   %marker = llvm.mlir.addressof @stridewise_marker : !llvm.ptr
@@ -39,7 +39,7 @@ llvm.func internal @stridewise_team() -> !llvm.ptr {{
 }}
 """
 # For IREE's own workers, whose local memory may be too small. Untouched slots take no memory.
-_OWN_TEAM = """
+_OWN_POOL = """
 llvm.mlir.global internal @stridewise_scratch(#llvm.zero) {{alignment = 64}}
     : !llvm.array<{slots} x array<{stride} x i8>>
 llvm.mlir.global internal @stridewise_locks(#llvm.zero) : !llvm.array<{slots} x i32>
@@ -63,18 +63,18 @@ llvm.func internal @stridewise_team() -> !llvm.ptr {{
 
 
 def use_thread_pool(module: ir.Module, own_slots: int = 0) -> tuple[tuple[str, ...], int]:
-    """Put a launcher in front of each kernel. Returns their names, and the scratch they need.
+    """Put a launcher in front of each kernel. Return the kernels' names and their scratch bytes.
 
-    With `own_slots` the binary holds scratch for so many threads, and needs no runtime of ours.
+    With `own_slots` the binary holds scratch for that many threads, and needs no runtime of ours.
     """
     # Linking first leaves one executable, and so one copy of the launcher.
     PassManager.parse(_LINKING, module.context).run(module.operation)
     exports = exports_of(module)
     launcher = resources.files(__package__).joinpath("thread_pool.mlir").read_text()
     scratch_bytes = max((export.local_memory_bytes for export in exports), default=0)
-    own = _OWN_TEAM.format(slots=own_slots, stride=round_up(scratch_bytes + 1, 64))
+    own = _OWN_POOL.format(slots=own_slots, stride=round_up(scratch_bytes + 1, 64))
     with module.context, ir.Location.unknown():
-        shared = ir.Module.parse(launcher.replace("$TEAM", own if own_slots else _RUNTIMES_TEAM))
+        shared = ir.Module.parse(launcher.replace("$POOL", own if own_slots else _RUNTIMES_POOL))
         for export in exports:
             if "stridewise_launch" not in ir.SymbolTable(export.code):
                 with ir.InsertionPoint(export.code.regions[0].blocks[0]):
@@ -82,12 +82,13 @@ def use_thread_pool(module: ir.Module, own_slots: int = 0) -> tuple[tuple[str, .
                         op.operation.clone()
             _wrap(export, kernel_number(export.name))
         for export in exports:
-            # The team brings its own scratch; IREE would allocate and clear this on every launch.
+            # The pool has its own scratch; IREE would allocate and clear this on every launch.
             export.clear_local_memory()
     return tuple(export.name for export in exports), scratch_bytes
 
 
 def _wrap(export: Export, number: int) -> None:
+    """Rename a kernel, and give its old name to an entry point that calls the launcher."""
     kernel = ir.SymbolTable(export.code)[export.name]
     renamed = f"{export.name}_workgroup"
     kernel.attributes["sym_name"] = ir.StringAttr.get(renamed)

@@ -1,4 +1,4 @@
-"""Register tiles that fit a target, and the cycles that each would take with its data at hand."""
+"""Enumerates the register tiles that fit a target, and estimates their cycles with data in L1."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _LINE_FLOATS = 16
 
 @dataclass(frozen=True, eq=False)
 class RegisterTiling:
+    """A microkernel's shape: its lane axis, its tile of accumulators and its unroll factors."""
+
     nest: Nest
     target: CpuTarget
     lane: str
@@ -30,6 +32,7 @@ class RegisterTiling:
     unroll: Mapping[str, int]
 
     def vectors(self, sizes: Mapping[str, int]) -> int:
+        """Return how many vectors cover `sizes` elements."""
         lane, lanes = self.lane, self.target.lanes
         return math.prod(ceil_div(n, lanes) if axis == lane else n for axis, n in sizes.items())
 
@@ -38,12 +41,13 @@ class RegisterTiling:
         return rates_of(self.target)
 
     @cached_property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
+        """The number of vector registers that the tile accumulates in."""
         return self.vectors(self.tile)
 
     @remembered
     def loads(self, operand: Tensor) -> int:
-        """The distinct vectors that one unrolled step reads."""
+        """Return how many distinct vectors of `operand` one unrolled iteration reads."""
         return self._loads(operand, self.tile)
 
     def _loads(self, operand: Tensor, tile: Mapping[str, int]) -> int:
@@ -64,13 +68,15 @@ class RegisterTiling:
 
     @cached_property
     def steps_at_once(self) -> int:
+        """The number of reduction steps in one unrolled iteration."""
         return math.prod(self.unroll.values())
 
     def fits(self) -> bool:
+        """Return whether the tile fits the registers, and its unrolled body is short enough."""
         held = min(map(self.loads, self.nest.operands))
         spare = 1 if self.target.has_fma and self._lane_step == 1 else 2
-        small = self.sums * self.steps_at_once <= _MOST_UNROLLED_FMAS
-        return small and self.sums + held + spare <= self.target.registers
+        small = self.accumulators * self.steps_at_once <= _MOST_UNROLLED_FMAS
+        return small and self.accumulators + held + spare <= self.target.registers
 
     @cached_property
     def _lane_step(self) -> int:
@@ -79,11 +85,11 @@ class RegisterTiling:
 
     @remembered
     def _step(self, sizes: tuple[int, ...]) -> tuple[float, int]:
-        """Cycles for one step of the reduction, and the sums that it feeds."""
+        """Return the cycles of one reduction step on a tile of `sizes`, and its accumulators."""
         tile, steps = dict(zip(self.tile, sizes)), self.steps_at_once
-        sums = self.vectors(tile)
+        accumulators = self.vectors(tile)
         windowed, other = (self._loads(operand, tile) for operand in self.nest.operands)
-        fmas, loads = sums * steps, float(windowed + other)
+        fmas, loads = accumulators * steps, float(windowed + other)
         if self._lane_step > 1:
             gathered = self._lane_step > 2
             loads += windowed * (2 * self.target.lanes if gathered else 2.5)
@@ -93,18 +99,18 @@ class RegisterTiling:
         limits = (fmas / _FMAS, loads * self._rates.load, (fmas + loads) / _INSTRUCTIONS)
         # No limit is reached while another is close.
         cycles = sum(limit**8 for limit in (*limits, _FMA_LATENCY * steps)) ** (1 / 8)
-        return cycles / steps, sums
+        return cycles / steps, accumulators
 
     @cached_property
     def least_cycles(self) -> float:
-        """If every tile were whole, and cost nothing to start. Quicker to find than `cycles`."""
+        """The cycles if every tile were whole and free to start: a quick stand-in for `cycles`."""
         outputs, reduction = loop_extents(self.nest)
-        cycles, sums = self._step(tuple(self.tile.values()))
-        each = cycles * math.prod(reduction.values()) / sums + self._store_cycles
+        cycles, accumulators = self._step(tuple(self.tile.values()))
+        each = cycles * math.prod(reduction.values()) / accumulators + self._store_cycles
         return each * self.vectors(outputs) * self._awkwardness
 
     def cycles(self, block: Mapping[str, int]) -> float:
-        """For the whole problem on one core. `block` has a size for each axis that is cut."""
+        """Return the whole problem's cycles on one core. `block` has a size for each cut axis."""
         nest = self.nest
         outputs, reduction = map(dict, loop_extents(nest))
         if nest.winograd:
@@ -121,40 +127,38 @@ class RegisterTiling:
         pieces = [_pieces(outputs[a], block.get(a, outputs[a]), n) for a, n in self.tile.items()]
         total = 0.0
         for piece in itertools.product(*pieces):
-            cycles, sums = self._step(tuple(size for size, _ in piece))
-            each = cycles * steps + rows + visits * (self._rates.tile + self._store_cycles * sums)
+            cycles, accumulators = self._step(tuple(size for size, _ in piece))
+            per_visit = self._rates.tile + self._store_cycles * accumulators
+            each = cycles * steps + rows + visits * per_visit
             total += each * math.prod(count for _, count in piece)
         return total * repeats * self._awkwardness
 
     @cached_property
     def _store_cycles(self) -> float:
-        """Along a strided axis of the result each lane is stored by itself.
+        """The cycles to store one accumulator, which goes lane by lane along a strided axis.
 
-        That decides the lanes where sums are short. Elsewhere it would only distort the blocks.
+        That decides the lane axis where K is short. Elsewhere it would only distort the blocks, so
+        it is not charged.
         """
         scattered = self.nest.result.axes[self.lane].step > 1 and self.nest.extents["c"] == 1
         return self._rates.sum * (self.target.lanes if scattered else 1)
 
     @cached_property
     def _awkwardness(self) -> float:
-        """A tile should take whole cache lines, and lines that lie close together."""
+        """A penalty factor for tiles that take partial cache lines, or lines that lie far apart."""
         width, nest = self.tile[self.lane], self.nest
         splits_lines = self.target.lanes < width < nest.extents[self.lane] and width % _LINE_FLOATS
         *far, _ = (axis for axis in nest.plain.memory_order if axis in ("n", *nest.phases))
         reaches_far = self.lane not in nest.phases and any(axis in self.tile for axis in far)
         line = _LINE_FLOATS * 4 // nest.itemsize(nest.result)
         half_lines = self.lane in "ck" and width < line <= nest.extents[self.lane]
-        return (
-            1
-            + 0.04 * bool(splits_lines)
-            + 0.03 * reaches_far
-            + 0.08 * (half_lines and not nest.winograd)
-        )
+        wastes_lines = half_lines and not nest.winograd
+        return 1 + 0.04 * bool(splits_lines) + 0.03 * reaches_far + 0.08 * wastes_lines
 
     def _inner_loops(
         self, reduction: Mapping[str, int], block: Mapping[str, int], steps: float
     ) -> float:
-        """Cycles lost to starting the innermost loop again."""
+        """Return the cycles lost to restarting the innermost loop."""
         trips = [min(n, block.get(a, n)) // self.unroll.get(a, 1) for a, n in reduction.items()]
         innermost = next((n for n in reversed(trips) if n > 1), 1)
         return 2.5 * steps / self.steps_at_once / innermost
@@ -162,7 +166,7 @@ class RegisterTiling:
 
 @lru_cache(maxsize=16)
 def loop_extents(nest: Nest) -> tuple[Mapping[str, int], Mapping[str, int]]:
-    """The loops over the result and those of the reduction, with taps summed over phases."""
+    """Return the extents of the result's loops and of the reduction's, with all phases' taps."""
     extents = nest.extents
     plain = [axis for axis in nest.phases if axis not in nest.transformed]
     window = {tap_axis(a): sum(phase.taps for phase in nest.phases[a]) for a in plain}
@@ -177,7 +181,7 @@ def loop_extents(nest: Nest) -> tuple[Mapping[str, int], Mapping[str, int]]:
 
 
 def _tiles_per_block(nest: Nest, block: Mapping[str, int]) -> tuple[int, dict[str, int]]:
-    """Winograd's tiles in all, and `block` with their number in each."""
+    """Return the total number of Winograd tiles, and `block` with its own number as u."""
     total = each = 1
     for axis in ("n", *nest.transformed):
         extent = nest.extents[axis]
@@ -190,7 +194,7 @@ def _tiles_per_block(nest: Nest, block: Mapping[str, int]) -> tuple[int, dict[st
 
 
 def _pieces(extent: int, block: int, tile: int) -> list[tuple[int, int]]:
-    """Each size of tile along an axis, and how many there are of it."""
+    """Return each size of tile along an axis, and how many tiles have it."""
     counts: dict[int, int] = {}
     for length, blocks in (block, extent // block), (extent % block, 1):
         for size, count in (tile, length // tile), (length % tile, 1):
@@ -200,7 +204,7 @@ def _pieces(extent: int, block: int, tile: int) -> list[tuple[int, int]]:
 
 
 def lane_axes(nest: Nest) -> list[str]:
-    """The result's axes that vectors can run along."""
+    """Return the result's axes that vectors can run along."""
     axes = ["k", "c"] if nest.computes_filter else ["k"]
     if not nest.winograd:
         spatial = [axis for axis in nest.windowed.memory_order if axis in nest.phases]
@@ -211,7 +215,7 @@ def lane_axes(nest: Nest) -> list[str]:
 
 
 def tilings(nest: Nest, target: CpuTarget, lane: str) -> Iterator[RegisterTiling]:
-    """Tiles along the lanes and up to two other axes, leaving out those that waste registers."""
+    """Yield tilings along the lanes and up to two other axes, except those that waste registers."""
     outputs, _ = loop_extents(nest)
     most = target.registers - 2
     others = [axis for axis, n in outputs.items() if axis not in (lane, "g", "t") and n > 1]
@@ -222,29 +226,30 @@ def tilings(nest: Nest, target: CpuTarget, lane: str) -> Iterator[RegisterTiling
             room = most // width
             for sizes in itertools.product(*(_sizes(outputs[axis], room) for axis in axes)):
                 if min(possible, most) // 3 <= width * math.prod(sizes) <= most:
-                    tile = {lane: width * target.lanes} | {
-                        a: n for a, n in zip(axes, sizes) if n > 1
-                    }
-                    options = (
-                        RegisterTiling(nest, target, lane, tile, u) for u in _unrolls(nest, tile)
-                    )
-                    yield from (tiling for tiling in options if tiling.fits())
+                    tile = {lane: width * target.lanes}
+                    tile |= {axis: n for axis, n in zip(axes, sizes) if n > 1}
+                    for unroll in _unrolls(nest, tile):
+                        if (tiling := RegisterTiling(nest, target, lane, tile, unroll)).fits():
+                            yield tiling
 
 
 def widest_tiling(nest: Nest, target: CpuTarget, lane: str) -> RegisterTiling:
-    """Along the lanes alone. It shares few loads, but walks memory in order."""
+    """Return a tiling along the lanes alone. It shares few loads, but reads memory in order."""
     vectors = ceil_div(nest.extents[lane], target.lanes)
     width = _sizes(vectors, target.registers - 4)[-1]
     return RegisterTiling(nest, target, lane, {lane: width * target.lanes}, {})
 
 
 def _sizes(extent: int, most: int) -> list[int]:
-    """Sizes that cut `extent` into nearly equal tiles."""
+    """Return the sizes up to `most` that cut `extent` into nearly equal tiles."""
     return sorted({ceil_div(extent, ceil_div(extent, n)) for n in range(1, most + 1)})
 
 
 def _unrolls(nest: Nest, tile: Mapping[str, int]) -> list[dict[str, int]]:
-    """Unrolling pays where a position and a tap of one axis meet, and so share loads."""
+    """Return the unroll factors worth trying for `tile`.
+
+    Unrolling pays where a position and a tap of one axis meet, and so share loads.
+    """
     options: list[dict[str, int]] = [{}]
     for axis, phases in nest.phases.items():
         taps = max(phase.taps for phase in phases)

@@ -1,6 +1,7 @@
-"""Selection by a heap, which has the worst of those chosen so far at its root.
+"""Top-k on the CPU, by a binary heap whose root is the worst of the elements chosen so far.
 
-Most of a long row is worse than that, and is passed over a vector at a time.
+Most of a long row is worse than the root, and is skipped a vector at a time. A heapsort then puts
+the chosen elements in order.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _LESS, _EQUAL = arith.CmpIPredicate.slt, arith.CmpIPredicate.eq
 
 
 class CpuTopK(Generator[TopK, CpuTarget]):
+    """Generates CPU top-k kernels, in which each workgroup takes whole rows."""
+
     family = TopK
 
     def lower(
@@ -51,7 +54,7 @@ class _Entry(NamedTuple):
 
 
 class _HeapRow:
-    """The heap lies in the row's part of the result."""
+    """The selection from one row. Its heap lies in that row's part of the result."""
 
     def __init__(
         self, b: CpuBuilder, problem: TopK, values: Buffer, chosen: Buffer, row: Index
@@ -61,6 +64,7 @@ class _HeapRow:
         self._wide = ir.IntegerType.get_signless(64)
 
     def select(self) -> None:
+        """Build the heap from the first k elements, scan the rest of the row, and sort the heap."""
         b, count, length = self._b, self._problem.count, self._problem.rows.shape[1]
         for back in b.loop(count):
             self._sink(self._candidate(count - 1 - back), count - 1 - back, count)
@@ -79,7 +83,7 @@ class _HeapRow:
             self._sink(last, 0, end)
 
     def _keys(self, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
-        """Integers that are larger where the values are better."""
+        """Load values as integer keys, which are larger where the values are better."""
         b = self._b
         keys = values = b.load(self._values, self._start + at, lanes, count)
         bits = values.element.width
@@ -106,7 +110,7 @@ class _HeapRow:
             self._b.store(part, self._chosen, self._heap + 2 * place + n)
 
     def _sink(self, entry: _Entry, place: Index, size: Index) -> None:
-        """From `place` down, until no child is worse. A hole at `size` has come to rest."""
+        """Sift `entry` down from `place` until no child is worse. A hole at `size` means done."""
         b = self._b
         holes = {"now": Value(b.value(place)), "last": Value(b.value(place))}
         for _ in b.loop(bounds(size)[1].bit_length() - 1, carried=holes):

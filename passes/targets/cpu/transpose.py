@@ -1,4 +1,4 @@
-"""Transposes, in tiles that stay in L1."""
+"""Transposes on the CPU, in tiles that stay in L1."""
 
 import math
 
@@ -16,6 +16,8 @@ _SIDE = 64
 
 
 class CpuTransposes(TransposeGenerator[CpuTarget]):
+    """Generates CPU kernels that copy a tensor to another memory order."""
+
     def loops(self, problem: Transpose) -> Loops:
         tiles, (rows, columns) = math.prod(problem.tiles(_SIDE)), problem.sides
         workgroups, pitches = smallest(tiles, self.target.most_workgroups), problem.pitches

@@ -1,4 +1,4 @@
-"""Strided windows on flat memory."""
+"""Strided views of flat buffers, with named axes, and the epilogue that is applied at a store."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ from stridewise.passes.targets.cpu.builder import CpuBuilder
 
 @dataclass(frozen=True)
 class Edge:
-    """A coordinate that moves with the loops, and is in the tensor only from 0 up to `size`."""
+    """A bounds check: a coordinate that moves with the loops, and is valid in [0, `size`)."""
 
     coordinate: Index
     steps: Mapping[str, int]
     size: int
 
     def at(self, position: Mapping[str, Index]) -> Edge:
+        """Return the edge with its coordinate advanced to the loops' `position`."""
         moved = sum(position.get(axis, 0) * step for axis, step in self.steps.items())
         return replace(self, coordinate=self.coordinate + moved)
 
 
 @dataclass(frozen=True)
 class Panels:
-    """An axis that is cut into pieces of `width` neighbours, which lie `stride` apart."""
+    """The split of an axis into panels of `width` contiguous elements, which lie `stride` apart."""
 
     axis: str
     width: int
@@ -37,10 +38,10 @@ class Panels:
 
 @dataclass(frozen=True)
 class View:
-    """An axis that has no stride here is broadcast.
+    """An offset into a buffer, with a stride for each named axis. Any other axis is broadcast.
 
-    A `padded` view is our own memory, where a vector may be read past the end of its row.
-    Beyond its `edges` lies padding, which has no memory.
+    A `padded` view is our own memory, where a vector may be read past the end of its row. Beyond a
+    view's `edges` lies the convolution's padding, which has no memory.
     """
 
     buffer: Buffer
@@ -51,13 +52,15 @@ class View:
     panels: Panels | None = None
 
     def stride(self, axis: str) -> int:
+        """Return the stride of `axis` in elements, which is 0 if it is broadcast."""
         return self.strides.get(axis, 0)
 
     def distance(self, axis: str) -> int:
-        """For ordering axes."""
+        """Return the stride of `axis` at typical sizes, as a key for ordering axes."""
         return typical(self.stride(axis))
 
     def at(self, position: Mapping[str, Index]) -> View:
+        """Return the view that starts at `position` in this one."""
         moved = sum(index * self.stride(axis) for axis, index in position.items())
         if panels := self.panels:
             moved += position.get(panels.axis, 0) // panels.width * (panels.stride - panels.width)
@@ -65,10 +68,11 @@ class View:
         return View(self.buffer, self.offset + moved, self.strides, self.padded, edges, panels)
 
     def shifted(self, elements: Index) -> View:
+        """Return the view with `elements` added to its offset."""
         return replace(self, offset=self.offset + elements)
 
     def load(self, b: CpuBuilder, lane: str, count: Index) -> Value:
-        """A vector along `lane`. Its lanes from `count` on hold anything."""
+        """Load a vector along `lane`. Its lanes from `count` on are undefined."""
         stride, lanes = self.stride(lane), b.lanes
         if stride == 0:
             return b.broadcast(b.load(self.buffer, self.offset), lanes)
@@ -81,6 +85,7 @@ class View:
         return b.pack([b.load(self.buffer, offset) for offset in offsets])
 
     def store(self, b: CpuBuilder, value: Value, lane: str, count: Index) -> None:
+        """Store the first `count` lanes of `value` along `lane`."""
         stride = self.stride(lane)
         if stride == 1:
             b.store(value, self.buffer, self.offset, count)
@@ -98,9 +103,11 @@ class Epilogue:
     extras: Sequence[View] = ()
 
     def at(self, position: Mapping[str, Index]) -> Epilogue:
+        """Return the epilogue with each of its views moved to `position`."""
         return Epilogue(self.term, [extra.at(position) for extra in self.extras])
 
     def apply(self, b: CpuBuilder, value: Value, lane: str, count: Index) -> Value:
+        """Return the term applied to `value` and to the matching vector of each extra tensor."""
         return apply_epilogue(b, self.term, value, (e.load(b, lane, count) for e in self.extras))
 
 

@@ -1,7 +1,13 @@
-"""Winograd's transforms.
+"""Winograd's transforms: their matrices, and the code that applies them to a block.
 
-With a transform for each of the three tensors, the convolution is an elementwise product. The
-result comes back through the transpose of its own transform, whichever tensor it is.
+F(m, r) computes m outputs of an r-tap filter g from an input tile d, in m + r - 1 multiplications:
+
+    y = A^T [(G g) * (B^T d)]
+
+Here * is elementwise, so over the channels each of the m + r - 1 points is a GEMM. B^T transforms
+the "windowed" tensor, G the "filter" and A the "plain" one. The result comes back through the
+transpose of its own transform, whichever tensor it is, so a weight gradient is G^T [(A dy) * (B^T
+d)]. On two axes, the transforms are applied along each in turn.
 """
 
 import functools
@@ -24,8 +30,8 @@ Matrix = Sequence[Sequence[Fraction]]
 # An offset for each axis.
 Place = tuple[int, ...]
 
-# By the size of a transform, those beside 0 and infinity. Points close to 1 keep rounding errors
-# smaller than the textbook's 1 and 2 do, at no cost with FMAs.
+# The interpolation points besides 0 and infinity, by the size of the transform. Points close to 1
+# keep rounding errors smaller than the textbook's 1 and 2 do, at no cost with FMAs.
 _POINTS = {
     3: "1",
     4: "1 -1",
@@ -38,7 +44,7 @@ _POINTS = {
 
 @functools.cache
 def transform_matrix(kind: str, outputs: int, taps: int) -> Matrix:
-    """Toom-Cook: a row for each interpolation point."""
+    """Return B^T, G or A of F(outputs, taps) by Toom-Cook, with a row for each point."""
     width = taps if kind == "filter" else outputs
     if taps == 1:
         return [[Fraction(n == row % width) for n in range(width)] for row in range(outputs)]
@@ -54,12 +60,11 @@ def transform_matrix(kind: str, outputs: int, taps: int) -> Matrix:
 
 
 def _polynomial(roots: Sequence[Fraction]) -> list[Fraction]:
-    """Coefficients from the constant term up."""
+    """Return the coefficients of the monic polynomial with `roots`, from the constant term up."""
     terms = [Fraction(1)]
     for root in roots:
-        terms = [
-            low - root * high for low, high in zip([Fraction(0), *terms], [*terms, Fraction(0)])
-        ]
+        padded = [Fraction(0), *terms, Fraction(0)]
+        terms = [low - root * high for low, high in itertools.pairwise(padded)]
     return terms
 
 
@@ -72,30 +77,32 @@ def transform(
     extents: Mapping[str, Index],
     inverse: bool = False,
 ) -> None:
-    """From a staged block to its transform, or back. `extents` bounds the channels and tiles."""
+    """Emit the transform from `staged` to `transformed`, or back if `inverse`.
+
+    `extents` bounds the channels and the tiles.
+    """
     lane, staged = str(plan.vector_axis(tensor)), by_tile(plan, tensor, staged)
     pieces = list(itertools.product(*_pieces(plan.nest, tensor, staged, transformed, inverse)))
     for at in _each_tile(b, plan, tensor, extents):
         source, target = (transformed, staged) if inverse else (staged, transformed)
-        source, target, sums = source.at(at), target.at(at), dict[Place, Value]()
-        # Strands that share elements of the tensor add up on the way back.
-        awaited = Counter(
-            p for each in pieces for p in itertools.product(*(e.writes for e in each))
-        )
+        source, target, totals = source.at(at), target.at(at), dict[Place, Value]()
+        # Polyphase components that share elements of the tensor add up in the inverse transform.
+        written = (itertools.product(*(piece.writes for piece in each)) for each in pieces)
+        awaited = Counter(itertools.chain.from_iterable(written))
 
         def load(place: Place, source: View = source) -> Value:
             return source.shifted(sum(place)).load(b, lane, b.lanes)
 
         for each in pieces:
             for place, value in _apply_on_each_axis(b, each, load):
-                sums[place] = b.add(sums[place], value) if place in sums else value
+                totals[place] = b.add(totals[place], value) if place in totals else value
                 awaited[place] -= 1
                 if not awaited[place]:
-                    target.shifted(sum(place)).store(b, sums[place], lane, b.lanes)
+                    target.shifted(sum(place)).store(b, totals[place], lane, b.lanes)
 
 
 class _Piece(NamedTuple):
-    """One strand's transform along one axis, with the offsets of its columns and of its rows."""
+    """One polyphase component's transform on one axis, with its columns' and its rows' offsets."""
 
     matrix: Matrix
     reads: Sequence[int]
@@ -105,15 +112,15 @@ class _Piece(NamedTuple):
 def _pieces(
     nest: Nest, tensor: Tensor, staged: View, transformed: View, inverse: bool
 ) -> Iterator[list[_Piece]]:
-    """Those of each axis."""
+    """Yield, for each transformed axis, a piece for each of its polyphase components."""
     t_step = transformed.stride("t") * nest.points
-    for axis, strands in nest.transformed.items():
+    for axis, components in nest.transformed.items():
         t_step //= nest.points_along(axis)
         step = staged.stride(tap_axis(axis) if tensor.kind == "filter" else f"q{axis}")
         offsets, pieces = itertools.count(0, t_step), []
-        for strand in strands:
-            matrix = transform_matrix(tensor.kind, nest.winograd, strand.taps)
-            own = [step * at for at in strand.elements(tensor.kind, nest.winograd)]
+        for component in components:
+            matrix = transform_matrix(tensor.kind, nest.winograd, component.taps)
+            own = [step * at for at in component.elements(tensor.kind, nest.winograd)]
             points = [next(offsets) for _ in matrix]
             back = _Piece(list(zip(*matrix)), points, own)
             pieces.append(back if inverse else _Piece(matrix, own, points))
@@ -121,7 +128,7 @@ def _pieces(
 
 
 def by_tile(plan: Plan, tensor: Tensor, staged: View) -> View:
-    """With strides from tile to tile. Along `q<axis>` they go from element to element."""
+    """Return `staged` with strides from tile to tile, and element to element along `q<axis>`."""
     strides = dict(staged.strides)
     for axis in plan.nest.transformed if tensor.kind != "filter" else ():
         strides[f"q{axis}"] = strides[axis]
@@ -145,8 +152,9 @@ def _each_tile(
 
 
 def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
-    """u has no gaps. Of fixed axes only the outermost stops at the tensor's edge, so that its tails
-    are known.
+    """Return the extents of the loops over a block's Winograd tiles, which u numbers with no gaps.
+
+    Of the static axes, only the outermost stops at the tensor's edge, so that the tails are known.
     """
     counts: dict[str, Index] = dict(plan.tile_counts)
     outermost = next((axis for axis, count in counts.items() if count != 1), "n")
@@ -157,7 +165,10 @@ def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
 def _apply_on_each_axis(
     b: CpuBuilder, pieces: Sequence[_Piece], load: Callable[[Place], Value]
 ) -> Iterator[tuple[Place, Value]]:
-    """Loads come as late and results as early as they can, to spare registers."""
+    """Transform one tile along its one or two axes, and yield each result with its place.
+
+    Loads come as late and results as early as they can, to spare registers.
+    """
     first, last = pieces[0], pieces[-1]
     lines: dict[Place, Sequence[Value]]
     if len(pieces) == 1:
@@ -171,7 +182,7 @@ def _apply_on_each_axis(
 
 
 def _apply(b: CpuBuilder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
-    """matrix @ values. The rows or columns of a point and its negative share their work."""
+    """Emit `matrix @ values`. The rows or columns of a point and its negative share their work."""
     rows, values = [list(row) for row in matrix], list(values)
     for left in _mirrored(list(zip(*rows))):
         plus, minus = values[left : left + 2]
@@ -190,6 +201,7 @@ def _apply(b: CpuBuilder, matrix: Matrix, values: Sequence[Value]) -> list[Value
 
 
 def _mirrored(lines: Sequence[Sequence[Fraction]]) -> list[int]:
+    """Return the first index of each pair of neighbouring lines that differ only in signs."""
     return [
         first
         for first in range(1, len(lines) - 1, 2)
@@ -199,6 +211,7 @@ def _mirrored(lines: Sequence[Sequence[Fraction]]) -> list[int]:
 
 
 def _combine(b: CpuBuilder, weights: Sequence[Fraction], values: Sequence[Value]) -> Value:
+    """Emit the weighted sum of `values`, with no multiplication for weights of 0 and 1."""
     terms = sorted((t for t in zip(weights, values) if t[0]), key=lambda term: term[0] != 1)
     weight, total = terms[0]
     if weight != 1:
