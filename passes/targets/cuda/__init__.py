@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, and kernels for their tensor cores, written with inline PTX."""
+"""The backend for NVIDIA GPUs, with tensor-core kernels that are written in inline PTX."""

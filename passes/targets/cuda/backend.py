@@ -30,10 +30,13 @@ _MMA_SYNC = {
 }
 # IREE stores each module as a string that ends with a zero.
 _PTX_MODULE, _ENTRY = re.compile(rb"\.version \d[^\0]+"), re.compile(rb"\.entry (\w+)\(")
+_KERNEL = re.compile(r"(?ms)^(\.visible \.entry (\w+)\(.*?^})")
 _MATRIX_INSTRUCTION = re.compile(r"^\s*(w?mma\.(mma\.)?sync|wgmma\.mma)", re.MULTILINE)
 
 
 class CudaBackend(GpuBackend):
+    """Compiles to PTX for NVIDIA GPUs, and prefers the tensor-core generators."""
+
     name, spelling = "cuda", "cuda[:sm_NN]"
     most_bindings = 16
     generators: ClassVar = [TensorCoreGemms, TensorCoreAttention, *GpuBackend.generators]
@@ -51,7 +54,10 @@ class CudaBackend(GpuBackend):
         return [*super().flags(), device, *MATRIX_FLAGS]
 
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
-        """Given only a workgroup's size, ptxas spills a few values to fit one more workgroup."""
+        """Ask for one resident workgroup in each kernel that does not state its own number.
+
+        Given only a workgroup's size, ptxas spills a few values to fit one more workgroup.
+        """
         for export in () if self.options.stock else exports_of(module):
             attributes = ir.SymbolTable(export.code)[export.name].attributes
             if RESIDENT_WORKGROUPS not in attributes:
@@ -69,10 +75,8 @@ class CudaBackend(GpuBackend):
         # ptxas does not see dynamic shared memory.
         dynamic, code = {plain_symbol(each.name): each.local_memory_bytes for each in exports}, {}
         for path in sorted(dumps.glob("*.ptx")):
-            assembled = assemble(path, self.target.ptx or self.target.arch)
-            for body, name in re.findall(
-                r"(?ms)^(\.visible \.entry (\w+)\(.*?^})", path.read_text()
-            ):
+            assembled = assemble(path, ptx_architecture(self.target))
+            for body, name in _KERNEL.findall(path.read_text()):
                 found = {MATRIX_INSTRUCTIONS: len(_MATRIX_INSTRUCTION.findall(body))}
                 if threads := re.search(r"\.(?:max|req)ntid ([\d, ]+)", body):
                     found[WORKGROUP_SIZE] = math.prod(map(int, threads[1].split(",")))

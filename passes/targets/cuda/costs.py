@@ -1,4 +1,9 @@
-"""Estimates a schedule's time from its waves, its occupancy and its traffic, in cycles."""
+"""The cost model of tensor-core GEMMs, which estimates a schedule's time in cycles.
+
+A K step takes the longest of its MMAs, its shared-memory traffic and its loads from L2. A workgroup
+that is alone on a multiprocessor also waits for barriers and memory, while several hide each
+other's waits. Workgroups run in waves. Device memory, packing and split-K come on top.
+"""
 
 from __future__ import annotations
 
@@ -12,35 +17,38 @@ from stridewise.passes.targets.cuda.mma import WARPGROUP_ROWS
 from stridewise.passes.targets.cuda.tiling import Tiling
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 
-# Half-precision multiply-adds in a cycle of one multiprocessor, by the data sheets.
+# The f16 multiply-adds in one cycle of one multiprocessor, according to the data sheets.
 _WGMMA_RATE = 2048
 _MMA_RATES = {"sm_80": 1024, "sm_87": 1024, "sm_90": 1280, "sm_100": 1024, "sm_103": 1024}
 _USUAL_MMA_RATE = 256
-_STEP_DEPTH = 64
+_STEP_K = 64
 
 
 @dataclass(frozen=True)
 class GpuRates:
-    """Fitted by `benchmarks/cuda_schedules.py`. Bytes are for one multiprocessor in one cycle."""
+    """The model's constants, as fitted by `benchmarks/cuda_schedules.py`.
+
+    Times are in cycles. A field that ends in `bytes` is a rate per multiprocessor and cycle.
+    """
 
     launch: float = 1508
     shared_bytes: float = 131.3
     l2_bytes: float = 98.3
     memory_bytes: float = 20.6
     stored_bytes: float = 26.7
-    # From the start of a workgroup to its first product, and from a copy's start to its arrival.
+    # The time from a workgroup's start to its first MMA, and from a copy's start to its arrival.
     startup: float = 662
     latency: float = 1198
-    # What a step waits at its barrier, with products in flight and without.
+    # A step's wait at its barrier, with MMAs in flight and without.
     overlapped_stall: float = 19
     stall: float = 78.5
     # A warp's time for the address and the issue of one copy, plain or gathered.
     copy: float = 12.3
     gathered_copy: float = 41
-    # Of a thread's sum on its way out.
+    # The time to store one of a thread's accumulators.
     store: float = 3.72
-    # The launch that adds the splits, and the bytes of partial sums that it reads.
-    adding: float = 2779
+    # The launch of the split-K reduction, and the rate at which it reads partial sums.
+    split_k_launch: float = 2779
     partial_bytes: float = 23.4
     # How sharply the slowest of two things that overlap decides their time.
     step_sharpness: float = 3.82
@@ -50,94 +58,104 @@ class GpuRates:
 
 @dataclass(frozen=True)
 class Work:
-    """What a schedule asks of the card. From `products` to `gathered`, in a step of a workgroup."""
+    """The work that a schedule gives the GPU, in terms that do not depend on the fitted rates."""
 
     processors: int
     workgroups: int
+    # The workgroups that share a multiprocessor.
     resident: int
+    # A workgroup's K steps, on average and in the longest phase, and those it prefetches.
     steps: float
     longest: int
     ahead: int
     overlap: bool
-    products: float
+    # In one K step of a workgroup: the cycles of MMAs, the bytes read from shared memory and from
+    # L2, and the plain and the gathered copies of each thread.
+    mma_cycles: float
     shared_reads: float
     loaded: float
     copies: float
     gathered: float
-    sums: float
+    # The accumulators of a thread, and the bytes that a workgroup stores.
+    accumulators: float
     stored: float
+    # The bytes of the whole GEMM: its tensors, split-K's partial sums, and the traffic of packing.
     memory: float
     partials: float
     packed: float
 
 
 def work_of(tiling: Tiling, target: GpuTarget) -> Work:
-    product, schedule = tiling.product, tiling.schedule
-    (rows, columns), size = schedule.block, product.element_bytes
-    steps = [tiling.steps(depth) for depth in product.depths]
+    """Count the work of a tiling on a target."""
+    gemm, schedule = tiling.gemm, tiling.schedule
+    (rows, columns), size = schedule.block, gemm.element_bytes
+    steps = [tiling.steps(k_size) for k_size in gemm.k_sizes]
     if schedule.unit == "wgmma":
         rate, lines_read = _WGMMA_RATE, rows + rows // WARPGROUP_ROWS * columns
     else:
         rate = _MMA_RATES.get(target.arch, _USUAL_MMA_RATE)
         lines_read = rows * schedule.warps[1] + columns * schedule.warps[0]
-    share = {ROWS: 1 / product.mean_halo_taps, COLUMNS: 1}
-    lines = {side: min(n, product.sides[side].size) for side, n in tiling.block.items()}
-    lines[ROWS] += product.halo_rows
-    copies = {side: tiling.copies(side) * share[side] for side in share}
-    gathered = copies[ROWS] * product.is_gathered
+    share = {ROWS: 1 / gemm.mean_halo_taps, COLUMNS: 1}
+    lines = {side: min(n, gemm.sides[side].size) for side, n in tiling.block.items()}
     split = schedule.splits > 1
-    stored = math.prod(min(n, product.sides[side].size) for side, n in tiling.block.items())
-    stored *= 4 if split else size
+    stored = math.prod(lines.values()) * (4 if split else size)
+    lines[ROWS] += gemm.halo_rows
+    copies = {side: tiling.copies(side) * share[side] for side in share}
+    gathered = copies[ROWS] * gemm.is_gathered
     return Work(
         processors=target.processors,
         workgroups=tiling.workgroups,
-        # One that was timed has run, whatever the estimate of its registers says.
+        # A schedule that was timed has run, whatever the estimate of its registers says.
         resident=max(tiling.resident(target), 1),
         steps=sum(steps) / len(steps),
         longest=max(steps),
         ahead=tiling.ahead(max(*steps, 1)),
         overlap=schedule.overlap,
-        products=rows * columns * _STEP_DEPTH / rate,
+        mma_cycles=rows * columns * _STEP_K / rate,
         shared_reads=lines_read * LINE_BYTES,
         loaded=sum(lines[side] * share[side] for side in share) * LINE_BYTES,
         copies=sum(copies.values()) - gathered,
         gathered=gathered,
-        sums=rows * columns / tiling.threads,
+        accumulators=rows * columns / tiling.threads,
         stored=stored,
-        memory=product.memory_bytes,
+        memory=gemm.memory_bytes,
         partials=stored * tiling.workgroups * split,
-        packed=product.packed_bytes,
+        packed=gemm.packed_bytes,
     )
 
 
 def cycles(work: Work, rates: GpuRates) -> float:
-    """Workgroups on one multiprocessor take turns at its units, and hide each other's waits."""
+    """Return the estimated cycles of some work, including any packing and split-K launches.
+
+    Workgroups on one multiprocessor take turns at its units, and hide each other's waits.
+    """
     shared = (work.shared_reads + work.loaded) / rates.shared_bytes
-    step = _slowest(rates.step_sharpness, work.products, shared, work.loaded / rates.l2_bytes)
+    step = _smooth_max(rates.step_sharpness, work.mma_cycles, shared, work.loaded / rates.l2_bytes)
     issue = work.copies * rates.copy + work.gathered * rates.gathered_copy
     stall = rates.overlapped_stall if work.overlap else rates.stall
     arrival = rates.latency / work.ahead
-    lone_step = _slowest(rates.step_sharpness, step + stall, issue + stall, arrival)
+    lone_step = _smooth_max(rates.step_sharpness, step + stall, issue + stall, arrival)
     storing = work.stored / rates.stored_bytes
-    ends = rates.startup + work.sums * rates.store + storing
+    ends = rates.startup + work.accumulators * rates.store + storing
 
     def wave(count: int) -> float:
         alone, busy = ends + work.steps * lone_step, count * (work.steps * step + storing)
-        return _slowest(rates.block_sharpness, alone, busy) if count > 1 else count * alone
+        return _smooth_max(rates.block_sharpness, alone, busy) if count > 1 else count * alone
 
     whole, rest = divmod(ceil_div(work.workgroups, work.processors), work.resident)
     computing = max(whole * wave(work.resident) + wave(rest), ends + work.longest * lone_step)
     bandwidth = rates.memory_bytes * work.processors
-    total = rates.launch + _slowest(rates.memory_sharpness, computing, work.memory / bandwidth)
+    total = rates.launch + _smooth_max(rates.memory_sharpness, computing, work.memory / bandwidth)
     if work.partials:
-        total += rates.adding + work.partials / rates.partial_bytes / work.processors
+        total += rates.split_k_launch + work.partials / rates.partial_bytes / work.processors
     return total + work.packed / bandwidth + rates.launch * bool(work.packed)
 
 
-def _slowest(sharpness: float, *times: float) -> float:
-    """A maximum that the others still add a little to."""
+def _smooth_max(sharpness: float, *times: float) -> float:
+    """Return the p-norm of overlapping times: a maximum that the others still add a little to."""
     return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
 def cost(tiling: Tiling, target: GpuTarget) -> float:
+    """Return a tiling's estimated cycles under the fitted rates."""
     return cycles(work_of(tiling, target), GpuRates())

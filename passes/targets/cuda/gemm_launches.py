@@ -1,4 +1,4 @@
-"""The launches of a tensor-core product: any packing, the GEMM, and the sum of its splits."""
+"""The generator of tensor-core GEMMs, with their packing and split-K launches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,15 +33,15 @@ from stridewise.passes.targets.cuda.pipeline import Pipeline
 from stridewise.passes.targets.cuda.ptx import RESIDENT_WORKGROUPS, PtxBuilder
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.targets.cuda.space import tensor_core_neighbours, tensor_core_starts
-from stridewise.passes.targets.cuda.staging import stage, write_out
-from stridewise.passes.targets.cuda.tiling import PANEL_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
+from stridewise.passes.targets.cuda.staging import stage_accumulators, write_out
+from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
 from stridewise.passes.targets.gpu.builder import gpu_loops, most_elements
 from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
 from stridewise.passes.targets.gpu.output import select_phase
 
 
 class TensorCoreGemms(PortableGemms):
-    """The tuner may also try a portable kernel."""
+    """Generates tensor-core GEMMs. The tuner may also try the portable ones."""
 
     schedule_types = (TensorCoreSchedule, *PortableGemms.schedule_types)
     schedule_version = "tensor-cores-1"
@@ -53,7 +53,11 @@ class TensorCoreGemms(PortableGemms):
         return ranked_schedules(problem, self.target)[0]
 
     def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
-        """A halo needs a known width. And an operand that lay well by chance may need packing."""
+        """Return the schedule if it holds under dynamic shapes, or else the best one that does.
+
+        A halo needs static sizes along its axes, and an operand that was aligned only by chance may
+        now need packing.
+        """
         if not isinstance(schedule, TensorCoreSchedule):
             return super().generalized(problem, schedule)
         planned = as_typical(problem)
@@ -90,40 +94,41 @@ class TensorCoreGemms(PortableGemms):
             return super().lower(library, problem, schedule, operands)
         target, tiling = self.target, tiling_of(problem, schedule)
         specs, values = (in_nest_order(problem, each) for each in (problem.operands, operands))
-        for at, operand in enumerate(tiling.product.operands.values()):
+        for at, operand in enumerate(tiling.gemm.operands.values()):
             if operand.packing:
                 kernel = _packing(target, operand.packing, specs[at])
                 specs[at] = kernel.dispatch.operands[-1]
                 (values[at],) = library.launch(kernel, [values[at]])
         if schedule.splits == 1:
             return library.launch(_gemm(target, problem, tiling, [*specs, problem.result]), values)
-        partials = flat_spec("partial sums", schedule.splits * partial_elements(tiling.product))
+        partials = flat_spec("partial sums", schedule.splits * partial_elements(tiling.gemm))
         parts = library.launch(_gemm(target, problem, tiling, [*specs[:2], partials]), values[:2])
-        kernel = _adding(target, problem, tiling, [partials, *specs[2:], problem.result])
+        kernel = _split_k(target, problem, tiling, [partials, *specs[2:], problem.result])
         return library.launch(kernel, [*parts, *values[2:]])
 
 
 def _gemm(
     target: GpuTarget, problem: GemmProblem, tiling: Tiling, specs: Sequence[TensorSpec]
 ) -> Launch:
-    product, schedule = tiling.product, tiling.schedule
+    """Return the launch of the GEMM itself: the main loop, then the epilogue."""
+    gemm, schedule = tiling.gemm, tiling.schedule
 
     def emit(b: PtxBuilder, *buffers: Buffer) -> None:
         first, second, *extras, written = buffers
-        memory = b.shared_bytes(tiling.shared_bytes, PANEL_ALIGNMENT)
-        place, multiplier = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
-        for phases in select_phase(b, product.nest, place["phase"]):
-            sums = Pipeline(multiplier, memory, (first, second), phases, place).run()
+        memory = b.shared_bytes(tiling.shared_bytes, TILE_ALIGNMENT)
+        place, mma = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
+        for phases in select_phase(b, gemm.nest, place["phase"]):
+            acc = Pipeline(mma, memory, (first, second), phases, place).run()
             b.barrier()
-            stage(multiplier, sums, memory)
+            stage_accumulators(mma, acc, memory)
             b.barrier()
-            output: Result | PartialSums = PartialSums(b, product, written, place)
+            output: Result | PartialSums = PartialSums(b, gemm, written, place)
             if schedule.splits == 1:
-                width = product.result_width
-                output = Result(b, product, written, width, problem.term, extras, phases, place)
+                width = gemm.result_width
+                output = Result(b, gemm, written, width, problem.term, extras, phases, place)
             write_out(b, tiling, memory, place, output)
 
-    extras = extra_widths(product, product.result_width, specs[2:-1])
+    extras = extra_widths(gemm, gemm.result_width, specs[2:-1])
     body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, (1, 1, *extras, 1))
     resident = min(tiling.resident(target), ceil_div(typical(tiling.workgroups), target.processors))
     body = replace(body, attributes={RESIDENT_WORKGROUPS: f"{max(resident, 1)} : i32"})
@@ -132,6 +137,7 @@ def _gemm(
 
 
 def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:
+    """Return the launch that packs one operand."""
     packer = packing.Packer(how, spec.dtype.itemsize)
     specs = spec, flat_spec(f"packed {spec.name}", how.elements, spec.dtype)
     dispatch = Dispatch.over(f"pack_{spec.name}", "copy", specs, flops=0)
@@ -139,13 +145,14 @@ def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:
     return Launch((specs, how), dispatch, body)
 
 
-def _adding(
+def _split_k(
     target: GpuTarget, problem: GemmProblem, tiling: Tiling, specs: Sequence[TensorSpec]
 ) -> Launch:
-    adder = split_k.SplitKReduction(tiling.product, tiling.schedule.splits, target.processors)
-    widths = (PARTIAL_WIDTH, *extra_widths(tiling.product, adder.width, problem.extras), 1)
-    emit = partial(adder.emit, epilogue=problem.term)
-    body = _loops(target, math.prod(adder.grid.values()), split_k.THREADS, specs, emit, widths)
+    """Return the launch that adds the partial sums of split-K and applies the epilogue."""
+    reduction = split_k.SplitKReduction(tiling.gemm, tiling.schedule.splits, target.processors)
+    widths = (PARTIAL_WIDTH, *extra_widths(tiling.gemm, reduction.width, problem.extras), 1)
+    emit = partial(reduction.emit, epilogue=problem.term)
+    body = _loops(target, math.prod(reduction.grid.values()), split_k.THREADS, specs, emit, widths)
     return Launch((problem, tiling.schedule), Dispatch.over("sum_splits", "compute", specs), body)
 
 

@@ -22,10 +22,10 @@ from stridewise.passes.targets.cuda.targets import HOPPER_PTX
 from stridewise.passes.targets.cuda.tiling import Tiling, gemm_on_unit
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 
-# For wgmma: the rows of a block, and its warps.
+# For wgmma, each entry is the rows of a block and its warps.
 _HEIGHTS = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
 _WIDEST, _NARROWEST = 256, 64
-# For mma.sync: a block, and its warps.
+# For mma.sync, each entry is a block and its warps along M and N.
 _BLOCKS = (
     ((256, 128), (4, 2)),
     ((128, 256), (2, 4)),
@@ -54,6 +54,7 @@ _FEWEST_STEPS_IN_A_SPLIT = 2
 
 
 def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options) -> bool:
+    """Return whether a problem has a dtype for tensor cores, and enough channels to use them."""
     if not (problem.dtype in target.matrix_types or allows_tf32(problem, target, options)):
         return False
     groups, *channels = (nest_of(problem).extents[axis] for axis in "gck")
@@ -64,92 +65,101 @@ def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options
 
 @functools.lru_cache(maxsize=256)
 def ranked_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCoreSchedule]:
-    """The fastest first."""
+    """Return the candidate schedules of a problem, fastest first by the cost model."""
     costs = {tiling.schedule: cost(tiling, target) for tiling in _tilings(problem, target)}
     return sorted(costs, key=costs.__getitem__)
 
 
 def is_valid(problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedule) -> bool:
-    """For one that differs from a ranked schedule in its numbers."""
-    product = gemm_on_unit(nest_of(problem), schedule.unit)
-    if not 0 <= schedule.halo <= product.most_halo or schedule.splits < _fewest_splits(product):
+    """Return whether a schedule can run. It must differ from a ranked one only in its numbers."""
+    gemm = gemm_on_unit(nest_of(problem), schedule.unit)
+    if not 0 <= schedule.halo <= gemm.most_halo or schedule.splits < _fewest_splits(gemm):
         return False
     columns = schedule.block[1]
     grain = 8 if schedule.unit == "wgmma" else 16 * schedule.warps[1]
     if not 0 < columns <= _WIDEST or columns % grain or schedule.stages < 2 + schedule.overlap:
         return False
-    tiling = Tiling(product.with_halo(schedule.halo), schedule, problem.term is not None)
-    few = schedule.splits <= max(_most_splits(tiling), _fewest_splits(product))
+    tiling = Tiling(gemm.with_halo(schedule.halo), schedule, problem.term is not None)
+    few = schedule.splits <= max(_most_splits(tiling), _fewest_splits(gemm))
     overlaps = _can_overlap(tiling) or not schedule.overlap
     return few and overlaps and tiling.is_sound and tiling.resident(target) > 0
 
 
 def _can_overlap(tiling: Tiling) -> bool:
-    """TF32 passes through registers, which the next step would overwrite."""
-    return tiling.schedule.unit == "wgmma" and tiling.product.element_bytes == 2
+    """Return whether a step's MMAs may still be running when the next step begins.
+
+    That takes wgmma, and not in TF32, which passes through registers that the next step would
+    overwrite.
+    """
+    return tiling.schedule.unit == "wgmma" and tiling.gemm.element_bytes == 2
 
 
-def _fewest_splits(product: ImplicitGemm) -> int:
-    return max(ceil_div(max(product.depths), _LONGEST_SUM), 1)
+def _fewest_splits(gemm: ImplicitGemm) -> int:
+    """Return the smallest split-K factor that keeps the rounding error within its bound."""
+    return max(ceil_div(max(gemm.k_sizes), _LONGEST_SUM), 1)
 
 
 def _most_splits(tiling: Tiling) -> int:
-    product = tiling.product
-    steps = ceil_div(max(product.depths), product.line)
-    return min(steps // _FEWEST_STEPS_IN_A_SPLIT, _MOST_PARTIAL_SUMS // product.nest.result.size)
+    """Return the largest split-K factor that leaves splits long enough and partial sums few."""
+    gemm = tiling.gemm
+    steps = ceil_div(max(gemm.k_sizes), gemm.line)
+    return min(steps // _FEWEST_STEPS_IN_A_SPLIT, _MOST_PARTIAL_SUMS // gemm.nest.result.size)
 
 
 def _tilings(problem: GemmProblem, target: GpuTarget) -> Iterator[Tiling]:
+    """Yield the candidates over all instructions, halos, blocks, splits and stage counts."""
     units: list[Unit] = ["wgmma"] if target.ptx == HOPPER_PTX else []
     if not units or problem.dtype == F32:
-        # It takes TF32 in either order, and so may save packing.
+        # mma.sync takes TF32 in either order, and so may save packing.
         units.append("mma.sync")
     for unit in units:
         plain = gemm_on_unit(nest_of(problem), unit)
         for halo in range(plain.most_halo + 1):
-            product = plain.with_halo(halo)
-            for shape in _shapes(product, unit):
-                tiling = Tiling(product, replace(shape, halo=halo), problem.term is not None)
+            gemm = plain.with_halo(halo)
+            for shape in _shapes(gemm, unit):
+                tiling = Tiling(gemm, replace(shape, halo=halo), problem.term is not None)
                 for split in _splits(tiling, target):
-                    yield from _depths(split, target)
+                    yield from _stage_counts(split, target)
 
 
-def _shapes(product: ImplicitGemm, unit: Unit) -> Iterator[TensorCoreSchedule]:
+def _shapes(gemm: ImplicitGemm, unit: Unit) -> Iterator[TensorCoreSchedule]:
+    """Yield a two-stage schedule for each block shape and arrangement of warps."""
     if unit == "mma.sync":
-        swap = product.result_order[1] == ROWS
+        swap = gemm.result_order[1] == ROWS
         yield from (TensorCoreSchedule(unit, *shape, 2, swap=swap) for shape in _BLOCKS)
         return
-    for swap in (False, True) if product.element_bytes == 2 else (False,):
-        rows, columns = (product.sides[side].size for side in (ROWS, COLUMNS)[:: -1 if swap else 1])
+    for swap in (False, True) if gemm.element_bytes == 2 else (False,):
+        rows, columns = (gemm.sides[side].size for side in (ROWS, COLUMNS)[:: -1 if swap else 1])
         heights = [(n, warps) for n, warps in _HEIGHTS if n < rows + _HEIGHTS[0][0]]
         for (height, warps), width in itertools.product(heights, _widths(columns)):
             yield TensorCoreSchedule(unit, (height, width), (warps, 1), 2, swap=swap)
 
 
 def _widths(size: int) -> list[int]:
-    """wgmma takes any multiple of 8, so the blocks can be made to fill their last wave.
+    """Return the block widths for wgmma that divide `size` columns nearly evenly.
 
-    Where there are several, multiples of 16 keep them on the borders of sectors.
+    wgmma takes any multiple of 8, so the blocks can be made to fill their last wave. Where there
+    are several blocks, multiples of 16 keep them aligned to sectors.
     """
     counts = {ceil_div(size, width) for width in range(_NARROWEST, _WIDEST + 1, 16)}
     return sorted({round_up(ceil_div(size, count), 8 if count == 1 else 16) for count in counts})
 
 
 def _splits(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
-    """As few as accuracy allows, and as many as fill the card once or twice."""
-    schedule, steps = tiling.schedule, tiling.steps(max(tiling.product.depths))
-    fewest, most = _fewest_splits(tiling.product), _most_splits(tiling)
+    """Yield the fewest splits that accuracy allows, and those that fill the GPU once or twice."""
+    schedule, steps = tiling.schedule, tiling.steps(max(tiling.gemm.k_sizes))
+    fewest, most = _fewest_splits(tiling.gemm), _most_splits(tiling)
     filling = (min(turns * target.processors // tiling.workgroups, most) for turns in (1, 2))
     counts = {ceil_div(steps, ceil_div(steps, count)) for count in filling if count > fewest}
     for count in sorted({fewest, *counts}):
         yield tiling if count == 1 else replace(tiling, schedule=replace(schedule, splits=count))
 
 
-def _depths(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
-    """The deepest pipeline for each number of workgroups that a multiprocessor then holds."""
-    schedule, product, fewer = tiling.schedule, tiling.product, 0
+def _stage_counts(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
+    """Yield the tiling with the most stages for each number of resident workgroups."""
+    schedule, gemm, fewer = tiling.schedule, tiling.gemm, 0
     enough = ceil_div(tiling.workgroups, target.processors)
-    deepest = min(_MOST_STAGES, max(tiling.steps(max(product.depths)), 2))
+    deepest = min(_MOST_STAGES, max(tiling.steps(max(gemm.k_sizes)), 2))
     for stages in range(deepest, 1, -1):
         chosen = replace(schedule, stages=stages, overlap=_can_overlap(tiling) and stages > 3)
         candidate = replace(tiling, schedule=chosen)

@@ -1,4 +1,4 @@
-"""How a workgroup's warps divide its block, and multiply one step's panels into their sums."""
+"""The MMAs of the main loop: how warps divide a block and multiply one stage's tiles."""
 
 from __future__ import annotations
 
@@ -16,91 +16,105 @@ from stridewise.passes.targets.cuda.ptx import PtxBuilder, SharedMatrix
 from stridewise.passes.targets.cuda.shared_tiles import SharedTiles
 from stridewise.passes.targets.cuda.tiling import WARP, Tiling
 
-# One instruction's depth.
+# A slice is the K extent of one instruction.
 SLICE_BYTES = 32
-# A warp's sums come in pieces of this size, of which each lane holds four: two neighbours in its
-# row, lane / 4, and the two that are eight rows further down.
-PIECE_ROWS, PIECE_COLUMNS, PIECE_SUMS = 16, 8, 4
+# A warp's accumulators come in 16x8 pieces, of which each lane holds four: two neighbours in row
+# lane / 4, and the two that are eight rows further down.
+PIECE_ROWS, PIECE_COLUMNS, PIECE_VALUES = 16, 8, 4
 WARPGROUP_ROWS, WARPGROUP_WARPS = 64, 4
 
-# By their number, as a loop carries them.
-Sums = dict[int, Value]
+# A thread's accumulators, keyed by their number so that a loop can carry them.
+Accumulators = dict[int, Value]
 
 
 @dataclass(frozen=True)
 class StageTile:
-    """One step of one side. With a halo, the step's first row is `shift` lines down."""
+    """One operand's tile for one K step. With a halo, its first row is `shift` lines down."""
 
-    slots: SharedTiles
+    ring: SharedTiles
     start: Index
     shift: Index = 0
 
     def chunk_at(self, line: Index, chunk: Index) -> Index:
-        return self.start + self.slots.chunk_at(line + self.shift, chunk)
+        """Return the shared-memory address of a 16-byte chunk, after swizzling."""
+        return self.start + self.ring.chunk_at(line + self.shift, chunk)
 
 
 class Mma(ABC):
+    """One warp's part of the block, and the instructions with which it multiplies."""
+
     # The first row, and the first column, of each of this warp's pieces.
     rows: Sequence[Index]
     columns: Sequence[Index]
 
     def __init__(self, b: PtxBuilder, tiling: Tiling) -> None:
-        self.b, self.tiling, self.dtype = b, tiling, tiling.product.nest.dtype
+        self.b, self.tiling, self.dtype = b, tiling, tiling.gemm.nest.dtype
         self.warp = b.warp()
         self.lane = b.thread % WARP
 
-    def zeros(self) -> Sums:
-        count = len(self.rows) * len(self.columns) * PIECE_SUMS
+    def zeros(self) -> Accumulators:
+        """Return the accumulators before the first K step."""
+        count = len(self.rows) * len(self.columns) * PIECE_VALUES
         return dict.fromkeys(range(count), self.b.constant(0))
 
-    def pieces(self, sums: Sums) -> Iterator[tuple[Index, Index, list[Value]]]:
+    def pieces(self, acc: Accumulators) -> Iterator[tuple[Index, Index, list[Value]]]:
+        """Yield each 16x8 piece's first row and column, and this lane's four accumulators in it."""
         for number, (row, column) in enumerate(itertools.product(self.rows, self.columns)):
-            yield row, column, [sums[number * PIECE_SUMS + at] for at in range(PIECE_SUMS)]
+            yield row, column, [acc[number * PIECE_VALUES + at] for at in range(PIECE_VALUES)]
 
     @abstractmethod
     def publish(self) -> None:
-        """Between this thread's wait for its copies, and the barrier."""
+        """Emit any fence that belongs between this thread's wait for its copies and the barrier."""
 
     @abstractmethod
     def multiply(
-        self, sums: Sums, panels: Sequence[StageTile], slices: int, meanwhile: Callable[[], None]
+        self,
+        acc: Accumulators,
+        tiles: Sequence[StageTile],
+        slices: int,
+        meanwhile: Callable[[], None],
     ) -> None:
-        """`meanwhile` emits the work that can hide behind the products."""
+        """Multiply the first `slices` slices of one stage's tiles into `acc`, in place.
+
+        `meanwhile` emits the work that can hide behind the MMAs.
+        """
 
     @abstractmethod
-    def finish(self, sums: Sums) -> None: ...
+    def finish(self, acc: Accumulators) -> None:
+        """Wait for any MMAs that are still in flight after the last K step."""
 
-    def fragments(self, panel: StageTile, first: Index, depth: int, along_n: bool) -> list[Value]:
-        """Sixteen positions of a side, over the slice `depth`, as four words.
+    def fragments(self, tile: StageTile, first: Index, k_slice: int, along_n: bool) -> list[Value]:
+        """Load 16 positions of a side, over one slice of K, as four words in each lane.
 
-        M takes both halves of the positions for each half of the depth, and N the other way round.
+        For M the two halves of the positions vary fastest, and for N the two halves of the slice.
         """
-        b, product = self.b, self.tiling.product
-        if panel.slots.transposed and product.element_bytes == 4:
+        b, gemm = self.b, self.tiling.gemm
+        if tile.ring.transposed and gemm.element_bytes == 4:
             halves = [(i // 2, i % 2) if along_n else (i % 2, i // 2) for i in range(4)]
-            words = [self._word(panel, first + 8 * up, 8 * depth + 4 * on) for up, on in halves]
+            words = [self._word(tile, first + 8 * up, 8 * k_slice + 4 * on) for up, on in halves]
         else:
             quarter, within = divide(self.lane, 8)
             slow, fast = divide(quarter, 2)
-            upper, deeper = (slow, fast) if along_n else (fast, slow)
-            line, chunk = first + 8 * upper + within, 2 * depth + deeper
-            if panel.slots.transposed:
-                square, position = divide(first + 8 * upper, product.line)
-                line, chunk = square * product.line + 8 * chunk + within, position // 8
-            words = b.load_matrices(panel.chunk_at(line, chunk), 4, panel.slots.transposed)
-        return list(map(b.to_tf32, words)) if product.element_bytes == 4 else words
+            upper, along_k = (slow, fast) if along_n else (fast, slow)
+            line, chunk = first + 8 * upper + within, 2 * k_slice + along_k
+            if tile.ring.transposed:
+                square, position = divide(first + 8 * upper, gemm.line)
+                line, chunk = square * gemm.line + 8 * chunk + within, position // 8
+            words = b.load_matrices(tile.chunk_at(line, chunk), 4, tile.ring.transposed)
+        return list(map(b.to_tf32, words)) if gemm.element_bytes == 4 else words
 
-    def _word(self, panel: StageTile, first: Index, depth: int) -> Value:
-        width = self.tiling.product.line
-        offset, deeper = divide(self.lane, 4)
+    def _word(self, tile: StageTile, first: Index, k: int) -> Value:
+        """Load this lane's TF32 element of a transposed tile, which ldmatrix cannot transpose."""
+        width = self.tiling.gemm.line
+        offset, along_k = divide(self.lane, 4)
         square, position = divide(first + offset, width)
         chunk, word = divide(position, 4)
-        at = panel.chunk_at(square * width + depth + deeper, chunk) + 4 * word
+        at = tile.chunk_at(square * width + k + along_k, chunk) + 4 * word
         return self.b.load_shared(at, 1, self.b.i32)[0]
 
 
 class WarpMma(Mma):
-    """mma.sync: each warp loads the fragments for its own rectangle of the block."""
+    """Multiplies with mma.sync. Each warp loads the fragments for its rectangle of the block."""
 
     def __init__(self, b: PtxBuilder, tiling: Tiling) -> None:
         super().__init__(b, tiling)
@@ -111,28 +125,33 @@ class WarpMma(Mma):
         self.columns = [across * width + column for column in range(0, width, PIECE_COLUMNS)]
 
     def publish(self) -> None:
-        """The barrier is enough."""
+        """Emit nothing, since the barrier is enough for mma.sync."""
 
     def multiply(
-        self, sums: Sums, panels: Sequence[StageTile], slices: int, meanwhile: Callable[[], None]
+        self,
+        acc: Accumulators,
+        tiles: Sequence[StageTile],
+        slices: int,
+        meanwhile: Callable[[], None],
     ) -> None:
-        for depth in range(slices):
-            firsts = [self.fragments(panels[0], row, depth, along_n=False) for row in self.rows]
-            pairs = [self.fragments(panels[1], at, depth, along_n=True) for at in self.columns[::2]]
+        for k_slice in range(slices):
+            firsts = [self.fragments(tiles[0], row, k_slice, along_n=False) for row in self.rows]
+            starts = self.columns[::2]
+            pairs = [self.fragments(tiles[1], at, k_slice, along_n=True) for at in starts]
             seconds = [pair[half : half + 2] for pair in pairs for half in (0, 2)]
-            if not depth:
+            if not k_slice:
                 meanwhile()
             for number, (first, second) in enumerate(itertools.product(firsts, seconds)):
-                own = range(number * PIECE_SUMS, (number + 1) * PIECE_SUMS)
-                totals = self.b.mma([sums[at] for at in own], self.dtype, first, second)
-                sums.update(zip(own, totals))
+                own = range(number * PIECE_VALUES, (number + 1) * PIECE_VALUES)
+                totals = self.b.mma([acc[at] for at in own], self.dtype, first, second)
+                acc.update(zip(own, totals))
 
-    def finish(self, sums: Sums) -> None:
-        """Nothing is in flight."""
+    def finish(self, acc: Accumulators) -> None:
+        """Emit nothing, since mma.sync is synchronous."""
 
 
 class WarpgroupMma(Mma):
-    """wgmma: four warps multiply 64 rows by all columns, straight from shared memory."""
+    """Multiplies with wgmma: four warps take 64 whole rows, straight from shared memory."""
 
     def __init__(self, b: PtxBuilder, tiling: Tiling) -> None:
         super().__init__(b, tiling)
@@ -147,38 +166,46 @@ class WarpgroupMma(Mma):
         self.b.show_to_wgmma()
 
     def multiply(
-        self, sums: Sums, panels: Sequence[StageTile], slices: int, meanwhile: Callable[[], None]
+        self,
+        acc: Accumulators,
+        tiles: Sequence[StageTile],
+        slices: int,
+        meanwhile: Callable[[], None],
     ) -> None:
-        b, count = self.b, len(sums) // len(self.rows)
+        b, count = self.b, len(acc) // len(self.rows)
         parts = list(itertools.product(range(slices), range(len(self.rows))))
-        firsts = [self._first(panels[0], part, depth) for depth, part in parts]
-        sums.update(enumerate(b.begin_wgmma([*sums.values()])))
-        for (depth, part), first in zip(parts, firsts):
+        firsts = [self._operand_a(tiles[0], part, k_slice) for k_slice, part in parts]
+        acc.update(enumerate(b.begin_wgmma([*acc.values()])))
+        for (k_slice, part), first in zip(parts, firsts):
             own = range(part * count, (part + 1) * count)
-            second = self._matrix(panels[1], 0, depth)
-            sums.update(zip(own, b.wgmma([sums[at] for at in own], self.dtype, first, second)))
+            second = self._matrix(tiles[1], 0, k_slice)
+            acc.update(zip(own, b.wgmma([acc[at] for at in own], self.dtype, first, second)))
         b.commit_wgmma()
         meanwhile()
-        sums.update(enumerate(b.await_wgmma(int(self.tiling.schedule.overlap), [*sums.values()])))
+        acc.update(enumerate(b.await_wgmma(int(self.tiling.schedule.overlap), [*acc.values()])))
 
-    def finish(self, sums: Sums) -> None:
+    def finish(self, acc: Accumulators) -> None:
         if self.tiling.schedule.overlap:
-            sums.update(enumerate(self.b.await_wgmma(0, [*sums.values()])))
+            acc.update(enumerate(self.b.await_wgmma(0, [*acc.values()])))
 
-    def _first(self, panel: StageTile, part: int, depth: int) -> SharedMatrix | list[Value]:
+    def _operand_a(self, tile: StageTile, part: int, k_slice: int) -> SharedMatrix | list[Value]:
         if self.dtype == F32:
-            # Through registers, it can be rounded, and may be transposed.
-            return self.fragments(panel, self.rows[part], depth, along_n=False)
-        return self._matrix(panel, self._corners[part], depth)
+            # In registers, TF32 can be rounded and may be transposed.
+            return self.fragments(tile, self.rows[part], k_slice, along_n=False)
+        return self._matrix(tile, self._corners[part], k_slice)
 
-    def _matrix(self, panel: StageTile, first: Index, depth: int) -> SharedMatrix:
-        """The hardware undoes the swizzle by the address, so a matrix may start at any line."""
-        product, transposed = self.tiling.product, panel.slots.transposed
-        slice_lines = SLICE_BYTES // product.element_bytes
-        deeper = depth * (slice_lines * LINE_BYTES if transposed else SLICE_BYTES)
-        start = panel.start + (first + panel.shift) * LINE_BYTES + deeper
-        return SharedMatrix(start, transposed, product.line * LINE_BYTES)
+    def _matrix(self, tile: StageTile, first: Index, k_slice: int) -> SharedMatrix:
+        """Return the shared-memory operand for one slice of K, from position `first` on.
+
+        The hardware undoes the swizzle by the address, so a matrix may start at any line.
+        """
+        gemm, transposed = self.tiling.gemm, tile.ring.transposed
+        slice_lines = SLICE_BYTES // gemm.element_bytes
+        along_k = k_slice * (slice_lines * LINE_BYTES if transposed else SLICE_BYTES)
+        start = tile.start + (first + tile.shift) * LINE_BYTES + along_k
+        return SharedMatrix(start, transposed, gemm.line * LINE_BYTES)
 
 
 def mma_of(b: PtxBuilder, tiling: Tiling) -> Mma:
+    """Return the `Mma` for the schedule's instruction."""
     return (WarpgroupMma if tiling.schedule.unit == "wgmma" else WarpMma)(b, tiling)

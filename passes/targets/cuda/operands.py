@@ -1,6 +1,6 @@
-"""How each operand comes to be read in chunks of 16 bytes.
+"""Decides how each GEMM operand is read in chunks of 16 bytes.
 
-It is read in place if it is contiguous along its side or along the depth. Otherwise a launch of its
+An operand is read in place if it is contiguous along its side or along K. Otherwise a launch of its
 own packs it first.
 """
 
@@ -13,14 +13,17 @@ from dataclasses import dataclass, replace
 from stridewise.passes.kernels.gemm.addressing import Addressing, Phases, addressing, vector_width
 from stridewise.passes.kernels.gemm.nest import Access, Nest, Tensor, tap_axis
 from stridewise.passes.targets.cuda.dimension import Dimension
-from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES
+from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS, SIDES, K
 
 CHUNK_BYTES = 16
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A stack of runs, each padded with zeros to whole chunks, and their elements' source."""
+    """The layout of a packed operand, and where its elements come from.
+
+    It is a `stack` of runs, each padded with zeros to whole chunks.
+    """
 
     stack: Dimension
     run: Dimension
@@ -29,12 +32,13 @@ class Packing:
 
     @property
     def elements(self) -> int:
+        """The size of the packed tensor, including its padding."""
         return self.stack.size * self.run.padded_run
 
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """`along` is the dimension in which `tensor` is contiguous: a side, or the depth."""
+    """One operand as the GEMM reads it. `tensor` is contiguous `along` its side or K."""
 
     along: str
     tensor: Tensor
@@ -44,31 +48,34 @@ class Operand:
 
     @property
     def transposed(self) -> bool:
-        return self.along != DEPTH
+        """Whether it is contiguous along its side (MN-major) rather than along K (K-major)."""
+        return self.along != K
 
     def addressing(self, nest: Nest, phases: Phases) -> Addressing:
+        """Return the offsets and the bounds checks of its elements in one phase."""
         return addressing(nest, self.tensor, {a: p for a, p in phases.items() if a != self.sliding})
 
 
 def axes_of(nest: Nest) -> dict[str, list[str]]:
+    """Return the axes of the nest that the rows, the columns and K each flatten."""
     positions, window = ["n", *nest.phases], [*map(tap_axis, nest.phases), "c"]
-    rows, depth = (window, positions) if nest.computes_filter else (positions, window)
-    return {ROWS: rows, COLUMNS: ["k"], DEPTH: depth}
+    rows, reduced = (window, positions) if nest.computes_filter else (positions, window)
+    return {ROWS: rows, COLUMNS: ["k"], K: reduced}
 
 
 def arrange_operands(
     nest: Nest, rounds_columns: bool
 ) -> tuple[Nest, dict[str, Operand], dict[str, tuple[str, ...]]]:
-    """The nest with any channels that packing adds, the operands, and the dimensions' runs.
+    """Return the nest with any channels that packing adds, the operands, and their runs.
 
-    `rounds_columns` is for wgmma on TF32, which takes its second operand only along the depth, and
-    would truncate it. Packing puts it in that order, and rounds it.
+    `rounds_columns` is for wgmma on TF32, which takes its second operand only K-major, and would
+    truncate it. Packing puts it in that order, and rounds it.
     """
     axes, chunk = axes_of(nest), CHUNK_BYTES // nest.dtype.itemsize
-    windows = ROWS if nest.computes_filter else DEPTH
+    windows = ROWS if nest.computes_filter else K
 
     def in_place(tensor: Tensor, side: str) -> str | None:
-        widths = {along: vector_width(nest, tensor, axes[along], chunk) for along in (DEPTH, side)}
+        widths = {along: vector_width(nest, tensor, axes[along], chunk) for along in (K, side)}
         return next((along for along, width in widths.items() if width == chunk), None)
 
     found, sliding = {ROWS: in_place(nest.windowed, ROWS)}, None
@@ -76,8 +83,8 @@ def arrange_operands(
         nest = replace(nest, extents={**nest.extents, "c": channels})
         sliding = list(nest.phases)[-1]
     found[COLUMNS] = None if rounds_columns else in_place(nest.operands[1], COLUMNS)
-    deep = rounds_columns or not (nest.computes_filter or nest.filter.innermost == "k")
-    packed_along = {ROWS: windows, COLUMNS: DEPTH if deep else COLUMNS}
+    along_k = rounds_columns or not (nest.computes_filter or nest.filter.innermost == "k")
+    packed_along = {ROWS: windows, COLUMNS: K if along_k else COLUMNS}
     run_in = {**axes, windows: [tap_axis(sliding), "c"] if sliding else ["c"]}
     runs = {along: tuple(run_in[along]) for side, along in packed_along.items() if not found[side]}
     operands = {}
@@ -96,7 +103,10 @@ def arrange_operands(
 
 
 def _sliding_channels(nest: Nest, chunk: int) -> int | None:
-    """Under a stride, it may take fewer than a chunk of channels to start each window on one."""
+    """Return the padded channel count for a sliding operand, or None if it cannot slide.
+
+    Under a stride, fewer than a chunk of channels may be enough to start each window on a chunk.
+    """
     axis, (phase, *_) = list(nest.phases.items())[-1]
     if phase.taps <= 1 or phase.spacing != 1:
         return None
@@ -108,7 +118,7 @@ def _sliding_channels(nest: Nest, chunk: int) -> int | None:
 
 
 def _sliding(nest: Nest, along: str, window: Dimension, axis: str) -> Operand:
-    """A whole line of the padded image is packed as if it were one window."""
+    """Return the windowed operand with each line of the padded image packed as one run."""
     (phase,), tap, channels = nest.phases[axis], tap_axis(axis), nest.extents["c"]
     step, positions = nest.windowed.axes[axis].step, nest.extents[axis]
     line = replace(window, run={tap: (positions - 1) * step + phase.taps, "c": channels})
@@ -118,6 +128,7 @@ def _sliding(nest: Nest, along: str, window: Dimension, axis: str) -> Operand:
 
 
 def _packing(nest: Nest, tensor: Tensor, run: Dimension, followed: Phases) -> Packing:
+    """Return the packing of `tensor` into runs. Windows are resolved only along `followed`."""
     order = ("g", "n", "k", *nest.phases, *map(tap_axis, nest.phases), "c")
     outer = [axis for axis in order if axis in tensor.axes and axis not in (*run.run, *followed)]
     where = addressing(nest, tensor, followed)
@@ -127,6 +138,7 @@ def _packing(nest: Nest, tensor: Tensor, run: Dimension, followed: Phases) -> Pa
 
 
 def _dense(extents: Mapping[str, int], stride: int = 1) -> dict[str, Access]:
+    """Return row-major accesses for `extents`, the innermost with `stride`."""
     axes = {}
     for axis, extent in reversed(list(extents.items())):
         axes[axis], stride = Access(extent, stride), stride * extent
@@ -134,6 +146,7 @@ def _dense(extents: Mapping[str, int], stride: int = 1) -> dict[str, Access]:
 
 
 def _packed(source: Tensor, packing: Packing, inner: Mapping[str, Access]) -> Tensor:
+    """Return the tensor that a packing writes, with `inner` as the axes within a run."""
     outer = _dense(packing.stack.outer, packing.run.padded_run)
     axes = {axis: replace(source.axes[axis], stride=at.stride) for axis, at in outer.items()}
     return Tensor(source.kind, {**axes, **inner})

@@ -1,4 +1,4 @@
-"""Where sums go: through the epilogue into the result, or into a split's partial sums."""
+"""Stores accumulators to global memory: through the epilogue, or as split-K's partial sums."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ PARTIAL_WIDTH = 4
 
 @dataclass(frozen=True)
 class StoreSite:
-    """The first of the neighbours that one store writes, and what the epilogue reads for each."""
+    """The place of one vector store, and the values that the epilogue reads for each element."""
 
     offset: Index
     valid: Condition
     extras: Sequence[Sequence[Value]] = ()
 
 
-def extra_widths(product: ImplicitGemm, width: int, extras: Sequence[TensorSpec]) -> list[int]:
-    """For each of the epilogue's tensors: `width` if it lies as the result does, or else one."""
-    nest, axes = product.nest, product.sides[product.result_order[1]].axes
+def extra_widths(gemm: ImplicitGemm, width: int, extras: Sequence[TensorSpec]) -> list[int]:
+    """Return each epilogue tensor's load width: `width` if it lies as the result does, or 1."""
+    nest, axes = gemm.nest, gemm.sides[gemm.result_order[1]].axes
 
     def is_vector(strides: Mapping[str, int], phases: Phases) -> bool:
         where = addressing(nest, nest.result, phases, strides)
@@ -44,7 +44,7 @@ def extra_widths(product: ImplicitGemm, width: int, extras: Sequence[TensorSpec]
 
     return [
         width
-        if spec.dtype in KERNEL_FLOATS and all(is_vector(strides, p) for p in product.every_phase)
+        if spec.dtype in KERNEL_FLOATS and all(is_vector(strides, p) for p in gemm.every_phase)
         else 1
         for strides, spec in zip(nest.extras, extras)
     ]
@@ -52,8 +52,10 @@ def extra_widths(product: ImplicitGemm, width: int, extras: Sequence[TensorSpec]
 
 @dataclass(frozen=True)
 class Result:
+    """The GEMM's result, which is stored through the epilogue, `width` elements at a time."""
+
     b: PtxBuilder
-    product: ImplicitGemm
+    gemm: ImplicitGemm
     buffer: Buffer
     width: int
     epilogue: Term | None
@@ -61,14 +63,15 @@ class Result:
     phases: Phases
     place: Position
 
-    def spot(self, slow: Index, fast: Index, wanted: Condition) -> StoreSite:
-        b, product, nest = self.b, self.product, self.product.nest
-        dimensions = [product.sides[side] for side in product.result_order]
+    def site(self, slow: Index, fast: Index, wanted: Condition) -> StoreSite:
+        """Locate the store at (`slow`, `fast`), and issue the loads that its epilogue needs."""
+        b, gemm, nest = self.b, self.gemm, self.gemm.nest
+        dimensions = [gemm.sides[side] for side in gemm.result_order]
 
         def at(linear: Linear, further: int = 0) -> Index:
-            halves = zip(dimensions, (slow, fast + further))
+            indices = zip(dimensions, (slow, fast + further))
             group = self.place["g"] * linear.scales.get("g", 0)
-            return linear.constant + group + sum(d.weigh(i, linear.scales) for d, i in halves)
+            return linear.constant + group + sum(d.dot(i, linear.scales) for d, i in indices)
 
         where = addressing(nest, nest.result, self.phases)
         valid = b.all(
@@ -83,44 +86,53 @@ class Result:
             extras.append([v for i in firsts for v in b.read(buffer, at(offset, i), valid)])
         return StoreSite(at(where.offset), valid, extras)
 
-    def store(self, spot: StoreSite, sums: Sequence[Value]) -> None:
+    def store(self, site: StoreSite, acc: Sequence[Value]) -> None:
+        """Apply the epilogue to f32 accumulators, then narrow and store them."""
         values = [
-            apply_epilogue(self.b, self.epilogue, total, (extra[lane] for extra in spot.extras))
-            for lane, total in enumerate(sums)
+            apply_epilogue(self.b, self.epilogue, total, (extra[lane] for extra in site.extras))
+            for lane, total in enumerate(acc)
         ]
-        self.store_words(spot, self.b.narrowed(values, self.buffer.dtype))
+        self.store_words(site, self.b.narrowed(values, self.buffer.dtype))
 
-    def store_words(self, spot: StoreSite, words: Sequence[Value]) -> None:
-        self.b.store_global(self.b.locate(self.buffer, spot.offset), words, spot.valid)
+    def store_words(self, site: StoreSite, words: Sequence[Value]) -> None:
+        """Store words that already hold the result's dtype."""
+        self.b.store_global(self.b.locate(self.buffer, site.offset), words, site.valid)
 
 
-def partial_extents(product: ImplicitGemm) -> dict[str, int]:
-    """One split's sums lie as the GEMM sees them, so that any result takes whole vectors."""
-    slow, fast = (product.sides[side].size for side in product.result_order)
-    outer = {"phase": len(product.every_phase), "g": product.nest.extents["g"]}
+def partial_extents(gemm: ImplicitGemm) -> dict[str, int]:
+    """Return the shape of one split's partial sums.
+
+    They lie as the GEMM sees them, so that they take whole vectors whatever the result's layout.
+    """
+    slow, fast = (gemm.sides[side].size for side in gemm.result_order)
+    outer = {"phase": len(gemm.every_phase), "g": gemm.nest.extents["g"]}
     return {**outer, "slow": slow, "fast": round_up(fast, PARTIAL_WIDTH)}
 
 
-def partial_elements(product: ImplicitGemm) -> int:
-    return math.prod(partial_extents(product).values())
+def partial_elements(gemm: ImplicitGemm) -> int:
+    """Return the number of partial sums that one split writes."""
+    return math.prod(partial_extents(gemm).values())
 
 
 @dataclass(frozen=True)
 class PartialSums:
+    """The f32 workspace that a split-K GEMM writes in place of its `Result`."""
+
     b: PtxBuilder
-    product: ImplicitGemm
+    gemm: ImplicitGemm
     buffer: Buffer
     place: Position
     width: int = PARTIAL_WIDTH
 
-    def spot(self, slow: Index, fast: Index, wanted: Condition) -> StoreSite:
-        b, extents = self.b, partial_extents(self.product)
+    def site(self, slow: Index, fast: Index, wanted: Condition) -> StoreSite:
+        """Locate the store at (`slow`, `fast`) in this workgroup's split."""
+        b, extents = self.b, partial_extents(self.gemm)
         position, offset = {**self.place, "slow": slow, "fast": fast}, self.place["split"]
         for axis, extent in extents.items():
             offset = offset * extent + position[axis]
-        return StoreSite(
-            offset, b.all(wanted, b.less(slow, extents["slow"]), b.less(fast, extents["fast"]))
-        )
+        valid = b.all(wanted, b.less(slow, extents["slow"]), b.less(fast, extents["fast"]))
+        return StoreSite(offset, valid)
 
-    def store(self, spot: StoreSite, sums: Sequence[Value]) -> None:
-        self.b.store_global(self.b.locate(self.buffer, spot.offset), sums, spot.valid)
+    def store(self, site: StoreSite, acc: Sequence[Value]) -> None:
+        """Store f32 accumulators as they are."""
+        self.b.store_global(self.b.locate(self.buffer, site.offset), acc, site.valid)

@@ -1,4 +1,4 @@
-"""Copies an operand into the order, and the whole chunks, that the pipeline can read."""
+"""The kernel that packs an operand into the order, and the whole chunks, that cp.async needs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _Reader = Callable[[Index, Condition], Value]
 
 
 class Packer:
-    """A thread gathers a chunk at a time."""
+    """Emits a packing kernel, in which a thread gathers one chunk at a time.
+
+    A *level* is the index of one run in the packed stack.
+    """
 
     def __init__(self, packing: Packing, element_bytes: int) -> None:
         self.stack, self.run, self._where = packing.stack, packing.run, packing.source
@@ -37,44 +40,43 @@ class Packer:
             *_, (pixels, _), (_, planes) = self.run.run.items()
             if self._where.offset.scales[pixels] == 1 and self._chunk % planes == 0:
                 self._chunk = max(planes, _WORD_BYTES // element_bytes)
-                # Some stand idle, so that the others start on a sector despite the padding.
+                # Some threads idle, so that the others start on a sector despite the padding.
                 sector = _SECTOR_BYTES // element_bytes
-                self._idle = (
-                    bounds(as_typical(self._where.offset.constant))[0]
-                    % sector
-                    * planes
-                    // self._chunk
-                )
+                start = bounds(as_typical(self._where.offset.constant))[0]
+                self._idle = start % sector * planes // self._chunk
                 self._chunks = round_up(self._idle + self.run.padded_run // self._chunk, sector)
 
     @property
     def workgroups(self) -> int:
+        """The number of workgroups in the launch."""
         if self._stretch:
             return ceil_div(self.stack.size, self._levels)
         return ceil_div(math.prod(self._scattered_work.values()), THREADS)
 
     def emit(self, b: PtxBuilder, *buffers: Buffer) -> None:
+        """Emit the kernel, given the source buffer and the packed one."""
         (self._emit_stretch if self._stretch else self._emit_scattered)(b, *buffers)
 
     # Where consecutive runs come from one stretch of the source, it goes through shared memory.
 
     @property
     def _levels(self) -> int:
-        """The runs that a workgroup packs."""
+        """The number of runs that a workgroup packs."""
         return max(THREADS * _CHUNKS_FOR_A_THREAD // self._chunks, 1)
 
     @cached_property
     def _stretch(self) -> int | None:
-        """The most chunks that a workgroup's runs lie in, if they are in order and close."""
+        """The most chunks of the source that one workgroup's runs span.
+
+        It is None unless the runs lie in order and close together.
+        """
         scales, chunk = self._where.offset.scales, self._chunk
         if symbols_in((self._where, self.run)) or any(scales[axis] < 0 for axis in self.run.run):
             return None
         span = 1 + sum((extent - 1) * scales[axis] for axis, extent in self.run.run.items())
         period, behind, steepest = 1, 0, 0
         for axis, extent in reversed([each for each in self.stack.outer.items() if each[1] != 1]):
-            if not is_static(period):
-                return None
-            if (step := scales[axis] - behind) < 0:
+            if not is_static(period) or (step := scales[axis] - behind) < 0:
                 return None
             span += ceil_div(self._levels - 1, period) * max(step - steepest, 0)
             period, behind = period * extent, behind + (extent - 1) * scales[axis]
@@ -88,7 +90,7 @@ class Packer:
         size, chunk, offset = self._size, self._chunk, self._where.offset
         memory = b.shared_bytes((self._stretch + 1) * CHUNK_BYTES, CHUNK_BYTES)
         top = b.workgroup * self._levels
-        start = b.max(offset.constant + self.stack.weigh(top, offset.scales), 0) // chunk * chunk
+        start = b.max(offset.constant + self.stack.dot(top, offset.scales), 0) // chunk * chunk
         for first in range(0, self._stretch, THREADS):
             number = b.thread + first
             at = start + number * chunk
@@ -113,7 +115,10 @@ class Packer:
 
     @cached_property
     def _scattered_work(self) -> dict[str, int]:
-        """Neighbouring threads follow the source's memory, but in pairs that write a sector."""
+        """The shape of the grid of threads, the last axis fastest.
+
+        Neighbouring threads follow the source's memory, but in pairs that write a whole sector.
+        """
         scales, stack = as_typical(self._where.offset.scales), self.stack.outer
         nearest = min((abs(scales[a]) for a, n in self.run.run.items() if n != 1), default=math.inf)
         nearer = [n != 1 and abs(scales[axis]) < nearest for axis, n in stack.items()]
@@ -138,15 +143,17 @@ class Packer:
     def _gather(
         self, b: PtxBuilder, read: _Reader, packed: Buffer, level: Index, first: Index
     ) -> None:
-        def weigh(linear: Linear, index: Index) -> Index:
-            outer = b.settled(self.stack.weigh(level, linear.scales))
-            return linear.constant + outer + self.run.weigh(index, linear.scales)
+        """Read the chunk that starts at element `first` of a run, and store it packed."""
+
+        def dot(linear: Linear, index: Index) -> Index:
+            outer = b.settled(self.stack.dot(level, linear.scales))
+            return linear.constant + outer + self.run.dot(index, linear.scales)
 
         values = []
         for index in (first + lane for lane in range(self._chunk)):
-            guards = (b.within(weigh(guard, index), size) for guard, size in self._where.guards)
+            guards = (b.within(dot(guard, index), size) for guard, size in self._where.guards)
             valid = b.all(b.less(index, self.run.size), *guards)
-            values.append(read(weigh(self._where.offset, index), valid))
+            values.append(read(dot(self._where.offset, index), valid))
         if self._size == 4:
             words = list(map(b.to_tf32, values))
         else:

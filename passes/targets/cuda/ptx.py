@@ -1,4 +1,4 @@
-"""The PTX instructions that MLIR's own ops do not reach under IREE, as inline assembly."""
+"""Inline PTX for the instructions that MLIR's own ops do not reach under IREE."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from stridewise.passes.ir.builder import Buffer, Numbers, Value
 from stridewise.passes.ir.index import Affine, Condition, Index, bounds, fixed_part
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
-# A kernel's attribute: ptxas keeps to the registers that let this many share a multiprocessor.
+# This kernel attribute makes ptxas limit registers so that this many workgroups fit on one SM.
 RESIDENT_WORKGROUPS = "nvvm.minctasm"
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
 _TYPES = {F16: "f16", BF16: "bf16", F32: "tf32"}
 _LARGEST_DISPLACEMENT = 2**23 - 1
 _SHARED_WINDOW = 2**18
-# Of a matrix descriptor: the 128-byte swizzle, and 1024 bytes between groups of eight lines.
+# These descriptor bits select the 128-byte swizzle, and 1024 bytes between groups of eight lines.
 _DESCRIPTOR = 1 << 62 | 1024 // 16 << 32
 
 
 @dataclass(frozen=True)
 class Address:
-    """In global memory. Accesses that differ only in `displacement` share the register."""
+    """An address in global memory. Those that differ only in `displacement` share a register."""
 
     pointer: Value
     displacement: int = 0
@@ -36,7 +36,10 @@ class Address:
 
 @dataclass(frozen=True)
 class SharedMatrix:
-    """What wgmma reads. `squares` is the bytes between the squares of a transposed panel."""
+    """A wgmma operand in shared memory, from which its matrix descriptor is made.
+
+    `squares` is the number of bytes between the squares of a transposed tile.
+    """
 
     start: Index
     transposed: bool
@@ -44,7 +47,10 @@ class SharedMatrix:
 
 
 class PtxBuilder(GpuBuilder):
-    """Shared memory is addressed by the byte. A word is 32 bits of any type."""
+    """A builder that emits inline PTX.
+
+    It addresses shared memory by the byte. A *word* is 32 bits of any type.
+    """
 
     loop_attributes: Mapping[str, str] = {
         "loop_annotation": "#llvm.loop_annotation<unroll = <disable = true>>"
@@ -66,7 +72,11 @@ class PtxBuilder(GpuBuilder):
         updated: Sequence[Value] = (),
         pure: bool = False,
     ) -> list[Value]:
-        """`text` counts the results, as many again if they are `updated`, then the inputs."""
+        """Emit inline assembly, and return its results.
+
+        `text` numbers its operands in this order: the results, as many again if they are `updated`
+        in place, then the inputs.
+        """
         kinds = [value.type for value in updated] or list(results)
         rules = [f"={_CONSTRAINTS[str(kind)]}" for kind in kinds]
         rules += [*map(str, range(len(updated))), *(_CONSTRAINTS[str(v.type)] for v in inputs)]
@@ -75,16 +85,14 @@ class PtxBuilder(GpuBuilder):
         op = llvm.InlineAsmOp(
             whole, [*updated, *inputs], text, ",".join(rules), has_side_effects=not pure
         )
-        if several:
-            return [
-                Value(llvm.extractvalue(kind, op.result, [at])) for at, kind in enumerate(kinds)
-            ]
-        return list(map(Value, op.results))
+        if not several:
+            return list(map(Value, op.results))
+        return [Value(llvm.extractvalue(kind, op.result, [at])) for at, kind in enumerate(kinds)]
 
     # Addresses
 
     def settled(self, index: Index) -> Index:
-        """The same, but summed once, however many other sums it goes into."""
+        """Return `index` with its variable part computed once, however many sums it goes into."""
         if not isinstance(index, Affine):
             return index
         rest = index - index.constant
@@ -94,7 +102,7 @@ class PtxBuilder(GpuBuilder):
         return variable + index.constant
 
     def assume_below(self, index: Index, count: int) -> Index:
-        """The same, for code that runs only where it lies between 0 and `count`."""
+        """Return `index` with tighter bounds, for code that runs only if 0 <= index < `count`."""
         if at_most(bounds(index)[1] + 1, count) or isinstance(index, int):
             return index
         variable: Index = self.once(
@@ -104,20 +112,22 @@ class PtxBuilder(GpuBuilder):
         return variable
 
     def warp(self) -> Index:
-        """Passed through a shuffle, after which ptxas knows that all lanes agree on it."""
+        """Return the warp's number, through a shuffle so that ptxas knows it to be uniform."""
         number = self.thread // 32
-        (shared,) = self.asm(
-            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [self.word(number)], [self.i32]
-        )
+        text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        (shared,) = self.asm(text, [self.word(number)], [self.i32])
         return self.variable(self._as_type(shared, self.index_type), *bounds(number))
 
     def shared_bytes(self, count: int, alignment: int) -> Index:
-        """The first aligned address among them."""
+        """Allocate `count` bytes of shared memory, and return the first aligned address in them."""
         start = memref.extract_aligned_pointer_as_index(self.shared(count // 4).memref)
         return (self.from_index(start, _SHARED_WINDOW) + alignment - 1) // alignment * alignment
 
     def locate(self, buffer: Buffer, *parts: Index) -> Address:
-        """Of the element at the sum of `parts`. Put last the one that differs most often."""
+        """Return the address of the element whose offset is the sum of `parts`.
+
+        Put last the part that differs most often, since addresses share the sums of leading parts.
+        """
         size = buffer.dtype.itemsize
         constant = sum(map(fixed_part, parts))
         near = abs(constant * size) <= _LARGEST_DISPLACEMENT
@@ -133,13 +143,17 @@ class PtxBuilder(GpuBuilder):
         return Address(pointer, constant * size if near else 0)
 
     def _advance(self, pointer: Value, elements: Value, size: int) -> Value:
-        """In one instruction. LLVM would widen the offset ahead of a loop, into two registers."""
+        """Add `elements * size` bytes to a pointer, in one instruction.
+
+        LLVM would widen the offset ahead of a loop, into two registers.
+        """
         wide = elements.type != self.i32
         text = f"mad.{'lo.s64' if wide else 'wide.s32'} $0, $1, {size}, $2;"
         offset = self._as_type(elements, self.i64) if wide else elements
         return self.asm(text, [offset, pointer], [self.i64], pure=True)[0]
 
     def word(self, index: Index) -> Value:
+        """Return an index as an i32 value."""
         return self._as_type(self.value(index), self.i32)
 
     def _as_type(self, value: ir.Value, kind: ir.Type) -> Value:
@@ -149,14 +163,14 @@ class PtxBuilder(GpuBuilder):
         return Value((arith.extui if among_integers else arith.index_castui)(kind, value))
 
     def _shared(self, at: Index, number: int) -> tuple[str, Value]:
-        """How the text names the address as its operand `number`, and that operand."""
+        """Return the text for a shared-memory address as operand `number`, and that operand."""
         constant = 0 if isinstance(at, int) else at.constant
         return f"[${number}+{constant}]", self.word(at - constant)
 
     # Copies
 
     def copy_async(self, to: Index, source: Address, valid: Condition, wanted: Condition) -> None:
-        """16 bytes, if they are wanted. Where the source is not valid, zeros take its place."""
+        """Start a 16-byte cp.async if it is `wanted`. Unless `valid`, it writes zeros."""
         place, start = self._shared(to, 0)
         text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16"
         inputs = [start, source.pointer]
@@ -166,7 +180,7 @@ class PtxBuilder(GpuBuilder):
         self._asm_if(wanted, f"{text};", inputs)
 
     def copy_part_async(self, to: Index, source: Address, nbytes: Index, wanted: Condition) -> None:
-        """Of 16 bytes, the first `nbytes` are read, and the rest are zeros."""
+        """Start a 16-byte cp.async that reads only `nbytes`, and fills the rest with zeros."""
         place, start = self._shared(to, 0)
         text = f"cp.async.cg.shared.global {place}, [$1+{source.displacement}], 16, $2;"
         self._asm_if(wanted, text, [start, source.pointer, self.word(nbytes)])
@@ -178,52 +192,64 @@ class PtxBuilder(GpuBuilder):
             self.asm(f"@${len(inputs)} {text}", [*inputs, condition])
 
     def commit_copies(self) -> None:
+        """Close the group of cp.async copies that this thread has started since the last."""
         self.asm("cp.async.commit_group;")
 
     def await_copies(self, pending: int) -> None:
+        """Wait until at most `pending` of this thread's groups of copies are in flight."""
         self.asm(f"cp.async.wait_group {pending};")
 
     def show_to_wgmma(self) -> None:
-        """It reads shared memory through a proxy, which does not see ordinary writes by itself."""
+        """Emit the fence that makes writes to shared memory visible to wgmma.
+
+        wgmma reads through the async proxy, which does not see ordinary writes by itself.
+        """
         self.asm("fence.proxy.async.shared::cta;")
 
     def load_shared(self, at: Index, count: int, kind: ir.Type) -> list[Value]:
+        """Load `count` values of type `kind` from shared memory, in one access."""
         place, start = self._shared(at, count)
-        return self.asm(
-            f"ld.shared{_access(count, kind)} {_list(0, count)}, {place};", [start], [kind] * count
-        )
+        text = f"ld.shared{_access(count, kind)} {_list(0, count)}, {place};"
+        return self.asm(text, [start], [kind] * count)
 
     def store_shared(self, at: Index, values: Sequence[Value]) -> None:
+        """Store values to shared memory, in one access."""
         place, start = self._shared(at, 0)
         access = _access(len(values), values[0].type)
         self.asm(f"st.shared{access} {place}, {_list(1, len(values))};", [start, *values])
 
     def store_global(self, at: Address, values: Sequence[Value], valid: Condition) -> None:
+        """Store values to global memory, in one access that is predicated on `valid`."""
         access = _access(len(values), values[0].type)
         text = f"st.global{access} [$0+{at.displacement}], {_list(1, len(values))};"
         self._asm_if(valid, text, [at.pointer, *values])
 
     def load_matrices(self, at: Index, count: int, transposed: bool) -> list[Value]:
-        """Eight lanes name the lines of each 8x8 matrix of 16-bit elements."""
+        """Emit ldmatrix for `count` 8x8 matrices of 16-bit elements.
+
+        Eight lanes give the addresses of the rows of each matrix.
+        """
         place, start = self._shared(at, count)
         shape = f"m8n8.x{count}{'.trans' * transposed}"
         text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_vector(0, count)}, {place};"
         return self.asm(text, [start], [self.i32] * count)
 
     def store_matrices(self, at: Index, words: Sequence[Value], transposed: bool) -> None:
+        """Emit stmatrix, which stores one 8x8 matrix of 16-bit elements for each word."""
         place, start = self._shared(at, 0)
         shape = f"m8n8.x{len(words)}{'.trans' * transposed}"
         text = f"stmatrix.sync.aligned.{shape}.shared.b16 {place}, {_vector(1, len(words))};"
         self.asm(text, [start, *words])
 
     def exchange(self, value: Value, lanes_apart: int) -> Value:
+        """Return the f32 `value` from the lane whose number is this lane's XOR `lanes_apart`."""
         text = f"shfl.sync.bfly.b32 $0, $1, {lanes_apart}, 31, -1;"
         return self.asm(text, [value], [self.f32])[0]
 
     # Conversions
 
     def narrowed(self, values: Sequence[Value], dtype: DType) -> list[Value]:
-        """f32 values as they are stored: halves go two to a word."""
+        """Round f32 values to `dtype`, as they are stored: f16 and bf16 go two to a word."""
         if dtype == F32:
             return list(values)
         if len(values) == 1:
@@ -234,46 +260,50 @@ class PtxBuilder(GpuBuilder):
         return [self.asm(text, pair, [self.i32], pure=True)[0] for pair in pairs]
 
     def paired(self, low: Value, high: Value) -> Value:
-        """Two stored halves as a word."""
-        halves = [arith.bitcast(ir.IntegerType.get_signless(16), half) for half in (low, high)]
-        return self.asm("mov.b32 $0, {$1, $2};", halves, [self.i32], pure=True)[0]
+        """Pack two stored 16-bit elements into one word."""
+        bits = [arith.bitcast(ir.IntegerType.get_signless(16), half) for half in (low, high)]
+        return self.asm("mov.b32 $0, {$1, $2};", bits, [self.i32], pure=True)[0]
 
     def to_tf32(self, value: Value) -> Value:
-        """Tensor cores would truncate, and so shrink every layer's result a little."""
+        """Round an f32 to the nearest TF32.
+
+        Tensor cores would truncate it, and so shrink every layer's result a little.
+        """
         return self.asm("cvt.rna.tf32.f32 $0, $1;", [value], [self.i32], pure=True)[0]
 
-    # Products
+    # MMAs
 
     def mma(
-        self, sums: Sequence[Value], dtype: DType, first: Sequence[Value], second: Sequence[Value]
+        self, acc: Sequence[Value], dtype: DType, first: Sequence[Value], second: Sequence[Value]
     ) -> list[Value]:
-        """16x8 sums, over 32 bytes of depth."""
-        kind, depth = _TYPES[dtype], 32 // dtype.itemsize
+        """Emit mma.sync for 16x8 accumulators and 32 bytes of K, and return their new values."""
+        kind, k = _TYPES[dtype], 32 // dtype.itemsize
         operands = ", ".join(_vector(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
-        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands};"
-        return self.asm(text, [*first, *second, *sums], [self.f32] * 4)
+        text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {operands};"
+        return self.asm(text, [*first, *second, *acc], [self.f32] * 4)
 
-    def begin_wgmma(self, sums: Sequence[Value]) -> list[Value]:
-        return self.asm("wgmma.fence.sync.aligned;", updated=sums)
+    def begin_wgmma(self, acc: Sequence[Value]) -> list[Value]:
+        """Emit wgmma.fence, and return the accumulators to use after it."""
+        return self.asm("wgmma.fence.sync.aligned;", updated=acc)
 
     def wgmma(
         self,
-        sums: Sequence[Value],
+        acc: Sequence[Value],
         dtype: DType,
         first: SharedMatrix | Sequence[Value],
         second: SharedMatrix,
     ) -> list[Value]:
-        """64 rows of sums, over 32 bytes of depth. TF32 takes `first` in registers."""
-        kind, depth, count = _TYPES[dtype], 32 // dtype.itemsize, len(sums)
+        """Start a wgmma for 64 rows and 32 bytes of K. In TF32, `first` is passed in registers."""
+        kind, k, count = _TYPES[dtype], 32 // dtype.itemsize, len(acc)
         if isinstance(first, SharedMatrix):
             inputs = [self._descriptor(first)]
             orders = f"{first.transposed:d}, {second.transposed:d}"
             rest = f"${2 * count}, ${2 * count + 1}, 1, 1, 1, {orders}"
         else:
             inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, 1, 1, 1"
-        shape = f"m64n{2 * count}k{depth}.f32.{kind}.{kind}"
+        shape = f"m64n{2 * count}k{k}.f32.{kind}.{kind}"
         text = f"wgmma.mma_async.sync.aligned.{shape} {_vector(0, count)}, {rest};"
-        return self.asm(text, [*inputs, self._descriptor(second)], updated=sums)
+        return self.asm(text, [*inputs, self._descriptor(second)], updated=acc)
 
     def _descriptor(self, matrix: SharedMatrix) -> Value:
         start = matrix.start // 16
@@ -283,10 +313,12 @@ class PtxBuilder(GpuBuilder):
         return Value(arith.addi(moving, arith.constant(self.i64, fields + constant)))
 
     def commit_wgmma(self) -> None:
+        """Close the group of wgmmas that were started since the last."""
         self.asm("wgmma.commit_group.sync.aligned;")
 
-    def await_wgmma(self, pending: int, sums: Sequence[Value]) -> list[Value]:
-        return self.asm(f"wgmma.wait_group.sync.aligned {pending};", updated=sums)
+    def await_wgmma(self, pending: int, acc: Sequence[Value]) -> list[Value]:
+        """Wait until at most `pending` groups of wgmmas are in flight, and then return `acc`."""
+        return self.asm(f"wgmma.wait_group.sync.aligned {pending};", updated=acc)
 
 
 def _vector(first: int, count: int) -> str:

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's assembler what each kernel needs. The binary itself keeps the PTX."""
+"""Runs NVIDIA's assembler to learn each kernel's resource use. The binary itself keeps the PTX."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from stridewise.core.artifact import REGISTERS, SERIALIZED_WGMMA, SHARED_MEMORY_BYTES, SPILL_BYTES
 from stridewise.errors import CompileError
 
-# Where NVIDIA's and Triton's wheels put it.
+# NVIDIA's and Triton's wheels put ptxas in these folders.
 _IN_WHEELS = ("nvidia/cu13/bin", "nvidia/cuda_nvcc/bin", "triton/backends/nvidia/bin")
 _TOO_OLD = re.compile(r"Unsupported \.version|not defined for option 'gpu-name'")
 _SERIALIZED = re.compile(r"(?:instructions are serialized|wait is injected).*? function '(\w+)'")
@@ -19,6 +19,7 @@ _SERIALIZED = re.compile(r"(?:instructions are serialized|wait is injected).*? f
 
 @functools.cache
 def ptxas_path() -> str | None:
+    """Return the first ptxas on PATH, in the CUDA toolkit or in an installed wheel, if any."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     packages = Path(sysconfig.get_path("platlib"))
     folders = [*os.get_exec_path(), toolkit, *(packages / folder for folder in _IN_WHEELS)]
@@ -26,7 +27,7 @@ def ptxas_path() -> str | None:
 
 
 def assemble(ptx: Path, arch: str) -> dict[str, dict[str, int]]:
-    """Resources by entry point; none without a ptxas that knows `arch`."""
+    """Return each entry point's resource use, or nothing without a ptxas that knows `arch`."""
     if not (tool := ptxas_path()):
         return {}
     command = [tool, "-v", f"-arch={arch}", str(ptx), "-o", str(ptx.with_suffix(".cubin"))]
@@ -34,13 +35,14 @@ def assemble(ptx: Path, arch: str) -> dict[str, dict[str, int]]:
     if done.returncode and _TOO_OLD.search(done.stderr):
         return {}
     if done.returncode:
-        # The driver would reject it in the same way, but only on the machine with the card.
+        # The driver would reject it in the same way, but only on the machine with the GPU.
         reason = done.stderr.strip().partition("\n")[0]
         raise CompileError(f"ptxas rejects the code for {arch}: {reason}")
     return read_report(done.stderr)
 
 
 def read_report(report: str) -> dict[str, dict[str, int]]:
+    """Parse the output of `ptxas -v` into each entry point's resource use."""
     patterns = {
         REGISTERS: r"Used (\d+) registers",
         SPILL_BYTES: r"(\d+) bytes spill stores",

@@ -1,4 +1,4 @@
-"""The choices that turn a convolution or a matrix product into one tensor-core kernel."""
+"""The schedule of a tensor-core kernel for a convolution or a matmul."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,14 +8,14 @@ Unit = Literal["wgmma", "mma.sync"]
 
 @dataclass(frozen=True)
 class TensorCoreSchedule:
-    """An implicit GEMM whose operands stream through shared memory. For f32 it means TF32."""
+    """The choices for an implicit GEMM on tensor cores. On f32 operands it computes in TF32."""
 
     unit: Unit
-    # A workgroup's sums, as the instruction sees them: its M, then its N.
+    # A workgroup's block of accumulators, as the instruction sees it: M, then N.
     block: tuple[int, ...]
     # The warps along each of those. wgmma stacks them all along M, in fours.
     warps: tuple[int, ...]
-    # Steps of the reduction that shared memory holds.
+    # The K steps that shared memory holds.
     stages: int
     # Whether a step's wgmma is still running when the next step begins.
     overlap: bool = False
@@ -23,7 +23,7 @@ class TensorCoreSchedule:
     swap: bool = False
     # The innermost spatial axes along which a pixel is loaded once for all of its taps.
     halo: int = 0
-    # Parts of the reduction that are computed apart and added afterwards.
+    # The split-K factor: parts of K that are computed apart and added afterwards.
     splits: int = 1
 
     def __str__(self) -> str:

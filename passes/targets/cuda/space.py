@@ -1,4 +1,4 @@
-"""The tensor-core schedules worth timing."""
+"""The tuner's search space for tensor-core kernels."""
 
 from collections import Counter
 from dataclasses import replace
@@ -18,7 +18,7 @@ _SAMENESS = 1.04
 
 
 def varied_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCoreSchedule]:
-    """The most promising first."""
+    """Return the most promising schedules first, with a penalty on repeats of one kind."""
     seen: Counter[object] = Counter()
     scores = {}
     for schedule in ranked_schedules(problem, target)[: 4 * _MOST_STARTS]:
@@ -32,15 +32,20 @@ def varied_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCore
 def tensor_core_starts(
     problem: GemmProblem, target: GpuTarget
 ) -> list[TensorCoreSchedule | GpuSchedule]:
-    """The portable kernel reads any layout in place, and so may beat one that packs."""
+    """Return the schedules that a search starts from.
+
+    If the best one packs an operand, they include the portable kernel, which reads any layout in
+    place and so may be faster.
+    """
     first, *others = varied_schedules(problem, target)
-    packs = tiling_of(problem, first).product.packed_bytes
+    packs = tiling_of(problem, first).gemm.packed_bytes
     return [first, *([choose_portable_schedule(problem, target)] if packs else []), *others]
 
 
 def tensor_core_neighbours(
     problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedule
 ) -> list[TensorCoreSchedule]:
+    """Return the valid schedules that differ from one in a single choice, cheapest first."""
     (rows, columns), stages, splits = schedule.block, schedule.stages, schedule.splits
     others = [
         *(replace(schedule, stages=count) for count in (stages - 1, stages + 1)),

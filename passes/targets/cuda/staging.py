@@ -1,4 +1,8 @@
-"""A block's sums pass through shared memory, so that a thread writes 16 bytes and a warp lines."""
+"""Moves a block's accumulators to global memory by way of shared memory.
+
+That rearranges them from the MMA's layout, so that a thread stores 16 bytes at a time and a warp
+stores whole lines.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,18 @@ from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.kernels.gemm.addressing import Position
 from stridewise.passes.targets.cuda.dimension import divide
-from stridewise.passes.targets.cuda.mma import Mma, Sums
+from stridewise.passes.targets.cuda.mma import Accumulators, Mma
 from stridewise.passes.targets.cuda.output import PartialSums, Result
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 from stridewise.passes.targets.cuda.tiling import Tiling
 
-# Stores whose loads are all issued first. An epilogue takes more registers, and more code.
+# This many stores issue all their loads first. An epilogue takes more registers, and more code.
 _TOGETHER, _TOGETHER_WITH_EPILOGUE = 8, 2
 
 
-def stage(multiplier: Mma, sums: Sums, memory: Index) -> None:
-    b, tiling, lane = multiplier.b, multiplier.tiling, multiplier.lane
+def stage_accumulators(mma: Mma, acc: Accumulators, memory: Index) -> None:
+    """Write the accumulators to shared memory, in the order of the result's layout."""
+    b, tiling, lane = mma.b, mma.tiling, mma.lane
     size, transposed = tiling.staged_bytes, tiling.stores_transposed
 
     def at(row: Index, column: Index) -> Index:
@@ -28,8 +33,8 @@ def stage(multiplier: Mma, sums: Sums, memory: Index) -> None:
 
     quad, member = divide(lane, 4)
     matrix, line = divide(lane % 16, 8)
-    for row, column, four in multiplier.pieces(sums):
-        values = four if size == 4 else b.narrowed(four, multiplier.dtype)
+    for row, column, four in mma.pieces(acc):
+        values = four if size == 4 else b.narrowed(four, mma.dtype)
         if size == 2 and tiling.schedule.unit == "wgmma":
             start = at(row + 8 * matrix, column) + line * tiling.staging_pitch
             b.store_matrices(start, values, transposed)
@@ -46,11 +51,12 @@ def stage(multiplier: Mma, sums: Sums, memory: Index) -> None:
 def write_out(
     b: PtxBuilder, tiling: Tiling, memory: Index, place: Position, output: Result | PartialSums
 ) -> None:
-    product, width = tiling.product, output.width
-    slow, fast = product.result_order
+    """Read the staged block back in vectors, and store it to `output`."""
+    gemm, width = tiling.gemm, output.width
+    slow, fast = gemm.result_order
     # Threads skip what a lone block has beyond the result, so that their stores stay neighbours.
     lines, length = (
-        min(tiling.block[side], ends(product.sides[side].size)[1]) for side in (slow, fast)
+        min(tiling.block[side], ends(gemm.sides[side].size)[1]) for side in (slow, fast)
     )
     top, left = (place[side] * tiling.block[side] for side in (slow, fast))
     across = ceil_div(length, width)
@@ -62,20 +68,20 @@ def write_out(
         for turn in range(together):
             number = b.thread + (round_ * together + turn) * tiling.threads
             line, vector = divide(number, across)
-            spot = output.spot(top + line, left + vector * width, b.less(line, lines))
+            site = output.site(top + line, left + vector * width, b.less(line, lines))
             start = memory + b.min(line, lines - 1) * tiling.staging_pitch
-            pending.append(
-                (spot, _load(b, start + vector * width * tiling.staged_bytes, width, tiling))
-            )
-        for spot, values in pending:
+            values = _load(b, start + vector * width * tiling.staged_bytes, width, tiling)
+            pending.append((site, values))
+        for site, values in pending:
             if tiling.staged_bytes == 4:
-                output.store(spot, values)
+                output.store(site, values)
             else:
                 assert isinstance(output, Result)
-                output.store_words(spot, values)
+                output.store_words(site, values)
 
 
 def _load(b: PtxBuilder, at: Index, width: int, tiling: Tiling) -> list[Value]:
+    """Load `width` staged elements, as f32 values or, if they are already narrowed, as words."""
     if tiling.staged_bytes == 4 and width == 8:
         # Eight lanes load together, and would meet in the banks if all began with their lower half.
         flip = b.thread // 4 % 2

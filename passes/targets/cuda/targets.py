@@ -1,4 +1,4 @@
-"""The NVIDIA cards that can be named. Needs neither torch nor IREE."""
+"""The NVIDIA GPUs that can be named as targets. This module needs neither torch nor IREE."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ from stridewise.core.dtypes import HALF_TYPES
 from stridewise.core.targets import TF32, GpuTarget
 from stridewise.errors import InvalidValueError, UnsupportedError
 
-# KiB of shared memory that a block may opt in to, the multiprocessors of a typical card, and the
-# version of PTX, which is what a driver has to know.
+# Each entry is the KiB of shared memory that a block may opt in to, the multiprocessors of a
+# typical GPU, and the PTX version, which the driver has to know.
 _CUDA = {
     "sm_75": (64, 40, 76),
     "sm_80": (163, 108, 76),
@@ -22,7 +22,7 @@ _CUDA = {
     "sm_121": (99, 48, 88),
 }
 PORTABLE = "portable"
-# It alone has wgmma, and runs on sm_90 alone.
+# Only this PTX architecture has wgmma, and it runs only on sm_90.
 HOPPER_PTX = "sm_90a"
 
 
@@ -34,10 +34,12 @@ def target_of_capability(major: int, minor: int) -> GpuTarget:
 
 
 def ptx_architecture(target: GpuTarget) -> str:
+    """Return the architecture that the target's PTX is written for, such as "sm_90a"."""
     return target.ptx or target.arch
 
 
 def ptx_version(target: GpuTarget) -> int:
+    """Return the PTX ISA version for a target, as 80 for 8.0."""
     return _CUDA[ptx_architecture(target).removesuffix("a")][2]
 
 
@@ -63,18 +65,6 @@ def cuda_target(arch: str | None) -> GpuTarget:
     kib, processors, _ = _CUDA[arch]
     # IREE emits an mma.sync shape that Turing lacks, and aborts.
     matrix_types = () if arch == "sm_75" else (*HALF_TYPES, TF32)
-    counts = (2**31 - 1, 65535, 65535)
+    target = GpuTarget("cuda", arch, 32, kib * 1024, 1024, processors, HALF_TYPES, matrix_types)
     ptx = HOPPER_PTX if arch == "sm_90" else arch
-    return GpuTarget(
-        "cuda",
-        arch,
-        32,
-        kib * 1024,
-        1024,
-        processors,
-        HALF_TYPES,
-        matrix_types,
-        (),
-        counts,
-        ptx=ptx,
-    )
+    return replace(target, workgroup_counts=(2**31 - 1, 65535, 65535), ptx=ptx)

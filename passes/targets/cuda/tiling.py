@@ -1,4 +1,4 @@
-"""The sizes that follow from a product and a schedule."""
+"""The sizes of a tensor-core kernel that follow from a GEMM and a schedule."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 WARP = 32
 # The swizzle is a function of the address, and repeats after eight lines.
 SWIZZLE_LINES = 8
-PANEL_ALIGNMENT = SWIZZLE_LINES * LINE_BYTES
-# Threads that copy one line.
+TILE_ALIGNMENT = SWIZZLE_LINES * LINE_BYTES
+# This many threads copy one line.
 LINE_THREADS = 8
 
 _REGISTER_FILE, _MOST_REGISTERS, _REGISTER_GRAIN = 2**16, 255, 8
@@ -31,153 +31,177 @@ _RESERVED_BYTES = 1024
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    product: ImplicitGemm
+    """A GEMM under one schedule: its grid, its shared memory, its registers and its occupancy."""
+
+    gemm: ImplicitGemm
     schedule: TensorCoreSchedule
     has_epilogue: bool
 
     @property
     def sides(self) -> tuple[str, str]:
-        """Those of the instruction's M and N."""
+        """The sides of the GEMM that are the instruction's M and N."""
         return (COLUMNS, ROWS) if self.schedule.swap else (ROWS, COLUMNS)
 
     @cached_property
     def block(self) -> dict[str, int]:
+        """The size of a workgroup's block along each side."""
         return dict(zip(self.sides, self.schedule.block))
 
     @property
     def threads(self) -> int:
+        """The number of threads in a workgroup."""
         return WARP * math.prod(self.schedule.warps)
 
     @cached_property
     def grid(self) -> dict[str, int]:
-        """Workgroups that share the longer operand run together, and meet in L2."""
-        product = self.product
-        counts = {side: ceil_div(product.sides[side].size, n) for side, n in self.block.items()}
-        longer, shorter = sorted(counts, key=lambda side: -typical(product.sides[side].size))
+        """The number of workgroups along each axis of the launch, the last axis fastest.
+
+        Workgroups that share a block of the longer operand run together, and so find it in L2.
+        """
+        gemm = self.gemm
+        counts = {side: ceil_div(gemm.sides[side].size, n) for side, n in self.block.items()}
+        longer, shorter = sorted(counts, key=lambda side: -typical(gemm.sides[side].size))
         return {
             "split": self.schedule.splits,
-            "g": product.nest.extents["g"],
+            "g": gemm.nest.extents["g"],
             longer: counts[longer],
-            "phase": len(product.every_phase),
+            "phase": len(gemm.every_phase),
             shorter: counts[shorter],
         }
 
     @property
     def workgroups(self) -> int:
+        """The number of workgroups in the launch."""
         return math.prod(self.grid.values())
 
-    def steps(self, depth: int) -> int:
-        return ceil_div(depth, self.product.line * self.schedule.splits)
+    def steps(self, k_size: int) -> int:
+        """Return the number of K steps that each split takes."""
+        return ceil_div(k_size, self.gemm.line * self.schedule.splits)
 
     def ahead(self, steps: int) -> int:
-        """The steps whose copies have started when the first is multiplied.
+        """Return the number of steps whose copies have started when the first is multiplied.
 
-        A slot is free again only at the barrier behind the wait for its products.
+        A stage is free again only at the barrier that follows the wait for its MMAs.
         """
         stages = self.schedule.stages
         return steps if is_static(steps) and steps <= stages else stages - 1 - self.schedule.overlap
 
     def has_halo(self, side: str) -> bool:
-        return side == ROWS and bool(self.product.halo)
+        """Return whether a side's tiles have a halo, which only the windowed operand's can."""
+        return side == ROWS and bool(self.gemm.halo)
 
     @cached_property
     def lines(self) -> dict[str, int]:
-        """Of each side's panel. A transposed one is a square of lines for each line's width."""
-        product, lines = self.product, {}
+        """The number of lines in each side's tile. A transposed tile holds whole squares."""
+        gemm, lines = self.gemm, {}
         for side, size in self.block.items():
-            multiple = product.line if product.operands[side].transposed else SWIZZLE_LINES
-            lines[side] = round_up(size + self.has_halo(side) * product.halo_rows, multiple)
+            multiple = gemm.line if gemm.operands[side].transposed else SWIZZLE_LINES
+            lines[side] = round_up(size + self.has_halo(side) * gemm.halo_rows, multiple)
         return lines
 
     @cached_property
-    def slots(self) -> dict[str, int]:
-        """Panels of each side. One with a halo serves many steps, so two are enough."""
-        product = self.product
-        steps = self.steps(max(product.depths))
-        stages = self.schedule.stages
-        slots = dict.fromkeys(self.block, min(stages, steps) if is_static(steps) else stages)
-        if product.halo:
-            taps = product.halo_tap_counts
-            panels = (self.steps(depth) // n for depth, n in zip(product.depths, taps) if n)
-            slots[ROWS] = min(2, max(panels, default=0))
-        return slots
+    def stages(self) -> dict[str, int]:
+        """The number of stages of each side. A tile with a halo serves many steps, so two do."""
+        gemm = self.gemm
+        steps = self.steps(max(gemm.k_sizes))
+        most = self.schedule.stages
+        counts = dict.fromkeys(self.block, min(most, steps) if is_static(steps) else most)
+        if gemm.halo:
+            taps = gemm.halo_tap_counts
+            tiles = (self.steps(k_size) // n for k_size, n in zip(gemm.k_sizes, taps) if n)
+            counts[ROWS] = min(2, max(tiles, default=0))
+        return counts
 
-    def panel_bytes(self, side: str) -> int:
+    def tile_bytes(self, side: str) -> int:
+        """Return the bytes in one stage of a side."""
         return self.lines[side] * LINE_BYTES
 
     @property
     def stores_transposed(self) -> bool:
-        return self.product.result_order != self.sides
+        """Whether the result is contiguous along the instruction's M rather than its N."""
+        return self.gemm.result_order != self.sides
 
     @cached_property
     def staged_bytes(self) -> int:
-        """Of an element on its way out. It is rounded early only if nothing else is left to do."""
+        """The size of an accumulator as it passes through shared memory on its way out.
+
+        It is narrowed before that only if nothing else is left to do to it.
+        """
         can_pack = self.schedule.unit == "wgmma" or not self.stores_transposed
         final = self.schedule.splits == 1 and not self.has_epilogue
-        return self.product.element_bytes if final and can_pack else 4
+        return self.gemm.element_bytes if final and can_pack else 4
 
     @cached_property
     def staging_pitch(self) -> int:
-        """In bytes: an odd multiple of what a warp writes to a line, so no banks conflict."""
+        """The bytes from one line of the staged result to the next.
+
+        It is an odd multiple of what a warp writes to a line, which avoids bank conflicts.
+        """
         grain = 32 if self.staged_bytes == 4 and not self.stores_transposed else 16
-        line = self.block[self.product.result_order[1]] * self.staged_bytes
+        line = self.block[self.gemm.result_order[1]] * self.staged_bytes
         return (ceil_div(line, grain) | 1) * grain
 
     @cached_property
     def shared_bytes(self) -> int:
-        """The result is staged where the panels were. Dynamic memory may start unaligned."""
-        panels = sum(count * self.panel_bytes(side) for side, count in self.slots.items())
-        staging = self.block[self.product.result_order[0]] * self.staging_pitch
-        return max(panels, staging) + PANEL_ALIGNMENT
+        """The shared memory of a workgroup.
+
+        The result is staged where the tiles were. There is room to align, because dynamic shared
+        memory may start unaligned.
+        """
+        tiles = sum(count * self.tile_bytes(side) for side, count in self.stages.items())
+        staging = self.block[self.gemm.result_order[0]] * self.staging_pitch
+        return max(tiles, staging) + TILE_ALIGNMENT
 
     def copies(self, side: str) -> int:
-        """That a thread makes for one panel."""
+        """Return the number of 16-byte copies that a thread makes for one tile of a side."""
         return ceil_div(self.lines[side] * LINE_THREADS, self.threads)
 
     @cached_property
     def registers(self) -> int:
-        """An estimate of the fewest that a thread needs so as not to spill."""
-        schedule, product = self.schedule, self.product
-        sums = math.prod(schedule.block) // self.threads
+        """An estimate of the fewest registers that a thread needs so as not to spill."""
+        schedule, gemm = self.schedule, self.gemm
+        accumulators = math.prod(schedule.block) // self.threads
         rows, columns = (size // count for size, count in zip(schedule.block, schedule.warps))
         fragments = rows // 4 + columns // 4
         if schedule.unit == "wgmma":
-            fragments = rows if product.element_bytes == 4 else 0
-        elif product.element_bytes == 4:
+            fragments = rows if gemm.element_bytes == 4 else 0
+        elif gemm.element_bytes == 4:
             # They are held before and after rounding.
             fragments = 2 * fragments + 16
-        addresses = (2 if product.halo else 3) * self.copies(ROWS) * product.is_gathered
-        return sums + fragments + addresses + self.copies(COLUMNS) + 24
+        addresses = (2 if gemm.halo else 3) * self.copies(ROWS) * gemm.is_gathered
+        return accumulators + fragments + addresses + self.copies(COLUMNS) + 24
 
     @property
     def resident_by_registers(self) -> int:
+        """The workgroups that a multiprocessor has registers and threads for."""
         warp = WARP * round_up(self.registers, _REGISTER_GRAIN)
         warps = _REGISTER_FILE // _SCHEDULERS // warp * _SCHEDULERS
-        return (
-            min(warps * WARP, _MOST_THREADS) // self.threads * (self.registers <= _MOST_REGISTERS)
-        )
+        resident = min(warps * WARP, _MOST_THREADS) // self.threads
+        return resident if self.registers <= _MOST_REGISTERS else 0
 
     def resident(self, target: GpuTarget) -> int:
-        """The workgroups that one multiprocessor holds at a time. Zero if it cannot run."""
+        """Return how many workgroups one multiprocessor holds at a time, or 0 if none fits."""
         memory = target.shared_memory_bytes + _RESERVED_BYTES
         return min(self.resident_by_registers, memory // (self.shared_bytes + _RESERVED_BYTES))
 
     @property
     def is_sound(self) -> bool:
-        """Whether each of a halo's panels arrives within the steps that read the one before it."""
-        product, schedule = self.product, self.schedule
-        if not product.halo:
+        """Whether each tile with a halo arrives during the steps that read the one before it."""
+        gemm, schedule = self.gemm, self.schedule
+        if not gemm.halo:
             return True
         return schedule.splits == 1 and all(
-            self.steps(depth) == taps or taps >= self.ahead(self.steps(depth)) + schedule.overlap
-            for depth, taps in zip(product.depths, product.halo_tap_counts)
+            self.steps(k_size) == taps or taps >= self.ahead(self.steps(k_size)) + schedule.overlap
+            for k_size, taps in zip(gemm.k_sizes, gemm.halo_tap_counts)
         )
 
 
 def gemm_on_unit(nest: Nest, unit: Unit) -> ImplicitGemm:
+    """Return the GEMM view of a nest, with the packing that the instruction `unit` needs."""
     return implicit_gemm(nest, rounds_columns=unit == "wgmma" and nest.dtype == F32)
 
 
 def tiling_of(problem: GemmProblem, schedule: TensorCoreSchedule) -> Tiling:
-    product = gemm_on_unit(nest_of(problem), schedule.unit).with_halo(schedule.halo)
-    return Tiling(product, schedule, problem.term is not None)
+    """Return the tiling of a problem under a schedule."""
+    gemm = gemm_on_unit(nest_of(problem), schedule.unit).with_halo(schedule.halo)
+    return Tiling(gemm, schedule, problem.term is not None)

@@ -1,1 +1,1 @@
-"""What GPUs share, with kernels that have one source for all of them."""
+"""Code that all GPU backends share, including the portable kernels that run on any of them."""

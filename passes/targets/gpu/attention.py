@@ -1,4 +1,4 @@
-"""The launches of attention, and the sizes of their tiles."""
+"""The generator of fused attention on GPUs, which picks tile sizes and builds the launches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,19 +42,21 @@ _STAGED = ("query", "key", "value", "gradient")
 
 
 class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
+    """Generates FlashAttention-style kernels, forward and backward, in f16 and bf16."""
+
     family = AttentionProblem | AttentionGradients
     warp: ClassVar[type[Warp]] = PortableWarp
-    # The sums and scores that a lane can hold beside its operands and addresses.
+    # The most accumulators and scores that a lane can hold beside its operands and addresses.
     most_values: ClassVar[int] = 80
-    # Of a staged tensor's buffer. An asynchronous copy takes an address instead.
+    # The access width of the buffers of Q, K, V and dO. It is 1 where copies take raw addresses.
     widest_load: ClassVar[int] = VECTOR
 
     def serves(self, problem: Any) -> bool:
         if not super().serves(problem):
             return False
         forward = problem if isinstance(problem, AttentionProblem) else problem.forward
-        dtype, depth = forward.result.dtype, max(forward.sizes[axis] for axis in "dv")
-        fits = forward is problem or depth <= MOST_GRADIENT_DEPTH
+        dtype, head_dim = forward.result.dtype, max(forward.sizes[axis] for axis in "dv")
+        fits = forward is problem or head_dim <= MOST_GRADIENT_DEPTH
         return fits and dtype in HALF_TYPES and dtype in self.target.matrix_types
 
     def lower(
@@ -67,21 +69,22 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
         if isinstance(problem, AttentionProblem):
             kernel = self._launch(problem, problem.dispatch, AttentionKernel.forward)
             return library.launch(kernel, operands)
-        by_queries, by_keys = problem.dispatches
-        kernel = self._launch(problem.forward, by_queries, AttentionKernel.query_gradient)
-        queries, statistics = library.launch(kernel, operands)
-        kernel = self._launch(problem.forward, by_keys, AttentionKernel.key_gradients)
-        return [queries, *library.launch(kernel, [*operands, statistics])]
+        dq_dispatch, dkv_dispatch = problem.dispatches
+        kernel = self._launch(problem.forward, dq_dispatch, AttentionKernel.backward_dq)
+        dq, statistics = library.launch(kernel, operands)
+        kernel = self._launch(problem.forward, dkv_dispatch, AttentionKernel.backward_dk_dv)
+        return [dq, *library.launch(kernel, [*operands, statistics])]
 
     def _launch(
         self, problem: AttentionProblem, dispatch: Dispatch, body: Callable[[AttentionKernel], None]
     ) -> Launch:
+        """Return the launch of the kernel that `body`, a method of `AttentionKernel`, emits."""
         dtype, specs = problem.result.dtype, dispatch.operands
-        unit, owns_keys = matrix_unit(self.target, dtype), body is AttentionKernel.key_gradients
+        backward = body is not AttentionKernel.forward
+        owns_keys = body is AttentionKernel.backward_dk_dv
+        unit = matrix_unit(self.target, dtype)
         assert unit
-        tiles = self._tiles(
-            as_typical(problem), body is not AttentionKernel.forward, owns_keys, unit.lanes
-        )
+        tiles = self._tiles(as_typical(problem), backward, owns_keys, unit.lanes)
         threads = tiles.warps * unit.lanes
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
@@ -92,40 +95,38 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
         def width(spec: TensorSpec) -> int:
             if spec.name in _STAGED:
                 return self.widest_load if is_vector(spec) else 1
-            run, is_result = (
-                min(unit.run, _WIDEST_STORE),
-                spec.name.endswith(("result", "gradient")),
-            )
+            run = min(unit.run, _WIDEST_STORE)
+            is_result = spec.name.endswith(("result", "gradient"))
             return run if is_result and is_vector(spec, run) else 1
 
-        workgroups, largest = (
-            math.prod(grid_of(problem, tiles, owns_keys)),
-            most_elements(specs),
-        )
-        widths = list(map(width, specs))
-        loops = gpu_loops(
-            self.target, workgroups, threads, largest, emit, widths, self.warp.builder
-        )
+        workgroups = math.prod(grid_of(problem, tiles, owns_keys))
+        widths, builder = list(map(width, specs)), self.warp.builder
+        largest = most_elements(specs)
+        loops = gpu_loops(self.target, workgroups, threads, largest, emit, widths, builder)
         return Launch((problem, specs), dispatch, loops)
 
     def _tiles(
         self, problem: AttentionProblem, backward: bool, owns_keys: bool, lanes: int
     ) -> Tiles:
-        """The largest that fit, unless the sequences are shorter."""
+        """Return the largest tiles that fit in registers and shared memory.
+
+        Short sequences get smaller tiles, and so do grids that would not fill the GPU.
+        """
         sizes = problem.sizes
         own, other = (sizes["k"], sizes["q"]) if owns_keys else (sizes["q"], sizes["k"])
-        depth, values = (round_up(sizes[axis], BLOCK) for axis in "dv")
-        summed = depth + values if owns_keys else depth if backward else values
-        both = pitch_for(depth) + pitch_for(values)
+        qk_dim, v_dim = (round_up(sizes[axis], BLOCK) for axis in "dv")
+        # The accumulators of one own position hold a row of dK and dV, of dQ, or of O.
+        acc_columns = qk_dim + v_dim if owns_keys else qk_dim if backward else v_dim
+        pitches = pitch_for(qk_dim) + pitch_for(v_dim)
 
         def fits(tiles: Tiles) -> bool:
-            held = tiles.bands * BLOCK * (summed + tiles.tile * (1 + backward)) // lanes
-            owned = tiles.rows * (both if backward else pitch_for(depth))
-            nbytes = 2 * (owned + self.warp.slots * tiles.tile * both) + 4 * BLOCK
+            # A lane also holds its part of S and, in the backward pass, of dP.
+            held = tiles.bands * BLOCK * (acc_columns + tiles.tile * (1 + backward)) // lanes
+            owned = tiles.rows * (pitches if backward else pitch_for(qk_dim))
+            nbytes = 2 * (owned + self.warp.stages * tiles.tile * pitches) + 4 * BLOCK
             fills = math.prod(grid_of(problem, tiles, owns_keys)) >= 2 * self.target.processors
-            needed = tiles.tile < 2 * other and (
-                tiles.bands == 1 or (fills and own >= 4 * tiles.rows)
-            )
+            bands_pay = tiles.bands == 1 or (fills and own >= 4 * tiles.rows)
+            needed = tiles.tile < 2 * other and bands_pay
             return needed and held <= self.most_values and nbytes <= self.target.shared_memory_bytes
 
         least = Tiles(min(_MOST_WARPS, ceil_div(own, BLOCK)), 1, BLOCK)

@@ -1,4 +1,4 @@
-"""What the backends for GPUs share."""
+"""The base classes of the GPU backends."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ from stridewise.passes.targets.gpu.spirv import read_spirv
 from stridewise.passes.targets.gpu.stencil import GpuStencils
 from stridewise.passes.targets.gpu.transpose import GpuTransposes
 
-# For the targets on which IREE's own kernels use the matrix units.
+# These flags are for the targets on which IREE's own kernels use the matrix units.
 MATRIX_FLAGS = (
     # Otherwise strided convolutions fail with "padding must be non-negative".
     "--iree-codegen-llvmgpu-igemm-pad-convolution=false",
@@ -35,6 +35,8 @@ _LARGEST_SPIRV_BYTES = 2**31
 
 
 class GpuBackend(Backend[GpuTarget]):
+    """A backend for GPUs, with the portable generators that all of them can use."""
+
     generators: ClassVar = [
         PortableGemms,
         GpuStencils,
@@ -61,10 +63,11 @@ class GpuBackend(Backend[GpuTarget]):
         return gpu_probes(self.target)
 
     def spelled_out(self, formats: str, arch: str, features: str, abilities: str) -> str:
-        """The flag for a device in full. `formats` names IREE's backend and its binaries.
+        """Return the iree-compile flag that describes the target device in full.
 
-        IREE's named targets lack sm_90 and sm_100, give sm_86 more shared memory than it has, and
-        assume a subgroup size that the device may not have.
+        `formats` names IREE's backend and its binary format. IREE's named targets will not do: they
+        lack sm_90 and sm_100, give sm_86 more shared memory than it has, and assume a subgroup size
+        that the device may not have.
         """
         target, threads = self.target, self.target.workgroup_threads
         gpu = (
@@ -81,6 +84,8 @@ class GpuBackend(Backend[GpuTarget]):
 
 
 class SpirvBackend(GpuBackend):
+    """A GPU backend that compiles through SPIR-V, as Vulkan and Metal do."""
+
     most_dynamic_elements = _LARGEST_SPIRV_BYTES // 8
     is_spirv = True
 
@@ -96,7 +101,6 @@ class SpirvBackend(GpuBackend):
         for path in sorted(dumps.glob("*.spv")):
             name, resources = read_spirv(path.read_bytes())
             listing = path.with_suffix(".spirv.mlir")
-            code[plain_symbol(name)] = Code(
-                listing.read_text() if listing.exists() else None, resources
-            )
+            assembly = listing.read_text() if listing.exists() else None
+            code[plain_symbol(name)] = Code(assembly, resources)
         return code

@@ -1,4 +1,7 @@
-"""The builder that GPU kernels use. On SPIR-V, values are scalars."""
+"""The IR builder for GPU kernels, and helpers that wrap a kernel's body for launch.
+
+On SPIR-V targets, kernels compute on scalars only.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -17,11 +20,14 @@ from stridewise.passes.ir.launch import Loops
 _GRID_SIDE = 65535
 _VECTOR_BYTES, _MOST_LANES = 16, 8
 _THREADS = 128
-# GPUs emulate 64-bit arithmetic. The margin is for positions in the padding.
+# Smaller buffers are indexed in 32 bits, since GPUs emulate 64-bit arithmetic. The margin is for
+# positions in the padding.
 MOST_NARROW_ELEMENTS = 2**30
 
 
 class GpuBuilder(Builder):
+    """A builder with thread ids, shared memory, barriers and vector accesses to buffers."""
+
     def __init__(
         self, threads: int, workgroups: int, largest_buffer: int, numbers: Numbers
     ) -> None:
@@ -33,16 +39,18 @@ class GpuBuilder(Builder):
         self.workgroup = self.workgroup_id(height, 1) * width + self.workgroup_id(width)
 
     def shared(self, elements: int, dtype: DType = F32) -> Buffer:
+        """Allocate a buffer in shared (workgroup) memory."""
         return self.allocate(elements, "#gpu.address_space<workgroup>", dtype)
 
     def barrier(self) -> None:
+        """Emit a barrier for all threads of the workgroup."""
         ir.Operation.create("gpu.barrier")
 
     def takes_vectors(self, buffer: Buffer) -> bool:
         return buffer.width > 1
 
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
-        """From a buffer of vectors, one of them."""
+        """Load and widen a value. From a buffer of vectors, load the vector that holds `at`."""
         if buffer.width == 1:
             return super().load(buffer, at, lanes, count)
         raw = memref.load(buffer.memref, [self.address(at // buffer.width)])
@@ -55,11 +63,11 @@ class GpuBuilder(Builder):
             self.write_stored(self.narrow(value, buffer.dtype), buffer, at)
 
     def read(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
-        """`buffer.width` neighbours from an aligned position, or zeros where it is not valid."""
+        """Load `buffer.width` elements as f32 from an aligned offset, or zeros if not `valid`."""
         return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
 
     def read_stored(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
-        """As `read`, without widening to f32."""
+        """Load as `read` does, but keep the elements in their storage type."""
         # Reading the first element instead of branching keeps the loads of a step together.
         safe = self.choose(valid, at // buffer.width, 0)
         raw = Value(memref.load(buffer.memref, [self.address(safe)]))
@@ -67,9 +75,11 @@ class GpuBuilder(Builder):
         return [self.lane(raw, number) for number in range(buffer.width)]
 
     def write_stored(self, raw: Value, buffer: Buffer, at: Index) -> None:
+        """Store a scalar or a vector that already has the buffer's storage type."""
         memref.store(raw, buffer.memref, [self.address(at // buffer.width)])
 
     def write(self, values: Sequence[Value], buffer: Buffer, at: Index) -> None:
+        """Narrow `buffer.width` scalars and store them in one access, at an aligned offset."""
         self.write_stored(self.narrow(self.pack(values), buffer.dtype), buffer, at)
 
 
@@ -82,7 +92,10 @@ def gpu_loops(
     widths: Sequence[int] = (),
     builder: type[GpuBuilder] = GpuBuilder,
 ) -> Loops:
-    """`emit` takes a builder, then the buffers."""
+    """Return a kernel body that runs `emit(builder, *buffers)` in each of the workgroups.
+
+    `largest_buffer`, in elements, decides whether indices have 32 or 64 bits.
+    """
 
     def body(buffers: list[Buffer], numbers: Numbers) -> None:
         b = builder(threads, workgroups, largest_buffer, numbers)
@@ -102,7 +115,7 @@ def thread_for_each(
     widths: Sequence[int],
     emit: Callable[..., None],
 ) -> Loops:
-    """`emit` takes a builder, the thread's number below `count`, then the buffers."""
+    """Return a kernel body in which thread i runs `emit(builder, i, *buffers)`, for i < `count`."""
 
     def guarded(b: GpuBuilder, *buffers: Buffer) -> None:
         with b.when(b.less(number := b.workgroup * _THREADS + b.thread, count)):
@@ -113,18 +126,19 @@ def thread_for_each(
 
 
 def most_elements(specs: Sequence[TensorSpec]) -> int:
+    """Return the element count of the largest tensor, taking dynamic sizes from the example."""
     return max(example(spec.elements) for spec in specs)
 
 
 def widest_access(target: GpuTarget, specs: Sequence[TensorSpec]) -> int:
-    """The elements that a thread takes from each of these at once, and computes on as a vector."""
+    """Return how many elements of each tensor a thread can load and compute on as one vector."""
     if target.backend not in ("cuda", "rocm"):
         return 1
     return min(_VECTOR_BYTES // max(spec.dtype.itemsize for spec in specs), _MOST_LANES)
 
 
 def _grid(workgroups: int) -> tuple[int, int]:
-    """It may hold a few more than were asked for."""
+    """Return the width and height of a grid of at least `workgroups`. It may hold a few more."""
     height = ceil_div(workgroups, _GRID_SIDE)
     width = ceil_div(workgroups, height) if is_static(height) else smallest(workgroups, _GRID_SIDE)
     return width, height

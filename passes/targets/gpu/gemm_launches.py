@@ -1,4 +1,4 @@
-"""Products on any GPU, from portable kernels."""
+"""The generator of convolutions and matmuls that works on any GPU."""
 
 import math
 from collections.abc import Sequence
@@ -34,10 +34,12 @@ from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule
 from stridewise.passes.targets.gpu.space import gpu_neighbours, gpu_starts
 from stridewise.passes.targets.gpu.unstaged import Unstaged, emit_unstaged
 
-_SUMMING_THREADS = 128
+_SPLIT_K_THREADS = 128
 
 
 class PortableGemms(Generator[GemmProblem, GpuTarget]):
+    """Generates a portable implicit GEMM or an unstaged kernel, and any split-K reduction."""
+
     family = GemmProblem
     schedule_version = "gpu-1"
     schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
@@ -46,13 +48,13 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
         return choose_portable_schedule(problem, self.target)
 
     def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
-        """A weight gradient takes more splits as its sums grow."""
+        """Adapt a schedule to dynamic shapes: a weight gradient takes more splits as K grows."""
         nest = nest_of(problem)
         if not nest.computes_filter:
             return schedule
-        depth = math.prod(nest.extents[axis] for axis in ("n", *nest.phases))
+        k_size = math.prod(nest.extents[axis] for axis in ("n", *nest.phases))
         each = LONGEST_SUM * getattr(schedule, "sharers", 1)
-        return replace(schedule, splits=largest(schedule.splits, ceil_div(depth, each)))
+        return replace(schedule, splits=largest(schedule.splits, ceil_div(k_size, each)))
 
     def starts(self, problem: GemmProblem) -> Sequence[Any]:
         return gpu_starts(problem, self.target)
@@ -79,9 +81,10 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
         written = library.launch(kernel, in_nest_order(problem, operands))
         if schedule.splits == 1:
             return written
-        return library.launch(self._sum(problem, schedule.splits), written)
+        return library.launch(self._split_k_reduction(problem, schedule.splits), written)
 
     def body(self, problem: GemmProblem, schedule: Any, dispatch: Dispatch) -> Loops:
+        """Return the body of the main kernel, of whichever kind the schedule asks for."""
         nest, is_gemm = nest_of(problem), isinstance(schedule, GemmSchedule)
         plan = gemm_for(nest, self.target, schedule) if is_gemm else Unstaged(nest, schedule)
 
@@ -94,13 +97,12 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
 
         first, second, result = map(plan.width, (*nest.operands, nest.result))
         widths = (first, second, *(1 for _ in problem.extras), result)
-        workgroups = math.prod(plan.grid.values())
-        return gpu_loops(
-            self.target, workgroups, plan.threads, most_elements(dispatch.operands), emit, widths
-        )
+        workgroups, largest = math.prod(plan.grid.values()), most_elements(dispatch.operands)
+        return gpu_loops(self.target, workgroups, plan.threads, largest, emit, widths)
 
-    def _sum(self, problem: GemmProblem, splits: int) -> Launch:
-        elements, threads = problem.result.elements, _SUMMING_THREADS
+    def _split_k_reduction(self, problem: GemmProblem, splits: int) -> Launch:
+        """Return the launch that adds the partial results of split-K."""
+        elements, threads = problem.result.elements, _SPLIT_K_THREADS
 
         def emit(b: GpuBuilder, parts: Buffer, total: Buffer) -> None:
             with b.when(b.less(at := b.workgroup * threads + b.thread, elements)):

@@ -1,4 +1,4 @@
-"""How the threads of a workgroup divide its block, and multiply their parts."""
+"""The register tiles of the portable GEMM, which divide a workgroup's block among its threads."""
 
 import itertools
 import math
@@ -11,47 +11,57 @@ from stridewise.passes.ir.index import Index, delinearize
 from stridewise.passes.kernels.gemm.addressing import VECTOR
 from stridewise.passes.targets.gpu import matrix_units
 from stridewise.passes.targets.gpu.builder import GpuBuilder
-from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, DEPTH, ROWS, SIDES, Gemm
+from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS, SIDES, Gemm, K
 
-# A thread's sums, by the numbers of their row and column in `Tile.held`.
-Sums = dict[Any, Value]
-# Where the current panel of a side has a position and a depth.
+# A thread's accumulators, keyed by the numbers of their row and column in `Tile.held`.
+Accumulators = dict[Any, Value]
+# Maps a side, a position along it and a K index to that element of the current stage.
 Locator = Callable[[str, Index, Index], tuple[Buffer, Index]]
 
 
 class Tile(ABC):
+    """One thread's part of the block: which accumulators it holds, and how it updates them."""
+
     # This thread's rows and columns of the block.
     held: dict[str, list[Index]]
 
     def __init__(self, b: GpuBuilder, gemm: Gemm) -> None:
-        self._b, self._depth = b, gemm.block[DEPTH]
+        self._b, self._block_k = b, gemm.block[K]
 
-    def zeros(self) -> Sums:
+    def zeros(self) -> Accumulators:
+        """Return the accumulators before the first K step."""
         points = itertools.product(*(range(len(self.held[side])) for side in SIDES))
         return dict.fromkeys(points, self._b.constant(0))
 
     @abstractmethod
-    def multiply(self, locate: Locator, sums: Sums) -> None: ...
+    def multiply(self, locate: Locator, acc: Accumulators) -> None:
+        """Multiply one stage's shared-memory tiles into `acc`, in place."""
 
-    def finished(self, sums: Sums) -> Sums:
-        return sums
+    def finished(self, acc: Accumulators) -> Accumulators:
+        """Return the accumulators after the last K step, as scalars keyed by row and column."""
+        return acc
 
     def _read(self, place: tuple[Buffer, Index]) -> Value:
         return self._b.read_stored(*place)[0]
 
 
 def tile_of(b: GpuBuilder, gemm: Gemm) -> Tile:
+    """Return the kind of register tile that the GEMM's schedule calls for."""
     if isinstance(gemm.unit, matrix_units.Cooperative):
         return _CooperativeTile(b, gemm, gemm.unit)
     return _MatrixTile(b, gemm, gemm.unit) if gemm.unit else _ThreadTile(b, gemm)
 
 
 def _tile_counts(gemm: Gemm) -> dict[str, int]:
+    """Return how many tiles a block has along each side, in the result's memory order."""
     return {side: gemm.block[side] // gemm.tile[side] for side in gemm.dimensions(gemm.nest.result)}
 
 
 class _ThreadTile(Tile):
-    """Neighbouring threads take neighbouring vectors of the block, so that no banks conflict."""
+    """A thread's tile, computed with FMAs.
+
+    Neighbouring threads take neighbouring vectors of the block, which avoids bank conflicts.
+    """
 
     def __init__(self, b: GpuBuilder, gemm: Gemm) -> None:
         super().__init__(b, gemm)
@@ -62,22 +72,22 @@ class _ThreadTile(Tile):
             numbers = range(gemm.tile[side])
             self.held[side] = [(at + i // run * counts[side]) * run + i % run for i in numbers]
 
-    def multiply(self, locate: Locator, sums: Sums) -> None:
-        for depth in range(self._depth):
+    def multiply(self, locate: Locator, acc: Accumulators) -> None:
+        for k in range(self._block_k):
             rows, columns = (
-                [self._read(locate(side, at, depth)) for at in self.held[side]] for side in SIDES
+                [self._read(locate(side, at, k)) for at in self.held[side]] for side in SIDES
             )
-            for row, column in sums:
-                sums[row, column] = self._b.fma(rows[row], columns[column], sums[row, column])
+            for row, column in acc:
+                acc[row, column] = self._b.fma(rows[row], columns[column], acc[row, column])
 
 
 class _MatrixTile(Tile):
-    """A subgroup's tile is a grid of the unit's blocks."""
+    """A subgroup's tile, computed as a grid of MMA blocks."""
 
     def __init__(self, b: GpuBuilder, gemm: Gemm, unit: matrix_units.MatrixUnit) -> None:
         super().__init__(b, gemm)
         self._unit, self._lane = unit, b.thread % unit.lanes
-        # The unit's sides are interchangeable: its neighbouring sums go along the result's memory.
+        # The MMA's sides are interchangeable. Put adjacent accumulators along the result's memory.
         order = gemm.dimensions(gemm.nest.result)
         self._sides = order if unit.run_side else order[::-1]
         subgroup = delinearize(b.thread // unit.lanes, _tile_counts(gemm))
@@ -89,25 +99,22 @@ class _MatrixTile(Tile):
             own = unit.held(number, self._lane)
             self.held[side] = [corner + at for corner in self._corners[-1] for at in own]
 
-    def multiply(self, locate: Locator, sums: Sums) -> None:
+    def multiply(self, locate: Locator, acc: Accumulators) -> None:
         unit = self._unit
-        for depth in range(0, self._depth, matrix_units.DEPTH):
-            firsts, seconds = (
-                [
-                    [
-                        self._read(locate(side, corner + at, depth + k))
-                        for at, k in unit.operand(n, self._lane)
-                    ]
-                    for corner in self._corners[n]
-                ]
-                for n, side in enumerate(self._sides)
-            )
+
+        def fragment(number: int, corner: Index, k: int) -> list[Value]:
+            side, places = self._sides[number], unit.operand(number, self._lane)
+            return [self._read(locate(side, corner + at, k + on)) for at, on in places]
+
+        for k in range(0, self._block_k, matrix_units.MMA_K):
+            firsts, seconds = ([fragment(n, at, k) for at in self._corners[n]] for n in (0, 1))
             for (i, first), (j, second) in itertools.product(enumerate(firsts), enumerate(seconds)):
                 points = self._points(i, j)
-                totals = unit.multiply(self._b, first, second, [sums[point] for point in points])
-                sums.update(zip(points, totals))
+                totals = unit.multiply(self._b, first, second, [acc[point] for point in points])
+                acc.update(zip(points, totals))
 
     def _points(self, *blocks: int) -> list[tuple[int, int]]:
+        """Return the keys of this lane's accumulators in one MMA block, in register order."""
         counts = (len(self._unit.held(side, 0)) for side in (0, 1))
         numbers = (range(block * n, (block + 1) * n) for block, n in zip(blocks, counts))
         named = (dict(zip(self._sides, point)) for point in itertools.product(*numbers))
@@ -115,44 +122,44 @@ class _MatrixTile(Tile):
 
 
 class _CooperativeTile(_MatrixTile):
-    """Until they are finished, its sums are keyed by their block and their place in that."""
+    """A subgroup's tile, computed with Vulkan's cooperative matrices.
+
+    Until `finished`, its accumulators are keyed by their block and their place in that block.
+    """
 
     _unit: matrix_units.Cooperative
 
     def __init__(self, b: GpuBuilder, gemm: Gemm, unit: matrix_units.Cooperative) -> None:
         super().__init__(b, gemm, unit)
-        self._pitches = [
-            (gemm.panels[s].pitches[s], gemm.panels[s].pitches[DEPTH]) for s in self._sides
-        ]
+        pitches = {side: gemm.shared_tiles[side].pitches for side in self._sides}
+        self._pitches = [(each[side], each[K]) for side, each in pitches.items()]
         self._blocks = list(itertools.product(*(range(len(own)) for own in self._corners)))
-        self._memory = b.shared(gemm.staged_sums)
+        self._memory = b.shared(gemm.staged_accumulators)
 
-    def zeros(self) -> Sums:
+    def zeros(self) -> Accumulators:
         start = list(enumerate(self._unit.zeros(self._b)))
         return {(block, n): value for block in self._blocks for n, value in start}
 
-    def multiply(self, locate: Locator, sums: Sums) -> None:
+    def multiply(self, locate: Locator, acc: Accumulators) -> None:
         b, unit = self._b, self._unit
-        for depth in range(0, self._depth, matrix_units.DEPTH):
-            firsts, seconds = (
-                [
-                    unit.load(b, n, *locate(side, at, depth), self._pitches[n])
-                    for at in self._corners[n]
-                ]
-                for n, side in enumerate(self._sides)
-            )
-            for i, j in self._blocks:
-                keys = [key for key in sums if key[0] == (i, j)]
-                sums.update(
-                    zip(keys, unit.multiply(b, firsts[i], seconds[j], [sums[k] for k in keys]))
-                )
 
-    def finished(self, sums: Sums) -> Sums:
-        b, unit, found = self._b, self._unit, Sums()
+        def fragment(number: int, corner: Index, k: int) -> list[Value]:
+            place = locate(self._sides[number], corner, k)
+            return unit.load(b, number, *place, self._pitches[number])
+
+        for k in range(0, self._block_k, matrix_units.MMA_K):
+            firsts, seconds = ([fragment(n, at, k) for at in self._corners[n]] for n in (0, 1))
+            for i, j in self._blocks:
+                keys = [key for key in acc if key[0] == (i, j)]
+                totals = unit.multiply(b, firsts[i], seconds[j], [acc[key] for key in keys])
+                acc.update(zip(keys, totals))
+
+    def finished(self, acc: Accumulators) -> Accumulators:
+        b, unit, found = self._b, self._unit, Accumulators()
         start = b.thread // unit.lanes * math.prod(unit.sides)
         places = list(itertools.product(*(unit.held(side, self._lane) for side in (0, 1))))
         for block in self._blocks:
-            unit.store(b, [v for key, v in sums.items() if key[0] == block], self._memory, start)
+            unit.store(b, [v for key, v in acc.items() if key[0] == block], self._memory, start)
             b.barrier()
             values = (b.load(self._memory, start + row * unit.sides[1] + at) for row, at in places)
             found.update(zip(self._points(*block), values))

@@ -1,4 +1,4 @@
-"""Maps on a GPU, with a thread for each vector of the result."""
+"""Map kernels (elementwise ops, view ops and gathers) on a GPU."""
 
 import math
 
@@ -12,14 +12,16 @@ from stridewise.passes.kernels.maps.kernel import Elements, MapGenerator
 from stridewise.passes.kernels.maps.problem import Map
 from stridewise.passes.targets.gpu.builder import GpuBuilder, thread_for_each, widest_access
 
-# Fewer do better with a thread each.
+# With fewer elements, a thread for each one is faster.
 _FEWEST_FOR_VECTORS = 2**10
 
 
 class GpuMaps(MapGenerator[GpuTarget]):
+    """Generates maps with one thread for each vector of the result."""
+
     def loops(self, problem: Map) -> Loops:
         (*outer, length), specs = problem.shape, (*problem.operands, problem.result)
-        # For each tensor that is taken in order, what each of its rows starts on a multiple of.
+        # These are the alignments of each tensor's rows, or None where it is not read contiguously.
         factors = [_row_factor(problem, number) for number in range(len(problem.operands))]
         start, (*steps, last) = problem.target
         factors.append(common_factor(start, *steps) if last == 1 else 1)
@@ -37,6 +39,7 @@ class GpuMaps(MapGenerator[GpuTarget]):
 
 
 def _row_factor(problem: Map, number: int) -> int | None:
+    """Return the alignment in elements of an operand's rows, or None unless they are contiguous."""
     terms = (t for t in walk([problem.term]) if t.op in ("operand", "fetch") and t.number == number)
     start, (*outer, step) = problem.walks[number]
     found = [

@@ -1,7 +1,7 @@
-"""The matrix instructions of each GPU, and which lane of a subgroup holds which element.
+"""The MMA instruction of each GPU, and which lane of a subgroup holds which element.
 
-Each adds the product of two half-precision blocks, over a depth of 16, to a block of f32 sums.
-Side 0 is the first operand and the rows of the sums; side 1 is the second and their columns.
+Each instruction computes C += A B, with A and B in f16 or bf16, C in f32 and K = 16. Side 0 is the
+operand A and the rows of C; side 1 is the operand B and the columns of C.
 """
 
 from abc import ABC, abstractmethod
@@ -16,33 +16,39 @@ from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
-DEPTH = 16
+MMA_K = 16
 
 
 class MatrixUnit(ABC):
+    """One MMA instruction, with the register layouts of its operands and its accumulators."""
+
     name: str
+    # The size of the subgroup, and the instruction's M and N.
     lanes: int
     sides: tuple[int, int]
-    # The side along which a lane's sums are neighbours, and how many are.
+    # The side along which a lane's accumulators are adjacent, and how many are adjacent.
     run_side: int
     run: int
 
     @abstractmethod
     def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
-        """The (position, depth) of each element that `lane` passes, in register order."""
+        """Return the (position, k) of each element that `lane` passes, in register order."""
 
     @abstractmethod
     def held(self, side: int, lane: Index) -> list[Index]:
-        """A lane's sums are those of each of its rows with each of its columns, row by row."""
+        """Return the rows (side 0) or the columns (side 1) at which `lane` holds accumulators.
+
+        It holds one for each of its rows with each of its columns, in row-major order.
+        """
 
     @abstractmethod
     def multiply(
-        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], acc: Sequence[Value]
     ) -> list[Value]:
-        """The operands are as they are stored."""
+        """Emit one MMA and return the new accumulators. The operands are in their storage type."""
 
     def exchange(self, b: GpuBuilder, value: Value, apart: int) -> Value:
-        """The value of the lane whose number differs in the bit `apart`."""
+        """Return `value` from the lane whose number is this lane's XOR `apart`."""
         numbers = (arith.constant(ir.IntegerType.get_signless(32), n) for n in (apart, self.lanes))
         return Value(gpu.ShuffleOp(value, *numbers, gpu.ShuffleMode.XOR).shuffleResult)
 
@@ -55,8 +61,8 @@ class MmaSync(MatrixUnit):
     def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
         positions = range(0, self.sides[side], 8)
         return [
-            (lane // 4 + position, lane % 4 * 2 + depth + element)
-            for depth in (0, 8)
+            (lane // 4 + position, lane % 4 * 2 + k + element)
+            for k in (0, 8)
             for position in positions
             for element in (0, 1)
         ]
@@ -65,12 +71,12 @@ class MmaSync(MatrixUnit):
         return [lane % 4 * 2, lane % 4 * 2 + 1] if side else [lane // 4, lane // 4 + 8]
 
     def multiply(
-        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], acc: Sequence[Value]
     ) -> list[Value]:
-        operands = [_register(values, [len(values) // 2, 2]) for values in (first, second, sums)]
-        shape = {"mmaShape": ir.Attribute.parse(f"[16, 8, {DEPTH}]")}
+        operands = [_register(values, [len(values) // 2, 2]) for values in (first, second, acc)]
+        shape = {"mmaShape": ir.Attribute.parse(f"[16, 8, {MMA_K}]")}
         result = ir.Operation.create("nvgpu.mma.sync", [operands[2].type], operands, shape).result
-        return [Value(vector.extract(result, [], [i // 2, i % 2])) for i in range(len(sums))]
+        return [Value(vector.extract(result, [], [i // 2, i % 2])) for i in range(len(acc))]
 
 
 class Mfma(MatrixUnit):
@@ -85,12 +91,12 @@ class Mfma(MatrixUnit):
         return [lane % 16] if side else [lane // 16 * 4 + element for element in range(4)]
 
     def multiply(
-        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], acc: Sequence[Value]
     ) -> list[Value]:
-        operands = [_register(values, [len(values)]) for values in (first, second, sums)]
+        operands = [_register(values, [len(values)]) for values in (first, second, acc)]
         shape = dict.fromkeys("mnk", ir.Attribute.parse("16 : i32"))
         op = ir.Operation.create(f"amdgpu.{self.name[:4]}", [operands[2].type], operands, shape)
-        return [b.lane(Value(op.result), number) for number in range(len(sums))]
+        return [b.lane(Value(op.result), number) for number in range(len(acc))]
 
 
 class Wmma(Mfma):
@@ -99,14 +105,14 @@ class Wmma(Mfma):
     name, lanes, run = "wmma", 32, 1
 
     def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
-        return [(lane % 16, depth) for depth in range(DEPTH)]
+        return [(lane % 16, k) for k in range(MMA_K)]
 
     def held(self, side: int, lane: Index) -> list[Index]:
         return [lane % 16] if side else [lane // 16 + row for row in range(0, 16, 2)]
 
 
 class Wmma12(Mfma):
-    """RDNA 4's, in which each half of a subgroup passes half of the depth."""
+    """AMD RDNA 4's v_wmma_f32_16x16x16. Each half of a subgroup passes half of K."""
 
     name, lanes, run = "wmma12", 32, 4
 
@@ -118,9 +124,10 @@ class Wmma12(Mfma):
 
 
 class Cooperative(MatrixUnit):
-    """Vulkan's cooperative matrices, which do not say which lane holds what.
+    """Vulkan's cooperative matrices, whose register layout is opaque.
 
-    So a block is one value, loaded from workgroup memory, and stored there for lanes to read.
+    A block is therefore one value. It is loaded from shared memory, and stored there again for the
+    lanes to read.
     """
 
     name, lanes, sides, run_side, run = "cooperative", 32, (16, 16), 1, 4
@@ -132,28 +139,34 @@ class Cooperative(MatrixUnit):
         return [lane % 4 * 4 + n for n in range(4)] if side else [lane // 4, lane // 4 + 8]
 
     def multiply(
-        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], sums: Sequence[Value]
+        self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], acc: Sequence[Value]
     ) -> list[Value]:
-        return [Value(gpu.subgroup_mma_compute(*first, *second, *sums))]
+        return [Value(gpu.subgroup_mma_compute(*first, *second, *acc))]
 
     def zeros(self, b: GpuBuilder) -> list[Value]:
+        """Return an accumulator matrix of zeros."""
         return [Value(gpu.subgroup_mma_constant_matrix(_matrix("f32", "C"), b.constant(0)))]
 
     def order_of(self, side: int, pitches: tuple[int, int]) -> tuple[int, bool]:
-        """From pitches along the side and along the depth, which is the second operand's rows."""
+        """Return an operand's leading dimension, and whether it is column-major.
+
+        `pitches` are the strides along the side and along K. K is the columns of A, but the rows of
+        B.
+        """
         return max(pitches), (pitches[1] == 1) == bool(side)
 
     def load(
         self, b: GpuBuilder, side: int, memory: Buffer, at: Index, pitches: tuple[int, int]
     ) -> list[Value]:
+        """Load a block of operand A (side 0) or B (side 1) from shared memory."""
         lead, by_columns = self.order_of(side, pitches)
         kind, place = _matrix("f16", "AB"[side]), [b.address(at)]
         made = gpu.SubgroupMmaLoadMatrixOp(kind, memory.memref, place, lead, transpose=by_columns)
         return [Value(made.result)]
 
-    def store(self, b: GpuBuilder, sums: Sequence[Value], memory: Buffer, at: Index) -> None:
-        """Row by row, with no gaps."""
-        gpu.subgroup_mma_store_matrix(*sums, memory.memref, [b.address(at)], self.sides[1])
+    def store(self, b: GpuBuilder, acc: Sequence[Value], memory: Buffer, at: Index) -> None:
+        """Store an accumulator matrix to shared memory, row-major and with no gaps."""
+        gpu.subgroup_mma_store_matrix(*acc, memory.memref, [b.address(at)], self.sides[1])
 
 
 def _matrix(element: str, role: str) -> ir.Type:
@@ -166,6 +179,7 @@ UNITS: dict[str, MatrixUnit] = {
 
 
 def matrix_unit(target: GpuTarget, dtype: DType) -> MatrixUnit | None:
+    """Return the target's MMA instruction for `dtype`, or None if it has none."""
     if Cooperative.name in target.features and dtype == F16:
         return UNITS[Cooperative.name]
     if dtype not in target.matrix_types:
@@ -175,6 +189,7 @@ def matrix_unit(target: GpuTarget, dtype: DType) -> MatrixUnit | None:
 
 
 def _register(values: Sequence[Value], shape: list[int]) -> ir.Value:
+    """Pack scalars into a vector of `shape`. Integers are the bits of bf16, and are cast to it."""
     packed = vector.from_elements(ir.VectorType.get(shape, values[0].type), list(values))
     if isinstance(values[0].type, ir.IntegerType):
         return arith.bitcast(ir.VectorType.get(shape, ir.BF16Type.get()), packed)

@@ -1,4 +1,4 @@
-"""How a workgroup picks its phase of a product, and stores its results."""
+"""Selects a workgroup's phase of a convolution, and stores its results through the epilogue."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,10 @@ from stridewise.passes.targets.gpu.builder import GpuBuilder
 
 
 def select_phase(b: GpuBuilder, nest: Nest, number: Index) -> Iterator[dict[str, PhaseAt]]:
-    """Emits the caller's code once for each family of phases. `number` picks one phase."""
+    """Yield phase `number` once for each family of phases, so that each gets a copy of the code.
+
+    At run time only the copy whose family holds that phase executes.
+    """
     first = 0
     for family in phase_families(nest.phases):
         sizes = [len(phases) for phases in family.values()]
@@ -27,7 +30,7 @@ def select_phase(b: GpuBuilder, nest: Nest, number: Index) -> Iterator[dict[str,
 
 @dataclass(frozen=True)
 class Output:
-    """Stores results through the epilogue, whose tensors are `extras`."""
+    """A portable kernel's result, with its epilogue and the `extras` that the epilogue reads."""
 
     nest: Nest
     buffer: Buffer
@@ -42,7 +45,7 @@ class Output:
         run: Sequence[tuple[Position, Value]],
         valid: Condition,
     ) -> None:
-        """`run` has the `buffer.width` neighbours of one access."""
+        """Apply the epilogue to the `buffer.width` neighbours in `run`, and store them at once."""
         nest, first = self.nest, run[0][0]
         result = addressing(nest, nest.result, phases)
         extras = [addressing(nest, nest.result, phases, strides) for strides in nest.extras]

@@ -1,4 +1,4 @@
-"""The probes of a GPU."""
+"""Microbenchmark kernels that measure a GPU's peak arithmetic rates, bandwidths and latency."""
 
 import math
 from collections.abc import Callable
@@ -26,12 +26,13 @@ from stridewise.passes.kernels.probes import (
     read_plan,
 )
 from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops
-from stridewise.passes.targets.gpu.matrix_units import DEPTH, MatrixUnit, matrix_unit
+from stridewise.passes.targets.gpu.matrix_units import MMA_K, MatrixUnit, matrix_unit
 
 _VECTOR, _CHAINS = 4, 8
 
 
 def gpu_probes(target: GpuTarget) -> list[Launch]:
+    """Return the probes for FMAs, reads, copies, latency, shared memory and any MMA."""
     (chunk, readers, _), workgroups = reading_of(target), 16 * target.processors
 
     # Vulkan's cooperative matrices do not take their operands from registers.
@@ -41,18 +42,17 @@ def gpu_probes(target: GpuTarget) -> list[Launch]:
         dispatch: Dispatch, count: int, threads: int, emit: Callable[..., None], *widths: int
     ) -> Launch:
         largest = max(spec.elements for spec in dispatch.operands)
-        return Launch(
-            dispatch.name, dispatch, gpu_loops(target, count, threads, largest, emit, widths)
-        )
+        body = gpu_loops(target, count, threads, largest, emit, widths)
+        return Launch(dispatch.name, dispatch, body)
 
     def read(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
-        """The workgroups interleave."""
-        sums = {lane: b.constant(0) for lane in range(_VECTOR)}
-        for at in positions(b, read_plan(b, plan), b.workgroup * (chunk // _VECTOR), sums):
+        """Sum the data, of which the workgroups read interleaved chunks."""
+        acc = {lane: b.constant(0) for lane in range(_VECTOR)}
+        for at in positions(b, read_plan(b, plan), b.workgroup * (chunk // _VECTOR), acc):
             for offset in range(0, chunk // _VECTOR, GPU_THREADS):
                 for lane, value in enumerate(b.read(data, (at + b.thread + offset) * _VECTOR)):
-                    sums[lane] = b.add(sums[lane], value)
-        b.write([*sums.values()], results, (b.workgroup * GPU_THREADS + b.thread) * _VECTOR)
+                    acc[lane] = b.add(acc[lane], value)
+        b.write([*acc.values()], results, (b.workgroup * GPU_THREADS + b.thread) * _VECTOR)
 
     def copy(b: GpuBuilder, source: Buffer, written: Buffer) -> None:
         first = b.workgroup * chunk + b.thread * _VECTOR
@@ -65,50 +65,44 @@ def gpu_probes(target: GpuTarget) -> list[Launch]:
         for offset in range(0, SHARED_ELEMENTS, GPU_THREADS):
             b.store(b.load(data, thread + offset), shared, thread + offset)
         b.barrier()
-        sums = {chain: b.constant(0) for chain in range(_CHAINS)}
-        for at in positions(b, read_plan(b, plan), 0, sums):
+        acc = {chain: b.constant(0) for chain in range(_CHAINS)}
+        for at in positions(b, read_plan(b, plan), 0, acc):
             for chain in range(_CHAINS):
-                sums[chain] = b.add(sums[chain], b.load(shared, at + thread + chain * GPU_THREADS))
-        for chain, value in sums.items():
+                acc[chain] = b.add(acc[chain], b.load(shared, at + thread + chain * GPU_THREADS))
+        for chain, value in acc.items():
             b.store(value, results, (chain * workgroups + b.workgroup) * GPU_THREADS + thread)
 
-    sums = flat_spec("sums", _CHAINS * workgroups * GPU_THREADS)
-    operands = (PLAN, flat_spec("data", SHARED_ELEMENTS), sums)
-    reading, copiers = (
-        read_dispatch(target, GPU_THREADS * _VECTOR),
-        largest_bytes(target) // 8 // chunk,
-    )
+    totals = flat_spec("sums", _CHAINS * workgroups * GPU_THREADS)
+    operands = (PLAN, flat_spec("data", SHARED_ELEMENTS), totals)
+    sharing = Dispatch(SHARED, "compute", bytes=totals.nbytes, operands=operands)
+    reading = read_dispatch(target, GPU_THREADS * _VECTOR)
+    copiers = largest_bytes(target) // 8 // chunk
     return [
         fma_probe(launch, workgroups, GPU_THREADS, 1, _CHAINS),
         launch(reading, readers, GPU_THREADS, read, 1, _VECTOR, _VECTOR),
         launch(copy_dispatch(target), copiers, GPU_THREADS, copy, _VECTOR, _VECTOR),
         chase_probe(launch, target),
-        launch(
-            Dispatch(SHARED, "compute", bytes=sums.nbytes, operands=operands),
-            workgroups,
-            GPU_THREADS,
-            share,
-        ),
+        launch(sharing, workgroups, GPU_THREADS, share),
         *([_matrix_probe(launch, unit, workgroups)] if unit else []),
     ]
 
 
 def _matrix_probe(launch: Callable[..., Launch], unit: MatrixUnit, workgroups: int) -> Launch:
-    """Each subgroup adds the same product to independent blocks of sums, again and again."""
+    """Return a probe in which each subgroup repeats one MMA on independent accumulators."""
     held, workers = math.prod(unit.sides) // unit.lanes, workgroups * GPU_THREADS
 
     def multiply(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
         (raw,) = b.read_stored(data, b.thread)
         first, second = ([raw] * len(unit.operand(side, 0)) for side in (0, 1))
-        # Sums that started equal would be merged into one.
-        sums = {at: b.constant(at) for at in range(_CHAINS * held)}
-        for _ in b.loop(0, read_plan(b, plan).turns, sums):
+        # Accumulators that started equal would be merged into one.
+        acc = {at: b.constant(at) for at in range(_CHAINS * held)}
+        for _ in b.loop(0, read_plan(b, plan).turns, acc):
             for block in (range(at, at + held) for at in range(0, _CHAINS * held, held)):
-                sums |= zip(block, unit.multiply(b, first, second, [sums[at] for at in block]))
-        for at, value in sums.items():
+                acc |= zip(block, unit.multiply(b, first, second, [acc[at] for at in block]))
+        for at, value in acc.items():
             b.store(value, results, at * workers + b.workgroup * GPU_THREADS + b.thread)
 
     totals = flat_spec("sums", _CHAINS * held * workers)
     operands = (PLAN, flat_spec("data", GPU_THREADS, F16), totals)
-    dispatch = Dispatch(MATRIX, "compute", flops=2 * DEPTH * totals.elements, operands=operands)
+    dispatch = Dispatch(MATRIX, "compute", flops=2 * MMA_K * totals.elements, operands=operands)
     return launch(dispatch, workgroups, GPU_THREADS, multiply)

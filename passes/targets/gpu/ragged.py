@@ -1,4 +1,4 @@
-"""Ragged reorders on a GPU. Several threads share each block."""
+"""Reorders of ragged batches on a GPU."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,12 +16,14 @@ from stridewise.passes.signatures.reorder import Reordering, Shape
 from stridewise.passes.targets.gpu.builder import gpu_loops
 
 _THREADS, _BASELINE_THREADS_EACH = 128, 32
-# Loads that a thread has in flight together.
+# The loads that a thread has in flight together.
 _IN_FLIGHT = 4
 
 
 class GpuRagged(RaggedGenerator[GpuTarget]):
-    # Not every GPU has 64 bits.
+    """Generates ragged reorders in which several threads share each block."""
+
+    # Not every GPU has 64-bit integers.
     word_bytes = 4
 
     def work_split(self, kind: Reordering, shape: Shape) -> WorkSplit:
@@ -55,7 +57,7 @@ class GpuRagged(RaggedGenerator[GpuTarget]):
 
 
 def _blocks(b: Builder, sizes: Sizes[Index]) -> Iterator[tuple[Index, Index, Index]]:
-    """A thread's share: a request, a table, and its place among the threads of that block."""
+    """Yield each of a thread's blocks: its request, its table, and the thread's rank in it."""
     thread, threads = b.workgroup * _THREADS + b.thread, sizes.workgroups * _THREADS
     first, step = (b.quotient(n, sizes.threads_each) for n in (thread, threads))
     place = b.remainder(thread, sizes.threads_each)
@@ -64,7 +66,7 @@ def _blocks(b: Builder, sizes: Sizes[Index]) -> Iterator[tuple[Index, Index, Ind
 
 
 def _flattened(batch: RaggedBatch, move: Move, first: Index, step: Index) -> None:
-    """Threads share all the repeats together, so that short segments keep them all busy."""
+    """Copy all the repeats of a segment in one loop, so that short ones keep every thread busy."""
     b, values, results = batch.b, batch.buffers["values"], batch.buffers["results"]
     total = b.times(move.count, move.repeats)
     for start in b.loop(first, total, step=step * _IN_FLIGHT):

@@ -1,12 +1,14 @@
-"""Folds on a GPU. Several threads share each group, and combine what they found as a tree."""
+"""Reductions, norms and scans on a GPU.
+
+Several threads, the *sharers*, take turns through the elements of one group. They then combine
+their partial results as a tree, through shared memory.
+"""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-
-from iree.compiler.dialects import vector
 
 from stridewise.core.sizes import common_factor, is_static, typical
 from stridewise.core.targets import GpuTarget
@@ -20,89 +22,99 @@ from stridewise.passes.kernels.reduction.problem import Reduction
 from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops, widest_access
 
 _THREADS, _NEIGHBOURS, _FAN_IN = 256, 32, 16
-# Elements for one thread: the fewest worth its part in the tree, a usual share, and the most that
-# it adds in one chain.
+# These count the elements of one thread: the fewest that are worth its part in the tree, a usual
+# share, and the most that it adds in one chain.
 _LEAST_EACH, _USUAL_EACH, _MOST_EACH = 4, 16, 128
 _FEWEST_FOR_VECTORS, _KEPT_LANES = 2**12, 4
 
 
 class GpuReductions(ReductionGenerator[GpuTarget]):
-    def chunk_size(self, fold: Reduction, forced: bool) -> int | None:
-        steps = _in_vectors(fold, self._lanes(fold))
+    """Generates reductions in which a workgroup takes one or more whole groups."""
+
+    def chunk_size(self, problem: Reduction, forced: bool) -> int | None:
+        steps = _in_vectors(problem, self._lanes(problem))
         sharers = self._sharers(steps)
         each, threads = steps.group_size // sharers, math.prod(steps.parts) * sharers
         idle = threads // self._threads < self.target.processors and each > 2 * _USUAL_EACH
-        # Longer chunks leave fewer totals, as long as they still fill the card.
+        # Longer chunks leave fewer partial results, as long as they still fill the GPU.
         plenty = threads * each >= 4 * _USUAL_EACH * self._threads * self.target.processors
-        size = sharers * _USUAL_EACH * (1 + plenty) * fold.group_size // steps.group_size
+        size = sharers * _USUAL_EACH * (1 + plenty) * problem.group_size // steps.group_size
         return size if forced or idle or each > _MOST_EACH else None
 
-    def loops(self, fold: Reduction) -> Loops:
-        lanes, threads = self._lanes(fold), self._threads
-        sharers = self._sharers(steps := _in_vectors(fold, lanes))
+    def loops(self, problem: Reduction) -> Loops:
+        lanes, threads = self._lanes(problem), self._threads
+        sharers = self._sharers(steps := _in_vectors(problem, lanes))
         workgroups = ceil_div(math.prod(steps.parts) * sharers, threads)
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
-            _GpuKernel(b, fold, buffers, threads, sharers, lanes).emit()
+            _GpuKernel(b, problem, buffers, threads, sharers, lanes).emit()
 
-        specs = *fold.operands, *fold.results
-        widths = [lanes if spec.shape[-1] == fold.shape[-1] else 1 for spec in specs]
-        return gpu_loops(self.target, workgroups, threads, math.prod(fold.shape), emit, widths)
+        specs = *problem.operands, *problem.results
+        widths = [lanes if spec.shape[-1] == problem.shape[-1] else 1 for spec in specs]
+        return gpu_loops(self.target, workgroups, threads, math.prod(problem.shape), emit, widths)
 
-    def _lanes(self, fold: Reduction) -> int:
-        """Along the last axis. Where that is kept, each lane has totals of its own to hold."""
-        specs, (size, span) = (*fold.operands, *fold.results), (fold.shape[-1], fold.spans[-1])
-        rows = [spec for spec in specs if spec.shape[-1] == size]
-        if not rows or fold.scans or typical(math.prod(fold.shape)) < _FEWEST_FOR_VECTORS:
+    def _lanes(self, problem: Reduction) -> int:
+        """Return the vector width along the last axis.
+
+        Where that axis is not reduced, each lane needs accumulators of its own, so it is narrower.
+        """
+        size, span = problem.shape[-1], problem.spans[-1]
+        rows = [spec for spec in (*problem.operands, *problem.results) if spec.shape[-1] == size]
+        if not rows or problem.scans or typical(math.prod(problem.shape)) < _FEWEST_FOR_VECTORS:
             return 1
-        widest = widest_access(self.target, rows)
-        return common_factor(
-            widest, size, span if span != 1 else _KEPT_LANES * (fold.group_size != 1)
-        )
+        most = span if span != 1 else _KEPT_LANES * (problem.group_size != 1)
+        return common_factor(widest_access(self.target, rows), size, most)
 
     @property
     def _threads(self) -> int:
         return min(_THREADS, self.target.workgroup_threads)
 
-    def _sharers(self, fold: Reduction) -> int:
-        """Neighbouring threads read neighbouring elements, in one group or in as many."""
-        if fold.scans:
+    def _sharers(self, problem: Reduction) -> int:
+        """Return how many threads share a group.
+
+        Neighbouring threads read neighbouring elements, either of one group or of one group each.
+        """
+        if problem.scans:
             return 1
         # Groups that are small in the example may grow.
-        size = typical(fold.group_size)
-        size = size if is_static(fold.group_size) else max(size, _LEAST_EACH * _NEIGHBOURS)
-        if fold.spans[-1] != 1:
+        size = typical(problem.group_size)
+        size = size if is_static(problem.group_size) else max(size, _LEAST_EACH * _NEIGHBOURS)
+        if problem.spans[-1] != 1:
             wanted = max(size // _LEAST_EACH, min(size, _NEIGHBOURS))
-            return min(_power_of_two(wanted), self._threads)
-        abreast = min(_power_of_two(typical(math.prod(fold.parts))), _NEIGHBOURS)
-        return min(_power_of_two(size // _LEAST_EACH), self._threads // abreast)
+            return min(_ceil_pow2(wanted), self._threads)
+        abreast = min(_ceil_pow2(typical(math.prod(problem.parts))), _NEIGHBOURS)
+        return min(_ceil_pow2(size // _LEAST_EACH), self._threads // abreast)
 
 
-def _in_vectors(fold: Reduction, lanes: int) -> Reduction:
-    """Its grid, with a vector counted as one element."""
-    shape, spans = ((*outer, ceil_div(last, lanes)) for *outer, last in (fold.shape, fold.spans))
-    return replace(fold, shape=shape, spans=spans)
+def _in_vectors(problem: Reduction, lanes: int) -> Reduction:
+    """Return the reduction with each vector of `lanes` counted as one element."""
+    grids = problem.shape, problem.spans
+    shape, spans = ((*outer, ceil_div(last, lanes)) for *outer, last in grids)
+    return replace(problem, shape=shape, spans=spans)
 
 
-def _power_of_two(least: int) -> int:
+def _ceil_pow2(least: int) -> int:
+    """Return the smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
 class _GpuKernel(ReductionKernel):
+    """The reduction kernel as one GPU thread sees it."""
+
     b: GpuBuilder
 
     def __init__(
         self,
         b: GpuBuilder,
-        fold: Reduction,
+        problem: Reduction,
         buffers: Sequence[Buffer],
         threads: int,
         sharers: int,
         lanes: int,
     ) -> None:
-        super().__init__(b, fold, buffers)
+        super().__init__(b, problem, buffers)
         self._threads, self._sharers, abreast = threads, sharers, threads // sharers
-        self._width, self._steps = lanes, _in_vectors(fold, lanes)
+        self._width, self._steps = lanes, _in_vectors(problem, lanes)
         if self._steps.spans[-1] != 1:
             seat, self._sharer, self._pitch = b.thread // sharers, b.thread % sharers, 1
         else:
@@ -132,42 +144,37 @@ class _GpuKernel(ReductionKernel):
         if group.lanes == 1:
             return self._across_sharers({r: self._tree(r, own) for r, own in lanes.items()})
         found = [self._across_sharers(dict(zip(lanes, each))) for each in zip(*lanes.values())]
-        return [
-            Value(vector.from_elements(v.type, own)) for v, own in zip(totals.values(), zip(*found))
-        ]
+        return [b.pack(own) for own in zip(*found)]
 
     def _across_sharers(self, totals: dict[Term, Value]) -> list[Value]:
-        b, left, reductions = self.b, self._sharers, list(totals)
+        """Combine the sharers' partial results, and give every sharer the totals."""
+        b, left = self.b, self._sharers
         first = b.thread - self._sharer * self._pitch
         while left > 1:
-            memories = {r: b.shared(self._threads, r.dtype) for r in reductions}
+            memories = {r: b.shared(self._threads, r.dtype) for r in totals}
             for reduction, memory in memories.items():
                 b.store(totals[reduction], memory, b.thread)
             b.barrier()
             ways = min(left, _FAN_IN)
             left //= ways
-            places = [
-                first + (self._sharer % left + way * left) * self._pitch for way in range(ways)
-            ]
-            totals = {
-                r: self._tree(r, [b.load(memories[r], at) for at in places]) for r in reductions
-            }
+            peers = (self._sharer % left + way * left for way in range(ways))
+            places = [first + peer * self._pitch for peer in peers]
+            for reduction, memory in memories.items():
+                totals[reduction] = self._tree(reduction, [b.load(memory, at) for at in places])
         return [*totals.values()]
 
     def _tree(self, reduction: Term, values: list[Value]) -> Value:
+        """Combine values pairwise. Their number is a power of two."""
         while len(values) > 1:
             values = [self.combined(reduction, *pair) for pair in zip(values[::2], values[1::2])]
         return values[0]
 
     def _share(self, group: Spot, carried: dict[Any, Value]) -> Iterator[Spot]:
-        """Only the outermost axis of a group can be cut short."""
+        """Yield this thread's elements of a group. Only its outermost axis can be cut short."""
         b, spans = self.b, self._steps.spans
         size = functools.reduce(b.times, (self.extent(group, axis) for axis in range(len(spans))))
-        for number in b.loop(
-            self._sharer, size // (self._width // group.lanes), carried, self._sharers
-        ):
+        steps = size // (self._width // group.lanes)
+        for number in b.loop(self._sharer, steps, carried, self._sharers):
             *outer, last = unflatten(number, spans)
-            offsets = *outer, last * self._width
-            yield Spot(
-                group.parts, [at + by for at, by in zip(group.position, offsets)], self._width
-            )
+            position = [at + by for at, by in zip(group.position, (*outer, last * self._width))]
+            yield Spot(group.parts, position, self._width)

@@ -1,4 +1,4 @@
-"""The choices that turn a convolution into one particular GPU kernel."""
+"""The schedules of the portable GPU kernels for convolutions and matmuls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ from stridewise.passes.kernels.gemm.nest import listed
 
 @dataclass(frozen=True)
 class GemmSchedule:
-    """An implicit GEMM through workgroup memory."""
+    """The schedule of an implicit GEMM whose operands pass through shared memory."""
 
     # The rows and columns of the result that a workgroup computes.
     block: tuple[int, ...]
-    # Those that a thread computes, or with a matrix unit a subgroup.
+    # The rows and columns that a thread computes, or with MMAs a subgroup.
     tile: tuple[int, ...]
-    # Steps of the reduction that pass through workgroup memory together.
+    # The block's size along K.
     depth: int
+    # The name of the MMA instruction, or None for FMAs.
     unit: str | None = None
-    # Parts of the reduction that are computed apart and added afterwards.
+    # The split-K factor: parts of K that are computed apart and added afterwards.
     splits: int = 1
 
     def __str__(self) -> str:
@@ -27,13 +28,16 @@ class GemmSchedule:
 
 @dataclass(frozen=True)
 class DirectSchedule:
-    """Threads read global memory themselves, for problems with too few channels to share."""
+    """The schedule of an unstaged kernel, whose threads read global memory themselves.
+
+    It is for problems with too few channels for threads to share their loads.
+    """
 
     threads: int
     # The part of the result that a thread holds, and reduction steps that share their loads.
     tile: Mapping[str, int]
     unroll: Mapping[str, int]
-    # Threads of a workgroup that take turns through one tile's reduction.
+    # The threads of a workgroup that take turns through one tile's reduction.
     sharers: int = 1
     splits: int = 1
 

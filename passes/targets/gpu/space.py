@@ -1,4 +1,4 @@
-"""The GPU schedules worth timing, among those that the target's limits allow."""
+"""The tuner's search space for portable GPU kernels, within the target's limits."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ from stridewise.passes.targets.gpu.matrix_units import matrix_unit
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
 from stridewise.passes.targets.gpu.unstaged import Unstaged
 
-# Wide, because the model has never been held against a card.
+# Schedules that cost this many times the cheapest are not timed. The factor is large because the
+# cost model has never been checked on a GPU.
 _HOPELESS = 4
 # With more channels than this, threads that share no loads cannot keep up.
 _MOST_DIRECT_CHANNELS = 32
@@ -26,32 +27,33 @@ _MOST_PARTIAL_SUMS = 2**26
 
 
 def gpu_starts(problem: GemmProblem, target: GpuTarget) -> list[GpuSchedule]:
+    """Return the schedules that a search starts from: any unstaged one, then GEMMs by cost."""
     nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
-    gemms = [
-        *gemm_schedules(nest, target),
-        *(gemm_schedules(nest, target, unit.name) if unit else ()),
-    ]
+    gemms = list(gemm_schedules(nest, target))
+    if unit:
+        gemms += gemm_schedules(nest, target, unit.name)
     costs = {each: gemm_cost(gemm_for(nest, target, each), target) for each in gemms}
     gemms = [each for each in gemms if costs[each] < _HOPELESS * min(costs.values())]
     narrow = min(nest.extents[axis] for axis in "ck") <= _MOST_DIRECT_CHANNELS
-    return [
-        *([direct_schedule(nest, target)] if narrow else []),
-        *sorted(gemms, key=costs.__getitem__),
-    ]
+    unstaged = [direct_schedule(nest, target)] if narrow else []
+    return [*unstaged, *sorted(gemms, key=costs.__getitem__)]
 
 
 def gpu_neighbours(
     problem: GemmProblem, target: GpuTarget, schedule: GpuSchedule
 ) -> list[GpuSchedule]:
+    """Return the schedules that differ from one in a single choice.
+
+    Changes of the split-K factor alternate with the other changes.
+    """
     nest = nest_of(problem)
     varied: Iterator[GpuSchedule] = (
         _other_gemms(nest, target, schedule)
         if isinstance(schedule, GemmSchedule)
         else _other_directs(nest, target, schedule)
     )
-    counts = (
-        round(schedule.splits * factor) for factor in (2, 0.5, 4, 0.25) if nest.computes_filter
-    )
+    factors = (2, 0.5, 4, 0.25) if nest.computes_filter else ()
+    counts = (round(schedule.splits * factor) for factor in factors)
     split = [
         replace(schedule, splits=count)
         for count in counts
@@ -61,8 +63,9 @@ def gpu_neighbours(
 
 
 def _other_gemms(nest: Nest, target: GpuTarget, schedule: GemmSchedule) -> Iterator[GemmSchedule]:
-    for depth in (64, 32, 16) if schedule.unit else (32, 16, 8):
-        other = replace(schedule, depth=depth)
+    """Yield the schedule with each other K step that fits."""
+    for block_k in (64, 32, 16) if schedule.unit else (32, 16, 8):
+        other = replace(schedule, depth=block_k)
         if other != schedule and gemm_fits(gemm_for(nest, target, other), target):
             yield other
 
@@ -70,24 +73,18 @@ def _other_gemms(nest: Nest, target: GpuTarget, schedule: GemmSchedule) -> Itera
 def _other_directs(
     nest: Nest, target: GpuTarget, schedule: DirectSchedule
 ) -> Iterator[DirectSchedule]:
-    others = [
-        replace(
-            schedule,
-            threads=threads,
-            sharers=max(schedule.sharers * threads // schedule.threads, 1)
-            if schedule.sharers > 1
-            else 1,
-        )
-        for threads in (2 * schedule.threads, schedule.threads // 2)
-    ]
+    """Yield the schedule with its threads, or its sliding positions, doubled or halved."""
+    others = []
+    for threads in (2 * schedule.threads, schedule.threads // 2):
+        sharers = schedule.sharers * threads // schedule.threads if schedule.sharers > 1 else 1
+        others.append(replace(schedule, threads=threads, sharers=max(sharers, 1)))
     sliding = schedule.unroll if nest.computes_filter else schedule.tile
     for axis, factor in itertools.product([a for a in sliding if a in nest.phases], (2, 0.5)):
         sizes = {**sliding, axis: min(max(int(sliding[axis] * factor), 1), nest.extents[axis], 16)}
-        others.append(
-            replace(schedule, unroll=sizes)
-            if nest.computes_filter
-            else replace(schedule, tile=sizes)
-        )
+        if nest.computes_filter:
+            others.append(replace(schedule, unroll=sizes))
+        else:
+            others.append(replace(schedule, tile=sizes))
     for other in others:
         fits = Unstaged(nest, other).shared_bytes <= target.shared_memory_bytes
         if fits and target.subgroup_size <= other.threads <= target.workgroup_threads:

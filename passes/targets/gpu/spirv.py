@@ -16,10 +16,10 @@ _HEADER_WORDS = 5
 
 
 def read_spirv(binary: bytes) -> tuple[str, dict[str, int]]:
-    """The name and the resources of a module's one entry point."""
+    """Return the name and the resource use of a module's only entry point."""
     name = ""
     resources = {SHARED_MEMORY_BYTES: 0, MATRIX_INSTRUCTIONS: 0}
-    # By id: a type's bytes (for a pointer, those of what it points to), or a constant's value.
+    # This maps an id to a constant's value, or to a type's bytes (for a pointer, its pointee's).
     known: dict[int, int] = {}
     for opcode, words in _instructions(binary):
         if opcode == _ENTRY_POINT:
@@ -46,6 +46,7 @@ def read_spirv(binary: bytes) -> tuple[str, dict[str, int]]:
 
 
 def _instructions(binary: bytes) -> Iterator[tuple[int, Any]]:
+    """Yield the opcode and the operand words of each instruction."""
     words, position = array.array("I", binary), _HEADER_WORDS
     while position < len(words):
         length, opcode = divmod(words[position], 2**16)

@@ -1,4 +1,4 @@
-"""Pointwise kernels, with a thread for each element, or for each vector of channels."""
+"""Stencil kernels, such as pooling and resizing, on a GPU."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,8 @@ _CHANNELS = 1
 
 
 class GpuStencils(StencilGenerator[GpuTarget]):
+    """Generates stencils with a thread for each element, or for each vector of channels."""
+
     def loops(self, specs: Sequence[TensorSpec], formula: Formula) -> Loops:
         result, lanes = specs[-1], 1
         if all(spec.order[-1] == _CHANNELS for spec in specs):

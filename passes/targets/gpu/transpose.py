@@ -1,4 +1,4 @@
-"""Transposes through workgroup memory, so that neighbouring threads read and write neighbours."""
+"""Tiled transposes on a GPU."""
 
 import math
 
@@ -12,12 +12,14 @@ _SIDE, _THREADS = 32, 128
 
 
 class GpuTransposes(TransposeGenerator[GpuTarget]):
+    """Generates transposes through shared memory, so that both loads and stores coalesce."""
+
     def loops(self, problem: Transpose) -> Loops:
         (rows, columns), (row_pitch, column_pitch) = problem.sides, problem.pitches
 
         def emit(b: GpuBuilder, source: Buffer, result: Buffer) -> None:
             row, column, read, written = problem.tile(b.workgroup, _SIDE)
-            # With one more in each row, a column lies in all the banks.
+            # One element of padding in each row spreads a column over all the banks.
             tile, lane = b.shared(_SIDE * (_SIDE + 1)), b.thread % _SIDE
             lines = [first + b.thread // _SIDE for first in range(0, _SIDE, _THREADS // _SIDE)]
             for line in lines:

@@ -1,4 +1,9 @@
-"""Depthwise and other narrow convolutions: each thread sums a small tile from global memory."""
+"""The unstaged kernel, for depthwise and other convolutions with few channels.
+
+Each thread accumulates a small tile of the result straight from global memory, with no operands in
+shared memory. In a weight gradient several threads, the *sharers*, take turns through one tile's
+reduction and add their results at the end.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +36,14 @@ Offsets = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Unstaged:
+    """The plan of an unstaged kernel: a nest, and the sizes that a schedule gives it."""
+
     nest: Nest
     schedule: DirectSchedule
 
     @cached_property
     def tiles(self) -> dict[str, int]:
-        """Tiles along each axis of the result. Neighbouring threads go along the last."""
+        """The number of tiles along each result axis. Neighbouring threads go along the last."""
         nest = self.nest
         order = nest.result.memory_order
         if nest.computes_filter:
@@ -48,6 +55,7 @@ class Unstaged:
 
     @cached_property
     def reduction(self) -> list[str]:
+        """The axes that are reduced over, outermost first."""
         nest = self.nest
         if nest.computes_filter:
             return [axis for axis in nest.plain.memory_order if axis not in ("g", "k")]
@@ -56,11 +64,12 @@ class Unstaged:
 
     @property
     def threads(self) -> int:
+        """The number of threads in a workgroup."""
         return self.schedule.threads
 
     @property
     def seats(self) -> dict[str, int]:
-        """How a workgroup's threads divide. The second kind are neighbours."""
+        """A workgroup's shape, as sharers and tiles. Neighbouring threads go along the last."""
         schedule = self.schedule
         seats = {"sharer": schedule.sharers, "tile": schedule.threads // schedule.sharers}
         along_reduction = self.nest.windowed.innermost in self.reduction
@@ -68,6 +77,7 @@ class Unstaged:
 
     @cached_property
     def grid(self) -> dict[str, int]:
+        """The number of workgroups along each axis of the launch, the last axis fastest."""
         return {
             "split": self.schedule.splits,
             "tiles": ceil_div(math.prod(self.tiles.values()), self.seats["tile"]),
@@ -75,12 +85,14 @@ class Unstaged:
         }
 
     def width(self, tensor: Tensor) -> int:
+        """Return how many of a tensor's elements one access to global memory takes."""
         axis, schedule = tensor.innermost, self.schedule
         together = schedule.tile.get(axis, 1) * schedule.unroll.get(axis, 1)
         return vector_width(self.nest, tensor, [axis], math.gcd(together, VECTOR))
 
     @property
     def shared_bytes(self) -> int:
+        """The shared memory in which the sharers add their accumulators."""
         schedule = self.schedule
         return 4 * schedule.threads * math.prod(schedule.tile.values()) * (schedule.sharers > 1)
 
@@ -88,6 +100,7 @@ class Unstaged:
 def emit_unstaged(
     b: GpuBuilder, unstaged: Unstaged, operands: Sequence[Buffer], output: Output
 ) -> None:
+    """Emit the kernel: accumulate each thread's tile, add across its sharers, and store it."""
     nest, schedule = unstaged.nest, unstaged.schedule
     place, seat = delinearize(b.workgroup, unstaged.grid), delinearize(b.thread, unstaged.seats)
     number = place["tiles"] * unstaged.seats["tile"] + seat["tile"]
@@ -97,26 +110,24 @@ def emit_unstaged(
     for phases in select_phase(b, nest, place["phase"]):
         extents = loop_extents(nest, phases)
         unroll = {axis: min(n, ends(extents[axis])[1]) for axis, n in schedule.unroll.items()}
-        sums = {point: b.constant(0) for point in _offsets(schedule.tile)}
+        acc = {point: b.constant(0) for point in _offsets(schedule.tile)}
         if all(extents.values()):
             counts = {a: ceil_div(extents[a], unroll.get(a, 1)) for a in unstaged.reduction}
-            with _reducing(b, schedule, counts, place["split"], seat["sharer"], sums) as (
-                at,
-                valid,
-            ):
+            loop = _reducing(b, schedule, counts, place["split"], seat["sharer"], acc)
+            with loop as (at, valid):
                 start = {**corner, **_scaled(at, unroll)}
                 first, second = (
                     _Loader(b, nest, tensor, buffer, phases, start, valid)
                     for tensor, buffer in zip(nest.operands, operands)
                 )
-                for step, point in itertools.product(_offsets(unroll), sums):
+                for step, point in itertools.product(_offsets(unroll), acc):
                     offsets = dict((*step, *point))
-                    sums[point] = b.fma(first.at(offsets), second.at(offsets), sums[point])
+                    acc[point] = b.fma(first.at(offsets), second.at(offsets), acc[point])
         if schedule.sharers > 1:
-            _add_across_sharers(b, unstaged, seat, sums)
+            _add_across_sharers(b, unstaged, seat, acc)
         owner = b.all(b.less(number, tiles), b.less(seat["sharer"], 1))
-        for run in _runs(sums, nest.result.innermost, output.buffer.width):
-            placed = [(_moved(corner, dict(point)), sums[point]) for point in run]
+        for run in _runs(acc, nest.result.innermost, output.buffer.width):
+            placed = [(_moved(corner, dict(point)), acc[point]) for point in run]
             inside = (b.less(at, extents[axis]) for axis, at in placed[0][0].items())
             output.store(b, phases, place["split"], placed, b.all(owner, *inside))
 
@@ -128,22 +139,22 @@ def _reducing(
     counts: Mapping[str, int],
     split: Index,
     sharer: Index,
-    sums: dict[Offsets, Value],
+    acc: dict[Offsets, Value],
 ) -> Iterator[tuple[Position, Condition]]:
-    """This thread's steps of the reduction, and whether each exists."""
+    """Emit the loop over this thread's reduction steps. Yield the step, and whether it exists."""
     if schedule.sharers == schedule.splits == 1:
-        with b.reduce(counts, sums) as at:
+        with b.reduce(counts, acc) as at:
             yield at, True
         return
     total = math.prod(counts.values())
     turns = ceil_div(total, schedule.sharers * schedule.splits)
-    with b.carrying(0, turns, sums) as turn:
+    with b.carrying(0, turns, acc) as turn:
         step = (split * turns + turn) * schedule.sharers + sharer
         yield delinearize(b.min(step, total - 1), counts), b.less(step, total)
 
 
 class _Loader:
-    """Loads each element that an unrolled step needs once."""
+    """Loads one operand's elements for an unrolled step, each of them only once."""
 
     def __init__(
         self,
@@ -158,46 +169,50 @@ class _Loader:
         self._b, self._buffer, self._start, self._valid = b, buffer, start, valid
         self._where, self._lane = addressing(nest, tensor, phases), tensor.innermost
         self._extents = loop_extents(nest, phases)
-        self._summed = [axis for axis in self._extents if axis not in nest.result.axes]
+        self._reduced = [axis for axis in self._extents if axis not in nest.result.axes]
         self._elements = tensor.elements
         self._loaded: dict[Hashable, list[Value]] = {}
 
     def at(self, offsets: Mapping[str, int]) -> Value:
+        """Return the element at `offsets` from the step's start, or zero where there is none."""
         b, where, width = self._b, self._where, self._buffer.width
         lane = offsets.get(self._lane, 0) % width
         offsets = {**offsets, self._lane: offsets.get(self._lane, 0) - lane}
         position = _moved(self._start, offsets)
         # Steps past the end of the reduction must add nothing, even beside an infinity.
-        summed = [b.less(position[axis], self._extents[axis]) for axis in self._summed]
+        in_range = [b.less(position[axis], self._extents[axis]) for axis in self._reduced]
         linears = (where.offset, *(guard for guard, _ in where.guards))
-        moves = (sum(offsets.get(a, 0) * n for a, n in each.scales.items()) for each in linears)
-        key = (*moves, *summed)
+        shifts = (sum(offsets.get(a, 0) * n for a, n in each.scales.items()) for each in linears)
+        key = (*shifts, *in_range)
         if key not in self._loaded:
             offset = where.offset.at(position)
             # A tile may hang over the result's edge, and so its loads over the tensor's.
             overhangs = any(b.less(position[a], self._extents[a]) is not True for a in position)
             in_memory = b.within(offset, self._elements) if overhangs else True
-            valid = b.all(self._valid, where.exists(b, position), in_memory, *summed)
+            valid = b.all(self._valid, where.exists(b, position), in_memory, *in_range)
             self._loaded[key] = b.read(self._buffer, offset, valid)
         return self._loaded[key][lane]
 
 
 def _add_across_sharers(
-    b: GpuBuilder, unstaged: Unstaged, seat: Position, sums: dict[Offsets, Value]
+    b: GpuBuilder, unstaged: Unstaged, seat: Position, acc: dict[Offsets, Value]
 ) -> None:
-    """Halves the sharers until the first has the totals. Their number is a power of two."""
+    """Add the sharers' accumulators as a tree, which leaves the totals with the first sharer.
+
+    The number of sharers is a power of two.
+    """
     threads, remaining = unstaged.schedule.threads, unstaged.schedule.sharers
     apart = unstaged.seats["tile"] if next(iter(unstaged.seats)) == "sharer" else 1
-    memory = b.shared(threads * len(sums))
-    slots = {point: b.thread + row * threads for row, point in enumerate(sums)}
+    memory = b.shared(threads * len(acc))
+    places = {point: b.thread + row * threads for row, point in enumerate(acc)}
     while remaining := remaining // 2:
         with b.when(b.within(seat["sharer"] - remaining, remaining)):
-            for point, slot in slots.items():
-                b.store(sums[point], memory, slot)
+            for point, place in places.items():
+                b.store(acc[point], memory, place)
         b.barrier()
-        with b.when(b.less(seat["sharer"], remaining), sums):
-            for point, slot in slots.items():
-                sums[point] = b.add(sums[point], b.load(memory, slot + remaining * apart))
+        with b.when(b.less(seat["sharer"], remaining), acc):
+            for point, place in places.items():
+                acc[point] = b.add(acc[point], b.load(memory, place + remaining * apart))
 
 
 def _offsets(sizes: Mapping[str, int]) -> list[Offsets]:
@@ -213,7 +228,7 @@ def _moved(position: Position, offsets: Mapping[str, int]) -> dict[str, Index]:
 
 
 def _runs(points: Mapping[Offsets, Value], lane: str, width: int) -> list[list[Offsets]]:
-    """The points, grouped into the neighbours that one store takes."""
+    """Group a tile's points into the runs of neighbours that one store writes."""
     runs: dict[Offsets, list[Offsets]] = {}
     for point in points:
         key = tuple((axis, at // width if axis == lane else at) for axis, at in point)

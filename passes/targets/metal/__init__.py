@@ -1,1 +1,1 @@
-"""Apple GPUs."""
+"""The backend for Apple GPUs."""

@@ -20,6 +20,8 @@ _ABILITIES = (
 
 
 class MetalBackend(SpirvBackend):
+    """Compiles for Apple GPUs, through SPIR-V to Metal Shading Language source."""
+
     name = spelling = "metal"
     generators: ClassVar = [*GpuBackend.generators]
 
@@ -33,11 +35,8 @@ class MetalBackend(SpirvBackend):
         # IREE's own target is SPIR-V 1.3, in which one condition cannot select between vectors.
         device = '"metal-spirv", "metal-msl-fb"', "apple", "spirv:v1.4,cap:Shader", _ABILITIES
         # Apple's compiler exists only on macOS, so the binary holds source, which a load builds.
-        return [
-            *super().flags(),
-            self.spelled_out(*device),
-            "--iree-metal-compile-to-metallib=false",
-        ]
+        as_source = "--iree-metal-compile-to-metallib=false"
+        return [*super().flags(), self.spelled_out(*device), as_source]
 
     def absent_types(self) -> set[str]:
         return {F64}

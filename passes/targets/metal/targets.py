@@ -1,4 +1,4 @@
-"""What all of Apple's GPUs have. Needs neither torch nor IREE."""
+"""The Metal target, with the limits that all Apple GPUs meet. It needs neither torch nor IREE."""
 
 from stridewise.core.dtypes import HALF_TYPES
 from stridewise.core.targets import GpuTarget

@@ -1,1 +1,1 @@
-"""AMD GPUs."""
+"""The backend for AMD GPUs."""

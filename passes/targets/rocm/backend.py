@@ -24,6 +24,8 @@ _REGISTER_BYTES = 4
 
 
 class RocmBackend(GpuBackend):
+    """Compiles for AMD GPUs, to run under IREE's HIP driver."""
+
     name, spelling = "rocm", "rocm:<gfx>"
     most_bindings = 16
     generators: ClassVar = [GpuAttention, *GpuBackend.generators]
@@ -38,6 +40,7 @@ class RocmBackend(GpuBackend):
 
 
 def _kernels(path: Path) -> Iterator[tuple[str, Code]]:
+    """Yield the symbol, the assembly and the resource use of each kernel in an assembly file."""
     text, _, metadata = path.read_text().partition("amdhsa.kernels:")
     for record in re.split(r"(?m)^  - ", metadata)[1:]:
         fields = dict(re.findall(r"(?m)^(?:    )?\.(\w+): +'?([^'\n]+)", record))
@@ -53,7 +56,5 @@ def _kernels(path: Path) -> Iterator[tuple[str, Code]]:
         }
         if body:
             resources[MATRIX_INSTRUCTIONS] = len(_MATRIX_INSTRUCTION.findall(body[1]))
-        yield (
-            plain_symbol(fields["name"]),
-            Code(without_debug_lines(body[1]) if body else None, resources),
-        )
+        assembly = without_debug_lines(body[1]) if body else None
+        yield plain_symbol(fields["name"]), Code(assembly, resources)

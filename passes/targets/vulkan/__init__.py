@@ -1,1 +1,1 @@
-"""Any GPU with a Vulkan driver."""
+"""The backend for any GPU with a Vulkan driver."""

@@ -7,9 +7,11 @@ from stridewise.passes.targets.vulkan.targets import vulkan_target
 
 
 class VulkanBackend(SpirvBackend):
+    """Compiles to SPIR-V for Vulkan, using only the optional features that the target lists."""
+
     name, spelling = "vulkan", "vulkan[:arch]"
     generators: ClassVar = [*GpuBackend.generators]
-    # The most that any device may ask, so that a binary runs on them all.
+    # This is the most that any device may require, so that a binary runs on them all.
     alignment = 256
     resolve = staticmethod(vulkan_target)
 
@@ -21,9 +23,8 @@ class VulkanBackend(SpirvBackend):
         storage += ["b64"] if has & {"fp64", "int64"} else []
         subgroup = "shuffle|arithmetic" if "subgroups" in has else "none"
         abilities = f"compute = {compute}, storage = {'|'.join(storage)}, subgroup = {subgroup}"
-        abilities += ", mma = [<NV_WMMA_F32_16x16x16_F16>]" * (
-            "cooperative" in has and not self.options.stock
-        )
+        if "cooperative" in has and not self.options.stock:
+            abilities += ", mma = [<NV_WMMA_F32_16x16x16_F16>]"
         # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
         aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"

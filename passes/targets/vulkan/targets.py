@@ -1,4 +1,4 @@
-"""The Vulkan devices that can be named. Needs neither torch nor IREE."""
+"""The Vulkan devices that can be named as targets. This module needs neither torch nor IREE."""
 
 from stridewise.core.dtypes import HALF_TYPES
 from stridewise.core.targets import GpuTarget
@@ -7,9 +7,10 @@ from stridewise.errors import InvalidValueError
 _SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
 _DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
 _NVIDIA = (*_DESKTOP, "subgroups", "cooperative")
-# Subgroup size, KiB of shared memory, threads, processors and features. Only where the subgroup
-# size cannot vary are subgroups used: a sum over a subgroup of another size is silently wrong.
-_CARDS = {
+# Each entry is the subgroup size, the KiB of shared memory, the threads, the processors and the
+# features. Subgroups are used only where their size cannot vary: a sum over a subgroup of another
+# size is silently wrong.
+_GPUS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
     "turing": (32, 48, 1024, 40, _NVIDIA),
     "ampere": (32, 48, 1024, 82, _NVIDIA),
@@ -22,19 +23,20 @@ _CARDS = {
 
 
 def vulkan_target(arch: str | None) -> GpuTarget:
-    if (arch := arch or "generic") not in _CARDS:
+    """Return the target for a named architecture, or a conservative generic one for None."""
+    if (arch := arch or "generic") not in _GPUS:
         raise InvalidValueError(
-            f"unknown Vulkan architecture {arch!r}: use {', '.join(_CARDS)}, or plain vulkan "
+            f"unknown Vulkan architecture {arch!r}: use {', '.join(_GPUS)}, or plain vulkan "
             "for the device that is present"
         )
-    subgroup, kib, threads, processors, features = _CARDS[arch]
-    halves = vulkan_half_types(features)
+    subgroup, kib, threads, processors, features = _GPUS[arch]
+    half_types = vulkan_half_types(features)
     return GpuTarget(
-        "vulkan", arch, subgroup, kib * 1024, threads, processors, halves, (), features
+        "vulkan", arch, subgroup, kib * 1024, threads, processors, half_types, (), features
     )
 
 
 def vulkan_half_types(features: tuple[str, ...]) -> tuple[str, ...]:
-    """bfloat16 is stored as 16-bit integers."""
+    """Return which of f16 and bf16 a device can load and store. bf16 is stored as int16."""
     needs = {"float16": "fp16", "bfloat16": "int16"}
     return tuple(half for half in HALF_TYPES if {"storage16", needs[half]} <= set(features))
