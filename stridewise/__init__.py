@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from stridewise.runtime_bench.profiles.profile import Profile as Profile
     from stridewise.runtime_bench.runtime.kernel import Kernel as Kernel
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # The module of each name that is imported on first use. torch takes seconds to import, and reading
 # a profile must work without it.

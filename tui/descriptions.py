@@ -151,7 +151,7 @@ def noise_warning(case: CaseResult) -> str | None:
 def case_facts(case: CaseResult) -> list[Fact]:
     """Return a case's name, command, error and set-up times, and any remarks on it."""
     seconds = case.compile_seconds
-    precision = "f32 products may use TF32" if case.tf32 else None
+    precision = "f32 GEMMs may use TF32" if case.tf32 else None
     occasional = [("reason", case.reason), ("device", case.device), ("precision", precision)]
     occasional.append(("warning", noise_warning(case)))
     return [

@@ -16,7 +16,7 @@ from stridewise.passes.frontend.attention import attention_rewrites
 from stridewise.passes.frontend.gpu_ops import GPU_REWRITES
 from stridewise.passes.frontend.rewrites import REWRITES, unpooled
 from stridewise.passes.frontend.symbolic import is_surely
-from stridewise.passes.kernels.attention import MOST_GRADIENT_DEPTH
+from stridewise.passes.kernels.attention import MOST_GRADIENT_HEAD_DIM
 from stridewise.passes.kernels.pooling import MOST_TAPS
 from stridewise.passes.signatures.attention_math import BACKWARD, plain_backward
 from stridewise.passes.signatures.tensors import dtype_name
@@ -69,7 +69,7 @@ def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Call
 
 def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
     head_dims = query.shape[3], value.shape[3]
-    fits = all(isinstance(size, int) and size <= MOST_GRADIENT_DEPTH for size in head_dims)
+    fits = all(isinstance(size, int) and size <= MOST_GRADIENT_HEAD_DIM for size in head_dims)
     is_empty = is_surely(query.numel() * value.numel() == 0)
     return fits and not is_empty and dtype_name(query.dtype) in target.matrix_types
 

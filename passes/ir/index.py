@@ -109,7 +109,7 @@ def bounds(index: Index) -> tuple[int, int]:
     return low, high
 
 
-def fixed_part(index: Index) -> int:
+def static_offset(index: Index) -> int:
     """Return an index's static constant term, which can be an instruction's immediate offset."""
     constant = index.constant if isinstance(index, Affine) else index
     return constant if is_static(constant) else 0
@@ -181,7 +181,7 @@ class IndexMath:
         wide = ir.IndexType.get()
         if self.index_type == wide:
             return self.value(index)
-        constant = fixed_part(index)
+        constant = static_offset(index)
         rest = index - constant
         base = self.once(("wide", _key(rest)), lambda: arith.index_cast(wide, self.value(rest)))
         return arith.addi(base, arith.constant(wide, constant)) if constant else base

@@ -21,7 +21,7 @@ from stridewise.passes.kernels.verifying import expect_broadcast, expect_equal
 from stridewise.passes.signatures.attention_math import TOKENS_FIRST
 
 # The largest head dimension that the backward kernels take.
-MOST_GRADIENT_DEPTH = 128
+MOST_GRADIENT_HEAD_DIM = 128
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from stridewise.core.probing import (
     CHASE,
     COPY,
     FMA,
-    LINKS_IN_A_TURN,
+    LINKS_PER_ITERATION,
     READ,
     ProbePlan,
     largest_bytes,
@@ -84,7 +84,7 @@ def chase_probe(launch: Launching, target: Target) -> Launch:
         carried = {0: b.value(plan.start)}
         for _ in b.loop(0, plan.turns, carried):
             at = b.variable(carried[0], 0, UNBOUNDED)
-            for _ in range(LINKS_IN_A_TURN):
+            for _ in range(LINKS_PER_ITERATION):
                 at = b.load_index(links, at)
             carried[0] = b.value(at)
         b.store(b.to_float(b.variable(carried[0], 0, UNBOUNDED)), end, 0)

@@ -200,10 +200,7 @@ def _is_causal(mask: ir.Value, scores: tuple[int, ...]) -> bool:
 def _ops_that_zero_empty_rows(zeroing: ir.Operation, scores: ir.Value) -> list[ir.Operation]:
     """Match torch's where(all(scores == -inf), 0, weights), and return the ops that feed it."""
     empty, zeros = _Matcher(zeroing.operands[0]), _Matcher(zeroing.operands[1])
-    # Release 0.1.0 exported all(x) as not any(not x).
-    negated = empty.take("aten.logical_not")
-    along = empty.expect("aten.any.dim" if negated else "aten.all.dim")
-    require(not negated or empty.take("aten.logical_not"))
+    along = empty.expect("aten.all.dim")
     equal = empty.expect("aten.eq.Scalar")
     filled = zeros.expect("aten.full_like")
     settings = (*list(along.operands)[1:], equal.operands[1], filled.operands[1])

@@ -28,7 +28,7 @@ class Clock(Generic[S]):
     # Whether torch runs on this device too. Its time on the CPU must not pass for another device's.
     runs_torch = True
     # The most iterations that one loop in a kernel may run.
-    most_turns = 2**30
+    most_iterations = 2**30
     # If set, it returns a call's microseconds by the device's own clock.
     device_timer: Callable[[Call], float] | None = None
 

@@ -11,7 +11,7 @@ from stridewise.core.artifact import Options
 _backends: Any = torch.backends
 
 
-def torchs_switches() -> tuple[bool, bool]:
+def torch_tf32_settings() -> tuple[bool, bool]:
     """Return whether torch allows TF32 in convolutions, and whether it does in matmuls.
 
     This reads `fp32_precision`. `allow_tf32` sets that too, and reading `allow_tf32` raises once a
@@ -37,7 +37,7 @@ def fair_torch(options: Options) -> Iterator[None]:
 def torch_switched_like(options: Options) -> Iterator[None]:
     """Make torch's TF32 settings match `options` within this context."""
     cudnn, matmul = _backends.cudnn, _backends.cuda.matmul
-    convs, matmuls = torchs_switches()
+    convs, matmuls = torch_tf32_settings()
     with ExitStack() as undo:
         if convs != options.tf32_convs:
             _switch(undo, cudnn, [cudnn.conv, cudnn.rnn], options.tf32_convs)

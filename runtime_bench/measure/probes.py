@@ -10,7 +10,7 @@ import torch
 
 from stridewise.core import probing
 from stridewise.core.artifact import Artifact
-from stridewise.core.probing import LINKS_IN_A_TURN, ProbePlan
+from stridewise.core.probing import LINKS_PER_ITERATION, ProbePlan
 from stridewise.machine import require_memory
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure.cache_levels import (
@@ -61,7 +61,7 @@ class _Probe:
         """
         if _TOO_SLOW_TO_REVISIT < self._best < math.inf:
             return
-        most = self._loaded.clock.most_turns
+        most = self._loaded.clock.most_iterations
         while True:
             self._best = min(self._best, *_samples(self._loaded.bind(self._plan), _VISIT_SECONDS))
             seconds = max(self._best - self._launch, self._launch / 4)
@@ -165,8 +165,8 @@ def _latencies(
 ) -> tuple[Point, ...]:
     loaded = _Loaded(kernel, links)
     probes = {
-        size: _Probe(loaded, ProbePlan(-(-length // LINKS_IN_A_TURN), 0, 0, start), launch)
+        size: _Probe(loaded, ProbePlan(-(-length // LINKS_PER_ITERATION), 0, 0, start), launch)
         for size, (start, length) in rings.items()
     }
     _visit([*probes.values()], peak)
-    return tuple(Point(size, p.turn_ns() / LINKS_IN_A_TURN) for size, p in probes.items())
+    return tuple(Point(size, p.turn_ns() / LINKS_PER_ITERATION) for size, p in probes.items())

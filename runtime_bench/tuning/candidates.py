@@ -60,7 +60,7 @@ def nearby_schedules(
     return list(map(schedule_to_text, generator.neighbours(problem, generator.read_schedule(text))))
 
 
-def spread_of_schedules(problem: GemmProblem, target: Target, options: Options) -> Iterator[str]:
+def mixed_schedules(problem: GemmProblem, target: Target, options: Options) -> Iterator[str]:
     """Yield a mix of other kinds of schedule and the default's neighbours, the default first.
 
     This serves a bundle's search, whose candidates are chosen before any is timed.

@@ -16,8 +16,8 @@ from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.targets.registry import backend_for
 from stridewise.runtime_bench.tuning.candidates import (
     compile_candidate,
+    mixed_schedules,
     problems_in,
-    spread_of_schedules,
 )
 from stridewise.runtime_bench.tuning.operands import frozen_position
 from stridewise.runtime_bench.tuning.tasks import BundledTask, Task
@@ -80,7 +80,7 @@ def bundle_candidates(
     """
     work = []
     for task in tasks:
-        schedules = spread_of_schedules(task.problem, task.target, task.options)
+        schedules = mixed_schedules(task.problem, task.target, task.options)
         work += [(task, schedule) for schedule in itertools.islice(schedules, most)]
     artifacts: list[Artifact] = []
     bundled = []

@@ -18,7 +18,7 @@ GPU_THREADS = 128
 # One stream of reads does not keep enough misses in flight to reach main memory's rate.
 CPU_STREAMS = 4
 SHARED_ELEMENTS = 2048
-LINKS_IN_A_TURN = 32
+LINKS_PER_ITERATION = 32
 _SMALLEST_BYTES = 4096
 # This is several times the last-level cache of all but the very largest processors.
 _LARGEST_BYTES = 2**29

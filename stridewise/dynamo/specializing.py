@@ -32,7 +32,7 @@ from stridewise.passes.frontend.guards import is_layout_guard
 from stridewise.passes.frontend.strided import ON_STORAGE
 from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols, is_surely, shape_env_of
 from stridewise.passes.signatures.attention_math import BACKWARD
-from stridewise.runtime_bench.devices.torch_switches import torchs_switches
+from stridewise.runtime_bench.devices.torch_switches import torch_tf32_settings
 
 # torch's tracer keeps its state in globals.
 _compiling = released_by_fork(threading.RLock())
@@ -77,7 +77,7 @@ class SpecializingGraph:
         return self._settings.target_for(home_of(self._module.graph))
 
     def __call__(self, args: list[Any]) -> Any:
-        convs, matmuls = torchs_switches() if self._heeds_switches else (False, False)
+        convs, matmuls = torch_tf32_settings() if self._heeds_switches else (False, False)
         key = (convs, matmuls, *[self._key_of(args[position]) for position in self._dynamic])
         if not (version := self._versions.get(key)):
             settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)

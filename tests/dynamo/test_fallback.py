@@ -139,9 +139,9 @@ def test_a_constant_number_is_no_argument_of_a_kernel():
 @pytest.mark.parametrize(
     "stage",
     [
-        "backend.captured.Captured",
-        "backend.specializing._retrace",
-        "backend.segments.export_nodes",
+        "dynamo.captured.Captured",
+        "dynamo.specializing._retrace",
+        "dynamo.segments.export_nodes",
         "runtime_bench.runtime.kernel.Kernel.run",
     ],
 )

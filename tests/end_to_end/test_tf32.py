@@ -5,7 +5,7 @@ from support.checks import invoke
 import stridewise as sw
 from stridewise.core.artifact import Options
 from stridewise.dynamo.recording import recorded_calls
-from stridewise.runtime_bench.devices.torch_switches import torch_switched_like, torchs_switches
+from stridewise.runtime_bench.devices.torch_switches import torch_switched_like, torch_tf32_settings
 from stridewise.runtime_bench.measure.verification import verify
 from stridewise.runtime_bench.runtime.precision import uses_tf32
 
@@ -124,6 +124,6 @@ def test_torch_is_switched_like_us_and_then_left_as_it_was(choose, on):
     choose()
     before = state()
     with torch_switched_like(Options(tf32_convs=on, tf32_matmuls=on)):
-        assert torchs_switches() == (on, on)
+        assert torch_tf32_settings() == (on, on)
         assert "mixed" in before or state()[:2] == [on, on]
     assert state() == before

@@ -104,7 +104,7 @@ class Page(Screen[None]):
             self._with_command(lambda c: self._start(Request("Extract", c.of_module(module))))
         else:
             self.notify(
-                "A convolution or a matrix product can be taken out. So can any module, if the "
+                "A convolution or a matmul can be taken out. So can any module, if the "
                 "profile says which file its model came from."
             )
 

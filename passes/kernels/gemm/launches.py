@@ -60,13 +60,13 @@ def partial_sums(problem: GemmProblem, splits: int) -> TensorSpec:
     return flat_spec("partial sums", splits * problem.result.elements, problem.accumulator)
 
 
-def sum_of_splits(problem: GemmProblem, splits: int, body: Loops) -> Launch:
+def split_k_reduction(problem: GemmProblem, splits: int, body: Loops) -> Launch:
     """Return the split-K reduction launch, whose `body` adds the partial sums into the result."""
     operands = (partial_sums(problem, splits), problem.result)
     return Launch(operands, Dispatch.over("sum_splits", "compute", operands), body)
 
 
-def add_splits(
+def reduce_splits(
     b: Builder,
     problem: GemmProblem,
     splits: int,

@@ -127,5 +127,5 @@ class MatmulOp(GemmOp):
         super().verify()
         (*batch, rows, k), right = (spec.shape for spec in self.problem().operands[:2])
         expect(len(batch) <= 1, "it takes matrices, or one batch of them")
-        expect_equal(right, (*batch, k, self.shape[-1]), "the second factor's shape")
+        expect_equal(right, (*batch, k, self.shape[-1]), "the second operand's shape")
         expect_equal(self.shape[:-1], (*batch, rows), "the result's batch and rows")

@@ -66,7 +66,7 @@ class Elements:
             return self._fetched(term, Value(args[0]))
         if term.op not in ("operand", "position"):
             return None
-        strided = self._problem.walks[term.number]
+        strided = self._problem.accesses[term.number]
         at, step = strided.at(self._position), strided.strides[-1]
         if term.op == "operand":
             return self._read(term.number, at, step)

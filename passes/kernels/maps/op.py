@@ -114,7 +114,7 @@ class Formula:
             operands=(*own.tensors, *into[:1]) if into else tuple(own.tensors),
             shape=self.shape,
             term=own.term,
-            walks=tuple(read.strided for read in own.reads),
+            accesses=tuple(read.strided for read in own.reads),
             target=into.strided if into else None,
         ).emit()
 
@@ -138,26 +138,28 @@ class MapOp(KernelOp):
 
     layouts: tuple[Permutation, ...] = ()
     term: Term
-    walks: tuple[Strided, ...]
+    accesses: tuple[Strided, ...]
     target: Strided | None = None
 
     @classmethod
     def read(cls, op: ir.Operation) -> Self:
         facts = {key: from_attribute(op.attributes[key]) for key in ("shape", "term", "walks")}
-        walks = [Strided(start, tuple(steps)) for start, *steps in facts["walks"]]
-        target = walks.pop() if "in_place" in op.attributes else None
+        accesses = [Strided(start, tuple(steps)) for start, *steps in facts["walks"]]
+        target = accesses.pop() if "in_place" in op.attributes else None
         return cls(
             operands=tuple(op.operands),
             shape=facts["shape"],
             term=from_text(facts["term"])[0],
-            walks=tuple(walks),
+            accesses=tuple(accesses),
             target=target,
         )
 
     def emit(self) -> ir.Value:
-        walks = [(start, *steps) for start, steps in (*self.walks, *filter(None, [self.target]))]
+        accesses = [
+            (start, *steps) for start, steps in (*self.accesses, *filter(None, [self.target]))
+        ]
         term = to_text([self.term])
-        facts = {"name": self.name, "shape": self.shape, "term": term, "walks": walks}
+        facts = {"name": self.name, "shape": self.shape, "term": term, "walks": accesses}
         attributes = {key: to_attribute(value) for key, value in facts.items()}
         attributes |= {"in_place": ir.UnitAttr.get()} if self.target else {}
         return torch_ir.emit("operator", *self.result_types(), *self.operands, **attributes)
@@ -180,15 +182,15 @@ class MapOp(KernelOp):
     @property
     def formula(self) -> Formula:
         """The values that this op computes, as a lazy tensor."""
-        tensors = *self.operands[: -1 if self.target else None], *[None] * len(self.walks)
-        return Formula(self.shape, self.term, tuple(map(Read, tensors, self.walks)))
+        tensors = *self.operands[: -1 if self.target else None], *[None] * len(self.accesses)
+        return Formula(self.shape, self.term, tuple(map(Read, tensors, self.accesses)))
 
     def problem(self) -> Map:
         kinds = map(torch_ir.type_of, self.formula.tensors)
         operands = tuple(dense(f"input{n}", *kind) for n, kind in enumerate(kinds))
         result = dense("result", *self.result_types()[0])
         target = self.target or Strided.dense(self.shape)
-        return Map(self.shape, operands, self.walks, self.term, result, target).merged()
+        return Map(self.shape, operands, self.accesses, self.term, result, target).merged()
 
 
 class Operands:

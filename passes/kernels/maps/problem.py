@@ -75,18 +75,18 @@ class Map:
 
     shape: Shape
     operands: tuple[TensorSpec, ...]
-    walks: tuple[Strided, ...]
+    accesses: tuple[Strided, ...]
     term: Term
     result: TensorSpec
     target: Strided
 
     def merged(self) -> Map:
         """Return the same map on the fewest axes, and at least one."""
-        every = *self.walks, self.target
+        every = *self.accesses, self.target
         axes = merged_axes(zip(self.shape, *(each.strides for each in every)))
         shape, *strides = zip(*axes or [(1, *[0] * len(every))])
-        *walks, target = (Strided(each.offset, own) for each, own in zip(every, strides))
-        return replace(self, shape=shape, walks=tuple(walks), target=target)
+        *accesses, target = (Strided(each.offset, own) for each, own in zip(every, strides))
+        return replace(self, shape=shape, accesses=tuple(accesses), target=target)
 
     @cached_property
     def along_rows(self) -> dict[Term, tuple[int, int]]:
@@ -104,7 +104,7 @@ class Map:
 
     def _along_rows(self, term: Term, args: list[tuple[int, int]]) -> tuple[int, int] | None:
         if term.op in ("position", "operand"):
-            start, (*outer, step) = self.walks[term.number]
+            start, (*outer, step) = self.accesses[term.number]
             if term.op == "position":
                 return step, common_factor(start, *outer)
             return None if step else (0, 1)
@@ -126,14 +126,14 @@ class Map:
         steps = sum(each.is_float and each.op != "fetch" for each in work_in(self.term))
         moved = elements * self.result.dtype.itemsize
         for each in (term for term in terms if term.op in ("operand", "fetch")):
-            taken = zip(self.shape, self.walks[each.number].strides)
+            taken = zip(self.shape, self.accesses[each.number].strides)
             count = math.prod(n for n, step in taken if step or each.op == "fetch")
             moved += count * each.dtype.itemsize
         gathers = any(each.op == "fetch" for each in terms)
         computes = steps or (work_in(self.term) and not gathers)
         label = "elementwise" if computes else "gather" if gathers else "copy"
         return Dispatch(
-            f"{label if self.walks else 'fill'}_{dimensions(self.shape)}",
+            f"{label if self.accesses else 'fill'}_{dimensions(self.shape)}",
             "compute" if computes else "copy",
             flops=steps * elements,
             bytes=moved,

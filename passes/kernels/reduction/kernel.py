@@ -57,7 +57,7 @@ class ReductionKernel(ABC):
     """
 
     def __init__(self, b: Builder, problem: Reduction, buffers: Sequence[Buffer]) -> None:
-        self.b, self.fold, self._buffers = b, problem, buffers
+        self.b, self.problem, self._buffers = b, problem, buffers
         self._terms = expand_m2(as_stored(problem.terms))
 
     @abstractmethod
@@ -84,7 +84,7 @@ class ReductionKernel(ABC):
 
     def emit(self) -> None:
         """Emit the whole body of the kernel."""
-        problem, varying = self.fold, self.fold.varying(self._terms)
+        problem, varying = self.problem, self.problem.varying(self._terms)
         for group in self.groups():
             known: dict[Term, ir.Value] = {}
             for level in levels(self._terms):
@@ -102,7 +102,7 @@ class ReductionKernel(ABC):
 
     def extent(self, group: Spot, axis: int) -> Index:
         """Return a group's size along an axis. The last group may be smaller than the span."""
-        size, span = self.fold.shape[axis], self.fold.spans[axis]
+        size, span = self.problem.shape[axis], self.problem.spans[axis]
         return self.b.min(span, size - group.parts[axis] * span)
 
     def start_of(self, reduction: Term, lanes: int) -> Value:
@@ -135,7 +135,7 @@ class ReductionKernel(ABC):
             self._write(results, here, spot)
 
     def _write(self, results: Sequence[int], known: dict[Term, ir.Value], spot: Spot) -> None:
-        b, problem = self.b, self.fold
+        b, problem = self.b, self.problem
         values = self._values([self._terms[n] for n in results], known, spot)
         for number, value in zip(results, values):
             spec, buffer = problem.results[number], self._buffers[len(problem.operands) + number]
@@ -155,7 +155,7 @@ class ReductionKernel(ABC):
         return self.b.evaluate(terms, known, partial(self._special, spot))
 
     def _special(self, spot: Spot, term: Term, *args: ir.Value) -> ir.Value | None:
-        b, problem = self.b, self.fold
+        b, problem = self.b, self.problem
         if term.op == "operand":
             spec, buffer = problem.operands[term.number], self._buffers[term.number]
             return b.load(buffer, self._offset(spec, spot), self._lanes(spec, spot), spot.count)
@@ -174,15 +174,15 @@ class ReductionKernel(ABC):
         return None
 
     def _number(self, index: Index, dtype: DType) -> Value:
-        whole = index_type(max(map(example, (self.fold.group_size, *self.fold.shape))))
+        whole = index_type(max(map(example, (self.problem.group_size, *self.problem.shape))))
         integer = self.b.to_integer(index, element_type(whole))
         return self._formula(operand(0, whole).to(dtype), integer)
 
     def _lanes(self, spec: TensorSpec, spot: Spot) -> int:
-        return spot.lanes if spec.shape[-1] == self.fold.shape[-1] else 1
+        return spot.lanes if spec.shape[-1] == self.problem.shape[-1] else 1
 
     def _offset(self, spec: TensorSpec, spot: Spot) -> Index:
-        axes = zip(spec.shape, spec.strides, self.fold.shape, spot.position, spot.parts)
+        axes = zip(spec.shape, spec.strides, self.problem.shape, spot.position, spot.parts)
         return sum(
             (at if n == size else part) * stride for n, stride, size, at, part in axes if n != 1
         )

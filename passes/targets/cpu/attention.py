@@ -76,7 +76,7 @@ class CpuAttention(Generator[Any, CpuTarget]):
         """Read an operand in place from a larger tensor, such as a fused QKV projection."""
         problem, sources = _Sourced.of(given)
         spec = problem.operands[position]
-        strided = copy.walks[0].reshaped(copy.shape, spec.memory_shape)
+        strided = copy.accesses[0].reshaped(copy.shape, spec.memory_shape)
         if not strided or 1 not in (steps := spec.permutation.inverse()(strided.strides))[-2:]:
             return None
         source = _Source(replace(copy.operands[0], name=spec.name), Strided(strided.offset, steps))

@@ -15,10 +15,10 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Part, flat_spec
 from stridewise.passes.kernels.gemm.launches import (
-    add_splits,
     conv_dispatch,
     in_nest_order,
-    sum_of_splits,
+    reduce_splits,
+    split_k_reduction,
 )
 from stridewise.passes.kernels.gemm.nest import Nest, Tensor, nest_of, tap_axis
 from stridewise.passes.kernels.gemm.problem import ConvProblem, GemmProblem
@@ -131,10 +131,10 @@ def _split_k_reduction(target: CpuTarget, problem: GemmProblem, splits: int) -> 
     def emit(b: CpuBuilder, parts: Buffer, total: Buffer) -> None:
         first = b.workgroup * each
         for start, count in b.pieces(b.min(each, elements - first), b.lanes):
-            value = add_splits(b, problem, splits, parts, first + start, b.lanes, count)
+            value = reduce_splits(b, problem, splits, parts, first + start, b.lanes, count)
             b.store(value, total, first + start, count)
 
-    return sum_of_splits(problem, splits, cpu_loops(target, ceil_div(elements, each), emit))
+    return split_k_reduction(problem, splits, cpu_loops(target, ceil_div(elements, each), emit))
 
 
 def _launch(

@@ -93,7 +93,7 @@ class _CpuKernel(ReductionKernel):
         self._row = len(problem.shape) - 1 if problem.spans[-1] != 1 else None
 
     def groups(self) -> Iterator[Spot]:
-        b, problem, total, width = self.b, self.fold, math.prod(self._counts), self._width
+        b, problem, total, width = self.b, self.problem, math.prod(self._counts), self._width
         for number in b.loop(*share_of(b.workgroup, self._workgroups, total)):
             *outer, last = parts = unflatten(number, self._counts)
             starts = [part * span for part, span in zip(parts, problem.spans)]
@@ -156,8 +156,8 @@ class _CpuKernel(ReductionKernel):
         The hardware prefetcher stops at each page, and loses track of a strip's rows.
         """
         ahead = _STRIPS_AHEAD * self._width if self._row is None else _ELEMENTS_AHEAD
-        for spec, buffer in zip(self.fold.operands, self._buffers):
-            if spec.shape == self.fold.shape:
+        for spec, buffer in zip(self.problem.operands, self._buffers):
+            if spec.shape == self.problem.shape:
                 for line in range(0, spot.lanes, LINE_BYTES // spec.dtype.itemsize):
                     self.b.prefetch(buffer, self._offset(spec, spot) + ahead + line)
 

@@ -5,7 +5,7 @@
 // 0 GOMP_parallel, 1 omp_get_thread_num, 2 fegetenv, 3 fesetenv, 4 clock_gettime, 5 clock id,
 // 6 default fenv, 7 threads, 8 scratch, 9 scratch stride, 10 slots, 11 slot locks,
 // 12 trace, 13 trace capacity, 14 trace length, 15 where to note the next entry point
-!team = !llvm.struct<(ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr)>
+!pool = !llvm.struct<(ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, i64, i64, ptr, ptr, i64, i64, ptr)>
 // 0 environment, 1 dispatch, 2 kernel, 3 total workgroups, 4 batch, 5 threads, 6 status,
 // 7 for each thread's share, the workgroups that are taken
 !job = !llvm.struct<(ptr, ptr, ptr, i32, i32, i32, i32, ptr)>
@@ -18,7 +18,7 @@
 // 0 to 2 are the workgroup's ids, 4 the processor, 5 local memory.
 !workgroup = !llvm.struct<(i32, i32, i16, i16, i32, ptr, i32)>
 
-// Defines @stridewise_team, which gives the address of a !team.
+// Defines @stridewise_pool, which gives the address of a !pool.
 $POOL
 
 // Runs workgroup %index with the scratch memory of %slot.
@@ -26,10 +26,10 @@ llvm.func internal @stridewise_run(%job: !llvm.ptr, %index: i32, %slot: i32) {
   %zero = llvm.mlir.constant(0 : i32) : i32
   %one = llvm.mlir.constant(1 : i32) : i32
   %state = llvm.alloca %one x !workgroup {alignment = 64 : i64} : (i32) -> !llvm.ptr
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %scratch_at = llvm.getelementptr %team[0, 8] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %scratch_at = llvm.getelementptr %pool[0, 8] : (!llvm.ptr) -> !llvm.ptr, !pool
   %scratch = llvm.load %scratch_at : !llvm.ptr -> !llvm.ptr
-  %stride_at = llvm.getelementptr %team[0, 9] : (!llvm.ptr) -> !llvm.ptr, !team
+  %stride_at = llvm.getelementptr %pool[0, 9] : (!llvm.ptr) -> !llvm.ptr, !pool
   %stride = llvm.load %stride_at : !llvm.ptr -> i64
   %wide_slot = llvm.zext %slot : i32 to i64
   %offset = llvm.mul %wide_slot, %stride : i64
@@ -120,8 +120,8 @@ llvm.func internal @stridewise_drain(%job: !llvm.ptr, %slot: i32) {
 
 // Runs on each OpenMP thread, whose number is its scratch slot.
 llvm.func internal @stridewise_member(%job: !llvm.ptr) {
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %number_at = llvm.getelementptr %team[0, 1] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %number_at = llvm.getelementptr %pool[0, 1] : (!llvm.ptr) -> !llvm.ptr, !pool
   %number = llvm.load %number_at : !llvm.ptr -> !llvm.ptr
   %slot = llvm.call %number() : !llvm.ptr, () -> i32
   llvm.call @stridewise_drain(%job, %slot) : (!llvm.ptr, i32) -> ()
@@ -134,12 +134,12 @@ llvm.func internal @stridewise_fork(%job: !llvm.ptr, %total: i32, %threads: i32)
   %zero = llvm.mlir.constant(0 : i32) : i32
   %one = llvm.mlir.constant(1 : i32) : i32
   %saved = llvm.alloca %one x !llvm.array<16 x i64> : (i32) -> !llvm.ptr
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %fields = llvm.load %team : !llvm.ptr -> !team
-  %parallel = llvm.extractvalue %fields[0] : !team
-  %get = llvm.extractvalue %fields[2] : !team
-  %set = llvm.extractvalue %fields[3] : !team
-  %default = llvm.extractvalue %fields[6] : !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %fields = llvm.load %pool : !llvm.ptr -> !pool
+  %parallel = llvm.extractvalue %fields[0] : !pool
+  %get = llvm.extractvalue %fields[2] : !pool
+  %set = llvm.extractvalue %fields[3] : !pool
+  %default = llvm.extractvalue %fields[6] : !pool
   %0 = llvm.call %get(%saved) : !llvm.ptr, (!llvm.ptr) -> i32
   %1 = llvm.call %set(%default) : !llvm.ptr, (!llvm.ptr) -> i32
   %counters = llvm.alloca %threads x !counter {alignment = 64 : i64} : (i32) -> !llvm.ptr
@@ -176,11 +176,11 @@ llvm.func internal @stridewise_fork(%job: !llvm.ptr, %total: i32, %threads: i32)
 llvm.func internal @stridewise_visit(%job: !llvm.ptr, %index: i32, %processor: i32) {
   %zero = llvm.mlir.constant(0 : i32) : i32
   %one = llvm.mlir.constant(1 : i32) : i32
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %slots_at = llvm.getelementptr %team[0, 10] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %slots_at = llvm.getelementptr %pool[0, 10] : (!llvm.ptr) -> !llvm.ptr, !pool
   %wide_slots = llvm.load %slots_at : !llvm.ptr -> i64
   %slots = llvm.trunc %wide_slots : i64 to i32
-  %locks_at = llvm.getelementptr %team[0, 11] : (!llvm.ptr) -> !llvm.ptr, !team
+  %locks_at = llvm.getelementptr %pool[0, 11] : (!llvm.ptr) -> !llvm.ptr, !pool
   %locks = llvm.load %locks_at : !llvm.ptr -> !llvm.ptr
   llvm.br ^try(%processor : i32)
 ^try(%guess: i32):
@@ -202,10 +202,10 @@ llvm.func internal @stridewise_stamp(%event: !llvm.ptr, %to: !llvm.ptr) {
   %off = llvm.icmp "eq" %event, %null : !llvm.ptr
   llvm.cond_br %off, ^done, ^stamp
 ^stamp:
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %fields = llvm.load %team : !llvm.ptr -> !team
-  %clock = llvm.extractvalue %fields[4] : !team
-  %wide_id = llvm.extractvalue %fields[5] : !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %fields = llvm.load %pool : !llvm.ptr -> !pool
+  %clock = llvm.extractvalue %fields[4] : !pool
+  %wide_id = llvm.extractvalue %fields[5] : !pool
   %id = llvm.trunc %wide_id : i64 to i32
   %0 = llvm.call %clock(%id, %to) : !llvm.ptr, (i32, !llvm.ptr) -> i32
   llvm.br ^done
@@ -217,15 +217,15 @@ llvm.func internal @stridewise_stamp(%event: !llvm.ptr, %to: !llvm.ptr) {
 llvm.func internal @stridewise_event(%number: i64, %done: i32, %total: i32) -> !llvm.ptr {
   %null = llvm.mlir.zero : !llvm.ptr
   %one = llvm.mlir.constant(1 : i64) : i64
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %trace_at = llvm.getelementptr %team[0, 12] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %trace_at = llvm.getelementptr %pool[0, 12] : (!llvm.ptr) -> !llvm.ptr, !pool
   %trace = llvm.load %trace_at : !llvm.ptr -> !llvm.ptr
   %off = llvm.icmp "eq" %trace, %null : !llvm.ptr
   llvm.cond_br %off, ^none, ^claim
 ^claim:
-  %capacity_at = llvm.getelementptr %team[0, 13] : (!llvm.ptr) -> !llvm.ptr, !team
+  %capacity_at = llvm.getelementptr %pool[0, 13] : (!llvm.ptr) -> !llvm.ptr, !pool
   %capacity = llvm.load %capacity_at : !llvm.ptr -> i64
-  %length_at = llvm.getelementptr %team[0, 14] : (!llvm.ptr) -> !llvm.ptr, !team
+  %length_at = llvm.getelementptr %pool[0, 14] : (!llvm.ptr) -> !llvm.ptr, !pool
   %position = llvm.atomicrmw add %length_at, %one monotonic : !llvm.ptr, i64
   %fits = llvm.icmp "ult" %position, %capacity : i64
   llvm.cond_br %fits, ^fill, ^none
@@ -246,8 +246,8 @@ llvm.func internal @stridewise_event(%number: i64, %done: i32, %total: i32) -> !
 // Tells the runtime where a kernel was loaded, if it is asking.
 llvm.func internal @stridewise_note(%entry: !llvm.ptr) {
   %null = llvm.mlir.zero : !llvm.ptr
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %next_at = llvm.getelementptr %team[0, 15] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %next_at = llvm.getelementptr %pool[0, 15] : (!llvm.ptr) -> !llvm.ptr, !pool
   %next = llvm.load %next_at : !llvm.ptr -> !llvm.ptr
   %off = llvm.icmp "eq" %next, %null : !llvm.ptr
   llvm.cond_br %off, ^done, ^note
@@ -284,8 +284,8 @@ llvm.func internal @stridewise_launch(%environment: !llvm.ptr, %dispatch: !llvm.
   %rows = llvm.mul %y, %count_x : i32
   %row = llvm.add %planes, %rows : i32
   %index = llvm.add %row, %x : i32
-  %team = llvm.call @stridewise_team() : () -> !llvm.ptr
-  %threads_at = llvm.getelementptr %team[0, 7] : (!llvm.ptr) -> !llvm.ptr, !team
+  %pool = llvm.call @stridewise_pool() : () -> !llvm.ptr
+  %threads_at = llvm.getelementptr %pool[0, 7] : (!llvm.ptr) -> !llvm.ptr, !pool
   %wide_threads = llvm.load %threads_at : !llvm.ptr -> i64
   %threads = llvm.trunc %wide_threads : i64 to i32
   %visiting = llvm.icmp "eq" %threads, %zero : i32

@@ -31,11 +31,11 @@ llvm.func @stridewise_note(!llvm.ptr)
 """
 _RUNTIMES_POOL = f"""
 llvm.mlir.global internal constant @stridewise_marker("{POOL_MARKER.decode()}") {{alignment = 8}}
-llvm.func internal @stridewise_team() -> !llvm.ptr {{
+llvm.func internal @stridewise_pool() -> !llvm.ptr {{
   %marker = llvm.mlir.addressof @stridewise_marker : !llvm.ptr
   // Volatile, because the runtime replaces what the compiler sees here.
-  %team = llvm.load volatile %marker : !llvm.ptr -> !llvm.ptr
-  llvm.return %team : !llvm.ptr
+  %pool = llvm.load volatile %marker : !llvm.ptr -> !llvm.ptr
+  llvm.return %pool : !llvm.ptr
 }}
 """
 # For IREE's own workers, whose local memory may be too small. Untouched slots take no memory.
@@ -43,21 +43,21 @@ _OWN_POOL = """
 llvm.mlir.global internal @stridewise_scratch(#llvm.zero) {{alignment = 64}}
     : !llvm.array<{slots} x array<{stride} x i8>>
 llvm.mlir.global internal @stridewise_locks(#llvm.zero) : !llvm.array<{slots} x i32>
-llvm.mlir.global internal @stridewise_own() : !team {{
+llvm.mlir.global internal @stridewise_own() : !pool {{
   %scratch = llvm.mlir.addressof @stridewise_scratch : !llvm.ptr
   %stride = llvm.mlir.constant({stride} : i64) : i64
   %slots = llvm.mlir.constant({slots} : i64) : i64
   %locks = llvm.mlir.addressof @stridewise_locks : !llvm.ptr
-  %0 = llvm.mlir.zero : !team
-  %1 = llvm.insertvalue %scratch, %0[8] : !team
-  %2 = llvm.insertvalue %stride, %1[9] : !team
-  %3 = llvm.insertvalue %slots, %2[10] : !team
-  %4 = llvm.insertvalue %locks, %3[11] : !team
-  llvm.return %4 : !team
+  %0 = llvm.mlir.zero : !pool
+  %1 = llvm.insertvalue %scratch, %0[8] : !pool
+  %2 = llvm.insertvalue %stride, %1[9] : !pool
+  %3 = llvm.insertvalue %slots, %2[10] : !pool
+  %4 = llvm.insertvalue %locks, %3[11] : !pool
+  llvm.return %4 : !pool
 }}
-llvm.func internal @stridewise_team() -> !llvm.ptr {{
-  %team = llvm.mlir.addressof @stridewise_own : !llvm.ptr
-  llvm.return %team : !llvm.ptr
+llvm.func internal @stridewise_pool() -> !llvm.ptr {{
+  %pool = llvm.mlir.addressof @stridewise_own : !llvm.ptr
+  llvm.return %pool : !llvm.ptr
 }}
 """
 

@@ -163,7 +163,7 @@ class WarpgroupMma(Mma):
         self.columns = range(0, columns, PIECE_COLUMNS)
 
     def publish(self) -> None:
-        self.b.show_to_wgmma()
+        self.b.fence_async_proxy()
 
     def multiply(
         self,

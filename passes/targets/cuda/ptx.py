@@ -12,7 +12,7 @@ from iree.compiler.dialects import arith, llvm, memref
 from stridewise.core.dtypes import BF16, F16, F32, DType
 from stridewise.core.sizes import at_most
 from stridewise.passes.ir.builder import Buffer, Numbers, Value
-from stridewise.passes.ir.index import Affine, Condition, Index, bounds, fixed_part
+from stridewise.passes.ir.index import Affine, Condition, Index, bounds, static_offset
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
 # This kernel attribute makes ptxas limit registers so that this many workgroups fit on one SM.
@@ -129,14 +129,14 @@ class PtxBuilder(GpuBuilder):
         Put last the part that differs most often, since addresses share the sums of leading parts.
         """
         size = buffer.dtype.itemsize
-        constant = sum(map(fixed_part, parts))
+        constant = sum(map(static_offset, parts))
         near = abs(constant * size) <= _LARGEST_DISPLACEMENT
         key: tuple[object, ...] = ("pointer", buffer.memref)
         pointer = self.once(
             key,
             lambda: self._as_type(memref.extract_aligned_pointer_as_index(buffer.memref), self.i64),
         )
-        offsets = [part - fixed_part(part) for part in parts if not isinstance(part, int)]
+        offsets = [part - static_offset(part) for part in parts if not isinstance(part, int)]
         for offset in offsets if near else [*offsets, constant]:
             key += (value := self.value(offset),)
             pointer = self.once(key, partial(self._advance, pointer, value, size))
@@ -199,7 +199,7 @@ class PtxBuilder(GpuBuilder):
         """Wait until at most `pending` of this thread's groups of copies are in flight."""
         self.asm(f"cp.async.wait_group {pending};")
 
-    def show_to_wgmma(self) -> None:
+    def fence_async_proxy(self) -> None:
         """Emit the fence that makes writes to shared memory visible to wgmma.
 
         wgmma reads through the async proxy, which does not see ordinary writes by itself.

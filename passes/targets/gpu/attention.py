@@ -16,7 +16,7 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.kernels.attention import (
-    MOST_GRADIENT_DEPTH,
+    MOST_GRADIENT_HEAD_DIM,
     AttentionGradients,
     AttentionProblem,
 )
@@ -56,7 +56,7 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
             return False
         forward = problem if isinstance(problem, AttentionProblem) else problem.forward
         dtype, head_dim = forward.result.dtype, max(forward.sizes[axis] for axis in "dv")
-        fits = forward is problem or head_dim <= MOST_GRADIENT_DEPTH
+        fits = forward is problem or head_dim <= MOST_GRADIENT_HEAD_DIM
         return fits and dtype in HALF_TYPES and dtype in self.target.matrix_types
 
     def lower(

@@ -16,11 +16,11 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.kernels.gemm.launches import (
-    add_splits,
     allows_tf32,
     conv_dispatch,
     in_nest_order,
-    sum_of_splits,
+    reduce_splits,
+    split_k_reduction,
 )
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
@@ -106,7 +106,7 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
 
         def emit(b: GpuBuilder, parts: Buffer, total: Buffer) -> None:
             with b.when(b.less(at := b.workgroup * threads + b.thread, elements)):
-                b.store(add_splits(b, problem, splits, parts, at), total, at)
+                b.store(reduce_splits(b, problem, splits, parts, at), total, at)
 
         body = gpu_loops(self.target, ceil_div(elements, threads), threads, splits * elements, emit)
-        return sum_of_splits(problem, splits, body)
+        return split_k_reduction(problem, splits, body)

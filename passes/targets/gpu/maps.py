@@ -41,7 +41,7 @@ class GpuMaps(MapGenerator[GpuTarget]):
 def _row_factor(problem: Map, number: int) -> int | None:
     """Return the alignment in elements of an operand's rows, or None unless they are contiguous."""
     terms = (t for t in walk([problem.term]) if t.op in ("operand", "fetch") and t.number == number)
-    start, (*outer, step) = problem.walks[number]
+    start, (*outer, step) = problem.accesses[number]
     found = [
         problem.along_rows.get(t.args[0], (0, 0))
         if t.args

@@ -125,9 +125,9 @@ class _GpuKernel(ReductionKernel):
 
     def groups(self) -> Iterator[Spot]:
         *outer, last = unflatten(self._group, self._steps.parts)
-        lanes = 1 if self.fold.spans[-1] != 1 else self._width
+        lanes = 1 if self.problem.spans[-1] != 1 else self._width
         parts = [*outer, last * lanes]
-        yield Spot(parts, [part * span for part, span in zip(parts, self.fold.spans)], lanes)
+        yield Spot(parts, [part * span for part, span in zip(parts, self.problem.spans)], lanes)
 
     def leads(self) -> Condition:
         return self.b.all(self._exists, self.b.less(self._sharer, 1))

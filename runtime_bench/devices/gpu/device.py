@@ -66,7 +66,7 @@ class GpuClock(Clock[G]):
 
     session: Any
     # Mesa's software driver ends any loop after 65,535 iterations, silently.
-    most_turns = 60_000
+    most_iterations = 60_000
 
     def timed_call(self, run: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
         """Return a call on resident inputs, so that its time leaves out the transfers."""

@@ -59,7 +59,7 @@ def test_the_chase_follows_its_links(name):
     kernel = probes(name)[probing.CHASE]
     links = zeros_for(kernel, torch.int32)
     links[:100] = torch.arange(1, 101)
-    assert run(kernel, ProbePlan(2, 0, 0, 7), links) == 7 + 2 * probing.LINKS_IN_A_TURN
+    assert run(kernel, ProbePlan(2, 0, 0, 7), links) == 7 + 2 * probing.LINKS_PER_ITERATION
 
 
 def test_the_cpu_bandwidth_loop_holds_loads_and_little_else():

@@ -33,7 +33,12 @@ def lowered():
         ("conv", "stride = array<i64: 1, 1>", "stride = array<i64: 1>", "for each spatial axis"),
         ("conv", "operand float32 0", "operand float32 1", "reads operand 1 as float32"),
         ("conv", 'computes = "features", ', "", "it cannot be read"),
-        ("matmul", r"layouts = \[array<i64: 0, 1>", "layouts = [array<i64: 1, 0>", "second factor"),
+        (
+            "matmul",
+            r"layouts = \[array<i64: 0, 1>",
+            "layouts = [array<i64: 1, 0>",
+            "second operand",
+        ),
         ("pool", 'kind = "max"', 'kind = "median"', "its kind must be one of"),
         ("resize", r"samplings = \[array<[^>]*>, ", "samplings = [", "each axis needs a sampling"),
         (

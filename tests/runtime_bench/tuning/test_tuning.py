@@ -15,7 +15,7 @@ from stridewise.formats.tunings import Tuning
 from stridewise.passes.compiler.tuning_cache import own_path
 from stridewise.runtime_bench.devices.registry import find_target
 from stridewise.runtime_bench.tuning import bench
-from stridewise.runtime_bench.tuning.candidates import compile_candidate, spread_of_schedules
+from stridewise.runtime_bench.tuning.candidates import compile_candidate, mixed_schedules
 from stridewise.runtime_bench.tuning.discovery import tasks_in
 from stridewise.runtime_bench.tuning.search import Search
 from stridewise.runtime_bench.tuning.tuner import in_tuning_order
@@ -32,9 +32,7 @@ def task_of(source=SIGNATURE, target="cpu", count=1):
 
 
 def schedules_of(task, count):
-    return list(
-        itertools.islice(spread_of_schedules(task.problem, task.target, task.options), count)
-    )
+    return list(itertools.islice(mixed_schedules(task.problem, task.target, task.options), count))
 
 
 def store(task, schedule):

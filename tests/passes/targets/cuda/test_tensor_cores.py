@@ -74,7 +74,7 @@ def test_a_halo_serves_dilations_phases_and_several_lines_of_channels(schedule):
     assert_right_under(schedule, [forward, phased])
 
 
-@pytest.mark.parametrize("step", ["show_to_wgmma", "await_copies", "barrier"])
+@pytest.mark.parametrize("step", ["fence_async_proxy", "await_copies", "barrier"])
 def test_the_simulated_card_would_notice_a_missing_step_of_the_pipeline(monkeypatch, step):
     monkeypatch.setattr(PtxBuilder, step, lambda *_: None)
     with pytest.raises(sw.SimulationError, match="PTX line"):
