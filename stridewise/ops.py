@@ -8,12 +8,8 @@ import torch
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.reorder import Shape
-from stridewise.runtime_bench.runtime.reorder_calls import (
-    ReorderCall,
-    check_offsets,
-    check_values,
-    usual_indices,
-)
+from stridewise.runtime_bench.runtime import reorder_calls
+from stridewise.runtime_bench.runtime.reorder_calls import ReorderCall
 
 __all__ = ["reorder_batched_ad_indices", "reorder_batched_ad_lengths"]
 
@@ -34,8 +30,8 @@ def reorder_batched_ad_lengths(
 
     `max_batch_size` pads each table's row with zeros. The default `device` is the tensors' own.
     """
-    check_values("cat_ad_lengths", cat_ad_lengths)
-    requests = check_offsets("batch_offsets", batch_offsets)
+    reorder_calls.check_values("cat_ad_lengths", cat_ad_lengths)
+    requests = reorder_calls.check_offsets("batch_offsets", batch_offsets)
     ads = fields.integer("num_ads_in_batch", num_ads_in_batch, 0)
     broadcast = fields.flag("broadcast_lengths", broadcast_lengths)
     if row := fields.integer("max_batch_size", max_batch_size, 0):
@@ -69,15 +65,15 @@ def reorder_batched_ad_indices(
     """
     if device in (None, "cpu") and variant == "optimized":
         tensors = cat_ad_offsets, cat_ad_indices, reordered_cat_ad_offsets, batch_offsets
-        done = usual_indices(
+        done = reorder_calls.usual_indices(
             *tensors, num_ads_in_batch, broadcast_indices, num_indices_after_broadcast
         )
         if done is not None:
             return done
-    check_values("cat_ad_indices", cat_ad_indices)
-    segments = check_offsets("cat_ad_offsets", cat_ad_offsets)
-    reordered = check_offsets("reordered_cat_ad_offsets", reordered_cat_ad_offsets)
-    requests = check_offsets("batch_offsets", batch_offsets)
+    reorder_calls.check_values("cat_ad_indices", cat_ad_indices)
+    segments = reorder_calls.check_offsets("cat_ad_offsets", cat_ad_offsets)
+    reordered = reorder_calls.check_offsets("reordered_cat_ad_offsets", reordered_cat_ad_offsets)
+    requests = reorder_calls.check_offsets("batch_offsets", batch_offsets)
     ads = fields.integer("num_ads_in_batch", num_ads_in_batch, 0)
     broadcast = fields.flag("broadcast_indices", broadcast_indices)
     tables = _tables("cat_ad_offsets describes", segments, requests, ads, broadcast)

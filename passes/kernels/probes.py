@@ -8,18 +8,10 @@ from collections.abc import Callable, Iterator
 
 from iree.compiler.dialects import arith
 
+from stridewise.core import probing
 from stridewise.core.artifact import Dispatch
 from stridewise.core.dtypes import I32
-from stridewise.core.probing import (
-    CHASE,
-    COPY,
-    FMA,
-    LINKS_PER_ITERATION,
-    READ,
-    ProbePlan,
-    largest_bytes,
-    reading_of,
-)
+from stridewise.core.probing import ProbePlan
 from stridewise.core.targets import Target
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.index import UNBOUNDED, Index
@@ -72,7 +64,7 @@ def fma_probe(launch: Launching, workgroups: int, threads: int, lanes: int, chai
 
     elements = chains * workers * lanes
     operands = (PLAN, flat_spec("start", 2 + chains * lanes), flat_spec("sums", elements))
-    dispatch = Dispatch(FMA, "compute", flops=2 * _FMA_UNROLL * elements, operands=operands)
+    dispatch = Dispatch(probing.FMA, "compute", flops=2 * _FMA_UNROLL * elements, operands=operands)
     return launch(dispatch, workgroups, threads, emit)
 
 
@@ -84,25 +76,27 @@ def chase_probe(launch: Launching, target: Target) -> Launch:
         carried = {0: b.value(plan.start)}
         for _ in b.loop(0, plan.turns, carried):
             at = b.variable(carried[0], 0, UNBOUNDED)
-            for _ in range(LINKS_PER_ITERATION):
+            for _ in range(probing.LINKS_PER_ITERATION):
                 at = b.load_index(links, at)
             carried[0] = b.value(at)
         b.store(b.to_float(b.variable(carried[0], 0, UNBOUNDED)), end, 0)
 
-    links = flat_spec("links", min(largest_bytes(target) // 4, 2**25), I32)
-    dispatch = Dispatch(CHASE, "compute", operands=(PLAN, links, flat_spec("end", 1)))
+    links = flat_spec("links", min(probing.largest_bytes(target) // 4, 2**25), I32)
+    dispatch = Dispatch(probing.CHASE, "compute", operands=(PLAN, links, flat_spec("end", 1)))
     return launch(dispatch, 1, 1, emit)
 
 
 def read_dispatch(target: Target, sums_each: int) -> Dispatch:
     """Describe the read bandwidth probe, each of whose workgroups stores `sums_each` totals."""
-    chunk, workgroups, _ = reading_of(target)
-    data = flat_spec("data", largest_bytes(target) // 4)
+    chunk, workgroups, _ = probing.reading_of(target)
+    data = flat_spec("data", probing.largest_bytes(target) // 4)
     totals = flat_spec("sums", workgroups * sums_each)
-    return Dispatch(READ, "compute", bytes=4 * chunk * workgroups, operands=(PLAN, data, totals))
+    return Dispatch(
+        probing.READ, "compute", bytes=4 * chunk * workgroups, operands=(PLAN, data, totals)
+    )
 
 
 def copy_dispatch(target: Target) -> Dispatch:
     """Describe the copy bandwidth probe, whose two buffers each take half of the largest size."""
-    buffers = (flat_spec(name, largest_bytes(target) // 8) for name in ("data", "copy"))
-    return Dispatch.over(COPY, "copy", buffers)
+    buffers = (flat_spec(name, probing.largest_bytes(target) // 8) for name in ("data", "copy"))
+    return Dispatch.over(probing.COPY, "copy", buffers)

@@ -11,13 +11,7 @@ from typing import TYPE_CHECKING
 from stridewise.core.artifact import Artifact, Options
 from stridewise.core.targets import Target
 from stridewise.errors import FileFormatError, InvalidValueError
-from stridewise.formats.bundle import (
-    read_artifact,
-    read_index,
-    read_reference,
-    read_source,
-    read_weights,
-)
+from stridewise.formats import bundle
 from stridewise.formats.upgrades import refusal, target_to_rebuild
 from stridewise.passes.compiler.presence import has_compiler, require_compiler
 from stridewise.passes.signatures.registry import signature_from_json
@@ -35,12 +29,12 @@ if TYPE_CHECKING:
 
 def bundle_batch(path: Path, target_name: str | None = None, device: str | None = None) -> Batch:
     """Return jobs that run a bundle's binaries, or rebuild them if `target_name` is not theirs."""
-    entries = read_index(path)
+    entries = bundle.read_index(path)
     stored = entries[0].target
     build: Callable[..., Artifact]
     if (target_name or "auto").lower() in ("auto", stored, stored.partition(":")[0]):
         check_release(str(path), entries[0].iree_version)
-        manifest = read_artifact(path, 0).manifest
+        manifest = bundle.read_artifact(path, 0).manifest
         target = target_to_rebuild(manifest.target, cuda_target)
         flags, build = list(manifest.flags), partial(_stored, device)
     else:
@@ -78,10 +72,10 @@ def stored_program(path: Path, number: int, entry: "Entry") -> "Program | Signat
     return Program.from_module(
         entry.name,
         entry.interface,
-        parse_module(read_source(path, number), entry.name),
+        parse_module(bundle.read_source(path, number), entry.name),
         signature=entry.signature,
-        reference=read_reference(path, number),
-        weights=read_weights(path, number),
+        reference=bundle.read_reference(path, number),
+        weights=bundle.read_weights(path, number),
     )
 
 
@@ -91,14 +85,14 @@ def stored_options(path: Path, number: int) -> Options:
     If its manifest cannot be read, these are the defaults, since rebuilding needs no manifest.
     """
     try:
-        return read_artifact(path, number).manifest.options
+        return bundle.read_artifact(path, number).manifest.options
     except FileFormatError:
         return Options()
 
 
 def sound_artifact(path: Path, number: int, entry: "Entry", device: str | None) -> Artifact:
     """Return an entry's artifact, rebuilt with a warning if it holds a kernel known to be wrong."""
-    artifact = read_artifact(path, number)
+    artifact = bundle.read_artifact(path, number)
     manifest = artifact.manifest
     if not (fault := manifest.fault):
         return artifact
@@ -136,4 +130,6 @@ def _rebuilt(path: Path, number: int, entry: "Entry", target: Target, options: O
     from stridewise.passes.compiler.sources import compile_source
 
     options = on_target(keeping_tf32(options, stored_options(path, number)), target)
-    return replace(compile_source(program, target, options), reference=read_reference(path, number))
+    return replace(
+        compile_source(program, target, options), reference=bundle.read_reference(path, number)
+    )

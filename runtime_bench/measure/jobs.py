@@ -13,14 +13,9 @@ from stridewise.passes.frontend.model import Model
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.measure.steps import ProfiledStep
 from stridewise.runtime_bench.measure.timing import Effort
+from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
-from stridewise.runtime_bench.profiles.results import (
-    EAGER,
-    CaseCode,
-    CaseResult,
-    Recorded,
-    describe_case,
-)
+from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, Recorded
 from stridewise.runtime_bench.runtime.precision import allows_tf32
 from stridewise.runtime_bench.workloads.miopen_writer import driver_command
 from stridewise.runtime_bench.workloads.workload import Skipped
@@ -69,7 +64,7 @@ class Job:
         """The case's result, with only what is known before it runs."""
         signature = self.signature
         return replace(
-            describe_case(self.name, signature.to_json() if signature else None),
+            results.describe_case(self.name, signature.to_json() if signature else None),
             name=f"{self.label}: {self.name}" if self.label else self.name,
             count=self.count,
             recorded=self.recorded,
@@ -98,7 +93,7 @@ class Settings:
     # For cases that share a binary, of which there may be tens of thousands.
     brief_effort: Effort | None = None
     # The ways of calling that are timed beside ours.
-    peers: tuple[str, ...] = (EAGER,)
+    peers: tuple[str, ...] = (results.EAGER,)
     # Called with warnings, such as why a peer is not timed.
     complain: Callable[[str], None] = warnings.warn
     # What to fill the inputs with for timing, once random ones have been verified.

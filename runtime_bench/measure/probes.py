@@ -13,13 +13,8 @@ from stridewise.core.artifact import Artifact
 from stridewise.core.probing import LINKS_PER_ITERATION, ProbePlan
 from stridewise.machine import require_memory
 from stridewise.runtime_bench.devices.clock import Call
-from stridewise.runtime_bench.measure.cache_levels import (
-    Ring,
-    implied_caches,
-    implied_line,
-    link_rings,
-    link_stripes,
-)
+from stridewise.runtime_bench.measure import cache_levels
+from stridewise.runtime_bench.measure.cache_levels import Ring
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
 from stridewise.runtime_bench.runtime.kernel import Kernel
 
@@ -117,9 +112,9 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     _visit([copy, *reads.values(), *filter(None, [shared, matrix])], peak)
 
     curve = tuple(Point(size, probe.rate()) for size, probe in reads.items())
-    latencies = _latencies(chase, links, link_rings(links.numpy()), launch, peak)
-    caches = implied_caches(latencies)
-    rings = link_stripes(links.numpy(), caches[0] if caches else 2**15)
+    latencies = _latencies(chase, links, cache_levels.link_rings(links.numpy()), launch, peak)
+    caches = cache_levels.implied_caches(latencies)
+    rings = cache_levels.link_stripes(links.numpy(), caches[0] if caches else 2**15)
     stripes = _latencies(chase, links, rings, launch, peak)
     return Ceilings(
         device=fma.device.name_for(target),
@@ -132,7 +127,7 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         shared_gbps=shared.rate() if shared else None,
         launch_us=1e6 * statistics.median(idle),
         cache_bytes=caches,
-        cache_line_bytes=implied_line(stripes),
+        cache_line_bytes=cache_levels.implied_line(stripes),
         read_gbps=curve,
         latency_ns=latencies,
         stride_ns=stripes,

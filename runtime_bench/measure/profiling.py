@@ -20,13 +20,9 @@ from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call, Clock
+from stridewise.runtime_bench.measure import expectation
 from stridewise.runtime_bench.measure.environment import describe_environment
-from stridewise.runtime_bench.measure.expectation import (
-    Expectation,
-    computed_expectation,
-    stored_expectation,
-    thorough_verdict,
-)
+from stridewise.runtime_bench.measure.expectation import Expectation
 from stridewise.runtime_bench.measure.known_ceilings import known_ceilings
 from stridewise.runtime_bench.measure.peers import (
     ON_TORCHS_THREADS,
@@ -36,19 +32,11 @@ from stridewise.runtime_bench.measure.peers import (
 )
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
+from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
 from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import (
-    DIRECT,
-    EAGER,
-    CaseCode,
-    CaseResult,
-    KernelResult,
-    Timing,
-    code_of,
-    describe_compiled,
-)
+from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, KernelResult, Timing
 from stridewise.runtime_bench.runtime.kernel import Kernel
 from stridewise.runtime_bench.runtime.precision import allows_tf32
 
@@ -68,7 +56,7 @@ def require_room_to_verify(signature: Signature) -> None:
 
 def check(kernel: Kernel, signature: Signature, inputs: Sequence[torch.Tensor]) -> Verdict:
     """Run `kernel` on `inputs`, and compare its results with the signature's reference."""
-    return computed_expectation(kernel, signature, inputs).check(kernel)
+    return expectation.computed_expectation(kernel, signature, inputs).check(kernel)
 
 
 def inputs_and_expectation(
@@ -77,8 +65,8 @@ def inputs_and_expectation(
     """Return the inputs to time a kernel on, `given` or made up, and what to verify it against."""
     if subject:
         inputs = kernel.placed(subject.sample_args()) if given is None else given
-        return inputs, computed_expectation(kernel, subject, inputs)
-    stored = stored_expectation(kernel)
+        return inputs, expectation.computed_expectation(kernel, subject, inputs)
+    stored = expectation.stored_expectation(kernel)
     if given is None:
         specs = kernel.artifact.manifest.interface.inputs
         given = stored.inputs if stored else kernel.placed(random_tensors(specs, seed=0))
@@ -105,11 +93,11 @@ def measure(
     manifest, session, clock = kernel.artifact.manifest, kernel.session, kernel.clock
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     if isinstance(expected, Signature):
-        expected = computed_expectation(kernel, expected, inputs)
+        expected = expectation.computed_expectation(kernel, expected, inputs)
     doing(f"Verifying {manifest.name}")
-    verdict = thorough_verdict(kernel, expected) if expected else Verdict(None)
+    verdict = expectation.thorough_verdict(kernel, expected) if expected else Verdict(None)
     case = replace(
-        describe_compiled(manifest),
+        results.describe_compiled(manifest),
         error=verdict.error,
         flops=signature.flops if signature else _known_flops(manifest),
         kernels=kernel_results(kernel),
@@ -124,21 +112,21 @@ def measure(
     if case.simulated:
         return case
     doing(f"Timing {manifest.name}")
-    calls = {DIRECT: timed_call(kernel, inputs), **peers}
-    if not signature and EAGER in peers:
+    calls = {results.DIRECT: timed_call(kernel, inputs), **peers}
+    if not signature and results.EAGER in peers:
         calls |= yardstick_for(kernel.device)
     pause = clock.needs_pause(set(peers) <= ON_TORCHS_THREADS)
     with session.lock, torch.no_grad(), clock.fair_to_torch():
         with clock.watching(effort.most_calls) as watched:
             timings = time_in_rounds(calls, effort, pause)
         if watched:
-            times = [without_warm_up(each, timings[DIRECT]) for each in watched]
+            times = [without_warm_up(each, timings[results.DIRECT]) for each in watched]
         else:
-            times = _captured(clock, inputs, timings[DIRECT], effort)
-        if clock.device_timer and EAGER in peers:
+            times = _captured(clock, inputs, timings[results.DIRECT], effort)
+        if clock.device_timer and results.EAGER in peers:
             # Without the right to profile a GPU, the whole calls' times still stand.
             with suppress(DeviceError):
-                case = replace(case, eager_kernels_us=clock.device_timer(peers[EAGER]))
+                case = replace(case, eager_kernels_us=clock.device_timer(peers[results.EAGER]))
         if transfer := clock.transfer(inputs):
             transfers = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=transfers[""].median_us)
@@ -207,12 +195,12 @@ def profile_kernel(
     peers, simulated = {}, kernel.device.simulated
     if subject and expected and not simulated and not (signature and signature.shares_binary):
         try:
-            peers = torch_peer(EAGER, kernel, subject, expected)
+            peers = torch_peer(results.EAGER, kernel, subject, expected)
         except (UnsupportedError, RuntimeError) as error:
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
     ceilings = ceilings_of(kernel)
     case = measure(kernel, expected, inputs, effort, peers, ceilings)
-    return profile_of(case, code_of(manifest), kernel, effort, ceilings)
+    return profile_of(case, results.code_of(manifest), kernel, effort, ceilings)
 
 
 def ceilings_of(kernel: Kernel) -> Ceilings | None:

@@ -25,16 +25,10 @@ from stridewise.runtime_bench.measure.peers import (
 )
 from stridewise.runtime_bench.measure.step_clock import PartCall, StepClock, untimed_rows
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
+from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import (
-    DIRECT,
-    EAGER,
-    STEP,
-    CaseCode,
-    CaseResult,
-    describe_case,
-)
+from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult
 from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, listening
 
 
@@ -89,8 +83,8 @@ class ProfiledStep:
         manifests = [part.sized.artifact.manifest for part, _ in self.segments]
         left = [part for part, _ in self._calls if isinstance(part, LeftToTorch)]
         case = replace(
-            describe_case(self.name, None),
-            op=STEP,
+            results.describe_case(self.name, None),
+            op=results.STEP,
             error=max(errors) if len(errors) == len(verdicts) else None,
             flops=sum(each.flops or 0 for m in manifests for each in m.dispatches) or None,
             kernels=tuple(row for call in self._calls for row in untimed_rows(call)),
@@ -108,7 +102,7 @@ class ProfiledStep:
         device, peers = self.kernel.clock, dict[str, Call]()
         elsewhere = None if device.runs_torch else torch.device("cpu")
         if eager:
-            peers[column_for(EAGER, elsewhere)] = self._call_eagerly
+            peers[column_for(results.EAGER, elsewhere)] = self._call_eagerly
             peers |= yardstick_for(self.kernel.device)
         if self._under_inductor:
             try:
@@ -123,12 +117,12 @@ class ProfiledStep:
     ) -> CaseResult:
         doing(f"Timing {self.name}")
         device, clock = self.kernel.clock, StepClock(self._call, self._calls, self._on_gpu)
-        calls: dict[str, Call] = {DIRECT: clock, **peers}
+        calls: dict[str, Call] = {results.DIRECT: clock, **peers}
         with clock.watching(effort.most_calls):
             timings = time_in_rounds(calls, effort, device.needs_pause(True))
-        kernels = tuple(clock.rows(timings[DIRECT], ceilings))
+        kernels = tuple(clock.rows(timings[results.DIRECT], ceilings))
         if self._on_gpu:
-            timings = time_in_rounds(calls | {DIRECT: self._call}, effort, pause=False)
+            timings = time_in_rounds(calls | {results.DIRECT: self._call}, effort, pause=False)
         yardstick = timings.pop(YARDSTICK, None)
         return replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
 

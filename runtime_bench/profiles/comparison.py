@@ -10,16 +10,10 @@ from typing import Literal
 
 from stridewise.core.artifact import Dispatch
 from stridewise.core.targets import names_a_cpu
-from stridewise.runtime_bench.profiles import drift
+from stridewise.runtime_bench.profiles import drift, results
 from stridewise.runtime_bench.profiles.drift import Change
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import (
-    DIRECT,
-    EAGER,
-    CaseResult,
-    Environment,
-    KernelResult,
-)
+from stridewise.runtime_bench.profiles.results import CaseResult, Environment, KernelResult
 
 Verdict = Literal["broken", "slower", "unclear", "same", "faster", "fixed", "untimed"]
 
@@ -188,9 +182,11 @@ def compare_case(
     steady: bool = False,
 ) -> CasePair:
     """Compare two runs of a case, correcting for drift where a reference was timed in both."""
-    if not all(case.status == "ok" and _has_timing(case, DIRECT) for case in (before, after)):
+    if not all(
+        case.status == "ok" and _has_timing(case, results.DIRECT) for case in (before, after)
+    ):
         return CasePair(before, after, None)
-    old, new = before.timings[DIRECT], after.timings[DIRECT]
+    old, new = before.timings[results.DIRECT], after.timings[results.DIRECT]
     if steady:
         change = drift.change_on_steady_machine(old, new)
     elif why := _why_no_reference(before, after, before_environment, after_environment):
@@ -200,7 +196,7 @@ def compare_case(
     elif is_edited(before, after):
         change = drift.change_without_reference(old, new, "the model changed, for torch too")
     else:
-        old_torch, new_torch = before.timings[EAGER], after.timings[EAGER]
+        old_torch, new_torch = before.timings[results.EAGER], after.timings[results.EAGER]
         change = drift.change_against_reference(old, old_torch, new, new_torch)
     return CasePair(before, after, change)
 
@@ -281,7 +277,7 @@ def _why_no_reference(
     """Return why torch's times cannot show the machine's drift, or None if they can."""
     if (before.device or old.device) != (after.device or new.device):
         return "the devices differ"
-    if not (_has_timing(before, EAGER) and _has_timing(after, EAGER)):
+    if not (_has_timing(before, results.EAGER) and _has_timing(after, results.EAGER)):
         return "torch was not timed in both runs"
     if not (names_a_cpu(old.target) and names_a_cpu(new.target)):
         return "torch ran on the CPU, and the case did not"

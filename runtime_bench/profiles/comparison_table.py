@@ -7,15 +7,9 @@ from typing import get_args
 
 from rich.text import Text
 
-from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles import grid, units
 from stridewise.runtime_bench.profiles.comparison import CasePair, Comparison, Verdict
-from stridewise.runtime_bench.profiles.grid import (
-    Row,
-    grid_lines,
-    output_width,
-    paragraph,
-    print_lines,
-)
+from stridewise.runtime_bench.profiles.grid import Row
 from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.runtime_bench.profiles.table import FEW_CASES
 
@@ -37,7 +31,7 @@ def print_comparison(comparison: Comparison, *, kernels: bool | None = None) -> 
     `kernels=None` lists the kernels of every case in a small comparison, and otherwise those of the
     slower cases.
     """
-    print_lines(comparison_lines(comparison, kernels=kernels, width=output_width()))
+    grid.print_lines(comparison_lines(comparison, kernels=kernels, width=grid.output_width()))
 
 
 def comparison_lines(
@@ -53,12 +47,12 @@ def comparison_lines(
         if (pair.change or counted) and (unasked if kernels is None else kernels):
             rows.extend(_kernel_rows(pair))
     if rows:
-        yield from grid_lines(_HEADER, rows, width)
+        yield from grid.grid_lines(_HEADER, rows, width)
         yield Text()
     yield from _unmatched("only before", comparison.only_before, width)
     yield from _unmatched("only after", comparison.only_after, width)
     for sentence in summary_sentences(pairs):
-        yield from paragraph(sentence, width)
+        yield from grid.paragraph(sentence, width)
 
 
 def _case_row(pair: CasePair) -> Row:
@@ -91,7 +85,7 @@ def _kernel_rows(pair: CasePair) -> Iterator[Row]:
 def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:
     if cases:
         rows = [Row(case.name, [units.duration(case.median_us)], case.status) for case in cases]
-        yield from grid_lines(Row(title, ["median"], "status", style="bold"), rows, width)
+        yield from grid.grid_lines(Row(title, ["median"], "status", style="bold"), rows, width)
         yield Text()
 
 

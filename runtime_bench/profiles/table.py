@@ -7,7 +7,7 @@ from typing import Protocol
 
 from rich.text import Text
 
-from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles import results, units
 from stridewise.runtime_bench.profiles.findings import finding_for
 from stridewise.runtime_bench.profiles.grid import (
     Row,
@@ -16,14 +16,7 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
-from stridewise.runtime_bench.profiles.results import (
-    EAGER,
-    MODEL,
-    STANDINGS,
-    STEP,
-    CaseResult,
-    Environment,
-)
+from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
@@ -95,7 +88,7 @@ def profile_lines(
 
 
 def _title(way: str) -> str:
-    return "torch" if way == EAGER else printable(way)
+    return "torch" if way == results.EAGER else printable(way)
 
 
 def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: bool) -> Iterator[Row]:
@@ -110,7 +103,7 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: boo
     yield _case_row(case, cells)
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
-        whole = "the step" if case.op == STEP else "kernel time"
+        whole = "the step" if case.op == results.STEP else "kernel time"
         facts = f"{units.percent(case.share_of(kernel)):>4} of {whole}"
         if kernel.runs_in != "host":
             facts += "".join(f", {word}" for word in (kernel.phase, dispatch.kind) if word)
@@ -153,7 +146,7 @@ def _case_row(case: CaseResult, cells: Sequence[str]) -> Row:
 
 
 def _memory_plan(case: CaseResult) -> list[str]:
-    if case.op != MODEL or case.arena_bytes is None or case.intermediate_bytes is None:
+    if case.op != results.MODEL or case.arena_bytes is None or case.intermediate_bytes is None:
         return []
     arena, total = units.size(case.arena_bytes), units.size(case.intermediate_bytes)
     plan = f"arena {arena} for {total} of intermediates"
@@ -164,7 +157,7 @@ def _memory_plan(case: CaseResult) -> list[str]:
 
 
 def _parts_of_step(case: CaseResult) -> list[str]:
-    if case.op != STEP or not (case.median_us and case.kernels_us):
+    if case.op != results.STEP or not (case.median_us and case.kernels_us):
         return []
     spent = defaultdict[str, float](float)
     for row in case.kernels:
@@ -176,7 +169,7 @@ def _parts_of_step(case: CaseResult) -> list[str]:
 
 def _summary(totals: Totals) -> Iterator[str]:
     statuses = totals.statuses
-    counts = ", ".join(f"{statuses[s]:,} {s}" for s in STANDINGS if statuses[s])
+    counts = ", ".join(f"{statuses[s]:,} {s}" for s in results.STANDINGS if statuses[s])
     yield f"{units.counted(statuses.total(), 'case')}: {counts}."
     if totals.noisy:
         yield (

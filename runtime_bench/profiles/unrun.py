@@ -6,15 +6,10 @@ from pathlib import Path
 
 from stridewise.core.artifact import Manifest
 from stridewise.formats.bundle import read_index, read_manifests, unique_names
+from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import (
-    CaseResult,
-    Environment,
-    KernelResult,
-    code_of,
-    describe_compiled,
-)
+from stridewise.runtime_bench.profiles.results import CaseResult, Environment, KernelResult
 
 
 def profile_of_bundle(path: Path) -> Profile:
@@ -37,13 +32,13 @@ def unrun_profile(manifests: Sequence[Manifest]) -> Profile:
         started="",
         ran=False,
     )
-    code = {name: code_of(each) for name, each in zip(names, manifests)}
+    code = {name: results.code_of(each) for name, each in zip(names, manifests)}
     return Profile(environment, list(map(_case, names, manifests)), code)
 
 
 def _case(name: str, manifest: Manifest) -> CaseResult:
     return replace(
-        describe_compiled(manifest),
+        results.describe_compiled(manifest),
         key=name,
         name=name,
         status="skipped",

@@ -7,26 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator import floats
+from stridewise.runtime_bench.simulator import decoder, floats, memory_ops
 from stridewise.runtime_bench.simulator.bit_ops import LOGIC
-from stridewise.runtime_bench.simulator.decoder import (
-    DTYPES,
-    FLOATS,
-    HALF_TYPES,
-    WORDS,
-    Decoder,
-    Run,
-    instruction,
-)
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.float_ops import extreme
 from stridewise.runtime_bench.simulator.lanes import Array, expand
 from stridewise.runtime_bench.simulator.machine import Machine
-from stridewise.runtime_bench.simulator.memory_ops import (
-    SCOPES,
-    SHARED,
-    requests,
-    without_cache_policy,
-)
 from stridewise.runtime_bench.simulator.spaces import Target
 
 _Update = Callable[..., Array]
@@ -37,32 +23,32 @@ _UPDATES: dict[str, tuple[_Update, tuple[str, ...]]] = {
         lambda old, guess, new: np.asarray(np.where(old == guess, new, old)),
         ("b16", "b32", "b64"),
     ),
-    "add": (np.add, (*WORDS, *FLOATS)),
-    "min": (np.minimum, (*WORDS, *HALF_TYPES)),
-    "max": (np.maximum, (*WORDS, *HALF_TYPES)),
+    "add": (np.add, (*decoder.WORDS, *decoder.FLOATS)),
+    "min": (np.minimum, (*decoder.WORDS, *decoder.HALF_TYPES)),
+    "max": (np.maximum, (*decoder.WORDS, *decoder.HALF_TYPES)),
     "inc": (lambda old, limit: np.where(old >= limit, 0, old + 1), ("u32",)),
     "dec": (lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1), ("u32",)),
 }
 
 
-@instruction("atom", "red")
+@decoder.instruction("atom", "red")
 def _atomic(d: Decoder) -> Run:
-    space, name = d.take("global", *SHARED), d.need(*_UPDATES)
+    space, name = d.take("global", *memory_ops.SHARED), d.need(*_UPDATES)
     order = d.take("relaxed", "acquire", "release", "acq_rel")
-    d.take(*SCOPES)
+    d.take(*memory_ops.SCOPES)
     update, scalars = _UPDATES[name]
     count, scalar = int((d.take("v2", "v4", "v8") or "v1")[1]), d.need(*scalars)
     if count > 1 or scalar.startswith("bf16"):
         d.since(90)
-    if scalar in HALF_TYPES:
+    if scalar in decoder.HALF_TYPES:
         d.need("noftz")
         update = _half_precision_update(name, scalar.removesuffix("x2"))
-    elif scalar == "f32" and space not in SHARED:
+    elif scalar == "f32" and space not in memory_ops.SHARED:
         update = _add_flushing
-    without_cache_policy(d)
-    returns, dtype = d.name == "atom", DTYPES[scalar]
+    memory_ops.without_cache_policy(d)
+    returns, dtype = d.name == "atom", decoder.DTYPES[scalar]
     operands = d.exactly(returns + 2 + (name == "cas"))
-    ask = requests(d, space, operands[returns], count * dtype.itemsize, strong=True)
+    ask = memory_ops.requests(d, space, operands[returns], count * dtype.itemsize, strong=True)
     sources = [[d.source(x, scalar) for x in d.items(v, count)] for v in operands[returns + 1 :]]
     sinks = [d.sink(x, scalar) for x in d.items(operands[0], count)] if returns else []
     d.op.loads = True

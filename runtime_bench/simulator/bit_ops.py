@@ -2,15 +2,8 @@
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.decoder import (
-    BITS,
-    INTEGERS,
-    WORDS,
-    Decoder,
-    Run,
-    instruction,
-    width,
-)
+from stridewise.runtime_bench.simulator import decoder
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, join, uniform
 
 LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
@@ -27,22 +20,22 @@ _PERMUTATIONS = {
 }
 
 
-@instruction(*LOGIC)
+@decoder.instruction(*LOGIC)
 def _logic(d: Decoder) -> Run:
-    return d.compute(LOGIC[d.name], *[d.need("pred", *BITS)] * 3)
+    return d.compute(LOGIC[d.name], *[d.need("pred", *decoder.BITS)] * 3)
 
 
-@instruction("not")
+@decoder.instruction("not")
 def _invert(d: Decoder) -> Run:
-    return d.compute(np.invert, *[d.need("pred", *BITS)] * 2)
+    return d.compute(np.invert, *[d.need("pred", *decoder.BITS)] * 2)
 
 
-@instruction("cnot")
+@decoder.instruction("cnot")
 def _is_zero(d: Decoder) -> Run:
-    return d.compute(lambda a: (a == 0).astype(a.dtype), *[d.need(*BITS)] * 2)
+    return d.compute(lambda a: (a == 0).astype(a.dtype), *[d.need(*decoder.BITS)] * 2)
 
 
-@instruction("lop3")
+@decoder.instruction("lop3")
 def _truth_table(d: Decoder) -> Run:
     scalar, table = d.need("b32"), d.constant(d.exactly(5)[4])
 
@@ -57,17 +50,20 @@ def _truth_table(d: Decoder) -> Run:
     return d.compute(look_up, *[scalar] * 5)
 
 
-@instruction("shl", "shr")
+@decoder.instruction("shl", "shr")
 def _shift(d: Decoder) -> Run:
-    scalar = d.need(*BITS) if d.name == "shl" else d.need(*BITS, *INTEGERS)
+    scalar = d.need(*decoder.BITS) if d.name == "shl" else d.need(*decoder.BITS, *decoder.INTEGERS)
     # As on a GPU, numpy's shifts by the width or more leave nothing but the sign.
-    shift, bits = np.left_shift if d.name == "shl" else np.right_shift, np.uint32(width(scalar))
+    shift, bits = (
+        np.left_shift if d.name == "shl" else np.right_shift,
+        np.uint32(decoder.width(scalar)),
+    )
     return d.compute(
         lambda a, by: shift(a, np.minimum(by, bits).astype(a.dtype)), scalar, scalar, "u32"
     )
 
 
-@instruction("shf")
+@decoder.instruction("shf")
 def _funnel_shift(d: Decoder) -> Run:
     left, clamps = d.need("l", "r") == "l", d.need("clamp", "wrap") == "clamp"
 
@@ -83,10 +79,10 @@ def _low_bits(count: Array, dtype: np.dtype[np.generic]) -> Array:
     return np.asarray(~(~np.zeros((1, 1), dtype) << count.astype(dtype)))
 
 
-@instruction("bfe")
+@decoder.instruction("bfe")
 def _extract(d: Decoder) -> Run:
-    scalar = d.need(*WORDS)
-    bits = width(scalar)
+    scalar = d.need(*decoder.WORDS)
+    bits = decoder.width(scalar)
 
     def extract(a: Array, start: Array, length: Array) -> Array:
         start, length = (start & 255).astype(a.dtype), (length & 255).astype(a.dtype)
@@ -99,7 +95,7 @@ def _extract(d: Decoder) -> Run:
     return d.compute(extract, scalar, scalar, "u32", "u32")
 
 
-@instruction("bfi")
+@decoder.instruction("bfi")
 def _insert(d: Decoder) -> Run:
     def insert(a: Array, into: Array, start: Array, length: Array) -> Array:
         start = (start & 255).astype(a.dtype)
@@ -109,7 +105,7 @@ def _insert(d: Decoder) -> Run:
     return d.compute(insert, *[d.need("b32", "b64")] * 3, "u32", "u32")
 
 
-@instruction("bmsk")
+@decoder.instruction("bmsk")
 def _bit_mask(d: Decoder) -> Run:
     clamps = d.need("clamp", "wrap") == "clamp"
 
@@ -120,7 +116,7 @@ def _bit_mask(d: Decoder) -> Run:
     return d.compute(mask, *[d.need("b32")] * 3)
 
 
-@instruction("szext")
+@decoder.instruction("szext")
 def _extend(d: Decoder) -> Run:
     clamps, scalar = d.need("clamp", "wrap") == "clamp", d.need("u32", "s32")
 
@@ -146,28 +142,28 @@ def bit_length(a: Array) -> Array:
     return _ones(a)
 
 
-@instruction("popc")
+@decoder.instruction("popc")
 def _population(d: Decoder) -> Run:
     return d.compute(_ones, "u32", d.need("b32", "b64"))
 
 
-@instruction("clz")
+@decoder.instruction("clz")
 def _leading_zeros(d: Decoder) -> Run:
     return d.compute(lambda a: 8 * a.itemsize - bit_length(a), "u32", d.need("b32", "b64"))
 
 
-@instruction("bfind")
+@decoder.instruction("bfind")
 def _highest_bit(d: Decoder) -> Run:
-    scalar, as_shift = d.need(*WORDS), d.flag("shiftamt")
+    scalar, as_shift = d.need(*decoder.WORDS), d.flag("shiftamt")
 
     def find(a: Array) -> Array:
-        length = bit_length(np.where(a < 0, ~a, a).view(UNSIGNED[width(scalar)]))
-        return np.where((length > 0) & as_shift, width(scalar) - length, length - 1)
+        length = bit_length(np.where(a < 0, ~a, a).view(UNSIGNED[decoder.width(scalar)]))
+        return np.where((length > 0) & as_shift, decoder.width(scalar) - length, length - 1)
 
     return d.compute(find, "u32", scalar)
 
 
-@instruction("brev")
+@decoder.instruction("brev")
 def _reverse(d: Decoder) -> Run:
     def reverse(a: Array) -> Array:
         return _REVERSED_BYTE.take(_bytes(a)[..., ::-1]).view(a.dtype)[..., 0]
@@ -175,7 +171,7 @@ def _reverse(d: Decoder) -> Run:
     return d.compute(reverse, *[d.need("b32", "b64")] * 2)
 
 
-@instruction("prmt")
+@decoder.instruction("prmt")
 def _permute(d: Decoder) -> Run:
     scalar, mode = d.need("b32"), d.take(*_PERMUTATIONS)
 

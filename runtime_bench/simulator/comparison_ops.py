@@ -4,18 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator import floats
+from stridewise.runtime_bench.simulator import decoder, floats
 from stridewise.runtime_bench.simulator.bit_ops import LOGIC
-from stridewise.runtime_bench.simulator.decoder import (
-    BITS,
-    FLOATS,
-    HALF_TYPES,
-    INTEGERS,
-    Decoder,
-    Run,
-    instruction,
-    width,
-)
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.lanes import Array, join, split, uniform
 from stridewise.runtime_bench.simulator.machine import Machine
 
@@ -36,7 +27,7 @@ _FLOAT_TESTS: _Tests = {
     "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "nan": lambda a, b: np.isnan(a) | np.isnan(b),
 }
-_SELECTABLE = (*BITS, *INTEGERS, "f32", "f64")
+_SELECTABLE = (*decoder.BITS, *decoder.INTEGERS, "f32", "f64")
 
 
 def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], list[Array]]:
@@ -45,14 +36,14 @@ def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], 
     A packed pair has one outcome for each element. A scalar has one, followed by its negation if
     `negation` is set.
     """
-    if scalar in FLOATS:
+    if scalar in decoder.FLOATS:
         tests = _FLOAT_TESTS
-    elif scalar in BITS:
+    elif scalar in decoder.BITS:
         tests = _EQUALITY
     else:
         tests = _EQUALITY | _ORDER | (_UNSIGNED_ORDER if scalar[0] == "u" else {})
     test, logic = tests[d.need(*tests)], d.take(*LOGIC)
-    name, flushes = scalar.removesuffix("x2"), scalar in FLOATS and d.flag("ftz")
+    name, flushes = scalar.removesuffix("x2"), scalar in decoder.FLOATS and d.flag("ftz")
     if name == "bf16":
         d.since(90)
     operands = d.exactly(4 if logic else 3)
@@ -65,7 +56,7 @@ def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], 
         return [floats.flush(part, name) for part in parts] if flushes else parts
 
     def compare(machine: Machine) -> list[Array]:
-        if scalar in FLOATS:
+        if scalar in decoder.FLOATS:
             outcomes = list(map(test, values(left(machine)), values(right(machine))))
         else:
             outcomes = [test(left(machine), right(machine))]
@@ -78,10 +69,12 @@ def _comparison(d: Decoder, scalar: str, negation: bool) -> Callable[[Machine], 
     return compare
 
 
-@instruction("setp")
+@decoder.instruction("setp")
 def _set_predicate(d: Decoder) -> Run:
     results = d.items(d.operands[0]) if d.operands else ()
-    compare = _comparison(d, d.need(*BITS, *INTEGERS, *FLOATS), len(results) == 2)
+    compare = _comparison(
+        d, d.need(*decoder.BITS, *decoder.INTEGERS, *decoder.FLOATS), len(results) == 2
+    )
     sinks = [d.sink(result, "pred") for result in results]
 
     def run(machine: Machine) -> None:
@@ -91,15 +84,15 @@ def _set_predicate(d: Decoder) -> Run:
     return run
 
 
-@instruction("set")
+@decoder.instruction("set")
 def _set_value(d: Decoder) -> Run:
-    result = d.need("u16", "s16", "u32", "s32", "f32", *HALF_TYPES)
-    scalar = d.need(*BITS, *INTEGERS, *FLOATS)
+    result = d.need("u16", "s16", "u32", "s32", "f32", *decoder.HALF_TYPES)
+    scalar = d.need(*decoder.BITS, *decoder.INTEGERS, *decoder.FLOATS)
     compare, sink = _comparison(d, scalar, False), d.sink(d.operands[0], result)
-    if result in FLOATS:
+    if result in decoder.FLOATS:
         true = floats.encode(np.ones((1, 1)), result.removesuffix("x2"))
     else:
-        true = uniform(-1, width(result) // (2 if scalar.endswith("x2") else 1))
+        true = uniform(-1, decoder.width(result) // (2 if scalar.endswith("x2") else 1))
     return lambda machine: sink(machine, join([true * x for x in compare(machine)]))
 
 
@@ -109,12 +102,12 @@ def _select(a: Array, b: Array, condition: Array) -> Array:
     return np.where(condition, a, b)
 
 
-@instruction("selp")
+@decoder.instruction("selp")
 def _select_by_predicate(d: Decoder) -> Run:
     return d.compute(_select, *[d.need(*_SELECTABLE)] * 3, "pred")
 
 
-@instruction("slct")
+@decoder.instruction("slct")
 def _select_by_sign(d: Decoder) -> Run:
     scalar, tested = d.need(*_SELECTABLE), d.need("s32", "f32")
     flushes = tested == "f32" and d.flag("ftz")

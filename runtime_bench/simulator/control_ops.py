@@ -2,15 +2,8 @@
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.decoder import (
-    Action,
-    Barrier,
-    Decoder,
-    Exit,
-    Jump,
-    Run,
-    instruction,
-)
+from stridewise.runtime_bench.simulator import decoder
+from stridewise.runtime_bench.simulator.decoder import Action, Barrier, Decoder, Exit, Jump, Run
 from stridewise.runtime_bench.simulator.lanes import WARP, WARPGROUP, Fault, expand, forbid
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.memory_ops import SCOPES, SHARED
@@ -24,13 +17,13 @@ def _label(operand: Operand) -> Label:
     return operand
 
 
-@instruction("bra")
+@decoder.instruction("bra")
 def _branch(d: Decoder) -> Action:
     d.flag("uni")
     return Jump((_label(d.exactly(1)[0]).position,))
 
 
-@instruction("brx")
+@decoder.instruction("brx")
 def _indexed_branch(d: Decoder) -> Action:
     d.need("idx")
     d.flag("uni")
@@ -38,14 +31,14 @@ def _indexed_branch(d: Decoder) -> Action:
     return Jump(tuple(label.position for label in _label(table).table), d.source(index, "u32"))
 
 
-@instruction("ret", "exit")
+@decoder.instruction("ret", "exit")
 def _exit(d: Decoder) -> Action:
     d.flag("uni")
     d.exactly(0)
     return Exit()
 
 
-@instruction("trap")
+@decoder.instruction("trap")
 def _trap(d: Decoder) -> Run:
     def run(machine: Machine) -> None:
         raise Fault("the kernel trapped")
@@ -53,7 +46,7 @@ def _trap(d: Decoder) -> Run:
     return run
 
 
-@instruction("bar", "barrier")
+@decoder.instruction("bar", "barrier")
 def _barrier(d: Decoder) -> Action:
     if d.name == "bar" and d.flag("warp"):
         d.need("sync")
@@ -94,7 +87,7 @@ def _reducing_barrier(d: Decoder) -> Run:
     return run
 
 
-@instruction("fence", "membar")
+@decoder.instruction("fence", "membar")
 def _fence(d: Decoder) -> Run:
     d.exactly(0)
     if d.flag("proxy"):
@@ -114,7 +107,7 @@ def _fence(d: Decoder) -> Run:
     return run
 
 
-@instruction("nanosleep")
+@decoder.instruction("nanosleep")
 def _sleep(d: Decoder) -> Run:
     d.source(d.exactly(1)[0], d.need("u32"))
 
@@ -124,7 +117,7 @@ def _sleep(d: Decoder) -> Run:
     return run
 
 
-@instruction("setmaxnreg")
+@decoder.instruction("setmaxnreg")
 def _share_registers(d: Decoder) -> Run:
     d.need("inc", "dec")
     d.sync_aligned(WARPGROUP)
@@ -135,7 +128,7 @@ def _share_registers(d: Decoder) -> Run:
     return lambda machine: machine.align(WARPGROUP)
 
 
-@instruction("griddepcontrol")
+@decoder.instruction("griddepcontrol")
 def _order_grids(d: Decoder) -> Run:
     """Decode griddepcontrol as a no-op, since simulated launches never overlap."""
     d.need("wait", "launch_dependents")

@@ -4,27 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator import exact, floats
-from stridewise.runtime_bench.simulator.decoder import (
-    DTYPES,
-    FLOATS,
-    INTEGERS,
-    Decoder,
-    Run,
-    instruction,
-)
+from stridewise.runtime_bench.simulator import decoder, exact, floats
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.floats import FORMATS, ROUNDINGS
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, join, split
 from stridewise.runtime_bench.simulator.machine import Machine
 
-_INTEGERS = (*INTEGERS, "u8", "s8")
-_TYPES = (*_INTEGERS, *FLOATS, "tf32", "e4m3x2", "e5m2x2")
+_INTEGERS = (*decoder.INTEGERS, "u8", "s8")
+_TYPES = (*_INTEGERS, *decoder.FLOATS, "tf32", "e4m3x2", "e5m2x2")
 _TO_INTEGRAL = tuple(f"{rounding}i" for rounding in ROUNDINGS)
 
 _Convert = Callable[[Array], Array]
 
 
-@instruction("cvt")
+@decoder.instruction("cvt")
 def _convert(d: Decoder) -> Run:
     result, origin = d.need(*_TYPES), d.need(*_TYPES)
     to, start = result.removesuffix("x2"), origin.removesuffix("x2")
@@ -52,7 +45,7 @@ def _convert(d: Decoder) -> Run:
 
 
 def _between_integers(d: Decoder, to: str) -> _Convert:
-    dtype = DTYPES[to]
+    dtype = decoder.DTYPES[to]
     if not d.flag("sat"):
         return lambda a: a.astype(dtype)
 
@@ -64,7 +57,7 @@ def _between_integers(d: Decoder, to: str) -> _Convert:
 
 
 def _to_integer(d: Decoder, to: str, start: str) -> _Convert:
-    rounding, flushes, dtype = d.need(*_TO_INTEGRAL)[:2], d.flag("ftz"), DTYPES[to]
+    rounding, flushes, dtype = d.need(*_TO_INTEGRAL)[:2], d.flag("ftz"), decoder.DTYPES[to]
     d.flag("sat")  # A conversion from float to integer always saturates.
     limits = np.iinfo(dtype)
     of_nan = 1 << limits.bits - 1 if start == "f64" or limits.bits == 64 else 0

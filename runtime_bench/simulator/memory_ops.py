@@ -5,14 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.decoder import (
-    BITS,
-    INTEGERS,
-    Decoder,
-    Run,
-    instruction,
-    width,
-)
+from stridewise.runtime_bench.simulator import decoder
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, both, join, uniform
 from stridewise.runtime_bench.simulator.linker import PARAMETERS_START
 from stridewise.runtime_bench.simulator.machine import Machine
@@ -23,7 +17,7 @@ SHARED = ("shared", "shared::cta", "shared::cluster")
 SCOPES = ("cta", "cluster", "gpu", "sys")
 PREFETCHES = ("L2::64B", "L2::128B", "L2::256B")
 _SPACES = ("global", "local", "const", "param", "param::entry", "param::func", *SHARED)
-_TYPES = (*BITS, *INTEGERS, "b8", "u8", "s8", "f32", "f64")
+_TYPES = (*decoder.BITS, *decoder.INTEGERS, "b8", "u8", "s8", "f32", "f64")
 _PRIORITIES = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
 
 Requests = Callable[[Machine], list[tuple[Space, MemoryRequest]]]
@@ -78,7 +72,7 @@ def _generic_requests(
 def _shape(d: Decoder, space: str | None) -> tuple[str, int, int]:
     """Consume an access's type and vector size, and return both with its size in bytes."""
     count, scalar = int((d.take("v2", "v4", "v8") or "v1")[1]), d.need(*_TYPES)
-    size = count * width(scalar) // 8
+    size = count * decoder.width(scalar) // 8
     if size > 16:
         d.since(100)
         if size > 32 or space not in (None, "global"):
@@ -101,7 +95,7 @@ def _ordering(d: Decoder, synchronizing: str) -> tuple[bool, bool]:
     return order not in (None, "weak"), order == synchronizing
 
 
-@instruction("ld", "ldu")
+@decoder.instruction("ld", "ldu")
 def _load(d: Decoder) -> Run:
     space = d.take(*_SPACES)
     strong, acquires = _ordering(d, "acquire")
@@ -111,7 +105,7 @@ def _load(d: Decoder) -> Run:
         d.flag("nc")
     scalar, count, size = _shape(d, space)
     results, operand = d.exactly(2)
-    ask, part = requests(d, space, operand, size, strong), UNSIGNED[width(scalar)]
+    ask, part = requests(d, space, operand, size, strong), UNSIGNED[decoder.width(scalar)]
     sinks = [d.sink(result, scalar, wider=True) for result in d.items(results, count)]
     offset = _parameter_offset(d, operand, size)
 
@@ -149,7 +143,7 @@ def _gather(machine: Machine, asked: list[tuple[Space, MemoryRequest]]) -> Array
     return values
 
 
-@instruction("st")
+@decoder.instruction("st")
 def _store(d: Decoder) -> Run:
     space = d.take(*(name for name in _SPACES if name != "const"))
     strong, releases = _ordering(d, "release")
@@ -170,7 +164,7 @@ def _store(d: Decoder) -> Run:
     return run
 
 
-@instruction("createpolicy")
+@decoder.instruction("createpolicy")
 def _create_policy(d: Decoder) -> Run:
     d.need("fractional")
     priorities = [f"L2::{priority}" for priority in _PRIORITIES[:4]]
@@ -180,7 +174,7 @@ def _create_policy(d: Decoder) -> Run:
     return d.compute(lambda *_: uniform(0, 64), d.need("b64"), *fraction)
 
 
-@instruction("prefetch", "prefetchu")
+@decoder.instruction("prefetch", "prefetchu")
 def _prefetch(d: Decoder) -> Run:
     d.take("global", "local")
     d.need("L1", "L2", "L2::evict_last", "L2::evict_normal")

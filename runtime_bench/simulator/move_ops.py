@@ -6,14 +6,8 @@ passes on the wgmma's hold on a register, and the lack of a wgmma.fence, without
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator.decoder import (
-    BITS,
-    INTEGERS,
-    Decoder,
-    Run,
-    instruction,
-    width,
-)
+from stridewise.runtime_bench.simulator import decoder
+from stridewise.runtime_bench.simulator.decoder import Decoder, Run
 from stridewise.runtime_bench.simulator.lanes import UNSIGNED, Array, Fault, join, split, uniform
 from stridewise.runtime_bench.simulator.machine import Held, Machine
 from stridewise.runtime_bench.simulator.operands import Operand, Register
@@ -22,14 +16,14 @@ from stridewise.runtime_bench.simulator.spaces import WINDOW, WINDOWS
 _SPACES = ("global", "const", "param", "local", "shared", "shared::cta")
 
 
-@instruction("mov")
+@decoder.instruction("mov")
 def _move(d: Decoder) -> Run:
-    scalar = d.need("pred", *BITS, *INTEGERS, "f32", "f64")
+    scalar = d.need("pred", *decoder.BITS, *decoder.INTEGERS, "f32", "f64")
     results, origins = (d.items(operand) for operand in d.exactly(2))
-    count, bits = len(results) * len(origins), width(scalar)
+    count, bits = len(results) * len(origins), decoder.width(scalar)
     if count == 1:
         return _copy(d, scalar, results[0], origins[0])
-    if scalar not in BITS or max(len(results), len(origins)) != count or bits / count % 8:
+    if scalar not in decoder.BITS or max(len(results), len(origins)) != count or bits / count % 8:
         raise Fault(f"a .{scalar} does not split into these parts")
     sources = [d.source(origin, f"b{bits // len(origins)}") for origin in origins]
     indices = [origin.index if isinstance(origin, Register) else None for origin in origins]
@@ -58,7 +52,7 @@ def _move(d: Decoder) -> Run:
 
 
 def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
-    bits = width(scalar)
+    bits = decoder.width(scalar)
     # Legacy PTX reads special registers such as %tid as 16 bits.
     source, to = d.source(origin, scalar, wider=bits == 16), d.register(result, bits).index
     d.op.writes.append(to)
@@ -74,14 +68,14 @@ def _copy(d: Decoder, scalar: str, result: Operand, origin: Operand) -> Run:
     return constant
 
 
-@instruction("cvta")
+@decoder.instruction("cvta")
 def _convert_address(d: Decoder) -> Run:
     sign, space = -1 if d.flag("to") else 1, d.need(*_SPACES).partition(":")[0]
     shift = uniform(sign * WINDOWS.get(space, 0), 64)
     return d.compute(lambda address: address + shift, *[d.need("u64")] * 2)
 
 
-@instruction("isspacep")
+@decoder.instruction("isspacep")
 def _is_in_space(d: Decoder) -> Run:
     space = d.need("global", "local", "shared", "shared::cta").partition(":")[0]
     windows = [start // WINDOW for name, start in WINDOWS.items() if space in (name, "global")]

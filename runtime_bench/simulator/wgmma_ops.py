@@ -9,21 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from stridewise.runtime_bench.simulator import fragments
+from stridewise.runtime_bench.simulator import fragments, lanes
 from stridewise.runtime_bench.simulator.counters import MATRIX_INSTRUCTIONS
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, Source, instruction
 from stridewise.runtime_bench.simulator.descriptors import chunk_addresses
 from stridewise.runtime_bench.simulator.fragments import ELEMENT_BITS
-from stridewise.runtime_bench.simulator.lanes import (
-    UNSIGNED,
-    WARP,
-    WARPGROUP,
-    Array,
-    Fault,
-    compact,
-    expand,
-    forbid,
-)
+from stridewise.runtime_bench.simulator.lanes import Array, Fault
 from stridewise.runtime_bench.simulator.machine import Held, Machine
 from stridewise.runtime_bench.simulator.mma_ops import types
 from stridewise.runtime_bench.simulator.operands import Operand, VectorOperand
@@ -38,14 +29,14 @@ def _wgmma(d: Decoder) -> Run:
     if d.target != "sm_90a":
         raise Fault(f"wgmma exists on sm_90a alone, but the .target is {d.target}")
     form = d.need("mma_async", "fence", "commit_group", "wait_group")
-    d.sync_aligned(WARPGROUP)
+    d.sync_aligned(lanes.WARPGROUP)
     if form == "mma_async":
         return _MmaAsync(d).run
     operands = d.exactly(int(form == "wait_group"))
     allowed = d.constant(operands[0]) if operands else 0
 
     def run(machine: Machine) -> None:
-        machine.align(WARPGROUP)
+        machine.align(lanes.WARPGROUP)
         if form == "fence":
             machine.unfenced.clear()
             machine.ever_fenced = machine.ever_fenced | machine.active
@@ -65,7 +56,7 @@ def _wait(machine: Machine, allowed: int) -> None:
 
 def _of_groups(machine: Machine, values: Array) -> Array:
     """Return the value of the first thread of each whole warpgroup."""
-    return values[:, : machine.threads // WARPGROUP * WARPGROUP : WARPGROUP]
+    return values[:, : machine.threads // lanes.WARPGROUP * lanes.WARPGROUP : lanes.WARPGROUP]
 
 
 @dataclass
@@ -116,9 +107,11 @@ class _MmaAsync:
         return indices
 
     def run(self, machine: Machine) -> None:
-        machine.align(WARPGROUP)
+        machine.align(lanes.WARPGROUP)
         machine.tally[MATRIX_INSTRUCTIONS] += machine.count_warps(machine.mask)
-        forbid(~machine.ever_fenced, machine.mask, "no wgmma.fence comes before the first wgmma")
+        lanes.forbid(
+            ~machine.ever_fenced, machine.mask, "no wgmma.fence comes before the first wgmma"
+        )
         registers = self.acc + (self.a if isinstance(self.a, list) else [])
         if not machine.unfenced.isdisjoint(registers):
             raise Fault("its registers were written with no wgmma.fence since")
@@ -128,8 +121,8 @@ class _MmaAsync:
             first = self._from_shared(machine, self.a, _ROWS, self.a_transposed, self.left)
         second = self._from_shared(machine, self.b, self.columns, self.b_transposed, self.right)
         product = (-first if self.negated else first) @ second.swapaxes(2, 3)
-        warps = machine.threads // WARP
-        product = expand(product, (len(product), warps // 4, _ROWS, self.columns))
+        warps = machine.threads // lanes.WARP
+        product = lanes.expand(product, (len(product), warps // 4, _ROWS, self.columns))
         product = product.reshape(len(product), -1, 16, self.columns)
         if idle := warps % 4:
             product = np.pad(product, ((0, 0), (0, idle), (0, 0), (0, 0)))
@@ -137,11 +130,11 @@ class _MmaAsync:
 
     def _accumulate(self, machine: Machine, product: Array) -> None:
         before, groups = self._accumulators(machine)
-        keeps = compact(self.keeps(machine))
-        kept = before if keeps.all() else np.where(keeps[:, ::WARP, None, None], before, 0)
+        keeps = lanes.compact(self.keeps(machine))
+        kept = before if keeps.all() else np.where(keeps[:, :: lanes.WARP, None, None], before, 0)
         matrix = fragments.accumulate(product, kept, self.type, self.saturates)
         if machine.partial:
-            matrix = np.where(machine.active[:, ::WARP, None, None], matrix, before)
+            matrix = np.where(machine.active[:, :: lanes.WARP, None, None], matrix, before)
             groups = np.where(machine.active, machine.wgmmas.open, groups)
         else:
             groups = machine.wgmmas.open
@@ -174,11 +167,11 @@ class _MmaAsync:
             # Several wgmmas in flight may read the same A.
             is_operand = isinstance(register, Held) and register.role is None
             value = register.value if isinstance(register, Held) and is_operand else register
-            values.append(value.view(UNSIGNED[32]))
+            values.append(value.view(lanes.UNSIGNED[32]))
             held = Held(machine, machine.wgmmas.open, machine.line, values[-1:], 0, None)
             machine.move(index, held, fenced=True)
         matrix = fragments.operand(values, machine.threads, 16, self.left)
-        groups = machine.threads // WARPGROUP
+        groups = machine.threads // lanes.WARPGROUP
         return matrix[:, : 4 * groups].reshape(len(matrix), groups, _ROWS, -1)
 
     def _from_shared(
@@ -208,11 +201,13 @@ class _MmaAsync:
         """
         values, taking_part = source(machine), _of_groups(machine, machine.active)
         if values.shape[1] > 1:
-            firsts = values[:, ::WARPGROUP].repeat(WARPGROUP, axis=1)[:, : machine.threads]
+            firsts = values[:, :: lanes.WARPGROUP].repeat(lanes.WARPGROUP, axis=1)[
+                :, : machine.threads
+            ]
             problem = "the threads of a warpgroup give different descriptors"
-            forbid(values != firsts, machine.mask, problem)
+            lanes.forbid(values != firsts, machine.mask, problem)
         descriptors = _of_groups(machine, values)
         if not taking_part.all():
             descriptors, chosen = np.broadcast_arrays(descriptors, taking_part)
             descriptors = np.where(chosen, descriptors, descriptors[chosen][0])
-        return compact(descriptors), taking_part
+        return lanes.compact(descriptors), taking_part

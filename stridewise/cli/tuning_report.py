@@ -8,14 +8,8 @@ from pathlib import Path
 from stridewise.cli.progress import Steps
 from stridewise.errors import StridewiseError
 from stridewise.formats.tunings import Tuning
-from stridewise.runtime_bench.profiles import units
-from stridewise.runtime_bench.profiles.grid import (
-    Row,
-    grid_lines,
-    output_width,
-    paragraph,
-    print_lines,
-)
+from stridewise.runtime_bench.profiles import grid, units
+from stridewise.runtime_bench.profiles.grid import Row
 from stridewise.runtime_bench.tuning.tasks import Task
 
 TITLES = ("default", "tuned", "speed-up", "tried", "rejected")
@@ -49,7 +43,7 @@ def print_results(
 
     `unreached` means that the budget ran out before every task had its turn.
     """
-    rows, width = [], output_width()
+    rows, width = [], grid.output_width()
     for task, outcome in results:
         if isinstance(outcome, StridewiseError):
             rows.append(Row(task.label, (), "failed", [str(outcome)], "red"))
@@ -58,7 +52,7 @@ def print_results(
             notes = [f"rejected: {reason}" for reason in reasons]
             rows.append(Row(task.label, cells_of(outcome), _modules_of(task), notes))
     last = "modules" * any(task.modules for task, _ in results)
-    print_lines(grid_lines(Row("kernel", TITLES, last, style="bold"), rows, width))
+    grid.print_lines(grid.grid_lines(Row("kernel", TITLES, last, style="bold"), rows, width))
     speed_ups = [outcome.speed_up for _, outcome in results if isinstance(outcome, Tuning)]
     sentences = [f"Stored {units.counted(len(speed_ups), 'schedule')} in {path}."]
     if len(speed_ups) > 1:
@@ -69,7 +63,7 @@ def print_results(
             "The budget did not reach every kernel. The same command goes on with the rest."
         )
     print()
-    print_lines(line for sentence in sentences for line in paragraph(sentence, width))
+    grid.print_lines(line for sentence in sentences for line in grid.paragraph(sentence, width))
 
 
 def _modules_of(task: Task) -> str:
@@ -82,4 +76,6 @@ def print_gain(model: str, before_us: float, after_us: float, graphs_only: bool)
     subject = f"The graphs of {model} took" if graphs_only else f"{model} took"
     times = f"{units.duration(before_us)} before, and now {units.duration(after_us)}"
     speed = units.speed(before_us / after_us)
-    print_lines(paragraph(f"{subject} {times}: {speed}, timed in turn.", output_width()))
+    grid.print_lines(
+        grid.paragraph(f"{subject} {times}: {speed}, timed in turn.", grid.output_width())
+    )

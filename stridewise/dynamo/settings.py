@@ -12,13 +12,8 @@ import torch
 from stridewise.core.artifact import Options
 from stridewise.core.targets import Target
 from stridewise.errors import InvalidValueError
+from stridewise.runtime_bench.devices import registry
 from stridewise.runtime_bench.devices.gpu.torch_gpu import uri_of
-from stridewise.runtime_bench.devices.registry import (
-    default_target,
-    device_name,
-    find_target,
-    require_clock,
-)
 from stridewise.runtime_bench.runtime.precision import chosen_options, has_tf32, on_target
 
 _TYPES = {
@@ -62,7 +57,7 @@ class BackendSettings:
                     f"option {name!r} must be a {_TYPES[name].__name__}, got {value!r}"
                 )
         if options.get("tune"):
-            require_clock(options.get("device"), "the option 'tune'")
+            registry.require_clock(options.get("device"), "the option 'tune'")
         return cls(**options)
 
     def options_for(self, target: Target) -> Options:
@@ -76,7 +71,7 @@ class BackendSettings:
         from stridewise.passes.compiler.pipeline import whole_pipeline
 
         whole_pipeline(self.options_for(target := self.target_for(home)))
-        device_name(target, self.device_for(home))
+        registry.device_name(target, self.device_for(home))
 
     def may_use_tf32(self, home: torch.device) -> bool:
         """Return whether the target for a graph on `home` supports TF32."""
@@ -84,11 +79,11 @@ class BackendSettings:
 
     def target_for(self, home: torch.device) -> Target:
         """Return the target to compile for, given a graph whose tensors are on `home`."""
-        return find_target(self.target, self.device_for(home))
+        return registry.find_target(self.target, self.device_for(home))
 
     def device_for(self, home: torch.device) -> str | None:
         """Return the device that runs a graph on `home`, or None for the target's default."""
         if self.device or (uri := uri_of(home)) == "cpu":
             return self.device
         asked = (self.target or "auto").lower().partition(":")[0]
-        return uri if asked in ("auto", default_target(uri)) else None
+        return uri if asked in ("auto", registry.default_target(uri)) else None

@@ -7,12 +7,7 @@ from typing import TypeVar
 
 from textual.content import Content
 
-from stridewise.core.artifact import (
-    MATRIX_INSTRUCTIONS,
-    REGISTERS,
-    SHARED_MEMORY_BYTES,
-    SPILL_BYTES,
-)
+from stridewise.core import artifact
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.results import Environment
@@ -125,10 +120,10 @@ _BUNDLED_KERNELS = _untimed(
             numeric=True,
         ),
         text_column("module", lambda k: k.dispatch.module),
-        _resource("registers", REGISTERS),
-        _resource("spills", SPILL_BYTES),
-        _resource("shared bytes", SHARED_MEMORY_BYTES),
-        _resource("matrix", MATRIX_INSTRUCTIONS),
+        _resource("registers", artifact.REGISTERS),
+        _resource("spills", artifact.SPILL_BYTES),
+        _resource("shared bytes", artifact.SHARED_MEMORY_BYTES),
+        _resource("matrix", artifact.MATRIX_INSTRUCTIONS),
     ],
     ("verdict", "kind", "launch", "schedule", "layouts", "shapes"),
 )

@@ -12,18 +12,9 @@ from iree.compiler import ir
 from stridewise.core.permutation import Permutation
 from stridewise.core.sizes import is_static
 from stridewise.core.spec import dense
-from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir import terms, torch_ir
 from stridewise.passes.ir.modules import from_attribute, to_attribute
-from stridewise.passes.ir.terms import (
-    Term,
-    constant,
-    from_text,
-    index_type,
-    operand,
-    rewritten,
-    to_text,
-    walk,
-)
+from stridewise.passes.ir.terms import Term
 from stridewise.passes.kernels.maps.problem import Map, Shape, Strided
 from stridewise.passes.kernels.op import KernelOp
 from stridewise.passes.kernels.verifying import expect, expect_operands
@@ -53,7 +44,7 @@ class Formula:
     def of(cls, value: ir.Value) -> Formula:
         """Return the formula that reads a stored tensor as it is."""
         shape, dtype = torch_ir.type_of(value)
-        return cls(shape, operand(0, dtype), (Read(value, Strided.dense(shape)),))
+        return cls(shape, terms.operand(0, dtype), (Read(value, Strided.dense(shape)),))
 
     @property
     def tensors(self) -> list[ir.Value]:
@@ -89,8 +80,8 @@ class Formula:
         The reads are renumbered, without repeats or unused ones, so that those of tensors come
         first.
         """
-        placed = [(self, t) for t in walk([self.term]) if not _is_part(t, parts)]
-        placed += [(part, t) for part in parts.values() for t in walk([part.term])]
+        placed = [(self, t) for t in terms.walk([self.term]) if not _is_part(t, parts)]
+        placed += [(part, t) for part in parts.values() for t in terms.walk([part.term])]
         found = dict.fromkeys(owner.reads[t.number] for owner, t in placed if t.op in LEAVES)
         reads = {read: n for n, read in enumerate(sorted(found, key=lambda r: r.tensor is None))}
 
@@ -100,7 +91,7 @@ class Formula:
                     return renumbered(inner[t.number], {})
                 return _numbered(t, reads[owner.reads[t.number]]) if t.op in LEAVES else t
 
-            return rewritten([owner.term], rule)[0]
+            return terms.rewritten([owner.term], rule)[0]
 
         return Formula(self.shape, renumbered(self, parts), tuple(reads))
 
@@ -149,7 +140,7 @@ class MapOp(KernelOp):
         return cls(
             operands=tuple(op.operands),
             shape=facts["shape"],
-            term=from_text(facts["term"])[0],
+            term=terms.from_text(facts["term"])[0],
             accesses=tuple(accesses),
             target=target,
         )
@@ -158,7 +149,7 @@ class MapOp(KernelOp):
         accesses = [
             (start, *steps) for start, steps in (*self.accesses, *filter(None, [self.target]))
         ]
-        term = to_text([self.term])
+        term = terms.to_text([self.term])
         facts = {"name": self.name, "shape": self.shape, "term": term, "walks": accesses}
         attributes = {key: to_attribute(value) for key, value in facts.items()}
         attributes |= {"in_place": ir.UnitAttr.get()} if self.target else {}
@@ -206,12 +197,12 @@ class Operands:
         """Return the term for a tensor's element at the same position, with broadcasting."""
         if value not in self.values:
             self.values.append(value)
-        return operand(self.values.index(value), torch_ir.dtype_of(value))
+        return terms.operand(self.values.index(value), torch_ir.dtype_of(value))
 
     def fetch(self, value: ir.Value, coordinates: Sequence[Term]) -> Term:
         """Return the term for a tensor's element at these coordinates, which must be in bounds."""
         element, shape = self.read(value), torch_ir.shape_of(value)
-        place = constant(0, index_type(math.prod(shape)))
+        place = terms.constant(0, terms.index_type(math.prod(shape)))
         for coordinate, step in zip(coordinates, Strided.dense(shape).strides):
             place = place + coordinate.to(place.dtype) * step if step else place
         return Term("fetch", element.dtype, [place], element.number)
@@ -228,6 +219,6 @@ class Operands:
                 reads.append(Read(self.values[t.number], Strided.dense(own).broadcast(rank)))
             return _numbered(t, len(reads) - 1) if t.op in LEAVES else t
 
-        (term,) = rewritten([term], rule)
+        (term,) = terms.rewritten([term], rule)
         within = tuple(Read(tensor, steps.within(shape)) for tensor, steps in reads)
         return Formula(tuple(shape), term, within).emit()

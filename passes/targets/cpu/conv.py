@@ -12,6 +12,7 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, delinearize, share_of
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.kernels.gemm.nest import Nest, Tensor
+from stridewise.passes.targets.cpu import staging
 from stridewise.passes.targets.cpu.block_gemm import Destination, multiply_block
 from stridewise.passes.targets.cpu.builder import CpuBuilder
 from stridewise.passes.targets.cpu.magnitudes import Bounds
@@ -19,13 +20,7 @@ from stridewise.passes.targets.cpu.plan import Plan
 from stridewise.passes.targets.cpu.prefetching import Upcoming
 from stridewise.passes.targets.cpu.redoing import Redo
 from stridewise.passes.targets.cpu.schedule import IN_PLACE, CpuSchedule, Placement
-from stridewise.passes.targets.cpu.staging import (
-    SLACK,
-    Block,
-    Stager,
-    in_place,
-    in_place_with_edges,
-)
+from stridewise.passes.targets.cpu.staging import Block, Stager
 from stridewise.passes.targets.cpu.view import NO_EPILOGUE, Epilogue, View
 
 
@@ -64,7 +59,7 @@ def emit_conv(
     for item in b.loop(first, beyond):
         numbers = delinearize(item, counts)
         home = Block.at(b, plan, numbers)
-        target = in_place(nest.result, output, home)
+        target = staging.in_place(nest.result, output, home)
         target = target.shifted(start + numbers["split"] * nest.result.elements)
         finish = epilogue.at(home.corner(nest.result))
         first_chunk, beyond_chunk = _share(numbers["split"], schedule.splits, plan.chunk_counts)
@@ -73,7 +68,7 @@ def emit_conv(
             operands = []
             for tensor, buffer in zip(nest.operands, inputs):
                 if placed[tensor] == IN_PLACE:
-                    operands.append(in_place_with_edges(plan, tensor, buffer, block))
+                    operands.append(staging.in_place_with_edges(plan, tensor, buffer, block))
                 elif placed[tensor] == "packed":
                     operands.append(_packed_view(plan, tensor, buffer, block))
                 else:
@@ -113,7 +108,7 @@ def _upcoming(
     plan: Plan, tensor: Tensor, buffer: Buffer, block: Block, placement: Placement
 ) -> Upcoming:
     if placement != "packed":
-        return Upcoming(in_place(tensor, buffer, block), plan.spans(tensor))
+        return Upcoming(staging.in_place(tensor, buffer, block), plan.spans(tensor))
     start = _packed_view(plan, tensor, buffer, block).offset
     return Upcoming(View(buffer, start, {"all": 1}), {"all": plan.layout(tensor).elements})
 
@@ -125,7 +120,7 @@ def packed_blocks(plan: Plan, tensor: Tensor) -> int:
 
 def packed_elements(plan: Plan, tensor: Tensor) -> int:
     """Return the size in floats of the buffer that holds all of `tensor` once it is packed."""
-    return packed_blocks(plan, tensor) * plan.room_for(tensor) + SLACK
+    return packed_blocks(plan, tensor) * plan.room_for(tensor) + staging.SLACK
 
 
 def emit_pack(b: CpuBuilder, *buffers: Buffer, plan: Plan, tensor: Tensor) -> None:

@@ -8,14 +8,7 @@ from stridewise.core.probing import CPU_STREAMS, largest_bytes, reading_of
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.launch import Launch
-from stridewise.passes.kernels.probes import (
-    chase_probe,
-    copy_dispatch,
-    fma_probe,
-    positions,
-    read_dispatch,
-    read_plan,
-)
+from stridewise.passes.kernels import probes
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 
 _CHAINS = 8
@@ -31,11 +24,11 @@ def cpu_probes(target: CpuTarget) -> list[Launch]:
 
     def read(b: CpuBuilder, given: Buffer, data: Buffer, results: Buffer) -> None:
         """Emit the read probe, in which each thread cycles through its own parts of the data."""
-        plan = read_plan(b, given)
+        plan = probes.read_plan(b, given)
         starts = [b.times(b.workgroup * CPU_STREAMS + n, plan.start) for n in range(CPU_STREAMS)]
         places = list(itertools.product(starts, range(0, chunk // CPU_STREAMS, lanes)))
         acc = {chain: b.constant(0, lanes) for chain in range(_CHAINS)}
-        for at in positions(b, plan, 0, acc):
+        for at in probes.positions(b, plan, 0, acc):
             for chain, (start, offset) in zip(itertools.cycle(range(_CHAINS)), places):
                 acc[chain] = b.add(acc[chain], b.load(data, start + at + offset, lanes))
         for chain, value in acc.items():
@@ -47,8 +40,8 @@ def cpu_probes(target: CpuTarget) -> list[Launch]:
                 b.stream(b.load(source, at + offset, lanes), written.memref, at + offset)
 
     return [
-        fma_probe(launch, 16 * target.cores, 1, lanes, target.registers * 3 // 4),
-        launch(read_dispatch(target, _CHAINS * lanes), readers, 1, read),
-        launch(copy_dispatch(target), largest_bytes(target) // 8 // each, 1, copy),
-        chase_probe(launch, target),
+        probes.fma_probe(launch, 16 * target.cores, 1, lanes, target.registers * 3 // 4),
+        launch(probes.read_dispatch(target, _CHAINS * lanes), readers, 1, read),
+        launch(probes.copy_dispatch(target), largest_bytes(target) // 8 // each, 1, copy),
+        probes.chase_probe(launch, target),
     ]

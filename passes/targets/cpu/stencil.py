@@ -13,13 +13,8 @@ from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div, share_of, unflatten
 from stridewise.passes.ir.launch import Loops
-from stridewise.passes.kernels.stencil import (
-    Element,
-    Formula,
-    Sliding,
-    StencilGenerator,
-    offset_in,
-)
+from stridewise.passes.kernels import stencil
+from stridewise.passes.kernels.stencil import Element, Formula, Sliding, StencilGenerator
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 
 _LEAST_FOR_A_WORKGROUP = 8192
@@ -40,7 +35,7 @@ class _Row(Element):
         inside = arith.xori(before, within)
         row_exists = b.all(*(b.within(at, size) for at, size in outer))
         position = (*self.position[:2], *(b.clamp(at, 0, size - 1) for at, size in outer), start)
-        values = b.load_where(self.buffers[operand], offset_in(spec, position), inside)
+        values = b.load_where(self.buffers[operand], stencil.offset_in(spec, position), inside)
         exists = b.select(row_exists, Value(inside), Value(b.mask(0, span)))
         taken = range(0, span, self.step)
         return b.shuffle(values, values, taken), b.shuffle(exists, exists, taken)

@@ -15,13 +15,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
-from stridewise.passes.kernels.gemm.launches import (
-    allows_tf32,
-    conv_dispatch,
-    in_nest_order,
-    reduce_splits,
-    split_k_reduction,
-)
+from stridewise.passes.kernels.gemm import launches
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.kernels.generator import Generator
@@ -63,7 +57,7 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
         return gpu_neighbours(problem, self.target, schedule)
 
     def allowances(self, problem: GemmProblem) -> tuple[object, ...]:
-        return (False, *[TF32] * allows_tf32(problem, self.target, self.options))
+        return (False, *[TF32] * launches.allows_tf32(problem, self.target, self.options))
 
     def lower(
         self,
@@ -76,9 +70,11 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
             if spec.dtype not in (F32, *self.target.half_types):
                 name = self.target.name
                 raise UnsupportedError(f"{name} cannot load or store {spec.dtype}: use float32")
-        dispatch = conv_dispatch(problem, schedule, in_nest_order(problem, problem.operands))
+        dispatch = launches.conv_dispatch(
+            problem, schedule, launches.in_nest_order(problem, problem.operands)
+        )
         kernel = Launch((problem, schedule), dispatch, self.body(problem, schedule, dispatch))
-        written = library.launch(kernel, in_nest_order(problem, operands))
+        written = library.launch(kernel, launches.in_nest_order(problem, operands))
         if schedule.splits == 1:
             return written
         return library.launch(self._split_k_reduction(problem, schedule.splits), written)
@@ -106,7 +102,7 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
 
         def emit(b: GpuBuilder, parts: Buffer, total: Buffer) -> None:
             with b.when(b.less(at := b.workgroup * threads + b.thread, elements)):
-                b.store(reduce_splits(b, problem, splits, parts, at), total, at)
+                b.store(launches.reduce_splits(b, problem, splits, parts, at), total, at)
 
         body = gpu_loops(self.target, ceil_div(elements, threads), threads, splits * elements, emit)
-        return split_k_reduction(problem, splits, body)
+        return launches.split_k_reduction(problem, splits, body)

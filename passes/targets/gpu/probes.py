@@ -16,15 +16,7 @@ from stridewise.core.probing import (
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.launch import Launch, flat_spec
-from stridewise.passes.kernels.probes import (
-    PLAN,
-    chase_probe,
-    copy_dispatch,
-    fma_probe,
-    positions,
-    read_dispatch,
-    read_plan,
-)
+from stridewise.passes.kernels import probes
 from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops
 from stridewise.passes.targets.gpu.matrix_units import MMA_K, MatrixUnit, matrix_unit
 
@@ -48,7 +40,9 @@ def gpu_probes(target: GpuTarget) -> list[Launch]:
     def read(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
         """Sum the data, of which the workgroups read interleaved chunks."""
         acc = {lane: b.constant(0) for lane in range(_VECTOR)}
-        for at in positions(b, read_plan(b, plan), b.workgroup * (chunk // _VECTOR), acc):
+        for at in probes.positions(
+            b, probes.read_plan(b, plan), b.workgroup * (chunk // _VECTOR), acc
+        ):
             for offset in range(0, chunk // _VECTOR, GPU_THREADS):
                 for lane, value in enumerate(b.read(data, (at + b.thread + offset) * _VECTOR)):
                     acc[lane] = b.add(acc[lane], value)
@@ -66,22 +60,22 @@ def gpu_probes(target: GpuTarget) -> list[Launch]:
             b.store(b.load(data, thread + offset), shared, thread + offset)
         b.barrier()
         acc = {chain: b.constant(0) for chain in range(_CHAINS)}
-        for at in positions(b, read_plan(b, plan), 0, acc):
+        for at in probes.positions(b, probes.read_plan(b, plan), 0, acc):
             for chain in range(_CHAINS):
                 acc[chain] = b.add(acc[chain], b.load(shared, at + thread + chain * GPU_THREADS))
         for chain, value in acc.items():
             b.store(value, results, (chain * workgroups + b.workgroup) * GPU_THREADS + thread)
 
     totals = flat_spec("sums", _CHAINS * workgroups * GPU_THREADS)
-    operands = (PLAN, flat_spec("data", SHARED_ELEMENTS), totals)
+    operands = (probes.PLAN, flat_spec("data", SHARED_ELEMENTS), totals)
     sharing = Dispatch(SHARED, "compute", bytes=totals.nbytes, operands=operands)
-    reading = read_dispatch(target, GPU_THREADS * _VECTOR)
+    reading = probes.read_dispatch(target, GPU_THREADS * _VECTOR)
     copiers = largest_bytes(target) // 8 // chunk
     return [
-        fma_probe(launch, workgroups, GPU_THREADS, 1, _CHAINS),
+        probes.fma_probe(launch, workgroups, GPU_THREADS, 1, _CHAINS),
         launch(reading, readers, GPU_THREADS, read, 1, _VECTOR, _VECTOR),
-        launch(copy_dispatch(target), copiers, GPU_THREADS, copy, _VECTOR, _VECTOR),
-        chase_probe(launch, target),
+        launch(probes.copy_dispatch(target), copiers, GPU_THREADS, copy, _VECTOR, _VECTOR),
+        probes.chase_probe(launch, target),
         launch(sharing, workgroups, GPU_THREADS, share),
         *([_matrix_probe(launch, unit, workgroups)] if unit else []),
     ]
@@ -96,13 +90,13 @@ def _matrix_probe(launch: Callable[..., Launch], unit: MatrixUnit, workgroups: i
         first, second = ([raw] * len(unit.operand(side, 0)) for side in (0, 1))
         # Accumulators that started equal would be merged into one.
         acc = {at: b.constant(at) for at in range(_CHAINS * held)}
-        for _ in b.loop(0, read_plan(b, plan).turns, acc):
+        for _ in b.loop(0, probes.read_plan(b, plan).turns, acc):
             for block in (range(at, at + held) for at in range(0, _CHAINS * held, held)):
                 acc |= zip(block, unit.multiply(b, first, second, [acc[at] for at in block]))
         for at, value in acc.items():
             b.store(value, results, at * workers + b.workgroup * GPU_THREADS + b.thread)
 
     totals = flat_spec("sums", _CHAINS * held * workers)
-    operands = (PLAN, flat_spec("data", GPU_THREADS, F16), totals)
+    operands = (probes.PLAN, flat_spec("data", GPU_THREADS, F16), totals)
     dispatch = Dispatch(MATRIX, "compute", flops=2 * MMA_K * totals.elements, operands=operands)
     return launch(dispatch, workgroups, GPU_THREADS, multiply)

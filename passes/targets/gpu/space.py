@@ -7,13 +7,8 @@ from dataclasses import replace
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.targets.gpu import heuristics
 from stridewise.passes.targets.gpu.gemm_plan import gemm_for
-from stridewise.passes.targets.gpu.heuristics import (
-    direct_schedule,
-    gemm_cost,
-    gemm_fits,
-    gemm_schedules,
-)
 from stridewise.passes.targets.gpu.matrix_units import matrix_unit
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
 from stridewise.passes.targets.gpu.unstaged import Unstaged
@@ -29,13 +24,13 @@ _MOST_PARTIAL_SUMS = 2**26
 def gpu_starts(problem: GemmProblem, target: GpuTarget) -> list[GpuSchedule]:
     """Return the schedules that a search starts from: any unstaged one, then GEMMs by cost."""
     nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
-    gemms = list(gemm_schedules(nest, target))
+    gemms = list(heuristics.gemm_schedules(nest, target))
     if unit:
-        gemms += gemm_schedules(nest, target, unit.name)
-    costs = {each: gemm_cost(gemm_for(nest, target, each), target) for each in gemms}
+        gemms += heuristics.gemm_schedules(nest, target, unit.name)
+    costs = {each: heuristics.gemm_cost(gemm_for(nest, target, each), target) for each in gemms}
     gemms = [each for each in gemms if costs[each] < _HOPELESS * min(costs.values())]
     narrow = min(nest.extents[axis] for axis in "ck") <= _MOST_DIRECT_CHANNELS
-    unstaged = [direct_schedule(nest, target)] if narrow else []
+    unstaged = [heuristics.direct_schedule(nest, target)] if narrow else []
     return [*unstaged, *sorted(gemms, key=costs.__getitem__)]
 
 
@@ -66,7 +61,7 @@ def _other_gemms(nest: Nest, target: GpuTarget, schedule: GemmSchedule) -> Itera
     """Yield the schedule with each other K step that fits."""
     for block_k in (64, 32, 16) if schedule.unit else (32, 16, 8):
         other = replace(schedule, depth=block_k)
-        if other != schedule and gemm_fits(gemm_for(nest, target, other), target):
+        if other != schedule and heuristics.gemm_fits(gemm_for(nest, target, other), target):
             yield other
 
 

@@ -5,14 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from stridewise.core.artifact import (
-    MATRIX_INSTRUCTIONS,
-    REGISTERS,
-    SHARED_MEMORY_BYTES,
-    SPILL_BYTES,
-    WORKGROUP_SIZE,
-    plain_symbol,
-)
+from stridewise.core import artifact
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.targets.base import Code, without_debug_lines
 from stridewise.passes.targets.gpu.attention import GpuAttention
@@ -48,13 +41,13 @@ def _kernels(path: Path) -> Iterator[tuple[str, Code]]:
             continue
         body = re.search(rf'(?ms)^("?{re.escape(fields["name"])}"?:.*?)^\.Lfunc_end', text)
         resources = {
-            REGISTERS: int(fields["vgpr_count"]),
+            artifact.REGISTERS: int(fields["vgpr_count"]),
             # Scalar registers spill into vector ones, not into memory.
-            SPILL_BYTES: _REGISTER_BYTES * int(fields["vgpr_spill_count"]),
-            SHARED_MEMORY_BYTES: int(fields["group_segment_fixed_size"]),
-            WORKGROUP_SIZE: int(fields["max_flat_workgroup_size"]),
+            artifact.SPILL_BYTES: _REGISTER_BYTES * int(fields["vgpr_spill_count"]),
+            artifact.SHARED_MEMORY_BYTES: int(fields["group_segment_fixed_size"]),
+            artifact.WORKGROUP_SIZE: int(fields["max_flat_workgroup_size"]),
         }
         if body:
-            resources[MATRIX_INSTRUCTIONS] = len(_MATRIX_INSTRUCTION.findall(body[1]))
+            resources[artifact.MATRIX_INSTRUCTIONS] = len(_MATRIX_INSTRUCTION.findall(body[1]))
         assembly = without_debug_lines(body[1]) if body else None
-        yield plain_symbol(fields["name"]), Code(assembly, resources)
+        yield artifact.plain_symbol(fields["name"]), Code(assembly, resources)

@@ -24,15 +24,9 @@ from stridewise.runtime_bench.devices import drivers
 from stridewise.runtime_bench.devices.lifetime import keep_for_ever
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.shim_library import load_shim
+from stridewise.runtime_bench.devices.simulated import simulated_gpu
 from stridewise.runtime_bench.devices.simulated.mock_driver import MockDriver
-from stridewise.runtime_bench.devices.simulated.simulated_gpu import (
-    OUT_OF_ROOM,
-    SIMULATED,
-    Bytes,
-    SimulatedGpu,
-    readable_bytes,
-    simulated_target,
-)
+from stridewise.runtime_bench.devices.simulated.simulated_gpu import Bytes, SimulatedGpu
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.workers import Worker, WorkerLostError
 
@@ -74,7 +68,7 @@ class SimulatedIreeSession(Session):
 
     def __init__(self, artifact: Artifact) -> None:
         self._number, self._artifact = next(self._numbers), artifact.stripped()
-        super().__init__(artifact.manifest, SIMULATED)
+        super().__init__(artifact.manifest, simulated_gpu.SIMULATED)
         self.counters = [None] * len(artifact.manifest.dispatches)
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -84,7 +78,9 @@ class SimulatedIreeSession(Session):
         try:
             reply = _child.call(_Request(self._number, self._artifact, given, sizes, self.sizes))
         except (WorkerLostError, DeviceError) as error:
-            raise DeviceError(f"{self.manifest.name} failed on {SIMULATED}: {error}") from None
+            raise DeviceError(
+                f"{self.manifest.name} failed on {simulated_gpu.SIMULATED}: {error}"
+            ) from None
         for tensor, result in zip(wanted, reply.outputs):
             ctypes.memmove(tensor.data_ptr(), result, len(result))
         self.counters = reply.counters
@@ -136,7 +132,7 @@ class _Server:
     """The child's side of the exchange. Its GPU takes the architecture of each binary it runs."""
 
     def __init__(self, first: Manifest) -> None:
-        self._mock = MockDriver(SimulatedGpu(simulated_target(first.target)))
+        self._mock = MockDriver(SimulatedGpu(simulated_gpu.simulated_target(first.target)))
         load_shim("libcuda.so", "cuGetProcAddress", self._mock.look_up)
         self._device = drivers.open_device("cuda://0", keep_open=True).handle
         self._loaded: dict[int, tuple[Manifest, Any, Any]] = {}
@@ -154,7 +150,7 @@ class _Server:
         # The buffers are new, so that no call finds the results of the one before.
         sizes = [*map(len, request.inputs), *request.output_bytes, max(manifest.arena_bytes, 1)]
         with self._running(manifest) as gpu:
-            rooms = list(map(readable_bytes, sizes))
+            rooms = list(map(simulated_gpu.readable_bytes, sizes))
             buffers = [self._device.allocator.allocate_buffer(*_MANAGED, room) for room in rooms]
             contents = list(map(_contents, buffers, rooms))
             given = [np.frombuffer(data, np.uint8) for data in request.inputs]
@@ -168,7 +164,7 @@ class _Server:
 
     @contextmanager
     def _running(self, manifest: Manifest) -> Iterator[SimulatedGpu]:
-        self._mock.gpu.target = simulated_target(manifest.target)
+        self._mock.gpu.target = simulated_gpu.simulated_target(manifest.target)
         self._mock.gpu.begin_call(manifest)
         try:
             yield self._mock.gpu
@@ -208,6 +204,6 @@ def serve(request: _Request) -> _Reply | StridewiseError:
             _server = _Server(request.artifact.manifest)
         return _server.serve(request)
     except MemoryError:
-        return TooLargeError(OUT_OF_ROOM)
+        return TooLargeError(simulated_gpu.OUT_OF_ROOM)
     except StridewiseError as error:
         return error.with_traceback(None)
