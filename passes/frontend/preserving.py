@@ -71,10 +71,10 @@ class Snapshot:
         kind = type(value)
         if issubclass(kind, types.FunctionType):
             yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
-            if _package_of(value) not in _CLOSED:
+            if _is_searched(value):
                 yield from chain(*map(keep, _named_globals(value)))
         elif issubclass(kind, type):
-            if _package_of(value) not in _CLOSED:
+            if _is_searched(value):
                 yield from (*keep(value), *value.__bases__)
             return
         elif issubclass(kind, (dict, types.CellType, *_SEQUENCES)):
@@ -169,6 +169,23 @@ def _is_installed(value: object) -> bool:
         return False
     module = sys.modules.get(_package_of(value))
     return "-packages" in str(getattr(module, "__file__", ""))
+
+
+def _is_searched(code: object) -> bool:
+    """Return whether the globals of a function, or the attributes of a class, may hold tensors.
+
+    Those of an installed package do only if it uses torch. Its objects are searched in any case.
+    """
+    package = _package_of(code)
+    is_idle = _is_installed(code) and package not in _users_of_torch(len(sys.modules))
+    return package not in _CLOSED and not is_idle
+
+
+@functools.lru_cache(maxsize=1)
+def _users_of_torch(loaded: int) -> set[str]:
+    """Return the packages that have a module with `torch` among its globals."""
+    modules = ((name, getattr(each, "__dict__", ())) for name, each in list(sys.modules.items()))
+    return {name.partition(".")[0] for name, scope in modules if "torch" in scope}
 
 
 def _named_globals(function: Any) -> Iterator[_Variables]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from stridewise.core.artifact import Dispatch, Listing, Stage
+from stridewise.core.dtypes import F32
 from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.ceilings import Ceilings, Point
 from stridewise.runtime_bench.profiles.counters import Counters
@@ -56,7 +57,7 @@ def kernel(name: str, median: float | None, kind="compute", **facts) -> KernelRe
 
 
 def case(key: str = "a", ours: float = 100.0, torch: float | None = 200.0, **fields) -> CaseResult:
-    weights = TensorSpec("w", (128, 64, 3, 3), "float32", (0, 2, 3, 1))
+    weights = TensorSpec("w", (128, 64, 3, 3), F32, (0, 2, 3, 1))
     usual = CaseResult(
         key=key,
         name=f"conv {key}",

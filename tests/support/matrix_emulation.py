@@ -6,6 +6,7 @@ each function gives the lane and the register that hold an element.
 
 import copy
 
+from stridewise.core.dtypes import DType
 from stridewise.passes.targets.gpu import matrix_units
 
 
@@ -94,7 +95,7 @@ def emulated(unit, dtype):
 
     def held(side, lane):
         if not isinstance(lane, int) and lane.math not in memories:
-            memories[lane.math] = lane.math.shared(128 * 32, dtype)
+            memories[lane.math] = lane.math.shared(128 * 32, DType(dtype))
             exchanged[lane.math] = lane.math.shared(256)
         return unit.held(side, lane)
 

@@ -10,6 +10,7 @@ from support import made_up
 from support.made_up import CEILINGS, ENVIRONMENT, case, failed, kernel
 
 from stridewise.core.artifact import Listing, Stage
+from stridewise.core.dtypes import F32
 from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
@@ -46,7 +47,7 @@ def _model():
         schedule="direct tile(k=24,w=4)",
         flops=60_000_000,
         bytes=2_000_000,
-        operands=(TensorSpec("image", (4, 3, 32, 32), "float32", (0, 2, 3, 1)),),
+        operands=(TensorSpec("image", (4, 3, 32, 32), F32, (0, 2, 3, 1)),),
         resources={"registers": 96, "shared_bytes": 16384},
     )
     samples = tuple(480.0 + n * n % 41 for n in range(40))

@@ -14,6 +14,7 @@ from support.light_cli import light_command, run_light
 from support.made_up import HOSTILE_NAME, case, kernel
 
 from stridewise.core.artifact import Listing, Stage
+from stridewise.core.dtypes import DType
 from stridewise.core.spec import TensorSpec
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, Timing
@@ -86,7 +87,7 @@ async def test_a_damaged_case_leaves_the_dashboard_open(dashboard, run, baseline
 
 async def test_names_stay_text_and_odd_values_do_no_harm(dashboard, save):
     name = HOSTILE_NAME
-    operand = TensorSpec(name, (2, 3), name, (5, 5))
+    operand = TensorSpec(name, (2, 3), DType(name), (5, 5))
     facts = {"module": name, "source": name, "schedule": name, "resources": {name: 1}}
     odd = kernel(name, 5, operands=(operand,), **facts)
     odd = replace(odd, timing=Timing(((5.0, 5.0, 0.0, math.inf),)))

@@ -4,10 +4,11 @@ from support.made_up import case, kernel
 
 import stridewise as sw
 from stridewise.core.artifact import Glossary
+from stridewise.core.dtypes import F32
 from stridewise.core.spec import TensorSpec
 from stridewise.tui.code_lines import without_locations
 
-MATRICES = (TensorSpec("a", (4, 8), "float32", (1, 0)), TensorSpec("b", (8,), "float32", (0,)))
+MATRICES = (TensorSpec("a", (4, 8), F32, (1, 0)), TensorSpec("b", (8,), F32, (0,)))
 ROWS = (
     replace(kernel("host, before forward", 100), runs_in="host"),
     replace(kernel("conv_1", 200, module="down.0.conv", source="net.py:3"), phase="forward"),

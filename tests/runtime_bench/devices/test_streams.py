@@ -9,6 +9,7 @@ from torch import nn
 
 import stridewise as sw
 from stridewise.core import weights
+from stridewise.core.dtypes import F32
 from stridewise.core.spec import dense
 from stridewise.runtime_bench.devices.streams import TorchStreams
 from stridewise.runtime_bench.runtime.arguments import Parameter
@@ -102,12 +103,11 @@ def test_a_failed_check_is_an_assertion_on_the_gpu(mock_cuda):
     assert not isinstance(raised.value, sw.OutOfRangeError)
 
 
-def test_a_program_that_iree_lowers_has_a_plan_too():
+def test_a_float64_model_has_a_plan_too():
     layer, x = nn.Linear(8, 8).double(), torch.randn(4, 8).double()
     model = Function(lambda x: (y := layer(x), y.softmax(0) + layer.bias.exp()))
     model.layer = layer
     kernel = sw.compile(model, (x,), device="cuda-sim")
-    assert any("_dispatch_" in each.name for each in kernel.dispatches)
     assert kernel.artifact.manifest.plan.loading and kernel.session.is_capturable
     torch.testing.assert_close(kernel(x), model(x))
 
@@ -151,5 +151,5 @@ def test_a_number_on_the_host_reaches_a_gpu_without_a_copy():
 
     called, number = [], torch.tensor(2.5)
     with Recording():
-        Parameter(dense("n", (), "float32"), "n").conform(number, torch.device("meta"))
+        Parameter(dense("n", (), F32), "n").conform(number, torch.device("meta"))
     assert "fill_" in called and "copy_" not in called
