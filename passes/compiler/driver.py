@@ -29,7 +29,7 @@ from stridewise.passes.ir.launch import described_kernels
 from stridewise.passes.ir.locations import place_of, shorten_paths
 from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode, to_listing
 from stridewise.passes.ir.torch_ir import name_of
-from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.gemm.problem import GemmProblem, with_shorter_epilogues
 from stridewise.passes.kernels.generator import Generator, schedule_to_text
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.known_ops import why_left
@@ -166,7 +166,7 @@ def _is_ours(kind: type) -> bool:
 
 def _tuned(seen: dict[str, str | None], generator: Generator[Any, Any], problem: object) -> Any:
     """Return the problem's tuned schedule, or else that of the same GEMM with fewer ops fused."""
-    shorter = problem.with_shorter_epilogues() if isinstance(problem, GemmProblem) else ()
+    shorter = with_shorter_epilogues(problem) if isinstance(problem, GemmProblem) else ()
     for key in map(generator.tuning_key, (problem, *shorter)):
         if (name := f"{key.problem} {key.generator}") not in seen:
             seen[name] = _stored(name, generator.target)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from stridewise.core.artifact import ENTRY_POINT
-from stridewise.passes.ir.modules import children, descendants
+from stridewise.passes.ir.modules import children
 
 # The bits of a binding's access.
 READS, WRITES = 1, 2
@@ -35,12 +35,6 @@ class Export:
         """The workgroup-local memory that the kernel asks the runtime for, in bytes."""
         attributes = self.declaration.attributes
         return int(attributes[_LOCAL_MEMORY].value) if _LOCAL_MEMORY in attributes else 0
-
-    @property
-    def grid(self) -> tuple[int, ...] | None:
-        """The workgroups along each axis, or None if the launch decides them."""
-        counts = list(map(constant_of, next(descendants(self.declaration, "hal.return")).operands))
-        return None if None in counts else tuple(filter(None, counts))
 
     @property
     def workgroup_size(self) -> tuple[int, ...]:

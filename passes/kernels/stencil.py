@@ -106,11 +106,7 @@ class StencilGenerator(Generator[StencilProblem, T]):
         """Return a kernel body that evaluates `formula` at each element of the last of `specs`."""
 
     def lower(
-        self,
-        library: KernelLibrary,
-        problem: StencilProblem,
-        _: None,
-        operands: Sequence[ir.Value],
+        self, library: KernelLibrary, problem: StencilProblem, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
         def launch(dispatch: Dispatch, formula: Formula, inputs: Sequence[ir.Value]) -> ir.Value:
             body = self.loops(dispatch.operands, formula)

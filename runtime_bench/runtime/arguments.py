@@ -32,16 +32,11 @@ def is_usable_on(tensor: torch.Tensor, device: torch.device) -> bool:
     return aligned and tensor.device == device and not tensor.is_neg()
 
 
-def is_plain(value: Any) -> bool:
-    """Return whether a value is an ordinary, aligned CPU tensor that a kernel can use in place."""
-    return (
-        type(value) in _PLAIN_TYPES
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.is_nested or value.is_neg())
-        and (address := value.data_ptr()) > 0
-        and address % ALIGNMENT_BYTES == 0
-    )
+def plain_address(value: Any) -> int:
+    """Return the address of an ordinary, aligned CPU tensor, or 0 for any other value."""
+    is_dense = type(value) in _PLAIN_TYPES and value.is_cpu and value.layout is torch.strided
+    address = value.data_ptr() if is_dense and not (value.is_nested or value.is_neg()) else 0
+    return 0 if address % ALIGNMENT_BYTES else address
 
 
 class Parameter:
@@ -84,7 +79,7 @@ class Parameter:
         This is the fast path's test. A tensor that fails it may still fit.
         """
         return (
-            is_plain(value)
+            plain_address(value) > 0
             and value.dtype is self.dtype
             and value.shape == self.shape
             and value.stride() == self.strides

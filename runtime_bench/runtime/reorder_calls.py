@@ -11,7 +11,7 @@ from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.reorder import VALUE_TYPES, Shape
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 from stridewise.runtime_bench.devices.gpu.torch_gpu import uri_of
-from stridewise.runtime_bench.runtime.arguments import is_plain, require_dense
+from stridewise.runtime_bench.runtime.arguments import plain_address, require_dense
 from stridewise.runtime_bench.runtime.reorder_faults import find_fault
 from stridewise.runtime_bench.runtime.reorder_sessions import DirectReorderer, reorderer
 
@@ -30,7 +30,8 @@ def usual_indices(
 
     Returns None for any other call, which must then take the general path.
     """
-    if not (is_plain(before) and is_plain(values) and is_plain(after) and is_plain(requests)):
+    inputs = plain_address(before), plain_address(values), plain_address(after)
+    if 0 in inputs or not (requests_at := plain_address(requests)):
         return None
     mover = _ready.get((values.dtype, requests.dtype, before.dtype, after.dtype))
     dense = before.stride() == values.stride() == after.stride() == requests.stride() == (1,)
@@ -46,8 +47,7 @@ def usual_indices(
         return None
     keep_to_one_thread_if_forked()
     shape = Shape(batch, tables, ads, broadcast, count, results)
-    inputs = before.data_ptr(), values.data_ptr(), after.data_ptr(), requests.data_ptr()
-    return mover.run(shape, values, *inputs)
+    return mover.run(shape, values, *inputs, requests_at)
 
 
 def check_values(name: str, value: Any, dtypes: frozenset[torch.dtype] = _VALUE_TYPES) -> None:
@@ -89,7 +89,7 @@ class ReorderCall(NamedTuple):
             self._require_room()
         if max(shape.ads, shape.requests, shape.tables) >= 2**31 - 1:
             raise InvalidValueError("num_ads_in_batch, requests and tables must be below 2^31 - 1")
-        device = device or uri_of(values.device)
+        device = device or ("cpu" if values.is_cpu else uri_of(values.device))
         mover = reorderer(device, optimized, values.dtype, *[each.dtype for each in offsets])
         if optimized and device == "cpu" and isinstance(mover, DirectReorderer):
             _ready[mover.dtypes] = mover

@@ -33,8 +33,7 @@ def diff(
     kernels: Annotated[
         bool | None,
         typer.Option(
-            help="List each case's kernels, as a small comparison does unasked.",
-            show_default=False,
+            help="List each case's kernels, as a small comparison does unasked.", show_default=False
         ),
     ] = None,
 ) -> None:

@@ -9,12 +9,7 @@ from stridewise.runtime_bench.profiles.results import DIRECT, EAGER, CaseResult,
 from stridewise.tui import cells
 from stridewise.tui.tables.model import Column, TableSpec, number_column, text_column
 
-_TITLES = {
-    DIRECT: "stridewise",
-    EAGER: "torch",
-    "stock": "stock IREE",
-    "compile": "torch.compile",
-}
+_TITLES = {DIRECT: "stridewise", EAGER: "torch", "stock": "stock IREE", "compile": "torch.compile"}
 # Only these ways run the kernels that were timed, so only they have a known overhead.
 _RUN_OUR_KERNELS = (DIRECT, "compile")
 

@@ -8,7 +8,7 @@ filter's window.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from stridewise.core.dtypes import DType
 from stridewise.core.sizes import dimensions, ends
@@ -122,16 +122,6 @@ class _Gemm:
                 x = FORMULAS[stem](x, *settings)
         return x.to(self.result.dtype)
 
-    def with_shorter_epilogues(self) -> Iterator[Self]:
-        """Yield the problem with fewer and fewer fused ops. Their tunings serve it too."""
-        for count in reversed(range(len(self.epilogue))):
-            names = self.epilogue[:count]
-            extras = self.operands[2 : 2 + sum(name in TAKING_A_TENSOR for name in names)]
-            yield self._with_epilogue(names, extras)
-
-    def _with_epilogue(self, names: tuple[str, ...], extras: tuple[TensorSpec, ...]) -> Self:
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class ConvProblem(_Gemm):
@@ -155,9 +145,6 @@ class ConvProblem(_Gemm):
     formula: Term | None = field(default=None, metadata=NOT_IN_KEY)
     # Whether sums of integers have to stay exact, which rules out Winograd's algorithm.
     exact: bool = field(default=False, metadata=NOT_IN_KEY)
-
-    def _with_epilogue(self, names: tuple[str, ...], extras: tuple[TensorSpec, ...]) -> Self:
-        return replace(self, epilogue=names, extras=extras, formula=None)
 
     def tensor(self, role: Role) -> TensorSpec:
         """Return the tensor that has this role."""
@@ -214,9 +201,6 @@ class MatmulProblem(_Gemm):
     frozen_filter: bool = False
     formula: Term | None = field(default=None, metadata=NOT_IN_KEY)
 
-    def _with_epilogue(self, names: tuple[str, ...], extras: tuple[TensorSpec, ...]) -> Self:
-        return replace(self, epilogue=names, operands=(*self.operands[:2], *extras), formula=None)
-
     @property
     def extras(self) -> tuple[TensorSpec, ...]:
         """The tensors that the epilogue reads."""
@@ -234,3 +218,13 @@ class MatmulProblem(_Gemm):
 
 
 GemmProblem = ConvProblem | MatmulProblem
+
+
+def with_shorter_epilogues(problem: GemmProblem) -> Iterator[GemmProblem]:
+    """Yield the problem with fewer and fewer fused ops. Their tunings serve it too."""
+    for names in (problem.epilogue[:count] for count in reversed(range(len(problem.epilogue)))):
+        kept = problem.operands[: 2 + sum(name in TAKING_A_TENSOR for name in names)]
+        tensors: Any = (
+            {"extras": kept[2:]} if isinstance(problem, ConvProblem) else {"operands": kept}
+        )
+        yield replace(problem, epilogue=names, formula=None, **tensors)

@@ -24,10 +24,7 @@ from stridewise.passes.targets.cuda.ptxas import assemble, ptxas_path
 from stridewise.passes.targets.cuda.targets import cuda_target, ptx_architecture, ptx_version
 from stridewise.passes.targets.gpu.backend import MATRIX_FLAGS, GpuBackend
 
-_MMA_SYNC = {
-    F16: "<NV_MMA_SYNC_F32_16x8x16_F16>",
-    BF16: "<NV_MMA_SYNC_F32_16x8x16_BF16>",
-}
+_MMA_SYNC = {F16: "<NV_MMA_SYNC_F32_16x8x16_F16>", BF16: "<NV_MMA_SYNC_F32_16x8x16_BF16>"}
 # IREE stores each module as a string that ends with a zero.
 _PTX_MODULE, _ENTRY = re.compile(rb"\.version \d[^\0]+"), re.compile(rb"\.entry (\w+)\(")
 _KERNEL = re.compile(r"(?ms)^(\.visible \.entry (\w+)\(.*?^})")

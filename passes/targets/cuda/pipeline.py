@@ -30,12 +30,7 @@ class Pipeline:
     """
 
     def __init__(
-        self,
-        mma: Mma,
-        memory: Index,
-        operands: Sequence[Buffer],
-        phases: Phases,
-        place: Position,
+        self, mma: Mma, memory: Index, operands: Sequence[Buffer], phases: Phases, place: Position
     ) -> None:
         self.mma, self.b, self.phases = mma, mma.b, phases
         self.tiling = tiling = mma.tiling
