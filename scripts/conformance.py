@@ -31,10 +31,15 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument(
-        "--output", type=Path, required=True, help="a line of JSON for each name; resumes"
+        "--output",
+        type=Path,
+        required=True,
+        help="a line of JSON for each name; a name that is there already is not run again",
     )
     given = parser.parse_args()
     names = [name for name in conformance.subjects() if re.search(given.filter, name)]
+    if not names:
+        parser.error(f"no name matches {given.filter!r}: OpInfo spells them as `special.i0e`")
     names = random.Random(given.seed).sample(names, given.slice) if given.slice else names
     lines = given.output.read_text().splitlines() if given.output.exists() else []
     rows = {row["name"]: row for row in map(json.loads, lines)}

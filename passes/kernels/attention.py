@@ -150,7 +150,7 @@ class AttentionGradientsOp(FixedOrderOp):
         expect_equal(problem.operands[4].shape, wanted, "the shape of delta")
 
     def problem(self) -> AttentionGradients:
-        orders = dict.fromkeys(("query", "key", "value", "gradient", "shift"), TOKENS_FIRST)
+        orders = dict.fromkeys(("query", "key", "value", "gradient", "delta"), TOKENS_FIRST)
         orders |= {"key": Permutation((0, 3, 1, 2)), "mask": Permutation.identity(4)}
         specs = tuple(
             TensorSpec(name, order.inverse()(shape_of(value)), dtype_of(value), order.axes)

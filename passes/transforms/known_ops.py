@@ -30,14 +30,14 @@ def has_own_lowering(name: str) -> bool:
 def why_unknown(name: str, dtypes: Set[str]) -> str | None:
     """Return why an op cannot be compiled on tensors of these dtypes, or None if it can."""
     if "float64" in dtypes and stem_of(name) in _WITHOUT_F64:
-        return "it is not known to match torch in float64"
+        return "it has no lowering in float64"
     if "bool" in dtypes and stem_of(name) in _WITHOUT_BOOL:
-        return "it is not known to match torch on bools"
-    return None if name in _VIEW_OPS or has_own_lowering(name) else "it is not known to match torch"
+        return "it has no lowering for bools"
+    return None if name in _VIEW_OPS or has_own_lowering(name) else "it has no lowering"
 
 
 def why_left(op: ir.Operation) -> str:
     """Return why the passes did not lower an op that is still there after them."""
     dtypes = {torch_ir.dtype_of(v) for v in (*op.operands, *op.results) if torch_ir.is_tensor(v)}
     reason = why_unknown(torch_ir.name_of(op), dtypes)
-    return reason or "it is not known to match torch with these arguments"
+    return reason or "it has no lowering for these arguments"

@@ -26,7 +26,7 @@ def _gradients(
     *operands, gradient, result = (
         torch_ir.permute(tensor, TOKENS_FIRST) for tensor in (query, key, value, gradient, result)
     )
-    r = Reducing("attention_shift", torch_ir.shape_of(result), [3])
+    r = Reducing("attention_delta", torch_ir.shape_of(result), [3])
     delta = r.emit(((r.input(gradient) * r.input(result)).apply("sum"), r.kept))
     masks = [] if mask is None else [torch_ir.with_rank(mask, 4)]
     fused = AttentionGradientsOp(

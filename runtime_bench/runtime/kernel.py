@@ -159,7 +159,7 @@ class Kernel:
         """
         session, fitted = self.session, fitted or self.fitted_to(given)
         device = session.torch_device
-        if session.has_own_tensors and not wanted and any(map(_is_on_device, given)):
+        if session.has_own_tensors and not wanted and DeviceTensor in map(type, given):
             return self._run_on_device(session, given, fitted)
         inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
         outputs: list[torch.Tensor] = []
@@ -275,10 +275,6 @@ def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
     except UnsupportedError as error:
         warnings.warn(f"the bundle cannot be verified: {error}", stacklevel=3)
         return artifact
-
-
-def _is_on_device(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DeviceTensor)
 
 
 def _home_of(given: Sequence[torch.Tensor]) -> torch.device:

@@ -194,11 +194,11 @@ def test_first_calls_from_several_threads():
 
 def test_an_unknown_op_runs_in_torch_or_is_refused():
     x = torch.randn(3, 3)
-    with pytest.warns(UserWarning, match="_linalg_det.* not known to match torch"):
+    with pytest.warns(UserWarning, match="_linalg_det.* no lowering"):
         result = compiled(lambda x: torch.linalg.det(x * 2), strict=False)(x)
     torch.testing.assert_close(result, torch.linalg.det(x * 2))
-    with pytest.raises(sw.UnsupportedError, match=r"lgamma at .*checks\.py"):
-        sw.compile(Function(lambda x: x.lgamma()), (x,))
+    with pytest.raises(sw.UnsupportedError, match=r"_linalg_det at .*checks\.py"):
+        sw.compile(Function(lambda x: torch.linalg.det(x)), (x,))
 
 
 def test_verification_tries_inputs_with_an_offset():

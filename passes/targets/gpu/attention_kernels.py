@@ -48,8 +48,6 @@ from stridewise.passes.targets.gpu.attention_warps import BLOCK, VECTOR, Rows, S
 Values = dict[Any, Value]
 # What the backward pass needs to know of one query: the row maximum m, 1 / l, and delta.
 _PerQuery = tuple[Value, Value, Value]
-# The name of the operand that holds delta.
-_DELTA = "shift"
 
 
 @dataclass(frozen=True)
@@ -146,7 +144,7 @@ class AttentionKernel:
                 for column, each in enumerate(pair):
                     b.store(each, saved.buffer, saved.at(at, column))
 
-        delta = [self._read(_DELTA, at, 0) for at in self._own]
+        delta = [self._read("delta", at, 0) for at in self._own]
         acc = self._zeros("dQ", k)
         for first, row in self._main_loop(acc, key=k, value=v):
             s, dp = self._scores(q, k, row, first), self._matmul_transposed(do, v, row)
@@ -240,7 +238,7 @@ class AttentionKernel:
     def _read_per_query(self, query: Index) -> _PerQuery:
         """Load the statistics that `backward_dq` stored for a query, and its delta."""
         row_max, inverse_sum = (self._read("statistics", query, column) for column in (0, 1))
-        return row_max, inverse_sum, self._read(_DELTA, query, 0)
+        return row_max, inverse_sum, self._read("delta", query, 0)
 
     def _write(self, name: str, acc: Values, matrix: str, factors: Sequence[Value]) -> None:
         """Store the accumulators of `matrix` to the tensor `name`, each row times its factor."""

@@ -1,7 +1,7 @@
 // PASSES: normalize-attention
 
 // CHECK-LABEL: func.func @main
-// CHECK: torch.operator "stridewise.fold"{{.*}}attention_shift
+// CHECK: torch.operator "stridewise.fold"{{.*}}attention_delta
 // CHECK: torch.operator "stridewise.attention_gradients"{{.*}}causal = 1
 // CHECK-NOT: attention_backward
 !t = !torch.vtensor<[1,2,16,8],f16>
