@@ -51,7 +51,8 @@ def cache_folder() -> Path:
 def source_digest() -> str:
     """Return a digest of all the source that a binary depends on, so that no edit is missed."""
     digest = hashlib.sha256()
-    for root in (Path(__file__).resolve().parent, Path(sizes.__file__).parent):
+    core = Path(sizes.__file__).parent
+    for root in Path(__file__).resolve().parent, core, core.with_name("dynamo"):
         for path in sorted([*root.rglob("*.py"), *root.rglob("*.mlir")]):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -70,16 +71,26 @@ def cached(
     is_current: Callable[[Artifact], bool] = lambda artifact: True,
 ) -> Artifact:
     """Return the stored artifact, or build and store one if it is missing, damaged or stale."""
-    path, limit = cache_folder() / _BINARIES / f"{key}.swb", size_limit()
-    with suppress(StridewiseError):
-        if is_current(artifact := read_artifact(path, 0)):
-            with suppress(OSError):
-                os.utime(path)
-            return artifact
-    artifact = build()
-    with _writing(path, limit):
-        write_archive(path, [artifact])
+    size_limit()  # A bad setting is refused before the compile, and not after it.
+    if not ((artifact := find_artifact(key)) and is_current(artifact)):
+        keep_artifact(key, artifact := build())
     return artifact
+
+
+def find_artifact(key: str) -> Artifact | None:
+    """Return the artifact that is stored under `key`, or None if it is missing or damaged."""
+    with suppress(StridewiseError):
+        artifact = read_artifact(path := cache_folder() / _BINARIES / f"{key}.swb", 0)
+        with suppress(OSError):
+            os.utime(path)
+        return artifact
+    return None
+
+
+def keep_artifact(key: str, artifact: Artifact) -> None:
+    """Store an artifact under `key`. If the cache cannot be written, it only warns."""
+    with _writing(path := cache_folder() / _BINARIES / f"{key}.swb", size_limit()):
+        write_archive(path, [artifact])
 
 
 def find_piece(key: str, kind: type[T]) -> T | None:

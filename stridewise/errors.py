@@ -47,3 +47,7 @@ class FileFormatError(StridewiseError, ValueError):
 
 class FallbackWarning(UserWarning):
     """Under torch.compile, an op could not be compiled and runs in torch."""
+
+
+class CopyWarning(UserWarning):
+    """A large argument cannot be read where it lies, and is copied in each call."""

@@ -14,7 +14,7 @@ from stridewise.errors import FileFormatError, UnsupportedError
 from stridewise.files import replacing
 from stridewise.formats.tunings import Key
 from stridewise.machine import collector_paused
-from stridewise.passes.cache import cache_key, cached, find_piece, keep_piece
+from stridewise.passes.cache import cache_key, cached, find_artifact, find_piece, keep_piece
 from stridewise.passes.compiler.child import iree_version
 from stridewise.passes.compiler.kernels import KernelCompiler
 from stridewise.passes.compiler.linking import link
@@ -31,6 +31,7 @@ from stridewise.passes.ir.modules import graph_of, parse_module, to_bytecode, to
 from stridewise.passes.ir.torch_ir import name_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem, with_shorter_epilogues
 from stridewise.passes.kernels.generator import Generator, schedule_to_text
+from stridewise.passes.targets.registry import backend_for
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.known_ops import why_left
 
@@ -66,12 +67,8 @@ def compile_identified(
     tunings: dict[str, str | None] = {}
     compilation = Compilation(target, options.without_passes(), partial(_tuned, tunings), tunings)
     backend, passes = compilation.backend, whole_pipeline(options)
-    is_builtin = all(_is_ours(kind) for kind in (type(backend), *backend.generators))
-    # The key of the cache covers only our own code, and not the weights in a plain module.
-    if dump or options.plain or not is_builtin:
+    if dump or not (settings := toolchain_key(target, options)):
         return build(program(), compilation, dump, passes)
-    toolchain = backend.flags(), iree_version(), backend.tools()
-    settings = cache_key(b"", target, compilation.options, *toolchain)
     compilation.default = partial(_default, settings)
     names = [step.name for step in passes]
     with KernelCompiler(backend, settings, None) as compiler, collector_paused():
@@ -87,6 +84,23 @@ def compile_identified(
         content = lowered.source + to_bytecode(lowered.module)
         key = cache_key(content, *identity[1:], settings, names)
         return cached(key, lambda: _finish(lowered, compilation, compiler))
+
+
+def toolchain_key(target: Target, options: Options) -> str | None:
+    """Return a digest of all that a binary depends on but its program, or None if there is none.
+
+    It covers only our own code, and not the weights in a plain module.
+    """
+    backend = backend_for(target, options := options.without_passes())
+    if options.plain or not all(_is_ours(kind) for kind in (type(backend), *backend.generators)):
+        return None
+    return cache_key(b"", target, options, backend.flags(), iree_version(), backend.tools())
+
+
+def find_current(key: str) -> Artifact | None:
+    """Return the artifact that the cache holds under `key`, unless its tunings have changed."""
+    artifact = find_artifact(key)
+    return artifact if artifact and _is_current(artifact.manifest.target, artifact) else None
 
 
 def write_plain_module(path: Path, artifact: Artifact) -> None:
@@ -118,13 +132,14 @@ def _finish(
     if not (compilation.options.stock or compilation.options.plain):
         with module.context:
             graph = graph_of(module)
-            read = graph and planner_for(graph, described_kernels(module, compilation.target))
+            kernels = described_kernels(module, compilation.target)
+            read = graph and planner_for(graph, kernels, program.interface)
     if isinstance(read, Planner):
         return link(lowered, read, compilation, compiler, dump)
     subject = place_of(name_of(read), read.location) if read else "IREE alone"
     if program.interface.symbols:
         raise DynamicShapeError(f"{subject} cannot take dynamic shapes: it has no kernel of ours")
-    if read and program.traced:
+    if read and (program.traced or compilation.updates):
         raise UnsupportedError(f"{subject} cannot be compiled: {why_left(read)}")
     compiler.write_into(lowered.module)
     return translate(lowered, compilation, dump)
@@ -147,7 +162,10 @@ def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -
     The artifact's source is the IR that the last foreign pass left, so a rebuild needs none of
     those.
     """
-    for spec in (*program.interface.inputs, *program.interface.outputs):
+    compilation.updates, whole = program.interface.updates, program.interface.functional
+    if compilation.updates and (compilation.options.stock or compilation.options.plain):
+        raise UnsupportedError(f"{program.name} updates tensors in place, which only a bundle can")
+    for spec in (*whole.inputs, *whole.outputs):
         compilation.backend.check(with_sizes(spec))
     module = parse_module(program.bytecode, program.name)
     shorten_paths(module.operation)

@@ -158,7 +158,7 @@ def _set_pipeline_layout(
     """Declare a kernel's bindings and their alignment, which IREE would infer from callers."""
     (function,) = children(next(children(executable, "builtin.module")), "func.func")
     is_binding = [str(arg.type) == "!stream.binding" for arg in body_of(function).arguments]
-    aligned = f"{{stream.alignment = {backend.alignment} : index}}"
+    aligned = f"{{stream.alignment = {backend.argument_alignment} : index}}"
     given = ", ".join(aligned if binding else "{}" for binding in is_binding)
     function.attributes["arg_attrs"] = ir.Attribute.parse(f"[{given}]")
     read = sum(is_binding) - dispatch.written

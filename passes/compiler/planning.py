@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from stridewise.core.artifact import Dispatch
+from stridewise.core.artifact import Dispatch, Interface
 from stridewise.core.plan import LaunchPlan, Role, Step, Storage
 from stridewise.core.sizes import is_static
 from stridewise.core.spec import dense
@@ -57,9 +57,11 @@ class _NotALaunchError(Exception):
     """The graph holds something that is no launch of ours."""
 
 
-def planner_for(graph: ir.Operation, kernels: Mapping[str, Dispatch]) -> Planner | ir.Operation:
+def planner_for(
+    graph: ir.Operation, kernels: Mapping[str, Dispatch], interface: Interface
+) -> Planner | ir.Operation:
     """Return a planner that has read the graph, or the first op that no kernel of ours handles."""
-    planner = Planner(graph, kernels)
+    planner = Planner(graph, kernels, interface)
     for op in children(graph):
         try:
             planner.visit(op)
@@ -71,12 +73,19 @@ def planner_for(graph: ir.Operation, kernels: Mapping[str, Dispatch]) -> Planner
 class Planner:
     """Collects a graph's launches and their buffers, and makes a launch plan of them."""
 
-    def __init__(self, graph: ir.Operation, kernels: Mapping[str, Dispatch]) -> None:
+    def __init__(
+        self, graph: ir.Operation, kernels: Mapping[str, Dispatch], interface: Interface
+    ) -> None:
         self._kernels, self._launches, self._arguments = kernels, list[_Launch](), list[_Buffer]()
         self._held: dict[ir.Value, tuple[_Buffer, int]] = {}
         for value in torch_ir.body_of(graph).arguments:
             self._held[value] = (buffer := _Buffer(_nbytes(value))), 0
             self._add_argument(buffer)
+        self._interface = interface
+        self._updated = [self._arguments[at] for at in interface.updates]
+        # The state is bound after the call's own tensors.
+        self._state = self._arguments[len(interface.inputs) :] if interface.state else []
+        del self._arguments[len(self._arguments) - len(self._state) :]
 
     @property
     def kernels(self) -> dict[str, Dispatch]:
@@ -148,14 +157,23 @@ class Planner:
         elif name == "tensor.empty":
             self._held[op.result] = _Buffer(0), 0
         elif name == "func.return":
-            for value in op.operands:
-                buffer = self._buffer(value)
-                if _nbytes(value) and not buffer.is_own:
-                    raise _NotALaunchError
-                buffer.nbytes = _nbytes(value)
-                self._add_argument(buffer)
+            self._return(list(op.operands))
         elif not name.startswith((*_NUMBERS, torch_ir.FLOAT, "arith.constant")):
             raise _NotALaunchError
+
+    def _return(self, values: list[ir.Value]) -> None:
+        first = len(self._interface.outputs)
+        new_values = slice(first, first + len(self._updated))
+        if list(map(self._buffer, values[new_values])) != self._updated:
+            raise _NotALaunchError
+        del values[new_values]
+        for value in values:
+            buffer = self._buffer(value)
+            if _nbytes(value) and not buffer.is_own:
+                raise _NotALaunchError
+            buffer.nbytes = _nbytes(value)
+            self._add_argument(buffer)
+        self._arguments += self._state
 
     def _launch(self, op: ir.Operation) -> None:
         dispatch = self._kernels.get(op.attributes["entry_points"][0].value[-1])
@@ -168,7 +186,7 @@ class Planner:
         launch = _Launch(replace(dispatch, module=path, source=source), buffers, tuple(constants))
         specs = dispatch.operands[-dispatch.written :]
         for value, buffer, spec in zip(op.results, launch.written, specs):
-            if not buffer.is_own or buffers.count(buffer) > 1:
+            if not (buffer.is_own or buffer in self._updated) or buffers.count(buffer) > 1:
                 raise _NotALaunchError
             buffer.nbytes, buffer.version = spec.nbytes, buffer.version + 1
             self._held[value] = buffer, buffer.version

@@ -52,6 +52,8 @@ def compile_reorder(
         options=options.without_passes(),
         interface=Interface(signature.arguments, signature.results),
         signature=signature.to_json(),
+        # Its streaming stores rely on this.
+        alignment=64,
     )
     return replace(shared, manifest=manifest)
 

@@ -14,6 +14,8 @@ from stridewise.passes.frontend.graphs import export_nodes
 from stridewise.passes.frontend.program import Program
 from stridewise.passes.frontend.symbolic import Symbols
 from stridewise.passes.frontend.trees import describe_tree
+from stridewise.passes.frontend.watching import CHANGES_STATE
+from stridewise.passes.signatures.tensors import spec_of
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,37 @@ class Traced:
     trees: tuple[pytree.TreeSpec, pytree.TreeSpec]
     symbols: Symbols = field(default_factory=Symbols)
     guards: tuple[Guard, ...] = ()
+    # The tensor arguments that a call updates, by position, and the placeholder and initial value
+    # of each tensor of state. The last of `results` are the new values of both.
+    updated: tuple[int, ...] = ()
+    state: Mapping[fx.Node, torch.Tensor] = field(default_factory=dict)
 
     def program(self, name: str, interface: Interface | None = None) -> Program:
         """Export the graph as a program. Values that are not tensors go into the interface."""
         _check_not_random(self.graph)
+        own = len(self.results) - len(self.updated) - len(self.state)
         inputs, outputs = (
             [node for node in side if isinstance(_value(node), torch.Tensor)]
-            for side in (self.arguments, self.results)
+            for side in (self.arguments, self.results[:own])
         )
-        if not outputs:
+        if not (outputs or self.updated or self.state):
             raise UnsupportedError("the module returns no tensor")
         interface = interface or Interface(
             tuple(self.symbols.spec(node.name, _value(node)) for node in inputs),
             tuple(self.symbols.spec(f"output{n}", _value(node)) for n, node in enumerate(outputs)),
             describe_tree(self.trees[0], [*map(_value, self.arguments)]),
-            describe_tree(self.trees[1], [*map(_value, self.results)]),
+            describe_tree(self.trees[1], [*map(_value, self.results[:own])]),
+            updated=self.updated,
+            state=tuple(spec_of(node.name, tensor) for node, tensor in self.state.items()),
         )
         interface = replace(interface, guards=self.guards)
-        nodes = list(self.graph.nodes)
-        return export_nodes(name, nodes, inputs, outputs, self.symbols, self.frozen, interface)
+        inputs, outputs = [*inputs, *self.state], [*outputs, *self.results[own:]]
+        for at, node in zip(interface.updates, self.results[own:]):
+            old, new = (self.symbols.spec("", _value(each)) for each in (inputs[at], node))
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise UnsupportedError(CHANGES_STATE)
+        nodes, known = list(self.graph.nodes), {**self.frozen, **self.state}
+        return export_nodes(name, nodes, inputs, outputs, self.symbols, known, interface)
 
 
 def _check_not_random(graph: fx.Graph) -> None:

@@ -30,8 +30,10 @@ from stridewise.passes.frontend.guards import tracing_any_size
 from stridewise.passes.frontend.model import Model
 from stridewise.passes.frontend.preserving import Snapshot
 from stridewise.passes.frontend.program import Program
+from stridewise.passes.frontend.stateless import Stateless
 from stridewise.passes.frontend.strided import storage_decompositions
 from stridewise.passes.frontend.symbolic import Symbols
+from stridewise.passes.frontend.updates import find_updates
 from stridewise.passes.frontend.watching import CHANGES_STATE, Watch, refusing
 from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import empty
@@ -70,6 +72,29 @@ def export_module(
     # Each tensor is detached, or tracing would merge one that is passed twice into one argument.
     example = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (tuple(args), dict(kwargs)))
 
+    with _tracing, refusing():
+        snapshot = Snapshot(module, args, kwargs)
+        try:
+            with refusing():
+                traced = _trace_module(module, example, dynamic_shapes, snapshot)
+        except (CompileError, UnsupportedError):
+            if not (updates := find_updates(module, example, snapshot)):
+                raise
+            module = wrapper = Stateless.of(module, updates)
+            traced = _trace_module(wrapper, example, dynamic_shapes, snapshot)
+            traced = wrapper.with_state(traced, updates.state)
+    program = traced.program(type(module).__name__)
+    archived = _archived(traced, program.weights)
+    return replace(
+        program, model=Model(module, args, kwargs, archived, isinstance(module, Stateless))
+    )
+
+
+def _trace_module(
+    module: torch.nn.Module, example: Any, dynamic_shapes: Any, state: Snapshot
+) -> Traced:
+    """Trace a module that changes no tensor, and raise if its next call would differ."""
+
     def trace(watch: Watch) -> Traced:
         if dynamic_shapes is not None:
             return _trace_dynamic(module, example, dynamic_shapes, watch, state)
@@ -79,15 +104,12 @@ def export_module(
         with state.restored(), watch.over_export(module):
             return _traced(_decomposed(_trace(module, example[0], example[1])))
 
-    with _tracing, refusing():
-        state = Snapshot(module, args, kwargs)
-        traced = trace(watch := Watch())
-        if any(t.data_ptr() in array for array in state.rewritten for t in traced.frozen.values()):
-            raise UnsupportedError(CHANGES_STATE)
-        if watch.keeps_tensors:
-            _check_same_again(traced, trace(Watch(repeated=True)))
-    program = traced.program(type(module).__name__)
-    return replace(program, model=Model(module, args, kwargs, _archived(traced, program.weights)))
+    traced = trace(watch := Watch())
+    if any(t.data_ptr() in array for array in state.rewritten for t in traced.frozen.values()):
+        raise UnsupportedError(CHANGES_STATE)
+    if watch.keeps_tensors or (watch.changes_objects and isinstance(module, Stateless)):
+        _check_same_again(traced, trace(Watch(repeated=True)))
+    return traced
 
 
 def _check_same_again(first: Traced, second: Traced) -> None:
@@ -98,8 +120,8 @@ def _check_same_again(first: Traced, second: Traced) -> None:
     numbering = Numbering()
     if numbering.results(first) != numbering.results(second):
         raise UnsupportedError(
-            "the module keeps a tensor that changes its next call's results: pass that state in "
-            'and return it, or use torch.compile(backend="stridewise")'
+            "the module keeps something that changes its next call's results: make that state a "
+            'buffer of a fixed shape, or use torch.compile(backend="stridewise")'
         )
 
 
@@ -136,7 +158,8 @@ def _archived(
     The copy is memory-mapped, so it takes no memory until it is read.
     """
     memory, places = (weights.mapped(), weights.places) if weights else (None, {})
-    found = {_memory_of(t): places[n.name] for n, t in traced.frozen.items() if n.name in places}
+    frozen_too = *traced.frozen.items(), *traced.state.items()
+    found = {_memory_of(t): places[n.name] for n, t in frozen_too if n.name in places}
 
     def frozen(tensor: torch.Tensor) -> torch.Tensor | None:
         if not (at := found.get(_memory_of(tensor))):

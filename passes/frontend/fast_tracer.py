@@ -73,7 +73,7 @@ def _record(
         return results
 
     try:
-        with _as_when_exporting(), watch.over(module), failing_in_torch(), recorder:
+        with as_when_exporting(), watch.over(module), failing_in_torch(), recorder:
             returned = torch.func.functionalize(call)(*given)
     finally:
         if recorder.bug:
@@ -89,7 +89,7 @@ def _record(
 
 
 @contextmanager
-def _as_when_exporting() -> Iterator[None]:
+def as_when_exporting() -> Iterator[None]:
     """Set torch's modes and flags as export does, so that libraries skip data-dependent checks."""
     flags = mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
     with flags, torch.inference_mode(False), torch.no_grad():

@@ -44,19 +44,16 @@ def export_nodes(
     nodes: Sequence[fx.Node],
     inputs: Sequence[fx.Node],
     outputs: Sequence[fx.Node],
-    symbols: Symbols | None = None,
-    frozen: Mapping[fx.Node, torch.Tensor] | None = None,
-    interface: Interface | None = None,
+    symbols: Symbols,
+    frozen: Mapping[fx.Node, torch.Tensor],
+    interface: Interface,
 ) -> Program:
     """Return the program in which `nodes` compute `outputs` from `inputs` and `frozen` weights.
 
-    The layout of each input and output comes from its `meta["val"]`, unless `interface` is given.
+    The nodes follow `interface.functional`. An input that is also in `frozen` is state, and starts
+    from that value.
     """
-    symbols = symbols or Symbols()
-    if not interface:
-        given, made = ([symbols.spec(n.name, n.meta["val"]) for n in s] for s in (inputs, outputs))
-        interface = Interface(tuple(given), tuple(made))
-    copier = _Copier(symbols, frozen or {})
+    copier = _Copier(symbols, frozen)
     graph = copier.extract(nodes, inputs, outputs)
     found = symbols_in((interface, copier.sizes))
     guards = [Guard(n - 1, "a tensor would be empty") for n in copier.dimensions]
@@ -65,20 +62,24 @@ def export_nodes(
     guards += guards_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
     interface = replace(interface, symbols=tuple(found), guards=(*interface.guards, *guards))
     glossary = label_nodes(graph)
-    weights = {
-        key: bytes_of(tensor)
-        if tensor.is_cpu and tensor.is_contiguous()
-        else partial(bytes_of, tensor)
-        for key, tensor in copier.weights.items()
+    initial = {node.name: frozen[node] for node in inputs if node in frozen}
+    bytecode, tensors = import_graph(graph, interface.functional), copier.weights | initial
+    # Under torch.compile the weights are fake, and each call's own are archived later.
+    weights = None if any(map(_is_fake, tensors.values())) else archive_of(tensors)
+    return Program(name, interface, bytecode, traced=True, weights=weights, glossary=glossary)
+
+
+def archive_of(tensors: Mapping[str, torch.Tensor]) -> Weights | None:
+    """Return an archive of these tensors, each in row-major order, or None if there are none."""
+    buffers = {
+        key: bytes_of(each) if each.is_cpu and each.is_contiguous() else partial(bytes_of, each)
+        for key, each in tensors.items()
     }
-    return Program(
-        name,
-        interface,
-        import_graph(graph, interface),
-        traced=True,
-        weights=Weights.of(weights) if weights else None,
-        glossary=glossary,
-    )
+    return Weights.of(buffers) if buffers else None
+
+
+def _is_fake(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "fake_mode")
 
 
 class Origin(NamedTuple):

@@ -25,10 +25,12 @@ class Model:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         archived: Callable[[torch.Tensor], torch.Tensor | None],
+        has_state: bool = False,
     ) -> None:
         """Replicate the module, with each weight replaced by the frozen values from `archived`.
 
-        Further training of the user's module then changes nothing here.
+        Further training of the user's module then changes nothing here. With `has_state`, it is a
+        `Stateless` wrapper, and each call is as the first after a reset.
         """
         # Each tensor that is backed by the archive, a meta tensor with its layout, and its device.
         self._moved: list[tuple[torch.Tensor, torch.Tensor, torch.device]] = []
@@ -41,7 +43,8 @@ class Model:
             return twin
 
         example = tuple(args), dict(kwargs)
-        self._flat = _Flat(replica_of(module, frozen), example)
+        self._flat = _Flat(replica_of(module, frozen), example, has_state)
+        self.has_state = has_state
         self._examples = tuple(t.detach().clone() for t in tensors_in(example))
 
     def sample_args(self) -> tuple[torch.Tensor, ...]:
@@ -83,9 +86,9 @@ def in_float64(
 class _Flat(torch.nn.Module):
     """Wraps a module so that it takes and returns only the tensors of its nested values."""
 
-    def __init__(self, module: torch.nn.Module, example: Any) -> None:
+    def __init__(self, module: torch.nn.Module, example: Any, has_state: bool) -> None:
         super().__init__()
-        self.inner = module
+        self.inner, self.has_state = module, has_state
         leaves, self.tree = pytree.tree_flatten(example)
         self.positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self.leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -95,7 +98,8 @@ class _Flat(torch.nn.Module):
         for position, tensor in zip(self.positions, tensors):
             leaves[position] = tensor
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
-        results = pytree.tree_leaves(self.inner(*args, **kwargs))
+        returned = self.inner(*args, **kwargs)
+        results = pytree.tree_leaves(returned[0] if self.has_state else returned)
         return [result for result in results if isinstance(result, torch.Tensor)]
 
 

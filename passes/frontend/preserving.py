@@ -102,6 +102,33 @@ class Snapshot:
         with suppress(AttributeError):
             yield object.__getattribute__(value, "__dict__")
 
+    def slots(self) -> list["Slot"]:
+        """Return each place that held a tensor at the snapshot, and can be given another."""
+        return [
+            Slot(held.holder, key, value)
+            for held in self._held
+            if not isinstance(held.holder, set)
+            for key, value in held.contents.items()
+            if issubclass(type(value), torch.Tensor)
+        ]
+
+    def changed_number(self) -> object:
+        """Return the key of an int or a float that has changed since the snapshot, or None."""
+        for held in filter(_differs, self._held):
+            now = _contents(held.holder)
+            for key, value in held.contents.items():
+                if (
+                    type(value) in (int, float)
+                    and type(now.get(key)) in (int, float)
+                    and now[key] != value
+                ):
+                    return getattr(key, "__name__", key)
+        return None
+
+    def has_changed(self) -> bool:
+        """Return whether anything of the user's now holds something else."""
+        return any(_differs(held) for held in self._held if not held.is_a_librarys)
+
     def has_new_tensors(self) -> bool:
         """Return whether anything now holds a tensor that it did not hold at the snapshot."""
         return any(map(_new_tensors, self._held)) or any(map(_has_grown, self._caches))
@@ -135,6 +162,22 @@ class Snapshot:
             cache.cache_clear()
         self._caches = [(cache, cache.cache_info().misses) for cache, _ in self._caches]
         torch.clear_autocast_cache()
+
+
+class Slot(NamedTuple):
+    """A place that holds a tensor, such as a module's buffer or an object's attribute."""
+
+    holder: Any
+    key: Any
+    tensor: torch.Tensor
+
+    def get(self) -> object:
+        """Return what it holds now."""
+        return _contents(self.holder).get(self.key)
+
+    def set(self, value: object) -> None:
+        """Make it hold `value`, without running any of its owner's code."""
+        _put_back(self.holder, _contents(self.holder) | {self.key: value})
 
 
 class _Variables(NamedTuple):

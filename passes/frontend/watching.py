@@ -15,15 +15,19 @@ from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
 from stridewise.passes.frontend.preserving import Snapshot
 
 CHANGES_STATE = (
-    "the module changes a weight, a buffer or an argument: with batch norm, call .eval(), "
-    'or use torch.compile(backend="stridewise"), which makes such changes'
+    "the module changes a tensor in a way that a kernel cannot repeat: update it in place or "
+    'assign one of the same shape, or use torch.compile(backend="stridewise")'
+)
+SHARED_STATE = (
+    "the module updates a tensor that it also reaches under another name or through a stored view: "
+    "keep one reference to it, and take views in forward"
 )
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 class Watch(TorchFunctionMode):
-    """A torch function mode that refuses a module which mutates its weights or arguments.
+    """A torch function mode that refuses a module which writes to the user's own tensors.
 
     With `repeated`, the module is first called on other arguments, so the trace is of a second
     call.
@@ -39,6 +43,8 @@ class Watch(TorchFunctionMode):
         self._is_in_torch = False
         # Whether the call has left a tensor where the next one may find it.
         self.keeps_tensors = False
+        # Whether it has changed any other Python state of the user's.
+        self.changes_objects = False
 
     @contextmanager
     def over(self, module: torch.nn.Module) -> Iterator[None]:
@@ -54,6 +60,7 @@ class Watch(TorchFunctionMode):
         def after(_: object, __: object, results: object) -> None:
             if self._calls and (snapshots := self._calls.pop()):
                 self.keeps_tensors |= snapshots[0].has_new_tensors()
+                self.changes_objects |= snapshots[0].has_changed()
                 # A KV cache is passed in and returned, and so is not lost.
                 if results is not None and snapshots[1].has_new_tensors_beyond(results):
                     raise Refusal(CHANGES_STATE)

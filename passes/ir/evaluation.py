@@ -72,7 +72,7 @@ def as_stored(terms: Sequence[Term]) -> list[Term]:
     """
 
     def from_byte(t: Term) -> Term:
-        is_flag = t.op in ("operand", "fetch") and t.dtype == BOOL
+        is_flag = t.op in ("operand", "fetch", "previous") and t.dtype == BOOL
         return Term(t.op, U8, t.args, t.number).to(BOOL) if is_flag else t
 
     return [t.to(U8) if t.dtype == BOOL else unrounded(t) for t in rewritten(terms, from_byte)]

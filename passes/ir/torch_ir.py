@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -420,3 +420,34 @@ def depending_on_arguments(module: ir.Operation) -> set[ir.Value]:
         if reads_sizes or any(value in found for inner in inside for value in inner.operands):
             found.update(op.results)
     return found
+
+
+def without_views(value: ir.Value, names: Sequence[str] = ("aten.view",)) -> ir.Value:
+    """Return the tensor that `value` is a reshape of, through any number of these ops."""
+    while op := producer(value, *names):
+        value = op.operands[0]
+    return value
+
+
+def needed_after(values: Iterable[ir.Value], place: ir.Operation) -> list[ir.Operation]:
+    """Return the ops that these values depend on, from `place` on, each after those it reads."""
+    found: dict[ir.Value, ir.Operation] = {}
+    waiting = [(value, False) for value in values]
+    while waiting:
+        value, is_opened = waiting.pop()
+        if isinstance(value.owner, ir.Block) or (op := value.owner.operation).results[0] in found:
+            continue
+        if is_opened:
+            found[op.results[0]] = op
+        elif not op.is_before_in_block(place):
+            waiting += [(value, True), *((operand, False) for operand in op.operands)]
+    return list(found.values())
+
+
+def hoist(values: Iterable[ir.Value], place: ir.Operation) -> bool:
+    """Compute these values before `place`, unless they depend on it. Return whether they are."""
+    if place in (ops := needed_after(values, place)):
+        return False
+    for op in ops:
+        op.move_before(place)
+    return True

@@ -35,7 +35,8 @@ class Scatter:
     """A scatter of `updates` into the rows of `base` that `rows` names.
 
     The updates form a `grid` of (outer, turns, inner) rows, and only those along `turns` can
-    collide. `combining` names a reduction in `COMBINE`, or is empty to overwrite.
+    collide. `combining` names a reduction in `COMBINE`, or is empty to overwrite. A negative row
+    is skipped.
     """
 
     base: TensorSpec
@@ -64,7 +65,9 @@ class Scatter:
         _, turns, inner = self.grid
         for turn in b.loop(*share_of(b.scalars[0], self.launches, turns)):
             number = (owner // inner * turns + turn) * inner + owner % inner
-            yield number, b.from_integer(b.load(rows, number), self.base.elements // self.width)
+            given = {(named := operand(0, rows.dtype)): (row := b.load(rows, number))}
+            with b.when(b.evaluate([named >= 0], dict(given))[0]):
+                yield number, b.from_integer(row, self.base.elements // self.width)
 
     def put(
         self,

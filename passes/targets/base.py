@@ -79,6 +79,11 @@ class Backend(ABC, Generic[T]):
         """Return the flags to pass to iree-compile."""
         return list(_COMMON_FLAGS)
 
+    @property
+    def argument_alignment(self) -> int:
+        """What a kernel may assume of any tensor's address, beyond the size of its elements."""
+        return self.alignment
+
     def tools(self) -> object:
         """Identify any other tools that the binaries depend on, for the cache key."""
         return None

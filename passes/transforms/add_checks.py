@@ -1,5 +1,6 @@
 """Add run-time checks of indices and integer divisors, reported in one more result."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import CHECKS, checks_in, children, graph_of, to_attribute
 from stridewise.passes.ir.terms import Term, constant, where
 from stridewise.passes.kernels.elementwise.reading import arguments_of, is_elementwise
+from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.reduction.op import Reducing
 from stridewise.passes.transforms import lower_indexing
 from stridewise.passes.transforms.base import Compilation, Pass
@@ -44,21 +46,35 @@ class AddChecks(Pass):
             raise UnsupportedError("an op that needs a check was added after externalize-buffers")
         results, computed = list(end.operands), torch_ir.depending_on_arguments(module)
         failed = results.pop() if checks else None
+        made: set[tuple[ir.Value, Term]] = set()
         # Checks of constants come first, so that they run once, at load.
         for op, value, is_wrong, check in sorted(found, key=lambda each: each[1] in computed):
             op.attributes[_CHECKED] = ir.UnitAttr.get()
-            checks.append(check)
-            with torch_ir.before(end, op.location):
-                r = Reducing("check", shape := torch_ir.shape_of(value), range(len(shape)))
-                number = where(is_wrong(r.input(value)), constant(len(checks), I32), 0).apply("max")
-                if failed is not None:
-                    number = where(r.input(failed, r.kept) > 0, r.input(failed, r.kept), number)
-                failed = torch_ir.view(r.emit((number, r.kept))[0], [1])
+            if (key := (value, is_wrong(Operands().read(value)))) not in made:
+                made.add(key)
+                checks.append(check)
+                with torch_ir.before(end, op.location):
+                    failed = _first_failure(failed, value, is_wrong, len(checks))
         with torch_ir.before(end):
             ir.Operation.create(end.name, [], [*results, failed])
         end.erase()
         torch_ir.update_function_type(graph)
         module.attributes[CHECKS] = to_attribute(to_json(checks))
+
+
+def _first_failure(
+    earlier: ir.Value | None, value: ir.Value, is_wrong: Callable[[Term], Term], number: int
+) -> ir.Value:
+    """Emit the status word after one more check. That of a single element is a map, which fuses."""
+    shape = torch_ir.shape_of(value)
+    if is_single := math.prod(shape) == 1:
+        value = torch_ir.view(value, shape := (1,))
+    r = Reducing("check", shape, range(len(shape)))
+    status = where(is_wrong(r.input(value)), constant(number, I32), 0)
+    status = status if is_single else status.apply("max")
+    if earlier is not None:
+        status = where(r.input(earlier, r.kept) > 0, r.input(earlier, r.kept), status)
+    return torch_ir.view(r.tabulate(status, [1]) if is_single else r.emit((status, r.kept))[0], [1])
 
 
 def _checks_of(op: ir.Operation) -> Iterator[Found]:

@@ -3,7 +3,7 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -31,6 +31,8 @@ class Compilation:
     default: Callable[[Generator[Any, Any], Any], Any] = lambda own, problem: own.default(problem)
     # If this is set, kernels are only declared in the module, and it receives their definitions.
     defer: Callable[[Definition], None] | None = None
+    # The positions of the arguments that the program updates. It returns their new values last.
+    updates: Sequence[int] = ()
 
     @cached_property
     def backend(self) -> Backend[Any]:

@@ -34,11 +34,17 @@ def _fold(op: ir.Operation, *operands: Any) -> None:
     _, channels, *spatial = torch_ir.shape_of(x)
     wide = F64 if torch_ir.dtype_of(x) == F64 else F32
     kind = torch_ir.tensor_type([channels], wide)
-    padded = torch_ir.emit("aten.add.Scalar", kind, torch_ir.convert(variance, wide), eps, 1)
-    scale = torch_ir.emit("aten.rsqrt", kind, padded)
-    if weight is not None:
-        scale = torch_ir.emit("aten.mul.Tensor", kind, scale, torch_ir.convert(weight, wide))
-    moved = torch_ir.emit("aten.mul.Tensor", kind, scale, torch_ir.convert(mean, wide))
+
+    def scale_of() -> ir.Value:
+        padded = torch_ir.emit("aten.add.Scalar", kind, torch_ir.convert(variance, wide), eps, 1)
+        scale = torch_ir.emit("aten.rsqrt", kind, padded)
+        if weight is None:
+            return scale
+        return torch_ir.emit("aten.mul.Tensor", kind, scale, torch_ir.convert(weight, wide))
+
+    # The shift computes the scale again, so that both read only parameters, and share a launch.
+    scale = scale_of()
+    moved = torch_ir.emit("aten.mul.Tensor", kind, scale_of(), torch_ir.convert(mean, wide))
     if bias is None:
         shift = torch_ir.emit("aten.neg", kind, moved)
     else:

@@ -14,8 +14,8 @@ from stridewise.passes.kernels.attention import AttentionOp
 from stridewise.passes.kernels.elementwise.reading import CASTS
 from stridewise.passes.transforms.rewriting import Context, NoMatchError, Rewriting, Rules, require
 
-# Fewer queries leave most of a vector idle. With a larger head dimension, the scores cost little.
-_LEAST_QUERIES, _MOST_HEAD_DIM = 8, 256
+# With a larger head dimension, the scores cost little.
+_MOST_HEAD_DIM = 256
 _SCALINGS = {"aten.mul.Scalar": 1, "aten.div.Scalar": -1}
 rules = Rules()
 
@@ -121,7 +121,6 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
     batch, queries = shape[:-2], shape[-2]
     dims = torch_ir.shape_of(tensors[0])[-1], torch_ir.shape_of(second.result)[-1]
     require(batch and is_static(*dims) and max(dims) <= _MOST_HEAD_DIM)
-    require(not is_static(queries) or queries >= _LEAST_QUERIES)
     # A pair of views that cancel would keep the result's layout from being chosen freely.
     regrouped = torch_ir.only_user(second.result, "aten.view")
     whole = regrouped and torch_ir.shape_of(regrouped.result) == (*batch, queries, dims[1])

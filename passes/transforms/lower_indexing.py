@@ -1,6 +1,7 @@
 """Lower gathers to `stridewise.map`, and scatters to `stridewise.scatter`."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ from iree.compiler import ir
 
 from stridewise.core.dtypes import BOOL, I32
 from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.modules import to_attribute
 from stridewise.passes.ir.terms import Term, clamped_index, constant, position
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.scatter import scattered
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, stem
+from stridewise.passes.transforms.view_ops import PUT_SLICE
 
 rules = Rules()
 _COMBINING = {
@@ -136,7 +139,16 @@ def _put_at(
         shape += how.shape[len(coordinates) :]
         surplus = max(len(shape_of(values)) - len(shape), 0)
         update = tensors.read(torch_ir.view(values, shape_of(values)[surplus:]))
-        _put(op, how, tensors, coordinates, update, shape, "sum" if accumulate else None)
+        (axis, index), *others = how.indices.items()
+        if accumulate or others or math.prod(shape_of(index)) != 1 or 0 in how.shape:
+            _put(op, how, tensors, coordinates, update, shape, "sum" if accumulate else None)
+            return
+        # One index cannot collide with another, so a map writes the slice, as for a KV cache.
+        base = torch_ir.view(op.operands[0], how.shape)
+        part = tensors.tabulate(update.to(dtype_of(base)), shape)
+        part = torch_ir.view(part, (*how.shape[:axis], 1, *how.shape[axis + 1 :]))
+        kind, name = torch_ir.type_of(base), to_attribute(PUT_SLICE)
+        give(op.result, torch_ir.emit("operator", kind, base, part, index, axis, name=name))
 
 
 @rules(

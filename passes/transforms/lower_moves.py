@@ -10,12 +10,12 @@ from typing import Any
 from iree.compiler import ir
 
 from stridewise.core.dtypes import DType
-from stridewise.core.sizes import largest, smallest
+from stridewise.core.sizes import common_factor, largest, smallest
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.terms import constant, walk
+from stridewise.passes.ir.terms import clamped_index, constant, index_type, operand, walk
 from stridewise.passes.ir.torch_ir import name_of, shape_of
 from stridewise.passes.kernels.maps.op import Formula, MapOp, Read
-from stridewise.passes.kernels.maps.problem import Strided, work_in
+from stridewise.passes.kernels.maps.problem import Strided, put, work_in
 from stridewise.passes.kernels.op import KERNEL_OPS
 from stridewise.passes.kernels.scatter import ScatterOp
 from stridewise.passes.transforms import view_ops
@@ -23,7 +23,8 @@ from stridewise.passes.transforms.base import Compilation, Pass
 
 _CAT, _PAD = "aten.cat", "aten.constant_pad_nd"
 _PUTS = {"aten.slice_scatter": view_ops.sliced, "aten.select_scatter": view_ops.selected}
-_LOWERED = {MapOp.name, _CAT, _PAD, *_PUTS, *view_ops.VIEWS, *view_ops.RESHAPES}
+_WRITING = _CAT, _PAD, *_PUTS, view_ops.PUT_SLICE
+_LOWERED = {MapOp.name, *_WRITING, *view_ops.VIEWS, *view_ops.RESHAPES}
 _ASSERTION = "aten._assert_tensor_metadata"
 # CUDA and HIP bind at most 16 tensors to a kernel.
 _MOST_TENSORS, _MOST_TERMS = 12, 600
@@ -62,7 +63,8 @@ def _arguments(op: ir.Operation) -> list[Any] | None:
     return None
 
 
-def _changed_operand(op: ir.Operation) -> int | None:
+def changed_operand(op: ir.Operation) -> int | None:
+    """Return the position of the operand that an op updates in place, or None."""
     if name_of(op) == ScatterOp.name:
         return 0
     return len(op.operands) - 1 if "in_place" in op.attributes else None
@@ -105,7 +107,7 @@ class _Lowering:
         return len(op.results) == 1 and op.result in self._arguments
 
     def _home_of(self, user: ir.Operation, value: ir.Value) -> ir.Value:
-        is_formula = self._is_lowered(user) and name_of(user) not in (_CAT, _PAD, *_PUTS)
+        is_formula = self._is_lowered(user) and name_of(user) not in _WRITING
         return self._homes[user.result] if is_formula else next(iter(user.results), value)
 
     def run(self) -> None:
@@ -113,7 +115,7 @@ class _Lowering:
             with torch_ir.before(op):
                 if self._is_lowered(op):
                     self._lower(op, op.result)
-                elif (base := _changed_operand(op)) is not None:
+                elif (base := changed_operand(op)) is not None:
                     op.operands[base] = self._own_copy(op.operands[base])
                 elif op.name == "func.return":
                     self._return_copies(op)
@@ -139,7 +141,7 @@ class _Lowering:
             self._private.difference_update(formula.tensors)
 
     def _takes_formula(self, user: ir.Operation, at: int) -> bool:
-        return self._is_lowered(user) or at == _changed_operand(user)
+        return self._is_lowered(user) or at == changed_operand(user)
 
     def _is_worth_storing(self, op: ir.Operation, formula: Formula) -> bool:
         work, tensors = len(work_in(formula.term)), formula.tensors
@@ -167,14 +169,41 @@ class _Lowering:
                 return parts[0]
             if rolled := view_ops.rolled(parts, shape, given[1]):
                 return rolled
+            if halves := view_ops.interleaved(parts, given[1]):
+                return halves
         if name in _PUTS:
             base, part = self._own_copy(given[0]), self._as(given[1], dtype)
             place = _PUTS[name](op, Formula.of(base), part.shape, *given[2:])
-            made = part.emit(place.reads[0])
+            part, steps = self._unstored(part, place.reads[0].strided)
+            made = part.emit(Read(base, steps))
+        elif name == view_ops.PUT_SLICE:
+            made = self._put_slice(*given)
         else:
             made = self._concatenated(op, *given) if name == _CAT else self._padded(op, *given)
         self._private.add(made)
         return Formula.of(made)
+
+    def _put_slice(self, base: ir.Value, part: ir.Value, index: ir.Value, axis: int) -> ir.Value:
+        """Emit a map that writes `part` at a place along `axis` which is known only at run time."""
+        shape, whole = shape_of(base), Strided.dense(shape_of(base))
+        values, steps = self._unstored(self._find(part), whole.within(shape_of(part)))
+        unit, kind, rank = whole.strides[axis], index_type(math.prod(shape)), len(values.shape)
+
+        def putting(place: Formula) -> Formula:
+            place = place.viewed(values.shape, lambda s: Strided(s.offset, (0,) * rank))
+            row = clamped_index(operand(1, place.term.dtype), shape[axis], wraps=True).to(kind)
+            term = put(operand(0, values.term.dtype), row * unit, common_factor(unit))
+            return Formula(values.shape, term).with_parts({0: values, 1: place})
+
+        if not _fits(formula := putting(self._find(index))):
+            formula = putting(Formula.of(self._store(index)))
+        return formula.emit(Read(self._own_copy(base), steps))
+
+    def _unstored(self, part: Formula, place: Strided) -> tuple[Formula, Strided]:
+        """Return a part and its place on a finer grid, if it was stored only to leave that."""
+        finer = self._finer.get(part.stored) if part.stored in self._private else None
+        steps = finer and place.within(part.shape).reshaped(part.shape, finer.shape)
+        return (finer, steps) if finer and steps else (part, place)
 
     def _concatenated(self, op: ir.Operation, parts: list[ir.Value], axis: int) -> ir.Value:
         """Emit a map for each part that writes it into its place in the result.
@@ -283,10 +312,10 @@ class _Lowering:
     def _return_copies(self, end: ir.Operation) -> None:
         """Copy any result that is an argument, a weight or a repeat: each needs its own buffer."""
         taken: set[ir.Value] = set()
-        for position, value in enumerate(end.operands):
-            if torch_ir.is_tensor(root := value):
-                while view := torch_ir.producer(root, "aten.view"):
-                    root = view.operands[0]
+        # New values of state come last, and are the ones that gain most from keeping their buffers.
+        for position, value in reversed(list(enumerate(end.operands))):
+            if torch_ir.is_tensor(value):
+                root = torch_ir.without_views(value)
                 given = isinstance(root.owner, ir.Block)
                 if given or root in taken or torch_ir.producer(root, *torch_ir.FROZEN):
                     end.operands[position] = Formula.of(value).emit()

@@ -8,11 +8,16 @@ from iree.compiler import ir
 from stridewise.core.sizes import as_typical
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.launch import KernelLibrary
+from stridewise.passes.ir.locations import shared_location
 from stridewise.passes.kernels.gemm.layers import layer_of
 from stridewise.passes.kernels.generator import Generator
+from stridewise.passes.kernels.maps.kernel import MapGenerator
 from stridewise.passes.kernels.maps.op import MapOp
 from stridewise.passes.kernels.op import KERNEL_OPS, verified
 from stridewise.passes.transforms.base import Compilation, Pass
+from stridewise.passes.transforms.launch_groups import launch_groups
+from stridewise.passes.transforms.lower_moves import changed_operand
+from stridewise.passes.transforms.update_in_place import UPDATE
 
 
 class LowerToKernels(Pass):
@@ -24,24 +29,17 @@ class LowerToKernels(Pass):
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
         library = KernelLibrary(module, compilation.target, compilation.defer)
         waiting = torch_ir.find(module, *KERNEL_OPS)
-        works = [_work_of(op, compilation) for op in waiting]
+        backend, updates = compilation.backend, [op for op in waiting if UPDATE in op.attributes]
+        works = [_work_of(op, compilation, updates) for op in waiting]
         taken = {copy.result for work in works for copy in work.copies}
-        for work in [each for each in works if each.op.results[0] not in taken]:
-            generator, planned = work.generator, as_typical(work.own)
-            tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
-            library.tuned, library.layer = tuned is not None, layer_of(planned)
-            schedule = tuned or compilation.default(generator, planned)
-            if planned is not work.own:
-                schedule = generator.generalized(work.own, schedule)
-            operands, last = list(work.op.operands), work.into or work.op
-            for position, copy in work.through.items():
-                operands[position] = copy.operands[0]
-            operands += [work.into.operands[-1]] if work.into else []
-            with torch_ir.before(last, work.op.location):
-                operands = list(map(torch_ir.to_builtin, operands))
-                _replace(last, generator.lower(library, work.whole, schedule, operands))
-            for op in work.op, *work.through.values():
-                _erase_with_readers(op)
+        kept = {work.op.results[0]: work for work in works if work.op.results[0] not in taken}
+        computed = torch_ir.depending_on_arguments(module) - taken
+        groups = launch_groups(waiting, computed, backend.most_bindings)
+        for own in [[kept[r] for op in group if (r := op.results[0]) in kept] for group in groups]:
+            if len(own) > 1:
+                _lower_together(library, own)
+            elif own:
+                _lower(library, own[0], compilation)
 
 
 class _Work(NamedTuple):
@@ -63,15 +61,55 @@ class _Work(NamedTuple):
         return [*self.through.values(), *([self.into] if self.into else [])]
 
 
-def _work_of(op: ir.Operation, compilation: Compilation) -> _Work:
+def _work_of(op: ir.Operation, compilation: Compilation, updates: Sequence[ir.Operation]) -> _Work:
     own = whole = verified(op).problem()
     generator, through = compilation.backend.generator_for(as_typical(own)), {}
     for position, copy in enumerate(map(_copy_out_of_place, op.operands)):
-        if copy and (joined := generator.reading_through(whole, position, _map_of(copy))):
+        joined = copy and generator.reading_through(whole, position, _map_of(copy))
+        if copy and joined and not _lies_between(updates, copy, op):
             whole, through[position] = joined, copy
-    if (copy := _copy_into_place(op)) and (joined := generator.writing_into(whole, _map_of(copy))):
+    joined = (copy := _copy_into_place(op)) and generator.writing_into(whole, _map_of(copy))
+    if copy and joined and not _lies_between(updates, op, copy):
         return _Work(op, generator, own, joined, through, copy)
     return _Work(op, generator, own, whole, through, None)
+
+
+def _lies_between(updates: Sequence[ir.Operation], first: ir.Operation, last: ir.Operation) -> bool:
+    """Return whether state changes after `first`, up to `last`, so that no read can be delayed."""
+    return any(first.is_before_in_block(op) and not last.is_before_in_block(op) for op in updates)
+
+
+def _lower(library: KernelLibrary, work: _Work, compilation: Compilation) -> None:
+    generator, planned = work.generator, as_typical(work.own)
+    tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
+    library.tuned, library.layer = tuned is not None, layer_of(planned)
+    schedule = tuned or compilation.default(generator, planned)
+    if planned is not work.own:
+        schedule = generator.generalized(work.own, schedule)
+    operands, last = list(work.op.operands), work.into or work.op
+    for position, copy in work.through.items():
+        operands[position] = copy.operands[0]
+    operands += [work.into.operands[-1]] if work.into else []
+    with torch_ir.before(last, work.op.location):
+        operands = list(map(torch_ir.to_builtin, operands))
+        _replace(last, generator.lower(library, work.whole, schedule, operands))
+    for op in work.op, *work.through.values():
+        _erase_with_readers(op)
+
+
+def _lower_together(library: KernelLibrary, works: Sequence[_Work]) -> None:
+    """Lower several maps to one launch, at the place of the first."""
+    generator, first = works[0].generator, works[0].op
+    assert isinstance(generator, MapGenerator)
+    torch_ir.hoist([value for work in works for value in work.op.operands], first)
+    works = sorted(works, key=lambda work: changed_operand(work.op) is None)
+    with torch_ir.before(first, shared_location([work.op.location for work in works])):
+        operands = [list(map(torch_ir.to_builtin, work.op.operands)) for work in works]
+        results = generator.lower_together(library, [work.own for work in works], operands)
+        for work, result in zip(works, results):
+            _replace(work.op, [result])
+    for work in works:
+        work.op.erase()
 
 
 def _map_of(op: ir.Operation) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
+from stridewise.core.sizes import at_most
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import shared_location
 from stridewise.passes.kernels.attention import AttentionOp
@@ -13,6 +14,10 @@ from stridewise.passes.kernels.elementwise.reading import is_elementwise
 from stridewise.passes.kernels.gemm.op import MatmulOp
 from stridewise.passes.transforms import view_ops
 from stridewise.passes.transforms.base import Compilation, Pass
+
+# On a GPU it pays only where launches are short, as in decoding.
+_FEW_ROWS = 7
+_READING_PARTS = AttentionOp.name, torch_ir.LIST, "aten.index_put", "aten.slice_scatter"
 
 
 class MergeProducts(Pass):
@@ -24,16 +29,16 @@ class MergeProducts(Pass):
     is_optional = True
 
     def apply(self, module: ir.Operation, compilation: Compilation) -> None:
-        if not compilation.target.packs_weights:
-            return
         groups: defaultdict[Hashable, list[ir.Operation]] = defaultdict(list)
         for op in torch_ir.find(module, MatmulOp.name):
             matmul = MatmulOp.read(op)
-            if _can_join(matmul) and _is_read_in_place(op.result):
+            pays = compilation.target.packs_weights or at_most(matmul.shape[0], _FEW_ROWS)
+            if pays and _can_join(matmul) and _is_read_in_place(op.result):
                 rows, *weights = matmul.operands
                 kinds = tuple(map(torch_ir.dtype_of, weights))
                 settings = matmul.layouts, matmul.epilogue, matmul.formula, kinds
-                groups[_viewed(rows), torch_ir.type_of(rows), settings].append(op)
+                source = torch_ir.without_views(rows, view_ops.RESHAPES)
+                groups[source, torch_ir.type_of(rows), settings].append(op)
         for ops in (group for group in groups.values() if len(group) > 1):
             with torch_ir.before(ops[0], shared_location([op.location for op in ops])):
                 _merge(ops)
@@ -46,17 +51,11 @@ def _can_join(matmul: MatmulOp) -> bool:
     return bool(by_column) and all(map(torch_ir.is_frozen, (weights, *extras)))
 
 
-def _viewed(value: ir.Value) -> ir.Value:
-    while view := torch_ir.producer(value, *view_ops.RESHAPES):
-        value = view.operands[0]
-    return value
-
-
 def _is_read_in_place(value: ir.Value) -> bool:
     def takes_part(user: ir.Operation) -> bool:
         if torch_ir.name_of(user) in (*view_ops.RESHAPES, *view_ops.VIEWS):
             return _is_read_in_place(user.result)
-        return torch_ir.name_of(user) in (AttentionOp.name, torch_ir.LIST) or is_elementwise(user)
+        return torch_ir.name_of(user) in _READING_PARTS or is_elementwise(user)
 
     return all(takes_part(use.owner.operation) for use in value.uses)
 
@@ -76,16 +75,8 @@ def _merge(ops: Sequence[ir.Operation]) -> None:
 
 
 def _joined(parts: Sequence[ir.Value], axis: int, first: ir.Operation) -> ir.Value:
-    for part in parts:
-        _hoist(part, first)
+    torch_ir.hoist(parts, first)
     shape = list(torch_ir.shape_of(parts[0]))
     shape[axis] = sum(torch_ir.shape_of(part)[axis] for part in parts)
     listed = torch_ir.emit(torch_ir.LIST, ir.Type.parse("!torch.list<vtensor>"), *parts)
     return torch_ir.emit("aten.cat", torch_ir.with_shape(parts[0], shape), listed, axis)
-
-
-def _hoist(frozen: ir.Value, place: ir.Operation) -> None:
-    if not (op := frozen.owner.operation).is_before_in_block(place):
-        for operand in op.operands:
-            _hoist(operand, place)
-        op.move_before(place)

@@ -13,6 +13,7 @@ from stridewise.passes.transforms.lower_indexing import LowerIndexing
 from stridewise.passes.transforms.lower_moves import LowerMoves
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
 from stridewise.passes.transforms.merge_products import MergeProducts
+from stridewise.passes.transforms.merge_repeats import MergeRepeats
 from stridewise.passes.transforms.normalize_attention import NormalizeAttention
 from stridewise.passes.transforms.normalize_convs import NormalizeConvs
 from stridewise.passes.transforms.normalize_copies import NormalizeCopies
@@ -23,10 +24,12 @@ from stridewise.passes.transforms.normalize_reductions import NormalizeReduction
 from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
 from stridewise.passes.transforms.normalize_windows import NormalizeWindows
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
+from stridewise.passes.transforms.update_in_place import UpdateInPlace
 
 PIPELINE: tuple[Pass, ...] = (
     NormalizeConvs(),
     FuseAttention(),
+    MergeRepeats(),
     NormalizeAttention(),
     NormalizeMatmuls(),
     NormalizePools(),
@@ -48,5 +51,6 @@ PIPELINE: tuple[Pass, ...] = (
     LowerIndexing(),
     LowerElementwise(),
     LowerMoves(),
+    UpdateInPlace(),
     LowerToKernels(),
 )

@@ -13,10 +13,18 @@ from stridewise.core.sizes import example, is_static, largest
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import add_guards
-from stridewise.passes.ir.terms import Term, constant, index_type, position, rewritten, where
+from stridewise.passes.ir.terms import (
+    Term,
+    constant,
+    index_type,
+    operand,
+    position,
+    rewritten,
+    where,
+)
 from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.maps.op import Formula, Read
-from stridewise.passes.kernels.maps.problem import Strided
+from stridewise.passes.kernels.maps.problem import Strided, work_in
 
 # These ops keep the elements in their order.
 RESHAPES = tuple(
@@ -26,6 +34,8 @@ RESHAPES = tuple(
     lift_fresh_copy
     """.split()  # noqa: SIM905
 )
+# This op takes a base, a part whose size along an axis is 1, a tensor of one index, and that axis.
+PUT_SLICE = "stridewise.put_slice"
 # The other view ops. Each rule takes the op, its operand's formula, its result's shape, and its
 # other operands.
 VIEWS: dict[str, Callable[..., Formula]] = {}
@@ -174,3 +184,26 @@ def rolled(parts: Sequence[Formula], shape: tuple[int, ...], axis: int) -> Formu
 
     (term,) = rewritten([first.term], rule)
     return Formula(shape, term, tuple(reads)).with_parts({})
+
+
+def interleaved(parts: Sequence[Formula], axis: int) -> Formula | None:
+    """Return the concatenation of two halves of the same tensors, on a grid that splits `axis`.
+
+    An example is `cat(-x2, x1)` in a rotary embedding. Both halves are computed at each position
+    and one is chosen, so loads stay contiguous, and the ops that follow can join in.
+    """
+    if len(parts) != 2 or parts[0].shape != parts[1].shape or not is_static(parts[0].shape[axis]):
+        return None
+    is_light = all(len(work_in(part.term)) <= 1 for part in parts)
+    if not (is_light and parts[0].tensors and {*parts[0].tensors} == {*parts[1].tensors}):
+        return None
+    axis %= len(parts[0].shape)
+    shape = (*parts[0].shape[:axis], 2, *parts[0].shape[axis:])
+
+    def repeated(steps: Strided) -> Strided:
+        return Strided(steps.offset, (*steps.strides[:axis], 0, *steps.strides[axis:]))
+
+    half = Read(None, Strided(0, tuple(int(a == axis) for a in range(len(shape)))))
+    term = where(position(2) < 1, *(operand(n, parts[0].term.dtype) for n in (0, 1)))
+    halves = {n: part.viewed(shape, repeated) for n, part in enumerate(parts)}
+    return Formula(shape, term, (half,) * 3).with_parts(halves)

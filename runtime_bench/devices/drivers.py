@@ -21,8 +21,9 @@ from stridewise.runtime_bench.devices.cuda_driver import installed_look_up
 from stridewise.runtime_bench.devices.shim_library import load_shim
 
 THREADLESS = "local-sync"
-# The default leaves out DISCARD, which a fill or a copy into the buffer needs.
-ANY_ACCESS = int(rt.MemoryAccess.ALL)
+# The default leaves out DISCARD, which a fill or a copy into the buffer needs, and refuses what is
+# not aligned to 64 bytes. The bindings have no name for IREE_HAL_MEMORY_ACCESS_UNALIGNED.
+ANY_ACCESS = int(rt.MemoryAccess.ALL) | 1 << 4
 
 
 def driver_of(device: str) -> str:

@@ -52,6 +52,8 @@ class Session(ABC):
         self.sizes: Sequence[int] = manifest.sizes
         self.arena_bytes = manifest.arena_bytes
         self.lock = threading.RLock()
+        # The device's memory for each tensor of `interface.state`, once `write_state` has run.
+        self._state: list[Any] = []
         open_sessions.add(self)
 
     @functools.cached_property
@@ -64,6 +66,31 @@ class Session(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Compute `outputs`. The work may be asynchronous, but torch's next op sees the results."""
+
+    def write_state(self, values: Sequence[HostMemory]) -> None:
+        """Set the tensors that the program keeps between calls. Their addresses never change."""
+        with self.lock:
+            self.require_open()
+            self._state = self._state or [self._new_state(each.nbytes) for each in values]
+            for storage, value in zip(self._state, values):
+                self._transfer(storage, value, upload=True)
+
+    def read_state(self) -> list[HostMemory]:
+        """Return a copy of the tensors that the program keeps between calls."""
+        values = [HostMemory.zeros(spec.nbytes) for spec in self.manifest.interface.state]
+        with self.lock:
+            self.require_open()
+            for storage, value in zip(self._state, values):
+                self._transfer(storage, value, upload=False)
+        return values
+
+    def _new_state(self, nbytes: int) -> Any:
+        return HostMemory.zeros(nbytes)
+
+    def _transfer(self, storage: Any, host: HostMemory, upload: bool) -> None:
+        """Copy between the host and what `_new_state` returned, in order with the calls."""
+        to, source = (storage, host) if upload else (host, storage)
+        to.array[:] = source.array
 
     def resize(self, sizes: tuple[int, ...], arena_bytes: int) -> None:
         """Set the dynamic sizes of the calls that follow. The arena grows, and never shrinks."""
@@ -98,7 +125,7 @@ class Session(ABC):
 
     def close(self) -> None:
         """Release the session's resources."""
-        self._closed = True
+        self._closed, self._state = True, []
 
     def __del__(self) -> None:
         self.close()
@@ -146,14 +173,14 @@ class IreeSession(Session):
         self._invoke(self._arguments_for((*inputs, *outputs)))
 
     def _arguments_for(self, tensors: Sequence[torch.Tensor]) -> Any:
-        buffers = [self._borrowed(each) for each in tensors if each.numel()]
+        buffers = [self._borrowed(each) for each in (*tensors, *self._state) if each.numel()]
         return drivers.call_arguments([*buffers, self._arena], self.sizes)
 
     def _borrowed(self, tensor: torch.Tensor) -> Any:
         return borrow(self._device, tensor)
 
     def invoke(self, buffers: Sequence[Any]) -> None:
-        """Run the binary on IREE buffers: those of the inputs, and then those of the results."""
+        """Run the binary on IREE buffers: those of the inputs, the results and the state."""
         self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))
 
     def _invoke(self, arguments: Any) -> None:

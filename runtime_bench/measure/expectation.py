@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import torch
 
@@ -52,7 +52,14 @@ def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.
     specs = session.manifest.interface.outputs
     outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
     session.poison()
-    return kernel.run(inputs, outputs)
+    kernel.reset()
+    return kernel.run(with_own_updates(kernel, inputs), outputs)
+
+
+def with_own_updates(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the inputs with a clone of each that `kernel` updates, so that the caller's stay."""
+    updated = kernel.artifact.manifest.interface.updated
+    return [tensor.clone() if at in updated else tensor for at, tensor in enumerate(inputs)]
 
 
 def verdict_on_part(part: Compiled, inputs: Sequence[torch.Tensor]) -> Verdict:
@@ -61,10 +68,11 @@ def verdict_on_part(part: Compiled, inputs: Sequence[torch.Tensor]) -> Verdict:
     A gradient may be a sum that cancels, so a result passes if it is about as near as torch's own.
     """
     try:
-        references = in_float64(part.in_torch, inputs)
+        references = in_float64(part.in_torch, with_own_updates(part.kernel, inputs))
     except UnsupportedError:
         return Verdict(None)
-    kernel, errors, torchs = part.sized, [0.0], cache(partial(part.in_torch, *inputs))
+    kernel, errors = part.sized, [0.0]
+    torchs = cache(lambda: part.in_torch(*with_own_updates(kernel, inputs)))
     bounds = MODEL_TOLERANCE, uses_tf32(kernel.artifact)
     outputs = kernel.artifact.manifest.written
     for at, (result, reference) in enumerate(zip(run_on_poison(kernel, inputs), references)):

@@ -40,6 +40,8 @@ def torch_peer(
 
     Raises unless its results are right.
     """
+    if isinstance(subject, Model) and subject.has_state:
+        raise UnsupportedError("its calls would change the module's own tensors")
     session, clock, inputs = kernel.session, kernel.clock, expected.inputs
     module = subject.module().to(session.torch_device)
     if way != EAGER:

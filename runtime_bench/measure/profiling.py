@@ -1,18 +1,20 @@
 """Verifies one compiled kernel, times it beside its peers, and times each of its launches."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from stridewise.core.artifact import Manifest
+from stridewise.core.artifact import Dispatch, Manifest
 from stridewise.core.serialization import to_json
-from stridewise.errors import DeviceError, UnsupportedError
+from stridewise.errors import DeviceError, OutOfRangeError, UnsupportedError
 from stridewise.machine import require_memory
 from stridewise.passes.frontend.model import Model
 from stridewise.passes.signatures.registry import signature_from_json
@@ -20,6 +22,7 @@ from stridewise.passes.signatures.signature import Signature
 from stridewise.passes.signatures.tensors import random_tensors
 from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call, Clock
+from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.measure import expectation
 from stridewise.runtime_bench.measure.environment import describe_environment
 from stridewise.runtime_bench.measure.expectation import Expectation
@@ -75,7 +78,33 @@ def inputs_and_expectation(
 
 def timed_call(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> Call:
     """Return the call of `kernel` on `inputs` that is timed, as its device's clock defines it."""
-    return kernel.clock.timed_call(kernel.run, inputs)
+    if not kernel.artifact.manifest.interface.updates:
+        return kernel.clock.timed_call(kernel.run, inputs)
+    own = expectation.with_own_updates(kernel, inputs)
+
+    def run_or_start_over(tensors: Sequence[torch.Tensor]) -> None:
+        """Call the kernel. A position that counts the calls will leave its cache at some point."""
+        try:
+            kernel.run(tensors)
+        except OutOfRangeError:
+            kernel.reset()
+            for at in kernel.artifact.manifest.interface.updated:
+                tensors[at].copy_(inputs[at])
+            kernel.run(tensors)
+
+    return kernel.clock.timed_call(run_or_start_over, own)
+
+
+def copy_rows(kernel: Kernel, given: Sequence[torch.Tensor]) -> list[KernelResult]:
+    """Return a row for each argument that a call has to copy first, with that copy's time."""
+    rows, device = [], kernel.session.torch_device
+    for parameter, tensor in zip(kernel.fitted_to(given).inputs, given):
+        if type(tensor) is not DeviceTensor and not parameter.fits(tensor, device):
+            copying = {"": partial(parameter.conform, tensor, device)}
+            timing = time_in_rounds(copying, _TRANSFER_EFFORT, pause=False)[""]
+            dispatch = Dispatch.over(f"copy of {parameter.label}", "copy", [parameter.spec] * 2)
+            rows.append(KernelResult(dispatch, thinned(timing.samples), runs_in="torch"))
+    return rows
 
 
 def measure(
@@ -85,10 +114,12 @@ def measure(
     effort: Effort,
     peers: Mapping[str, Call],
     ceilings: Ceilings | None = None,
+    given: Sequence[torch.Tensor] | None = None,
 ) -> CaseResult:
     """Verify `kernel`, and if it is right, time it beside `peers` and time each of its launches.
 
     With nothing to verify against, the error stays unmeasured. A simulated device is not timed.
+    `given` are the inputs as the user has them, which each timed call may have to copy.
     """
     manifest, session, clock = kernel.artifact.manifest, kernel.session, kernel.clock
     signature = signature_from_json(manifest.signature) if manifest.signature else None
@@ -105,14 +136,16 @@ def measure(
     )
     if kernel.device.simulated:
         if not expected:
-            kernel.run(inputs)
+            kernel.run(expectation.with_own_updates(kernel, inputs))
         case = replace(case, kernels=kernel_results(kernel), simulated=True)
     if verdict.fault:
         return replace(case, status="wrong", reason=verdict.fault)
     if case.simulated:
         return case
     doing(f"Timing {manifest.name}")
-    calls = {results.DIRECT: timed_call(kernel, inputs), **peers}
+    copies = copy_rows(kernel, given) if given and kernel.device.is_host else []
+    calls = {results.DIRECT: timed_call(kernel, given if given and copies else inputs), **peers}
+    inputs = expectation.with_own_updates(kernel, inputs)
     if not signature and results.EAGER in peers:
         calls |= yardstick_for(kernel.device)
     pause = clock.needs_pause(set(peers) <= ON_TORCHS_THREADS)
@@ -131,7 +164,7 @@ def measure(
             transfers = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=transfers[""].median_us)
     kernels, yardstick = kernel_results(kernel, times, ceilings), timings.pop(YARDSTICK, None)
-    return replace(case, timings=timings, kernels=kernels, yardstick=yardstick)
+    return replace(case, timings=timings, kernels=(*copies, *kernels), yardstick=yardstick)
 
 
 def kernel_results(
@@ -183,9 +216,11 @@ def profile_kernel(
     kernel: Kernel, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
 ) -> Profile:
     """Verify and time `kernel` beside eager torch, on the given arguments or on samples."""
-    given, example = None, kernel.artifact.manifest.sizes
+    if kernel.artifact.manifest.interface.state:
+        kernel = copy.deepcopy(kernel)
+    given, raw, example = None, None, kernel.artifact.manifest.sizes
     if args is not None or kwargs is not None:
-        given = kernel.conformed(args or (), dict(kwargs or {}))
+        given = kernel.placed(raw := kernel.checked(args or (), dict(kwargs or {})))
     if kernel.sizer:
         kernel = kernel.at(example if given is None else kernel.fitted_to(given).sizes)
     manifest, effort = kernel.artifact.manifest, Effort()
@@ -199,7 +234,7 @@ def profile_kernel(
         except (UnsupportedError, RuntimeError) as error:
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
     ceilings = ceilings_of(kernel)
-    case = measure(kernel, expected, inputs, effort, peers, ceilings)
+    case = measure(kernel, expected, inputs, effort, peers, ceilings, raw)
     return profile_of(case, results.code_of(manifest), kernel, effort, ceilings)
 
 

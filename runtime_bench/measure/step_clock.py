@@ -13,7 +13,7 @@ import torch
 
 from stridewise.core.artifact import Dispatch
 from stridewise.runtime_bench.devices.clock import Call
-from stridewise.runtime_bench.measure.profiling import kernel_results, thinned
+from stridewise.runtime_bench.measure.profiling import copy_rows, kernel_results, thinned
 from stridewise.runtime_bench.measure.timing import without_warm_up
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
 from stridewise.runtime_bench.profiles.results import KernelResult, Timing
@@ -95,7 +95,10 @@ class StepClock:
             start = 2 * places[0] + 1
             rows.append(_host_row(f"before {phase}", None, self._between(end, start, timing)))
             for at in places:
-                times = self._times(at, timing)
+                times, (part, args) = self._times(at, timing), self._calls[at]
+                copies = copy_rows(part.sized, args) if isinstance(part, Compiled) else []
+                rows += (replace(row, phase=phase) for row in copies)
+                spent += (row.timing.samples for row in copies if row.timing)
                 for row, samples in zip(untimed_rows(self._calls[at]), times):
                     roof = ceilings.roof_of(row.dispatch) if ceilings else None
                     rows.append(replace(row, timing=thinned(samples), roof=roof))

@@ -15,7 +15,7 @@ from stridewise.errors import InvalidValueError
 from stridewise.progress import doing
 from stridewise.runtime_bench.devices.clock import Call
 from stridewise.runtime_bench.measure import profiling
-from stridewise.runtime_bench.measure.expectation import verdict_on_part
+from stridewise.runtime_bench.measure.expectation import verdict_on_part, with_own_updates
 from stridewise.runtime_bench.measure.peers import (
     INDUCTOR,
     YARDSTICK,
@@ -56,7 +56,9 @@ class ProfiledStep:
         self._on_gpu = any(tensor.is_cuda for _, args in self.segments for tensor in args)
 
     def _note(self, part: Part, args: Sequence[Any]) -> nullcontext[None]:
-        kept = [tensor.detach() for tensor in args] if isinstance(part, Compiled) else ()
+        kept = []
+        if isinstance(part, Compiled):
+            kept = with_own_updates(part.kernel, [tensor.detach() for tensor in args])
         self._calls.append(PartCall(part, kept))
         return nullcontext()
 

@@ -1,18 +1,22 @@
 """Checks a caller's tensors against their specs, and copies those that cannot be used in place."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
+from stridewise.core.aliasing import Footprint, crowded, shared_update
 from stridewise.core.artifact import Interface
 from stridewise.core.spec import TensorSpec
-from stridewise.errors import InvalidValueError
-from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+from stridewise.errors import CopyWarning, InvalidValueError
+from stridewise.passes.signatures.tensors import dtype_name, is_expanded, torch_dtype
+from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_LARGE_BYTES = 2**20
 
 
 def require_dense(label: str, value: Any) -> torch.Tensor:
@@ -24,26 +28,28 @@ def require_dense(label: str, value: Any) -> torch.Tensor:
     return value
 
 
-def is_usable_on(tensor: torch.Tensor, device: torch.device) -> bool:
+def is_usable_on(
+    tensor: torch.Tensor, device: torch.device, alignment: int = ALIGNMENT_BYTES
+) -> bool:
     """Return whether a kernel on `device` can use a tensor's memory, given the right strides."""
     # A subclass that only wraps its data has no address.
     address = tensor.data_ptr()
-    aligned = address % ALIGNMENT_BYTES == 0 and (address > 0 or not tensor.numel())
+    aligned = address % alignment == 0 and (address > 0 or not tensor.numel())
     return aligned and tensor.device == device and not tensor.is_neg()
 
 
-def plain_address(value: Any) -> int:
+def plain_address(value: Any, alignment: int = ALIGNMENT_BYTES) -> int:
     """Return the address of an ordinary, aligned CPU tensor, or 0 for any other value."""
     is_dense = type(value) in _PLAIN_TYPES and value.is_cpu and value.layout is torch.strided
     address = value.data_ptr() if is_dense and not (value.is_nested or value.is_neg()) else 0
-    return 0 if address % ALIGNMENT_BYTES else address
+    return 0 if address % alignment else address
 
 
 class Parameter:
     """A kernel's input or result: its spec, with all that a call needs computed beforehand."""
 
-    def __init__(self, spec: TensorSpec, label: str) -> None:
-        self.spec, self.label = spec, label
+    def __init__(self, spec: TensorSpec, label: str, alignment: int) -> None:
+        self.spec, self.label, self.alignment = spec, label, max(alignment, spec.dtype.itemsize)
         self.shape, self.strides, self.nbytes = spec.shape, spec.strides, spec.nbytes
         self.dtype = torch_dtype(spec.dtype)
 
@@ -71,7 +77,7 @@ class Parameter:
 
     def fits(self, tensor: torch.Tensor, device: torch.device) -> bool:
         """Return whether the kernel can use this tensor's memory without a copy."""
-        return self.has_layout(tensor) and is_usable_on(tensor, device)
+        return self.has_layout(tensor) and is_usable_on(tensor, device, self.alignment)
 
     def is_ready(self, value: Any) -> bool:
         """Return whether a value is a plain CPU tensor that matches the spec exactly.
@@ -79,7 +85,7 @@ class Parameter:
         This is the fast path's test. A tensor that fails it may still fit.
         """
         return (
-            plain_address(value) > 0
+            plain_address(value, self.alignment) > 0
             and value.dtype is self.dtype
             and value.shape == self.shape
             and value.stride() == self.strides
@@ -97,6 +103,19 @@ class Parameter:
         """Allocate an uninitialized tensor in the compiled layout."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
+    def why_copied(self, tensor: torch.Tensor, device: torch.device) -> str | None:
+        """Return why each call has to copy this tensor, with the cure, or None if none does."""
+        if self.fits(tensor, device):
+            return None
+        if tensor.device != device:
+            return f"it is on {tensor.device}, and the kernel takes {device}: move it there once"
+        if not self.has_layout(tensor):
+            return (
+                f"its strides are {tensor.stride()}, and the kernel takes {self.strides}: store it "
+                "so, or compile on a dense example in its own layout"
+            )
+        return f"it is no plain tensor aligned to {self.alignment} bytes: clone it once"
+
     def conform(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Return the tensor if it fits, or else a copy on `device` in the compiled layout."""
         if self.fits(tensor, device):
@@ -105,6 +124,46 @@ class Parameter:
             # Fill it, since a copy from the host would synchronize and break a graph capture.
             return self.empty(device).fill_(tensor.item())
         return self.empty(device).copy_(tensor.detach())
+
+
+def warn_of_copies(
+    parameters: Sequence[Parameter], given: Sequence[torch.Tensor], device: torch.device
+) -> bool:
+    """Warn of the first large argument that has to be copied, and return whether there is one."""
+    for parameter, tensor in zip(parameters, given):
+        if parameter.nbytes >= _LARGE_BYTES and (why := parameter.why_copied(tensor, device)):
+            size = f"{parameter.nbytes / 2**20:,.1f} MiB"
+            message = f"{parameter.label} ({size}) is copied in each call, because {why}"
+            warnings.warn(message, CopyWarning, stacklevel=4)
+            return True
+    return False
+
+
+def check_updated(interface: Interface, given: Sequence[torch.Tensor]) -> None:
+    """Raise unless each tensor that a call updates in place has its memory to itself.
+
+    The program was traced on separate tensors, and eager's result would depend on their overlap.
+    """
+    updated = set(interface.updated)
+    for at in (at for at in updated if not given[at].is_contiguous() and is_expanded(given[at])):
+        name = interface.inputs[at].name
+        raise InvalidValueError(f"argument {name!r} is expanded, so it cannot be updated in place")
+    starts = [id(t.buffers) if type(t) is DeviceTensor else t.data_ptr() for t in given]
+    for a, b in crowded(starts, list(map(_reach, given))):
+        is_wrapped = type(given[a]) is DeviceTensor
+        if updated & {a, b} and (
+            is_wrapped or Footprint.of(given[a]).overlaps(Footprint.of(given[b]))
+        ):
+            raise shared_update(interface, a, b)
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    if type(tensor) is DeviceTensor:
+        return 1
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -122,8 +181,12 @@ class Fitted:
     arena_bytes: int
 
     @classmethod
-    def of(cls, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0) -> Self:
+    def of(
+        cls, alignment: int, interface: Interface, sizes: tuple[int, ...] = (), arena_bytes: int = 0
+    ) -> Self:
         """Build the parameters of an interface whose shapes are all static."""
-        inputs = [Parameter(spec, f"argument {spec.name!r}") for spec in interface.inputs]
-        outputs = [Parameter(spec, f"out ({spec.name})") for spec in interface.outputs]
+        inputs = [
+            Parameter(spec, f"argument {spec.name!r}", alignment) for spec in interface.inputs
+        ]
+        outputs = [Parameter(spec, f"out ({spec.name})", alignment) for spec in interface.outputs]
         return cls(inputs, outputs, sizes, arena_bytes)

@@ -1,24 +1,24 @@
 """Defines `Kernel`, a compiled program that is called like a function."""
 
+import operator
 import os
-import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.autograd import profiler
 
-from stridewise.core.artifact import Artifact, Dispatch
+from stridewise.core.aliasing import check_updated_arrays
+from stridewise.core.artifact import Artifact
 from stridewise.core.nesting import flat_arguments
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.files import BUNDLE, MODULE, check_writable
-from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.formats.bundle import MODULE_SUFFIX, write_archive
 from stridewise.machine import require_memory
 from stridewise.passes.compiler.presence import require_compiler
@@ -31,15 +31,22 @@ from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.gpu.staged import StagedSession
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
-from stridewise.runtime_bench.runtime.arguments import Fitted, Parameter, overlap, require_dense
+from stridewise.runtime_bench.runtime.arguments import (
+    Fitted,
+    Parameter,
+    check_updated,
+    overlap,
+    require_dense,
+    warn_of_copies,
+)
+from stridewise.runtime_bench.runtime.loaded import LoadedProgram
 from stridewise.runtime_bench.runtime.profiler_names import named_in_profiler
 from stridewise.runtime_bench.runtime.sizing import Sizer
 
 _UNNAMED = nullcontext()
-_opening = released_by_fork(threading.Lock())
 
 
-class Kernel:
+class Kernel(LoadedProgram):
     """A compiled program that takes and returns torch tensors, or else numpy arrays.
 
     Shapes are in torch's logical order, whatever the layout in memory. Threads may share a kernel;
@@ -49,43 +56,21 @@ class Kernel:
     def __init__(
         self, artifact: Artifact, device: str | None = None, model: Model | None = None
     ) -> None:
-        self.artifact, self.model, self._uri = artifact, model, device
-        self.device = device_for(artifact.manifest.target, device)
-        self._session: Session | None = None
+        super().__init__(artifact, device)
+        self.model, self.device = model, device_for(artifact.manifest.target, device)
         interface, self._checks = artifact.manifest.interface, artifact.manifest.checks
-        self._fitted = Fitted.of(interface)
-        self.sizer = Sizer(artifact.manifest, Fitted.of) if artifact.manifest.dynamic else None
+        fit, self._updated = partial(Fitted.of, artifact.manifest.alignment), interface.updated
+        self._fitted, self._has_warned = fit(interface), False
+        self.sizer = Sizer(artifact.manifest, fit) if artifact.manifest.dynamic else None
         self._input_tree = Tree(interface.input_tree) if interface.input_tree else None
         self._output_tree = Tree(interface.output_tree) if interface.output_tree else None
-        self._takes_plain_tensors = self.device.is_host and not (self.sizer or self._input_tree)
+        self._takes_plain_tensors = self.device.is_host and not (
+            self.sizer or self._input_tree or self._updated
+        )
 
-    @property
-    def name(self) -> str:
-        """The name of the compiled program."""
-        return self.artifact.manifest.name
-
-    @property
-    def target(self) -> str:
-        """The name of the target that the program was compiled for."""
-        return self.artifact.manifest.target.name
-
-    @property
-    def dispatches(self) -> list[Dispatch]:
-        """The launches of one call, in order."""
-        return list(self.artifact.manifest.dispatches)
-
-    @property
-    def session(self) -> Session:
-        """The loaded binary.
-
-        It loads on first use, so a kernel for an absent device can be saved.
-        """
-        keep_to_one_thread_if_forked()
-        if self._session is None:
-            require_memory(sum(output.nbytes for output in self._fitted.outputs), "the results")
-            with _opening:
-                self._session = self._session or self.device.open(self.artifact)
-        return self._session
+    def _open(self) -> Session:
+        require_memory(sum(output.nbytes for output in self._fitted.outputs), "the results")
+        return self.device.open(self.artifact)
 
     @cached_property
     def clock(self) -> Clock[Any]:
@@ -108,12 +93,7 @@ class Kernel:
             whole = self.artifact.stripped() if strip else with_reference(self.artifact, self.model)
             write_archive(path, [whole])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the kernel without its torch module, whose class the reader may not have."""
-        return Kernel, (self.artifact, self._uri)
-
-    def __deepcopy__(self, memo: object) -> "Kernel":
-        """Return a kernel that shares the immutable artifact, and loads a session of its own."""
+    def _fresh(self) -> "Kernel":
         return Kernel(self.artifact, self._uri, self.model)
 
     def at(self, sizes: Sequence[int]) -> "Kernel":
@@ -130,11 +110,18 @@ class Kernel:
             values = self._flat(args, kwargs)
             arrays = bool(values) and all(isinstance(value, np.ndarray) for value in values)
             given, fitted = self._checked([*map(as_tensor, values)] if arrays else values)
+            if arrays:
+                check_updated_arrays(self.artifact.manifest.interface, values)
             if out is not None:
                 self.run(given, self._destinations(out, fitted), fitted)
                 return out
             outputs = self.run(given, None, fitted)
-            outputs = [*map(as_array, outputs)] if arrays else outputs
+            if arrays:
+                outputs = [*map(as_array, outputs)]
+                for at in (
+                    at for at in self._updated if given[at].data_ptr() != values[at].ctypes.data
+                ):
+                    values[at][...] = as_array(given[at])
         if self._output_tree:
             return self._output_tree.nest(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -159,24 +146,31 @@ class Kernel:
         """
         session, fitted = self.session, fitted or self.fitted_to(given)
         device = session.torch_device
-        if session.has_own_tensors and not wanted and DeviceTensor in map(type, given):
-            return self._run_on_device(session, given, fitted)
-        inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
-        outputs: list[torch.Tensor] = []
-        for position, parameter in enumerate(fitted.outputs):
-            if (
-                wanted
-                and parameter.fits(wanted[position], device)
-                and not any(overlap(wanted[position], other) for other in (*inputs, *outputs))
-            ):
-                outputs.append(wanted[position])
-            else:
-                outputs.append(parameter.empty(device))
+        on_device = session.has_own_tensors and DeviceTensor in map(type, given)
+        if self._updated:
+            check_updated(self.artifact.manifest.interface, given)
+        if on_device:
+            inputs = _resident(session, fitted.inputs, given, device)
+        else:
+            inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
+        if not (self._has_warned or on_device) and any(map(operator.is_not, inputs, given)):
+            self._has_warned = warn_of_copies(fitted.inputs, given, device)
+        if on_device and not wanted:
+            outputs = [cast(Any, session).empty(parameter.spec) for parameter in fitted.outputs]
+        else:
+            outputs = _results_for(fitted.outputs, wanted, inputs, device)
         self._call(session, inputs, outputs, fitted)
+        if self._updated:
+            _deliver(*([each[at] for at in self._updated] for each in (inputs, given)))
         if wanted:
             _deliver(outputs, wanted)
             return list(wanted)
-        if given and given[0] is not inputs[0] and (home := _home_of(given)) != device:
+        if (
+            given
+            and not on_device
+            and given[0] is not inputs[0]
+            and (home := _home_of(given)) != device
+        ):
             return [output.to(home) for output in outputs]
         return outputs
 
@@ -208,33 +202,20 @@ class Kernel:
             else:
                 session.run(inputs, outputs)
 
-    def _run_on_device(
-        self, session: Any, given: Sequence[torch.Tensor], fitted: Fitted
-    ) -> list[torch.Tensor]:
-        inputs = [
-            tensor
-            if session.holds(tensor) and parameter.has_layout(tensor)
-            else parameter.conform(tensor, session.torch_device)
-            for parameter, tensor in zip(fitted.inputs, given)
-        ]
-        outputs = [session.empty(parameter.spec) for parameter in fitted.outputs]
-        self._call(session, inputs, outputs, fitted)
-        return outputs
-
     def upload(self, *args: Any, **kwargs: Any) -> Any:
         """Return a call's tensor arguments, flattened and placed on the device.
 
         A call leaves its results where its arguments are, so a call on these transfers nothing.
         """
-        placed, session = self.conformed(args, kwargs), self.session
+        placed, session = self.placed(self.checked(args, kwargs)), self.session
         if isinstance(session, StagedSession):
             pairs = zip(self.fitted_to(placed).inputs, placed)
             placed = [session.upload(p.spec, tensor) for p, tensor in pairs]
         return placed[0] if len(placed) == 1 else tuple(placed)
 
-    def conformed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        """Check a call's arguments, and return them flat and in the compiled layouts."""
-        return self.placed(self._checked(self._flat(args, kwargs))[0])
+    def checked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """Check a call's arguments, and return them flat."""
+        return self._checked(self._flat(args, kwargs))[0]
 
     def placed(self, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return flat arguments, copying any that are on another device or in another layout."""
@@ -262,9 +243,6 @@ class Kernel:
                 )
         return tensors
 
-    def __repr__(self) -> str:
-        return f"<Kernel {self.name} for {self.target}>"
-
 
 def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
     """Add the reference results that verify a model's bundle. This runs the model in float64."""
@@ -277,6 +255,34 @@ def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
         return artifact
 
 
+def _resident(
+    session: Any, parameters: Sequence[Parameter], given: Sequence[torch.Tensor], host: torch.device
+) -> list[torch.Tensor]:
+    """Return the arguments of a call that has some `DeviceTensor`s, which stay where they are."""
+    return [
+        tensor if session.holds(tensor) and p.has_layout(tensor) else p.conform(tensor, host)
+        for p, tensor in zip(parameters, given)
+    ]
+
+
+def _results_for(
+    parameters: Sequence[Parameter],
+    wanted: Sequence[torch.Tensor] | None,
+    inputs: Sequence[torch.Tensor],
+    device: torch.device,
+) -> list[torch.Tensor]:
+    """Return the tensors for a call to write: each of `wanted` that it can, and else new ones."""
+    if not wanted:
+        return [parameter.empty(device) for parameter in parameters]
+    outputs: list[torch.Tensor] = []
+    for parameter, tensor in zip(parameters, wanted):
+        is_free = parameter.fits(tensor, device) and not any(
+            overlap(tensor, other) for other in (*inputs, *outputs)
+        )
+        outputs.append(tensor if is_free else parameter.empty(device))
+    return outputs
+
+
 def _home_of(given: Sequence[torch.Tensor]) -> torch.device:
     """Return the device that results go to. As in torch, a 0-d CPU tensor does not decide it."""
     return next((each for each in given if each.dim() or not each.is_cpu), given[0]).device
@@ -284,8 +290,7 @@ def _home_of(given: Sequence[torch.Tensor]) -> torch.device:
 
 def _deliver(outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> None:
     for output, destination in zip(outputs, wanted):
-        if output is destination:
-            # This lets autograd notice if it had saved this tensor for a backward pass.
-            torch.autograd.graph.increment_version(destination)
-        else:
+        if output is not destination:
             destination.detach().copy_(output)
+    # This lets autograd notice if it had saved one of them for a backward pass.
+    torch.autograd.graph.increment_version(wanted)

@@ -86,14 +86,33 @@ class Interface:
     # The symbols of the dynamic sizes, in the order in which the binary takes them.
     symbols: tuple[Symbol, ...] = ()
     guards: tuple[Guard, ...] = field(default=(), metadata={"key": "needs"})
+    # The positions of the inputs that a call updates in place.
+    updated: tuple[int, ...] = ()
+    # The tensors that a kernel keeps between calls. Each name is a key in the weights' archive,
+    # which holds the initial value.
+    state: tuple[TensorSpec, ...] = ()
 
     def __post_init__(self) -> None:
         """Validate the specs, since an interface that comes from a file may hold anything."""
-        for spec in (*self.inputs, *self.outputs):
+        if not set(self.updated) <= set(range(len(self.inputs))):
+            raise InvalidValueError("an input that is updated does not exist")
+        for spec in (*self.inputs, *self.outputs, *self.state):
             ordered = sorted(spec.order) == list(range(len(spec.shape)))
             negative = any(example(size) < 0 for size in spec.shape)
             if spec.dtype not in DTYPES or not ordered or negative:
                 raise InvalidValueError(f"{spec.name!r} has an impossible type, shape or order")
+
+    @property
+    def updates(self) -> tuple[int, ...]:
+        """The positions of what a call changes, among the inputs followed by the state."""
+        return *self.updated, *range(len(self.inputs), len(self.inputs) + len(self.state))
+
+    @property
+    def functional(self) -> "Interface":
+        """The interface of the program's IR, which takes the state and returns all new values."""
+        inputs = *self.inputs, *self.state
+        outputs = *self.outputs, *map(inputs.__getitem__, self.updates)
+        return replace(self, inputs=inputs, outputs=outputs, updated=(), state=())
 
 
 @dataclass(frozen=True)
@@ -248,6 +267,8 @@ class Manifest:
     plan: LaunchPlan | None = None
     # Why a binary from an earlier release would give wrong results, if it would.
     fault: str | None = None
+    # A tensor whose address is no multiple of this, or of its elements' size, has to be copied.
+    alignment: int = 64
 
     def at(self, sizes: Iterable[int]) -> Self:
         """Return the manifest at other values of the symbols."""

@@ -74,7 +74,7 @@ class Step:
 class LaunchPlan:
     """A program's storages, and the steps that run at load and in each call.
 
-    Steps name storages by number. The call's tensors come first, in order, then the arena.
+    Steps name storages by number. The call's tensors come first, then any state, then the arena.
     """
 
     storages: tuple[Storage, ...]
@@ -87,7 +87,7 @@ class LaunchPlan:
 
     @property
     def arena(self) -> int:
-        """The arena's storage number, which is also the count of the call's tensors."""
+        """The arena's storage number, which is also the count of the call's tensors and state."""
         return next(n for n, storage in enumerate(self.storages) if storage.role == "arena")
 
     @property

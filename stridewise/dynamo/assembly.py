@@ -1,69 +1,57 @@
 """Joins compiled segments and the ops left to torch into one Python function."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from stridewise.core.artifact import Dispatch
-from stridewise.core.sizes import Symbol, symbols_in, with_sizes
-from stridewise.dynamo.fallback import computes_nothing, depends_on_data, report_failure
-from stridewise.dynamo.nodes import is_item, is_view, producer_of, tensors_in
+from stridewise.core.artifact import Artifact, Dispatch
+from stridewise.dynamo.assembled import Assembled, SegmentCall, TorchOp
+from stridewise.dynamo.fallback import computes_nothing, depends_on_data
+from stridewise.dynamo.nodes import is_item, is_view, is_write, producer_of, tensors_in
 from stridewise.dynamo.partition import Segment
 from stridewise.dynamo.scalars import inline_constant_scalars
 from stridewise.dynamo.segments import SegmentCompiler
 from stridewise.dynamo.settings import BackendSettings
 from stridewise.passes.frontend.graphs import origin_of_node
 from stridewise.passes.frontend.symbolic import Symbols
-from stridewise.runtime_bench.runtime.arguments import Fitted
-from stridewise.runtime_bench.runtime.kernel import Kernel
-from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, announced
-
-Values = Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class Assembled:
-    """A graph as a Python function, which is not yet bound to the values of its dynamic sizes.
-
-    Each of `parts` maps those values to a size or to a segment's callable. `function` takes the
-    list of what they return, and then the graph's arguments.
-    """
-
-    function: Callable[..., Any]
-    parts: Sequence[Callable[[Values], Any]]
-    symbols: Sequence[Symbol]
-
-    def at(self, values: Values) -> Callable[..., Any]:
-        """Return the function for these values of the symbols.
-
-        It raises `InvalidValueError` for sizes that a kernel cannot take.
-        """
-        return partial(self.function, [part(values) for part in self.parts])
+from stridewise.runtime_bench.runtime.parts import LeftToTorch
 
 
 def assemble(
-    name: str, module: fx.GraphModule, settings: BackendSettings, symbols: Symbols
+    name: str,
+    module: fx.GraphModule,
+    settings: BackendSettings,
+    symbols: Symbols,
+    constant: Collection[int],
 ) -> Assembled:
-    """Compile the segments of a functional ATen graph, and join them with the remaining ops."""
+    """Compile the segments of an ATen graph, and join them with the remaining ops.
+
+    The arguments at the positions `constant` are frozen, unless the graph writes to them.
+    """
     home, graph, source = home_of(module.graph), fx.Graph(), fx.Graph()
     source.output(source.graph_copy(module.graph, {}))
     inline_constant_scalars(source, module, home)
-    given, parts, needed = graph.placeholder("parts"), list[Any](), list[object]()
+    for write in filter(is_write, source.nodes):
+        write.replace_all_uses_with(write.all_input_nodes[0])
+    given, parts = graph.placeholder("parts"), list[Any]()
     copies = {node: graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
 
-    def new_part(part: Callable[[Values], Any], sizes: object) -> fx.Node:
+    frozen = {
+        node: at
+        for at, node in enumerate(copies)
+        if at in constant and not any(map(is_write, node.users))
+    }
+
+    def new_part(part: object) -> fx.Node:
         parts.append(part)
-        needed.append(sizes)
         return graph.call_function(operator.getitem, (given, len(parts) - 1))
 
     for node in _sizes_apart(source):
-        size = symbols.size(node.meta["val"])
-        copies[node] = new_part(partial(with_sizes, size), size)
+        copies[node] = new_part(symbols.size(node.meta["val"]))
 
     def value_of(node: fx.Node) -> fx.Node:
         """Return a node's copy. Views and constants are emitted only here, when they are read."""
@@ -77,32 +65,30 @@ def assemble(
         torch traces some secondary results, such as statistics, in another dtype than eager's.
         """
         value = value_of(node)
-        if is_item(value) and isinstance(producer_of(value).target, torch._ops.OpOverload):
+        if is_item(node) and producer_of(node) in in_torch:
             return graph.call_method("to", (value, node.meta["val"].dtype))
         return value
 
-    steps = SegmentCompiler(name, source, home, settings, symbols).steps()
-    for step in steps:
+    compiler = SegmentCompiler(name, source, home, settings, symbols, frozen.keys())
+    in_torch: set[fx.Node] = set()
+    for step in compiler.steps():
         if isinstance(step, fx.Node):
-            value_of(step)
+            copy = value_of(step)
+            if isinstance(step.target, torch._ops.OpOverload):
+                in_torch.add(step)
+            if not (is_view(step) or computes_nothing(step)):
+                with graph.inserting_before(copy):
+                    op = new_part(TorchOp(_left_to_torch(name, step), step.target))
+                copy.op, copy.target, copy.args = "call_method", "__call__", (op, *copy.args)
             continue
-        segment, kernel = step
-        if settings.graphs:
-            kernel.session.uses_graphs = True
-        strides = [tuple(map(symbols.size, t.stride())) for t in tensors_in(segment.outputs)]
-        dynamic = kernel.artifact.manifest.dynamic
-        own = [symbol.size for symbol in dynamic.interface.symbols] if dynamic else []
-        in_torch = partial(_in_torch, segment, symbols)
-        calling = partial(_caller, kernel, in_torch, own, strides, home, settings.strict)
-        caller = new_part(calling, (own, strides))
-        call = graph.call_method("__call__", (caller, *map(argument_of, segment.inputs)))
+        segment, artifact = step
+        caller = new_part(_segment_call(segment, artifact, frozen, symbols))
+        inputs = (argument_of(node) for node in segment.inputs if node not in frozen)
+        call = graph.call_method("__call__", (caller, *inputs))
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
     graph.output(fx.map_arg(source.output_node().args[0], value_of))
-    for step in steps:
-        if isinstance(step, fx.Node) and not (is_view(step) or computes_nothing(step)):
-            copies[step].target = announced(_left_to_torch(name, step), cast(Any, step.target))
-    return Assembled(fx.GraphModule(module, graph).forward, parts, symbols_in(needed))
+    return Assembled(fx.GraphModule(module, graph), tuple(parts), compiler.fallbacks)
 
 
 def _left_to_torch(phase: str, node: fx.Node) -> LeftToTorch:
@@ -111,20 +97,29 @@ def _left_to_torch(phase: str, node: fx.Node) -> LeftToTorch:
     return LeftToTorch(phase, Dispatch(name, "compute", source, module), glossary)
 
 
-def _in_torch(segment: Segment, symbols: Symbols, values: Values, *args: torch.Tensor) -> list[Any]:
-    """Run a segment eagerly, op by op."""
-    known: dict[fx.Node, Any] = dict(zip(segment.inputs, args))
+def _segment_call(
+    segment: Segment, artifact: Artifact, frozen: Mapping[fx.Node, int], symbols: Symbols
+) -> SegmentCall:
+    """Describe a compiled segment, with a module that runs the same ops eagerly."""
+    graph, sizes = fx.Graph(), list[int]()
+    given, inputs = graph.placeholder("sizes"), sorted(segment.inputs, key=frozen.__contains__)
+    copies = {node: graph.placeholder(node.name) for node in inputs}
 
-    def value_of(node: fx.Node) -> Any:
-        if isinstance(size := node.meta.get("val"), torch.SymInt):
-            return with_sizes(symbols.size(size), values)
-        if node not in known:
-            positional, keywords = fx.map_arg((node.args, node.kwargs), value_of)
-            known[node] = cast(Any, node.target)(*positional, **keywords)
-        return known[node]
+    def value_of(node: fx.Node) -> fx.Node:
+        if node not in copies and isinstance(size := node.meta.get("val"), torch.SymInt):
+            sizes.append(symbols.size(size))
+            copies[node] = graph.call_function(operator.getitem, (given, len(sizes) - 1))
+        elif node not in copies:
+            copies[node] = graph.node_copy(node, value_of)
+        return copies[node]
 
-    # Nodes are evaluated in graph order, so that the recursion stays shallow.
-    return [value_of(node) for node in (*segment.nodes, *segment.outputs)][len(segment.nodes) :]
+    # Nodes are copied in graph order, so that the recursion stays shallow.
+    for node in *segment.nodes, *segment.writes:
+        value_of(node)
+    graph.output(list(map(value_of, segment.outputs)))
+    strides = tuple(tuple(map(symbols.size, t.stride())) for t in tensors_in(segment.outputs))
+    weights = {node.name: frozen[node] for node in inputs if node in frozen}
+    return SegmentCall(artifact, strides, weights, _LazyGraphModule({}, graph), tuple(sizes))
 
 
 def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
@@ -148,45 +143,9 @@ def _sizes_apart(graph: fx.Graph) -> list[fx.Node]:
 
 def home_of(graph: fx.Graph) -> torch.device:
     """Return a graph's home device: that of its first CUDA tensor, or else the CPU."""
-    return next((t.device for t in tensors_in(list(graph.nodes)) if t.is_cuda), torch.device("cpu"))
+    return home_among(tensors_in(list(graph.nodes)))
 
 
-def _caller(
-    kernel: Kernel,
-    in_torch: Callable[..., list[torch.Tensor]],
-    symbols: Sequence[int],
-    traced_strides: Sequence[tuple[int, ...]],
-    home: torch.device,
-    strict: bool,
-    values: Values,
-) -> Callable[..., Any]:
-    """Return a function that runs a segment's kernel at these sizes, or torch if that fails.
-
-    Its results are on the home device, and have the strides that torch traced.
-    """
-    sizes, wanted = with_sizes((tuple(symbols), traced_strides), values)
-    fitted: Fitted = kernel.sizer.at(sizes) if kernel.sizer else kernel.fitted_to(())
-    restrided = []
-    for position, (strides, own) in enumerate(zip(wanted, fitted.outputs)):
-        if strides != own.strides:
-            # Strides on axes of size 1 are never used, so changing only those takes no copy.
-            in_place = all(n == 1 or a == b for n, a, b in zip(own.shape, strides, own.strides))
-            restrided.append((position, strides, in_place))
-
-    def run_segment(*args: torch.Tensor) -> list[torch.Tensor]:
-        try:
-            results = kernel.run(args, None, fitted)
-        except Exception as error:
-            report_failure(f"a part of the {kernel.name} graph", error, strict)
-            return in_torch(values, *args)
-        if results and results[0].device != home:
-            results = [result.to(home) for result in results]
-        for position, strides, in_place in restrided:
-            result = results[position]
-            if in_place:
-                result.as_strided_(result.shape, strides)
-            else:
-                results[position] = result.new_empty_strided(result.shape, strides).copy_(result)
-        return results
-
-    return announced(Compiled(kernel, sizes, partial(in_torch, values)), run_segment)
+def home_among(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """Return the device of the first CUDA tensor, or else the CPU."""
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))

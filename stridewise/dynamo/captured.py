@@ -16,7 +16,9 @@ from stridewise.passes.frontend.symbolic import SYMBOLIC, is_surely, shape_env_o
 ANY_STRIDE = object()
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
+    """The token that refers to an earlier node."""
+
     node: str
 
 
@@ -55,6 +57,14 @@ class Captured:
                 pairs = zip(tensor.shape, tensor.stride())
                 yield from (ANY_STRIDE if is_surely(n == 1) else stride for n, stride in pairs)
 
+    def every_token(self) -> Iterator[Any]:
+        """Yield all of the record, with the order of the arguments and each one's strides."""
+        yield from (*self.tensors, *self.tensors.values(), *self._arguments)
+        for value in self.values:
+            yield from value.stride() if isinstance(value, torch.Tensor) else [value]
+        for step in self._steps:
+            yield from (step.name, *step.tokens)
+
     def tokens(self, size_of: Callable[[Any], Any]) -> list[Any]:
         """Return the graph's tokens, leaving out each `expand` that does nothing at these sizes.
 
@@ -65,7 +75,7 @@ class Captured:
             if expands and all(is_surely(size_of(a) == size_of(b)) for a, b in expands[1]):
                 known[name] = known.get(expands[0], expands[0])
             else:
-                tokens += [known.get(w.node, w.node) if isinstance(w, _Result) else w for w in own]
+                tokens += [known.get(w.node, w.node) if isinstance(w, Result) else w for w in own]
                 known[name] = f"token {len(tokens)}"
         return tokens
 
@@ -98,7 +108,7 @@ def _tokens_of(node: fx.Node) -> Iterator[Any]:
 def _flattened(value: Any) -> Iterator[Any]:
     if isinstance(value, fx.Node):
         known = _value_of(value)
-        yield from _flattened(known) if _is_numbers(known) else [_Result(value.name)]
+        yield from _flattened(known) if _is_numbers(known) else [Result(value.name)]
     elif isinstance(value, slice):
         yield from _flattened(("slice", value.start, value.stop, value.step))
     elif isinstance(value, Mapping):

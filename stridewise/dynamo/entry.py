@@ -1,12 +1,12 @@
 """The entry point that torch.compile calls for each graph that it captures."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import aot_eager
 
 from stridewise.dynamo.settings import BackendSettings
@@ -46,30 +46,20 @@ def compile_graph(
 def _compiled(
     module: fx.GraphModule, example_inputs: Sequence[Any], settings: BackendSettings
 ) -> Callable[..., Any]:
+    from stridewise.dynamo.aot import constant_arguments, is_inference, through_aot
     from stridewise.dynamo.captured import Captured
     from stridewise.dynamo.reuse import Serving, earlier_for
-    from stridewise.dynamo.specializing import SpecializingGraph
-    from stridewise.passes.frontend.decompositions import for_any_target
-    from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
-    from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
+    from stridewise.dynamo.scripts import NotStorableError
+    from stridewise.dynamo.stored import StoredGraph
 
-    default_dtype, captured = torch.get_default_dtype(), Captured(module)
+    captured, stored = Captured(module), None
+    constant = constant_arguments(module.graph) if settings.freeze else ()
     if earlier := earlier_for(captured, settings):
         return earlier
-
-    def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
-        return SpecializingGraph(name, graph, settings, default_dtype)
-
-    expose_batch_norm_updates(module.graph)
-    if replaced := [node for node in module.graph.nodes if node.target in EAGER_EQUIVALENTS]:
-        for node in replaced:
-            node.target = EAGER_EQUIVALENTS[node.target]
-        module.recompile()
-    backend = aot_autograd(
-        fw_compiler=partial(defer, "forward"),
-        bw_compiler=partial(defer, "backward"),
-        # The target is known only when the graph is called.
-        decompositions=dict(for_any_target()),
-    )
-    compiled = backend(module, example_inputs)
+    if is_inference(captured.values):
+        with suppress(NotStorableError):
+            stored = StoredGraph(module, captured, settings, constant)
+    traced = partial(through_aot, module, constant, torch.get_default_dtype())
+    compiled = stored and stored.restored(settings, traced, module.forward)
+    compiled = compiled or traced(example_inputs, settings, stored)
     return Serving(captured, compiled, settings) if captured.env else compiled

@@ -98,17 +98,14 @@ def _is_random(node: fx.Node, op: "torch._ops.OpOverload[..., object]") -> bool:
     return bool(values.get("dropout_p") != 0)
 
 
-def report(node: fx.Node, reason: str, strict: bool) -> None:
-    """Warn that an op falls back to torch, or raise if `strict` is set.
-
-    It warns once for an op on a line of source, and for a convolution once for each shape.
-    """
+def subject_of(node: fx.Node) -> str:
+    """Name an op for a warning: by its line of source, and a convolution by its shapes too."""
     subject = str(node.target)
     if "conv" in subject:
         subject += f" on {' and '.join(str(tuple(t.shape)) for t in operands_of(node))}"
     if source := origin_of_node(node).source:
         subject += f" at {source}"
-    _report(subject, reason, strict)
+    return subject
 
 
 def report_failure(subject: str, error: Exception, strict: bool) -> None:
@@ -118,7 +115,7 @@ def report_failure(subject: str, error: Exception, strict: bool) -> None:
     """
     if isinstance(error, NO_FALLBACK) or (strict and isinstance(error, StridewiseError)):
         raise error
-    _report(subject, reason_for(error), strict, again=True)
+    report(subject, reason_for(error), strict, again=True)
 
 
 def reason_for(error: Exception) -> str:
@@ -126,7 +123,8 @@ def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, StridewiseError) else f"stridewise failed with {error!r}"
 
 
-def _report(subject: str, reason: str, strict: bool, again: bool = False) -> None:
+def report(subject: str, reason: str, strict: bool, again: bool = False) -> None:
+    """Warn once that `subject` falls back to torch, or raise if `strict` is set."""
     if strict:
         raise UnsupportedError(f"{subject} cannot be compiled, and strict is set: {reason}")
     if again or subject not in _reported:

@@ -1,6 +1,7 @@
 """Helpers that inspect the nodes of an ATen graph."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -67,3 +68,19 @@ def inherit_modules(graph: fx.Graph) -> None:
         elif meta.get("is_gradient_acc") and not meta.get("nn_module_stack"):
             last = max(node.all_input_nodes).meta
             meta |= {key: last[key] for key in ("nn_module_stack", "stack_trace") if key in last}
+
+
+def is_write(node: fx.Node) -> bool:
+    """Return whether a node writes to an argument. AOTAutograd puts those last in a graph."""
+    op = node.target
+    is_mutable = isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+    return is_mutable and node.all_input_nodes[0].op == "placeholder"
+
+
+def readers_of(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the ops that read a node's memory, directly or through views."""
+    for user in node.users:
+        if is_view(user):
+            yield from readers_of(user)
+        elif user.op != "output":
+            yield user

@@ -3,8 +3,9 @@
 A graph's *home* is the torch device that its tensors are on.
 """
 
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -22,6 +23,7 @@ _TYPES = {
     "device": str,
     "winograd": bool,
     "graphs": bool,
+    "freeze": bool,
     "tune": float,
     "passes": list,
 }
@@ -36,9 +38,11 @@ class BackendSettings:
     device: str | None = None
     winograd: bool = True
     graphs: bool = False
+    # Whether, in inference, parameters and buffers are constants that are packed once.
+    freeze: bool = False
     # The seconds to spend on each graph, tuning the kernels that are not yet tuned.
     tune: float | None = None
-    passes: list[Any] | None = None
+    passes: list[Any] | None = field(default=None, hash=False)
     # These are not options, but torch's own TF32 switches as they stand when a graph runs.
     tf32_convs: bool = False
     tf32_matmuls: bool = False
@@ -58,7 +62,9 @@ class BackendSettings:
                 )
         if options.get("tune"):
             registry.require_clock(options.get("device"), "the option 'tune'")
-        return cls(**options)
+        # Only code that has imported Inductor's settings can have changed them.
+        inductor = sys.modules.get("torch._inductor.config")
+        return cls(**{"freeze": bool(inductor and inductor.freezing), **options})
 
     def options_for(self, target: Target) -> Options:
         """Return the compiler's options for `target`."""

@@ -1,13 +1,11 @@
 """Compiles a graph when it is first called: with dynamic shapes, or else for the sizes given."""
 
-import logging
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,37 +13,26 @@ from torch import fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from stridewise.core.artifact import Guard
-from stridewise.core.sizes import DynamicShapeError, Symbol, symbols_in, with_sizes
+from stridewise.core.sizes import DynamicShapeError
 from stridewise.core.targets import Target
-from stridewise.dynamo.assembly import Assembled, assemble, home_of
-from stridewise.dynamo.fallback import NO_FALLBACK, reason_for, report_failure
-from stridewise.dynamo.nodes import aten, base_of, inherit_modules
+from stridewise.dynamo.assembled import Assembled
+from stridewise.dynamo.assembly import assemble, home_of
+from stridewise.dynamo.fallback import NO_FALLBACK, reason_for
+from stridewise.dynamo.nodes import aten, base_of, inherit_modules, is_write, tensors_in
 from stridewise.dynamo.settings import BackendSettings
-from stridewise.errors import FallbackWarning, InvalidValueError
-from stridewise.forks import released_by_fork
-from stridewise.machine import collector_paused
+from stridewise.dynamo.versions import VersionedGraph
+from stridewise.errors import FallbackWarning
 from stridewise.passes.frontend.decompositions import decompositions
 from stridewise.passes.frontend.guards import is_layout_guard
 from stridewise.passes.frontend.strided import ON_STORAGE
-from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols, is_surely, shape_env_of
+from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols, is_surely
 from stridewise.passes.signatures.attention_math import BACKWARD
-from stridewise.runtime_bench.devices.torch_switches import torch_tf32_settings
-
-# torch's tracer keeps its state in globals.
-_compiling = released_by_fork(threading.RLock())
-_REMEMBERED_SIZES = 4096
-_log = logging.getLogger("stridewise")
 
 
-class SpecializingGraph:
-    """A callable graph that compiles versions of itself on demand.
-
-    Each setting of torch's TF32 switches gets its own kernels, since torch.compile guards few of
-    them. So does each set of sizes that the kernels for dynamic shapes cannot take.
-    """
+class SpecializingGraph(VersionedGraph):
+    """One of AOTAutograd's graphs. `keep` is given its general version, once that is compiled."""
 
     def __init__(
         self,
@@ -53,85 +40,62 @@ class SpecializingGraph:
         module: fx.GraphModule,
         settings: BackendSettings,
         default_dtype: torch.dtype,
+        constant: Sequence[int] = (),
     ) -> None:
-        # This asks for the arguments in one list. torch's wrappers do not copy a class attribute.
-        self._boxed_call = True
-        self._name, self._module, self._settings = name, module, settings
         inherit_modules(module.graph)
-        values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        # torch.compile guards the static arguments, so a call need not look at them. It does not
-        # guard storage offsets, however, on which `as_strided` and its scatter depend.
-        on_storage = any(node.target in ON_STORAGE for node in module.graph.nodes)
-        self._dynamic = [at for at, value in enumerate(values) if on_storage or _is_dynamic(value)]
-        self._key_of = _key_with_offset if on_storage else _key_of
-        self._default_dtype = default_dtype
-        self._versions: dict[Hashable, Callable[..., Any]] = {}
-        self._values, self._env = values, shape_env_of(values)
-        self._general: dict[Hashable, _General | None] = {}
+        placeholders = module.graph.find_nodes(op="placeholder")
+        written = {at for at, node in enumerate(placeholders) if any(map(is_write, node.users))}
+        values = [node.meta.get("val") for node in placeholders]
+        constant = [at for at in constant if at not in written]
+        super().__init__(name, values, settings, home_of(module.graph), constant)
+        self._module, self._default_dtype = module, default_dtype
+        self.keep: Callable[[BackendSettings, Assembled], None] = lambda settings, assembled: None
+        # torch.compile does not guard storage offsets, which `as_strided` and its scatter read.
+        self._on_storage = any(node.target in ON_STORAGE for node in module.graph.nodes)
+        if self._on_storage:
+            self._dynamic = list(range(len(values)))
 
-    @cached_property
-    def _heeds_switches(self) -> bool:
-        return self._settings.may_use_tf32(home_of(self._module.graph))
+    def _key_of(self, value: Any) -> Hashable:
+        has_offset = self._on_storage and isinstance(value, torch.Tensor)
+        return super()._key_of(value), has_offset and value.storage_offset()
 
     def _target(self) -> Target:
-        return self._settings.target_for(home_of(self._module.graph))
+        return self._settings.target_for(self._home)
 
-    def __call__(self, args: list[Any]) -> Any:
-        convs, matmuls = torch_tf32_settings() if self._heeds_switches else (False, False)
-        key = (convs, matmuls, *[self._key_of(args[position]) for position in self._dynamic])
-        if not (version := self._versions.get(key)):
-            settings = replace(self._settings, tf32_convs=convs, tf32_matmuls=matmuls)
-            with _compiling, collector_paused():
-                version = self._versions.get(key) or self._version_for(settings, args)
-                if len(self._versions) >= _REMEMBERED_SIZES:
-                    del self._versions[next(iter(self._versions))]
-                self._versions[key] = version
-        results = version(*args)
-        args.clear()
-        return results
-
-    def _version_for(self, settings: BackendSettings, args: Sequence[Any]) -> Callable[..., Any]:
-        settings.check_for(home_of(self._module.graph))
-        try:
-            return self._for_any_size(settings, args) or self._for_these_sizes(settings, args)
-        except Exception as error:
-            report_failure(f"a {self._name} graph", error, settings.strict)
-            return self._module.forward
+    def _in_torch(self) -> Callable[..., Any]:
+        return self._module.forward
 
     def _for_these_sizes(
         self, settings: BackendSettings, args: Sequence[Any]
     ) -> Callable[..., Any]:
-        with _tracing_alone(self._default_dtype):
+        with tracing_alone(self._default_dtype):
             static = _retrace(self._module, _fake_args(args), decompositions(self._target))
-        return assemble(self._name, static, settings, Symbols()).at({})
+        assembled = assemble(self._name, static, settings, Symbols(), self._constant)
+        return assembled.load(settings, self._home, args)({})
 
-    def _for_any_size(
-        self, settings: BackendSettings, args: Sequence[Any]
-    ) -> Callable[..., Any] | None:
-        """Return the dynamic version bound to these arguments' sizes, or None if it cannot be."""
-        if (switches := (settings.tf32_convs, settings.tf32_matmuls)) not in self._general:
-            try:
-                self._general[switches] = self._env and self._generalize(settings)
-            except Exception as error:
-                is_refusal = settings.strict and not isinstance(error, DynamicShapeError)
-                if is_refusal or isinstance(error, NO_FALLBACK):
-                    raise
-                effect = f"each new size of this {self._name} graph compiles anew"
-                message = f"{effect}, because {reason_for(error)}"
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-                self._general[switches] = None
-        if not (general := self._general[switches]):
+    def _generalize(self, settings: BackendSettings) -> Assembled | None:
+        if self._env:
+            assembled = self._with_dynamic_shapes(settings)
+        elif self._dynamic or not all(map(_is_final, self._module.graph.nodes)):
             return None
-        values = {symbol.name: read(args) for symbol, read in general.sources.items()}
+        else:
+            assembled = assemble(self._name, self._module, settings, Symbols(), self._constant)
+        if assembled and not self._on_storage:
+            self.keep(settings, assembled)
+        return assembled
+
+    def _with_dynamic_shapes(self, settings: BackendSettings) -> Assembled | None:
         try:
-            if any(with_sizes(guard.margin, values) < 0 for guard in general.guards):
-                return None
-            return general.assembled.at(values)
-        except InvalidValueError as error:
-            _log.info("%s: these sizes get kernels of their own, since %s", self._name, error)
+            return self._for_any_size(settings)
+        except Exception as error:
+            is_refusal = settings.strict and not isinstance(error, DynamicShapeError)
+            if is_refusal or isinstance(error, NO_FALLBACK):
+                raise
+            effect = f"each new size of this {self._name} graph compiles anew"
+            warnings.warn(f"{effect}, because {reason_for(error)}", FallbackWarning, stacklevel=1)
             return None
 
-    def _generalize(self, settings: BackendSettings) -> "_General":
+    def _for_any_size(self, settings: BackendSettings) -> Assembled:
         module, env = self._module, self._env
         symbols, guarded = Symbols(env, widened=True), len(env.guards)
         if any(node.target in (*ON_STORAGE, BACKWARD) for node in module.graph.nodes):
@@ -139,28 +103,26 @@ class SpecializingGraph:
                 if node.target in ON_STORAGE and base_of(node).op == "placeholder":
                     raise DynamicShapeError(f"{node.target} reads an argument's storage")
             # The shape environment is unfrozen, so that it records the guards of this trace.
-            with _tracing_alone(self._default_dtype), mock.patch.object(env, "frozen", False):
+            with tracing_alone(self._default_dtype), mock.patch.object(env, "frozen", False):
                 module = _retrace(module, self._values, decompositions(self._target))
-        assembled = assemble(self._name, module, settings, symbols)
-        sources = symbols.sources(self._values)
+        assembled = assemble(self._name, module, settings, symbols, self._constant)
         added = (guard.expr for guard in env.guards[guarded:] if not is_layout_guard(guard.expr))
-        guards = tuple(symbols.guards(added))
-        if unknown := {*assembled.symbols, *symbols_in(guards)} - sources.keys():
+        assembled = replace(assembled, guards=tuple(symbols.guards(added)))
+        if unknown := assembled.symbols - self._sources.keys():
             raise DynamicShapeError(f"no argument shows the size {unknown.pop()}")
-        return _General(assembled, sources, guards)
+        return assembled
 
 
-class _General(NamedTuple):
-    """A graph compiled with dynamic shapes, with what is needed to bind it to a call."""
-
-    assembled: Assembled
-    sources: Mapping[Symbol, Callable[[Sequence[Any]], int]]
-    # These guards come on top of those that torch.compile checks.
-    guards: Sequence[Guard]
+def _is_final(node: fx.Node) -> bool:
+    """Return whether tracing a node again, on the call's own arguments, would change nothing."""
+    value = node.meta.get("val")
+    sizes = (n for tensor in tensors_in(node) for n in tensor.shape)
+    is_symbolic = any(isinstance(each, SYMBOLIC) for each in (value, *sizes))
+    return not is_symbolic and getattr(node.target, "namespace", None) != "stridewise"
 
 
 @contextmanager
-def _tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
+def tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
     """Set up tracing as when the graph was captured, whatever modes are set now.
 
     It takes Dynamo's lock and sets its flag, as Dynamo's own compiles do. Otherwise a compiled
@@ -173,20 +135,6 @@ def _tracing_alone(default_dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(default_dtype)
         with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
             yield
-
-
-def _is_dynamic(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return has_free_symbols(value)
-    return isinstance(value, SYMBOLIC)
-
-
-def _key_of(value: Any) -> Hashable:
-    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else repr(value)
-
-
-def _key_with_offset(value: Any) -> Hashable:
-    return _key_of(value), isinstance(value, torch.Tensor) and value.storage_offset()
 
 
 def _fake_args(args: Sequence[Any]) -> list[Any]:

@@ -1,12 +1,15 @@
 """The target-independent part of a map's kernel. A backend only assigns elements to workers."""
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from stridewise.core.artifact import Dispatch
+from stridewise.core.sizes import common_factor
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.evaluation import as_stored, with_lanes
 from stridewise.passes.ir.index import Index
@@ -14,7 +17,9 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.ir.torch_ir import element_type
 from stridewise.passes.kernels.generator import Generator, T
-from stridewise.passes.kernels.maps.problem import Map
+from stridewise.passes.kernels.maps.problem import PREVIOUS, Map, parts_of_put
+
+V = TypeVar("V")
 
 
 class MapGenerator(Generator[Map, T]):
@@ -23,14 +28,51 @@ class MapGenerator(Generator[Map, T]):
     family = Map
 
     @abstractmethod
-    def loops(self, problem: Map) -> Loops:
-        """Return a kernel body that covers the map's grid with `Elements`."""
+    def loops(self, problems: Sequence[Map]) -> Loops:
+        """Return a kernel body that covers each map's grid with `Elements`.
+
+        Its buffers are the operands of all the maps, and then their results.
+        """
 
     def lower(
         self, library: KernelLibrary, problem: Map, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        body = self.loops(replace(problem, term=as_stored([problem.term])[0]))
-        return library.launch(Launch(problem, problem.dispatch, body), operands)
+        return self.lower_together(library, [problem], [operands])
+
+    def lower_together(
+        self,
+        library: KernelLibrary,
+        problems: Sequence[Map],
+        operands: Sequence[Sequence[ir.Value]],
+    ) -> list[ir.Value]:
+        """Emit one launch for independent maps, of which those that work in place come first."""
+        pairs = list(zip(problems, operands))
+        read = [value for problem, own in pairs for value in own[: len(problem.operands)]]
+        updated = [value for problem, own in pairs for value in own[len(problem.operands) :]]
+        kernel = Launch(tuple(problems), _described(problems), self.loops(problems))
+        return library.launch(kernel, [*read, *updated])
+
+
+def each_with_its_own(problems: Sequence[Map], items: Sequence[V]) -> Iterator[tuple[Map, list[V]]]:
+    """Yield each map of a launch with its share of `items`: its operands', then its result's."""
+    operands, results = iter(items), items[-len(problems) :]
+    for problem, result in zip(problems, results):
+        yield problem, [*itertools.islice(operands, len(problem.operands)), result]
+
+
+def _described(problems: Sequence[Map]) -> Dispatch:
+    each = [problem.dispatch for problem in problems]
+    if len(each) == 1:
+        return each[0]
+    first = min(each, key=lambda dispatch: dispatch.kind == "copy")
+    return Dispatch(
+        f"{first.name}_and_{len(each) - 1}",
+        first.kind,
+        flops=sum(dispatch.flops or 0 for dispatch in each),
+        bytes=sum(dispatch.bytes or 0 for dispatch in each),
+        operands=(*(s for p in problems for s in p.operands), *(p.result for p in problems)),
+        written=len(each),
+    )
 
 
 class Elements:
@@ -50,9 +92,24 @@ class Elements:
 
     def emit(self) -> None:
         """Emit the loads, the term and the store for these elements."""
+        b, at = self._b, self._problem.target.at(self._position)
+        term, shift, unit = parts_of_put(self._problem.term)
+        if shift is None:
+            self._store(term, at)
+            return
+        value, is_wanted = b.evaluate(
+            [shift := as_stored([shift])[0], shift >= 0], {}, self._special
+        )
+        with b.when(is_wanted):
+            moved = b.from_integer(value, self._problem.result.elements)
+            # Written as a multiple, so that vector stores are known to be aligned.
+            factor = common_factor(unit, self._lanes)
+            self._store(term, at + moved // factor * factor if unit else at)
+
+    def _store(self, term: Term, at: Index) -> None:
         b, target = self._b, self._problem.target
-        (value,) = b.evaluate([self._problem.term], {}, self._special)
-        value, at = Value(with_lanes(value, self._lanes)), target.at(self._position)
+        (value,) = b.evaluate(as_stored([term]), {}, self._special)
+        value = Value(with_lanes(value, self._lanes))
         if target.strides[-1] == 1 or self._lanes == 1:
             b.store(value, self._buffers[-1], at, self._count)
             return
@@ -64,6 +121,9 @@ class Elements:
         b = self._b
         if term.op == "fetch":
             return self._fetched(term, Value(args[0]))
+        if term.op == PREVIOUS:
+            target = self._problem.target
+            return self._read(-1, target.at(self._position), target.strides[-1])
         if term.op not in ("operand", "position"):
             return None
         strided = self._problem.accesses[term.number]

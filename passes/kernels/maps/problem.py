@@ -18,6 +18,23 @@ from stridewise.passes.ir.index import Index
 from stridewise.passes.ir.terms import Term, walk
 
 Shape = tuple[int, ...]
+# The leaf that reads the element which an in-place map is about to replace.
+PREVIOUS = "previous"
+_PUT = "put"
+
+
+def put(value: Term, shift: Term, unit: int = 0) -> Term:
+    """Return a map's whole term, which writes `value` so many elements beyond its target.
+
+    The shift is the same at every position, and is a multiple of `unit`. If it is negative, nothing
+    is written.
+    """
+    return Term(_PUT, value.dtype, (value, shift), unit)
+
+
+def parts_of_put(term: Term) -> tuple[Term, Term | None, int]:
+    """Return the arguments of `put`. A term that is no put has no shift."""
+    return (*term.args, term.number) if term.op == _PUT else (term, None, 0)  # type: ignore[return-value]
 
 
 class Strided(NamedTuple):

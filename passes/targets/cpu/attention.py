@@ -16,21 +16,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 from iree.compiler import ir
 
 from stridewise.core.dtypes import F32
 from stridewise.core.sizes import is_static, typical
-from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import MANY_CORES, CpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index, ceil_div, round_up, unflatten
 from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ir.terms import operand
 from stridewise.passes.kernels.attention import AttentionProblem
-from stridewise.passes.kernels.generator import Generator
-from stridewise.passes.kernels.maps.problem import Map, Strided
+from stridewise.passes.kernels.attention_sources import AttentionInPlace, Source, Sourced
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.targets.cpu.copying import copy, fill_zeros, holds_only, is_finite
 from stridewise.passes.targets.cpu.microkernel import TileVector, accumulate, tile_points
@@ -39,57 +36,19 @@ from stridewise.passes.targets.cpu.view import Epilogue, Panels, View
 # With heads of 64, a chunk's keys or values and its scores fit L1, and a block's queries L2.
 _KEYS_IN_A_CHUNK, _MOST_QUERIES_IN_A_BLOCK = 72, 192
 _ENOUGH_QUERIES, _VECTORS = 96, 2
-# Each tensor's last two axes: q counts queries, k keys, and d and v the head dimensions of Q and V.
-_AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
 
 
-class _Source(NamedTuple):
-    """The tensor that holds an operand, and the operand's offset and strides within it."""
-
-    whole: TensorSpec
-    walk: Strided
-
-    @classmethod
-    def of(cls, spec: TensorSpec) -> "_Source":
-        return cls(spec, Strided(0, spec.strides).within(spec.shape))
-
-
-class _Sourced(NamedTuple):
-    """An attention problem, with the source of each operand and of the result."""
-
-    problem: AttentionProblem
-    sources: tuple[_Source, ...]
-
-    @classmethod
-    def of(cls, given: "AttentionProblem | _Sourced") -> "_Sourced":
-        if isinstance(given, _Sourced):
-            return given
-        return cls(given, tuple(map(_Source.of, (*given.operands, given.result))))
-
-
-class CpuAttention(Generator[Any, CpuTarget]):
+class CpuAttention(AttentionInPlace[CpuTarget]):
     """Generates fused attention kernels for the CPU. It has no schedule to tune."""
-
-    family = AttentionProblem
-
-    def reading_through(self, given: Any, position: int, copy: Map) -> _Sourced | None:
-        """Read an operand in place from a larger tensor, such as a fused QKV projection."""
-        problem, sources = _Sourced.of(given)
-        spec = problem.operands[position]
-        strided = copy.accesses[0].reshaped(copy.shape, spec.memory_shape)
-        if not strided or 1 not in (steps := spec.permutation.inverse()(strided.strides))[-2:]:
-            return None
-        source = _Source(replace(copy.operands[0], name=spec.name), Strided(strided.offset, steps))
-        return _Sourced(problem, (*sources[:position], source, *sources[position + 1 :]))
 
     def lower(
         self,
         library: KernelLibrary,
-        given: AttentionProblem | _Sourced,
+        given: AttentionProblem | Sourced,
         _: None,
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
-        problem, sources = sourced = _Sourced.of(given)
+        problem, sources = sourced = Sourced.of(given)
         target, queries, heads = self.target, problem.sizes["q"], math.prod(problem.batch)
         usual = typical(queries) if is_static(queries) else max(typical(queries), _KEYS_IN_A_CHUNK)
         # Each block copies the keys and values, which pays off only with enough queries.
@@ -106,7 +65,7 @@ class CpuAttention(Generator[Any, CpuTarget]):
         return library.launch(Launch(sourced, dispatch, body), operands)
 
 
-def _emit(b: CpuBuilder, *buffers: Buffer, sourced: _Sourced, block: int, rows: int) -> None:
+def _emit(b: CpuBuilder, *buffers: Buffer, sourced: Sourced, block: int, rows: int) -> None:
     problem, sources = sourced
     sizes = problem.sizes
     grid = (*problem.batch, ceil_div(sizes["q"], block))
@@ -114,7 +73,7 @@ def _emit(b: CpuBuilder, *buffers: Buffer, sourced: _Sourced, block: int, rows: 
     # Under a causal mask the last blocks take longest, so they start first.
     first, shared = (grid[-1] - 1 - back) * block, [*head[:-1], head[-1] // problem.group]
     query, key, value, *masks, result = (
-        _view_of(source, buffer, shared if source.whole.name in ("key", "value") else head).at(
+        view_of(source, buffer, shared if source.whole.name in ("key", "value") else head).at(
             {"q": first}
         )
         for source, buffer in zip(sources, buffers)
@@ -128,9 +87,9 @@ def _emit(b: CpuBuilder, *buffers: Buffer, sourced: _Sourced, block: int, rows: 
     work.end(result)
 
 
-def _view_of(source: _Source, buffer: Buffer, head: Sequence[Index]) -> View:
-    strides = dict(zip(_AXES[source.whole.name], source.walk.strides[-2:]))
-    return View(buffer, source.walk.at(head), strides)
+def view_of(source: Source, buffer: Buffer, head: Sequence[Index]) -> View:
+    """Return one head's matrix of an operand, with the axis names of `AttentionProblem.sizes`."""
+    return View(buffer, source.walk.at(head), source.strides)
 
 
 class _QueryBlock:

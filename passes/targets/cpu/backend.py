@@ -12,7 +12,8 @@ from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
 from stridewise.passes.targets.base import Backend, Code
 from stridewise.passes.targets.cpu.attention import CpuAttention
-from stridewise.passes.targets.cpu.gemm_launches import CpuGemms
+from stridewise.passes.targets.cpu.decode_attention import CpuDecodeAttention
+from stridewise.passes.targets.cpu.gemv import CpuProducts
 from stridewise.passes.targets.cpu.maps import CpuMaps
 from stridewise.passes.targets.cpu.probes import cpu_probes
 from stridewise.passes.targets.cpu.ragged import CpuRagged
@@ -30,8 +31,9 @@ class CpuBackend(Backend[CpuTarget]):
 
     name, spelling = "cpu", "cpu, cpu:<llvm cpu name>"
     generators: ClassVar = [
-        CpuGemms,
+        CpuProducts,
         CpuStencils,
+        CpuDecodeAttention,
         CpuAttention,
         CpuReductions,
         CpuMaps,
@@ -40,7 +42,7 @@ class CpuBackend(Backend[CpuTarget]):
         CpuTransposes,
         CpuRagged,
     ]
-    dumped = ("binaries",)
+    dumped, argument_alignment = ("binaries",), 1
     resolve = staticmethod(cpu_target)
 
     def flags(self) -> list[str]:

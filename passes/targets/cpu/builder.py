@@ -40,6 +40,8 @@ class CpuBuilder(Builder):
     def __init__(self, target: CpuTarget, workgroups: int, numbers: Numbers) -> None:
         super().__init__(numbers)
         self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
+        # The registers that a tile's sums may take, which leaves the rest for its operands.
+        self.accumulators = target.registers * 3 // 4
 
     def exp(self, value: Value) -> Value:
         """Emit a polynomial exp, in half the instructions of IREE's.
@@ -94,6 +96,17 @@ class CpuBuilder(Builder):
         words = self._shaped(ir.IntegerType.get_signless(32), magnitudes.lanes)
         most = vector.reduction(words.element_type, "maxsi", arith.bitcast(words, magnitudes))
         return Value(arith.bitcast(self.f32, most))
+
+    def across_lanes(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+        """Reduce a vector to a scalar, by combining its halves until one lane is left."""
+        while (lanes := value.lanes) > 1:
+            halves = range(lanes // 2), range(lanes // 2, lanes)
+            low, high = (
+                self.shuffle(value, value, h) if lanes > 2 else self.lane(value, h[0])
+                for h in halves
+            )
+            value = combine(low, high)
+        return value
 
     def any_lane(self, flags: Value) -> Value:
         """Return whether any lane of `flags` is true."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from iree.compiler import ir
 
@@ -38,7 +38,8 @@ _SUMMED_BY_A_WORKGROUP, _FLOPS_FOR_A_WORKGROUP = 8192, 2**18
 class CpuGemms(Generator[Any, CpuTarget]):
     """Generates convolutions and matmuls for the CPU, and their default and candidate schedules."""
 
-    family, schedule_types, schedule_version = GemmProblem, (CpuSchedule,), "cpu-1"
+    family, schedule_version = GemmProblem, "cpu-1"
+    schedule_types: ClassVar[tuple[type, ...]] = (CpuSchedule,)
 
     def default(self, problem: GemmProblem) -> CpuSchedule:
         return choose_cpu_schedule(problem, self.target, self._allows_winograd(problem))

@@ -108,13 +108,11 @@ class _CpuKernel(ReductionKernel):
                         yield Spot([*outer, column], [*starts[:-1], column], width, count)
 
     def reduce(self, group: Spot, reductions: Sequence[Term], step: Step) -> list[Value]:
-        b, totals = self.b, self._over(self._axes, group, reductions, step)
-        while self._row is not None and (lanes := totals[0].lanes) > 1:
-            halves = range(lanes // 2), range(lanes // 2, lanes)
-            for n, (reduction, v) in enumerate(zip(reductions, totals)):
-                low, high = (b.shuffle(v, v, h) if lanes > 2 else b.lane(v, h[0]) for h in halves)
-                totals[n] = self.combined(reduction, low, high)
-        return totals
+        totals = self._over(self._axes, group, reductions, step)
+        if self._row is None:
+            return totals
+        pairs = zip(reductions, totals)
+        return [self.b.across_lanes(functools.partial(self.combined, r), v) for r, v in pairs]
 
     def _over(
         self, axes: Sequence[int], spot: Spot, reductions: Sequence[Term], step: Step

@@ -18,7 +18,7 @@ from stridewise.core.dtypes import BF16, F16
 from stridewise.passes.ir.executables import Export, exports_of
 from stridewise.passes.targets.base import Code, without_debug_lines
 from stridewise.passes.targets.cuda.attention import TensorCoreAttention
-from stridewise.passes.targets.cuda.gemm_launches import TensorCoreGemms
+from stridewise.passes.targets.cuda.gemm_launches import TensorCoreProducts
 from stridewise.passes.targets.cuda.ptx import RESIDENT_WORKGROUPS
 from stridewise.passes.targets.cuda.ptxas import assemble, ptxas_path
 from stridewise.passes.targets.cuda.targets import cuda_target, ptx_architecture, ptx_version
@@ -36,7 +36,7 @@ class CudaBackend(GpuBackend):
 
     name, spelling = "cuda", "cuda[:sm_NN]"
     most_bindings = 16
-    generators: ClassVar = [TensorCoreGemms, TensorCoreAttention, *GpuBackend.generators]
+    generators: ClassVar = [TensorCoreProducts, *GpuBackend.generators, TensorCoreAttention]
     resolve, tools = staticmethod(cuda_target), staticmethod(ptxas_path)
 
     def flags(self) -> list[str]:
@@ -49,6 +49,11 @@ class CudaBackend(GpuBackend):
         ptx = ptx_architecture(self.target), f"+ptx{ptx_version(self.target)}"
         device = self.spelled_out('"cuda", "cuda-nvptx-fb"', *ptx, abilities)
         return [*super().flags(), device, *MATRIX_FLAGS]
+
+    @property
+    def argument_alignment(self) -> int:
+        """The bytes in the widest access, which Blackwell doubles."""
+        return 32 if len(re.sub(r"\D", "", self.target.arch)) > 2 else 16
 
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
         """Ask for one resident workgroup in each kernel that does not state its own number.

@@ -15,6 +15,7 @@ from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, delinearize
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
+from stridewise.passes.kernels.gemm.gemv import GemvSchedule
 from stridewise.passes.kernels.gemm.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
@@ -37,6 +38,7 @@ from stridewise.passes.targets.cuda.staging import stage_accumulators, write_out
 from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
 from stridewise.passes.targets.gpu.builder import gpu_loops, most_elements
 from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
+from stridewise.passes.targets.gpu.gemv import GpuGemv
 from stridewise.passes.targets.gpu.output import select_phase
 
 
@@ -165,3 +167,9 @@ def _loops(
     widths: Sequence[int] = (),
 ) -> Loops:
     return gpu_loops(target, workgroups, threads, most_elements(specs), emit, widths, PtxBuilder)
+
+
+class TensorCoreProducts(GpuGemv, TensorCoreGemms):
+    """Generates the convolutions and matmuls of the dtypes that tensor cores take."""
+
+    schedule_types = (*TensorCoreGemms.schedule_types, GemvSchedule)

@@ -13,7 +13,8 @@ from stridewise.passes.ir.executables import Export
 from stridewise.passes.ir.launch import Launch
 from stridewise.passes.targets.base import Backend, Code
 from stridewise.passes.targets.gpu.builder import MOST_NARROW_ELEMENTS
-from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
+from stridewise.passes.targets.gpu.decode_attention import GpuDecodeAttention
+from stridewise.passes.targets.gpu.gemv import GpuProducts
 from stridewise.passes.targets.gpu.maps import GpuMaps
 from stridewise.passes.targets.gpu.probes import gpu_probes
 from stridewise.passes.targets.gpu.ragged import GpuRagged
@@ -38,7 +39,8 @@ class GpuBackend(Backend[GpuTarget]):
     """A backend for GPUs, with the portable generators that all of them can use."""
 
     generators: ClassVar = [
-        PortableGemms,
+        GpuProducts,
+        GpuDecodeAttention,
         GpuStencils,
         GpuReductions,
         GpuScatters,

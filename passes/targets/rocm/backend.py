@@ -21,7 +21,7 @@ class RocmBackend(GpuBackend):
 
     name, spelling = "rocm", "rocm:<gfx>"
     most_bindings = 16
-    generators: ClassVar = [GpuAttention, *GpuBackend.generators]
+    generators: ClassVar = [*GpuBackend.generators, GpuAttention]
     resolve = staticmethod(rocm_target)
 
     def flags(self) -> list[str]:

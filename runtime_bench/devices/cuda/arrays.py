@@ -42,7 +42,8 @@ class HostCudaSession(CudaSession):
                 if tensor.nbytes:
                     driver.upload(buffer.data_ptr(), tensor.data_ptr(), tensor.nbytes, stream)
             super().run(buffers[:count], buffers[count:])
-            for tensor, buffer in zip(outputs, buffers[count:]):
+            updated = ((inputs[at], buffers[at]) for at in self.manifest.interface.updated)
+            for tensor, buffer in *zip(outputs, buffers[count:]), *updated:
                 if tensor.nbytes:
                     driver.download(tensor.data_ptr(), buffer.data_ptr(), tensor.nbytes, stream)
 

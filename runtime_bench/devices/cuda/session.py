@@ -10,6 +10,7 @@ from stridewise.errors import DeviceError, InvalidValueError
 from stridewise.runtime_bench.devices.cuda.launcher import Allocation, Launcher
 from stridewise.runtime_bench.devices.cuda_driver import Driver
 from stridewise.runtime_bench.devices.gpu.session import Gpu, check_resources
+from stridewise.runtime_bench.devices.host_memory import HostMemory
 from stridewise.runtime_bench.devices.session import Session
 
 _LAUNCHER_VARIABLE = "STRIDEWISE_CUDA_LAUNCHER"
@@ -68,15 +69,26 @@ class CudaSession(Session):
         self.sizes, self.arena_bytes = sizes, arena_bytes
 
     def run(self, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> None:
-        tensors = [*inputs, *outputs]
+        tensors = [*inputs, *outputs, *self._state]
         if self.arena_bytes:
             tensors.append(self.arena())
         if (stream := self.current_stream()) not in self._known_streams:
             self._known_streams.add(stream)
-            for allocation in self._launcher.resident.values():
+            for allocation in *self._launcher.resident.values(), *self._state:
                 self.lend(allocation)
         as_graph = self.uses_graphs and not self.is_capturing()
         self._launcher([tensor.data_ptr() for tensor in tensors], stream, as_graph)
+
+    def _new_state(self, nbytes: int) -> Allocation:
+        return self.allocate(nbytes)
+
+    def _transfer(self, storage: Any, host: HostMemory, upload: bool) -> None:
+        driver, stream = self.driver, self.current_stream()
+        to, source = (storage, host) if upload else (host, storage)
+        with driver.current():
+            copy = driver.upload if upload else driver.download
+            copy(to.data_ptr(), source.data_ptr(), host.nbytes, stream)
+            driver.synchronize(stream)
 
     def arena(self) -> Allocation:
         """Return the memory for one call's intermediates."""

@@ -115,6 +115,25 @@ class StagedSession(GpuSession):
         pairs = zip(tensors, self._buffers)
         self.invoke([t.buffers[0] if _is_on_device(t) else own for t, own in pairs])
         self._download(outputs)
+        for at in self.manifest.interface.updated:
+            if inputs[at].numel():
+                self._download([inputs[at]], sum(each.numel() > 0 for each in inputs[:at]))
+
+    def invoke(self, buffers: Sequence[Any]) -> None:
+        super().invoke([*buffers, *(held[0] for held in self._state)])
+
+    def _new_state(self, nbytes: int) -> _Buffers:
+        _check_size("a tensor of state", nbytes, self.gpu)
+        return self._allocate(_ON_DEVICE, [nbytes])
+
+    def _transfer(self, storage: Any, host: Any, upload: bool) -> None:
+        staging, mapped = self._stage(host.nbytes)
+        if upload:
+            ctypes.memmove(_address(mapped), host.data_ptr(), host.nbytes)
+            self._copy(staging, storage[0])
+        else:
+            self._copy(storage[0], staging)
+            ctypes.memmove(host.data_ptr(), _address(mapped), host.nbytes)
 
     def _is_uploaded(self, index: int, tensor: torch.Tensor) -> bool:
         """Return whether the device buffer already holds this tensor's data.
@@ -139,17 +158,14 @@ class StagedSession(GpuSession):
 
     def upload(self, spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
         """Copy a host tensor that has the layout of `spec` to a new `DeviceTensor`."""
-        made, (staging, mapped) = self.empty(spec), self._stage(spec.nbytes)
+        made = self.empty(spec)
         assert _is_on_device(made)
-        ctypes.memmove(_address(mapped), tensor.data_ptr(), spec.nbytes)
-        self._copy(staging, made.buffers[0])
+        self._transfer(made.buffers, tensor, upload=True)
         return made
 
     def fetch(self, source: DeviceTensor, to: torch.Tensor) -> None:
         """Copy a `DeviceTensor` into a host tensor of the same layout."""
-        staging, mapped = self._stage(to.nbytes)
-        self._copy(source.buffers[0], staging)
-        ctypes.memmove(to.data_ptr(), _address(mapped), to.nbytes)
+        self._transfer(source.buffers, to, upload=False)
 
     def _stage(self, nbytes: int) -> tuple[Any, Any]:
         self.require_open()
@@ -218,8 +234,9 @@ class StagedSession(GpuSession):
             ctypes.memmove(self._addresses[index], tensor.data_ptr(), self._sizes[index])
             self._copy(self._staging[index], buffers[index - first])
 
-    def _download(self, outputs: Sequence[torch.Tensor]) -> None:
-        for index, tensor in enumerate((t for t in outputs if t.numel()), self._first_output):
+    def _download(self, tensors: Sequence[torch.Tensor], first: int | None = None) -> None:
+        first = self._first_output if first is None else first
+        for index, tensor in enumerate((t for t in tensors if t.numel()), first):
             if not _is_on_device(tensor):
                 self._copy(self._buffers[index], self._staging[index])
                 ctypes.memmove(tensor.data_ptr(), self._addresses[index], self._sizes[index])

@@ -21,6 +21,7 @@ from stridewise.runtime_bench.devices.clock import Call, Clock
 from stridewise.runtime_bench.devices.gpu.device import GpuClock, GpuDevice
 from stridewise.runtime_bench.devices.gpu.session import Gpu, GpuSession
 from stridewise.runtime_bench.devices.gpu.torch_trace import device_microseconds, trace_device
+from stridewise.runtime_bench.devices.host_memory import HostMemory
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.streams import Streams, TorchStreams
 from stridewise.runtime_bench.devices.torch_switches import fair_torch
@@ -134,6 +135,13 @@ class TorchGpuSession(GpuSession):
 
     def _memory(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+
+    def _new_state(self, nbytes: int) -> torch.Tensor:
+        return self._memory(nbytes)
+
+    def _transfer(self, storage: Any, host: HostMemory, upload: bool) -> None:
+        to, source = (storage, torch.from_numpy(host.array))[:: 1 if upload else -1]
+        to.copy_(source)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         with self._after_torch():

@@ -58,6 +58,7 @@ class SimulatedSession(HostCudaSession):
                 return
             given = [host_bytes(tensor.data_ptr(), tensor.nbytes) for tensor in inputs]
             buffers = [(each.data_ptr(), each.nbytes) for each in self.buffers.values()]
+            buffers += [(each.data_ptr(), each.nbytes) for each in self._state]
             gpu.check_call(given, buffers)
             self.counters = gpu.counters_of(manifest)
         finally:

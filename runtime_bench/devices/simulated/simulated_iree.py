@@ -52,12 +52,14 @@ class _Request:
     inputs: Sequence[bytes]
     output_bytes: Sequence[int]
     sizes: Sequence[int]
+    state: Sequence[bytes]
     closed: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class _Reply:
-    outputs: Sequence[bytes]
+    # The updated inputs, the results and the state.
+    written: Sequence[bytes]
     counters: Sequence[Counters | None]
 
 
@@ -74,14 +76,16 @@ class SimulatedIreeSession(Session):
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         given = [ctypes.string_at(t.data_ptr(), t.nbytes) for t in inputs if t.numel()]
         wanted = [tensor for tensor in outputs if tensor.numel()]
-        sizes = [tensor.nbytes for tensor in wanted]
+        sizes, state = [t.nbytes for t in wanted], [each.array.tobytes() for each in self._state]
+        updated = [inputs[at] for at in self.manifest.interface.updated if inputs[at].numel()]
+        request = _Request(self._number, self._artifact, given, sizes, self.sizes, state)
         try:
-            reply = _child.call(_Request(self._number, self._artifact, given, sizes, self.sizes))
+            reply = _child.call(request)
         except (WorkerLostError, DeviceError) as error:
             raise DeviceError(
                 f"{self.manifest.name} failed on {simulated_gpu.SIMULATED}: {error}"
             ) from None
-        for tensor, result in zip(wanted, reply.outputs):
+        for tensor, result in zip((*updated, *wanted, *self._state), reply.written):
             ctypes.memmove(tensor.data_ptr(), result, len(result))
         self.counters = reply.counters
 
@@ -148,19 +152,26 @@ class _Server:
         manifest, context, function = self._loaded[request.session]
         manifest = manifest.at(request.sizes) if manifest.dynamic else manifest
         # The buffers are new, so that no call finds the results of the one before.
-        sizes = [*map(len, request.inputs), *request.output_bytes, max(manifest.arena_bytes, 1)]
+        sizes = [*map(len, request.inputs), *request.output_bytes, *map(len, request.state)]
+        sizes.append(max(manifest.arena_bytes, 1))
         with self._running(manifest) as gpu:
             rooms = list(map(simulated_gpu.readable_bytes, sizes))
             buffers = [self._device.allocator.allocate_buffer(*_MANAGED, room) for room in rooms]
             contents = list(map(_contents, buffers, rooms))
             given = [np.frombuffer(data, np.uint8) for data in request.inputs]
-            for memory, data in zip(contents, given):
+            state = [np.frombuffer(data, np.uint8) for data in request.state]
+            for memory, data in *zip(contents, given), *zip(contents[-1 - len(state) :], state):
                 memory[: data.size] = data
             arguments = drivers.call_arguments(buffers, request.sizes)
             context.invoke(function, arguments, rt.VmVariantList(len(buffers)))
+        bound = [at for at, spec in enumerate(manifest.interface.inputs) if spec.nbytes]
+        updated = [bound.index(at) for at in manifest.interface.updated if at in bound]
+        given = [contents[n][: each.size] if n in updated else each for n, each in enumerate(given)]
         gpu.check_call(given, [(memory.ctypes.data, size) for memory, size in zip(contents, sizes)])
         found = [memory[:size].tobytes() for memory, size in zip(contents, sizes)]
-        return _Reply(found[len(given) : -1], gpu.counters_of(manifest))
+        return _Reply(
+            [*map(found.__getitem__, updated), *found[len(given) : -1]], gpu.counters_of(manifest)
+        )
 
     @contextmanager
     def _running(self, manifest: Manifest) -> Iterator[SimulatedGpu]:

@@ -1,0 +1,72 @@
+"""Takes a Dynamo graph through AOTAutograd, which gives functional ATen graphs."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from stridewise.dynamo.settings import BackendSettings
+from stridewise.dynamo.specializing import SpecializingGraph
+from stridewise.dynamo.stored import StoredGraph
+from stridewise.passes.frontend.decompositions import for_any_target
+from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
+from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
+
+_OWNED = re.compile(r"\._(parameters|buffers)\[[^]]+\]$")
+
+
+def is_inference(arguments: Sequence[Any]) -> bool:
+    """Return whether a graph on these arguments records nothing for autograd, as it starts."""
+    tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+
+
+def constant_arguments(graph: fx.Graph) -> tuple[int, ...]:
+    """Return the positions of the arguments that are a module's parameters or buffers."""
+    sources = (node.meta.get("grapharg") for node in graph.find_nodes(op="placeholder"))
+    names = (getattr(getattr(each, "source", None), "name", "") for each in sources)
+    return tuple(
+        at for at, name in enumerate(names) if _OWNED.search(name() if callable(name) else name)
+    )
+
+
+def through_aot(
+    module: fx.GraphModule,
+    constant: Sequence[int],
+    default_dtype: torch.dtype,
+    arguments: Sequence[Any],
+    settings: BackendSettings,
+    stored: StoredGraph | None = None,
+) -> Callable[..., Any]:
+    """Return the graph's function. Its forward and backward graphs compile when they first run."""
+
+    def defer(name: str, graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
+        return SpecializingGraph(name, graph, settings, default_dtype)
+
+    def defer_inference(graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
+        origins = (node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder"))
+        frozen = [at for at, each in enumerate(origins) if getattr(each, "idx", None) in constant]
+        made = SpecializingGraph(
+            "forward", graph, settings, default_dtype, frozen if settings.freeze else ()
+        )
+        made.keep = (stored and stored.keeper(graph.graph)) or made.keep
+        return made
+
+    expose_batch_norm_updates(module.graph)
+    if replaced := [node for node in module.graph.nodes if node.target in EAGER_EQUIVALENTS]:
+        for node in replaced:
+            node.target = EAGER_EQUIVALENTS[node.target]
+        module.recompile()
+    backend = aot_autograd(
+        fw_compiler=partial(defer, "forward"),
+        bw_compiler=partial(defer, "backward"),
+        inference_compiler=defer_inference,
+        # The target is known only when the graph is called.
+        decompositions=dict(for_any_target()),
+        keep_inference_input_mutations=is_inference(arguments),
+    )
+    return backend(module, arguments)
