@@ -8,7 +8,7 @@ from pathlib import Path
 
 import engines
 import torch
-from pretrained import load
+from checkpoints import load
 
 import stridewise as sw
 from stridewise.machine import keep_freed_memory
@@ -21,7 +21,7 @@ LAST = torch.channels_last
 class Logits(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = load("microsoft/resnet-50")
+        self.model = load("AutoModelForImageClassification", "microsoft/resnet-50")
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.model(images).logits

@@ -54,12 +54,12 @@ def print_costs(
 def resnet_layers(photo: Path) -> list[tuple[sw.ConvSignature, Sequence[torch.Tensor]]]:
     """Each convolution of a pretrained ResNet-50, in all directions, on a photo's activations."""
     import numpy as np
+    from checkpoints import load
     from PIL import Image
-    from pretrained import load
 
     pixels = torch.from_numpy(np.array(Image.open(photo).convert("RGB").resize((224, 224))))
     x = ((pixels / 255 - 0.45) / 0.225).permute(2, 0, 1)[None].requires_grad_()
-    model, calls, layers = load("microsoft/resnet-50"), [], []
+    model, calls, layers = load("AutoModelForImageClassification", "microsoft/resnet-50"), [], []
     for layer in model.modules():
         if isinstance(layer, torch.nn.Conv2d):
             layer.register_forward_hook(lambda own, args, y: calls.append((own, args[0], y)))

@@ -81,7 +81,7 @@ class Backend(ABC, Generic[T]):
 
     @property
     def argument_alignment(self) -> int:
-        """What a kernel may assume of any tensor's address, beyond the size of its elements."""
+        """A kernel assumes that each tensor's address is a multiple of this many bytes."""
         return self.alignment
 
     def tools(self) -> object:

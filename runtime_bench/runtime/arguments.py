@@ -49,7 +49,7 @@ class Parameter:
     """A kernel's input or result: its spec, with all that a call needs computed beforehand."""
 
     def __init__(self, spec: TensorSpec, label: str, alignment: int) -> None:
-        self.spec, self.label, self.alignment = spec, label, max(alignment, spec.dtype.itemsize)
+        self.spec, self.label, self.alignment = spec, label, alignment
         self.shape, self.strides, self.nbytes = spec.shape, spec.strides, spec.nbytes
         self.dtype = torch_dtype(spec.dtype)
 

@@ -84,7 +84,7 @@ def _placed(spec: TensorSpec, array: Any, alignment: int) -> HostMemory:
             f"for {spec.dtype} {spec.shape}"
         )
     stored = array.transpose(spec.order)
-    if stored.flags.c_contiguous and stored.flags.aligned and not stored.ctypes.data % alignment:
+    if stored.flags.c_contiguous and not stored.ctypes.data % alignment:
         return HostMemory(stored)
     (memory := _blank(spec)).array[...] = stored
     return memory

@@ -267,7 +267,7 @@ class Manifest:
     plan: LaunchPlan | None = None
     # Why a binary from an earlier release would give wrong results, if it would.
     fault: str | None = None
-    # A tensor whose address is no multiple of this, or of its elements' size, has to be copied.
+    # A tensor whose address is no multiple of this many bytes has to be copied.
     alignment: int = 64
 
     def at(self, sizes: Iterable[int]) -> Self:

@@ -1,9 +1,10 @@
 """Caches inference graphs above AOTAutograd, so that a warm start costs little more than Dynamo.
 
 A graph is stored only if AOTAutograd's wrapper would have next to nothing to do: the compiled graph
-takes Dynamo's arguments, makes their updates itself, and returns new tensors.
+takes Dynamo's arguments, makes their updates itself, and returns tensors that need no history.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import runtime_wrappers
 
 from stridewise.core.artifact import Guard
 from stridewise.dynamo.assembled import Assembled, SegmentCall, TorchOp
@@ -20,6 +20,7 @@ from stridewise.dynamo.assembly import home_among
 from stridewise.dynamo.captured import Captured
 from stridewise.dynamo.fallback import report
 from stridewise.dynamo.graph_keys import graph_key
+from stridewise.dynamo.nodes import is_write
 from stridewise.dynamo.scripts import NotStorableError, Script
 from stridewise.dynamo.settings import BackendSettings
 from stridewise.dynamo.versions import VersionedGraph
@@ -28,9 +29,6 @@ from stridewise.passes.compiler.driver import find_current, toolchain_key
 from stridewise.runtime_bench.devices.torch_switches import torch_tf32_settings
 
 _log = logging.getLogger("stridewise")
-# It has another name in earlier releases of torch.
-_mark_dynamic: Any = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
-_mark_dynamic = _mark_dynamic or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,16 @@ class _Part:
 
 
 @dataclass(frozen=True)
+class _Returned:
+    """What AOTAutograd's wrapper does to one result."""
+
+    # The axes that it marks as dynamic, for the graphs that follow.
+    dynamic_axes: tuple[int, ...]
+    # The argument that it returns in the result's place, if any.
+    argument: int | None
+
+
+@dataclass(frozen=True)
 class _Entry:
     function: Script
     parts: tuple[_Part, ...]
@@ -51,8 +59,7 @@ class _Entry:
     guards: tuple[Guard, ...]
     # The conditions on the sizes that tracing relied on, as torch writes them.
     assumed: str | None
-    # For each result, the axes that AOTAutograd marks as dynamic for the graphs that follow.
-    dynamic_axes: tuple[tuple[int, ...], ...]
+    results: tuple[_Returned, ...]
 
 
 class StoredGraph:
@@ -115,7 +122,7 @@ class StoredGraph:
             eager,
         )
         _log.info("forward: restored from the cache")
-        return partial(_as_aot_calls, graph, entry.dynamic_axes)
+        return partial(_as_aot_calls, graph, entry.results)
 
     def keeper(self, graph: fx.Graph) -> Callable[[BackendSettings, Assembled], None] | None:
         """Return a function that stores AOTAutograd's inference graph once it is compiled."""
@@ -126,19 +133,24 @@ class StoredGraph:
         ]
         if not about or taken != list(range(len(self._captured.values))):
             return None
-        more = about.num_mutated_inp_runtime_indices, about.num_outputs_aliased, about.tokens
+        kinds = [each.output_type.name for each in about.output_info]
+        # A view of an argument is one of ours too, unless the argument has been written to.
+        are_views_lost = "alias_of_input" in kinds and any(map(is_write, graph.nodes))
+        other_kinds = set(kinds) - {"non_alias", "unsafe_view_alias", "is_input", "alias_of_input"}
+        more = about.num_mutated_inp_runtime_indices, about.tokens, are_views_lost, other_kinds
         if any(more) or about.grad_enabled_mutation is not None or about.is_rng_op_functionalized:
             return None
-        env, axes = (
-            self._captured.env,
-            tuple(tuple(each.dynamic_dims or ()) for each in about.output_info),
+        env = self._captured.env
+        results = tuple(
+            _Returned(tuple(each.dynamic_dims or ()), each.base_idx if kind == "is_input" else None)
+            for each, kind in zip(about.output_info, kinds)
         )
         guards = env and env.get_pruned_guards(self._sizes)
         assumed = env and env.produce_guards_expression(self._sizes, guards=guards)
-        return partial(self._keep, assumed, axes)
+        return partial(self._keep, assumed, results)
 
     def _keep(
-        self, assumed: str | None, axes: Any, settings: BackendSettings, assembled: Assembled
+        self, assumed: str | None, results: Any, settings: BackendSettings, assembled: Assembled
     ) -> None:
         if settings != self._settings:
             return
@@ -152,7 +164,8 @@ class StoredGraph:
             if isinstance(part, SegmentCall) and part.artifact:
                 keep_artifact(self._key_of(number), part.artifact)
         keep_piece(
-            self._key, _Entry(function, parts, assembled.fallbacks, assembled.guards, assumed, axes)
+            self._key,
+            _Entry(function, parts, assembled.fallbacks, assembled.guards, assumed, results),
         )
 
     def _key_of(self, part: int) -> str:
@@ -189,11 +202,22 @@ class _Restored(VersionedGraph):
         return self.eager
 
 
-def _as_aot_calls(graph: _Restored, dynamic_axes: Sequence[Sequence[int]], *args: Any) -> Any:
+def _as_aot_calls(graph: _Restored, returned: Sequence[_Returned], *args: Any) -> Any:
     """Call a graph as AOTAutograd's wrapper would: its ops have their casts, and no history."""
     with torch.no_grad(), torch._C._DisableAutocast():
-        results = graph(list(args))
-    for result, axes in zip(results, dynamic_axes):
-        if axes:
-            _mark_dynamic(result, set(axes))
+        results = list(graph(list(args)))
+    for at, each in enumerate(returned):
+        if each.argument is not None:
+            results[at] = args[each.argument]
+        if each.dynamic_axes:
+            _marker()(results[at], set(each.dynamic_axes))
     return results
+
+
+@functools.cache
+def _marker() -> Any:
+    """Return AOTAutograd's function that marks axes as dynamic, whose name differs by release."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    known = vars(runtime_wrappers)
+    return known.get("mark_dynamo_propagated_dynamic_indices") or known["maybe_mark_dynamic_helper"]

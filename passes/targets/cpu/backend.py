@@ -42,7 +42,9 @@ class CpuBackend(Backend[CpuTarget]):
         CpuTransposes,
         CpuRagged,
     ]
-    dumped, argument_alignment = ("binaries",), 1
+    dumped = ("binaries",)
+    # A safetensors file may put a weight at any byte.
+    argument_alignment = 1
     resolve = staticmethod(cpu_target)
 
     def flags(self) -> list[str]:
