@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 # Importing `forks` registers its hook, which has to happen before any fork.
 from stridewise import forks  # noqa: F401
 from stridewise.errors import CompileError as CompileError
+from stridewise.errors import CopyWarning as CopyWarning
 from stridewise.errors import DeviceError as DeviceError
 from stridewise.errors import FileFormatError as FileFormatError
 from stridewise.errors import InvalidValueError as InvalidValueError
@@ -65,7 +66,9 @@ _HOME_OF = {
     "profile": "api",
     "tune": "api",
 }
-_PUBLIC = sorted(["ops", *_HOME_OF, *(name for name in dir() if name.endswith("Error"))])
+_PUBLIC = sorted(
+    ["ops", *_HOME_OF, *(name for name in dir() if name.endswith(("Error", "Warning")))]
+)
 
 # Type checkers would take a computed `__all__` for an empty one.
 if not TYPE_CHECKING:

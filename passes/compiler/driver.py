@@ -38,6 +38,8 @@ from stridewise.passes.transforms.known_ops import why_left
 # The last version that stores an op's properties by name. Later ones store them by position, which
 # a release that gives the op another property misreads. Text would double the size of the weights.
 _LASTING_BYTECODE = 4
+# IR of more characters is kept only before and after the passes. It takes long to print.
+_LONGEST_STAGED = 2**19
 
 
 def compile_program(
@@ -120,7 +122,9 @@ def build(
     """Compile afresh. The folder `dump` gets the IR after each pass, and the kernels' code."""
     passes = whole_pipeline(compilation.options) if passes is None else passes
     with KernelCompiler(compilation.backend, None, dump) as compiler:
-        artifact = _finish(_lower(program, compilation, passes), compilation, compiler, dump)
+        artifact = _finish(
+            _lower(program, compilation, passes, bool(dump)), compilation, compiler, dump
+        )
     return replace(artifact, weights=program.weights)
 
 
@@ -156,7 +160,9 @@ def _default(settings: str, generator: Generator[Any, Any], problem: object) -> 
     return schedule
 
 
-def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -> Lowered:
+def _lower(
+    program: Program, compilation: Compilation, passes: Sequence[Pass], is_dumped: bool = False
+) -> Lowered:
     """Run the passes on a program, and keep the IR after each.
 
     The artifact's source is the IR that the last foreign pass left, so a rebuild needs none of
@@ -171,8 +177,10 @@ def _lower(program: Program, compilation: Compilation, passes: Sequence[Pass]) -
     shorten_paths(module.operation)
     source = to_bytecode(module, _LASTING_BYTECODE)
     stages = [Stage("input", to_listing(module.operation))]
+    keeps_all = is_dumped or len(stages[0].ir) <= _LONGEST_STAGED
     for step in run_passes(module, passes, compilation):
-        stages.append(Stage(step.name, to_listing(module.operation)))
+        if keeps_all or step is passes[-1]:
+            stages.append(Stage(step.name, to_listing(module.operation)))
         if not is_ours(step):
             source = to_bytecode(module, _LASTING_BYTECODE)
     return Lowered(program, module, stages, source)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from stridewise.core.artifact import Artifact, Dispatch
-from stridewise.core.spec import TensorSpec
+from stridewise.core.spec import TensorInfo
 from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.runtime_bench.devices.host_memory import HostMemory
 from stridewise.runtime_bench.devices.session import Session
@@ -59,16 +59,16 @@ class LoadedProgram(ABC):
         return list(self.artifact.manifest.dispatches)
 
     @property
-    def inputs(self) -> list[TensorSpec]:
+    def inputs(self) -> list[TensorInfo]:
         """The `name`, `shape`, `dtype` and `layout` of each tensor that a call takes."""
         manifest = self.artifact.manifest
-        return list((manifest.dynamic or manifest).interface.inputs)
+        return list(map(TensorInfo.of, (manifest.dynamic or manifest).interface.inputs))
 
     @property
-    def outputs(self) -> list[TensorSpec]:
-        """The same for each result. A dynamic axis shows its name, and `repr` its range too."""
+    def outputs(self) -> list[TensorInfo]:
+        """The `name`, `shape`, `dtype` and `layout` of each tensor that a call returns."""
         manifest = self.artifact.manifest
-        return list((manifest.dynamic or manifest).interface.outputs)
+        return list(map(TensorInfo.of, (manifest.dynamic or manifest).interface.outputs))
 
     def reset(self) -> None:
         """Put the state back to the values that it was compiled with."""

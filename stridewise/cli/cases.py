@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stridewise.cli.common import FAILURE, USAGE, WorkloadWords, complain
+from stridewise.core.artifact import Interface
 from stridewise.core.layout import lettered
 from stridewise.core.serialization import to_json
+from stridewise.core.spec import TensorInfo
 from stridewise.text import printable
 
 if TYPE_CHECKING:
@@ -57,9 +59,13 @@ def _list_models(programs: list["Program"], as_json: bool) -> None:
             print(json.dumps({"op": "model", "name": program.name, **tensors, "count": 1}))
             continue
         print(printable(f"    1  {program.name}"))
-        for spec in (*inputs, *outputs):
-            layout = lettered(spec.layout)
-            print(printable(f"         {spec.name}: {spec.dtype} {list(spec.shape)} {layout}"))
+        _print_tensors(program.interface)
+
+
+def _print_tensors(interface: Interface) -> None:
+    for each in map(TensorInfo.of, (*interface.inputs, *interface.outputs)):
+        layout = lettered(each.layout)
+        print(printable(f"         {each.name}: {each.dtype} {list(each.shape)} {layout}"))
 
 
 def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:
@@ -68,12 +74,15 @@ def _list_bundle(path: Path, selection: "Selection", as_json: bool) -> None:
     entries = selection.among(read_index(path), lambda entry: (entry.name, entry.label))
     if as_json:
         for entry in entries:
-            described = entry.signature or {"op": "model", "name": entry.name}
+            tensors = {"inputs": entry.interface.inputs, "outputs": entry.interface.outputs}
+            described = entry.signature or {"op": "model", "name": entry.name, **to_json(tensors)}
             print(json.dumps({**described, "count": entry.count}))
     else:
         print("count  case")
         for entry in entries:
             print(printable(f"{entry.count:>5}  {entry.name}  {entry.label or ''}".rstrip()))
+            if not entry.signature:
+                _print_tensors(entry.interface)
     built = f"compiled for {entries[0].target} with IREE {entries[0].iree_version}"
     complain(f"Distinct cases: {len(entries):,}, {built}.")
 

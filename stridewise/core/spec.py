@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stridewise.core.dtypes import DType
 from stridewise.core.layout import layout_name
 from stridewise.core.permutation import Permutation
+from stridewise.core.sizes import Symbol, ends, is_static
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,30 @@ class TensorSpec:
 def dense(name: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
     """Return the spec of a tensor in row-major order."""
     return TensorSpec(name, tuple(shape), dtype, tuple(range(len(shape))))
+
+
+class DynamicAxis(NamedTuple):
+    """An axis whose size each call chooses, from `low` to `high`."""
+
+    # Its symbol's name, or an expression in several.
+    name: str
+    low: int
+    high: int
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({Symbol(self.name, self.low, self.low, self.high).range})"
+
+
+class TensorInfo(NamedTuple):
+    """An argument or a result, as users see it."""
+
+    name: str
+    shape: tuple[int | DynamicAxis, ...]
+    dtype: DType
+    layout: str
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "TensorInfo":
+        """Describe a spec."""
+        shape = (n if is_static(n) else DynamicAxis(str(n), *ends(n)) for n in spec.shape)
+        return cls(spec.name, tuple(shape), spec.dtype, spec.layout)

@@ -168,7 +168,7 @@ def test_state_with_dynamic_shapes_and_a_training_batch_norm():
 
     kernel = sw.compile(both, (x,), dynamic_shapes=({0: torch.export.Dim("n", min=2)},))
     assert not model[0].running_mean.any()
-    assert str(kernel.inputs[0].shape[0]) == "n"
+    assert str(kernel.inputs[0].shape[0]) == "n (at least 2)"
     for rows in 4, 9, 2:
         assert_close(kernel(x := torch.randn(rows, 3) + 1), both(x))
 

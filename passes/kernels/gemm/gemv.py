@@ -7,13 +7,12 @@ A GEMV kernel reads it where it lies, in either order. Decoding spends most of i
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from iree.compiler import ir
 
 from stridewise.core.sizes import as_typical, is_static
-from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
-from stridewise.passes.kernels.gemm.launches import conv_dispatch
+from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem, MatmulProblem
 from stridewise.passes.kernels.generator import Generator
@@ -24,12 +23,12 @@ _FEWEST_WEIGHTS = 2**12
 
 @dataclass(frozen=True)
 class GemvSchedule:
-    """The choice of the GEMV kernel, which has nothing further to tune."""
+    """The choice of the GEMV kernel, with the number of parts into which it splits K."""
 
-    splits: ClassVar[int] = 1
+    splits: int = 1
 
     def __str__(self) -> str:
-        return "gemv"
+        return "gemv" + f" splits({self.splits})" * (self.splits > 1)
 
 
 def runs_along_k(nest: Nest) -> bool:
@@ -40,11 +39,23 @@ def runs_along_k(nest: Nest) -> bool:
 class PrefersGemv(Generator[Any, Any]):
     """A mixin that gives a GEMM generator the GEMV kernel, as its default where that applies."""
 
-    most_rows: ClassVar[int]
+    @abstractmethod
+    def most_rows(self, problem: MatmulProblem) -> int:
+        """Return up to how many rows the GEMV kernel is the faster one."""
 
     @abstractmethod
-    def gemv_loops(self, problem: MatmulProblem) -> Loops:
-        """Return the kernel's body, whose buffers are the problem's operands and its result."""
+    def lower_gemv(
+        self,
+        library: KernelLibrary,
+        problem: MatmulProblem,
+        splits: int,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        """Emit the launches of a problem for which `is_gemv` holds."""
+
+    def gemv_splits(self, problem: Any) -> int:
+        """Return into how many parts to split K."""
+        return 1
 
     def is_gemv(self, problem: GemmProblem) -> bool:
         """Return whether the GEMV kernel takes this problem."""
@@ -52,13 +63,14 @@ class PrefersGemv(Generator[Any, Any]):
             return False
         nest = nest_of(problem)
         rows, k, columns = (nest.extents[axis] for axis in "wck")
-        if not is_static(rows, k, columns) or rows > self.most_rows:
+        if not is_static(rows, k, columns) or rows > self.most_rows(problem):
             return False
         is_contiguous = nest.windowed.innermost == "c" and nest.filter.innermost in ("c", "k")
         return is_contiguous and k * columns >= _FEWEST_WEIGHTS
 
     def default(self, problem: GemmProblem) -> Any:
-        return GemvSchedule() if self.is_gemv(problem) else super().default(problem)
+        is_gemv = self.is_gemv(problem)
+        return GemvSchedule(self.gemv_splits(problem)) if is_gemv else super().default(problem)
 
     def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
         if not isinstance(schedule, GemvSchedule):
@@ -68,7 +80,10 @@ class PrefersGemv(Generator[Any, Any]):
         return super().generalized(problem, super().default(as_typical(problem)))
 
     def starts(self, problem: GemmProblem) -> list[Any]:
-        return [*[GemvSchedule()] * self.is_gemv(problem), *super().starts(problem)]
+        return [
+            *([self.default(problem)] if self.is_gemv(problem) else []),
+            *super().starts(problem),
+        ]
 
     def neighbours(self, problem: GemmProblem, schedule: Any) -> list[Any]:
         return (
@@ -83,6 +98,4 @@ class PrefersGemv(Generator[Any, Any]):
     ) -> list[ir.Value]:
         if not isinstance(schedule, GemvSchedule):
             return [*super().lower(library, problem, schedule, operands)]  # type: ignore[safe-super]
-        dispatch = conv_dispatch(problem, schedule, problem.operands)
-        kernel = Launch((problem, schedule), dispatch, self.gemv_loops(problem))
-        return library.launch(kernel, operands)
+        return self.lower_gemv(library, problem, schedule.splits, operands)

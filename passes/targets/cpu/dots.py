@@ -4,7 +4,7 @@ Both read their large operand once, in place, with vectors along its contiguous 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.passes.ir.builder import Value
@@ -19,12 +19,11 @@ def dot_products(
     columns: Sequence[View],
     axis: str,
     length: int,
-    each_step: Callable[[Index, int], None] = lambda done, count: None,
+    ahead: Mapping[int, int] | None = None,
 ) -> list[Value]:
     """Return a vector for each row, whose lane n is its dot product with column n along `axis`.
 
-    There is a column for each lane. `each_step` is told how many of the columns' elements have been
-    read so far, and how many more the step reads.
+    There is a column for each lane. `ahead` says how far beyond some of them to prefetch.
     """
 
     def load(view: View, at: Index, count: int) -> Value:
@@ -44,7 +43,9 @@ def dot_products(
                 tile |= {(m, n): b.fma(each, right, tile[m, n]) for m, each in enumerate(left)}
 
         for at in b.loop(0, length - length % b.lanes, tile, b.lanes):
-            each_step(first * length + at * together, together * b.lanes)
+            for n, distance in (ahead or {}).items():
+                if n in taken:
+                    b.prefetch(columns[n].buffer, columns[n].at({axis: at}).offset + distance)
             step(at, b.lanes)
         if rest := length % b.lanes:
             step(length - rest, rest)
@@ -68,12 +69,16 @@ def add_scaled_rows(
     totals: Sequence[View],
     axis: str,
     length: Index,
-    each_step: Callable[[Index], None] = lambda at: None,
+    ahead: int = 0,
 ) -> None:
-    """Add `factors[m][n] * rows[n]` to each `totals[m]`, which is padded scratch along `axis`."""
+    """Add `factors[m][n] * rows[n]` to each `totals[m]`, which is padded scratch along `axis`.
+
+    It prefetches what lies `ahead` elements beyond each row.
+    """
     factors = [[b.broadcast(each, b.lanes) for each in own] for own in factors]
     for at, count in b.pieces(length, b.lanes):
-        each_step(at)
+        for row in rows if ahead else ():
+            b.prefetch(row.buffer, row.at({axis: at}).offset + ahead)
         loaded = [row.at({axis: at}).load(b, axis, count) for row in rows]
         for own, total in zip(factors, (each.at({axis: at}) for each in totals)):
             value = total.load(b, axis, b.lanes)

@@ -6,13 +6,16 @@ memory, in a fixed order.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from iree.compiler import ir
 
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, ceil_div, unflatten
-from stridewise.passes.ir.launch import Loops
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.kernels.gemm.epilogue import apply_epilogue
 from stridewise.passes.kernels.gemm.gemv import GemvSchedule, PrefersGemv, runs_along_k
+from stridewise.passes.kernels.gemm.launches import conv_dispatch
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import MatmulProblem
 from stridewise.passes.targets.gpu.builder import (
@@ -31,9 +34,20 @@ _STRIP_BYTES = 64
 class GpuGemv(PrefersGemv):
     """The mixin that gives a GPU's GEMM generator the GEMV kernel."""
 
-    most_rows = 4
+    def most_rows(self, problem: MatmulProblem) -> int:
+        return 4
 
-    def gemv_loops(self, problem: MatmulProblem) -> Loops:
+    def lower_gemv(
+        self,
+        library: KernelLibrary,
+        problem: MatmulProblem,
+        splits: int,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        dispatch = conv_dispatch(problem, GemvSchedule(), problem.operands)
+        return library.launch(Launch(problem, dispatch, self._loops(problem)), operands)
+
+    def _loops(self, problem: MatmulProblem) -> Loops:
         nest, (x, weights, *_) = nest_of(problem), problem.operands
         groups, rows, k, columns = (nest.extents[axis] for axis in "gwck")
         along_k, widest = runs_along_k(nest), widest_access(self.target, (x, weights))

@@ -43,8 +43,9 @@ def test_gemv_in_either_order_of_the_weights(device):
         for m, k, n, dtype in sizes
         for weights in (torch.randn(k, n) / 8, torch.randn(n, k).T / 8)
     ]
+    cases.append((layer, torch.randn(2, 331), torch.randn(331, 123) / 8, torch.randn(123)))
     cases.append((torch.bmm, torch.randn(3, 2, 70), torch.randn(3, 70, 65)))
-    check(cases, device, lambda dispatch: dispatch.schedule == "gemv", 2e-5)
+    check(cases, device, lambda dispatch: "gemv" in str(dispatch.schedule), 2e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)
