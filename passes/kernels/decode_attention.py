@@ -117,11 +117,11 @@ class DecodeAttention(AttentionInPlace[T]):
         """Return the body, whose buffers are the operands and then `work.written`."""
 
     def serves(self, problem: Any) -> bool:
-        return (
-            super().serves(problem)
-            and at_most(problem.sizes["q"], _MOST_QUERIES)
-            and is_static(problem.sizes["q"], problem.group)
-        )
+        is_known = super().serves(problem) and self.serves_any_size(problem)
+        return is_known and problem.sizes["q"] <= _MOST_QUERIES
+
+    def serves_any_size(self, problem: AttentionProblem) -> bool:
+        return is_static(problem.sizes["q"], problem.group)
 
     def lower(
         self, library: KernelLibrary, given: Any, _: None, operands: Sequence[ir.Value]

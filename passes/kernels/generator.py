@@ -39,6 +39,10 @@ class Generator(ABC, Generic[P, T]):
         """Return whether this generator can lower the problem."""
         return isinstance(problem, self.family)
 
+    def serves_any_size(self, problem: P) -> bool:
+        """Return whether it can lower a problem with dynamic shapes whose example it serves."""
+        return True
+
     @abstractmethod
     def lower(
         self, library: KernelLibrary, problem: P, schedule: Any, operands: Sequence[ir.Value]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch, Options
-from stridewise.core.sizes import LARGEST_SIZE, with_sizes
+from stridewise.core.sizes import LARGEST_SIZE, as_typical, with_sizes
 from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import Target
 from stridewise.errors import CompileError, UnsupportedError
@@ -135,8 +135,9 @@ class Backend(ABC, Generic[T]):
 
     def generator_for(self, problem: object) -> Generator[Any, T]:
         """Return the first generator that can lower `problem`, or raise `UnsupportedError`."""
-        for generator in self.serving(problem):
-            return generator
+        for generator in self.serving(as_typical(problem)):
+            if generator.serves_any_size(problem):
+                return generator
         raise UnsupportedError(f"{self.target.name} has no kernel for a {type(problem).__name__}")
 
 

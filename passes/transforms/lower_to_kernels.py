@@ -63,7 +63,7 @@ class _Work(NamedTuple):
 
 def _work_of(op: ir.Operation, compilation: Compilation, updates: Sequence[ir.Operation]) -> _Work:
     own = whole = verified(op).problem()
-    generator, through = compilation.backend.generator_for(as_typical(own)), {}
+    generator, through = compilation.backend.generator_for(own), {}
     for position, copy in enumerate(map(_copy_out_of_place, op.operands)):
         joined = copy and generator.reading_through(whole, position, _map_of(copy))
         if copy and joined and not _lies_between(updates, copy, op):

@@ -118,6 +118,11 @@ class Parameter:
 
     def conform(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Return the tensor if it fits, or else a copy on `device` in the compiled layout."""
+        # A model passes hundreds of weights in each call, so the usual case calls nothing more.
+        if type(tensor) in _PLAIN_TYPES and tensor.stride() == self.strides and not tensor.is_neg():
+            address = tensor.data_ptr()
+            if address and not address % self.alignment and tensor.device == device:
+                return tensor
         if self.fits(tensor, device):
             return tensor
         if not self.shape and tensor.is_cpu and device.type != "cpu":

@@ -45,11 +45,12 @@ class Footprint(NamedTuple):
 
 def crowded(starts: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Yield the positions of each two ranges of bytes that intersect."""
-    reaching: list[int] = []
-    for at in sorted(range(len(starts)), key=starts.__getitem__):
-        reaching = [n for n in reaching if starts[n] + lengths[n] > starts[at]]
-        yield from ((n, at) for n in reaching)
-        reaching.append(at)
+    order = sorted(range(len(starts)), key=starts.__getitem__)
+    for place, at in enumerate(order, 1):
+        end = starts[at] + lengths[at]
+        while place < len(order) and starts[order[place]] < end:
+            yield at, order[place]
+            place += 1
 
 
 def shared_update(interface: Interface, first: int, second: int) -> InvalidValueError:

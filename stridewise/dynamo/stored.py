@@ -126,7 +126,7 @@ class StoredGraph:
 
     def keeper(self, graph: fx.Graph) -> Callable[[BackendSettings, Assembled], None] | None:
         """Return a function that stores AOTAutograd's inference graph once it is compiled."""
-        about = torch._guards.TracingContext.get().fw_metadata
+        about = (context := torch._guards.TracingContext.get()).fw_metadata
         taken = [
             getattr(node.meta.get("desc"), "idx", None)
             for node in graph.find_nodes(op="placeholder")
@@ -137,7 +137,13 @@ class StoredGraph:
         # A view of an argument is one of ours too, unless the argument has been written to.
         are_views_lost = "alias_of_input" in kinds and any(map(is_write, graph.nodes))
         other_kinds = set(kinds) - {"non_alias", "unsafe_view_alias", "is_input", "alias_of_input"}
-        more = about.num_mutated_inp_runtime_indices, about.tokens, are_views_lost, other_kinds
+        more: tuple[object, ...] = (
+            about.num_mutated_inp_runtime_indices,
+            about.tokens,
+            are_views_lost,
+            other_kinds,
+        )
+        more += (context.guards_context.aotautograd_guards,)
         if any(more) or about.grad_enabled_mutation is not None or about.is_rng_op_functionalized:
             return None
         env = self._captured.env

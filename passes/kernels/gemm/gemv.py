@@ -76,7 +76,7 @@ class PrefersGemv(Generator[Any, Any]):
         if not isinstance(schedule, GemvSchedule):
             return super().generalized(problem, schedule)
         if self.is_gemv(problem):
-            return schedule
+            return GemvSchedule(self.gemv_splits(problem))
         return super().generalized(problem, super().default(as_typical(problem)))
 
     def starts(self, problem: GemmProblem) -> list[Any]:

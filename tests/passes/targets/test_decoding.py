@@ -87,3 +87,14 @@ def test_attention_over_a_cache_that_grows(device):
     )
     for length in 2, 128, 600:
         assert_close(kernel(q, *cache[..., :length, :]), attend(q, *cache[..., :length, :]))
+
+
+def test_few_rows_in_the_example_do_not_bind_a_dynamic_size():
+    def block(x, weights):
+        y = (x @ weights).view(1, 1, -1, 128)
+        return attend(y, y, y)
+
+    weights, rows = torch.randn(512, 128) / 64, {0: torch.export.Dim("rows")}
+    kernel = sw.compile(block, (torch.randn(2, 512), weights), dynamic_shapes=(rows, None))
+    for x in torch.randn(2, 512), torch.randn(40, 512):
+        assert_close(kernel(x, weights), block(x, weights))
