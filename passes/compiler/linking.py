@@ -53,7 +53,7 @@ def link(
         scratch_bytes=max((kernel.scratch_bytes for kernel in kernels.values()), default=0),
         symbols=tuple(name for name, kernel in kernels.items() if kernel.uses_pool),
         packed_weights=tuple(sorted(weights - {plan.storages[n].key for n in plan.resident})),
-        alignment=backend.argument_alignment,
+        alignment=1 if backend.stages_arguments else backend.argument_alignment,
         plan=_with_code(plan, backend.code_in(binary), kernels),
     )
     if interface.symbols:

@@ -15,7 +15,7 @@ T = TypeVar("T", bound=Target)
 _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
 
 
-class Source(NamedTuple):
+class OperandSource(NamedTuple):
     """The tensor that holds an operand, and the operand's offset and strides within it."""
 
     whole: TensorSpec
@@ -31,7 +31,7 @@ class Sourced(NamedTuple):
     """An attention problem, with the source of each operand and of the result."""
 
     problem: AttentionProblem
-    sources: tuple[Source, ...]
+    sources: tuple[OperandSource, ...]
 
     @classmethod
     def of(cls, given: "AttentionProblem | Sourced") -> "Sourced":
@@ -39,7 +39,9 @@ class Sourced(NamedTuple):
         if isinstance(given, Sourced):
             return given
         specs = *given.operands, given.result
-        return cls(given, tuple(Source(s, Strided(0, s.strides).within(s.shape)) for s in specs))
+        return cls(
+            given, tuple(OperandSource(s, Strided(0, s.strides).within(s.shape)) for s in specs)
+        )
 
 
 class AttentionInPlace(Generator[Any, T]):
@@ -53,5 +55,7 @@ class AttentionInPlace(Generator[Any, T]):
         strided = copy.accesses[0].reshaped(copy.shape, spec.memory_shape)
         if not strided or 1 not in (steps := spec.permutation.inverse()(strided.strides))[-2:]:
             return None
-        source = Source(replace(copy.operands[0], name=spec.name), Strided(strided.offset, steps))
+        source = OperandSource(
+            replace(copy.operands[0], name=spec.name), Strided(strided.offset, steps)
+        )
         return Sourced(problem, (*sources[:position], source, *sources[position + 1 :]))

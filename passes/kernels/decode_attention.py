@@ -26,7 +26,7 @@ from stridewise.passes.ir.index import Index, ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, reshaped
 from stridewise.passes.ir.terms import Term, operand, where
 from stridewise.passes.kernels.attention import AttentionProblem
-from stridewise.passes.kernels.attention_sources import AttentionInPlace, Source, Sourced
+from stridewise.passes.kernels.attention_sources import AttentionInPlace, OperandSource, Sourced
 from stridewise.passes.kernels.maps.problem import Strided
 from stridewise.passes.kernels.reduction.generator import ReductionGenerator
 from stridewise.passes.kernels.reduction.problem import Reduction
@@ -40,7 +40,7 @@ class Decoding:
     """A problem for few queries, with the number of keys in a split."""
 
     problem: AttentionProblem
-    sources: tuple[Source, ...]
+    sources: tuple[OperandSource, ...]
     keys: int
 
     @property
@@ -69,7 +69,7 @@ class Decoding:
         parts = {"weighted values": result, "row maxima": per_row, "row sums": per_row}
         return tuple(dense(name, (self.splits, *s.memory_shape), F32) for name, s in parts.items())
 
-    def row_offset(self, source: Source, head: Sequence[Index], row: Index) -> Index:
+    def row_offset(self, source: OperandSource, head: Sequence[Index], row: Index) -> Index:
         """Return where a row starts in the query, the mask or the result."""
         return source.walk.at(self._place(head, row))
 

@@ -53,6 +53,8 @@ class Backend(ABC, Generic[T]):
     generators: ClassVar[list[type[Generator[Any, Any]]]]
     # A binding's offset must be a multiple of this many bytes.
     alignment: ClassVar[int] = 64
+    # Whether a call copies the caller's tensors to buffers of its own, so that any address will do.
+    stages_arguments: ClassVar[bool] = False
     # The most tensors that IREE's runtime binds to one kernel.
     most_bindings: ClassVar[int] = 32
     # The kinds of file that iree-compile must dump for `read_code`.

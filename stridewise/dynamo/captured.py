@@ -16,7 +16,7 @@ from stridewise.passes.frontend.symbolic import SYMBOLIC, is_surely, shape_env_o
 ANY_STRIDE = object()
 
 
-class Result(NamedTuple):
+class NodeToken(NamedTuple):
     """The token that refers to an earlier node."""
 
     node: str
@@ -75,7 +75,9 @@ class Captured:
             if expands and all(is_surely(size_of(a) == size_of(b)) for a, b in expands[1]):
                 known[name] = known.get(expands[0], expands[0])
             else:
-                tokens += [known.get(w.node, w.node) if isinstance(w, Result) else w for w in own]
+                tokens += [
+                    known.get(w.node, w.node) if isinstance(w, NodeToken) else w for w in own
+                ]
                 known[name] = f"token {len(tokens)}"
         return tokens
 
@@ -108,7 +110,7 @@ def _tokens_of(node: fx.Node) -> Iterator[Any]:
 def _flattened(value: Any) -> Iterator[Any]:
     if isinstance(value, fx.Node):
         known = _value_of(value)
-        yield from _flattened(known) if _is_numbers(known) else [Result(value.name)]
+        yield from _flattened(known) if _is_numbers(known) else [NodeToken(value.name)]
     elif isinstance(value, slice):
         yield from _flattened(("slice", value.start, value.stop, value.step))
     elif isinstance(value, Mapping):

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor
 
-from stridewise.dynamo.captured import ANY_STRIDE, Captured, Result
+from stridewise.dynamo.captured import ANY_STRIDE, Captured, NodeToken
 from stridewise.dynamo.scripts import NotStorableError
 from stridewise.passes.cache import cache_key
 from stridewise.runtime_bench.devices.torch_switches import torch_tf32_settings
@@ -40,7 +40,7 @@ def _spelled(token: Any) -> str:
         return f"size {token.node.expr}"
     if token is ANY_STRIDE or token is FakeTensor:
         return "any" if token is ANY_STRIDE else "tensor"
-    if type(token) in _LITERALS or isinstance(token, Result):
+    if type(token) in _LITERALS or isinstance(token, NodeToken):
         return repr(token)
     if isinstance(token, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         is_torchs = str(token).startswith(("aten.", "prims."))

@@ -52,7 +52,7 @@ class _Returned:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Record:
     function: Script
     parts: tuple[_Part, ...]
     fallbacks: Mapping[str, str]
@@ -93,7 +93,7 @@ class StoredGraph:
         eager: Callable[..., Any],
     ) -> Callable[..., Any] | None:
         """Return the graph's function, or None if the cache has none that holds at these sizes."""
-        if not (entry := find_piece(self._key, _Entry)):
+        if not (entry := find_piece(self._key, _Record)):
             return None
         env, hints = self._captured.env, [size.node.hint for size in self._sizes]
         if entry.assumed and not (env and env.evaluate_guards_expression(entry.assumed, hints)):
@@ -171,7 +171,7 @@ class StoredGraph:
                 keep_artifact(self._key_of(number), part.artifact)
         keep_piece(
             self._key,
-            _Entry(function, parts, assembled.fallbacks, assembled.guards, assumed, results),
+            _Record(function, parts, assembled.fallbacks, assembled.guards, assumed, results),
         )
 
     def _key_of(self, part: int) -> str:

@@ -140,7 +140,7 @@ def test_a_constant_number_is_no_argument_of_a_kernel():
     "stage",
     [
         "dynamo.captured.Captured",
-        "dynamo.specializing._retrace",
+        "dynamo.specializing.assemble",
         "dynamo.segments.export_nodes",
         "runtime_bench.runtime.kernel.Kernel.run",
     ],

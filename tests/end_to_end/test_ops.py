@@ -119,7 +119,9 @@ def test_every_wrong_offset_raises(device, broadcast, dtype, values_type, errors
     arguments = before, values, after, requests, ads, broadcast, int(after[-1])
     assert indices_op(*arguments, device=device).sum() == after[-1]
     for offsets in before, after, requests:
-        for at, error in itertools.product(range(len(offsets)), errors):
+        # A call on the software driver takes long, and the check is the same source everywhere.
+        places = range(len(offsets))[:: -4 if device == "vulkan" else 1]
+        for at, error in itertools.product(places, errors):
             if offsets is requests and abs(error) == 1 and 0 < at < 3:
                 continue  # That is another valid split of the ads, if lengths happen to agree.
             offsets[at] += error

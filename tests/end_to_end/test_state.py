@@ -134,7 +134,8 @@ def test_a_bundle_starts_from_the_initial_state_and_a_pickle_from_the_current(tm
     kernel.save(tmp_path / "mixed.swb")
     assert_close(sw.load(tmp_path / "mixed.swb")(*arguments(1)), first)
     twin = pickle.loads(pickle.dumps(kernel))
-    (case,) = sw.profile(kernel).cases
+    with pytest.warns(UserWarning, match="torch is not timed"):
+        (case,) = sw.profile(kernel).cases
     assert case.status == "ok" and case.error < 1e-5
     assert_close(twin(*arguments(2)), second := kernel(*arguments(2)))
 

@@ -27,7 +27,7 @@ from stridewise.passes.ir.index import Index, ceil_div, round_up, unflatten
 from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ir.terms import operand
 from stridewise.passes.kernels.attention import AttentionProblem
-from stridewise.passes.kernels.attention_sources import AttentionInPlace, Source, Sourced
+from stridewise.passes.kernels.attention_sources import AttentionInPlace, OperandSource, Sourced
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.targets.cpu.copying import copy, fill_zeros, holds_only, is_finite
 from stridewise.passes.targets.cpu.microkernel import TileVector, accumulate, tile_points
@@ -87,7 +87,7 @@ def _emit(b: CpuBuilder, *buffers: Buffer, sourced: Sourced, block: int, rows: i
     work.end(result)
 
 
-def view_of(source: Source, buffer: Buffer, head: Sequence[Index]) -> View:
+def view_of(source: OperandSource, buffer: Buffer, head: Sequence[Index]) -> View:
     """Return one head's matrix of an operand, with the axis names of `AttentionProblem.sizes`."""
     return View(buffer, source.walk.at(head), source.strides)
 

@@ -89,7 +89,7 @@ class SpirvBackend(GpuBackend):
     """A GPU backend that compiles through SPIR-V, as Vulkan and Metal do."""
 
     most_dynamic_elements = _LARGEST_SPIRV_BYTES // 8
-    is_spirv = True
+    is_spirv = stages_arguments = True
 
     def check_size(self, spec: TensorSpec, subject: str | None = None) -> None:
         if spec.nbytes > _LARGEST_SPIRV_BYTES:

@@ -18,7 +18,7 @@ from stridewise.passes.ir.index import Index, ceil_div, round_up, unflatten
 from stridewise.passes.ir.launch import Loops
 from stridewise.passes.ir.terms import Term, maximum, operand
 from stridewise.passes.kernels.attention import AttentionProblem
-from stridewise.passes.kernels.attention_sources import Source
+from stridewise.passes.kernels.attention_sources import OperandSource
 from stridewise.passes.kernels.decode_attention import (
     DecodeAttention,
     Decoding,
@@ -57,12 +57,12 @@ class GpuDecodeAttention(DecodeAttention[GpuTarget]):
         tiles = ceil_div(work.rows, min(_MOST_ROWS, room // floats))
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
-            _Split(b, work, buffers, tiles).emit()
+            _Workgroup(b, work, buffers, tiles).emit()
 
         workgroups = math.prod(work.grid) * tiles
         return gpu_loops(self.target, workgroups, _THREADS, most_elements(specs), emit, widths)
 
-    def _width(self, source: Source, axis: str, size: int) -> int:
+    def _width(self, source: OperandSource, axis: str, size: int) -> int:
         """Return how many elements along `axis` one aligned load can take."""
         if source.strides[axis] != 1:
             return 1
@@ -71,7 +71,7 @@ class GpuDecodeAttention(DecodeAttention[GpuTarget]):
         return common_factor(widest, size, start, *outer, source.strides["k"])
 
 
-class _Split:
+class _Workgroup:
     """One workgroup's work: a split of the keys, for one tile of the rows."""
 
     def __init__(

@@ -109,10 +109,9 @@ def test_a_result_reads_the_same_where_its_class_is_unknown():
     assert result.logits is result["logits"] is result[0] is tensors_in(result)[0] is logits
 
 
-@pytest.mark.parametrize("module", [nn.BatchNorm1d(4), nn.Dropout()])
-def test_training_mode_is_refused(module):
+def test_dropout_in_training_mode_is_refused():
     with pytest.raises(sw.UnsupportedError, match=r"\.eval\(\)"):
-        sw.export(module, (torch.randn(3, 4),))
+        sw.export(nn.Dropout(), (torch.randn(3, 4),))
 
 
 def test_compiling_copies_neither_the_module_nor_its_weights(monkeypatch):

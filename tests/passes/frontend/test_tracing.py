@@ -51,17 +51,12 @@ def caught(attempt):
 REFUSED = {
     "data": lambda s, x: assigned(s.weight, "data", s.weight.data.clamp(0, 1)),
     "data of a plain tensor": lambda s, x: assigned(s.plain, "data", s.plain * 2),
-    "in place": lambda s, x: s.plain.add_(1),
-    "through data": lambda s, x: s.plain.data.mul_(2),
-    "buffer": lambda s, x: assigned(s, "total", s.total + x[0]),
-    "attribute": lambda s, x: assigned(s, "plain", s.plain + 1),
     "first input": lambda s, x: assigned(s, "kept", x * 1) if s.kept is None else s.kept,
     "numpy": lambda s, x: torch.from_numpy(x.numpy() * 2),
     "numpy of a constant": lambda s, x: torch.from_numpy(np.asarray(s.plain) * 2),
     "dlpack": lambda s, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x * 2)),
     "caught read": lambda s, x: caught(lambda: int(x.max())),
     "caught branch": lambda s, x: caught(lambda: 1 if x.max().item() > 0 else 2),
-    "caught change": lambda s, x: caught(lambda: s.plain.add_(1)),
 }
 
 
@@ -72,6 +67,33 @@ def test_what_a_kernel_cannot_repeat_is_refused_and_changes_nothing(name, wrappe
     with pytest.raises((sw.UnsupportedError, sw.CompileError)):
         sw.export((lambda x: model(x)) if wrapped else model, (X,))
     model.assert_untouched()
+
+
+KEPT_AS_STATE = {
+    "in place": lambda s, x: s.plain.add_(1),
+    "through data": lambda s, x: s.weight.data.mul_(2),
+    "through a view": lambda s, x: s.total[1:].add_(x[0, 1:]).sum(),
+    "buffer": lambda s, x: assigned(s, "total", s.total + x[0]),
+    "attribute": lambda s, x: assigned(s, "plain", s.plain + 1),
+    "caught change": lambda s, x: caught(lambda: s.plain.add_(1)),
+}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@torch.no_grad()
+def test_each_way_of_changing_a_tensor_is_state_and_changes_nothing(wrapped):
+    models = nn.ModuleList(map(Stateful, KEPT_AS_STATE.values()))
+
+    class All(nn.Module):
+        def forward(self, x):
+            return [model(x) for model in self.models]
+
+    (whole := All()).models = models
+    kernel = sw.compile((lambda x: whole(x)) if wrapped else whole, (X,))
+    results = [kernel(X) for _ in range(3)]
+    for model in models:
+        model.assert_untouched()
+    torch.testing.assert_close(results, [whole(X) for _ in range(3)])
 
 
 @SHAPES
@@ -171,7 +193,7 @@ def test_an_argument_that_is_given_a_tensor_has_to_be_returned(returned):
         return state if returned else x * 2
 
     state = {"sum": X}
-    with nullcontext() if returned else pytest.raises(sw.UnsupportedError, match="an argument"):
+    with nullcontext() if returned else pytest.raises(sw.UnsupportedError, match="cannot repeat"):
         assert torch.equal(sw.compile(function, (X, state))(X, state)["sum"], X * 2)
     assert state["sum"] is X
 

@@ -151,5 +151,5 @@ def test_a_number_on_the_host_reaches_a_gpu_without_a_copy():
 
     called, number = [], torch.tensor(2.5)
     with Recording():
-        Parameter(dense("n", (), F32), "n").conform(number, torch.device("meta"))
+        Parameter(dense("n", (), F32), "n", 16).conform(number, torch.device("meta"))
     assert "fill_" in called and "copy_" not in called

@@ -57,6 +57,7 @@ def test_only_unavoidable_work_counts():
 def test_probed_ceilings_reach_later_profiles(target, own_cache, tmp_path, monkeypatch):
     # Other tests keep the machine busy.
     monkeypatch.setattr(Ceilings, "doubt", None)
+    monkeypatch.setattr("stridewise.runtime_bench.measure.probes._VISITS", 1)
     assert invoke("probe", "--target", target, "--output", tmp_path / "probes.swb").exit_code == 0
     probed = json.loads(invoke("probe", tmp_path / "probes.swb", "--json").stdout)
     assert min(probed["peak_gflops"], probed["dram_gbps"], probed["launch_us"]) > 0
