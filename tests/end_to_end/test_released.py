@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
-import stridewise.dynamo
+import stridewise.backend
 from stridewise.cli.app import app
 
 RELEASED = tomllib.loads(Path(__file__).with_name("released.toml").read_text())

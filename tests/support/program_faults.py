@@ -55,6 +55,8 @@ def _ahead_of_time(drawn, device):
             if args[0].shape == example[0].shape:
                 raise
             outcome = "right, with a size refused"
+            # A call that is refused leaves the kernel's state behind eager's.
+            kernel = None if kernel.artifact.manifest.interface.state else kernel
     return outcome
 
 
