@@ -1,60 +1,39 @@
-"""Runs ONNX's own backend tests for the ops that reach our kernels.
+"""Runs ONNX's own node tests: each is compiled on zeros, and then called on the test's data.
 
-python scripts/onnx_backend.py [--filter REGEX]
+python scripts/onnx_backend.py [--filter REGEX] [--eager]
 """
 
 import argparse
+import os
 import re
 import sys
-import tempfile
-import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import onnx
-from onnx.backend.test.case.node import collect_testcases
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import stridewise as sw
+from support.onnx_nodes import cases, outcome
 
-OPS = re.compile(r"Conv|ConvTranspose|\w*Pool|\w*Normalization|LRN|Gemm|MatMul")
-
-
-def outcome(case: Any, path: Path) -> str:
-    """Anything but "passed" or "refused" is a fault."""
-    onnx.save(case.model, path)
-    inputs, expected = case.data_sets[0]
-    inputs = [np.asarray(each) for each in inputs]
-    try:
-        found = sw.compile(path, inputs)(*inputs)
-    except sw.StridewiseError as error:
-        return f"refused: {error}"
-    results = found if isinstance(found, tuple) else (found,)
-    tolerances = {"rtol": case.rtol, "atol": case.atol, "equal_nan": True}
-    for ours, theirs in zip(results, expected, strict=True):
-        if ours.shape != np.shape(theirs) or not np.allclose(ours, theirs, **tolerances):
-            return "wrong"
-    return "passed"
+from stridewise.machine import usable_workers
+from stridewise.workers import Pool
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--filter", default="", help="a regular expression for test names")
-    arguments, counts = parser.parse_args(), Counter[tuple[str, str]]()
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases(None)
-    with tempfile.TemporaryDirectory() as folder:
-        for case in cases:
-            ops = [node.op_type for node in case.model.graph.node]
-            if len(ops) == 1 and OPS.fullmatch(ops[0]) and re.search(arguments.filter, case.name):
-                found = outcome(case, Path(folder, "model.onnx"))
-                counts[ops[0], found.partition(":")[0]] += 1
-                if found != "passed":
-                    print(f"{case.name}: {found}", flush=True)
-    for (op, found), count in sorted(counts.items()):
-        print(f"{op}: {count} {found}")
-    sys.exit(any(found == "wrong" for _, found in counts))
+    parser.add_argument("--eager", action="store_true", help="run the torch module, uncompiled")
+    arguments, counts = parser.parse_args(), Counter[str]()
+    chosen = {name: test for name, test in cases().items() if re.search(arguments.filter, name)}
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    with Pool(usable_workers(len(chosen)), 300) as pool:
+        outcomes = pool.map(partial(outcome, arguments.eager), chosen.values())
+        for name, found in zip(chosen, outcomes):
+            counts[str(found).partition(":")[0]] += 1
+            if found != "passed":
+                print(f"{name}: {found}", flush=True)
+    print(f"{len(chosen)} tests: {dict(counts)}")
+    sys.exit(not chosen or bool(counts.keys() - {"passed", "refused", "void"}))
 
 
 if __name__ == "__main__":

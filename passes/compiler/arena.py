@@ -13,12 +13,16 @@ from stridewise.passes.ir.index import round_up
 
 
 def arrange(
-    steps: Iterable[Sequence[int]], nbytes: Mapping[int, int], alignment: int
+    steps: Iterable[Sequence[int]],
+    nbytes: Mapping[int, int],
+    alignment: int,
+    phases: Sequence[int] = (),
 ) -> tuple[dict[int, int], tuple[ArenaBlock, ...]]:
     """Return the block number of each storage in `nbytes`, and the blocks, with one for the end.
 
     `steps` lists the storages that each step uses. The largest are placed first, at the example's
-    sizes. The order found holds at any others.
+    sizes. The order found holds at any others. `phases` may give each step's phase: a block lies
+    above those of earlier phases, which must not move once its size is known.
     """
     lives: dict[int, tuple[int, int]] = {}
     for at, storages in enumerate(steps):
@@ -27,11 +31,12 @@ def arrange(
     rooms = {storage: round_up(nbytes[storage], alignment) for storage in lives}
     starts: dict[int, int] = {}
     rivals: dict[int, list[int]] = {storage: [] for storage in lives}
-    for storage in sorted(lives, key=lambda each: -example(rooms[each])):
+    born = {storage: phases[first] if phases else 0 for storage, (first, _) in lives.items()}
+    for storage in sorted(lives, key=lambda each: (born[each], -example(rooms[each]))):
         (first, last), start = lives[storage], 0
         live = [other for other in starts if lives[other][0] <= last and first <= lives[other][1]]
         for other in sorted(live, key=starts.__getitem__):
-            if starts[other] < start + example(rooms[storage]):
+            if starts[other] < start + example(rooms[storage]) or born[other] < born[storage]:
                 start = max(start, starts[other] + example(rooms[other]))
         for other in live:
             low, high = (other, storage) if starts[other] < start else (storage, other)

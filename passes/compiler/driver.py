@@ -169,6 +169,7 @@ def _lower(
     those.
     """
     compilation.updates, whole = program.interface.updates, program.interface.functional
+    compilation.has_phases = bool(program.interface.counts)
     if compilation.updates and (compilation.options.stock or compilation.options.plain):
         raise UnsupportedError(f"{program.name} updates tensors in place, which only a bundle can")
     for spec in (*whole.inputs, *whole.outputs):

@@ -1,7 +1,9 @@
 """Generates, from a launch plan, the host program that IREE's runtime runs: MLIR in its HAL."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from iree.compiler import ir
@@ -59,6 +61,21 @@ class _Function:
 
     def load(self, name: str, kind: str) -> str:
         return self.once(f"util.global.load immutable @{name} : {kind}")
+
+    @contextmanager
+    def unless_negative(self, margins: Sequence[int]) -> Iterator[None]:
+        """Make the lines that are written in the block run only if no margin is negative."""
+        if not margins:
+            yield
+            return
+        least = functools.reduce(
+            lambda a, b: self.once(f"arith.minsi {a}, {b} : index"), map(self.index, margins)
+        )
+        holds, outer = self.once(f"arith.cmpi sge, {least}, %zero : index"), dict(self._names)
+        self.lines.append(f"scf.if {holds} {{")
+        yield
+        self.lines.append("}")
+        self._names = outer
 
     def allocate(self, nbytes: int) -> str:
         allocator = self.once(f"hal.device.allocator<{_DEVICE}> : !hal.allocator")
@@ -237,7 +254,7 @@ class Host:
         numbers: list[int] = []
         for step in self._plan.call:
             lengths = (self._storages[n].nbytes for n in step.storages)
-            numbers += [*step.grid, *step.constants, *lengths]
+            numbers += [*step.grid, *step.constants, *step.margins, *lengths]
         wanted = dict.fromkeys(number for number in numbers if not is_static(number))
         text = _sizes_function(symbols, [*wanted], blocks := self._plan.blocks)
         count = len(wanted) + len(blocks)
@@ -258,28 +275,34 @@ class Host:
     ) -> str:
         """Record the steps in a new command buffer, with a barrier after each, and return it."""
         commands = f.new(f"hal.command_buffer.create device({_DEVICE}) {how} : !hal.command_buffer")
-        for step in steps:
-            name = step.kernel
-            library = self._libraries[self._kernels[name].binary]
-            code = f.load(f"{library}.loaded", "!hal.executable")
-            entry = f.load(f'"{name}.entry"', "i64")
-            grid = ", ".join(map(f.index, step.grid))
-            numbers = [
-                f.once(f"arith.index_castui {f.index(n)} : index to i32") for n in step.constants
-            ]
-            bindings = ", ".join(
-                f"({places[s][0]})[{f.index(places[s][1])}, {f.index(self._storages[s].nbytes)}]"
-                for s in step.storages
-            )
-            constants = f"constants([{', '.join(numbers)}])" * bool(numbers)
-            f.lines += [
-                f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> target({code} : "
-                f"!hal.executable)[{entry}] workgroups([{grid}]) {constants} "
-                f'bindings([{bindings}]) flags("None")',
-                _BARRIER.format(commands),
-            ]
+        for margins, alike in itertools.groupby(steps, lambda step: step.margins):
+            with f.unless_negative(margins):
+                for step in alike:
+                    self._dispatch(f, commands, step, places)
         f.lines.append(f"hal.command_buffer.finalize<{commands} : !hal.command_buffer>")
         return commands
+
+    def _dispatch(
+        self, f: _Function, commands: str, step: Step, places: Mapping[int, _Place]
+    ) -> None:
+        library = self._libraries[self._kernels[step.kernel].binary]
+        code = f.load(f"{library}.loaded", "!hal.executable")
+        entry = f.load(f'"{step.kernel}.entry"', "i64")
+        grid = ", ".join(map(f.index, step.grid))
+        numbers = [
+            f.once(f"arith.index_castui {f.index(n)} : index to i32") for n in step.constants
+        ]
+        bindings = ", ".join(
+            f"({places[s][0]})[{f.index(places[s][1])}, {f.index(self._storages[s].nbytes)}]"
+            for s in step.storages
+        )
+        constants = f"constants([{', '.join(numbers)}])" * bool(numbers)
+        f.lines += [
+            f"hal.command_buffer.dispatch<{commands} : !hal.command_buffer> target({code} : "
+            f"!hal.executable)[{entry}] workgroups([{grid}]) {constants} "
+            f'bindings([{bindings}]) flags("None")',
+            _BARRIER.format(commands),
+        ]
 
 
 def _buffer(value: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from stridewise.core.artifact import Artifact, Dispatch, DynamicParts, Guard, plain_symbol
 from stridewise.core.plan import KernelCode, LaunchPlan, block_starts
-from stridewise.core.sizes import is_static
+from stridewise.core.sizes import is_static, may_be_empty
 from stridewise.passes.compiler.child import run_compiler
 from stridewise.passes.compiler.host import Host
 from stridewise.passes.compiler.kernels import KernelBinary, KernelCompiler
@@ -57,11 +57,15 @@ def link(
         plan=_with_code(plan, backend.code_in(binary), kernels),
     )
     if interface.symbols:
-        guards = *guards_in(module.operation), *_operand_guards(dispatches, backend)
+        guards = (
+            *guards_in(module.operation),
+            *_operand_guards(dispatches, backend),
+            *planner.guards,
+        )
         distinct = {guard.margin: guard for guard in reversed(guards) if not guard.always_holds}
         interface = replace(interface, guards=tuple(reversed(distinct.values())))
         manifest = replace(manifest, dynamic=DynamicParts(interface, dispatches, plan.blocks))
-        manifest = manifest.at(symbol.example for symbol in interface.symbols)
+        manifest = manifest.at(interface.example_sizes)
     return Artifact(manifest, binary, lowered.source)
 
 
@@ -78,10 +82,11 @@ def _with_code(
 
 
 def _operand_guards(dispatches: Sequence[Dispatch], backend: Backend[Any]) -> Iterator[Guard]:
-    """Yield the guards that keep each dynamic operand non-empty and within the backend's limit."""
+    """Yield the guards that keep each dynamic operand within the sizes that its kernel takes."""
     most = backend.most_dynamic_elements
     for dispatch in dispatches:
         subject = f"a tensor of {dispatch.origin}"
         for spec in (spec for spec in dispatch.operands if not is_static(spec.elements)):
-            yield from (Guard(size - 1, f"{subject} would be empty") for size in spec.shape)
+            for size in spec.shape:
+                yield Guard(size - (not may_be_empty(size)), f"{subject} would be empty")
             yield Guard(most - spec.elements, f"{subject} would have over {most:,} elements")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from stridewise.core.artifact import Dispatch, Interface
+from stridewise.core.artifact import Dispatch, Guard, Interface, phase_symbols
 from stridewise.core.plan import LaunchPlan, Role, Step, Storage
-from stridewise.core.sizes import is_static
+from stridewise.core.sizes import is_static, largest, may_be_empty, symbols_in
 from stridewise.core.spec import dense
+from stridewise.errors import UnsupportedError
 from stridewise.passes.compiler.arena import arrange
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.launch import numbers_of
@@ -37,6 +38,11 @@ class _Buffer:
     version: int = 0
 
     @property
+    def room(self) -> int:
+        """Its bytes, but at least one if a call may leave it empty: drivers bind nothing less."""
+        return largest(self.nbytes, 1) if may_be_empty(self.nbytes) else self.nbytes
+
+    @property
     def is_own(self) -> bool:
         """Whether the program allocates it, so that it is neither an argument nor a weight."""
         return not self.is_argument and self.weight is None
@@ -47,6 +53,8 @@ class _Launch:
     dispatch: Dispatch
     buffers: Sequence[_Buffer]
     constants: tuple[int, ...]
+    # Whether it changes a tensor that exists already.
+    is_in_place: bool
 
     @property
     def written(self) -> Sequence[_Buffer]:
@@ -92,20 +100,33 @@ class Planner:
         """Each kernel that is launched, by name."""
         return {launch.dispatch.name: launch.dispatch for launch in self._launches}
 
+    @property
+    def guards(self) -> Iterator[Guard]:
+        """The guards that no launch is skipped for an empty grid while it has a tensor to fill."""
+        for launch in (each for each in self._launches if not each.is_in_place):
+            nbytes = sum(buffer.nbytes for buffer in launch.written)
+            for size in filter(may_be_empty, launch.dispatch.grid):
+                message = f"{launch.dispatch.origin} takes no empty tensor"
+                yield Guard(largest(size - 1, -nbytes), message)
+
     def plan(self, alignment: int) -> tuple[LaunchPlan, list[Dispatch]]:
         """Return the plan, and a description of each launch of a call."""
         loading, call = self._split()
+        phases = self._phases(call)
+        call.sort(key=phases.__getitem__)
         arena = _Buffer(0)
         bound = (buffer for launch in self._launches for buffer in launch.buffers)
         numbers = {b: n for n, b in enumerate(dict.fromkeys((*self._arguments, arena, *bound)))}
 
         def step(launch: _Launch) -> Step:
             name, storages = launch.dispatch.name, tuple(numbers[b] for b in launch.buffers)
-            return Step(name, launch.dispatch.grid, storages, launch.constants)
+            margins = self._margins(launch, phases[launch]) if launch in phases else ()
+            return Step(name, launch.dispatch.grid, storages, launch.constants, margins)
 
         steps = tuple(map(step, call))
-        made = {numbers[b]: b.nbytes for launch in call for b in launch.written if b.is_own}
-        block_of, blocks = arrange((each.storages for each in steps), made, alignment)
+        made = {numbers[b]: b.room for launch in call for b in launch.written if b.is_own}
+        uses = (each.storages for each in steps)
+        block_of, blocks = arrange(uses, made, alignment, [phases[each] for each in call])
 
         def role(buffer: _Buffer) -> Role:
             if not buffer.is_own:
@@ -114,9 +135,7 @@ class Planner:
                 return "arena"
             return "intermediate" if numbers[buffer] in made else "constant"
 
-        storages = (
-            Storage(role(b), b.nbytes, b.weight, block_of.get(n)) for b, n in numbers.items()
-        )
+        storages = (Storage(role(b), b.room, b.weight, block_of.get(n)) for b, n in numbers.items())
         plan = LaunchPlan(tuple(storages), tuple(map(step, loading)), steps, blocks)
         return plan, [launch.dispatch for launch in call]
 
@@ -130,6 +149,41 @@ class Planner:
                     varying.update(launch.written)
                     call.add(launch)
         return [[each for each in self._launches if (each in call) == s] for s in (False, True)]
+
+    def _phases(self, call: Sequence[_Launch]) -> dict[_Launch, int]:
+        """Return each launch's phase: the first that has its sizes and its tensors.
+
+        Count n is written in phase n, and any other of the caller's tensors in the last.
+        """
+        interface, phases = self._interface, dict[_Launch, int]()
+        if not interface.counts:
+            return dict.fromkeys(call, 0)
+        counts = self._arguments[len(interface.inputs) + len(interface.outputs) :]
+        due = dict.fromkeys(self._arguments, len(interface.counts))
+        due |= {buffer: phase for phase, buffer in enumerate(counts[: len(interface.counts)])}
+        known = {symbol: phase + 1 for phase, symbol in enumerate(interface.counted)}
+        written, used = dict[_Buffer, int](), dict[_Buffer, int]()
+        for launch in call:
+            waits = [known.get(symbol, 0) for symbol in symbols_in(launch.constants)]
+            waits += [written.get(buffer, 0) for buffer in launch.buffers]
+            waits += [max(used.get(b, 0), due.get(b, 0)) for b in launch.written]
+            phases[launch] = phase = max(waits)
+            if any(phase > due.get(buffer, phase) for buffer in launch.written):
+                raise UnsupportedError(
+                    "a size that depends on the data is computed from state that the call updates, "
+                    "or in one kernel with a tensor of that size"
+                )
+            written |= dict.fromkeys(launch.written, phase)
+            used |= {buffer: max(phase, used.get(buffer, 0)) for buffer in launch.buffers}
+        return phases
+
+    def _margins(self, launch: _Launch, phase: int) -> tuple[int, ...]:
+        """Return the sizes that are negative where a launch is not to run."""
+        work = *launch.dispatch.grid, sum(buffer.nbytes for buffer in launch.written)
+        margins = [size - 1 for size in work if may_be_empty(size)]
+        if ends := phase_symbols(len(self._interface.counts)):
+            margins += [phase - ends[0].size, ends[1].size - phase]
+        return tuple(margins)
 
     def _add_argument(self, buffer: _Buffer) -> None:
         # An empty tensor keeps its place in the call, and nothing binds it.
@@ -162,7 +216,7 @@ class Planner:
             raise _NotALaunchError
 
     def _return(self, values: list[ir.Value]) -> None:
-        first = len(self._interface.outputs)
+        first = len(self._interface.results)
         new_values = slice(first, first + len(self._updated))
         if list(map(self._buffer, values[new_values])) != self._updated:
             raise _NotALaunchError
@@ -181,9 +235,12 @@ class Planner:
             raise _NotALaunchError
         tensors = (v for v in op.operands if isinstance(v.type, ir.RankedTensorType))
         buffers = list(map(self._buffer, tensors))
+        is_in_place = len(buffers) == len(dispatch.operands)
         buffers += [_Buffer(0) for _ in dispatch.operands[len(buffers) :]]
         path, source = origin_of(op.location)
-        launch = _Launch(replace(dispatch, module=path, source=source), buffers, tuple(constants))
+        launch = _Launch(
+            replace(dispatch, module=path, source=source), buffers, tuple(constants), is_in_place
+        )
         specs = dispatch.operands[-dispatch.written :]
         for value, buffer, spec in zip(op.results, launch.written, specs):
             if not (buffer.is_own or buffer in self._updated) or buffers.count(buffer) > 1:

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from stridewise.core.artifact import Guard, Interface
+from stridewise.core.artifact import Count, Guard, Interface, phase_symbols
+from stridewise.core.sizes import Symbol
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.graphs import export_nodes
 from stridewise.passes.frontend.program import Program
@@ -37,6 +38,8 @@ class Traced:
     # of each tensor of state. The last of `results` are the new values of both.
     updated: tuple[int, ...] = ()
     state: Mapping[fx.Node, torch.Tensor] = field(default_factory=dict)
+    # For each size that depends on the data: its tensor's node, its symbol, the example's value.
+    counts: Sequence[tuple[fx.Node, Symbol, int]] = ()
 
     def program(self, name: str, interface: Interface | None = None) -> Program:
         """Export the graph as a program. Values that are not tensors go into the interface."""
@@ -56,7 +59,10 @@ class Traced:
             updated=self.updated,
             state=tuple(spec_of(node.name, tensor) for node, tensor in self.state.items()),
         )
-        interface = replace(interface, guards=self.guards)
+        counts = (Count(self.symbols.spec(s.name, _value(n)), usual) for n, s, usual in self.counts)
+        symbols = *(symbol for _, symbol, _ in self.counts), *phase_symbols(len(self.counts))
+        interface = replace(interface, guards=self.guards, counts=tuple(counts), symbols=symbols)
+        outputs += [node for node, *_ in self.counts]
         inputs, outputs = [*inputs, *self.state], [*outputs, *self.results[own:]]
         for at, node in zip(interface.updates, self.results[own:]):
             old, new = (self.symbols.spec("", _value(each)) for each in (inputs[at], node))

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from stridewise.passes.frontend.boundary import Traced
+from stridewise.passes.frontend.counts import READS
 from stridewise.passes.frontend.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
@@ -49,9 +50,13 @@ class Numbering:
         `expression` rewrites the graph's size expressions in the symbols that all the graphs share.
         """
 
+        # A size that is read from a tensor is named after that tensor's value number.
+        read: dict[Any, Any] = {}
+
         def plain(value: Any) -> Any:
             if isinstance(value, SYMBOLIC):
-                expr = expression(value.node.expr) if expression else value.node.expr
+                expr = value.node.expr.xreplace(read)
+                expr = expression(expr) if expression else expr
                 is_whole = isinstance(value, torch.SymInt)
                 return (int if is_whole else float)(expr) if expr.is_number else expr.expand()
             return value
@@ -66,6 +71,10 @@ class Numbering:
         for node in traced.graph.nodes:
             value = node.meta.get("val")
             if isinstance(value, SYMBOLIC | int | float):
+                if node.target in READS and isinstance(value, SYMBOLIC):
+                    name = f"element{known[node.all_input_nodes[0]].number}"
+                    symbols = value.node.expr.free_symbols - read.keys()
+                    read |= {s: type(s)(name) for s in symbols if not s.name.startswith("s")}
                 known[node] = plain(value)
             elif node in traced.frozen:
                 known[node] = tensor(("constant", self._constant(traced.frozen[node])), value)

@@ -1,5 +1,6 @@
 """Exports nodes of a functional ATen graph as a program."""
 
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,14 @@ from torch import fx
 
 from stridewise.core.artifact import Glossary, Guard, Interface, guards_to_fit
 from stridewise.core.dtypes import F32, F64
-from stridewise.core.sizes import DynamicShapeError, compared_in, is_static, symbols_in
+from stridewise.core.sizes import (
+    DynamicShapeError,
+    compared_in,
+    is_static,
+    largest,
+    may_be_empty,
+    symbols_in,
+)
 from stridewise.core.weights import Weights
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.importing import TYPES, import_graph
@@ -36,6 +44,10 @@ _PATH_NOISE = re.compile(r"getattr\(|^[LG]\['\w+'\]|(?<=\()[LG]\['\w+'\]|\b_modu
 _library = torch.library.Library("stridewise", "FRAGMENT")
 for _schema in "weight(str key) -> Tensor", "size(str text) -> SymInt", "float(str text) -> float":
     _library.define(_schema)
+# Their kernels are right where an operand turns out empty and the result does not.
+_TAKE_EMPTY_OPERANDS = re.compile(
+    r"aten\.(sum|mean|prod|any|all|cat|constant_pad_nd|index_put|scatter\w*|slice_scatter|new_\w+)\.\w+"
+)
 _ASSERTIONS = ("_assert_scalar", "sym_constrain_range", "_assert_tensor_metadata")
 
 
@@ -55,8 +67,12 @@ def export_nodes(
     """
     copier = _Copier(symbols, frozen)
     graph = copier.extract(nodes, inputs, outputs)
-    found = symbols_in((interface, copier.sizes))
-    guards = [Guard(n - 1, "a tensor would be empty") for n in copier.dimensions]
+    last = interface.symbols
+    found = [*(s for s in symbols_in((interface, copier.sizes)) if s not in last), *last]
+    guards = [
+        Guard(n - (not may_be_empty(n)), "a tensor would be empty") for n in copier.dimensions
+    ]
+    guards += copier.guards
     guards += guards_to_fit(copier.dimensions, 32, "a tensor would be too large")
     parts = (part for size in copier.numbers for part in (size, *compared_in(size)))
     guards += guards_to_fit(parts, 64, "arithmetic on sizes would overflow", widens=False)
@@ -116,6 +132,7 @@ class _Copier:
         self.sizes: list[object] = []
         self.dimensions: dict[int, None] = {}
         self.numbers: list[int] = []
+        self.guards: list[Guard] = []
 
     def extract(
         self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
@@ -146,7 +163,20 @@ class _Copier:
                 raise DynamicShapeError(f"{node.target} cannot take dynamic shapes")
             self.sizes += dynamic
             self.dimensions |= dict.fromkeys(dynamic)
+        if self._symbols.counted or self._symbols.emptiable:
+            self._refuse_empty_operands(node, results)
         return copy
+
+    def _refuse_empty_operands(self, node: fx.Node, results: Sequence[Any]) -> None:
+        """Guard against an empty operand, unless the op takes one or its results are empty too."""
+        if _TAKE_EMPTY_OPERANDS.fullmatch(str(node.target)) or node.target is operator.getitem:
+            return
+        operands = filter(None, (self._type(each.meta.get("val")) for each in node.all_input_nodes))
+        made = sum(math.prod(kind.shape) for kind in map(self._type, results) if kind)
+        for size in {n for kind in operands for n in kind.shape if may_be_empty(n)}:
+            self.guards.append(
+                Guard(largest(size - 1, -made), f"{node.target} takes no empty tensor")
+            )
 
     def _type(self, value: object) -> TensorType | None:
         if not isinstance(value, torch.Tensor):

@@ -21,11 +21,10 @@ from stridewise.passes.ir.modules import checks_in, graph_of, parse_module
 from stridewise.scripts import blaming, import_script
 
 
-def read_model(path: Path, factory: str | None, batch: int | None = None) -> Example | Program:
+def read_model(path: Path, factory: str | None, **sizes: Any) -> Example | Program:
     """Read a model file, choosing the format by its suffix.
 
-    `factory` names the function to call in a Python file. `batch` is for an ONNX model whose batch
-    size is dynamic.
+    `factory` names the function to call in a Python file. `sizes` are for an ONNX model's axes.
     """
     check_readable(path)
     if (suffix := path.suffix.lower()) == ".mlir":
@@ -33,7 +32,7 @@ def read_model(path: Path, factory: str | None, batch: int | None = None) -> Exa
     if suffix == ".pt2":
         return program_example(load_exported(path), path.stem)
     if suffix == ".onnx":
-        return onnx_example(path, None, batch)
+        return onnx_example(path, None, None, **sizes)
     if not factory:
         raise InvalidValueError(
             f"name the function that returns the module and its example arguments: {path}:build"
@@ -62,16 +61,16 @@ def _example(made: Any, origin: str) -> tuple[torch.nn.Module, Sequence[Any], Ma
     )
 
 
-def onnx_example(path: Path, args: Sequence[Any] | None, batch: int | None = None) -> Example:
+def onnx_example(path: Path, args: Sequence[Any] | None, kwargs: Any, **sizes: Any) -> Example:
     """Read an ONNX model as a torch module, or say which optional package is missing."""
     check_readable(path)
     try:
-        from stridewise.passes.frontend.onnx_models import read_onnx
+        from stridewise.passes.frontend.onnx.reading import read_onnx
     except ImportError as error:
         raise UnsupportedError(
             f"{path} needs the package {error.name}: pip install 'stridewise[onnx]'"
         ) from None
-    return read_onnx(path, args, batch)
+    return read_onnx(path, args, kwargs, **sizes)
 
 
 def load_exported(path: Path) -> torch.export.ExportedProgram:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from stridewise.core.artifact import Interface
-from stridewise.errors import FileFormatError
+from stridewise.errors import FileFormatError, UnsupportedError
 from stridewise.passes.frontend.model import Model
 from stridewise.passes.signatures.tensors import torch_dtype
 
@@ -16,7 +16,9 @@ from stridewise.passes.signatures.tensors import torch_dtype
 def pack_reference(model: Model, interface: Interface) -> bytes:
     """Run the model in float64 on its examples, and return the inputs and results as bytes."""
     inputs = model.sample_args()
-    tensors = zip((*inputs, *model.reference(*inputs)), _blanks(interface), strict=True)
+    tensors = list(zip((*inputs, *model.reference(*inputs)), _blanks(interface), strict=True))
+    if any(tensor.shape != blank.shape for tensor, blank in tensors):
+        raise UnsupportedError("a size that depends on the data is another in float64")
     return b"".join(_bytes_of(blank.copy_(tensor)).numpy().tobytes() for tensor, blank in tensors)
 
 

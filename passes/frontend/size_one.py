@@ -62,7 +62,8 @@ def _sorted_out(trace: Trace) -> tuple[list[Any], set[Any]]:
     """Return the guards that must hold, and the symbols for which 1 may give another graph."""
     guards, doubts = [], set()
     for guard in guards_of(env) if (env := trace.traced.symbols.env) else ():
-        symbol = next((each for each in guard.free_symbols if _excludes_one(guard, each)), None)
+        of_shapes = guard.free_symbols & env.backed_var_to_val.keys()
+        symbol = next((each for each in of_shapes if _excludes_one(guard, each)), None)
         is_harmless = guard in trace.harmless
         # Once a range starts at 2, later conditions are decided by it and leave no guard.
         if symbol is not None and (not is_harmless or env.var_to_range[symbol].lower > 1):

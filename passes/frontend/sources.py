@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from stridewise.errors import InvalidValueError, UnsupportedError
+from stridewise.errors import InvalidValueError
 from stridewise.passes.frontend.examples import (
     Example,
     function_example,
@@ -63,9 +63,11 @@ def _read(path: Path, args: Sequence[Any] | None, kwargs: Any, shapes: Any) -> o
             return load_exported(path)
         case ".mlir":
             return read_model(path, None)
-        case ".onnx" if kwargs or shapes is not None:
-            raise UnsupportedError("an ONNX model takes positional examples, with static shapes")
+        case ".onnx" if shapes not in (None, False):
+            raise InvalidValueError(
+                "an ONNX file names its own dynamic axes: dynamic_shapes may only be False"
+            )
         case ".onnx":
-            return onnx_example(path, args)
+            return onnx_example(path, args, kwargs, is_static=shapes is False)
     hint = ": stridewise.load opens a bundle" * (path.suffix.lower() == ".swb")
     raise InvalidValueError(f"{path} is not a .pt2, .mlir or .onnx file{hint}")

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any
@@ -59,13 +59,21 @@ class Symbols:
 
     torch.compile assumes that each size is 2 or more, and bounds a batch to choose among its
     libraries. With `widened`, a range that starts at 2 starts at 1, and upper bounds are dropped.
+    The symbols in `emptiable` may be 0.
     """
 
     def __init__(
-        self, shape_env: Any = None, names: Mapping[Any, str] | None = None, widened: bool = False
+        self,
+        shape_env: Any = None,
+        names: Mapping[Any, str] | None = None,
+        widened: bool = False,
+        emptiable: Set[Any] = frozenset(),
     ) -> None:
         self.env, self._names, self._widened = shape_env, names or {}, widened
         self._sizes: dict[Any, int] = {}
+        # Our symbol for each of torch's that is read from a tensor.
+        self.counted: dict[Any, Symbol] = {}
+        self.emptiable = emptiable
 
     def size(self, value: Any) -> int:
         """Return a `SymInt` as one of our sizes. An int passes through."""
@@ -106,8 +114,14 @@ class Symbols:
 
     def guards(self, conditions: Iterable[Any]) -> Iterator[Guard]:
         """Yield a guard that a call can check for each of these sympy conditions."""
+        names = {**self._names, **{s: own.name for s, own in self.counted.items()}}
         for guard in conditions:
-            stated = guard.xreplace({s: type(s)(name) for s, name in self._names.items()})
+            # torch keeps its assertions on counts that a second trace has made anew.
+            symbols = self.env.replace(guard).free_symbols
+            if any(s.name.startswith("u") and s not in self.counted for s in symbols):
+                continue
+            stated = self.env.replace(guard) if guard.free_symbols - names.keys() else guard
+            stated = stated.xreplace({s: type(s)(name) for s, name in names.items()})
             yield Guard(self._margin(self.env.replace(guard)), f"the model was traced for {stated}")
 
     def _margin(self, condition: Any) -> int:
@@ -142,12 +156,15 @@ class Symbols:
         return _rule(_WHOLE, expr)(*map(self._size, expr.args))  # type: ignore[no-any-return]
 
     def _symbol(self, expr: Any) -> Symbol:
+        if expr in self.counted:
+            return self.counted[expr]
         if not expr.name.startswith("s"):
             raise DynamicShapeError("a size depends on the data")
         limits, usual = self.env.var_to_range[expr], int(self.env.backed_var_to_val[expr])
         if usual < 0:
             raise DynamicShapeError(f"{usual} is no size")
         low = 1 if self._widened and limits.lower == 2 else int(max(limits.lower, 1))
+        low = 0 if expr in self.emptiable and limits.lower <= 0 else low
         high = LARGEST_SIZE if self._widened else int(min(limits.upper, LARGEST_SIZE))
         return Symbol(self._names.get(expr, expr.name), usual, min(low, usual), high)
 

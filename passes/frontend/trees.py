@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stridewise.core.nesting import TENSOR, Fields, Nesting
+from stridewise.core.nesting import TENSOR, Fields, Nesting, Results
 from stridewise.errors import UnsupportedError
 
 _KINDS: dict[Any, str] = {tuple: "tuple", list: "list", dict: "dict", namedtuple: "namedtuple"}
@@ -74,6 +74,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     for leaf in pytree.tree_leaves(value):
         if isinstance(leaf, Fields):
             tensors += tensors_in(list(leaf.values()))
+        elif isinstance(leaf, Results):
+            tensors += leaf
         elif isinstance(leaf, torch.Tensor):
             tensors.append(leaf)
     return tensors

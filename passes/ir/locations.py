@@ -20,6 +20,7 @@ _ABSOLUTE = re.compile(r'"([^"@]*@)?(/[^"]*)":(\d+)')
 _TORCH = str(Path(torch.__file__).parent)
 _PACKAGE = str(Path(__file__).parents[2])
 # Each op of a traced module passes through this file, so its frames are never the user's.
+_ONNX = "stridewise/passes/frontend/onnx/"
 _WATCHING = str(Path(__file__).parents[1] / "frontend" / "watching.py")
 _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 _LONGEST_LINE = 200
@@ -81,6 +82,12 @@ def shorten_paths(module: ir.Operation) -> None:
 
 def origin_of(location: ir.Location) -> tuple[str | None, str | None]:
     """Return the module path and the `file:line` that `label_nodes` recorded, or None for each."""
+    path, source = _recorded(location)
+    # An ONNX node has no line of the user's.
+    return path, None if (source or "").startswith(_ONNX) else source
+
+
+def _recorded(location: ir.Location) -> tuple[str | None, str | None]:
     found = _LOCATION.search(str(location))
     if not found:
         return None, None
@@ -98,7 +105,7 @@ def shared_location(locations: Sequence[ir.Location]) -> ir.Location:
 
     It has the first one's line, and the innermost module that holds them all.
     """
-    paths, sources = zip(*map(origin_of, locations))
+    paths, sources = zip(*map(_recorded, locations))
     if not sources[0]:
         return locations[0]
     levels = zip(*((path or "").split(".") for path in paths))

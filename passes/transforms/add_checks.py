@@ -10,11 +10,12 @@ from iree.compiler import ir
 from stridewise.core.artifact import ENTRY_POINT, Check
 from stridewise.core.dtypes import I32
 from stridewise.core.serialization import to_json
+from stridewise.core.sizes import may_be_empty
 from stridewise.errors import UnsupportedError
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.locations import place_of
 from stridewise.passes.ir.modules import CHECKS, checks_in, children, graph_of, to_attribute
-from stridewise.passes.ir.terms import Term, constant, where
+from stridewise.passes.ir.terms import Term, constant, maximum, where
 from stridewise.passes.kernels.elementwise.reading import arguments_of, is_elementwise
 from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.reduction.op import Reducing
@@ -72,6 +73,8 @@ def _first_failure(
     r = Reducing("check", shape, range(len(shape)))
     status = where(is_wrong(r.input(value)), constant(number, I32), 0)
     status = status if is_single else status.apply("max")
+    # The maximum of no elements is the lowest integer.
+    status = maximum(status, 0) if may_be_empty(math.prod(shape)) else status
     if earlier is not None:
         status = where(r.input(earlier, r.kept) > 0, r.input(earlier, r.kept), status)
     return torch_ir.view(r.tabulate(status, [1]) if is_single else r.emit((status, r.kept))[0], [1])

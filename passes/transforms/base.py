@@ -33,6 +33,8 @@ class Compilation:
     defer: Callable[[Definition], None] | None = None
     # The positions of the arguments that the program updates. It returns their new values last.
     updates: Sequence[int] = ()
+    # Whether a size depends on the data, so that a call runs in phases.
+    has_phases: bool = False
 
     @cached_property
     def backend(self) -> Backend[Any]:

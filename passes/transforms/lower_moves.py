@@ -48,7 +48,8 @@ class LowerMoves(Pass):
         torch_ir.erase_dead_ops(module)
         computed = torch_ir.depending_on_arguments(module)
         for function in torch_ir.functions(module):
-            _Lowering([op.operation for op in torch_ir.body_of(function)], computed).run()
+            ops = [op.operation for op in torch_ir.body_of(function)]
+            _Lowering(ops, computed).run(copies_results=compilation.has_phases)
 
 
 def _arguments(op: ir.Operation) -> list[Any] | None:
@@ -110,7 +111,7 @@ class _Lowering:
         is_formula = self._is_lowered(user) and name_of(user) not in _WRITING
         return self._homes[user.result] if is_formula else next(iter(user.results), value)
 
-    def run(self) -> None:
+    def run(self, copies_results: bool) -> None:
         for op in self._ops:
             with torch_ir.before(op):
                 if self._is_lowered(op):
@@ -118,7 +119,7 @@ class _Lowering:
                 elif (base := changed_operand(op)) is not None:
                     op.operands[base] = self._own_copy(op.operands[base])
                 elif op.name == "func.return":
-                    self._return_copies(op)
+                    self._return_copies(op, copies_results)
 
     def _lower(self, op: ir.Operation, result: ir.Value) -> None:
         shape, dtype = torch_ir.type_of(result)
@@ -309,14 +310,17 @@ class _Lowering:
         formula = self._find(value)
         return self._stored(formula) if formula.stored in self._private else formula.emit()
 
-    def _return_copies(self, end: ir.Operation) -> None:
-        """Copy any result that is an argument, a weight or a repeat: each needs its own buffer."""
+    def _return_copies(self, end: ir.Operation, always: bool) -> None:
+        """Copy any result that is an argument, a weight or a repeat: each needs its own buffer.
+
+        With phases all are copied, since only the arena lasts from one phase to the next.
+        """
         taken: set[ir.Value] = set()
         # New values of state come last, and are the ones that gain most from keeping their buffers.
         for position, value in reversed(list(enumerate(end.operands))):
             if torch_ir.is_tensor(value):
                 root = torch_ir.without_views(value)
                 given = isinstance(root.owner, ir.Block)
-                if given or root in taken or torch_ir.producer(root, *torch_ir.FROZEN):
+                if always or given or root in taken or torch_ir.producer(root, *torch_ir.FROZEN):
                     end.operands[position] = Formula.of(value).emit()
                 taken.add(root)

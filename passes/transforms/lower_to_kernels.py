@@ -34,7 +34,10 @@ class LowerToKernels(Pass):
         taken = {copy.result for work in works for copy in work.copies}
         kept = {work.op.results[0]: work for work in works if work.op.results[0] not in taken}
         computed = torch_ir.depending_on_arguments(module) - taken
-        groups = launch_groups(waiting, computed, backend.most_bindings)
+        # Maps that look independent may be in different phases.
+        groups = launch_groups(
+            waiting, set() if compilation.has_phases else computed, backend.most_bindings
+        )
         for own in [[kept[r] for op in group if (r := op.results[0]) in kept] for group in groups]:
             if len(own) > 1:
                 _lower_together(library, own)

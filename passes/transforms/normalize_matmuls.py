@@ -7,7 +7,8 @@ from iree.compiler import ir
 from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.kernels.gemm.op import MatmulOp
-from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
+from stridewise.passes.kernels.recurrence import RecurrenceOp
+from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
 rules = Rules()
 
@@ -49,3 +50,8 @@ def _repeated_matrix(batch: ir.Value) -> ir.Value | None:
         if not torch_ir.is_tensor(batch) or torch_ir.shape_of(batch)[-2:] != size:
             return None
     return batch if torch_ir.shape_of(batch) == size else None
+
+
+@rules("stridewise.recur")
+def _recur(op: ir.Operation, *given: Any) -> None:
+    give(op.result, RecurrenceOp(operands=given[:4], cell=given[4]).emit_all()[0])

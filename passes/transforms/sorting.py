@@ -1,4 +1,7 @@
-"""Rules that lower `sort` and `topk`, by the backend's top-k kernel or else by counting ranks."""
+"""Rules that lower `sort` and `topk`, and the suppression of boxes that are sorted.
+
+A sort takes the backend's top-k kernel, or else counts ranks.
+"""
 
 import math
 from typing import Any
@@ -14,6 +17,7 @@ from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.reduction.op import Reducing, wide
 from stridewise.passes.kernels.scatter import scattered
+from stridewise.passes.kernels.suppression import SuppressionOp
 from stridewise.passes.kernels.topk import TopK, TopKOp
 from stridewise.passes.transforms.rewriting import Context, Rules, give, stem
 
@@ -65,3 +69,11 @@ def _counted(tensors: Operands, x: ir.Value, descending: bool) -> Term:
     numbers = tensors.tabulate(position(1), grid)
     order = scattered(numbers, tensors, places, numbers, axis=1)
     return tensors.fetch(order, [*map(position, range(3))])
+
+
+@rules("stridewise.keep_apart")
+def _suppress(op: ir.Operation, *operands: ir.Value) -> None:
+    if 0 in shape_of(op.result):
+        give(op.result, operands[1])
+    else:
+        give(op.result, SuppressionOp(operands=operands).emit_all()[0])

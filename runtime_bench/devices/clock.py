@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from stridewise.core.spec import bindable
 from stridewise.passes.signatures.tensors import empty
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.streams import Streams
@@ -46,6 +47,11 @@ class Clock(Generic[S]):
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Call:
         """Make `inputs` resident, and return a call that runs the session on them."""
+        if self.manifest.interface.counts:
+            # The manifest has the counts for these inputs, so all phases can run at once.
+            self.session.resize(
+                self.manifest.sizes, max(self.manifest.arena_bytes, self.session.arena_bytes)
+            )
         return self.call_on([self.resident(*each) for each in enumerate(inputs)])
 
     def timed_call(self, run: Callable[..., object], inputs: Sequence[torch.Tensor]) -> Call:
@@ -107,4 +113,8 @@ class Clock(Generic[S]):
     @cached_property
     def _outputs(self) -> list[torch.Tensor]:
         """The results that all bound calls share, as torch's allocator would reuse one block."""
-        return [empty(spec, self.session.torch_device) for spec in self.manifest.written]
+        specs, general = self.manifest.written, (self.manifest.dynamic or self.manifest).interface
+        bound = (bindable(s) if own.elements else s for own, s in zip(general.outputs, specs))
+        return [
+            empty(s, self.session.torch_device) for s in (*bound, *specs[len(general.outputs) :])
+        ]

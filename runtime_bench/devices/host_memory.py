@@ -26,6 +26,10 @@ class HostMemory:
         """Return the address of the first element."""
         return int(self._address)
 
+    def item(self) -> Any:
+        """Return the only element as a number."""
+        return self.array.item()
+
     def numel(self) -> int:
         """Return the number of elements."""
         return self.array.size

@@ -96,12 +96,17 @@ class Session(ABC):
         """Set the dynamic sizes of the calls that follow. The arena grows, and never shrinks."""
         self.sizes, self.arena_bytes = sizes, max(self.arena_bytes, arena_bytes)
 
+    @property
+    def resumes(self) -> bool:
+        """Whether the next run starts at a later phase, and needs the arena as the last left it."""
+        return bool(self.manifest.interface.counts and self.sizes[-2])
+
     def raise_if_failed(self, failed: Any) -> None:
         """Raise the error of the run-time check that a call failed, if any.
 
         `failed` is the last tensor of `manifest.written`. It holds the check's number from 1, or 0.
         """
-        if number := int(failed):
+        if number := failed.item():
             check = self.manifest.checks[number - 1]
             raise (OutOfRangeError if check.kind == "index" else ZeroDivisorError)(check.message)
 

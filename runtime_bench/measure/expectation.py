@@ -49,7 +49,7 @@ class Expectation:
 def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Run `kernel` with its outputs and working memory poisoned, so that a missed write shows."""
     session = kernel.session
-    specs = session.manifest.interface.outputs
+    specs = () if session.manifest.interface.counts else session.manifest.interface.outputs
     outputs = [poisoned(empty(spec, session.torch_device)) for spec in specs]
     session.poison()
     kernel.reset()

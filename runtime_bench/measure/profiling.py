@@ -222,7 +222,7 @@ def profile_kernel(
     if args is not None or kwargs is not None:
         given = kernel.placed(raw := kernel.checked(args or (), dict(kwargs or {})))
     if kernel.sizer:
-        kernel = kernel.at(example if given is None else kernel.fitted_to(given).sizes)
+        kernel = kernel.at(example) if given is None else kernel.sized_for(given)
     manifest, effort = kernel.artifact.manifest, Effort()
     signature = signature_from_json(manifest.signature) if manifest.signature else None
     subject = signature or kernel.model

@@ -49,15 +49,18 @@ class ArrayKernel(LoadedProgram):
             _placed(*pair, manifest.alignment) for pair in zip(interface.inputs, arrays)
         ]
         check_updated_arrays(manifest.interface, arrays)
-        written = *interface.outputs, *manifest.written[len(interface.outputs) :]
-        outputs: list[Any] = list(map(_blank, written))
-        with session.lock:
-            session.require_open()
-            if self._sizer:
-                session.resize(*sizes)
-            session.run(inputs, outputs)
-        if manifest.checks:
-            session.raise_if_failed(outputs.pop().array[0])
+        if self._phased:
+            _, written, outputs = self._phased.run(session, sizes[0], inputs, _blank)
+        else:
+            written = *interface.outputs, *manifest.written[len(interface.outputs) :]
+            outputs = list(map(_blank, written))
+            with session.lock:
+                session.require_open()
+                if self._sizer:
+                    session.resize(*sizes)
+                session.run(inputs, outputs)
+            if manifest.checks:
+                session.raise_if_failed(outputs.pop())
         for at in manifest.interface.updated:
             if inputs[at].data_ptr() != arrays[at].ctypes.data:
                 arrays[at][...] = _logical(interface.inputs[at], inputs[at])

@@ -25,7 +25,7 @@ from stridewise.passes.compiler.presence import require_compiler
 from stridewise.passes.frontend.model import Model
 from stridewise.passes.frontend.references import pack_reference
 from stridewise.passes.frontend.trees import Tree, tensors_in
-from stridewise.passes.signatures.tensors import as_array, as_tensor, is_expanded
+from stridewise.passes.signatures.tensors import as_array, as_tensor, empty, is_expanded
 from stridewise.runtime_bench.devices.clock import Clock
 from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.gpu.staged import StagedSession
@@ -155,11 +155,14 @@ class Kernel(LoadedProgram):
             inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
         if not (self._has_warned or on_device) and any(map(operator.is_not, inputs, given)):
             self._has_warned = warn_of_copies(fitted.inputs, given, device)
-        if on_device and not wanted:
-            outputs = [cast(Any, session).empty(parameter.spec) for parameter in fitted.outputs]
+        if self._phased:
+            outputs = self._in_phases(inputs, fitted)[1]
         else:
-            outputs = _results_for(fitted.outputs, wanted, inputs, device)
-        self._call(session, inputs, outputs, fitted)
+            if on_device and not wanted:
+                outputs = [cast(Any, session).empty(each.spec) for each in fitted.outputs]
+            else:
+                outputs = _results_for(fitted.outputs, wanted, inputs, device)
+            self._call(session, inputs, outputs, fitted)
         if self._updated:
             _deliver(*([each[at] for at in self._updated] for each in (inputs, given)))
         if wanted:
@@ -173,6 +176,21 @@ class Kernel(LoadedProgram):
         ):
             return [output.to(home) for output in outputs]
         return outputs
+
+    def _in_phases(
+        self, inputs: Sequence[torch.Tensor], fitted: Fitted
+    ) -> tuple[tuple[int, ...], list[torch.Tensor]]:
+        assert self._phased
+        allocate = partial(empty, device=self.session.torch_device)
+        sizes, _, outputs = self._phased.run(self.session, fitted.sizes, inputs, allocate)
+        return sizes, outputs
+
+    def sized_for(self, inputs: Sequence[torch.Tensor]) -> "Kernel":
+        """Return `at` the sizes of a call on these placed inputs. Finding counts takes a call."""
+        fitted = self.fitted_to(inputs)
+        if not self.artifact.manifest.interface.counts:
+            return self.at(fitted.sizes)
+        return self.at(self._fresh()._in_phases([*map(torch.clone, inputs)], fitted)[0])
 
     def fitted_to(self, given: Sequence[Any]) -> Fitted:
         """Return the parameters at the dynamic sizes that the shapes of `given` imply."""
@@ -235,6 +253,8 @@ class Kernel(LoadedProgram):
             raise InvalidValueError(
                 f"out must hold {len(fitted.outputs)} tensors, got {len(values)}"
             )
+        if self.artifact.manifest.interface.counts:
+            raise InvalidValueError("out cannot be given, since sizes depend on the data")
         tensors = [parameter.check(value) for parameter, value in zip(fitted.outputs, values)]
         for parameter, tensor in zip(fitted.outputs, tensors):
             if tensor.numel() and is_expanded(tensor):

@@ -11,6 +11,7 @@ from stridewise.forks import keep_to_one_thread_if_forked, released_by_fork
 from stridewise.runtime_bench.devices.host_memory import HostMemory
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.devices.state import initial_state
+from stridewise.runtime_bench.runtime.phases import PhasedCalls
 
 _opening = released_by_fork(threading.Lock())
 
@@ -21,6 +22,7 @@ class LoadedProgram(ABC):
     def __init__(self, artifact: Artifact, device: str | None) -> None:
         self.artifact, self._uri = artifact, device
         self._session: Session | None = None
+        self._phased = PhasedCalls.needed_for(artifact.manifest)
         # What the state is to start from, if not from the values that it was compiled with.
         self._first_state: Sequence[HostMemory] = ()
 

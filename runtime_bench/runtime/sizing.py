@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from stridewise.core.artifact import Interface, Manifest
-from stridewise.core.sizes import LARGEST_SIZE, Symbol, is_static, symbols_in, with_sizes
+from stridewise.core.artifact import Interface, Manifest, phase_symbols
+from stridewise.core.sizes import LARGEST_SIZE, Symbol, evaluator, is_static, symbols_in, with_sizes
 from stridewise.errors import InvalidValueError
 from stridewise.machine import require_memory
 
@@ -26,6 +26,8 @@ class Sizer(Generic[T]):
         assert manifest.dynamic
         self._manifest, self._dynamic = manifest, manifest.dynamic
         self._interface = manifest.dynamic.interface
+        margins = (guard.margin for guard in self._interface.guards)
+        self._margins = evaluator(margins, self._interface.symbols)
         self.at = functools.lru_cache(_REMEMBERED_SIZES)(self._at)
         self.for_shapes = functools.lru_cache(_REMEMBERED_SIZES)(self._solved)
         # For each symbol, the first axis that is `scale * symbol + offset`.
@@ -45,6 +47,9 @@ class Sizer(Generic[T]):
                 raise self._refusal(spec, shape, f"it needs {len(spec.shape)} axes")
         # A size that is in no shape was an int argument under torch.compile, and keeps its value.
         sizes = dict(zip(self._interface.symbols, self._manifest.sizes))
+        # A call starts with its first phase alone, in which no count is known.
+        pending = *self._interface.counted, *phase_symbols(len(self._interface.counts))
+        sizes |= {symbol: symbol.low for symbol in pending}
         for symbol, (position, axis, scale, offset) in self._axes.items():
             sizes[symbol] = (shapes[position][axis] - offset) // scale
             low, high = (end * scale + offset for end in (symbol.low, symbol.high))
@@ -71,17 +76,18 @@ class Sizer(Generic[T]):
         for symbol, size in zip(self._interface.symbols, sizes):
             if not symbol.low <= size <= symbol.high:
                 raise InvalidValueError(f"{symbol} is {size}, and must be {symbol.range}")
-        for guard in self._interface.guards:
-            if with_sizes(guard.margin, named) < 0:
+        unknown = set(self._interface.counted[sizes[-1] :])
+        for guard, margin in zip(self._interface.guards, self._margins(sizes)):
+            if margin < 0 and unknown.isdisjoint(symbols_in(guard)):
                 given = ", ".join(self._described(s, named[s.name]) for s in symbols_in(guard))
                 message = f"{self._manifest.name} cannot take {given}: {guard.message}"
                 raise InvalidValueError(message)
         specs = with_sizes((self._interface.inputs, self._interface.outputs), named)
-        require_memory(sum(spec.nbytes for spec in specs[1]), "the results")
+        require_memory(sum(max(spec.nbytes, 0) for spec in specs[1]), "the results")
         return self._fit(Interface(*specs), sizes, self._dynamic.arena_bytes(sizes))
 
     def _described(self, symbol: Symbol, size: int) -> str:
         if symbol not in self._axes:
-            return f"{symbol} = {size}"
+            return f"{symbol} = {size}" + " (from the data)" * (symbol in self._interface.counted)
         position, axis, *_ = self._axes[symbol]
         return f"{symbol} = {size} (axis {axis} of {self._interface.inputs[position].name!r})"

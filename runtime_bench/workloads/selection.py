@@ -2,8 +2,8 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from stridewise.errors import InvalidValueError
@@ -35,6 +35,13 @@ class Selection:
     deconv: bool | None = None
     # The one module of a model to take.
     module: str | None = None
+    # For an ONNX model: the shape of each example, by its name, and whether open axes are fixed.
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    is_static: bool = False
+
+    def made_static(self, is_needed: bool) -> "Selection":
+        """Return the selection with open axes fixed, if needed: IREE's own pipeline takes none."""
+        return replace(self, is_static=self.is_static or is_needed)
 
     def among(self, items: Sequence[T], naming: Callable[[T], tuple[str, str | None]]) -> list[T]:
         """Filter and sample items that are already built, and so cannot be modified.

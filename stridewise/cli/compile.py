@@ -64,7 +64,7 @@ def compile(
     from stridewise.runtime_bench.devices.registry import find_target
 
     asked = common.asked_options(winograd, tf32, passes, plugins)
-    sources, workload = read_sources(words, selection)
+    sources, workload = read_sources(words, selection.made_static(plain))
     if plain and len(sources) > 1:
         raise InvalidValueError(f"a .vmfb holds one case, not {len(sources):,}: --filter chooses")
     if not target and (bundle := bundle_among(words)):

@@ -44,7 +44,13 @@ def read_variants(
 ) -> Sequence[Variant]:
     """Load a model, apply the options in `asked`, and return a variant for each layout."""
     doing(f"Reading {word}")
-    model, command = read_model(path, factory, asked.batch), [word]
+    sizes = {"batch": asked.batch, "shapes": asked.shapes, "is_static": asked.is_static}
+    model, command = read_model(path, factory, **sizes), [word]
+    if asked.shapes and not getattr(model, "names", None):
+        raise InvalidValueError("--shape is for an .onnx file")
+    for name, shape in asked.shapes.items():
+        command += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
+    command += ["--static"] * bool(asked.is_static and getattr(model, "names", None))
     if isinstance(model, Program):
         return asked.among([Variant(model, (word,))], lambda each: (each.model.name, None))
     if asked.batch:

@@ -83,7 +83,7 @@ def run(
     keep_freed_memory()
     options = common.asked_options(winograd, tf32, passes, plugins)
     with Steps(0, long=True):
-        work = read_input(words, target, device, selection, train)
+        work = read_input(words, target, device, selection.made_static("stock" in ways), train)
     peers = tuple(way for way in _WAYS[1:] if way in ways)
     if not cluster:
         options = on_target(options, work.target)

@@ -2,10 +2,13 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from stridewise.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from stridewise.runtime_bench.workloads.selection import Selection
@@ -35,11 +38,30 @@ def _selection(
     module: Annotated[
         str | None, typer.Option(metavar="PATH", help="Take one module out of a model.")
     ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=8x128", help="The typical shape of an ONNX model's input."),
+    ] = None,
+    static: Annotated[
+        bool, typer.Option("--static", help="Fix an ONNX model's open axes at those sizes.")
+    ] = False,
 ) -> "Selection":
     from stridewise.runtime_bench.workloads.selection import Selection
 
     orders = [name.strip() for name in layouts.split(",")] if layouts else []
-    return Selection(pattern, batch, dtype, sample, seed, orders, deconv, module)
+    shapes = dict(map(_named_shape, shape or ()))
+    return Selection(pattern, batch, dtype, sample, seed, orders, deconv, module, shapes, static)
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not (
+        name and re.fullmatch(r"\d{1,10}([x,]\d{1,10})*", sizes := sizes.lower().replace(" ", ""))
+    ):
+        raise InvalidValueError(
+            f"--shape takes a name and sizes, as in input_ids=8x128; got {text!r}"
+        )
+    return name.strip(), list(map(int, re.split("[x,]", sizes)))
 
 
 def selecting(command: Callable[..., None]) -> Callable[..., None]:

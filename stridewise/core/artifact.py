@@ -73,6 +73,21 @@ def guards_to_fit(
 
 
 @dataclass(frozen=True)
+class Count:
+    """A size that depends on the data. The program writes it to a tensor named after its symbol."""
+
+    spec: TensorSpec
+    # Its value for the example's data.
+    example: int
+
+
+def phase_symbols(counts: int) -> tuple[Symbol, ...]:
+    """Return the symbols for the first and the last phase to run. Their examples run them all."""
+    ends = (("first_phase", 0), ("last_phase", counts)) if counts else ()
+    return tuple(Symbol(name, phase, 0, counts) for name, phase in ends)
+
+
+@dataclass(frozen=True)
 class Interface:
     """The tensors of a call, flattened, and how they nest (see `passes/frontend/trees.py`).
 
@@ -91,6 +106,8 @@ class Interface:
     # The tensors that a kernel keeps between calls. Each name is a key in the weights' archive,
     # which holds the initial value.
     state: tuple[TensorSpec, ...] = ()
+    # One for each phase but the last. `symbols` ends with theirs, and then the `phase_symbols`.
+    counts: tuple[Count, ...] = ()
 
     def __post_init__(self) -> None:
         """Validate the specs, since an interface that comes from a file may hold anything."""
@@ -111,8 +128,24 @@ class Interface:
     def functional(self) -> "Interface":
         """The interface of the program's IR, which takes the state and returns all new values."""
         inputs = *self.inputs, *self.state
-        outputs = *self.outputs, *map(inputs.__getitem__, self.updates)
-        return replace(self, inputs=inputs, outputs=outputs, updated=(), state=())
+        outputs = *self.results, *map(inputs.__getitem__, self.updates)
+        return replace(self, inputs=inputs, outputs=outputs, updated=(), state=(), counts=())
+
+    @property
+    def results(self) -> tuple[TensorSpec, ...]:
+        """The outputs, followed by the tensors of the counts."""
+        return *self.outputs, *(count.spec for count in self.counts)
+
+    @property
+    def counted(self) -> tuple[Symbol, ...]:
+        """The symbols of the counts, in the order of the phases."""
+        return self.symbols[-2 - len(self.counts) : -2]
+
+    @property
+    def example_sizes(self) -> list[int]:
+        """Each symbol's value in a call on the example."""
+        counted = {count.spec.name: count.example for count in self.counts}
+        return [counted.get(symbol.name, symbol.example) for symbol in self.symbols]
 
 
 @dataclass(frozen=True)
@@ -296,7 +329,8 @@ class Manifest:
     def dynamic_dims(self) -> tuple[Symbol, ...]:
         """The symbols, each with its value in this manifest as its example."""
         symbols = self.dynamic.interface.symbols if self.dynamic else ()
-        return tuple(replace(symbol, example=size) for symbol, size in zip(symbols, self.sizes))
+        pairs, phases = zip(symbols, self.sizes), phase_symbols(len(self.interface.counts))
+        return tuple(replace(s, example=size) for s, size in pairs if s not in phases)
 
     @property
     def written(self) -> tuple[TensorSpec, ...]:
@@ -305,7 +339,7 @@ class Manifest:
         That word holds the number of a check that failed, counted from 1.
         """
         failed = TensorSpec("failed check", (1,), I32, (0,))
-        return (*self.interface.outputs, *[failed] * bool(self.checks))
+        return (*self.interface.results, *[failed] * bool(self.checks))
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,18 @@ A node is "tensor", {"value": constant}, or {"kind", "keys", "children"}.
 """
 
 import json
+import sys
 from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from stridewise.core.artifact import Manifest
 from stridewise.errors import InvalidValueError
 
-TENSOR = "tensor"
+TENSOR, _NAMED = "tensor", "named"
+SEED_WORDS = 2
 _MISSING = object()
 
 
@@ -25,6 +29,38 @@ class Fields(dict[str, Any]):
 
     def __getitem__(self, key: str | int) -> Any:
         return list(self.values())[key] if isinstance(key, int) else super().__getitem__(key)
+
+
+class Results(tuple[Any, ...]):
+    """A tuple of results that also reads by name: as an attribute, or as a key."""
+
+    names: Sequence[str] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.names:
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return dict(zip(self.names, self))[key]
+        return super().__getitem__(key)
+
+
+def named_tree(names: Sequence[str], is_seeded: bool = False) -> str:
+    """Return the nesting of tensors that go by position or by name, as a file's do.
+
+    With `is_seeded` the last is a seed, which is drawn for a call that leaves it out.
+    """
+    root = {"kind": _NAMED, "keys": names, "children": [TENSOR] * len(names), "seeded": is_seeded}
+    return json.dumps({"root": root})
+
+
+def _seed_like(given: Sequence[Any]) -> Any:
+    """Return a new seed, from torch's generator for torch's tensors, and otherwise from numpy's."""
+    if (given and isinstance(given[0], np.ndarray)) or not (torch := sys.modules.get("torch")):
+        return np.random.randint(-(2**31), 2**31, SEED_WORDS, np.int32)
+    return torch.randint(-(2**31), 2**31, [SEED_WORDS], dtype=torch.int32)
 
 
 class Nesting:
@@ -42,6 +78,13 @@ class Nesting:
 
         All other arguments must equal the example's.
         """
+        if self._root["kind"] == _NAMED:
+            names = self._root["keys"]
+            if self._root["seeded"] and len(args) < len(names) and names[-1] not in kwargs:
+                kwargs = {**kwargs, names[-1]: _seed_like([*args, *kwargs.values()])}
+            if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
+                raise InvalidValueError("each goes once, by position or by name")
+            return [*args, *map(kwargs.get, names[len(args) :])]
         positional, keywords = self._root["children"]
         if not (kwargs or keywords["children"]) and positional["children"] == [TENSOR] * len(args):
             return list(args)
@@ -77,6 +120,9 @@ def _nest(node: Any, tensors: Iterator[Any]) -> Any:
     children = [_nest(child, tensors) for child in node["children"]]
     if keys is None:
         return children if kind == "list" else tuple(children)
+    if kind == _NAMED:
+        (results := Results(children)).names = keys
+        return results
     if kind == "namedtuple":
         return namedtuple("Result", keys)(*children)
     return (dict if kind == "dict" else Fields)(zip(keys, children))

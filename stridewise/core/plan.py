@@ -2,6 +2,9 @@
 
 The *arena* is the one buffer that holds all of a call's intermediate tensors.
 
+Where sizes depend on the data, a call has *phases*. Each but the last ends with a *count*, which
+the host reads, and passes to the later ones as a size.
+
 The CUDA launcher issues a plan directly, and the host program for IREE's runtime is generated from
 it. With dynamic shapes, any size, grid or constant may be a `Size`. Needs neither torch nor IREE.
 """
@@ -68,6 +71,8 @@ class Step:
     grid: tuple[int, ...]
     storages: tuple[int, ...]
     constants: tuple[int, ...] = ()
+    # It is skipped if any of these is negative: in another phase, or where a tensor is empty.
+    margins: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -240,6 +240,12 @@ def is_static(*sizes: object) -> bool:
     return not any(isinstance(size, Size) for size in sizes)
 
 
+def may_be_empty(size: int) -> bool:
+    """Return whether a size may be 0 because one of its symbols may. Any other 0 is refused."""
+    is_open = isinstance(size, Size) and any(not symbol.low for symbol in size.symbols())
+    return is_open and ends(size)[0] <= 0
+
+
 def ends(size: int) -> tuple[int, int]:
     """Return inclusive lower and upper bounds on a static or dynamic size."""
     return size.ends if isinstance(size, Size) else (size, size)
@@ -447,6 +453,7 @@ def _quotient(dividend: int, divisor: int) -> int:
     if isinstance(divisor, Size):
         if (exact := _exact_quotient(dividend, divisor)) is not None:
             return exact
+        divisor = largest(divisor, 1) if may_be_empty(divisor) else divisor
         # Kernels use unsigned division, so the positive and negative parts are divided apart.
         above, below = largest(dividend, 0), largest(-dividend, 0)
         return _unsigned(above, divisor) - (below and _unsigned(below + divisor - 1, divisor))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stridewise.core.dtypes import DType
@@ -49,6 +49,11 @@ class TensorSpec:
     def nbytes(self) -> int:
         """The size in memory, in bytes."""
         return self.dtype.nbytes(self.elements)
+
+
+def bindable(spec: TensorSpec) -> TensorSpec:
+    """Return the spec of a tensor that stands in for an empty one, which no driver binds."""
+    return replace(spec, shape=tuple(max(abs(size), 1) for size in spec.shape))
 
 
 def dense(name: str, shape: Sequence[int], dtype: DType) -> TensorSpec:

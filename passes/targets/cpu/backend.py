@@ -17,9 +17,11 @@ from stridewise.passes.targets.cpu.gemv import CpuProducts
 from stridewise.passes.targets.cpu.maps import CpuMaps
 from stridewise.passes.targets.cpu.probes import cpu_probes
 from stridewise.passes.targets.cpu.ragged import CpuRagged
+from stridewise.passes.targets.cpu.recurrence import CpuRecurrences
 from stridewise.passes.targets.cpu.reduction import CpuReductions
 from stridewise.passes.targets.cpu.scatter import CpuScatters
 from stridewise.passes.targets.cpu.stencil import CpuStencils
+from stridewise.passes.targets.cpu.suppression import CpuSuppressions
 from stridewise.passes.targets.cpu.targets import cpu_flags, cpu_target
 from stridewise.passes.targets.cpu.thread_pool import use_thread_pool
 from stridewise.passes.targets.cpu.topk import CpuTopK
@@ -40,6 +42,8 @@ class CpuBackend(Backend[CpuTarget]):
         CpuScatters,
         CpuTopK,
         CpuTransposes,
+        CpuRecurrences,
+        CpuSuppressions,
         CpuRagged,
     ]
     dumped = ("binaries",)

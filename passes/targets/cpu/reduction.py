@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise.core.sizes import ends, smallest
+from stridewise.core.sizes import ends, largest, smallest
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index, bounds, ceil_div, share_of, unflatten
@@ -54,7 +54,8 @@ class CpuReductions(ReductionGenerator[CpuTarget]):
         width = _width(self.target, problem)
         *outer, last = problem.parts
         counts = (*outer, ceil_div(last, 1 if problem.spans[-1] != 1 else width))
-        worthwhile = ceil_div(math.prod(problem.shape), _LEAST_FOR_A_WORKGROUP)
+        # A sum of nothing still has to be written.
+        worthwhile = largest(ceil_div(math.prod(problem.shape), _LEAST_FOR_A_WORKGROUP), 1)
         workgroups = smallest(math.prod(counts), worthwhile, self.target.most_workgroups)
 
         def emit(b: CpuBuilder, *buffers: Buffer) -> None:

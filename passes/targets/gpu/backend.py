@@ -18,10 +18,12 @@ from stridewise.passes.targets.gpu.gemv import GpuProducts
 from stridewise.passes.targets.gpu.maps import GpuMaps
 from stridewise.passes.targets.gpu.probes import gpu_probes
 from stridewise.passes.targets.gpu.ragged import GpuRagged
+from stridewise.passes.targets.gpu.recurrence import GpuRecurrences
 from stridewise.passes.targets.gpu.reduction import GpuReductions
 from stridewise.passes.targets.gpu.scatter import GpuScatters
 from stridewise.passes.targets.gpu.spirv import read_spirv
 from stridewise.passes.targets.gpu.stencil import GpuStencils
+from stridewise.passes.targets.gpu.suppression import GpuSuppressions
 from stridewise.passes.targets.gpu.transpose import GpuTransposes
 
 # These flags are for the targets on which IREE's own kernels use the matrix units.
@@ -46,6 +48,8 @@ class GpuBackend(Backend[GpuTarget]):
         GpuScatters,
         GpuMaps,
         GpuTransposes,
+        GpuRecurrences,
+        GpuSuppressions,
         GpuRagged,
     ]
     coalesces = records_once = True

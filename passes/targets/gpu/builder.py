@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import gpu, memref
 
+from stridewise.core.artifact import Guard
 from stridewise.core.dtypes import F32, DType
-from stridewise.core.sizes import example, is_static, smallest
+from stridewise.core.sizes import ends, example, is_static, smallest
 from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import GpuTarget
+from stridewise.errors import UnsupportedError
 from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
-from stridewise.passes.ir.launch import Loops
+from stridewise.passes.ir.launch import KernelLibrary, Loops
 
 # Vulkan and CUDA both allow this many workgroups along each dimension of a launch.
 _GRID_SIDE = 65535
 _VECTOR_BYTES, _MOST_LANES = 16, 8
-_THREADS = 128
+_THREADS, _MOST_ITERATIONS = 128, 65535
 # Smaller buffers are indexed in 32 bits, since GPUs emulate 64-bit arithmetic. The margin is for
 # positions in the padding.
 MOST_NARROW_ELEMENTS = 2**30
@@ -123,6 +125,15 @@ def thread_for_each(
 
     largest = most_elements(specs)
     return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths)
+
+
+def require_short_loops(library: KernelLibrary, iterations: int, subject: str) -> None:
+    """Refuse, on Vulkan, more iterations in a thread than Mesa's software driver runs."""
+    if library.target.backend == "vulkan":
+        guard = Guard(_MOST_ITERATIONS - iterations, f"{subject} is too long for Vulkan")
+        if ends(guard.margin)[1] < 0:
+            raise UnsupportedError(guard.message)
+        library.require(guard)
 
 
 def most_elements(specs: Sequence[TensorSpec]) -> int:

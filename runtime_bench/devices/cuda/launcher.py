@@ -4,6 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_uint32, c_uint64, c_void_p
+from itertools import chain, compress
 from typing import Any, Protocol
 
 from stridewise.core.artifact import Artifact, plain_symbol
@@ -39,11 +40,16 @@ class _Launches:
         self._sizes: defaultdict[int, c_uint32] = defaultdict(c_uint32)
         self._starts: Sequence[int] = ()
         self.addresses: dict[int, int] = {}
-        self.commands = list(map(self._command, steps))
+        self.commands = self._all = list(map(self._command, steps))
+        self._margins = [step.margins for step in steps]
         # A cycle would keep the weights on the device until the collector runs.
         del self._launcher
         self._below = [block.below for block in plan.blocks]
-        self.dynamic = *(block.nbytes for block in plan.blocks), *self._sizes
+        self.dynamic = (
+            *(block.nbytes for block in plan.blocks),
+            *self._sizes,
+            *chain(*self._margins),
+        )
 
     def move(self, storage: int, address: int) -> None:
         self.addresses[storage] = address
@@ -56,6 +62,10 @@ class _Launches:
         self.addresses.pop(self._arena, None)
         for cell, value in zip(self._sizes.values(), values[len(self._below) :]):
             cell.value = value
+        if margins := values[len(self._below) + len(self._sizes) :]:
+            left = iter(margins)
+            runs = (min([next(left) for _ in own], default=0) >= 0 for own in self._margins)
+            self.commands = list(compress(self._all, runs))
 
     def _cell(self, storage: int) -> c_uint64:
         block = self._launcher.plan.storages[storage].block

@@ -36,12 +36,13 @@ class CudaSession(Session):
     arena of its own, which makes the session safe on several streams.
     """
 
-    is_capturable = True
+    _kept_arena: Any = None
 
     def __init__(self, artifact: Artifact, gpu: Gpu, driver: Driver) -> None:
         manifest, self.gpu, self.driver = artifact.manifest, gpu, driver
         super().__init__(manifest, gpu.uri)
         check_resources(manifest, gpu)
+        self.is_capturable = not manifest.interface.counts
         self._known_streams = {stream := self.current_stream()}
         try:
             self._launcher = Launcher(driver, artifact, self.allocate, stream)
@@ -71,7 +72,8 @@ class CudaSession(Session):
     def run(self, inputs: Sequence[Allocation], outputs: Sequence[Allocation]) -> None:
         tensors = [*inputs, *outputs, *self._state]
         if self.arena_bytes:
-            tensors.append(self.arena())
+            tensors.append(self._kept_arena if self.resumes else self.arena())
+            self._kept_arena = tensors[-1] if self.manifest.interface.counts else None
         if (stream := self.current_stream()) not in self._known_streams:
             self._known_streams.add(stream)
             for allocation in *self._launcher.resident.values(), *self._state:
@@ -97,4 +99,5 @@ class CudaSession(Session):
     def close(self) -> None:
         if launcher := vars(self).pop("_launcher", None):
             launcher.close()
+        self._kept_arena = None
         super().close()

@@ -49,7 +49,7 @@ class SimulatedSession(HostCudaSession):
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Simulate a call in new buffers, so that it cannot find the previous call's results."""
         gpu, manifest = self.mock.gpu, self.manifest
-        gpu.begin_call(manifest.at(self.sizes) if manifest.dynamic else manifest)
+        gpu.begin_call(manifest.at(self.sizes) if manifest.dynamic else manifest, self.resumes)
         try:
             with self.reporting(manifest.name):
                 self.queue(inputs, outputs)

@@ -122,9 +122,9 @@ class SimulatedGpu:
     extents: Mapping[str, Sequence[int]] = field(default_factory=dict)
     launches: list[tuple[str, Counters]] = field(default_factory=list)
 
-    def begin_call(self, manifest: Manifest) -> None:
-        """Forget the launches so far, and bound the next ones by the manifest's operands."""
-        self.extents, self.launches = _extents(manifest), []
+    def begin_call(self, manifest: Manifest, resumes: bool = False) -> None:
+        """Bound the next launches by the manifest's operands. A new call forgets those so far."""
+        self.extents, self.launches = _extents(manifest), self.launches if resumes else []
 
     def check_call(self, inputs: Sequence[Bytes], buffers: Sequence[tuple[int, int]]) -> None:
         """Raise if the call changed an input, or wrote past the end of a buffer.
