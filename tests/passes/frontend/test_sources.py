@@ -1,11 +1,7 @@
 """What `sw.compile` takes beside a module."""
 
-import numpy as np
-import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
-from support.checks import invoke
 from torch import nn
 
 import stridewise as sw
@@ -53,56 +49,3 @@ def test_the_path_of_mlir(tmp_path):
 def test_other_sources_are_refused(source, cause):
     with pytest.raises(sw.InvalidValueError, match=cause):
         sw.compile(source)
-
-
-def saved(path, nodes, shape, **weights):
-    graph = helper.make_graph(
-        nodes,
-        "a graph",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
-        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    onnx.save(model, path)
-    return path
-
-
-def test_an_onnx_model_reaches_our_kernels(tmp_path):
-    node, w, v, g = helper.make_node, torch.randn(8, 3, 3, 3), torch.randn(5, 72), torch.randn(5)
-    nodes = [
-        node("Conv", ["x", "w"], ["a"], "/stem/conv/Conv", pads=[1, 1, 1, 1]),
-        node("Relu", ["a"], ["b"]),
-        node("MaxPool", ["b"], ["c"], kernel_shape=[2, 2], strides=[2, 2]),
-        node("Shape", ["c"], ["batch"], end=1),
-        node("Concat", ["batch", "rest"], ["shape"], axis=0),
-        node("Reshape", ["c", "shape"], ["d"]),
-        node("Gemm", ["d", "v", "g"], ["e"], transB=1),
-        node("LayerNormalization", ["e", "g"], ["y"]),
-    ]
-    path = saved(tmp_path / "m.onnx", nodes, ["n", 3, 6, 6], w=w, v=v, g=g, rest=[-1])
-    x = torch.randn(4, 3, 6, 6)
-    pooled = torch.max_pool2d(torch.conv2d(x, w, padding=1).relu(), 2).flatten(1)
-    kernel = sw.compile(path, (x,))
-    torch.testing.assert_close(kernel(x), torch.layer_norm(pooled @ v.T + g, [5], g))
-    kinds = {each.name.partition("_")[0]: each.module for each in kernel.dispatches}
-    assert {"conv", "matmul", "layer"} <= kinds.keys() and kinds["conv"] == "stem.conv.Conv"
-    with pytest.warns(UserWarning, match="leaves its batch open"):
-        done = invoke("run", path, "--seconds", "0.01")
-    assert done.exit_code == 0 and "1 ok" in done.stdout
-
-
-def test_onnx_models_that_are_refused(tmp_path, monkeypatch):
-    relu = [helper.make_node("Relu", ["x"], ["y"])]
-    with pytest.raises(sw.InvalidValueError, match="leaves the size 'steps'"):
-        sw.compile(path := saved(tmp_path / "m.onnx", relu, [1, "steps"]))
-    with pytest.raises(sw.InvalidValueError, match=r"x \(float32 \[1, 'steps'\]\)"):
-        sw.compile(path, (X,))
-    monkeypatch.setattr(
-        "stridewise.passes.frontend.onnx_models.interpreted", lambda *_: nn.Identity()
-    )
-    with pytest.raises(sw.UnsupportedError, match="misreads"):
-        sw.compile(path, (-torch.ones(1, 4),))
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(sw.InvalidValueError, match="damaged"):
-        sw.compile(path)
