@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +35,19 @@ def export_onnx(model: nn.Module, args: Sequence[Tensor], path: Path) -> None:
         torch.onnx.export(model, tuple(args), path, verbose=False)
 
 
-def onnx_runtime(path: Path, args: Sequence[Tensor]) -> Call:
+@lru_cache(1)
+def _session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its workers still spin within a run. After it they would slow whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options)
+    return onnxruntime.InferenceSession(path, options)
+
+
+def onnx_runtime(path: Path, args: Sequence[Tensor]) -> Call:
+    session = _session(path)
     feed = {each.name: tensor.numpy() for each, tensor in zip(session.get_inputs(), args)}
     return lambda: session.run(None, feed)[0]
 
