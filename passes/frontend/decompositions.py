@@ -14,6 +14,7 @@ from torch._decomp import get_decompositions
 from stridewise.core.targets import Target
 from stridewise.passes.frontend.attention import attention_rewrites
 from stridewise.passes.frontend.gpu_ops import GPU_REWRITES
+from stridewise.passes.frontend.quantizing import quantized_rewrites
 from stridewise.passes.frontend.rewrites import REWRITES, unpooled
 from stridewise.passes.frontend.symbolic import is_surely
 from stridewise.passes.kernels.attention import MOST_GRADIENT_HEAD_DIM
@@ -28,7 +29,7 @@ aten = torch.ops.aten
 _ALSO_DECOMPOSED = [
     getattr(aten, name)
     for name in """
-    _euclidean_dist _native_batch_norm_legit addmv amin aminmax angle bucketize diag_embed dist
+    _euclidean_dist _native_batch_norm_legit addmv amin angle bucketize diag_embed dist
     grid_sampler_2d isneginf isposinf linalg_cross linalg_vector_norm logaddexp logaddexp2 logit
     max_pool2d_with_indices_backward native_batch_norm norm reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d sinc narrow_copy
@@ -64,7 +65,7 @@ def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Call
             return NotImplemented
         return plain_backward(gradient, query, key, value, *rest)
 
-    return for_any_target() | {BACKWARD: backward}
+    return for_any_target() | quantized_rewrites() | {BACKWARD: backward}
 
 
 def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:

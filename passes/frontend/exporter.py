@@ -40,6 +40,7 @@ from stridewise.passes.frontend.guards import guards_of, tracing_any_size
 from stridewise.passes.frontend.model import Model
 from stridewise.passes.frontend.preserving import Snapshot
 from stridewise.passes.frontend.program import Program
+from stridewise.passes.frontend.quantizing import refuse_eager_quantization
 from stridewise.passes.frontend.stateless import Stateless
 from stridewise.passes.frontend.strided import storage_decompositions
 from stridewise.passes.frontend.symbolic import Symbols, shape_env_of
@@ -91,6 +92,7 @@ def export_module(
         raise InvalidValueError(
             f"example arguments go in a tuple, such as (images,); got {type(args).__name__}"
         )
+    refuse_eager_quantization(module)
     # Each tensor is detached, or tracing would merge one that is passed twice into one argument.
     example = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (tuple(args), dict(kwargs)))
 

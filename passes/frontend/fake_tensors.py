@@ -4,8 +4,10 @@ torch's own fake tensors import Dynamo, as do most of its meta functions, and th
 a whole warm start. So the metadata that a meta function infers is kept in the cache.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import fx
@@ -13,6 +15,8 @@ from torch import fx
 from stridewise.passes.cache import cache_key, find_piece, keep_piece
 from stridewise.passes.frontend.allowed import NotRecorded, failing_in_torch
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -104,3 +108,9 @@ def _inferred(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[TensorMetadat
     if not all(isinstance(each, torch.Tensor) for each in results):
         raise NotRecorded(f"{op} gives something other than tensors")
     return tuple(TensorMetadata.of(each, next(iter(devices), "cpu")) for each in results)
+
+
+def untraced(function: Callable[[], T]) -> T:
+    """Call a function on real tensors during a trace, in a thread that no tracer watches."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()

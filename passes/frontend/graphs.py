@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stridewise.core.artifact import Glossary, Guard, Interface, guards_to_fit
 from stridewise.core.dtypes import F32, F64
@@ -209,14 +210,25 @@ class _Copier:
         spec_of(node.name, tensor)
         if not tensor.numel():
             return self._call(aten.empty.memory_format, value, list(tensor.shape))
+        if (number := _only_integer(tensor)) is not None:
+            return self._call(aten.full.default, value, list(tensor.shape), number)
         key = next((key for key, other in self.weights.items() if other is tensor), node.name)
         self.weights[key] = tensor
         return self._call(torch.ops.stridewise.weight.default, value, key)
 
-    def _call(self, op: Any, value: object, argument: Any) -> fx.Node:
-        node = self._graph.call_function(op, (argument,))
+    def _call(self, op: Any, value: object, *arguments: Any) -> fx.Node:
+        node = self._graph.call_function(op, arguments)
         node.meta["val"] = value
         return node
+
+
+def _only_integer(tensor: torch.Tensor) -> int | None:
+    """Return the one integer that fills a tensor, as 0 fills symmetric weights' zero points."""
+    if _is_fake(tensor) or tensor.is_meta or dtype_name(tensor.dtype).kind not in ("i", "u"):
+        return None
+    with _disable_current_modes():
+        first, last = (int(tensor[(at,) * tensor.dim()]) for at in (0, -1))
+        return first if first == last and bool((tensor == first).all()) else None
 
 
 def is_assertion(target: object) -> bool:

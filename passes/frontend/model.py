@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.preserving import Snapshot
+from stridewise.passes.frontend.quantizing import quantized_rewrites
 from stridewise.passes.frontend.replicas import alias_of, replica_of
 from stridewise.passes.frontend.trees import tensors_in
 
@@ -111,10 +112,15 @@ class _InFloat64(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(_widened, (args, kwargs or {}))
+        if func.namespace == "quantized_decomposed" and (own := quantized_rewrites().get(func)):
+            with self:  # PT2E's own ops refuse float64.
+                return own(*args, **kwargs)
         return pytree.tree_map(_widened, func(*args, **kwargs))
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return value.double()
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+    # Rounding to fp8 is part of what a model computes.
+    is_float = isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize > 1
+    return torch.float64 if is_float else value

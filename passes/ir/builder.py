@@ -1,6 +1,6 @@
 """A small typed layer over MLIR's bindings, so that a generator reads as the loops it emits.
 
-`for i in b.loop(n)` runs its body once, to emit it. All arithmetic is in f32, whatever the storage.
+`for i in b.loop(n)` runs its body once, to emit it. Narrow floats are f32 in registers.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, memref, scf, vector
 
-from stridewise.core.dtypes import BF16, F16, F32, KERNEL_FLOATS, DType
+from stridewise.core.dtypes import BF16, F16, F32, FP8_TYPES, I32, KERNEL_FLOATS, U8, DType
 from stridewise.core.sizes import Symbol
-from stridewise.passes.ir.evaluation import evaluate, lanes_of
+from stridewise.passes.ir import fp8
+from stridewise.passes.ir.evaluation import applied, evaluate, lanes_of
 from stridewise.passes.ir.index import UNBOUNDED, Condition, Index, IndexMath, bounds
-from stridewise.passes.ir.terms import Term
+from stridewise.passes.ir.terms import Term, operand
 from stridewise.passes.ir.torch_ir import element_type
 
 K = TypeVar("K")
@@ -41,6 +42,10 @@ class Value(ir.Value):  # type: ignore[misc]
     def element(self) -> ir.Type:
         """The type of one lane."""
         return self.type.element_type if isinstance(self.type, ir.VectorType) else self.type
+
+
+def _is_word(value: Value) -> bool:
+    return bool(value.element == ir.IntegerType.get_signless(32))
 
 
 def _require_same_type(first: Value, *others: Value) -> None:
@@ -252,10 +257,13 @@ class Builder(IndexMath):
         return self.once(key, lambda: vector.create_mask(kind, [self.value(count)]))
 
     def widen(self, raw: Value, dtype: DType) -> Value:
-        """Convert stored f16 or bf16 to f32. A value of any other dtype is returned as it is."""
+        """Convert a stored narrow float to f32. A value of any other dtype is returned as it is."""
         floats = self._shaped(self.f32, raw.lanes)
         if dtype == F16:
             return Value(arith.extf(floats, raw))
+        if dtype in FP8_TYPES:
+            code = operand(0, U8)
+            return Value(applied(fp8.decoded(code.to(I32), dtype), code, raw))
         if dtype == BF16:
             words = self._shaped(ir.IntegerType.get_signless(32), raw.lanes)
             high = arith.shli(arith.extui(words, raw), self.splat(words, 16))
@@ -267,6 +275,9 @@ class Builder(IndexMath):
         stored = self._shaped(ir.Type.parse(storage_type(dtype)), value.lanes)
         if dtype not in KERNEL_FLOATS and value.type == stored:
             return value
+        if dtype in FP8_TYPES:
+            wide = operand(0, F32)
+            return Value(applied(fp8.encoded(wide, dtype).to(U8), wide, value))
         if dtype == BF16:
             return Value(arith.trunci(stored, self._floats(self._round_to_bf16, value)))
         return self._floats(lambda x: arith.truncf(stored, x) if dtype == F16 else x, value)
@@ -289,12 +300,23 @@ class Builder(IndexMath):
         """Return an f32 constant with so many lanes."""
         return self.splat(self._shaped(self.f32, lanes), float(number))
 
+    def zero(self, dtype: DType, lanes: int = 1) -> Value:
+        """Return the start of a sum in f32 or i32."""
+        return self.zeros(self._shaped(element_type(dtype), lanes), dtype)
+
+    def convert(self, value: Value, source: DType, dtype: DType) -> Value:
+        """Convert a value that was loaded as `source`, and so is widened, to another dtype."""
+        given = operand(0, source.widened)
+        return Value(applied(given.to(dtype), given, value))
+
     def like(self, value: Value, number: float) -> Value:
         """Return an f32 constant with as many lanes as `value`."""
         return self.constant(number, value.lanes)
 
     def add(self, a: Value, b: Value) -> Value:
-        """Emit `a + b` in f32."""
+        """Emit `a + b` in f32, or in i32."""
+        if _is_word(a):
+            return Value(arith.addi(a, b))
         return self._floats(arith.addf, a, b)
 
     def sub(self, a: Value, b: Value) -> Value:
@@ -306,7 +328,9 @@ class Builder(IndexMath):
         return self._floats(arith.mulf, a, b)
 
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
-        """Emit `a * b + addend` as a fused multiply-add in f32."""
+        """Emit `a * b + addend` as a fused multiply-add in f32, or in i32."""
+        if _is_word(addend):
+            return Value(arith.addi(arith.muli(a, b), addend))
         return self._floats(math.fma if a.lanes == 1 else vector.fma, a, b, addend)
 
     def div(self, a: Value, b: Value) -> Value:

@@ -6,7 +6,8 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
-from stridewise.core.dtypes import BOOL, F16, F32, I32, I64, U8, DType
+from stridewise.core.dtypes import BOOL, F16, F32, FP8_TYPES, I32, I64, U8, DType
+from stridewise.passes.ir import fp8
 from stridewise.passes.ir.terms import Term, operand, rewritten, unrounded, walk, where
 from stridewise.passes.ir.torch_ir import element_type
 
@@ -118,14 +119,16 @@ def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
         return value
     kind, given = _register(dtype.widened, lanes), Term("operand", source)
     if dtype == BOOL:
-        return _applied(given.ne(0), given, value)
+        return applied(given.ne(0), given, value)
     if dtype.widened != dtype:
         value, given = _cast(value, source, F32, lanes), Term("operand", F32)
         if dtype == F16:
             return arith.extf(kind, arith.truncf(_register(dtype, lanes), value))
+        if dtype in FP8_TYPES:
+            return applied(fp8.decoded(fp8.encoded(given, dtype), dtype), given, value)
         bits = given.bits_as(I32)
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & -(2**16)
-        return _applied(where(given.is_nan(), given, nearest.bits_as(F32)), given, value)
+        return applied(where(given.is_nan(), given, nearest.bits_as(F32)), given, value)
     widens = element_type(dtype).width > element_type(source).width
     signed = source.kind == "i"
     if source.is_float and dtype.is_float:
@@ -140,6 +143,6 @@ def _cast(value: ir.Value, source: DType, dtype: DType, lanes: int) -> ir.Value:
     return value if value.type == kind else arith.trunci(kind, value)
 
 
-def _applied(formula: Term, given: Term, value: ir.Value) -> ir.Value:
+def applied(formula: Term, given: Term, value: ir.Value) -> ir.Value:
     """Emit `formula`, with `value` in place of its subterm `given`."""
     return evaluate([formula], {given: value}, lambda *_: None)[0]

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from stridewise.core.dtypes import BOOL, F32, HALF_TYPES, I32, I64, DType
+from stridewise.core.dtypes import BOOL, F32, I32, I64, DType
 from stridewise.core.sizes import Size, compared_in, example, fits, read_size
 
 Like: TypeAlias = "Term | float"
@@ -153,7 +153,7 @@ def constant(number: Like, dtype: DType) -> Term:
         return number.to(dtype)
     if dtype == BOOL:
         return Term("constant", dtype, number=int(bool(number)))
-    if dtype in HALF_TYPES:
+    if dtype.is_narrow_float:
         return constant(number, F32).to(dtype)
     if dtype.is_float:
         return Term("constant", dtype, number=float(number))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from stridewise.core.dtypes import DTYPES, KERNEL_FLOATS, DType
+from stridewise.core.dtypes import DTYPES, E4M3, E5M2, KERNEL_FLOATS, DType
 from stridewise.core.permutation import Permutation
 from stridewise.core.sizes import DynamicShapeError, Size, is_static, read_size
 from stridewise.passes.ir.locations import place_of
@@ -19,7 +19,7 @@ from stridewise.passes.ir.terms import from_text
 # The element type of each dtype, as the torch dialect spells it.
 ELEMENT_TYPES = {
     d: {"b": "i1", "u": f"ui{d.bits}", "i": f"s{d.short}"}.get(d.kind, d.short) for d in DTYPES
-}
+} | {E4M3: "f8E4M3FN", E5M2: "f8E5M2"}
 LIST, LITERAL = "prim.ListConstruct", "vtensor.literal"
 # Each of these ops takes a string: a key in the program's weights, the `repr` of a `Size`, or the
 # term of a float that is computed from sizes.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
-from stridewise.core.dtypes import KERNEL_FLOATS
+from stridewise.core.dtypes import BYTE_TYPES, F32, KERNEL_FLOATS
 from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.index import Condition, Index
@@ -45,10 +45,11 @@ class Element:
         pairs = list(zip(spatial, spec.shape[2:]))
         position = (*self.position[:2], *(b.clamp(at, 0, size - 1) for at, size in pairs))
         value = b.load(self.buffers[operand], offset_in(spec, position), self.lanes, self.count)
-        return value, b.all(*(b.within(at, size) for at, size in pairs))
+        return b.convert(value, spec.dtype, F32), b.all(*(b.within(at, size) for at, size in pairs))
 
     def write(self, value: Value) -> None:
         """Store `value` as this element of the result."""
+        value = self.b.convert(value, F32, self.specs[-1].dtype.widened)
         self.b.store(value, self.buffers[-1], offset_in(self.specs[-1], self.position), self.count)
 
 
@@ -79,7 +80,8 @@ class StencilOp(KernelOp):
     def verify(self) -> None:
         super().verify()
         *operands, result = self.specs("result")
-        expect(result.dtype in KERNEL_FLOATS, "its tensors must be f32, f16 or bf16")
+        takes = result.dtype in (*KERNEL_FLOATS, *BYTE_TYPES)
+        expect(takes, "its tensors must be f32, f16, bf16 or bytes")
         for spec in operands:
             expect(len(spec.shape) == len(result.shape), "its tensors must have one rank")
             expect_equal(spec.shape[:2], result.shape[:2], "each tensor's batch and channels")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from stridewise.core.dtypes import I8, KERNEL_FLOATS, U8
 from stridewise.core.layout import LOGICAL_ORDER, layout_name, parse_layout, parse_weight_layout
 from stridewise.core.permutation import Permutation
 from stridewise.core.spec import TensorSpec
@@ -45,6 +46,8 @@ class ConvSignature(Signature):
     weight_layout: str
     output_layout: str
     direction: str
+    # With int8, whether `x` is uint8.
+    unsigned_input: bool
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class ConvSignature(Signature):
         weight_layout: Layout = None,
         output_layout: Layout = None,
         direction: str = "forward",
+        unsigned_input: bool = False,
     ) -> None:
         inputs = fields.shape("input_shape", input_shape, may_be_empty=True)
         weights = fields.shape("weight_shape", weight_shape)
@@ -88,7 +92,8 @@ class ConvSignature(Signature):
             transposed=transposed,
             output_padding=fields.per_axis("output_padding", output_padding, rank - 2, least=0),
             bias=fields.flag("bias", bias),
-            dtype=fields.float_dtype(dtype),
+            dtype=fields.float_dtype(dtype, (*KERNEL_FLOATS, I8)),
+            unsigned_input=fields.flag("unsigned_input", unsigned_input),
             input_layout=layout_name(parse_layout(given(input_layout), rank, "input_layout")),
             weight_layout=layout_name(parse_weight_layout(given(weight_layout), rank, transposed)),
             output_layout=layout_name(parse_layout(given(output_layout), rank, "output_layout")),
@@ -96,6 +101,10 @@ class ConvSignature(Signature):
         )
         self._check_channels()
         self._check_output()
+        if self.dtype != torch.int8:
+            vars(self).update(unsigned_input=False)
+        elif self.direction != "forward":
+            raise InvalidValueError("an int8 convolution has no gradients")
 
     def _check_channels(self) -> None:
         channels = self.input_shape[1]
@@ -155,7 +164,8 @@ class ConvSignature(Signature):
             "b": ((self.out_channels,), None),
         }[name[-1]]
         order = parse_layout(layout, len(shape), name).axes if layout else (0,)
-        return TensorSpec(name, shape, dtype_name(self.dtype), order)
+        dtype = U8 if name == "x" and self.unsigned_input else dtype_name(self.dtype)
+        return TensorSpec(name, shape, fields.sum_dtype(dtype) if name in "by" else dtype, order)
 
     @property
     def arguments(self) -> tuple[TensorSpec, ...]:
@@ -191,7 +201,7 @@ class ConvSignature(Signature):
             f"o{sizes(self.output_padding)}" if any(self.output_padding) else "",
             f"g{self.groups}" if self.groups > 1 else "",
             "bias" if self.bias else "",
-            dtype_name(self.dtype).short,
+            "u8" * self.unsigned_input + dtype_name(self.dtype).short,
             layouts[0] if len(set(layouts)) == 1 else "/".join(layouts),
             {"forward": "fwd", "input_grad": "dx", "weight_grad": "dw"}[self.direction],
         ]
@@ -208,7 +218,9 @@ class ConvSignature(Signature):
 
     def to_json(self) -> dict[str, Any]:
         derived = {"dtype": dtype_name(self.dtype), "output_shape": list(self.output_shape)}
-        return self._fields_as_json("conv") | derived
+        stored = self._fields_as_json("conv") | derived
+        # Stored profiles are matched by these fields, and those of floats never had this one.
+        return {key: v for key, v in stored.items() if key != "unsigned_input" or v}
 
 
 def check_groups(groups: int, in_channels: int, out_channels: int) -> None:

@@ -38,6 +38,11 @@ class ConvModule(torch.nn.Module):
 
     def forward(self, *args: Tensor) -> Tensor:
         """Compute the signature's result from its arguments."""
+        if args[1].dtype == torch.int8 and args[1].is_meta | torch.compiler.is_exporting():
+            args = tuple(each.int() for each in args)
+        elif args[1].dtype == torch.int8:
+            # torch has no convolution of integers for every device, and float64 is exact here.
+            return self.forward(*(each.double() for each in args)).int()
         return self._compute(args, args[0].new_empty)
 
     def bind(self, *args: Tensor) -> Callable[[], Tensor]:
@@ -45,6 +50,9 @@ class ConvModule(torch.nn.Module):
 
         Like autograd, it shows torch the layout of the tensor whose gradient is computed.
         """
+        if self.signature.dtype == torch.int8:
+            # torch has no int8 convolution, so the time to beat is that of f32.
+            args = tuple(each.float() for each in args)
         if self.signature.direction == "forward" or any(map(any, self.extra)):
             return lambda: self.forward(*args)
         primal = empty(self.signature.results[0], args[0].device)

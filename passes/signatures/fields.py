@@ -68,6 +68,11 @@ def float_dtype(value: torch.dtype | str, allowed: Sequence[DType] = KERNEL_FLOA
     )
 
 
+def sum_dtype(dtype: DType) -> DType:
+    """Return the dtype of the result and the bias of a GEMM whose operands have this dtype."""
+    return dtype.accumulator if dtype.bits == 8 else dtype
+
+
 def flag(field: str, value: Any) -> bool:
     """Return `value` as a bool, or raise unless it is True, False, 1 or 0."""
     if not isinstance(value, int) or value not in (0, 1):

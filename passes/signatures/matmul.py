@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from stridewise.core.dtypes import FP8_TYPES, I8, KERNEL_FLOATS
 from stridewise.core.layout import AnyLayout, parse_order
 from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures import fields
 from stridewise.passes.signatures.signature import Signature
-from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -57,7 +58,7 @@ class MatmulSignature(Signature):
             input_shape=left,
             other_shape=right,
             bias=fields.flag("bias", bias),
-            dtype=fields.float_dtype(dtype),
+            dtype=fields.float_dtype(dtype, (*KERNEL_FLOATS, I8, *FP8_TYPES)),
             input_layout=order("input_layout", input_layout),
             other_layout=order("other_layout", other_layout),
             output_layout=order("output_layout", output_layout),
@@ -69,7 +70,9 @@ class MatmulSignature(Signature):
         return (*self.input_shape[:-1], self.other_shape[-1])
 
     def _spec(self, name: str, shape: tuple[int, ...], layout: str) -> TensorSpec:
-        return TensorSpec(name, shape, dtype_name(self.dtype), tuple(map(int, layout)))
+        dtype = dtype_name(self.dtype)
+        dtype = fields.sum_dtype(dtype) if name in ("bias", "y") else dtype
+        return TensorSpec(name, shape, dtype, tuple(map(int, layout)))
 
     @property
     def arguments(self) -> tuple[TensorSpec, ...]:
@@ -97,6 +100,14 @@ class MatmulSignature(Signature):
     def module(self) -> torch.nn.Module:
         return _Matmul()
 
+    def baseline(self, *args: torch.Tensor) -> Callable[[], object]:
+        """Return torch's own matmul. Where it has none for bytes, that of f32 stands in."""
+        if self.dtype == torch.int8 and len(self.input_shape) == 2 and args[0].is_cpu:
+            return lambda: sum(args[2:], torch._int_mm(*args[:2]))
+        return super().baseline(
+            *(each.float() if self.dtype.itemsize == 1 else each for each in args)
+        )
+
     def to_json(self) -> dict[str, Any]:
         derived = {"dtype": dtype_name(self.dtype), "output_shape": list(self.output_shape)}
         return self._fields_as_json("matmul") | derived
@@ -104,6 +115,9 @@ class MatmulSignature(Signature):
 
 class _Matmul(torch.nn.Module):
     def forward(self, left: torch.Tensor, right: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
+        if left.itemsize == 1:
+            wide = torch_dtype(dtype_name(left.dtype).accumulator)
+            left, right = left.to(wide), right.to(wide)
         if left.dim() == 2:
             return torch.addmm(bias[0], left, right) if bias else torch.mm(left, right)
         return torch.bmm(left, right) + bias[0] if bias else torch.bmm(left, right)

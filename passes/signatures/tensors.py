@@ -7,11 +7,13 @@ from typing import Any
 import ml_dtypes
 import torch
 
-from stridewise.core.dtypes import DTYPES, DType
+from stridewise.core.dtypes import BF16, BYTE_TYPES, DTYPES, FP8_TYPES, DType, signed
 from stridewise.core.permutation import Permutation
 from stridewise.core.spec import TensorSpec
 from stridewise.errors import InvalidValueError, UnsupportedError
 from stridewise.machine import require_memory
+
+_NOT_IN_NUMPY = BF16, *FP8_TYPES
 
 
 @functools.cache
@@ -44,13 +46,16 @@ def empty(spec: TensorSpec, device: torch.device | str = "cpu") -> torch.Tensor:
 def random_tensors(specs: Sequence[TensorSpec], seed: int) -> tuple[torch.Tensor, ...]:
     """Return a tensor for each spec, with normally distributed values if it is floating-point.
 
-    Integers may be indices, so they take the one value that is always valid: zero.
+    Bytes are uniform. Wider integers may be indices, so they take zero, which is always valid.
     """
     require_memory(sum(spec.nbytes for spec in specs), "the arguments")
     generator = torch.Generator().manual_seed(seed)
     tensors = tuple(empty(spec).zero_() for spec in specs)
     for tensor in filter(torch.is_floating_point, tensors):
         tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32))
+    for tensor, spec in zip(tensors, specs):
+        if spec.dtype in BYTE_TYPES:
+            tensor.copy_(torch.randint(256, tensor.shape, generator=generator, dtype=torch.uint8))
     return tensors
 
 
@@ -78,8 +83,9 @@ def as_tensor(array: Any) -> torch.Tensor:
     """
     if not (array.flags.writeable and min(array.strides, default=0) >= 0):
         array = array.copy()
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    if array.dtype.name in _NOT_IN_NUMPY:
+        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+        return bits.view(torch_dtype(array.dtype.name))
     try:
         return torch.from_numpy(array)
     except (TypeError, ValueError) as error:
@@ -88,6 +94,6 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> Any:
     """Return a CPU tensor as a numpy array that shares its memory, even in bf16."""
-    if tensor.dtype != torch.bfloat16:
+    if (dtype := dtype_name(tensor.dtype)) not in _NOT_IN_NUMPY:
         return tensor.numpy()
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.view(torch_dtype(signed(dtype.bits))).numpy().view(getattr(ml_dtypes, dtype))

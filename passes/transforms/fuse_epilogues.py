@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from stridewise.core.dtypes import KERNEL_FLOATS, DType
+from stridewise.core.dtypes import BYTE_TYPES, U8, DType
 from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term, operand, rewritten
@@ -19,6 +19,7 @@ from stridewise.passes.kernels.elementwise.reading import (
 )
 from stridewise.passes.kernels.gemm.op import ConvOp, GemmOp, MatmulOp
 from stridewise.passes.kernels.gemm.problem import TAKING_A_TENSOR
+from stridewise.passes.kernels.gemm.unpacking import UnpackingOp
 from stridewise.passes.kernels.maps.problem import work_in
 from stridewise.passes.kernels.op import read_kernel_op
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require, stem
@@ -44,7 +45,7 @@ class FuseEpilogues(Rewriting):
     rules, is_optional = rules, True
 
 
-@rules(ConvOp.name, MatmulOp.name)
+@rules(ConvOp.name, MatmulOp.name, UnpackingOp.name)
 def _fuse(op: ir.Operation, *_: object) -> None:
     gemm = read_kernel_op(op)
     assert isinstance(gemm, GemmOp)
@@ -78,7 +79,12 @@ class _Epilogue:
             # A kernel that reads the result can widen it for free.
             widens = name_of(op) in CASTS and dtype.bits > dtype_of(op.operands[0]).bits
             is_whole = all(value == op.result for value, _ in self._outside_uses())
-            if is_whole and dtype in KERNEL_FLOATS and not widens and name_of(op) not in _VIEWS:
+            if (
+                is_whole
+                and dtype in self._gemm.result_dtypes
+                and not widens
+                and name_of(op) not in _VIEWS
+            ):
                 yield op, replace(self._gemm, formula=repr(term))
 
     @property
@@ -106,13 +112,19 @@ class _Epilogue:
         tensors = dict.fromkeys(each for each in arguments_of(op) if isinstance(each, ir.Value))
         if any(shape_of(value) != shape for value in tensors if value in self._terms):
             return False
+        sources = {value: _source(value) for value in tensors if value not in self._terms}
         with torch_ir.before(op):
-            extras = {v: _as_extra(gemm, v, shape) for v in tensors if v not in self._terms}
+            extras = {v: _as_extra(gemm, source, shape) for v, source in sources.items()}
         first = len(gemm.operands) - 1
         if not all(extras.values()) or first + len(extras) > _MOST_EXTRAS:
             return False
-        read = self._terms | {v: operand(n, dtype_of(v)) for n, v in enumerate(extras, first)}
-        self._terms[op.result] = term_of(op, read.__getitem__)
+        known = {sources[v]: operand(n, dtype_of(sources[v])) for n, v in enumerate(extras, first)}
+        known |= self._terms
+
+        def read(value: ir.Value) -> Term:
+            return known[value] if value in known else term_of(value.owner.operation, read)
+
+        self._terms[op.result] = term_of(op, read)
         self._has_step |= is_step(op)
         self._gemm = replace(
             gemm,
@@ -121,6 +133,24 @@ class _Epilogue:
             epilogue=(*gemm.epilogue, *_names(op, bool(extras))),
         )
         return True
+
+
+def _source(value: ir.Value) -> ir.Value:
+    """Return the bytes that a tensor is dequantized from by numbers, or else the tensor itself."""
+    found = at = value
+    while not isinstance(at.owner, ir.Block) and is_elementwise(op := at.owner.operation):
+        at, *others = arguments_of(op)
+        is_light = name_of(op) in CASTS or stem(op) in ("sub", "mul")
+        if not (is_light and isinstance(at, ir.Value)) or any(
+            isinstance(n, ir.Value) for n in others
+        ):
+            break
+        if dtype_of(at) in BYTE_TYPES:
+            found = at
+            # Signed codes may only be a shift of the unsigned ones that are stored.
+            if dtype_of(at) == U8:
+                break
+    return found
 
 
 def _names(op: ir.Operation, reads_extra: bool) -> list[str]:

@@ -8,7 +8,7 @@ from iree.compiler import ir
 
 from stridewise.core.permutation import Permutation
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.kernels.elementwise.reading import is_elementwise
+from stridewise.passes.kernels.elementwise.reading import NEAREST, is_elementwise
 from stridewise.passes.kernels.op import KERNEL_OPS
 from stridewise.passes.kernels.reduction.op import ReductionOp
 
@@ -32,7 +32,9 @@ def tensor_operands(op: ir.Operation) -> list[ir.Value]:
 
 def takes_any_order(op: ir.Operation) -> bool:
     """Return whether `restate` can rewrite this op on permuted tensors."""
-    if not (name := torch_ir.name_of(op)).startswith(("aten.", "prims.", ReductionOp.name)):
+    if not (name := torch_ir.name_of(op)).startswith(
+        ("aten.", "prims.", NEAREST, ReductionOp.name)
+    ):
         return False
     tensors = tensor_operands(op)
     if not (tensors and len(op.results) and all(map(torch_ir.is_tensor, (*tensors, *op.results)))):

@@ -7,7 +7,7 @@ from iree.compiler import ir
 from stridewise.passes.ir.terms import Term, constant, index_type, position
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.kernels.elementwise.formulas import FORMULAS
-from stridewise.passes.kernels.elementwise.reading import CASTS, is_elementwise, term_of
+from stridewise.passes.kernels.elementwise.reading import CASTS, NEAREST, is_elementwise, term_of
 from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
@@ -23,7 +23,7 @@ class LowerElementwise(Rewriting):
     rules = rules
 
 
-@rules(*CASTS, *(f"{name}.*" for name in FORMULAS))
+@rules(*CASTS, NEAREST, *(f"{name}.*" for name in FORMULAS))
 def _elementwise(op: ir.Operation, *_: object) -> None:
     require(is_elementwise(op))
     tensors = Operands()

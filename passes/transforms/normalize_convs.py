@@ -16,6 +16,7 @@ from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, requi
 from stridewise.passes.transforms.step_functions import reaches_a_step
 
 Emit = Callable[[ConvOp], ir.Value]
+CONVOLUTIONS = "convolution", "conv1d", "conv2d", "conv3d"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class _Geometry:
 def convolution_rules(emit: Emit) -> Rules:
     """Return rules that read each of ATen's convolutions as `ConvOp`s, and give those to `emit`."""
     rules = Rules()
-    rules("convolution", "conv1d", "conv2d", "conv3d")(partial(_forward, emit))
+    rules(*CONVOLUTIONS)(partial(_forward, emit))
     rules("convolution_backward")(partial(_backward, emit))
     return rules
 

@@ -11,6 +11,7 @@ from stridewise.passes.kernels.recurrence import RecurrenceOp
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
 rules = Rules()
+MATMULS = "mm", "bmm", "addmm"
 
 
 class NormalizeMatmuls(Rewriting):
@@ -22,12 +23,17 @@ class NormalizeMatmuls(Rewriting):
     rules, is_optional = rules, True
 
 
-@rules("mm", "bmm", "addmm")
+@rules(*MATMULS)
 def _rewrite(op: ir.Operation, *given: Any) -> None:
+    require(all(map(torch_ir.holds_floats, (*given[:3], op.result))))
+    torch_ir.replace(op, torch_ir.view(matmul_of(op, *given).emit(), torch_ir.shape_of(op.result)))
+
+
+def matmul_of(op: ir.Operation, *given: Any) -> MatmulOp:
+    """Return one of ATen's matmuls as ours, with any addend in its epilogue."""
     *addends, left, right = given[:3]
     operands = [left, right]
     require(all(scale == 1 for scale in given[3:]))
-    require(all(map(torch_ir.holds_floats, (*operands, *addends, op.result))))
     shape = whole = torch_ir.shape_of(op.result)
     if len(whole) == 3 and (matrix := _repeated_matrix(operands[1])):
         shape = whole[0] * whole[1], whole[2]
@@ -35,8 +41,7 @@ def _rewrite(op: ir.Operation, *given: Any) -> None:
     operands += [torch_ir.with_rank(addend, 2) for addend in addends]
     layouts = (Permutation.identity(len(shape)),) * (len(operands) + 1)
     epilogue = ("add",) * len(addends)
-    matmul = MatmulOp(operands=tuple(operands), layouts=layouts, shape=shape, epilogue=epilogue)
-    torch_ir.replace(op, torch_ir.view(matmul.emit(), whole))
+    return MatmulOp(operands=tuple(operands), layouts=layouts, shape=shape, epilogue=epilogue)
 
 
 def _repeated_matrix(batch: ir.Value) -> ir.Value | None:

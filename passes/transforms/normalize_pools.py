@@ -5,6 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import BYTE_TYPES
 from stridewise.core.sizes import ends, is_static
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.kernels.pooling import MOST_TAPS, PoolKind, PoolOp
@@ -45,10 +46,14 @@ def _rewrite(op: ir.Operation, *given: Any) -> None:
     if name == _BACKWARD and 0 in torch_ir.shape_of(result):
         result.replace_all_uses_with(tensors[0])
     elif (
-        torch_ir.holds_floats(result)
+        (torch_ir.holds_floats(result) or (kind == "max" and _holds_bytes(result)))
         and len(torch_ir.shape_of(result)) == 4
         and math.prod(pairs["size"]) <= MOST_TAPS
         and not any(any(value.uses) for value in indices)
     ):
         pool = PoolOp.in_logical_order(result, *tensors, kind=kind, **pairs)
         result.replace_all_uses_with(pool.emit())
+
+
+def _holds_bytes(value: ir.Value) -> bool:
+    return torch_ir.dtype_of(value) in BYTE_TYPES and 0 not in torch_ir.shape_of(value)

@@ -67,6 +67,12 @@ def _extreme(op: ir.Operation, x: ir.Value, axes: Any = None, *_: object) -> Non
     r.replace(op.results, *results)
 
 
+@rules("aminmax")
+def _range(op: ir.Operation, x: ir.Value, axis: int | None, _: bool) -> None:
+    r = _over(op, x, axis)
+    r.replace(op.results, *((wide(r.input(x)).apply(end), r.kept) for end in ("min", "max")))
+
+
 @rules("var.correction", "var_mean.correction")
 def _variance(op: ir.Operation, x: ir.Value, axes: Any, correction: float | None, _: bool) -> None:
     r = _over(op, x, axes)

@@ -24,9 +24,11 @@ from stridewise.passes.transforms.normalize_reductions import NormalizeReduction
 from stridewise.passes.transforms.normalize_resizes import NormalizeResizes
 from stridewise.passes.transforms.normalize_windows import NormalizeWindows
 from stridewise.passes.transforms.propagate_permutations import PropagatePermutations
+from stridewise.passes.transforms.quantization.folding import FoldQuantization
 from stridewise.passes.transforms.update_in_place import UpdateInPlace
 
 PIPELINE: tuple[Pass, ...] = (
+    FoldQuantization(),
     NormalizeConvs(),
     FuseAttention(),
     MergeRepeats(),

@@ -36,5 +36,5 @@ class HostMemory:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Return the numpy dtype of this name, including bfloat16."""
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    """Return the numpy dtype of this name, including bfloat16 and fp8."""
+    return np.dtype(getattr(ml_dtypes, name, name))

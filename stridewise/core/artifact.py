@@ -171,6 +171,8 @@ class Dispatch:
     grid: tuple[int, ...] = ()
     # For a convolution or a matmul, its signature as JSON, without any epilogue.
     layer: str | None = None
+    # Whether its `flops` are products of bytes, which have a roof of their own.
+    is_integer: bool = False
 
     @classmethod
     def over(cls, name: str, kind: Kind, operands: Iterable[TensorSpec], **facts: Any) -> Self:

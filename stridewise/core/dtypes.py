@@ -14,6 +14,8 @@ _FACTS = {
     "bfloat16": ("bf", 16, 15),
     "float32": ("f", 32, 6),
     "float64": ("f", 64, 7),
+    "float8_e4m3fn": ("e4m3", 8, 24),
+    "float8_e5m2": ("e5m2", 8, 23),
 }
 
 
@@ -25,7 +27,7 @@ class DType(str):
 
     def __init__(self, name: str) -> None:
         self.kind, self.bits, self.torch_number = _FACTS.get(name, ("", 0, -1))
-        self.is_float = self.kind in ("f", "bf")
+        self.is_float = self.kind in ("f", "bf", "e4m3", "e5m2")
         # Such a type is only stored. Arithmetic on it is done in f32.
         self.is_narrow_float = self.is_float and self.bits < 32
 
@@ -37,6 +39,8 @@ class DType(str):
     @property
     def short(self) -> str:
         """The name that MLIR and Triton use, such as `f32`, `bf16` or `i64`."""
+        if self in FP8_TYPES:
+            return self.kind
         return f"{self.kind}{self.bits}" if self.kind not in ("", "b") else str(self)
 
     @property
@@ -67,8 +71,9 @@ class DType(str):
         return (-count // 2, count // 2 - 1) if self.kind == "i" else (0, count - 1)
 
 
-BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64 = DTYPES = tuple(map(DType, _FACTS))
+BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64, E4M3, E5M2 = DTYPES = tuple(map(DType, _FACTS))
 HALF_TYPES = F16, BF16
+BYTE_TYPES, FP8_TYPES = (U8, I8), (E4M3, E5M2)
 # The types that the GEMM, attention and pooling kernels take.
 KERNEL_FLOATS = F32, F16, BF16
 

@@ -66,6 +66,11 @@ class CpuTarget:
         return "avx512bf16" in self.features and "amx-bf16" not in self.features
 
     @property
+    def has_vnni(self) -> bool:
+        """Whether it has `vpdpbusd`, which adds four products of an unsigned and a signed byte."""
+        return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features
+
+    @property
     def has_fma(self) -> bool:
         """Whether the processor has a fused multiply-add instruction."""
         return "fma" in self.features or self.architecture == "aarch64"
@@ -100,6 +105,7 @@ class GpuTarget:
     portable: bool = False
 
     packs_weights: ClassVar[bool] = False
+    has_vnni: ClassVar[bool] = False
     index_bits: ClassVar[int] = 32
 
     @property

@@ -24,10 +24,9 @@ from stridewise.passes.frontend.onnx.refusals import deciding_inputs
 from stridewise.passes.frontend.watching import refusing
 from stridewise.passes.signatures.tensors import as_array
 
-# Training, loops, sequences, strings and quantization.
+# Training, loops, sequences and strings.
 LEFT_OUT = re.compile(
-    "Adagrad|Adam|Momentum|Gradient|Loop|Scan|Sequence(?!$)|ToSequence|FromSequence|Optional|String|Regex|TfIdf|"
-    "Quantize|QLinear|Integer|Dequantize"
+    "Adagrad|Adam|Momentum|Gradient|Loop|Scan|Sequence(?!$)|ToSequence|FromSequence|Optional|String|Regex|TfIdf"
 )
 
 
@@ -107,6 +106,14 @@ def outcome(eager: bool, test: tuple[bytes, list[Any], list[Any], float, float])
             if difference(model, tuple(reference), expected, rtol, atol):
                 return "void: ONNX's own reference fails it too"
         with suppress(Exception):
+            wide = {
+                name: x.astype(float) if x.dtype == np.float32 else x for name, x in given.items()
+            }
+            exact = ReferenceEvaluator(model).run(None, wide)
+            exact = [each.astype(like.dtype) for each, like in zip(exact, expected)]
+            if not difference(model, found, exact, rtol, atol):
+                return "void: ONNX's own reference gives what we do, in float64"
+        with suppress(Exception):
             theirs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
             if not difference(model, found, theirs, rtol, atol):
                 return "void: ONNX Runtime gives what we do"
@@ -121,8 +128,9 @@ def difference(model: Any, found: Any, expected: list[Any], rtol: float, atol: f
         if any(RANDOM.match(node.op_type) for node in model.graph.node):
             continue
         # These are the tolerances of ONNX's own runner.
-        if ours.dtype.name == "bfloat16":
-            ours, theirs, rtol = ours.astype(float), theirs.astype(float), max(rtol, 2**-6)
+        if ours.dtype.name.startswith(("bfloat16", "float8")):
+            rtol = max(rtol, 2**-6 * (ours.itemsize == 2))
+            ours, theirs = ours.astype(float), theirs.astype(float)
         if not np.allclose(ours, theirs, rtol, atol, equal_nan=True):
             return f"wrong: by {np.nanmax(abs(ours.astype(float) - theirs)):.1e}"
     return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stridewise.passes.frontend.onnx.element_types import dtype_of
+from stridewise.passes.frontend.onnx.element_types import cast, dtype_of
 from stridewise.passes.frontend.onnx.table import Node, choice, operator
 
 _UNARY = {"Not": "logical_not", "BitwiseNot": "bitwise_not", "IsNaN": "isnan"} | {
@@ -74,12 +74,12 @@ def _dropout(
 
 @operator("Cast")
 def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.to(dtype_of(to))
+    return cast(x, dtype_of(to), saturate)
 
 
 @operator("CastLike")
 def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.to(like.dtype)
+    return cast(x, like.dtype, saturate)
 
 
 @operator("Div", takes_number=True)

@@ -16,6 +16,7 @@ from stridewise.passes.frontend.onnx import (  # noqa: F401
     layers,
     movement,
     pooling,
+    quantized,
     recurrent,
     reductions,
     resizing,

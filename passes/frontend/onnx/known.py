@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import onnx
 import torch
 
 from stridewise.errors import UnsupportedError
+from stridewise.passes.frontend.fake_tensors import untraced
 from stridewise.passes.frontend.onnx.table import OPERATORS, Node
 from stridewise.passes.frontend.symbolic import SYMBOLIC
 from stridewise.passes.signatures.tensors import as_array, as_tensor
@@ -83,6 +83,13 @@ class Known:
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self.shape)
 
 
+class Uniform(NamedTuple):
+    """A constant whose elements are all one number."""
+
+    number: float
+    dtype: torch.dtype
+
+
 class _Input(NamedTuple):
     """Marks a node's input among its arguments, as opposed to an attribute."""
 
@@ -105,7 +112,9 @@ def bound(
     if entry.takes_number and _is_number(node, *inputs[:2]):
         call.arguments[list(call.arguments)[1]] = inputs[1].elements()[0]
     for name, given in call.arguments.items():
-        if isinstance(given, _Input):
+        if isinstance(given, _Input) and name.endswith(entry.uniform) and _is_uniform(given.value):
+            call.arguments[name] = Uniform(given.value.elements()[0], tensor(given.value).dtype)
+        elif isinstance(given, _Input):
             is_known = name in entry.either and isinstance(given.value, Known)
             as_numbers = is_known or name in entry.deciding
             call.arguments[name] = (
@@ -114,6 +123,10 @@ def bound(
         elif isinstance(given, tuple):
             call.arguments[name] = tuple(each and tensor(each.value) for each in given)
     return entry.function, call.args, call.kwargs
+
+
+def _is_uniform(value: Any) -> bool:
+    return isinstance(value, Known) and not value.is_symbolic and len({*value.elements()}) == 1
 
 
 def _is_number(node: Node, first: Any, second: Any) -> bool:
@@ -225,7 +238,7 @@ def _moved(node: Node, inputs: Sequence[Any]) -> list[Known] | None:
 
 
 def _evaluated(node: Node, arrays: Sequence[Any]) -> list[Any]:
-    """Run a node's entry in the table on constants, in a thread that no tracer watches."""
+    """Run a node's entry in the table on constants."""
 
     def evaluate() -> list[Any]:
         inputs = [None if each is None else Known.of(each) for each in arrays]
@@ -233,8 +246,7 @@ def _evaluated(node: Node, arrays: Sequence[Any]) -> list[Any]:
         made = function(*args, **kwargs)
         return [as_array(each) for each in (made if isinstance(made, tuple | list) else [made])]
 
-    with ThreadPoolExecutor(1) as thread:
-        made = thread.submit(evaluate).result()
+    made = untraced(evaluate)
     return [each.astype(arrays[0].dtype) for each in made] if node.op == "Range" else made
 
 

@@ -22,6 +22,7 @@ from stridewise.passes.frontend.onnx.known import (
     numbers_of,
 )
 from stridewise.passes.frontend.onnx.table import OPERATORS, Node
+from stridewise.passes.frontend.quantizing import nibbles
 from stridewise.passes.frontend.randomness import Key
 from stridewise.passes.frontend.watching import Refusal
 from stridewise.passes.signatures.tensors import as_tensor, dtype_name, torch_dtype
@@ -29,6 +30,8 @@ from stridewise.passes.signatures.tensors import as_tensor, dtype_name, torch_dt
 _SCOPES = "pkg.torch.onnx.name_scopes"
 # An initializer of more floats than this is a weight. Fewer may be a resize's scales.
 _MOST_KNOWN_FLOATS = 10
+# A weight of one of these types is stored two to a byte, with this added to make it unsigned.
+NIBBLES = {"uint4": 0, "int4": 8}
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Graph:
 
 def is_known(array: Any) -> bool:
     """Return whether a constant is small enough to take part in arithmetic on shapes."""
+    if array.dtype.name in NIBBLES:
+        return False
     return bool(array.size <= (MOST_ELEMENTS if array.dtype.kind in "biu" else _MOST_KNOWN_FLOATS))
 
 
@@ -79,7 +84,7 @@ class OnnxModule(torch.nn.Module):
             for array in each.constants.values():
                 if not is_known(array):
                     self._weights[id(array)] = name = f"weight{len(self._weights)}"
-                    self.register_buffer(name, as_tensor(array))
+                    self.register_buffer(name, as_tensor(_packed(array)))
             self._steps |= {id(node): self._place(node) for node in each.nodes}
 
     def _place(self, node: Node) -> torch.nn.Module:
@@ -114,7 +119,7 @@ class OnnxModule(torch.nn.Module):
         values = outer.new_child()
         for name, array in graph.constants.items():
             weight = self._weights.get(id(array))
-            values[name] = self.get_buffer(weight) if weight else Known.of(array)
+            values[name] = _unpacked(self.get_buffer(weight), array) if weight else Known.of(array)
         for node in graph.nodes:
             try:
                 values.update(zip(node.outputs, self._results(node, values, call)))
@@ -185,6 +190,22 @@ class _Call(NamedTuple):
 
 class _Scope(torch.nn.Module):
     """A level of the nodes' paths."""
+
+
+def _packed(array: Any) -> Any:
+    if array.dtype.name not in NIBBLES:
+        return array
+    codes = (array.astype(np.int8).ravel() + NIBBLES[array.dtype.name]).astype(np.uint8)
+    codes = np.pad(codes, (0, len(codes) % 2))
+    return codes[::2] | codes[1::2] << 4
+
+
+def _unpacked(stored: torch.Tensor, array: Any) -> torch.Tensor:
+    if array.dtype.name not in NIBBLES:
+        return stored
+    return (
+        nibbles(stored)[: array.size].view(array.shape).to(torch.int8) - NIBBLES[array.dtype.name]
+    )
 
 
 def _forward(_: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -58,9 +58,12 @@ def _max_pool(
 ) -> Any:
     own = Geometry.of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     ceil_mode = ceil_mode and auto_pad == "NOTSET"
-    is_plain = x.is_floating_point() and len(own.kernel) <= 3 and not node.gives(1)
+    is_of_codes = x.dtype in (torch.uint8, torch.int8) and len(own.kernel) == 2
+    is_plain = (x.is_floating_point() or is_of_codes) and len(own.kernel) <= 3 and not node.gives(1)
     pool = getattr(functional, f"max_pool{len(own.kernel)}d", None)
     if pool and is_plain and _suits_torch(own):
+        # Eager's pool of bytes in channels-last fails on all but small images.
+        x = x.contiguous() if is_of_codes else x
         return pool(x, own.kernel, own.strides, own.before, own.dilations, bool(ceil_mode))
     after = [a + b for a, b in zip(own.after, _overhang(x, own, ceil_mode))]
     whole = padded(x, own.before, after, dtype_name(x.dtype).limits[0])

@@ -5,18 +5,23 @@ from collections.abc import Iterator, Set
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.onnx.element_types import dtype_of
 from stridewise.passes.frontend.onnx.known import DEPENDS_ON_DATA, FOLDED
-from stridewise.passes.frontend.onnx.module import Graph, is_known
+from stridewise.passes.frontend.onnx.module import NIBBLES, Graph, is_known
 from stridewise.passes.frontend.onnx.table import OPERATORS, Node
 
 
-def refusals(graph: Graph, outer: Set[str] = frozenset()) -> Iterator[tuple[Node, str]]:
+def refusals(
+    graph: Graph, outer: Set[str] = frozenset(), outer_narrow: Set[str] = frozenset()
+) -> Iterator[tuple[Node, str]]:
     """Yield each such node with the reason. `outer` names the known values of enclosing graphs."""
     known = {"", *outer, *(name for name, array in graph.constants.items() if is_known(array))}
+    narrow = {*outer_narrow, *(n for n, a in graph.constants.items() if a.dtype.name in NIBBLES)}
     for node in graph.nodes:
-        if reason := _reason(node, known):
+        # They are widened to bytes, at which any other operator would saturate or wrap.
+        misreads = not narrow.isdisjoint(node.inputs) and not node.op.endswith("DequantizeLinear")
+        if reason := _reason(node, known) or misreads * "only DequantizeLinear takes 4-bit types":
             yield node, reason
         for branch in node.attributes.values() if node.op == "If" else ():
-            yield from refusals(branch, known)
+            yield from refusals(branch, known, narrow)
         # What a refused node or a branch gives may be known, so its readers get no blame.
         is_folded = node.op in FOLDED and known.issuperset(
             node.inputs[: 1 if node.op == "CastLike" else None]

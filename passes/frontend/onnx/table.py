@@ -47,6 +47,8 @@ class Operator:
     either: Sequence[str]
     # Whether its second input may arrive as a number, if it is known and has one element.
     takes_number: bool
+    # The endings of the inputs that arrive as a `Uniform`, if they are one.
+    uniform: tuple[str, ...]
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -78,11 +80,14 @@ def operator(
     deciding: Sequence[str] = (),
     either: Sequence[str] = (),
     takes_number: bool = False,
+    uniform: tuple[str, ...] = (),
 ) -> Callable[[F], F]:
     """Return a decorator that enters a function in the table under these names."""
 
     def enter(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, deciding, either, takes_number)))
+        OPERATORS.update(
+            dict.fromkeys(names, Operator(function, deciding, either, takes_number, uniform))
+        )
         return function
 
     return enter

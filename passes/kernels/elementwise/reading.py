@@ -16,6 +16,9 @@ from stridewise.passes.kernels.elementwise.formulas import FORMULAS, PREDICATES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 CASTS = ("aten._to_copy", "aten.to.dtype", "prims.convert_element_type")
+# This op rounds an f32 below 2 ** 22 to the nearest int32, ties to even, in one sum.
+NEAREST = "stridewise.nearest"
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # For ops that take a condition, this is the operand that stays a bool.
 _CONDITIONS = {"where": 0, "masked_fill": 1}
 
@@ -30,7 +33,7 @@ def stem_of(name: str) -> str:
 def is_elementwise(op: ir.Operation) -> bool:
     """Return whether `term_of` can translate this op: a cast, or an op that has a formula."""
     name = torch_ir.name_of(op)
-    if (name not in CASTS and stem_of(name) not in FORMULAS) or len(op.results) != 1:
+    if (name not in (*CASTS, NEAREST) and stem_of(name) not in FORMULAS) or len(op.results) != 1:
         return False
     with suppress(torch_ir.NotConstantError):
         arguments_of(op)
@@ -51,6 +54,8 @@ def term_of(op: ir.Operation, read: Reader) -> Term:
     if name in CASTS:
         source = read(given[0]) if isinstance(given[0], ir.Value) else constant(given[0], dtype)
         return source.to(dtype)
+    if name == NEAREST:
+        return (read(given[0]) + _ROUNDER).bits_as(dtype) - _ROUNDER_BITS
     common = _promoted(given) if stem in PREDICATES else dtype.widened
 
     def converted(place: int, value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import KERNEL_FLOATS
 from stridewise.core.sizes import as_typical, is_static
 from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of
@@ -59,7 +60,7 @@ class PrefersGemv(Generator[Any, Any]):
 
     def is_gemv(self, problem: GemmProblem) -> bool:
         """Return whether the GEMV kernel takes this problem."""
-        if not isinstance(problem, MatmulProblem):
+        if not isinstance(problem, MatmulProblem) or problem.dtype not in KERNEL_FLOATS:
             return False
         nest = nest_of(problem)
         rows, k, columns = (nest.extents[axis] for axis in "wck")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from stridewise.core.artifact import Dispatch, Options
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import F32, I8
 from stridewise.core.sizes import symbols_in, with_sizes
 from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import TF32, Target
@@ -41,7 +41,8 @@ def conv_dispatch(
     """Describe the main launch of a convolution or matmul, with the counts for its roofline."""
     written = partial_sums(problem, schedule.splits) if schedule.splits != 1 else problem.result
     static = not symbols_in(problem)
-    winograd, paired = (getattr(schedule, name, 0) for name in ("winograd", "paired"))
+    winograd, is_integer = getattr(schedule, "winograd", 0), problem.dtype == I8
+    paired = getattr(schedule, "paired", False) and not is_integer
     return Dispatch(
         problem.label,
         "compute",
@@ -52,6 +53,7 @@ def conv_dispatch(
         # The roofline counts f32 instructions, and a paired bf16 instruction multiplies twice.
         least_flops=least_flops(problem, winograd) // (1 + paired) if static else None,
         least_bytes=least_bytes(problem) if static else None,
+        is_integer=is_integer,
     )
 
 

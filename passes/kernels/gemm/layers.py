@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 
+from stridewise.core.dtypes import U8
 from stridewise.errors import InvalidValueError
 from stridewise.passes.kernels.gemm.problem import ConvProblem, MatmulProblem, Window
 from stridewise.passes.signatures.conv import ConvSignature
@@ -34,6 +35,7 @@ def _convolution(problem: ConvProblem) -> ConvSignature:
         weight_layout=problem.filter.permutation,
         output_layout=problem.features.permutation,
         direction=_DIRECTIONS[problem.computes],
+        unsigned_input=problem.image.dtype == U8,
     )
 
 

@@ -20,7 +20,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from stridewise.core.dtypes import DType
+from stridewise.core.dtypes import I8, DType
 from stridewise.core.sizes import at_most, is_static, typical, with_sizes
 from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.index import ceil_div
@@ -77,18 +77,22 @@ class Access:
 class Pairing:
     """How a tensor's elements pair up along `axis`, for instructions that multiply two at once.
 
-    The two elements of a pair lie `apart` elements from each other in memory.
+    The elements of a pair lie `apart` elements from each other in memory. A "pair" of bytes may
+    also have four `members`, or just one.
     """
 
     axis: str
     apart: int
     # The half-open range of the pairs whose second element exists, or None if all are whole.
     seconds: tuple[int, int] | None = None
+    members: int = 2
+    # How many members a pair has that lies beyond `seconds`.
+    last: int = 1
 
     @property
     def is_word(self) -> bool:
         """Whether every pair is whole and contiguous. The tensor's strides then count pairs."""
-        return self.apart == 1 and not self.seconds
+        return self.members == 1 or (self.apart == 1 and not self.seconds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +104,7 @@ class Tensor:
 
     kind: str
     axes: Mapping[str, Access]
-    # This is set if each element is a pair of bf16 values.
+    # This is set if each element is a pair of bf16 values, or of bytes.
     pairing: Pairing | None = None
 
     @cached_property
@@ -131,16 +135,19 @@ class Tensor:
         """The stride of each axis, in elements."""
         return {axis: access.stride for axis, access in self.axes.items()}
 
-    def in_pairs(self, axis: str, positions: int) -> Tensor:
+    def in_pairs(self, axis: str, positions: int, members: int) -> Tensor:
         """Return a view whose elements are the pairs that adjacent positions along `axis` read."""
         at = self.axes[axis]
+        if members == 1:
+            return replace(self, pairing=Pairing(axis, 0, members=1))
         if replace(at, stride=0) != Access(positions, 0):
             pairing = Pairing(axis, at.step * at.stride, (-at.step, at.size - at.step))
             return Tensor(self.kind, {**self.axes, axis: replace(at, step=2 * at.step)}, pairing)
-        pairing = Pairing(axis, at.stride, (0, positions // 2) if positions % 2 else None)
-        axes = {**self.axes, axis: Access(ceil_div(positions, 2), 2 * at.stride)}
+        whole, last = divmod(positions, members)
+        pairing = Pairing(axis, at.stride, (0, whole) if last else None, members, last)
+        axes = {**self.axes, axis: Access(ceil_div(positions, members), members * at.stride)}
         if pairing.is_word:
-            axes = {a: replace(each, stride=each.stride // 2) for a, each in axes.items()}
+            axes = {a: replace(each, stride=each.stride // members) for a, each in axes.items()}
         return Tensor(self.kind, axes, pairing)
 
 
@@ -251,9 +258,14 @@ class Nest:
         """Whether the operands' elements are pairs, as `with_pairs` makes them."""
         return self.windowed.pairing is not None
 
+    @property
+    def members(self) -> int:
+        """The number of products in one step of the reduction."""
+        return self.windowed.pairing.members if self.windowed.pairing else 1
+
     def itemsize(self, tensor: Tensor) -> int:
         """Return the bytes in one of a tensor's elements, which may be a pair."""
-        return self.dtypes[tensor.kind].itemsize * (2 if tensor.pairing else 1)
+        return self.dtypes[tensor.kind].itemsize * (tensor.pairing.members if tensor.pairing else 1)
 
     @cached_property
     def pair_axis(self) -> str | None:
@@ -273,13 +285,17 @@ class Nest:
             ragged += [axis] * (pointwise or (even and reads.size >= reads.step))
         return next(iter(ragged), None)
 
-    def with_pairs(self, paired: bool = True) -> Nest:
-        """Return the nest whose operands hold two neighbours along `pair_axis` in each element."""
-        if not (paired and (axis := self.pair_axis)):
+    def with_pairs(self, paired: bool = True, quads: bool = False) -> Nest:
+        """Return the nest whose operands hold two neighbours along `pair_axis` in each element.
+
+        Bytes may go in `quads`. Where no axis will do, each is a pair with one member.
+        """
+        if not (paired and (self.pair_axis or self.dtype == I8)):
             return self
+        axis, members = (self.pair_axis, 4 if quads else 2) if self.pair_axis else ("c", 1)
         extent = self.extents[axis]
-        changed = {tensor.kind: tensor.in_pairs(axis, extent) for tensor in self.operands}
-        return replace(self, extents={**self.extents, axis: ceil_div(extent, 2)}, **changed)  # type: ignore[arg-type]
+        changed = {tensor.kind: tensor.in_pairs(axis, extent, members) for tensor in self.operands}
+        return replace(self, extents={**self.extents, axis: ceil_div(extent, members)}, **changed)  # type: ignore[arg-type]
 
     def with_winograd(self, outputs: int) -> Nest:
         """Return the nest whose loops step over Winograd tiles of `outputs`, or itself for 0.

@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
-from stridewise.core.dtypes import KERNEL_FLOATS, DType
+from stridewise.core.dtypes import BYTE_TYPES, FP8_TYPES, I32, KERNEL_FLOATS, DType
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.kernels.gemm.problem import (
     ROLES,
     ConvProblem,
-    GemmProblem,
     MatmulProblem,
     Role,
     Window,
@@ -43,16 +43,30 @@ class GemmOp(KernelOp):
 
     @property
     def dtype(self) -> DType:
-        return super().dtype if (term := self.term) is None else term.dtype
+        if (term := self.term) is not None:
+            return term.dtype
+        return super().dtype.accumulator if super().dtype.bits == 8 else super().dtype
+
+    @property
+    def result_dtypes(self) -> tuple[DType, ...]:
+        """The dtypes that it can store. A GEMM of integers may requantize."""
+        is_exact = torch_ir.dtype_of(self.operands[0]) in BYTE_TYPES
+        return (*KERNEL_FLOATS, I32, *BYTE_TYPES) if is_exact else KERNEL_FLOATS
+
+    def verify_operands(self, first: DType, second: DType) -> None:
+        """Raise `InvalidOpError` unless it can multiply operands of these dtypes."""
+        kinds = KERNEL_FLOATS, BYTE_TYPES, FP8_TYPES
+        alike = any(first in kind and second in kind for kind in kinds)
+        expect(alike, "its operands must be f32, f16 or bf16, or both bytes, or both fp8")
 
     @abstractmethod
-    def problem(self) -> GemmProblem: ...
+    def problem(self) -> Any: ...
 
     def verify(self) -> None:
         super().verify()
         problem = self.problem()
-        dtypes = {spec.dtype for spec in (*problem.operands[:2], problem.result)}
-        expect(dtypes <= {*KERNEL_FLOATS}, "its operands and its result must be f32, f16 or bf16")
+        self.verify_operands(*(spec.dtype for spec in problem.operands[:2]))
+        expect(self.dtype in self.result_dtypes, f"its result must be one of {self.result_dtypes}")
         for extra in problem.extras:
             expect_broadcast(extra.shape, problem.result.shape)
         if (term := problem.term) is not None:
@@ -107,6 +121,8 @@ class ConvOp(GemmOp):
         expect(len(ranks) == 1, "it needs a stride, a dilation and a padding for each spatial axis")
         lowest = min(self.groups, *self.stride, *self.dilation)
         expect(lowest > 0, "a stride, a dilation or `groups` is below 1")
+        is_of_floats = problem.dtype in KERNEL_FLOATS
+        expect(is_of_floats or self.computes != "filter", "a weight gradient takes only floats")
         expect(filter[0] % self.groups == 0, "`groups` must divide the filter's first axis")
         expect_equal(image[:2], (features[0], filter[1] * self.groups), "the batch and channels")
         expect_equal(features[1:2], filter[:1], "the channels of the features")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from stridewise.core.dtypes import DType
+from stridewise.core.dtypes import BYTE_TYPES, I8, DType
 from stridewise.core.sizes import dimensions, ends
 from stridewise.core.spec import TensorSpec
 from stridewise.formats.tunings import NOT_IN_KEY
@@ -82,7 +82,7 @@ def phases_of(window: Window) -> list[Phase]:
     return phases
 
 
-class _Gemm:
+class GemmBase:
     """The base of convolution and matmul problems. Each tensor has a dtype of its own."""
 
     if TYPE_CHECKING:
@@ -98,8 +98,11 @@ class _Gemm:
 
     @property
     def dtype(self) -> DType:
-        """The dtype in which it multiplies: the operands' if they agree, else the accumulator's."""
-        first, second = (spec.dtype for spec in self.operands[:2])
+        """The dtype in which it multiplies: the operands' if they agree, else the accumulator's.
+
+        It is int8 for bytes of either sign.
+        """
+        first, second = (I8 if s.dtype in BYTE_TYPES else s.dtype for s in self.operands[:2])
         return first if first == second else self.accumulator
 
     @property
@@ -124,7 +127,7 @@ class _Gemm:
 
 
 @dataclass(frozen=True)
-class ConvProblem(_Gemm):
+class ConvProblem(GemmBase):
     """A convolution or one of its gradients: it computes one of three tensors from the other two.
 
     image is (N, G*C, ...), filter (G*K, C, ...) and features (N, G*K, ...). Computing features is a
@@ -189,7 +192,7 @@ class ConvProblem(_Gemm):
 
 
 @dataclass(frozen=True)
-class MatmulProblem(_Gemm):
+class MatmulProblem(GemmBase):
     """A matmul of two matrices, or of two batches of them. The second acts as a filter.
 
     Any further operands are the epilogue's extras.

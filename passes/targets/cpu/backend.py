@@ -26,6 +26,7 @@ from stridewise.passes.targets.cpu.targets import cpu_flags, cpu_target
 from stridewise.passes.targets.cpu.thread_pool import use_thread_pool
 from stridewise.passes.targets.cpu.topk import CpuTopK
 from stridewise.passes.targets.cpu.transpose import CpuTransposes
+from stridewise.passes.targets.cpu.unpacking import CpuUnpacking
 
 
 class CpuBackend(Backend[CpuTarget]):
@@ -34,6 +35,7 @@ class CpuBackend(Backend[CpuTarget]):
     name, spelling = "cpu", "cpu, cpu:<llvm cpu name>"
     generators: ClassVar = [
         CpuProducts,
+        CpuUnpacking,
         CpuStencils,
         CpuDecodeAttention,
         CpuAttention,

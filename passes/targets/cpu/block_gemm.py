@@ -68,7 +68,7 @@ def multiply_block(
                     block.fetch_part(b, *_tile_number(schedule, outputs, corner))
             with b.when(b.negated(is_finite(b, earlier.at(corner), tile)) if earlier else True):
                 factors = [view.at(corner) for view in views]
-                accumulators = accumulate(b, factors, points, lane, reduction, unroll, nest.paired)
+                accumulators = accumulate(b, factors, points, lane, reduction, unroll, nest)
                 _store(b, accumulators, lane, here)
 
 

@@ -1,6 +1,5 @@
-"""The IR builder for CPU kernels: vector helpers, bf16 pairs, prefetches and per-thread scratch."""
+"""The IR builder for CPU kernels: vector helpers, prefetches and per-thread scratch."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
-from stridewise.core.dtypes import I16
+from stridewise.core.dtypes import F32, I32
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.ir.launch import Loops
+from stridewise.passes.targets.cpu.pairs import Pairs, load_pairs, retyped
 
 _TRANSLATION = "pipeline = #iree_codegen.no_pipeline"
 # Arguments at these limits round to the exponents of zero and of infinity.
@@ -24,11 +24,8 @@ _EXP_TERMS = (0.0082902294, 0.0418983901, 0.166676401, 0.499991461, 0.999999705,
 
 
 @dataclass(frozen=True)
-class Pairs(Buffer):
-    """A bf16 buffer that is read in pairs, each moved as one f32. See `Tensor.pairing`."""
-
-    # The offset of each half, or None where it is zero. With no offsets, addresses count pairs.
-    halves: tuple[int | None, ...] = ()
+class IntegerScratch(Buffer):
+    """Scratch of f32 that holds the bits of i32 sums."""
 
 
 class CpuBuilder(Builder):
@@ -39,6 +36,7 @@ class CpuBuilder(Builder):
 
     def __init__(self, target: CpuTarget, workgroups: int, numbers: Numbers) -> None:
         super().__init__(numbers)
+        self.target = target
         self.lanes, self.workgroup = target.lanes, self.workgroup_id(workgroups)
         # The registers that a tile's sums may take, which leaves the rest for its operands.
         self.accumulators = target.registers * 3 // 4
@@ -62,30 +60,14 @@ class CpuBuilder(Builder):
         return self.mul(series, Value(arith.bitcast(value.type, power)))
 
     def load(self, buffer: Buffer, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
-        if not isinstance(buffer, Pairs):
-            return super().load(buffer, at, lanes, count)
-        bf16s, floats = Buffer(buffer.memref, I16), self._shaped(self.f32, lanes)
-        if not buffer.halves or (buffer.halves == (0, 1) and lanes == 1):
-            start = at if buffer.halves else 2 * at
-            both = self.load(bf16s, start, 2 * lanes, None if count is None else 2 * count)
-            words = Value(vector.bitcast(ir.VectorType.get([lanes], self.f32), both))
-            return Value(vector.extract(words, [], [0])) if lanes == 1 else words
-        kind = self._shaped(ir.IntegerType.get_signless(32), lanes)
-        parts = (
-            arith.shli(
-                arith.extui(kind, self.load(bf16s, at + n, lanes, count)), self.splat(kind, up)
-            )
-            for n, up in zip(buffer.halves, (0, 16))
-            if n is not None
-        )
-        return Value(arith.bitcast(floats, functools.reduce(arith.ori, parts)))
+        if isinstance(buffer, Pairs):
+            return load_pairs(self, buffer, at, lanes, count)
+        value = super().load(buffer, at, lanes, count)
+        return retyped(value, I32) if isinstance(buffer, IntegerScratch) else value
 
-    def dot(self, a: Value, b: Value, addend: Value) -> Value:
-        """Emit `vdpbf16ps`, an FMA on pairs of bf16. It treats denormals as zero."""
-        text = {"asm_string": "vdpbf16ps $3, $2, $0", "constraints": "=v,0,v,v"}
-        attributes = {key: ir.StringAttr.get(value) for key, value in text.items()}
-        op = ir.Operation.create("llvm.inline_asm", [addend.type], [addend, a, b], attributes)
-        return Value(op.result)
+    def store(self, value: Value, buffer: Buffer, at: Index, count: Index | None = None) -> None:
+        value = retyped(value, F32) if isinstance(buffer, IntegerScratch) else value
+        super().store(value, buffer, at, count)
 
     def larger(self, a: Value, b: Value) -> Value:
         """Emit a one-instruction maximum, which gives `b` if either operand is a NaN."""
@@ -116,7 +98,7 @@ class CpuBuilder(Builder):
 
     def prefetch(self, buffer: Buffer, at: Index) -> None:
         """Prefetch a cache line into L2. It never faults, wherever `at` points."""
-        at = 2 * at if isinstance(buffer, Pairs) and not buffer.halves else at
+        at = buffer.members * at if isinstance(buffer, Pairs) and not buffer.halves else at
         memref.prefetch(buffer.memref, [self.address(at)], False, 2, True)
 
     def stream(self, value: Value, memory: ir.Value, at: Index) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from stridewise.core.dtypes import F32
 from stridewise.core.targets import MANY_CORES
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.kernels.gemm.nest import Tensor, tap_axis
@@ -142,6 +141,7 @@ class CostModel:
             workgroups=self._workgroups_for(costs),
             prefetch=any(map(self._worth_prefetching, self._tensors, costs)),
             paired=self.nest.paired,
+            quads=self.nest.members == 4,
         )
 
     def _worth_prefetching(self, tensor: Tensor, cost: _Cost) -> bool:
@@ -280,7 +280,7 @@ class CostModel:
         if tensor is nest.result:
             rows = tensor.size / nest.extents[tiling.lane] * self.plan.chunks
             return self.rates.masked_store * rows * ragged
-        ready = nest.dtypes[tensor.kind] == F32 or (tensor.pairing and tensor.pairing.is_word)
+        ready = nest.itemsize(tensor) == 4 and (not tensor.pairing or tensor.pairing.is_word)
         share = 0.1 * ragged + (0 if ready else 0.15 if lane else 0.8) * (1 + nest.paired)
         if overhanging := self.plan.overhanging(tensor):
             held = tiling.loads(nest.operands[1])

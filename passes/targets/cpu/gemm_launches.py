@@ -76,7 +76,8 @@ class CpuGemms(Generator[Any, CpuTarget]):
         return (winograd, *["causal"] * barred)
 
     def _allows_winograd(self, problem: GemmProblem) -> bool:
-        return self.options.winograd and not (isinstance(problem, ConvProblem) and problem.exact)
+        is_exact = isinstance(problem, ConvProblem) and problem.exact
+        return self.options.winograd and problem.dtype.is_float and not is_exact
 
     def lower(
         self,

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from stridewise.core.dtypes import BF16
+from stridewise.core.dtypes import BF16, I8
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of
@@ -94,6 +94,9 @@ def promising_tilings(
     nests = [plain, *map(plain.with_winograd, plain.winograd_tiles if winograd else ())]
     if target.has_bf16_dot and plain.dtype == BF16 and plain.pair_axis:
         nests.append(plain.with_pairs())
+    if plain.dtype == I8:
+        signs = {plain.dtypes[tensor.kind] for tensor in plain.operands}
+        nests = [plain.with_pairs(quads=target.has_vnni and len(signs) == 2)]
     for nest in nests:
         for lane in lane_axes(nest):
             options = tilings(nest, target, lane)

@@ -5,16 +5,21 @@ acc[point] += first[point, step] * second[point, step]
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from stridewise.core.dtypes import F32
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Condition, Index, bounds
+from stridewise.passes.kernels.gemm.nest import Nest
 from stridewise.passes.targets.cpu.builder import CpuBuilder
+from stridewise.passes.targets.cpu.pairs import dot
 from stridewise.passes.targets.cpu.view import View
 
 # Unrolling the innermost loop up to about this many FMAs hides its own instructions.
 _FMAS_PER_ITERATION = 64
+Multiply = Callable[[Value, Value, Value], Value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,20 +51,25 @@ def accumulate(
     lane: str,
     reduction: Mapping[str, Index],
     unroll: Mapping[str, int],
-    paired: bool = False,
+    nest: Nest | None = None,
 ) -> dict[TileVector, Value]:
     """Emit the reduction loops of one register tile, and return its accumulators.
 
     The first axis of `reduction` is outermost. Each `unroll` factor must divide its extent.
+    With a `nest`, the operands are its two, which may hold pairs.
     """
-    acc = {point: b.constant(0, b.lanes) for point in points}
+    acc = dict.fromkeys(points, b.zero(nest.dtype.accumulator if nest else F32, b.lanes))
+    multiply: Multiply = b.fma
+    if nest and nest.paired:
+        dtypes = [nest.dtypes[tensor.kind] for tensor in nest.operands]
+        multiply = partial(dot, b, b.target, dtypes, nest.members)
     if 0 in reduction.values():
         return acc
     loops, unroll = _plan_loops(operands, reduction, unroll, len(points))
     steps = [dict(zip(unroll, at)) for at in itertools.product(*map(range, unroll.values()))]
     with b.reduce(loops, acc) as at:
         start = {axis: index * unroll.get(axis, 1) for axis, index in at.items()}
-        _multiply(b, [view.at(start) for view in operands], lane, steps, acc, paired)
+        _multiply(b, [view.at(start) for view in operands], lane, steps, acc, multiply)
     return acc
 
 
@@ -103,7 +113,7 @@ def _multiply(
     lane: str,
     steps: Sequence[Mapping[str, int]],
     acc: dict[TileVector, Value],
-    paired: bool,
+    multiply: Multiply,
 ) -> None:
     """Emit the FMAs of one unrolled iteration, loading each distinct vector once.
 
@@ -119,12 +129,11 @@ def _multiply(
     def load(view: View, at: tuple[int, Index]) -> Value:
         return view.shifted(at[0]).load(b, lane, at[1])
 
-    multiply = b.dot if paired else b.fma
     products = list(itertools.product(steps, acc))
     held, streamed = sorted(
         operands, key=lambda v: (len(v.edges), len({address(v, *each) for each in products}))
     )
-    uses = defaultdict(list)
+    uses, order = defaultdict(list), 1 if streamed is operands[0] else -1
     for step, point in products:
         shifts = tuple(
             sum(n * {**step, **point.position}.get(axis, 0) for axis, n in edge.steps.items())
@@ -150,5 +159,5 @@ def _multiply(
             with b.when(valid, fed):
                 value = load(streamed, at)
                 for partner, point in partners:
-                    fed[point] = multiply(value, registers[partner], fed[point])
+                    fed[point] = multiply(*(value, registers[partner])[::order], fed[point])
             acc.update(fed)

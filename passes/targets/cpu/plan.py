@@ -7,7 +7,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from stridewise.core.dtypes import F32
 from stridewise.core.sizes import clamped
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, ceil_div, round_up
@@ -225,7 +224,8 @@ class Plan:
         nest, overhanging = self.nest, self.overhanging(tensor)
         # A window's products with the padding can be skipped, but only a whole vector at a time.
         inside = self.lane not in overhanging if tensor is nest.windowed else not overhanging
-        # Partial sums must stay in f32.
-        rounds = tensor is nest.result and nest.dtypes[tensor.kind] != F32 and self.chunks != 1
+        # Partial sums must stay in the accumulators' dtype.
+        is_wide = nest.dtypes[tensor.kind] == nest.dtype.accumulator
+        rounds = tensor is nest.result and not is_wide and self.chunks != 1
         ragged = tensor.pairing and tensor.pairing.seconds
         return inside and not (rounds or ragged or nest.winograd)

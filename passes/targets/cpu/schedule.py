@@ -42,12 +42,14 @@ class CpuSchedule:
     # A weight gradient may take its batch in equal slices, one after another, so that what it
     # packs stays in the cache. The other fields then describe one slice, which has no splits.
     slices: int = 1
-    # Whether bf16 is multiplied in pairs. Sizes along the pairs' axis then count pairs.
+    # Whether bf16 or bytes are multiplied in pairs, and whether a pair is four bytes. Sizes along
+    # the pairs' axis then count pairs.
     paired: bool = False
+    quads: bool = False
 
     def nest_for(self, problem: GemmProblem) -> Nest:
-        """Return the problem's loop nest, with this schedule's Winograd tile and bf16 pairing."""
-        return nest_of(problem).with_winograd(self.winograd).with_pairs(self.paired)
+        """Return the problem's loop nest, with this schedule's Winograd tile and pairing."""
+        return nest_of(problem).with_winograd(self.winograd).with_pairs(self.paired, self.quads)
 
     def __str__(self) -> str:
         return (
@@ -56,5 +58,5 @@ class CpuSchedule:
             f"unroll({listed(self.unroll)}) block({listed(self.block)}) "
             f"{'/'.join(self.placements)} splits({self.splits}) workgroups({self.workgroups})"
             f"{' prefetch' * self.prefetch}{f' slices({self.slices})' * (self.slices > 1)}"
-            f"{' paired' * self.paired}"
+            f"{' quads' if self.quads else ' paired' * self.paired}"
         )

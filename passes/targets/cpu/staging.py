@@ -12,9 +12,10 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import Index, bounds
 from stridewise.passes.kernels.gemm.addressing import Position
 from stridewise.passes.kernels.gemm.nest import Tensor
-from stridewise.passes.targets.cpu.builder import CpuBuilder, Pairs
+from stridewise.passes.targets.cpu.builder import CpuBuilder, IntegerScratch
 from stridewise.passes.targets.cpu.copying import copy, fill_zeros
 from stridewise.passes.targets.cpu.magnitudes import magnitudes_beside, measure
+from stridewise.passes.targets.cpu.pairs import Pairs
 from stridewise.passes.targets.cpu.plan import Layout, Plan
 from stridewise.passes.targets.cpu.view import Edge, Epilogue, View
 from stridewise.passes.targets.cpu.winograd import tile_extents, transform
@@ -69,7 +70,10 @@ class Stager:
 
     def place_of(self, tensor: Tensor) -> View:
         """Return the view of a resident tensor's block in scratch."""
-        return self._view(self._starts[tensor], self._plan.layout(tensor))
+        view, nest = self._view(self._starts[tensor], self._plan.layout(tensor)), self._plan.nest
+        if tensor is nest.result and not nest.dtype.is_float:
+            return replace(view, buffer=IntegerScratch(view.buffer.memref, F32))
+        return view
 
     def _in_transit(self, tensor: Tensor) -> View:
         return self._view(self._transit, self._plan.staged_layout(tensor))
@@ -105,7 +109,7 @@ class Stager:
     ) -> Iterator[tuple[View, Position, Position]]:
         """Yield the view, start and extents of each part of a block that one copy can read.
 
-        Where bf16 pairs reach past the tensor's edges, those that lack an element are read apart.
+        Where pairs reach past the tensor's edges, those that lack an element are read apart.
         """
         b, view, pairing = self._b, in_place(tensor, source, block), tensor.pairing
         if not (pairing and pairing.seconds):
@@ -115,10 +119,11 @@ class Stager:
         cuts = first, 0, beyond, tensor.axes[axis].size
         low, high = start[axis], start[axis] + extents[axis]
         ends = [b.clamp(cut - block.corner(tensor)[axis], low, high) for cut in cuts]
-        for n, halves in enumerate([(None, pairing.apart), (0, pairing.apart), (0, None)]):
+        whole = [n * pairing.apart for n in range(pairing.members)]
+        for n, halves in enumerate([(None, pairing.apart), whole, whole[: pairing.last]]):
             if cuts[n] < cuts[n + 1]:
                 count = b.clamp(ends[n + 1] - ends[n], 0, cuts[n + 1] - cuts[n])
-                part = replace(view, buffer=Pairs(source.memref, F32, halves=halves))
+                part = replace(view, buffer=Pairs.of(source, pairing.members, halves))
                 with b.when(b.less(0, count)):
                     count = 1 if bounds(count)[1] == 1 else count
                     yield part, {**start, axis: ends[n]}, {**extents, axis: count}
@@ -175,7 +180,8 @@ def _first_held(tensor: Tensor, axis: str) -> int:
 def in_place(tensor: Tensor, buffer: Buffer, block: Block) -> View:
     """Return a view of the block in the tensor's own memory."""
     if pairing := tensor.pairing:
-        buffer = Pairs(buffer.memref, F32, halves=() if pairing.is_word else (0, pairing.apart))
+        halves = [] if pairing.is_word else [n * pairing.apart for n in range(pairing.members)]
+        buffer = Pairs.of(buffer, pairing.members, halves)
     return View(buffer, 0, tensor.strides).at(block.corner(tensor))
 
 

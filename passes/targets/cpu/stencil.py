@@ -7,6 +7,7 @@ from functools import partial
 
 from iree.compiler.dialects import arith
 
+from stridewise.core.dtypes import F32
 from stridewise.core.sizes import smallest
 from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import CpuTarget
@@ -38,7 +39,9 @@ class _Row(Element):
         values = b.load_where(self.buffers[operand], stencil.offset_in(spec, position), inside)
         exists = b.select(row_exists, Value(inside), Value(b.mask(0, span)))
         taken = range(0, span, self.step)
-        return b.shuffle(values, values, taken), b.shuffle(exists, exists, taken)
+        return b.convert(b.shuffle(values, values, taken), spec.dtype, F32), b.shuffle(
+            exists, exists, taken
+        )
 
 
 class CpuStencils(StencilGenerator[CpuTarget]):

@@ -74,7 +74,8 @@ class RegisterTiling:
     def fits(self) -> bool:
         """Return whether the tile fits the registers, and its unrolled body is short enough."""
         held = min(map(self.loads, self.nest.operands))
-        spare = 1 if self.target.has_fma and self._lane_step == 1 else 2
+        is_fused = self.target.has_fma if self.nest.dtype.is_float else self.target.has_vnni
+        spare = 1 if is_fused and self._lane_step == 1 else 2
         small = self.accumulators * self.steps_at_once <= _MOST_UNROLLED_FMAS
         return small and self.accumulators + held + spare <= self.target.registers
 

@@ -57,7 +57,9 @@ class _PtxWarp(Warp):
     def multiply(self, own: list[Value], other: list[Value], acc: list[Value]) -> list[Value]:
         totals: dict[int, Value] = {}
         for places, second in zip(_MMA_ACCUMULATORS, (other[:2], other[2:])):
-            totals |= zip(places, self.b.mma([acc[at] for at in places], self.dtype, own, second))
+            totals |= zip(
+                places, self.b.mma([acc[at] for at in places], [self.dtype] * 2, own, second)
+            )
         return [totals[at] for at in range(len(acc))]
 
     def as_operand(self, acc: list[Value]) -> list[Value]:

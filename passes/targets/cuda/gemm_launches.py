@@ -103,7 +103,8 @@ class TensorCoreGemms(PortableGemms):
                 (values[at],) = library.launch(kernel, [values[at]])
         if schedule.splits == 1:
             return library.launch(_gemm(target, problem, tiling, [*specs, problem.result]), values)
-        partials = flat_spec("partial sums", schedule.splits * partial_elements(tiling.gemm))
+        elements = schedule.splits * partial_elements(tiling.gemm)
+        partials = flat_spec("partial sums", elements, problem.accumulator)
         parts = library.launch(_gemm(target, problem, tiling, [*specs[:2], partials]), values[:2])
         kernel = _split_k(target, problem, tiling, [partials, *specs[2:], problem.result])
         return library.launch(kernel, [*parts, *values[2:]])

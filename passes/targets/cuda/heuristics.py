@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.core.artifact import Options
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import F32, FP8_TYPES, I8
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.kernels.gemm.launches import allows_tf32
@@ -18,7 +18,7 @@ from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.targets.cuda.costs import cost
 from stridewise.passes.targets.cuda.implicit_gemm import ImplicitGemm
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule, Unit
-from stridewise.passes.targets.cuda.targets import HOPPER_PTX
+from stridewise.passes.targets.cuda.targets import HOPPER_PTX, has_fp8_units
 from stridewise.passes.targets.cuda.tiling import Tiling, gemm_on_unit
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 
@@ -55,7 +55,9 @@ _FEWEST_STEPS_IN_A_SPLIT = 2
 
 def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options) -> bool:
     """Return whether a problem has a dtype for tensor cores, and enough channels to use them."""
-    if not (problem.dtype in target.matrix_types or allows_tf32(problem, target, options)):
+    dtypes = [*target.matrix_types, *[I8] * bool(target.matrix_types)]
+    dtypes += FP8_TYPES if has_fp8_units(target) else ()
+    if not (problem.dtype in dtypes or allows_tf32(problem, target, options)):
         return False
     groups, *channels = (nest_of(problem).extents[axis] for axis in "gck")
     if groups > 1:
@@ -76,7 +78,7 @@ def is_valid(problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedu
     if not 0 <= schedule.halo <= gemm.most_halo or schedule.splits < _fewest_splits(gemm):
         return False
     columns = schedule.block[1]
-    grain = 8 if schedule.unit == "wgmma" else 16 * schedule.warps[1]
+    grain = _grain(gemm) if schedule.unit == "wgmma" else 16 * schedule.warps[1]
     if not 0 < columns <= _WIDEST or columns % grain or schedule.stages < 2 + schedule.overlap:
         return False
     tiling = Tiling(gemm.with_halo(schedule.halo), schedule, problem.term is not None)
@@ -91,7 +93,7 @@ def _can_overlap(tiling: Tiling) -> bool:
     That takes wgmma, and not in TF32, which passes through registers that the next step would
     overwrite.
     """
-    return tiling.schedule.unit == "wgmma" and tiling.gemm.element_bytes == 2
+    return tiling.schedule.unit == "wgmma" and tiling.gemm.element_bytes < 4
 
 
 def _fewest_splits(gemm: ImplicitGemm) -> int:
@@ -108,7 +110,9 @@ def _most_splits(tiling: Tiling) -> int:
 
 def _tilings(problem: GemmProblem, target: GpuTarget) -> Iterator[Tiling]:
     """Yield the candidates over all instructions, halos, blocks, splits and stage counts."""
-    units: list[Unit] = ["wgmma"] if target.ptx == HOPPER_PTX else []
+    # wgmma would add fp8's products in too few bits. See `WarpMma`.
+    takes_wgmma = target.ptx == HOPPER_PTX and problem.dtype not in FP8_TYPES
+    units: list[Unit] = ["wgmma"] if takes_wgmma else []
     if not units or problem.dtype == F32:
         # mma.sync takes TF32 in either order, and so may save packing.
         units.append("mma.sync")
@@ -128,21 +132,28 @@ def _shapes(gemm: ImplicitGemm, unit: Unit) -> Iterator[TensorCoreSchedule]:
         swap = gemm.result_order[1] == ROWS
         yield from (TensorCoreSchedule(unit, *shape, 2, swap=swap) for shape in _BLOCKS)
         return
-    for swap in (False, True) if gemm.element_bytes == 2 else (False,):
+    for swap in (False, True) if gemm.element_bytes < 4 else (False,):
         rows, columns = (gemm.sides[side].size for side in (ROWS, COLUMNS)[:: -1 if swap else 1])
         heights = [(n, warps) for n, warps in _HEIGHTS if n < rows + _HEIGHTS[0][0]]
-        for (height, warps), width in itertools.product(heights, _widths(columns)):
+        for (height, warps), width in itertools.product(heights, _widths(columns, _grain(gemm))):
             yield TensorCoreSchedule(unit, (height, width), (warps, 1), 2, swap=swap)
 
 
-def _widths(size: int) -> list[int]:
+def _grain(gemm: ImplicitGemm) -> int:
+    """Return the number that wgmma's columns are a multiple of."""
+    return 16 if gemm.element_bytes == 1 else 8
+
+
+def _widths(size: int, grain: int) -> list[int]:
     """Return the block widths for wgmma that divide `size` columns nearly evenly.
 
-    wgmma takes any multiple of 8, so the blocks can be made to fill their last wave. Where there
-    are several blocks, multiples of 16 keep them aligned to sectors.
+    wgmma takes any multiple of `grain`, so the blocks can be made to fill their last wave. Where
+    there are several blocks, multiples of 16 keep them aligned to sectors.
     """
     counts = {ceil_div(size, width) for width in range(_NARROWEST, _WIDEST + 1, 16)}
-    return sorted({round_up(ceil_div(size, count), 8 if count == 1 else 16) for count in counts})
+    return sorted(
+        {round_up(ceil_div(size, count), grain if count == 1 else 16) for count in counts}
+    )
 
 
 def _splits(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:

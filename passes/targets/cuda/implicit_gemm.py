@@ -25,6 +25,8 @@ from stridewise.passes.targets.cuda.operands import CHUNK_BYTES, Operand, arrang
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS, SIDES, K
 
 LINE_BYTES = 128
+# A thread applies the epilogue to at most this many results for one store.
+_MOST_STORED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ class ImplicitGemm:
     def result_width(self) -> int:
         """The number of elements in one store to the result."""
         fast = self.sides[self.result_order[1]]
-        most = min(self.chunk, CHUNK_BYTES // self.nest.itemsize(self.nest.result))
+        most = min(self.chunk, _MOST_STORED, CHUNK_BYTES // self.nest.itemsize(self.nest.result))
         width = vector_width(self.nest, self.nest.result, fast.axes, most)
         return common_factor(width, fast.run_length) if fast.has_gaps else width
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import F32, FP8_TYPES
 from stridewise.passes.ir.builder import Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.targets.cuda.dimension import divide
@@ -15,6 +15,7 @@ from stridewise.passes.targets.cuda.implicit_gemm import LINE_BYTES
 from stridewise.passes.targets.cuda.ptx import PtxBuilder, SharedMatrix
 from stridewise.passes.targets.cuda.shared_tiles import SharedTiles
 from stridewise.passes.targets.cuda.tiling import WARP, Tiling
+from stridewise.passes.targets.gpu.gemm_plan import SIDES
 
 # A slice is the K extent of one instruction.
 SLICE_BYTES = 32
@@ -49,13 +50,17 @@ class Mma(ABC):
 
     def __init__(self, b: PtxBuilder, tiling: Tiling) -> None:
         self.b, self.tiling, self.dtype = b, tiling, tiling.gemm.nest.dtype
+        nest = tiling.gemm.nest
+        by_side = dict(zip(SIDES, (nest.dtypes[tensor.kind] for tensor in nest.operands)))
+        # The dtypes of the instruction's A and B, which as bytes may differ in their sign.
+        self.dtypes = [by_side[side] for side in tiling.sides]
         self.warp = b.warp()
         self.lane = b.thread % WARP
 
     def zeros(self) -> Accumulators:
         """Return the accumulators before the first K step."""
         count = len(self.rows) * len(self.columns) * PIECE_VALUES
-        return dict.fromkeys(range(count), self.b.constant(0))
+        return dict.fromkeys(range(count), self.b.zero(self.dtype.accumulator))
 
     def pieces(self, acc: Accumulators) -> Iterator[tuple[Index, Index, list[Value]]]:
         """Yield each 16x8 piece's first row and column, and this lane's four accumulators in it."""
@@ -143,8 +148,16 @@ class WarpMma(Mma):
                 meanwhile()
             for number, (first, second) in enumerate(itertools.product(firsts, seconds)):
                 own = range(number * PIECE_VALUES, (number + 1) * PIECE_VALUES)
-                totals = self.b.mma([acc[at] for at in own], self.dtype, first, second)
-                acc.update(zip(own, totals))
+                acc.update(zip(own, self._added([acc[at] for at in own], first, second)))
+
+    def _added(
+        self, acc: list[Value], first: Sequence[Value], second: Sequence[Value]
+    ) -> list[Value]:
+        if self.dtype not in FP8_TYPES:
+            return self.b.mma(acc, self.dtypes, first, second)
+        # Tensor cores keep only about 14 bits of a sum of fp8's products, so each starts from zero.
+        products = self.b.mma([self.b.constant(0)] * len(acc), self.dtypes, first, second)
+        return list(map(self.b.add, acc, products))
 
     def finish(self, acc: Accumulators) -> None:
         """Emit nothing, since mma.sync is synchronous."""
@@ -179,7 +192,7 @@ class WarpgroupMma(Mma):
         for (k_slice, part), first in zip(parts, firsts):
             own = range(part * count, (part + 1) * count)
             second = self._matrix(tiles[1], 0, k_slice)
-            acc.update(zip(own, b.wgmma([acc[at] for at in own], self.dtype, first, second)))
+            acc.update(zip(own, b.wgmma([acc[at] for at in own], self.dtypes, first, second)))
         b.commit_wgmma()
         meanwhile()
         acc.update(enumerate(b.await_wgmma(int(self.tiling.schedule.overlap), [*acc.values()])))

@@ -73,9 +73,12 @@ def arrange_operands(
     """
     axes, chunk = axes_of(nest), CHUNK_BYTES // nest.dtype.itemsize
     windows = ROWS if nest.computes_filter else K
+    # Tensor cores take bytes only K-major.
+    transposes = nest.dtype.itemsize > 1
 
     def in_place(tensor: Tensor, side: str) -> str | None:
-        widths = {along: vector_width(nest, tensor, axes[along], chunk) for along in (K, side)}
+        ways = (K, side) if transposes else (K,)
+        widths = {along: vector_width(nest, tensor, axes[along], chunk) for along in ways}
         return next((along for along, width in widths.items() if width == chunk), None)
 
     found, sliding = {ROWS: in_place(nest.windowed, ROWS)}, None
@@ -83,7 +86,8 @@ def arrange_operands(
         nest = replace(nest, extents={**nest.extents, "c": channels})
         sliding = list(nest.phases)[-1]
     found[COLUMNS] = None if rounds_columns else in_place(nest.operands[1], COLUMNS)
-    along_k = rounds_columns or not (nest.computes_filter or nest.filter.innermost == "k")
+    along_k = not (nest.computes_filter or nest.filter.innermost == "k")
+    along_k |= rounds_columns or not transposes
     packed_along = {ROWS: windows, COLUMNS: K if along_k else COLUMNS}
     run_in = {**axes, windows: [tap_axis(sliding), "c"] if sliding else ["c"]}
     runs = {along: tuple(run_in[along]) for side, along in packed_along.items() if not found[side]}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from stridewise.core.dtypes import KERNEL_FLOATS
+from stridewise.core.dtypes import BYTE_TYPES, I32, KERNEL_FLOATS
 from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, round_up
@@ -44,7 +44,8 @@ def extra_widths(gemm: ImplicitGemm, width: int, extras: Sequence[TensorSpec]) -
 
     return [
         width
-        if spec.dtype in KERNEL_FLOATS and all(is_vector(strides, p) for p in gemm.every_phase)
+        if spec.dtype in (*KERNEL_FLOATS, *BYTE_TYPES, I32)
+        and all(is_vector(strides, p) for p in gemm.every_phase)
         else 1
         for strides, spec in zip(nest.extras, extras)
     ]
@@ -87,7 +88,7 @@ class Result:
         return StoreSite(at(where.offset), valid, extras)
 
     def store(self, site: StoreSite, acc: Sequence[Value]) -> None:
-        """Apply the epilogue to f32 accumulators, then narrow and store them."""
+        """Apply the epilogue to accumulators, then narrow and store them."""
         values = [
             apply_epilogue(self.b, self.epilogue, total, (extra[lane] for extra in site.extras))
             for lane, total in enumerate(acc)
@@ -116,7 +117,7 @@ def partial_elements(gemm: ImplicitGemm) -> int:
 
 @dataclass(frozen=True)
 class PartialSums:
-    """The f32 workspace that a split-K GEMM writes in place of its `Result`."""
+    """The workspace that a split-K GEMM writes in place of its `Result`."""
 
     b: PtxBuilder
     gemm: ImplicitGemm
@@ -134,5 +135,5 @@ class PartialSums:
         return StoreSite(offset, valid)
 
     def store(self, site: StoreSite, acc: Sequence[Value]) -> None:
-        """Store f32 accumulators as they are."""
+        """Store accumulators as they are."""
         self.b.store_global(self.b.locate(self.buffer, site.offset), acc, site.valid)

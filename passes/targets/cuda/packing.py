@@ -8,6 +8,7 @@ from functools import cached_property
 
 from iree.compiler import ir
 
+from stridewise.core.dtypes import I8
 from stridewise.core.sizes import as_typical, is_static, symbols_in, typical
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, bounds, ceil_div, delinearize, round_up
@@ -156,6 +157,8 @@ class Packer:
             values.append(read(dot(self._where.offset, index), valid))
         if self._size == 4:
             words = list(map(b.to_tf32, values))
+        elif self._size == 1:
+            words = b.narrowed(values, I8)
         else:
             words = [b.paired(*pair) for pair in zip(values[::2], values[1::2])]
         b.store_global(b.locate(packed, level * self.run.padded_run + first), words, True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
 
-from stridewise.core.dtypes import BF16, F16, F32, DType
+from stridewise.core.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
 from stridewise.core.sizes import at_most
 from stridewise.passes.ir.builder import Buffer, Numbers, Value
 from stridewise.passes.ir.index import Affine, Condition, Index, bounds, static_offset
@@ -19,7 +19,7 @@ from stridewise.passes.targets.gpu.builder import GpuBuilder
 RESIDENT_WORKGROUPS = "nvvm.minctasm"
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
-_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32"}
+_TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", U8: "u8", I8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
 _LARGEST_DISPLACEMENT = 2**23 - 1
 _SHARED_WINDOW = 2**18
 # These descriptor bits select the 128-byte swizzle, and 1024 bytes between groups of eight lines.
@@ -210,6 +210,8 @@ class PtxBuilder(GpuBuilder):
         """Load `count` values of type `kind` from shared memory, in one access."""
         place, start = self._shared(at, count)
         text = f"ld.shared{_access(count, kind)} {_list(0, count)}, {place};"
+        if kind.width == 8:  # No register is that narrow.
+            return [Value(arith.trunci(kind, self.asm(text, [start], [self.i32])[0]))]
         return self.asm(text, [start], [kind] * count)
 
     def store_shared(self, at: Index, values: Sequence[Value]) -> None:
@@ -221,6 +223,8 @@ class PtxBuilder(GpuBuilder):
     def store_global(self, at: Address, values: Sequence[Value], valid: Condition) -> None:
         """Store values to global memory, in one access that is predicated on `valid`."""
         access = _access(len(values), values[0].type)
+        if values[0].type.width == 8:
+            values = [Value(arith.extui(self.i32, each)) for each in values]
         text = f"st.global{access} [$0+{at.displacement}], {_list(1, len(values))};"
         self._asm_if(valid, text, [at.pointer, *values])
 
@@ -242,22 +246,33 @@ class PtxBuilder(GpuBuilder):
         self.asm(text, [start, *words])
 
     def exchange(self, value: Value, lanes_apart: int) -> Value:
-        """Return the f32 `value` from the lane whose number is this lane's XOR `lanes_apart`."""
+        """Return the 32-bit `value` from the lane whose number is this lane's XOR `lanes_apart`."""
         text = f"shfl.sync.bfly.b32 $0, $1, {lanes_apart}, 31, -1;"
-        return self.asm(text, [value], [self.f32])[0]
+        return self.asm(text, [value], [value.type])[0]
 
     # Conversions
 
     def narrowed(self, values: Sequence[Value], dtype: DType) -> list[Value]:
-        """Round f32 values to `dtype`, as they are stored: f16 and bf16 go two to a word."""
-        if dtype == F32:
+        """Return values as `dtype` stores them: f16 and bf16 go two to a word, and bytes four."""
+        if dtype.bits == 32:
             return list(values)
+        if dtype.bits == 8:
+            return [self._joined(values[at : at + 4]) for at in range(0, len(values), 4)]
         if len(values) == 1:
             text, half = f"cvt.rn.{_TYPES[dtype]}.f32 $0, $1;", ir.IntegerType.get_signless(16)
             return self.asm(text, values, [half], pure=True)
         text = f"cvt.rn.{_TYPES[dtype]}x2.f32 $0, $2, $1;"
         pairs = zip(values[::2], values[1::2])
         return [self.asm(text, pair, [self.i32], pure=True)[0] for pair in pairs]
+
+    def _joined(self, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
+        kind = ir.IntegerType.get_signless(8 * len(values))
+        parts = (
+            arith.shli(arith.extui(kind, v), self.splat(kind, 8 * n)) for n, v in enumerate(values)
+        )
+        return Value(reduce(arith.ori, parts))
 
     def paired(self, low: Value, high: Value) -> Value:
         """Pack two stored 16-bit elements into one word."""
@@ -274,13 +289,17 @@ class PtxBuilder(GpuBuilder):
     # MMAs
 
     def mma(
-        self, acc: Sequence[Value], dtype: DType, first: Sequence[Value], second: Sequence[Value]
+        self,
+        acc: Sequence[Value],
+        dtypes: Sequence[DType],
+        first: Sequence[Value],
+        second: Sequence[Value],
     ) -> list[Value]:
         """Emit mma.sync for 16x8 accumulators and 32 bytes of K, and return their new values."""
-        kind, k = _TYPES[dtype], 32 // dtype.itemsize
+        k, (total, *kinds) = 32 // dtypes[0].itemsize, _mma_types(dtypes)
         operands = ", ".join(_vector(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
-        text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {operands};"
-        return self.asm(text, [*first, *second, *acc], [self.f32] * 4)
+        text = f"mma.sync.aligned.m16n8k{k}.row.col.{'.'.join([total, *kinds, total])} {operands};"
+        return self.asm(text, [*first, *second, *acc], [acc[0].type] * 4)
 
     def begin_wgmma(self, acc: Sequence[Value]) -> list[Value]:
         """Emit wgmma.fence, and return the accumulators to use after it."""
@@ -289,19 +308,20 @@ class PtxBuilder(GpuBuilder):
     def wgmma(
         self,
         acc: Sequence[Value],
-        dtype: DType,
+        dtypes: Sequence[DType],
         first: SharedMatrix | Sequence[Value],
         second: SharedMatrix,
     ) -> list[Value]:
         """Start a wgmma for 64 rows and 32 bytes of K. In TF32, `first` is passed in registers."""
-        kind, k, count = _TYPES[dtype], 32 // dtype.itemsize, len(acc)
+        k, count = 32 // dtypes[0].itemsize, len(acc)
         if isinstance(first, SharedMatrix):
             inputs = [self._descriptor(first)]
-            orders = f"{first.transposed:d}, {second.transposed:d}"
-            rest = f"${2 * count}, ${2 * count + 1}, 1, 1, 1, {orders}"
+            rest = f"${2 * count}, ${2 * count + 1}, 1"
+            if dtypes[0].is_float:
+                rest += f", 1, 1, {first.transposed:d}, {second.transposed:d}"
         else:
             inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, 1, 1, 1"
-        shape = f"m64n{2 * count}k{k}.f32.{kind}.{kind}"
+        shape = f"m64n{2 * count}k{k}.{'.'.join(_mma_types(dtypes))}"
         text = f"wgmma.mma_async.sync.aligned.{shape} {_vector(0, count)}, {rest};"
         return self.asm(text, [*inputs, self._descriptor(second)], updated=acc)
 
@@ -319,6 +339,11 @@ class PtxBuilder(GpuBuilder):
     def await_wgmma(self, pending: int, acc: Sequence[Value]) -> list[Value]:
         """Wait until at most `pending` groups of wgmmas are in flight, and then return `acc`."""
         return self.asm(f"wgmma.wait_group.sync.aligned {pending};", updated=acc)
+
+
+def _mma_types(dtypes: Sequence[DType]) -> list[str]:
+    """Return the names of the types of an MMA's sums, its A and its B."""
+    return ["f32" if dtypes[0].is_float else "s32", *map(_TYPES.__getitem__, dtypes)]
 
 
 def _vector(first: int, count: int) -> str:

@@ -1,6 +1,6 @@
 """The split-K reduction, which adds the partial sums and applies the epilogue.
 
-A split-K GEMM cuts K into parts, so that a small result still fills the GPU. Each part writes f32
+A split-K GEMM cuts K into parts, so that a small result still fills the GPU. Each part writes
 partial sums to a workspace. This second kernel adds them in a fixed order, with no atomics, so
 results repeat exactly.
 """
@@ -83,7 +83,7 @@ class SplitKReduction:
         turns = ceil_div(self.splits, self.sharers)
         rounds = ceil_div(turns, 2 * _TOGETHER)
         together = ceil_div(turns, rounds)
-        acc = dict.fromkeys(range(PARTIAL_WIDTH), b.constant(0))
+        acc = dict.fromkeys(range(PARTIAL_WIDTH), b.zero(partials.dtype))
         for round_ in b.loop(rounds, carried=acc):
             splits = [(round_ * together + n) * self.sharers + sharer for n in range(together)]
             offsets = [first + split * partial_elements(self.gemm) for split in splits]

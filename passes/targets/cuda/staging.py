@@ -81,15 +81,16 @@ def write_out(
 
 
 def _load(b: PtxBuilder, at: Index, width: int, tiling: Tiling) -> list[Value]:
-    """Load `width` staged elements, as f32 values or, if they are already narrowed, as words."""
+    """Load `width` staged elements, as sums or, if they are already narrowed, as words."""
+    kind = b.f32 if tiling.gemm.nest.dtype.is_float else b.i32
     if tiling.staged_bytes == 4 and width == 8:
         # Eight lanes load together, and would meet in the banks if all began with their lower half.
         flip = b.thread // 4 % 2
-        first, second = (b.load_shared(at + 16 * half, 4, b.f32) for half in (flip, 1 - flip))
+        first, second = (b.load_shared(at + 16 * half, 4, kind) for half in (flip, 1 - flip))
         in_order = b.less(flip, 1)
         return [b.select(in_order, *pair) for pair in zip(first + second, second + first)]
     if tiling.staged_bytes == 4:
-        return b.load_shared(at, width, b.f32)
+        return b.load_shared(at, width, kind)
     if width == 1:
         return b.load_shared(at, 1, ir.IntegerType.get_signless(16))
     return b.load_shared(at, width // 2, b.i32)

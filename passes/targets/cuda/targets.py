@@ -13,8 +13,8 @@ _CUDA = {
     "sm_80": (163, 108, 76),
     "sm_86": (99, 82, 76),
     "sm_87": (163, 16, 76),
-    "sm_89": (99, 128, 78),
-    "sm_90": (227, 132, 80),
+    "sm_89": (99, 128, 84),
+    "sm_90": (227, 132, 84),
     "sm_100": (227, 148, 86),
     "sm_103": (227, 148, 88),
     "sm_110": (227, 20, 90),
@@ -41,6 +41,11 @@ def ptx_architecture(target: GpuTarget) -> str:
 def ptx_version(target: GpuTarget) -> int:
     """Return the PTX ISA version for a target, as 80 for 8.0."""
     return _CUDA[ptx_architecture(target).removesuffix("a")][2]
+
+
+def has_fp8_units(target: GpuTarget) -> bool:
+    """Return whether the target's tensor cores take fp8."""
+    return int(target.arch.removeprefix("sm_")) >= 89
 
 
 def cuda_mismatch(wanted: GpuTarget, present: GpuTarget) -> str | None:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import F32, FP8_TYPES
 from stridewise.core.sizes import is_static, typical
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.index import ceil_div, round_up
@@ -129,7 +129,7 @@ class Tiling:
         """
         can_pack = self.schedule.unit == "wgmma" or not self.stores_transposed
         final = self.schedule.splits == 1 and not self.has_epilogue
-        return self.gemm.element_bytes if final and can_pack else 4
+        return 2 if final and can_pack and self.gemm.element_bytes == 2 else 4
 
     @cached_property
     def staging_pitch(self) -> int:
@@ -168,6 +168,9 @@ class Tiling:
         elif gemm.element_bytes == 4:
             # They are held before and after rounding.
             fragments = 2 * fragments + 16
+        elif gemm.nest.dtype in FP8_TYPES:
+            # Before Blackwell, ptxas may widen them to f16.
+            fragments = 3 * fragments + 16
         addresses = (2 if gemm.halo else 3) * self.copies(ROWS) * gemm.is_gathered
         return accumulators + fragments + addresses + self.copies(COLUMNS) + 24
 

@@ -25,6 +25,7 @@ from stridewise.passes.targets.gpu.spirv import read_spirv
 from stridewise.passes.targets.gpu.stencil import GpuStencils
 from stridewise.passes.targets.gpu.suppression import GpuSuppressions
 from stridewise.passes.targets.gpu.transpose import GpuTransposes
+from stridewise.passes.targets.gpu.unpacking import GpuUnpacking
 
 # These flags are for the targets on which IREE's own kernels use the matrix units.
 MATRIX_FLAGS = (
@@ -42,6 +43,7 @@ class GpuBackend(Backend[GpuTarget]):
 
     generators: ClassVar = [
         GpuProducts,
+        GpuUnpacking,
         GpuDecodeAttention,
         GpuStencils,
         GpuReductions,

@@ -68,6 +68,11 @@ class GpuBuilder(Builder):
         """Load `buffer.width` elements as f32 from an aligned offset, or zeros if not `valid`."""
         return [self.widen(raw, buffer.dtype) for raw in self.read_stored(buffer, at, valid)]
 
+    def read_factors(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
+        """Load as `read` does, and also widen bytes to the i32 in which they are multiplied."""
+        values = self.read(buffer, at, valid)
+        return [self.convert(each, buffer.dtype, buffer.dtype.accumulator) for each in values]
+
     def read_stored(self, buffer: Buffer, at: Index, valid: Condition = True) -> list[Value]:
         """Load as `read` does, but keep the elements in their storage type."""
         # Reading the first element instead of branching keeps the loads of a step together.

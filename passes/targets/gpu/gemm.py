@@ -90,7 +90,7 @@ class _Block:
                 valid = b.all(in_tile, inside, where.exists(b, position))
                 start = sum(local[d] * pitches[d] for d in local)
                 offsets = [start + lane * pitches[fast] for lane in range(buffer.width)]
-                read = b.read_stored if gemm.unit else b.read
+                read = b.read_stored if gemm.unit else b.read_factors
                 values = read(buffer, where.offset.at(position), valid)
                 fetched.append(_Fetched(side, offsets, values, in_tile))
         return fetched

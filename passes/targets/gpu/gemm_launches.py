@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import HALF_TYPES
 from stridewise.core.sizes import largest
 from stridewise.core.targets import TF32, GpuTarget
 from stridewise.errors import UnsupportedError
@@ -67,7 +67,7 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
         for spec in (*problem.operands[:2], problem.result):
-            if spec.dtype not in (F32, *self.target.half_types):
+            if spec.dtype in HALF_TYPES and spec.dtype not in self.target.half_types:
                 name = self.target.name
                 raise UnsupportedError(f"{name} cannot load or store {spec.dtype}: use float32")
         dispatch = launches.conv_dispatch(

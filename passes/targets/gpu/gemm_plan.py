@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from stridewise.core.dtypes import F32, DType
+from stridewise.core.dtypes import DType
 from stridewise.core.sizes import typical
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.index import ceil_div
@@ -117,7 +117,7 @@ class Gemm:
     @property
     def shared_dtype(self) -> DType:
         """The element type in shared memory. For FMAs, operands are widened on their way there."""
-        return self.nest.dtype if self.unit else F32
+        return self.nest.dtype if self.unit else self.nest.dtype.accumulator
 
     @cached_property
     def shared_tiles(self) -> dict[str, SharedTile]:

@@ -26,12 +26,12 @@ class Tile(ABC):
     held: dict[str, list[Index]]
 
     def __init__(self, b: GpuBuilder, gemm: Gemm) -> None:
-        self._b, self._block_k = b, gemm.block[K]
+        self._b, self._block_k, self._dtype = b, gemm.block[K], gemm.nest.dtype.accumulator
 
     def zeros(self) -> Accumulators:
         """Return the accumulators before the first K step."""
         points = itertools.product(*(range(len(self.held[side])) for side in SIDES))
-        return dict.fromkeys(points, self._b.constant(0))
+        return dict.fromkeys(points, self._b.zero(self._dtype))
 
     @abstractmethod
     def multiply(self, locate: Locator, acc: Accumulators) -> None:

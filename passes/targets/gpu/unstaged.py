@@ -110,7 +110,7 @@ def emit_unstaged(
     for phases in select_phase(b, nest, place["phase"]):
         extents = loop_extents(nest, phases)
         unroll = {axis: min(n, ends(extents[axis])[1]) for axis, n in schedule.unroll.items()}
-        acc = {point: b.constant(0) for point in _offsets(schedule.tile)}
+        acc = dict.fromkeys(_offsets(schedule.tile), b.zero(nest.dtype.accumulator))
         if all(extents.values()):
             counts = {a: ceil_div(extents[a], unroll.get(a, 1)) for a in unstaged.reduction}
             loop = _reducing(b, schedule, counts, place["split"], seat["sharer"], acc)
@@ -190,7 +190,7 @@ class _Loader:
             overhangs = any(b.less(position[a], self._extents[a]) is not True for a in position)
             in_memory = b.within(offset, self._elements) if overhangs else True
             valid = b.all(self._valid, where.exists(b, position), in_memory, *in_range)
-            self._loaded[key] = b.read(self._buffer, offset, valid)
+            self._loaded[key] = b.read_factors(self._buffer, offset, valid)
         return self._loaded[key][lane]
 
 

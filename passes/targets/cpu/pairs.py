@@ -1,0 +1,107 @@
+"""Loads and multiplies *pairs*: two bf16 or 16-bit integers, or four bytes, moved as one f32.
+
+AVX2's `vpmaddubsw` would take bytes too, but it saturates. So without VNNI, bytes are widened to 16
+bits, and every processor gives the same exact sums.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, vector
+
+from stridewise.core.dtypes import BF16, F32, I16, I32, U8, DType, signed
+from stridewise.core.targets import CpuTarget
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import Index
+from stridewise.passes.ir.terms import Term, operand
+from stridewise.passes.ir.torch_ir import element_type
+
+
+@dataclass(frozen=True)
+class Pairs(Buffer):
+    """A buffer of `element`s that is read in pairs. See `Tensor.pairing`."""
+
+    element: DType = BF16
+    members: int = 2
+    # The offset of each member, or None where it is zero. With no offsets, addresses count pairs.
+    halves: tuple[int | None, ...] = ()
+
+    @classmethod
+    def of(cls, buffer: Buffer, members: int, halves: Sequence[int | None]) -> "Pairs":
+        """Return a buffer's elements as pairs."""
+        return cls(buffer.memref, F32, 1, buffer.dtype, members, tuple(halves))
+
+
+def retyped(value: ir.Value, dtype: DType) -> Value:
+    """Return the bits of 32-bit lanes as f32 or i32."""
+    lanes, element = Value(value).lanes, element_type(dtype)
+    kind = element if lanes == 1 else ir.VectorType.get([lanes], element)
+    return Value(value if value.type == kind else arith.bitcast(kind, value))
+
+
+def load_pairs(b: Builder, pairs: Pairs, at: Index, lanes: int, count: Index | None) -> Value:
+    """Load `lanes` consecutive pairs, or only the first `count`."""
+    source = Buffer(pairs.memref, I16 if pairs.element == BF16 else pairs.element)
+    members, slot = pairs.members, signed(8 if pairs.members == 4 else 16)
+
+    def load(start: Index, each: int) -> Value:
+        loaded = b.load(source, start, each * lanes, None if count is None else each * count)
+        return b.convert(loaded, source.dtype, slot)
+
+    is_whole = not pairs.halves or (pairs.halves == tuple(range(members)) and lanes == 1)
+    if is_whole and members > 1:
+        both = load(at if pairs.halves else members * at, members)
+        words = Value(vector.bitcast(ir.VectorType.get([lanes], b.f32), both))
+        return Value(vector.extract(words, [], [0])) if lanes == 1 else words
+    kind = b.zero(I32, lanes).type
+    parts = (
+        arith.shli(arith.extui(kind, load(at + offset, 1)), b.splat(kind, number * slot.bits))
+        for number, offset in enumerate(pairs.halves or [0])
+        if offset is not None
+    )
+    return retyped(functools.reduce(arith.ori, parts), F32)
+
+
+def dot(
+    b: Builder,
+    target: CpuTarget,
+    dtypes: Sequence[DType],
+    members: int,
+    first: Value,
+    second: Value,
+    total: Value,
+) -> Value:
+    """Add the products of two vectors of pairs to `total`. bf16 takes denormals as zero."""
+    if dtypes[0] == BF16:
+        return _instruction("vdpbf16ps", first, second, total)
+    if target.has_vnni and (members < 4 or dtypes[0] != dtypes[1]):
+        name = "{vex} " * (target.lanes < 16) + ("vpdpbusd" if members == 4 else "vpdpwssd")
+        return _instruction(name, *(first, second)[:: 1 if dtypes[0] == U8 else -1], total)
+    if members < 4 and ("avx512bw" if target.lanes == 16 else "avx2") in target.features:
+        # As one instruction, so that LLVM does not start many products and spill them.
+        text, both = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0", [total.type] * 2
+        op = llvm.InlineAsmOp(
+            llvm.StructType.get_literal(both), [total, first, second], text, "=v,=&v,0,v,v"
+        )
+        return Value(llvm.extractvalue(total.type, op.result, [0]))
+    given = [operand(n, I32) for n in range(3)]
+    products = (
+        _member(given[0], n, members, dtypes[0]) * _member(given[1], n, members, dtypes[1])
+        for n in range(members)
+    )
+    known = dict(zip(given, (retyped(each, I32) for each in (first, second, total))))
+    return b.evaluate([sum(products, given[2])], known)[0]
+
+
+def _instruction(name: str, first: Value, second: Value, total: Value) -> Value:
+    op = llvm.InlineAsmOp(total.type, [total, first, second], f"{name} $3, $2, $0", "=v,0,v,v")
+    return Value(op.result)
+
+
+def _member(word: Term, number: int, members: int, dtype: DType) -> Term:
+    bits = 8 if members == 4 else 16
+    if (bits, dtype) == (8, U8):
+        return word >> 8 * number & 0xFF
+    return word << 32 - bits * (number + 1) >> 32 - bits

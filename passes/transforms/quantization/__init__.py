@@ -1,0 +1,1 @@
+"""The pass from quantize and dequantize ops to integer kernels and packed weights."""
