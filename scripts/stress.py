@@ -1,7 +1,7 @@
 """Compiles random convolutions or graphs, and compares each with float64.
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs] [--changing]
-python scripts/stress.py --uneven
+python scripts/stress.py --uneven | --integers
 python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores]
 """
 
@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.dynamic_convolutions import changing_convolution_faults_by_seed
 from support.dynamic_graphs import changing_faults_by_seed
+from support.integers import integer_faults_by_seed
 from support.random_graphs import graph_faults_by_seed
 from support.several import faults_by_seed
 from support.tensor_cores import tensor_core_faults_by_seed
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
     parser.add_argument("--changing", action="store_true", help="call them at other sizes")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
+    parser.add_argument("--integers", action="store_true", help="int8, at its extremes too")
     parser.add_argument("--uneven", action="store_true", help="Winograd on inputs of any scale")
     parser.add_argument(
         "--device", help="except for graphs of fixed sizes; by default, the target's"
@@ -45,6 +47,8 @@ def main() -> None:
     if arguments.changing:
         find = changing_faults_by_seed if arguments.graphs else changing_convolution_faults_by_seed
         find, together = partial(find, device=arguments.device), 1
+    elif arguments.integers:
+        find = partial(integer_faults_by_seed, device=arguments.device)
     elif arguments.uneven:
         find = uneven_faults_by_seed
     elif arguments.graphs:

@@ -31,6 +31,7 @@ from stridewise.passes.frontend.symbolic import SYMBOLIC, Symbols
 from stridewise.passes.ir.locations import label_nodes
 from stridewise.passes.ir.terms import to_text
 from stridewise.passes.ir.torch_ir import TensorType
+from stridewise.passes.kernels.gemm.problem import NARROW
 from stridewise.passes.signatures.tensors import bytes_of, dtype_name, spec_of
 from stridewise.scripts import short_path
 
@@ -210,11 +211,17 @@ class _Copier:
         spec_of(node.name, tensor)
         if not tensor.numel():
             return self._call(aten.empty.memory_format, value, list(tensor.shape))
-        if (number := _only_integer(tensor)) is not None:
-            return self._call(aten.full.default, value, list(tensor.shape), number)
+        low, high = _integer_range(tensor)
+        # The passes see no data, and symmetric weights' zero points are all 0.
+        if low == high:
+            return self._call(aten.full.default, value, list(tensor.shape), low)
         key = next((key for key, other in self.weights.items() if other is tensor), node.name)
         self.weights[key] = tensor
-        return self._call(torch.ops.stridewise.weight.default, value, key)
+        weight = self._call(torch.ops.stridewise.weight.default, value, key)
+        if tensor.dtype == torch.int8 and max(-low, high) <= NARROW:
+            # This changes nothing, but tells the passes that an instruction cannot saturate.
+            return self._call(aten.clamp.default, value, weight, -NARROW, NARROW)
+        return weight
 
     def _call(self, op: Any, value: object, *arguments: Any) -> fx.Node:
         node = self._graph.call_function(op, arguments)
@@ -222,13 +229,13 @@ class _Copier:
         return node
 
 
-def _only_integer(tensor: torch.Tensor) -> int | None:
-    """Return the one integer that fills a tensor, as 0 fills symmetric weights' zero points."""
+def _integer_range(tensor: torch.Tensor) -> tuple[float, float]:
+    """Return the least and the most of a tensor of integers, and for any other the infinities."""
     if _is_fake(tensor) or tensor.is_meta or dtype_name(tensor.dtype).kind not in ("i", "u"):
-        return None
+        return -math.inf, math.inf
     with _disable_current_modes():
-        first, last = (int(tensor[(at,) * tensor.dim()]) for at in (0, -1))
-        return first if first == last and bool((tensor == first).all()) else None
+        low, high = tensor.aminmax()
+        return int(low), int(high)
 
 
 def is_assertion(target: object) -> bool:

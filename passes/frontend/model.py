@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from stridewise.errors import UnsupportedError
 from stridewise.passes.frontend.preserving import Snapshot
@@ -52,6 +52,19 @@ class Model:
         """Return the tensors among the example arguments."""
         return self._examples
 
+    def rounding_noise(self, *args: torch.Tensor) -> float:
+        """Return how far the results move if a small error precedes each rounding.
+
+        A quantized model is that far from any other way of computing it: a value on the edge of a
+        step goes either way, and later layers spread that.
+        """
+        with _Dithering() as mode:
+            moved = self.reference(*args)
+        pairs = zip(moved, self.reference(*args)) if mode.has_rounded else ()
+        return max(
+            (float((a - b).norm() / b.norm()) for a, b in pairs if b.is_floating_point()), default=0
+        )
+
     def module(self) -> torch.nn.Module:
         """Return the module as eager would run it. Only now do weights take device and layout."""
         while self._moved:
@@ -67,6 +80,10 @@ class Model:
 
     def reference(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Return the results for `args`, computed in float64 on the CPU."""
+        if any(map(is_traceable_wrapper_subclass, self._flat.parameters())):
+            # torchao's weights refuse float64, so eager itself is the reference.
+            with torch.no_grad():
+                return tuple(_widened(each.cpu()) for each in self.baseline(*args)())  # type: ignore[attr-defined]
         wide = replica_of(self._flat, lambda t: alias_of(t, _widened(t.detach().cpu())))
         return in_float64(wide, [arg.detach().cpu() for arg in args])
 
@@ -116,6 +133,17 @@ class _InFloat64(TorchDispatchMode):
             with self:  # PT2E's own ops refuse float64.
                 return own(*args, **kwargs)
         return pytree.tree_map(_widened, func(*args, **kwargs))
+
+
+class _Dithering(TorchDispatchMode):
+    """A dispatch mode that moves the edges of `round` by a fiftieth of a step."""
+
+    has_rounded = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.round.default and args[0].is_floating_point():
+            self.has_rounded, args = True, [args[0] + 0.02]
+        return func(*args, **(kwargs or {}))
 
 
 def _widened(value: Any) -> Any:

@@ -16,6 +16,8 @@ from stridewise.core.dtypes import BOOL, F32, I32, I64, DType
 from stridewise.core.sizes import Size, compared_in, example, fits, read_size
 
 Like: TypeAlias = "Term | float"
+# As the `number` of a cast, this says that the narrower type holds the value.
+LOSSLESS = 1
 
 _made: weakref.WeakValueDictionary[object, Term] = weakref.WeakValueDictionary()
 
@@ -125,6 +127,8 @@ class Term:
 
     def to(self, dtype: DType) -> Term:
         """Return the term converted to `dtype`."""
+        if self.op == "cast" and self.number == LOSSLESS and dtype != self.dtype:
+            return self.args[0].to(dtype)
         return self if dtype == self.dtype else Term("cast", dtype, [self])
 
     def bits_as(self, dtype: DType) -> Term:

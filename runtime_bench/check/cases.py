@@ -31,7 +31,7 @@ from stridewise.runtime_bench.runtime.precision import has_tf32
 Scale = Literal["emulated", "cpu", "gpu"]
 _Sizes = dict[Scale, tuple[Any, ...]]
 
-_RANDOM_CONVOLUTIONS = 60
+_RANDOM_CONVOLUTIONS, _INT8_CONVOLUTIONS = 60, 6
 # Whole models are timed against both.
 _PEERS = EAGER, INDUCTOR
 _RESNET_50 = 64, (3, 4, 6, 3)
@@ -72,6 +72,7 @@ def cases_for(target: Target, device: Device) -> list[CheckCase]:
     groups = [
         (_convolutions(scale, dtypes, has_tf32(target)), 4),
         (_matmuls(scale, dtypes, has_tf32(target)), 1),
+        (_quantized(scale), 1),
         (_attention(scale, dtypes), 2),
         (_norms(scale, dtypes), 3),
         (_functions(scale, dtypes), 6),
@@ -130,6 +131,19 @@ def _matmuls(scale: Scale, dtypes: Sequence[torch.dtype], tf32: bool) -> Iterato
         MatmulSignature((k, m), (m, n), input_layout=(1, 0)),
     ]
     return _signature_cases("matmuls", signatures, dtypes, tf32)
+
+
+def _quantized(scale: Scale) -> Iterator[CheckCase]:
+    m, k, n = _MATMUL[scale]
+    for dtype in torch.int8, torch.float8_e4m3fn:
+        yield _of(
+            "8-bit products", MatmulSignature((m, k), (k, n), dtype=dtype, other_layout=(1, 0))
+        )
+    resize = {"emulated": convolutions.shrunk, "gpu": convolutions.scaled}.get(scale, replace)
+    forward = [each for each in convolutions.suite() if each.direction == "forward"]
+    for number, each in enumerate(Random(0).sample(forward, _INT8_CONVOLUTIONS)):
+        own = replace(resize(each), dtype=torch.int8, unsigned_input=number % 2 == 0)
+        yield _of("8-bit products", own)
 
 
 def _attention(scale: Scale, dtypes: Sequence[torch.dtype]) -> Iterator[CheckCase]:

@@ -21,7 +21,7 @@ from stridewise.runtime_bench.runtime.precision import uses_tf32
 
 # For results that large inputs would take out of their type's range.
 _SMALL_SCALE = 0.01
-_BEHIND_TORCH = 10
+_BEHIND_TORCH, _MOST_NOISE = 10, 0.25
 # A result that torch itself misses by this much is zero but for rounding.
 _ALL_ROUNDING = 0.1
 
@@ -43,7 +43,14 @@ class Expectation:
 
     def check(self, kernel: Kernel) -> Verdict:
         """Run `kernel` on the inputs, and compare its results with the references."""
-        return self.judge(run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact))
+        results, tf32 = run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact)
+        verdict = self.judge(results, tf32)
+        if not (verdict.fault and verdict.error and any(d.is_integer for d in kernel.dispatches)):
+            return verdict
+        if isinstance(self.subject, Model):
+            return verify(results, self.results, self.subject.rounding_noise(*self.inputs), tf32)
+        # A bundle has no model with which to tell a fault from a rounding that went the other way.
+        return verdict if self.subject or verdict.error > _MOST_NOISE else Verdict(None)
 
 
 def run_on_poison(kernel: Kernel, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -102,14 +102,17 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
     copy = _Probe(_Loaded(kernels[probing.COPY], ones[: len(ones) // 2]), None, launch)
     reading, plans = _Loaded(read, ones), probing.read_plans(target)
     reads = {size: _Probe(reading, plan, launch) for size, plan in plans}
-    shared = matrix = None
+    shared = matrix = dots = None
+    if kernel := kernels.get(probing.DOT):
+        words = torch.arange(_data_elements(kernel), dtype=torch.int32, device="cpu")
+        dots = _Probe(_Loaded(kernel, words), ProbePlan(1, 0, 0, 0), launch)
     if kernel := kernels.get(probing.MATRIX):
         loaded = _Loaded(kernel, ones[: probing.GPU_THREADS].half())
         matrix = _Probe(loaded, ProbePlan(1, 0, 0, 0), launch)
     if kernel := kernels.get(probing.SHARED):
         size = probing.SHARED_ELEMENTS
         shared = _Probe(_Loaded(kernel, ones[:size]), ProbePlan(1, size - 1, size // 2, 0), launch)
-    _visit([copy, *reads.values(), *filter(None, [shared, matrix])], peak)
+    _visit([copy, *reads.values(), *filter(None, [shared, matrix, dots])], peak)
 
     curve = tuple(Point(size, probe.rate()) for size, probe in reads.items())
     latencies = _latencies(chase, links, cache_levels.link_rings(links.numpy()), launch, peak)
@@ -132,6 +135,7 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         latency_ns=latencies,
         stride_ns=stripes,
         matrix_gflops=matrix.rate() if matrix else None,
+        integer_gops=dots.rate() if dots else None,
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from stridewise.core.artifact import MATRIX_INSTRUCTIONS, Dispatch
+from stridewise.core.dtypes import DType
 from stridewise.core.serialization import from_json
 
 # Under this name a profile's extras hold the ceilings of each device, by its name.
@@ -91,6 +92,8 @@ class Ceilings:
     stride_ns: tuple[Point, ...]
     # The peak MMA rate in f16, on a GPU that has matrix units.
     matrix_gflops: float | None = None
+    # The peak rate of products of bytes, on a CPU.
+    integer_gops: float | None = None
 
     @property
     def doubt(self) -> str | None:
@@ -113,7 +116,8 @@ class Ceilings:
         flops = dispatch.flops if dispatch.least_flops is None else dispatch.least_flops
         nbytes = dispatch.least_bytes or dispatch.bytes
         matrix = bool(dispatch.resources.get(MATRIX_INSTRUCTIONS))
-        if not (nbytes and (peak := self._matrix_peak(dispatch) if matrix else self.peak_gflops)):
+        peak = self.integer_gops if dispatch.is_integer and self.threads else self.peak_gflops
+        if not (nbytes and (peak := self._matrix_peak(dispatch) if matrix else peak)):
             return None
         # Repeated calls find a small working set in the caches.
         rates = [point.value for point in self.read_gbps if 2 * point.bytes > nbytes]
@@ -122,8 +126,9 @@ class Ceilings:
     def _matrix_peak(self, dispatch: Dispatch) -> float | None:
         is_wgmma = (dispatch.schedule or "").startswith("wgmma")
         peak = _WGMMA_OVER_FMA * self.peak_gflops if is_wgmma else self.matrix_gflops
-        is_tf32 = dispatch.operands and dispatch.operands[0].dtype == "float32"
-        return peak and (peak / 2 if is_tf32 else peak)
+        # An instruction takes as many bytes of K in TF32 and in 8 bits as it does in f16.
+        itemsize = DType(dispatch.operands[0].dtype).itemsize if dispatch.operands else 2
+        return peak and peak * 2 / (itemsize or 2)
 
 
 def ceilings_in(extras: Mapping[str, Any], device: str) -> Ceilings | None:

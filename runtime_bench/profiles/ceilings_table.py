@@ -16,8 +16,10 @@ def ceiling_facts(ceilings: Ceilings) -> list[tuple[str, str]]:
     caches = (f"L{n} {units.size(size)}" for n, size in enumerate(ceilings.cache_bytes, 1))
     shared = [ceilings.shared_gbps] if ceilings.shared_gbps else []
     matrix = [ceilings.matrix_gflops] if ceilings.matrix_gflops else []
+    integer = [ceilings.integer_gops] if ceilings.integer_gops else []
     return [
         ("peak FMA rate, f32", f"{units.figure(ceilings.peak_gflops)} GFLOP/s"),
+        *(("peak rate, int8", f"{units.figure(gops)} GOP/s") for gops in integer),
         *(("matrix units, f16", f"{units.figure(gflops)} GFLOP/s") for gflops in matrix),
         ("main memory", f"{units.figure(ceilings.dram_gbps)} GB/s"),
         ("copy, both ways", f"{units.figure(ceilings.copy_gbps)} GB/s"),

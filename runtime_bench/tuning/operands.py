@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
+from stridewise.core.dtypes import KERNEL_FLOATS
 from stridewise.core.targets import Target
 from stridewise.passes.ir.terms import Term, unrounded, walk
-from stridewise.passes.kernels.gemm.problem import ConvProblem, GemmProblem, operand_roles
+from stridewise.passes.kernels.gemm.problem import NARROW, ConvProblem, GemmProblem, operand_roles
 from stridewise.passes.signatures.tensors import random_tensors, torch_dtype
 
 # The ops of terms that torch has under another name. Any other is a function of torch's.
@@ -44,7 +45,14 @@ def sample_operands(problem: GemmProblem) -> tuple[torch.Tensor, ...]:
     Otherwise an activation would only saturate, and a comparison could go either way.
     """
     operands = random_tensors(problem.operands, seed=0)
-    if isinstance(problem, GemmProblem) and problem.epilogue:
+    if getattr(problem, "narrow_filter", False):
+        at = (
+            operand_roles(problem.computes).index("filter")
+            if isinstance(problem, ConvProblem)
+            else 1
+        )
+        operands[at].clamp_(-NARROW, NARROW)
+    if isinstance(problem, GemmProblem) and problem.epilogue and problem.dtype in KERNEL_FLOATS:
         k = problem.flops // 2 // problem.result.elements
         operands[0].mul_(4).round_().div_(4)
         operands[1].mul_(4).round_().div_(4 << k.bit_length() // 2)

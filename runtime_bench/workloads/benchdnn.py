@@ -178,7 +178,7 @@ def _parse(
         transposed=driver.name == "deconv",
         direction=direction,
         bias=bias or bias_dtype != "undef",
-        dtypes=frozenset(_DTYPE.findall(dtypes)),
+        dtypes=tuple(_DTYPE.findall(dtypes)),
         tags=(src, weights, dst),
         batch=bounded_integer("--mb", batch),
         has_attributes=has_attributes,

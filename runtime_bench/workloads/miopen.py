@@ -155,5 +155,5 @@ def _dispatch(words: Sequence[str], logged_call: str | None) -> Outcome:
             f"{', '.join(miopen_conv.DTYPES)}, bnorm, layernorm or gemm"
         )
     if base.startswith("conv"):
-        return Unimplemented(base, "only f32, f16 and bf16 are implemented")
+        return Unimplemented(base, "only f32, f16, bf16 and int8 are implemented")
     return Unimplemented(base)

@@ -7,7 +7,7 @@ from stridewise.passes.signatures.conv import DIRECTIONS, ConvSignature, check_g
 from stridewise.runtime_bench.workloads.miopen_flags import Flags
 from stridewise.runtime_bench.workloads.outcome import Found, SkipOp, quoted
 
-DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
+DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
 
 # The letters of a flag's depth, height and width forms.
 _PER_AXIS = {
@@ -111,6 +111,9 @@ def parse_conv(base: str, words: Sequence[str], logged_call: str | None) -> Foun
             f"output padding {tuple(output_padding)} must be below the stride {tuple(stride)}"
         )
     _check_storage(flags, base)
+    directions = _directions(flags, logged_call or "")
+    if base == "convint8" and not (directions := [d for d in directions if d == "forward"]):
+        raise SkipOp(base, "an int8 convolution has no gradients")
     weights = (channels, filters // groups) if transposed else (filters, channels // groups)
     signatures = tuple(
         ConvSignature(
@@ -129,7 +132,7 @@ def parse_conv(base: str, words: Sequence[str], logged_call: str | None) -> Foun
             output_layout=_layout(flags, "out_layout", rank, groups),
             direction=direction,
         )
-        for direction in _directions(flags, logged_call or "")
+        for direction in directions
     )
     return Found(signatures, warnings=tuple(flags.warnings))
 

@@ -29,6 +29,7 @@ def driver_command(signature: Signature) -> tuple[str, ...] | None:
     conv, rank = signature, len(signature.stride)
     if (
         rank == 1
+        or conv.unsigned_input
         or any(before != after for before, after in conv.sides)
         or any(extra >= step for extra, step in zip(conv.output_padding, conv.stride))
     ):
@@ -66,7 +67,7 @@ def _nearest_command(op: Signature) -> str:
 
     It leaves out what has no flag, such as an output layout of its own.
     """
-    suffix = SUFFIXES.get(op.results[0].dtype)
+    suffix = SUFFIXES.get(op.arguments[0].dtype)
     if isinstance(op, LayerNormSignature):
         usual = op.arguments[0].permutation == Permutation.identity(len(op.input_shape))
         tensor = "x".join(map(str, op.input_shape)) + ("" if usual else f",{op.input_layout}")
@@ -83,7 +84,7 @@ def _nearest_command(op: Signature) -> str:
             f"-F {forward} -b {not forward:d} -r {op.track_running_stats:d} "
             + (f"-m 1 -L {op.input_layout}" if sizes else "-m 0")
         )
-    if isinstance(op, MatmulSignature):
+    if isinstance(op, MatmulSignature) and suffix is not None:
         batch, m, k = (1, *op.input_shape)[-3:]
         a, b, c = (s.order[-1] < s.order[-2] for s in (*op.arguments[:2], *op.results))
         return (

@@ -26,7 +26,8 @@ class DescriptorContext:
     transposed: bool = False
     direction: str = "forward"
     bias: bool = False
-    dtypes: frozenset[str] = frozenset({"f32"})
+    # The types of src, the weights and dst, or one for all.
+    dtypes: tuple[str, ...] = ("f32",)
     tags: tuple[str, str, str] = ("any", "any", "any")
     batch: int | None = None
     has_attributes: bool = False
@@ -46,9 +47,13 @@ class _Axis(NamedTuple):
 def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
     """Parse a descriptor into a convolution, with the label and the count that its name gives."""
     values, name = _entries(descriptor)
-    if len(context.dtypes) > 1 or not context.dtypes <= _DTYPES.keys():
-        types = " with ".join(sorted(context.dtypes))
-        raise SkipOp("conv", f"{types} is not implemented; only all f32, f16 or bf16")
+    source, weight, *_ = context.dtypes * 2
+    is_int8 = source in ("u8", "s8") and weight == "s8" and context.direction == "forward"
+    if not is_int8 and (len({*context.dtypes}) > 1 or source not in _DTYPES):
+        types = " with ".join(sorted({*context.dtypes}))
+        raise SkipOp(
+            "conv", f"{types} is not implemented; only all f32, f16 or bf16, or forward int8"
+        )
     for key in ("ic", "oc"):
         if key not in values:
             raise InvalidValueError(f"the descriptor {quoted(descriptor)} has no {key}")
@@ -62,6 +67,8 @@ def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
     warnings: list[str] = []
     if context.has_attributes:
         warnings.append("post-ops, scales and zero points are left out of the cases")
+    if is_int8 and context.dtypes[-1] != "s32":
+        warnings.append("an int8 case gives its int32 sums, whatever the type of dst")
     src, wei, dst = map(tag_of, context.tags, context.strides)
     signature = ConvSignature(
         (context.batch or values.get("mb", 2), channels, *(axis.size for axis in axes)),
@@ -73,7 +80,8 @@ def parse_descriptor(descriptor: str, context: DescriptorContext) -> Found:
         bias=context.bias,
         transposed=context.transposed,
         output_padding=[axis.output_padding for axis in axes],
-        dtype=_DTYPES[min(context.dtypes)],
+        dtype="int8" if is_int8 else _DTYPES[source],
+        unsigned_input=source == "u8",
         input_layout=activation_layout(src, len(axes), warnings),
         weight_layout=weight_layout(
             wei, len(axes), context.transposed, weights[0] // groups, warnings

@@ -64,7 +64,9 @@ def _parse(
     for name, dtype, tag in reversed(_TENSOR.findall(tensors)):
         dtypes[name], tags[name] = dtype, tag
     for name, tag in _OLDEST_TENSOR.findall(tensors):
-        kernel_type = next((each for each in ("int8", "s8", "bf16") if each in kernel), "f32")
+        kernel_type = (
+            "s8" if re.search("int8|s8", kernel) else "bf16" if "bf16" in kernel else "f32"
+        )
         dtypes[name], tags[name] = "undef" if tag == "undef" else kernel_type, tag
     if not tags.keys() >= {"src", "wei", "dst"}:
         raise InvalidValueError(f"expected src, wei and dst in {quoted(tensors)}")
@@ -72,7 +74,7 @@ def _parse(
         transposed=primitive == "deconvolution",
         direction=_DIRECTIONS[kind],
         bias=dtypes.pop("bia", "undef") != "undef",
-        dtypes=frozenset(dtypes.values()),
+        dtypes=(dtypes["src"], dtypes["wei"], dtypes["dst"]),
         tags=(tags["src"], tags["wei"], tags["dst"]),
         has_attributes=bool(_ATTRIBUTES.search(attributes)),
     )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from stridewise.errors import InvalidValueError
 from stridewise.passes.signatures.conv import ConvSignature
+from stridewise.passes.signatures.matmul import MatmulSignature
 from stridewise.passes.signatures.signature import Signature
 from stridewise.runtime_bench.workloads.workload import Case
 
@@ -65,6 +66,8 @@ class Selection:
         if self.module:
             raise InvalidValueError("--module takes a part of a model, and this is a list of cases")
         changes = self.batch or self.dtype
+        if self.dtype in ("int8", "i8"):
+            cases = [each for each in cases if _takes_int8(each.signature)]
         resized = [_as(c, self._resized(c.signature)) if changes else c for c in cases]
         # A name may come from the workload, or from the table of a run with these options.
         chosen = _merged(
@@ -103,6 +106,11 @@ class Selection:
             changes["input_shape"] = (self.batch, *signature.input_shape[1:])
         changed: Signature = replace(signature, **changes)
         return changed
+
+
+def _takes_int8(signature: Signature) -> bool:
+    is_product = isinstance(signature, ConvSignature | MatmulSignature)
+    return is_product and getattr(signature, "direction", "forward") == "forward"
 
 
 def _as(case: Case, signature: Signature) -> Case:

@@ -49,8 +49,9 @@ DTYPES = {
     **dict.fromkeys(("float32", "f32", "fp32", "float"), "float32"),
     **dict.fromkeys(("float16", "f16", "fp16", "half"), "float16"),
     **dict.fromkeys(("bfloat16", "bf16", "bfp16"), "bfloat16"),
+    **dict.fromkeys(("int8", "i8", "s8"), "int8"),
 }
-_OTHER_DTYPES = ("int", "uint", "i8", "s8", "u8", "float8", "fp8", "bf8", "float64", "f64", "fp64")
+_OTHER_DTYPES = ("int", "uint", "u8", "float8", "fp8", "bf8", "float64", "f64", "fp64")
 _DIRECTIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("forward", "fwd"), ("forward",)),
     **dict.fromkeys(("inputgrad", "backwarddata", "dgrad", "dx"), ("input_grad",)),
@@ -116,8 +117,8 @@ def _dtype(row: InputRow) -> str:
     if name in DTYPES:
         return DTYPES[name]
     if name.startswith((*_OTHER_DTYPES, "double")):
-        raise SkipOp("conv", f"{name} is not implemented; only f32, f16 and bf16")
-    raise InvalidValueError(f"dtype must be float32, float16 or bfloat16, got {quoted(text)}")
+        raise SkipOp("conv", f"{name} is not implemented; only f32, f16, bf16 and int8")
+    raise InvalidValueError(f"dtype must be float32, float16, bfloat16 or int8, got {quoted(text)}")
 
 
 def _per_axis(row: InputRow, column: str, axes: Sequence[str], default: int) -> list[int]:

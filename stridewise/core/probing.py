@@ -10,8 +10,8 @@ from stridewise.core.targets import CpuTarget, Target
 
 T = TypeVar("T")
 
-FMA, READ, COPY, CHASE, SHARED, MATRIX = (
-    f"probe_{name}" for name in ("fma", "read", "copy", "chase", "shared", "matrix")
+FMA, READ, COPY, CHASE, SHARED, MATRIX, DOT = (
+    f"probe_{name}" for name in ("fma", "read", "copy", "chase", "shared", "matrix", "dot")
 )
 
 GPU_THREADS = 128

@@ -66,6 +66,11 @@ class CpuTarget:
         return "avx512bf16" in self.features and "amx-bf16" not in self.features
 
     @property
+    def has_integer_dot(self) -> bool:
+        """Whether it has `vpmaddwd` and `vpmaddubsw` on whole registers."""
+        return ("avx512bw" if self.lanes == 16 else "avx2") in self.features
+
+    @property
     def has_vnni(self) -> bool:
         """Whether it has `vpdpbusd`, which adds four products of an unsigned and a signed byte."""
         return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features

@@ -15,6 +15,7 @@ from stridewise.dynamo.stored import StoredGraph
 from stridewise.passes.frontend.decompositions import for_any_target
 from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
 from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
+from stridewise.passes.frontend.quantizing import quantized_rewrites
 
 _OWNED = re.compile(r"\._(parameters|buffers)\[[^]]+\]$")
 
@@ -66,7 +67,7 @@ def through_aot(
         bw_compiler=partial(defer, "backward"),
         inference_compiler=defer_inference,
         # The target is known only when the graph is called.
-        decompositions=dict(for_any_target()),
+        decompositions=for_any_target() | quantized_rewrites(),
         keep_inference_input_mutations=is_inference(arguments),
     )
     return backend(module, arguments)

@@ -8,7 +8,7 @@ from onnx import numpy_helper, parser
 
 
 def saved(folder, text, opset=17, **weights):
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
     model = parser.parse_model(f"{header} graph {text}")
     arrays = (numpy_helper.from_array(np.asarray(each), name) for name, each in weights.items())
     model.graph.initializer.extend(arrays)

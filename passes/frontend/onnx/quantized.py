@@ -79,7 +79,7 @@ def _dequantize(
 def _quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     least, most = x.aminmax()
     span = most.clamp(min=0) - least.clamp(max=0)
-    scale = torch.where(span == 0, 1, span) / 255
+    scale = torch.where(span == 0, 1, span / 255)
     zero = quantizing.quantize(-least.clamp(max=0) / scale, 0, torch.uint8)
     return quantizing.quantize(x / scale, zero, torch.uint8), scale, zero
 

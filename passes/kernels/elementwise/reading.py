@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from iree.compiler import ir
 
-from stridewise.core.dtypes import BOOL, DType
+from stridewise.core.dtypes import BOOL, I32, DType
 from stridewise.core.sizes import Size, example
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.terms import Term, constant
+from stridewise.passes.ir.terms import LOSSLESS, Term, constant
 from stridewise.passes.kernels.elementwise.formulas import FORMULAS, PREDICATES
 from stridewise.passes.signatures.tensors import dtype_name, torch_dtype
 
 CASTS = ("aten._to_copy", "aten.to.dtype", "prims.convert_element_type")
-# This op rounds an f32 below 2 ** 22 to the nearest int32, ties to even, in one sum.
+# This op rounds an f32 below 2 ** 22 to an integer, ties to even, and adds its second operand. The
+# sum has to fit its result's dtype.
 NEAREST = "stridewise.nearest"
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # For ops that take a condition, this is the operand that stays a bool.
@@ -55,7 +56,8 @@ def term_of(op: ir.Operation, read: Reader) -> Term:
         source = read(given[0]) if isinstance(given[0], ir.Value) else constant(given[0], dtype)
         return source.to(dtype)
     if name == NEAREST:
-        return (read(given[0]) + _ROUNDER).bits_as(dtype) - _ROUNDER_BITS
+        whole = (read(given[0]) + _ROUNDER).bits_as(I32) + (given[1] - _ROUNDER_BITS)
+        return whole if dtype == I32 else Term("cast", dtype, [whole], LOSSLESS)
     common = _promoted(given) if stem in PREDICATES else dtype.widened
 
     def converted(place: int, value: Any) -> Any:

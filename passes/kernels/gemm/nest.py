@@ -259,6 +259,11 @@ class Nest:
         return self.windowed.pairing is not None
 
     @property
+    def rounds_tiles(self) -> bool:
+        """Whether Winograd's algorithm lets a rounding error spread over a tile."""
+        return bool(self.winograd) and self.dtype.is_float
+
+    @property
     def members(self) -> int:
         """The number of products in one step of the reduction."""
         return self.windowed.pairing.members if self.windowed.pairing else 1

@@ -35,6 +35,8 @@ class GemmOp(KernelOp):
     # The names of the fused ops, and their term as text. A plain chain of ops needs no `formula`.
     epilogue: tuple[str, ...] = ()
     formula: str | None = None
+    # This is 1 if the filter's bytes are within `NARROW` of 0.
+    narrow: int | None = None
 
     @property
     def term(self) -> Term | None:
@@ -111,6 +113,7 @@ class ConvOp(GemmOp):
             frozen,
             self.term,
             bool(self.exact),
+            bool(self.narrow),
         )
 
     def verify(self) -> None:
@@ -137,7 +140,9 @@ class MatmulOp(GemmOp):
     def problem(self) -> MatmulProblem:
         *operands, result = self.specs("input", "other", "product")
         frozen = torch_ir.is_frozen(self.operands[1])
-        return MatmulProblem(tuple(operands), result, self.epilogue, frozen, self.term)
+        return MatmulProblem(
+            tuple(operands), result, self.epilogue, frozen, self.term, bool(self.narrow)
+        )
 
     def verify(self) -> None:
         super().verify()

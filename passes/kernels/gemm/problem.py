@@ -23,6 +23,9 @@ ROLES: tuple[Role, ...] = ("image", "filter", "features")
 
 # In an epilogue's list of op names, each of these reads the next extra tensor.
 TAKING_A_TENSOR = ("add", "mul")
+# Two products of such a weight and an unsigned byte add up within 16 bits. Quantizers keep to it
+# when they are asked to "reduce the range".
+NARROW = 64
 
 
 def operand_roles(computes: Role) -> tuple[Role, ...]:
@@ -148,6 +151,8 @@ class ConvProblem(GemmBase):
     formula: Term | None = field(default=None, metadata=NOT_IN_KEY)
     # Whether sums of integers have to stay exact, which rules out Winograd's algorithm.
     exact: bool = field(default=False, metadata=NOT_IN_KEY)
+    # Whether the filter's bytes are within `NARROW` of 0.
+    narrow_filter: bool = field(default=False, metadata=NOT_IN_KEY)
 
     def tensor(self, role: Role) -> TensorSpec:
         """Return the tensor that has this role."""
@@ -203,6 +208,7 @@ class MatmulProblem(GemmBase):
     epilogue: tuple[str, ...] = ()
     frozen_filter: bool = False
     formula: Term | None = field(default=None, metadata=NOT_IN_KEY)
+    narrow_filter: bool = field(default=False, metadata=NOT_IN_KEY)
 
     @property
     def extras(self) -> tuple[TensorSpec, ...]:

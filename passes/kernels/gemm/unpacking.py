@@ -71,6 +71,11 @@ class UnpackingProblem(GemmBase):
     formula: Term | None
 
     @property
+    def extras(self) -> tuple[TensorSpec, ...]:
+        """The tensors that the epilogue reads."""
+        return self.operands[2:]
+
+    @property
     def dispatch(self) -> Dispatch:
         """The description of its launch."""
         (x, *_), specs = self.operands, (*self.operands, self.result)
@@ -83,7 +88,7 @@ class UnpackingProblem(GemmBase):
         """The strides of each extra tensor, along the result's rows "w" and columns "k"."""
         return [
             {axis: step * (n != 1) for axis, n, step in zip("wk", spec.shape, spec.strides)}
-            for spec in self.operands[2:]
+            for spec in self.extras
         ]
 
 

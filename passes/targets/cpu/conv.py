@@ -47,7 +47,7 @@ def emit_conv(
 
     unpacked = dict(enumerate(inputs[:2]))
     unpacked.update(zip(also_unpacked(schedule), inputs[2 + len(nest.extras) :]))
-    if nest.winograd:
+    if nest.rounds_tiles:
         bounds, redo = Bounds(b, plan), Redo(b, plan, plain, schedule, [*unpacked.values()])
 
     def mend(staged: View, extents: Mapping[str, Index]) -> None:
@@ -93,7 +93,7 @@ def emit_conv(
                 and packed_blocks(plan, tensor) != 1
             ]
             multiply_block(b, plan, schedule, operands, to, block.extents, upcoming)
-            if nest.winograd:
+            if nest.rounds_tiles:
                 bounds.take(operands, block.extents, continues, finishes)
         if nest.result in staged:
             stager.write(nest.result, target, home, finish, mend)
@@ -101,7 +101,8 @@ def emit_conv(
 
 def also_unpacked(schedule: CpuSchedule) -> list[int]:
     """Return which packed operands a Winograd kernel also takes unpacked, to recompute from."""
-    return [at for at in (0, 1) if schedule.winograd and schedule.placements[at] == "packed"]
+    rounds = schedule.winograd and not schedule.paired
+    return [at for at in (0, 1) if rounds and schedule.placements[at] == "packed"]
 
 
 def _upcoming(

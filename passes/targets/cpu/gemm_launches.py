@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
+from stridewise.core.dtypes import I8
 from stridewise.core.sizes import smallest
 from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import CpuTarget
@@ -73,11 +74,13 @@ class CpuGemms(Generator[Any, CpuTarget]):
         nest, winograd = nest_of(problem), self._allows_winograd(problem)
         # The first release took Winograd along a causal axis too, and those tunings must not apply.
         barred = winograd and any(nest.extents[tap_axis(a)] == 3 for a in nest.causal_axes)
-        return (winograd, *["causal"] * barred)
+        # Quads that were tuned with VNNI, or for narrow weights, may saturate without.
+        allows_quads = problem.dtype == I8 and (problem.narrow_filter or self.target.has_vnni)
+        return (winograd, *["causal"] * barred, *["quads"] * allows_quads)
 
     def _allows_winograd(self, problem: GemmProblem) -> bool:
         is_exact = isinstance(problem, ConvProblem) and problem.exact
-        return self.options.winograd and problem.dtype.is_float and not is_exact
+        return self.options.winograd and not (is_exact and problem.dtype.is_float)
 
     def lower(
         self,

@@ -19,6 +19,7 @@ from stridewise.passes.targets.cpu.costs import LAST_LEVEL_BYTES, CostModel, Est
 from stridewise.passes.targets.cpu.schedule import CpuSchedule
 from stridewise.passes.targets.cpu.slicing import batch_slice, can_slice
 from stridewise.passes.targets.cpu.tiles import RegisterTiling, lane_axes, tilings, widest_tiling
+from stridewise.passes.targets.cpu.winograd import is_exact_in_integers
 
 _TILINGS_FOR_EACH_LANE = 2
 # A search goes on while this many more steps like its last would bring it this close to the best.
@@ -96,7 +97,10 @@ def promising_tilings(
         nests.append(plain.with_pairs())
     if plain.dtype == I8:
         signs = {plain.dtypes[tensor.kind] for tensor in plain.operands}
-        nests = [plain.with_pairs(quads=target.has_vnni and len(signs) == 2)]
+        cannot_saturate = target.has_vnni or (target.has_integer_dot and problem.narrow_filter)
+        nests = [plain.with_pairs(quads=cannot_saturate and len(signs) == 2)]
+        if winograd and is_exact_in_integers(plain):
+            nests.append(plain.with_winograd(2).with_pairs())
     for nest in nests:
         for lane in lane_axes(nest):
             options = tilings(nest, target, lane)

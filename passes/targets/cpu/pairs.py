@@ -1,7 +1,7 @@
 """Loads and multiplies *pairs*: two bf16 or 16-bit integers, or four bytes, moved as one f32.
 
-AVX2's `vpmaddubsw` would take bytes too, but it saturates. So without VNNI, bytes are widened to 16
-bits, and every processor gives the same exact sums.
+Without VNNI, four bytes go through `vpmaddubsw`, which saturates at 16 bits. So they do only where
+the weights rule that out, and are otherwise widened. Every processor gives the same exact sums.
 """
 
 import functools
@@ -79,13 +79,19 @@ def dot(
     if target.has_vnni and (members < 4 or dtypes[0] != dtypes[1]):
         name = "{vex} " * (target.lanes < 16) + ("vpdpbusd" if members == 4 else "vpdpwssd")
         return _instruction(name, *(first, second)[:: 1 if dtypes[0] == U8 else -1], total)
-    if members < 4 and ("avx512bw" if target.lanes == 16 else "avx2") in target.features:
-        # As one instruction, so that LLVM does not start many products and spill them.
-        text, both = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0", [total.type] * 2
-        op = llvm.InlineAsmOp(
-            llvm.StructType.get_literal(both), [total, first, second], text, "=v,=&v,0,v,v"
-        )
-        return Value(llvm.extractvalue(total.type, op.result, [0]))
+    if target.has_integer_dot and (members < 4 or dtypes[0] != dtypes[1]):
+        # Their side effects keep them in order, or LLVM would start many products and spill them.
+        def emit(text: str, rules: str, *given: Value) -> Value:
+            return Value(
+                llvm.InlineAsmOp(total.type, given, text, rules, has_side_effects=True).result
+            )
+
+        if members == 4:
+            unsigned_first = (first, second)[:: 1 if dtypes[0] == U8 else -1]
+            first = emit("vpmaddubsw $2, $1, $0", "=v,v,v", *unsigned_first)
+            second = b.splat(total.type, 0x10001)
+        product = emit("vpmaddwd $2, $1, $0", "=v,v,m" if members == 4 else "=v,v,v", first, second)
+        return emit("vpaddd $2, $0, $0", "=v,0,v", total, product)
     given = [operand(n, I32) for n in range(3)]
     products = (
         _member(given[0], n, members, dtypes[0]) * _member(given[1], n, members, dtypes[1])

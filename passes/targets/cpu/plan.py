@@ -195,7 +195,7 @@ class Plan:
 
     def keeps_magnitudes(self, tensor: Tensor) -> bool:
         """Return whether each pixel's magnitude is kept after a block. See `magnitudes.py`."""
-        return bool(self.nest.winograd) and tensor in self.nest.operands and tensor.kind != "filter"
+        return self.nest.rounds_tiles and tensor in self.nest.operands and tensor.kind != "filter"
 
     def room_for(self, tensor: Tensor) -> int:
         """Return how many floats a block takes in scratch, or when it is packed."""

@@ -70,16 +70,15 @@ class Stager:
 
     def place_of(self, tensor: Tensor) -> View:
         """Return the view of a resident tensor's block in scratch."""
-        view, nest = self._view(self._starts[tensor], self._plan.layout(tensor)), self._plan.nest
-        if tensor is nest.result and not nest.dtype.is_float:
-            return replace(view, buffer=IntegerScratch(view.buffer.memref, F32))
-        return view
+        return self._view(tensor, self._starts[tensor], self._plan.layout(tensor))
 
     def _in_transit(self, tensor: Tensor) -> View:
-        return self._view(self._transit, self._plan.staged_layout(tensor))
+        return self._view(tensor, self._transit, self._plan.staged_layout(tensor))
 
-    def _view(self, start: int, layout: Layout) -> View:
+    def _view(self, tensor: Tensor, start: int, layout: Layout) -> View:
         assert self._scratch
+        if tensor is self._plan.nest.result and not self._plan.nest.dtype.is_float:
+            return layout.view(IntegerScratch(self._scratch.memref, F32), start)
         return layout.view(self._scratch, start)
 
     def read(self, tensor: Tensor, source: Buffer, block: Block, target: View) -> None:
@@ -150,7 +149,7 @@ class Stager:
             axis: self._inside_end(tensor, axis, corner[axis], 0, span)
             for axis, span in self._spans(tensor, block).items()
         }
-        if plan.nest.winograd:
+        if plan.nest.rounds_tiles:
             mend(staged, extents)
         copy(b, staged, target, extents, epilogue)
 

@@ -8,6 +8,8 @@ Here * is elementwise, so over the channels each of the m + r - 1 points is a GE
 the "windowed" tensor, G the "filter" and A the "plain" one. The result comes back through the
 transpose of its own transform, whichever tensor it is, so a weight gradient is G^T [(A dy) * (B^T
 d)]. On two axes, the transforms are applied along each in turn.
+
+For integers, F(2, 3) is exact once G is doubled: it then only adds, within 16 bits.
 """
 
 import functools
@@ -17,6 +19,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
 
 from stridewise.core.sizes import is_static
 from stridewise.passes.ir.builder import Value
@@ -83,6 +88,7 @@ def transform(
     """
     lane, staged = str(plan.vector_axis(tensor)), by_tile(plan, tensor, staged)
     pieces = list(itertools.product(*_pieces(plan.nest, tensor, staged, transformed, inverse)))
+    own = b if plan.nest.dtype.is_float else _Integers(b, len(plan.nest.transformed))
     for at in _each_tile(b, plan, tensor, extents):
         source, target = (transformed, staged) if inverse else (staged, transformed)
         source, target, totals = source.at(at), target.at(at), dict[Place, Value]()
@@ -91,14 +97,64 @@ def transform(
         awaited = Counter(itertools.chain.from_iterable(written))
 
         def load(place: Place, source: View = source) -> Value:
-            return source.shifted(sum(place)).load(b, lane, b.lanes)
+            value = source.shifted(sum(place)).load(b, lane, b.lanes)
+            return own.opened(value) if isinstance(own, _Integers) else value
 
         for each in pieces:
-            for place, value in _apply_on_each_axis(b, each, load):
-                totals[place] = b.add(totals[place], value) if place in totals else value
+            for place, value in _apply_on_each_axis(own, each, load):
+                totals[place] = own.add(totals[place], value) if place in totals else value
                 awaited[place] -= 1
                 if not awaited[place]:
-                    target.shifted(sum(place)).store(b, totals[place], lane, b.lanes)
+                    total = totals[place]
+                    total = own.closed(total) if isinstance(own, _Integers) else total
+                    target.shifted(sum(place)).store(b, total, lane, b.lanes)
+
+
+class _Integers:
+    """A transform's arithmetic on integers: on each 16-bit member of a pair, or on i32 sums."""
+
+    def __init__(self, b: CpuBuilder, axes: int) -> None:
+        self._b, self._axes = b, axes
+
+    def opened(self, value: Value) -> Value:
+        if value.element != self._b.f32:
+            return value
+        members = ir.VectorType.get([2 * value.lanes], ir.IntegerType.get_signless(16))
+        return Value(vector.bitcast(members, value))
+
+    def closed(self, value: Value) -> Value:
+        """Return members as pairs again, or sums without the doublings of G."""
+        if value.lanes == self._b.lanes:
+            return Value(arith.shrsi(value, self.like(value, self._axes)))
+        return Value(vector.bitcast(ir.VectorType.get([self._b.lanes], self._b.f32), value))
+
+    def like(self, value: Value, number: float) -> Value:
+        assert number % 1 == 0
+        return self._b.splat(value.type, int(number))
+
+    def add(self, a: Value, b: Value) -> Value:
+        return Value(arith.addi(a, b))
+
+    def sub(self, a: Value, b: Value) -> Value:
+        return Value(arith.subi(a, b))
+
+    def mul(self, a: Value, b: Value) -> Value:
+        return Value(arith.muli(a, b))
+
+    def fma(self, a: Value, b: Value, addend: Value) -> Value:
+        return self.add(self.mul(a, b), addend)
+
+
+_Arithmetic = CpuBuilder | _Integers
+
+
+def is_exact_in_integers(nest: Nest) -> bool:
+    """Return whether a nest of bytes can take tiles of 2, with no sum that leaves int32."""
+    if not nest.winograd_axes or nest.winograd_taps > 3 or not nest.pair_axis:
+        return False
+    terms = math.prod(nest.extents[axis] for axis in ("c", *map(tap_axis, nest.phases)))
+    largest = math.prod(max(map(abs, nest.dtypes[each.kind].limits)) for each in nest.operands)
+    return bool(terms * largest << len(nest.winograd_axes) < 2**31)
 
 
 class _Piece(NamedTuple):
@@ -120,6 +176,8 @@ def _pieces(
         offsets, pieces = itertools.count(0, t_step), []
         for component in components:
             matrix = transform_matrix(tensor.kind, nest.winograd, component.taps)
+            if tensor.kind == "filter" and not nest.dtype.is_float:
+                matrix = [[2 * entry for entry in row] for row in matrix]
             own = [step * at for at in component.elements(tensor.kind, nest.winograd)]
             points = [next(offsets) for _ in matrix]
             back = _Piece(list(zip(*matrix)), points, own)
@@ -163,7 +221,7 @@ def tile_extents(plan: Plan, extents: Mapping[str, Index]) -> dict[str, Index]:
 
 
 def _apply_on_each_axis(
-    b: CpuBuilder, pieces: Sequence[_Piece], load: Callable[[Place], Value]
+    b: _Arithmetic, pieces: Sequence[_Piece], load: Callable[[Place], Value]
 ) -> Iterator[tuple[Place, Value]]:
     """Transform one tile along its one or two axes, and yield each result with its place.
 
@@ -181,7 +239,7 @@ def _apply_on_each_axis(
             yield (*outer, inner), value
 
 
-def _apply(b: CpuBuilder, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
+def _apply(b: _Arithmetic, matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     """Emit `matrix @ values`. The rows or columns of a point and its negative share their work."""
     rows, values = [list(row) for row in matrix], list(values)
     for left in _mirrored(list(zip(*rows))):
@@ -210,7 +268,7 @@ def _mirrored(lines: Sequence[Sequence[Fraction]]) -> list[int]:
     ]
 
 
-def _combine(b: CpuBuilder, weights: Sequence[Fraction], values: Sequence[Value]) -> Value:
+def _combine(b: _Arithmetic, weights: Sequence[Fraction], values: Sequence[Value]) -> Value:
     """Emit the weighted sum of `values`, with no multiplication for weights of 0 and 1."""
     terms = sorted((t for t in zip(weights, values) if t[0]), key=lambda term: term[0] != 1)
     weight, total = terms[0]

@@ -17,6 +17,7 @@ from stridewise.core.sizes import ends, is_static
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.kernels.gemm.op import ConvOp, GemmOp
+from stridewise.passes.kernels.gemm.problem import NARROW
 from stridewise.passes.transforms.quantization.arithmetic import (
     Operand,
     minus,
@@ -42,6 +43,8 @@ def product_of_codes(gemm: GemmOp, x: Quantized, w: Quantized, dtype: DType) -> 
     """Emit `gemm`, without its bias, in int32 if `dtype` is that and else in f32."""
     dtypes = {dtype_of(x.codes), dtype_of(w.codes)}
     require(dtypes <= {*BYTE_TYPES} or dtypes <= {*FP8_TYPES})
+    if dtype_of(w.codes) == I8 and max(map(abs, w.limits)) <= NARROW:
+        gemm = replace(gemm, narrow=1)
     own = (_Convolution if isinstance(gemm, ConvOp) else _Product)(
         replace(gemm, layouts=(*gemm.layouts[:2], gemm.layouts[-1]), epilogue=()), x, w
     )

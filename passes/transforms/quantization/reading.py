@@ -11,6 +11,7 @@ from stridewise.core.sizes import is_static
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import dtype_of, name_of, shape_of
 from stridewise.passes.kernels.elementwise.reading import CASTS, arguments_of, is_elementwise
+from stridewise.passes.kernels.gemm.problem import NARROW
 from stridewise.passes.kernels.maps.problem import Strided
 from stridewise.passes.transforms.rewriting import stem
 from stridewise.passes.transforms.view_ops import RESHAPES
@@ -116,6 +117,8 @@ def _computed(op: ir.Operation, depth: int) -> Quantized | None:
     number = number_of(others[0]) if others else None
     if name == "bitwise_and" and number == 15 and dtype in BYTE_TYPES:
         return Quantized(op.result, (0, 15))
+    if name == "clamp" and dtype in BYTE_TYPES and others == [-NARROW, NARROW]:
+        return Quantized(op.result, (-NARROW, NARROW))
     if not (name in ("mul", "sub") or name_of(op) in CASTS) or others[1:] not in ([], [1]):
         return None
     if not (own := quantized(first, depth)) or not own.fits(dtype):

@@ -100,7 +100,7 @@ class Rounding:
             whole = plus(_nearest(clamped(self._scaled(x), -_FAR, _FAR)), self.zero)
             return torch_ir.convert(plus(clamped(whole, self.low, self.high), shift), dtype)
         inside = clamped(self._scaled(x), self.low - self.zero, self.high - self.zero)
-        return torch_ir.convert(plus(_nearest(inside), self.zero + shift), dtype)
+        return _nearest(inside, self.zero + shift, dtype)
 
     def _scaled(self, x: ir.Value) -> ir.Value:
         """Scale `x`. A reciprocal errs in the last place, as a computed `x` has already done."""
@@ -116,6 +116,6 @@ class Rounding:
         return times(x, 1 / self.scale)
 
 
-def _nearest(x: ir.Value) -> ir.Value:
-    kind = torch_ir.tensor_type(shape_of(x), I32)
-    return torch_ir.emit("operator", kind, x, name=to_attribute(NEAREST))
+def _nearest(x: ir.Value, zero: int = 0, dtype: DType = I32) -> ir.Value:
+    kind = torch_ir.tensor_type(shape_of(x), dtype)
+    return torch_ir.emit("operator", kind, x, zero, name=to_attribute(NEAREST))

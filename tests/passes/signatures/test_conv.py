@@ -72,7 +72,7 @@ def test_output_channels_are_a_transposed_filters_second_axis():
         ({"direction": "up"}, "direction"),
         ({"stride": 0}, "stride"),
         ({"padding": (1, 2, 3)}, "padding"),
-        ({"dtype": torch.int8}, "int8"),
+        ({"dtype": torch.int16}, "int16"),
         ({"output_padding": 1}, "transposed"),
     ],
 )

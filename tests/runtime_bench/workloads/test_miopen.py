@@ -152,7 +152,7 @@ def test_a_broken_line_is_named_and_the_rest_are_read(read, line, cause):
     ("line", "op"),
     [
         ("MIOpenDriver poolfp16 -n 1", "poolfp16"),
-        ("convint8 -n 1", "convint8"),
+        ("convint8 -n 1 -F 2", "convint8"),
         (f"{PLAIN} -Z 1 -L 4", "conv"),
         (f"{PLAIN} -R fp8", "conv"),
         (f"{PLAIN} -g 2 -I GNC01", "conv"),

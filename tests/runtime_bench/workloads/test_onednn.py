@@ -107,10 +107,10 @@ def test_errors(read, line, cause):
 @pytest.mark.parametrize(
     "line",
     [
-        f"--cfg=u8s8u8 {SMALL}",
+        f"--cfg=u8s8u8 --dir=BWD_D {SMALL}",
         "--pool ic4ih8kh2",
         "ic1oc1iw8ow2kw1",
-        logged(dtype="s8"),
+        logged(dtype="f64"),
         logged("sum"),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_filter_reads_names():
 
 
 @pytest.mark.parametrize(
-    "choice", [{"pattern": "("}, {"dtype": "int8"}, {"layouts": ["NHWX"]}, {"layouts": ["A/B"]}]
+    "choice", [{"pattern": "("}, {"dtype": "int16"}, {"layouts": ["NHWX"]}, {"layouts": ["A/B"]}]
 )
 def test_bad_choices_are_refused(choice):
     with pytest.raises(sw.InvalidValueError):

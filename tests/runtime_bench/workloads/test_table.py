@@ -99,7 +99,7 @@ def test_every_column(read):
 def test_the_op_column(read):
     workload = read(
         "op,c,k,h,r,dtype,count\nConv1d,2,4,8,3,,\nConvTranspose2d,2,4,8,3,,\n"
-        "MaxPool,2,,8,3,,4\nconv,2,4,8,3,int8,2"
+        "MaxPool,2,,8,3,,4\nconv,2,4,8,3,float8,2"
     )
     assert [case.signature for case in workload.cases] == [
         ConvSignature((1, 2, 8), (4, 2, 3)),
