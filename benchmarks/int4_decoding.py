@@ -1,4 +1,4 @@
-"""Times a language model's step on int4 weights, beside ONNX Runtime's MatMulNBits on the same file.
+"""Times a language model's step on int4 weights, beside ONNX Runtime's MatMulNBits.
 
 The step takes one token and no cache, so its time is that of reading the weights.
 """
@@ -62,7 +62,8 @@ def main() -> None:
         nbytes / times["ours"].median_us / 1e3,
     )
     print(f"{cpu_name()}: {nbytes / 1e6:.0f} MB of weights, {len(kernel.dispatches)} launches")
-    print(f"They are read at {gbps:.1f} GB/s, {gbps / ceilings.dram_gbps:.0%} of the probed rate.")
+    share = gbps / ceilings.read_gbps[-1].value
+    print(f"They are read at {gbps:.1f} GB/s, {share:.0%} of the probed rate.")
     for name, each in times.items():
         error = distance([peers[name]()], [kernel(token)]) if name in peers else 0
         print(f"{name}: {each.median_us / 1e3:.2f} ms, {error:.0e} from ours")

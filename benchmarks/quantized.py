@@ -134,10 +134,12 @@ def main() -> None:
                 "": partial(kernel, *samples[0]),
                 "ort": engines.onnx_runtime(path, samples[0]),
             }
-            calls["openvino"] = engines.openvino(path, samples[0])
+            # OpenVINO does not read ONNX Runtime's own QOperator nodes.
+            if MODELS[name][1] != "qoperator":
+                calls["openvino"] = engines.openvino(path, samples[0])
             ours, *others = (t.median_us for t in time_in_rounds(calls, Effort(1.5), True).values())
         ratios.append(min(others) / ours)
-        cells += [f"{ours / 1e3:.1f}", *(f"{each / ours:.2f}" for each in others)]
+        cells += [f"{ours / 1e3:.1f}", *[*(f"{each / ours:.2f}" for each in others), ""][:2]]
         print(f"| {' | '.join([*cells, *(f'{each:.3f}' for each in errors)])} |", flush=True)
     print(f"Against the better peer: {statistics.geometric_mean(ratios):.2f} (geometric mean)")
     raise SystemExit(is_far)

@@ -58,7 +58,7 @@ class Model:
         A quantized model is that far from any other way of computing it: a value on the edge of a
         step goes either way, and later layers spread that.
         """
-        with _Dithering() as mode:
+        with _Dithering() as mode:  # type: ignore[no-untyped-call]
             moved = self.reference(*args)
         pairs = zip(moved, self.reference(*args)) if mode.has_rounded else ()
         return max(

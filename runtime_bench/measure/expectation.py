@@ -43,7 +43,12 @@ class Expectation:
 
     def check(self, kernel: Kernel) -> Verdict:
         """Run `kernel` on the inputs, and compare its results with the references."""
-        results, tf32 = run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact)
+        return self.judge_for(
+            kernel, run_on_poison(kernel, self.inputs), uses_tf32(kernel.artifact)
+        )
+
+    def judge_for(self, kernel: Kernel, results: Sequence[torch.Tensor], tf32: bool) -> Verdict:
+        """Judge any way of computing what `kernel` does, allowing for a quantized model's steps."""
         verdict = self.judge(results, tf32)
         if not (verdict.fault and verdict.error and any(d.is_integer for d in kernel.dispatches)):
             return verdict

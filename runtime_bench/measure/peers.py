@@ -51,7 +51,7 @@ def torch_peer(
     frozen = way == INDUCTOR and isinstance(subject, Model)
     with torch.no_grad(), clock.fair_to_torch(), freezing() if frozen else nullcontext():
         tf32 = allows_tf32(session.manifest.options)
-        require_right(expected.judge(tensors_in(module(*inputs)), tf32))
+        require_right(expected.judge_for(kernel, tensors_in(module(*inputs)), tf32))
         bind = subject.baseline if way == EAGER else lambda *own: partial(module, *own)
         (call := clock.peer_call(bind, inputs))()
     return {column_for(way, None if clock.runs_torch else session.torch_device): call}

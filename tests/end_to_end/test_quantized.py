@@ -74,7 +74,7 @@ def test_the_instructions(target):
     wanted = r"wgmma.*s32\.[su]8\.[su]8" if "cuda" in target else "vpdpbusd"
     has_it = "cuda" in target or find_target(target).has_vnni
     assert has_it == any(
-        re.search(wanted, each.assembly) for each in kernel.artifact.manifest.listings
+        re.search(wanted, each.assembly) for each in kernel.artifact.manifest.listings.values()
     )
 
 

@@ -159,5 +159,6 @@ def _multiply(
             with b.when(valid, fed):
                 value = load(streamed, at)
                 for partner, point in partners:
-                    fed[point] = multiply(*(value, registers[partner])[::order], fed[point])
+                    first, second = (value, registers[partner])[::order]
+                    fed[point] = multiply(first, second, fed[point])
             acc.update(fed)

@@ -76,9 +76,10 @@ def dot(
     """Add the products of two vectors of pairs to `total`. bf16 takes denormals as zero."""
     if dtypes[0] == BF16:
         return _instruction("vdpbf16ps", first, second, total)
+    unsigned, other = (first, second) if dtypes[0] == U8 else (second, first)
     if target.has_vnni and (members < 4 or dtypes[0] != dtypes[1]):
         name = "{vex} " * (target.lanes < 16) + ("vpdpbusd" if members == 4 else "vpdpwssd")
-        return _instruction(name, *(first, second)[:: 1 if dtypes[0] == U8 else -1], total)
+        return _instruction(name, unsigned, other, total)
     if target.has_integer_dot and (members < 4 or dtypes[0] != dtypes[1]):
         # Their side effects keep them in order, or LLVM would start many products and spill them.
         def emit(text: str, rules: str, *given: Value) -> Value:
@@ -87,8 +88,7 @@ def dot(
             )
 
         if members == 4:
-            unsigned_first = (first, second)[:: 1 if dtypes[0] == U8 else -1]
-            first = emit("vpmaddubsw $2, $1, $0", "=v,v,v", *unsigned_first)
+            first = emit("vpmaddubsw $2, $1, $0", "=v,v,v", unsigned, other)
             second = b.splat(total.type, 0x10001)
         product = emit("vpmaddwd $2, $1, $0", "=v,v,m" if members == 4 else "=v,v,v", first, second)
         return emit("vpaddd $2, $0, $0", "=v,0,v", total, product)

@@ -63,11 +63,12 @@ class GpuUnpacking(Generator[UnpackingProblem, GpuTarget]):
             for m, total in sums.items():
                 b.store(total, shared, m * _SHARERS * PANEL + b.thread)
             b.barrier()
-            for m in b.loop(sharer, height, step=_SHARERS):
-                w, column = tile * height + m, panel * PANEL + seat
+            for turn in b.loop(sharer, height, step=_SHARERS):
+                w, column = tile * height + turn, panel * PANEL + seat
                 with b.when(b.all(b.less(w, rows), b.less(column, columns))):
                     parts = (
-                        b.load(shared, (m * _SHARERS + n) * PANEL + seat) for n in range(_SHARERS)
+                        b.load(shared, (turn * _SHARERS + n) * PANEL + seat)
+                        for n in range(_SHARERS)
                     )
                     places = (w * each["w"] + column * each["k"] for each in problem.extra_strides)
                     extras = map(b.load, others[:-1], places)

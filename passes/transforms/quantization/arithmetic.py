@@ -1,6 +1,6 @@
 """Emits ATen's arithmetic on tensors that broadcast, leaving out what changes nothing."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
@@ -8,7 +8,7 @@ from stridewise.core.dtypes import I32
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 
-Operand = ir.Value | float | None
+Operand: TypeAlias = ir.Value | float | None
 
 
 def _binary(name: str, a: ir.Value, b: Any, *rest: Any) -> ir.Value:

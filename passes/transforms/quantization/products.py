@@ -151,7 +151,7 @@ class _Convolution(_Product):
         """Return the padding that a plain convolution may read, in torch's order."""
         if self._is_transposed:
             return []
-        sides = []
+        sides: list[int] = []
         for window in replace(self.gemm, operands=(self.x.codes, self.w.codes)).problem().windows:
             after = window.reach - window.image
             sides[:0] = window.pad, max(after, 0) if is_static(after) else window.pad
