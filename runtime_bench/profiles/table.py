@@ -26,7 +26,7 @@ FEW_CASES = 12
 _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yellow"}
 
 
-class Results(Protocol):
+class Shown(Protocol):
     """What the table reads from a profile. `Profile` itself imports this module to print."""
 
     @property
@@ -39,7 +39,7 @@ class Results(Protocol):
 
 
 def print_profile(
-    profile: Results, *, kernels: bool | None = None, totals: Totals | None = None
+    profile: Shown, *, kernels: bool | None = None, totals: Totals | None = None
 ) -> None:
     """Print a profile to standard output.
 
@@ -50,7 +50,7 @@ def print_profile(
 
 
 def profile_lines(
-    profile: Results,
+    profile: Shown,
     *,
     kernels: bool | None = None,
     totals: Totals | None = None,

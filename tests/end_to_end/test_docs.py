@@ -20,7 +20,7 @@ from unittest import mock
 import pytest
 import torch
 import typer
-from support import made_up
+from support import made_up, onnx_text
 from support.checks import invoke
 
 import stridewise as sw
@@ -79,7 +79,7 @@ def check_script(words):
         # Stood in for even where they are installed, so that the test is the same everywhere.
         extras = PROJECT["project"]["optional-dependencies"]["benchmarks"]
         for name in re.findall(r"^\s*(?:import|from) ([\w.]+)", imports, re.MULTILINE):
-            if (package := name.partition(".")[0]) in extras:
+            if (package := name.partition(".")[0]).replace("_", "-") in extras:
                 for each in (package, name):
                     stand_in = mock.MagicMock(__spec__=ModuleSpec(each, None))
                     patch.setitem(sys.modules, each, stand_in)
@@ -144,6 +144,14 @@ def test_blocks_run(page, request):
     if page.name == "profiles.md":
         signature = sw.ConvSignature((1, 16, 14, 14), (16, 16, 3, 3), padding=1)
         names |= dict(zip(("kernel", "x", "w"), (sw.compile(signature), *signature.sample_args())))
+    if page.name == "onnx.md":
+        text = """(int64[n,t] input_ids, int64[n,t] attention_mask)
+            => (int64[n,t] last_hidden_state, int64[n,t] other) {
+            last_hidden_state = Mul(input_ids, attention_mask)
+            other = Neg(input_ids)
+        }"""
+        onnx_text.saved(Path(), text)
+        names |= dict.fromkeys(("ids", "mask"), torch.ones(2, 3, dtype=torch.int64))
     for language, text in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(text, page.name, "exec"), names)

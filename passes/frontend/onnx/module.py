@@ -106,6 +106,7 @@ class OnnxModule(torch.nn.Module):
         return step
 
     def forward(self, *inputs: torch.Tensor) -> Any:
+        """Apply the graph's nodes to its inputs, and return its outputs."""
         for ((first, axis), *others), least in self._tied:
             torch._check(inputs[first].shape[axis] >= least)
             for other, own in others:
