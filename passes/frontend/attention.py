@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.passes.frontend.randomness import new_seed
 from stridewise.passes.signatures.attention_math import (
     BACKWARD,
     TOKENS_FIRST,
+    dropped,
+    for_each_head,
     scale_of,
     scores_of,
     softmax_and_d_scores,
@@ -36,21 +39,28 @@ def _forward(
     causal: bool,
     scale: Any,
     order: Sequence[int],
+    seed: Tensor | None,
+    dropout: float,
 ) -> tuple[Tensor, Tensor]:
     """Return attention's result, laid out in `order`, and the log-sum-exp of each row of scores."""
     mask, grouped = whole_mask(query, key, mask, causal), bool(query.shape[1] != key.shape[1])
-    result, _ = aten._scaled_dot_product_attention_math(
-        query, key, value, mask, scale=scale, enable_gqa=grouped
-    )
-    logsumexp = scores_of(query, key, mask, scale_of(query, scale)).logsumexp(-1)
+    scores = scores_of(query, key, mask, scale_of(query, scale))
+    if seed is None:
+        result, _ = aten._scaled_dot_product_attention_math(
+            query, key, value, mask, scale=scale, enable_gqa=grouped
+        )
+    else:
+        weights = dropped(aten._safe_softmax(scores, -1), seed, dropout)
+        result = (weights @ for_each_head(value, query)).to(query.dtype)
+    logsumexp = scores.logsumexp(-1)
     return stored_in(order, result), logsumexp.nan_to_num(torch.nan, torch.inf, 0)
 
 
-def attention_rewrites() -> dict[Any, Callable[..., Any]]:
+def attention_rewrites(drops: bool = False) -> dict[Any, Callable[..., Any]]:
     """Return a decomposition for each of torch's fused attention ops, forward and backward.
 
     A backward op becomes `stridewise.attention_backward`, which `plain_backward` decomposes further
-    for some targets.
+    for some targets. Ops with dropout are left as they are, unless `drops` is set.
     """
     names = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
     ops = (
@@ -58,10 +68,10 @@ def attention_rewrites() -> dict[Any, Callable[..., Any]]:
         for name in names
         for end in ("", "_backward")
     )
-    return {op.default: partial(_rewrite, op.default) for op in ops}
+    return {op.default: partial(_rewrite, op.default, drops) for op in ops}
 
 
-def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _rewrite(op: Any, drops: bool, *args: Any, **kwargs: Any) -> Any:
     """Decompose one call of a fused attention op, with results in the form that `op` returns."""
     name, declared = op._schema.name, op._schema.arguments
     given = {each.name: each.default_value for each in declared}
@@ -70,11 +80,13 @@ def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
     mask, on_cpu = given.get("attn_mask", given.get("attn_bias")), "for_cpu" in name
     # With unequal lengths, GPU flash attention aligns its causal mask at the bottom right.
     shifted = causal and "flash" in name and not on_cpu and query.shape[2] != key.shape[2]
-    if given["dropout_p"] or shifted:
+    dropout = float(given["dropout_p"])
+    if shifted or (dropout and not (drops and dropout < 1 and not on_cpu)):
         return NotImplemented
     if name.endswith("backward"):
         scale = scale_of(query, given["scale"])
-        operands = args[0], query, key, value, given["out"], mask, causal, scale
+        operands: tuple[Any, ...] = args[0], query, key, value, given["out"], mask, causal, scale
+        operands += (given["philox_seed"], dropout) if dropout else ()
         if "efficient" not in name:
             return BACKWARD(*operands)
         d_mask = None
@@ -82,11 +94,15 @@ def _rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
             d_mask = softmax_and_d_scores(*operands)[1].sum_to_size(mask.shape).to(mask.dtype)
         return *BACKWARD(*operands), d_mask
     order = TOKENS_FIRST.axes if "efficient" in name else query.dim_order()
-    result, logsumexp = _forward(query, key, value, mask, causal, given["scale"], order)
+    own = new_seed(query.device) if dropout else None
+    result, logsumexp = _forward(
+        query, key, value, mask, causal, given["scale"], order, own, dropout
+    )
     if on_cpu:
         return result, logsumexp
     # The remaining results serve only dropout and variable-length sequences.
     seed, offset = (query.new_zeros((), dtype=torch.int64) for _ in range(2))
+    seed = seed if own is None else own
     if "efficient" in name:
         length = query.shape[2]
         rows = length + -length % _EFFICIENT_ROWS if given["compute_log_sumexp"] else 0

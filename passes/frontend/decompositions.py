@@ -13,6 +13,7 @@ from torch._decomp import get_decompositions
 
 from stridewise.core.targets import Target
 from stridewise.passes.frontend.attention import attention_rewrites
+from stridewise.passes.frontend.foreach import foreach_rewrites
 from stridewise.passes.frontend.gpu_ops import GPU_REWRITES
 from stridewise.passes.frontend.quantizing import quantized_rewrites
 from stridewise.passes.frontend.rewrites import REWRITES, unpooled
@@ -82,7 +83,7 @@ def for_any_target() -> dict[Any, Callable[..., Any]]:
     more: dict[Any, Any] = get_decompositions([*_ALSO_DECOMPOSED, _BILINEAR.default])
     table |= {op: each for op, each in more.items() if not (op in table and op._can_decompose())}
     table = {op: rewrite for op, rewrite in table.items() if not _is_ours(op)}
-    table |= REWRITES | GPU_REWRITES
+    table |= REWRITES | GPU_REWRITES | foreach_rewrites()
     # torch decomposes these into `as_strided`, which is a view of storage.
     for op in aten.unfold.default, aten.diagonal.default:
         table.pop(op, None)

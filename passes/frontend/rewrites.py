@@ -18,6 +18,8 @@ from stridewise.passes.signatures.tensors import at_least_f32, dtype_name
 aten = torch.ops.aten
 
 REWRITES: dict[Any, Callable[..., Any]] = {}
+# This is how ATen's losses spell `reduction="mean"`.
+_MEAN = 1
 
 
 def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -239,3 +241,24 @@ def _gradients_of_direction_and_length(
     along = (dw * unit).sum_to_size(norms.shape)
     d_direction = length / norms * (dw - unit * along)
     return d_direction.to(direction.dtype), along.to(length.dtype).view(length.shape)
+
+
+@_rewrites(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _gradient_at_targets(
+    dy: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *settings: Any
+) -> Any:
+    """Compute the gradient of `nll_loss` by a comparison, where torch scatters into zeros."""
+    reduction, ignored, total_weight = settings
+    if x.dim() < 2:
+        return NotImplemented
+    counts = target != ignored
+    dy = dy / total_weight if reduction == _MEAN else dy
+    dy = dy if weight is None else dy * weight[torch.where(counts, target, 0)]
+    hits = class_numbers(x) == torch.where(counts, target, -1).unsqueeze(1)
+    return torch.where(hits, -dy.expand(target.shape).unsqueeze(1), 0)
+
+
+def class_numbers(logits: Tensor) -> Tensor:
+    """Return the numbers along axis 1, in a shape that broadcasts to `logits`."""
+    numbers = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    return numbers.view(-1, *[1] * (logits.dim() - 2))

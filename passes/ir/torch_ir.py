@@ -400,6 +400,13 @@ def replace(op: ir.Operation, value: ir.Value) -> None:
     op.erase()
 
 
+def erase_with_readers(op: ir.Operation) -> None:
+    """Erase an op and all that still reads it, such as views that nothing needs."""
+    while reader := next((use.owner for result in op.results for use in result.uses), None):
+        erase_with_readers(reader.operation)
+    op.erase()
+
+
 def erase_dead_ops(module: ir.Operation) -> None:
     """Erase the ops whose results are unused, which is safe as exported graphs are functional."""
     for op in reversed(operations(module)):

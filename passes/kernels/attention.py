@@ -29,7 +29,8 @@ class AttentionProblem:
     """A forward pass of attention on query, key, value and an optional mask, which is broadcast.
 
     With `safe`, a query whose scores are all minus infinity gets zeros, and otherwise NaN. With
-    `causal`, a query sees no key at a later position than its own.
+    `causal`, a query sees no key at a later position than its own. With `dropout`, the last
+    operand is its seed.
     """
 
     operands: tuple[TensorSpec, ...]
@@ -37,6 +38,12 @@ class AttentionProblem:
     scale: float
     safe: bool
     causal: bool = False
+    dropout: float = 0
+
+    @property
+    def masks(self) -> list[TensorSpec]:
+        """The mask, if there is one."""
+        return [spec for spec in self.operands if spec.name == "mask"]
 
     @property
     def group(self) -> int:
@@ -61,14 +68,14 @@ class AttentionProblem:
 
     def verify(self) -> None:
         """Raise `InvalidOpError` unless the shapes fit together."""
-        (query, key, value, *masks), batch = self.operands, self.batch
+        (query, key, value, *_), batch = self.operands, self.batch
         q, d, k, v = self.sizes.values()
         shared = *batch[:-1], batch[-1] // self.group
         expect_equal([shared[-1] * self.group], batch[-1:], "the heads of the queries")
         shapes = (*batch, q, d), (*shared, d, k), (*shared, k, v), (*batch, q, v)
         for spec, shape in zip((query, key, value, self.result), shapes):
             expect_equal(spec.shape, shape, f"the shape of the {spec.name}")
-        for mask in masks:
+        for mask in self.masks:
             expect_broadcast(mask.shape, (*batch, q, k))
 
     def describe(
@@ -104,7 +111,7 @@ class AttentionGradients:
         query, *others = (replace(s, name=f"{s.name} gradient") for s in self.operands[:3])
         statistics = TensorSpec("statistics", (*query.shape[:-1], 2), F32, (0, 1, 2, 3))
         return (
-            self.forward.describe("attention_dq", (*self.operands, query, statistics), "ddvd", 2),
+            self.forward.describe("attention_dq", (*self.operands, query, statistics), "dvd", 2),
             self.forward.describe(
                 "attention_dkv", (*self.operands, statistics, *others), "dvvd", 2
             ),
@@ -120,12 +127,13 @@ class AttentionOp(KernelOp):
     scale: float
     safe: int
     causal: int = 0
+    dropout: float | None = None
 
     def problem(self) -> AttentionProblem:
-        names = ("query", "key", "value", "mask")[: len(self.operands)]
-        *operands, result = self.specs(*names, "result")
-        safe, causal = bool(self.safe), bool(self.causal)
-        return AttentionProblem(tuple(operands), result, self.scale, safe, causal)
+        optional = _optional(len(self.operands) - 3, self.dropout)
+        *operands, result = self.specs("query", "key", "value", *optional, "result")
+        settings = self.scale, bool(self.safe), bool(self.causal), self.dropout or 0
+        return AttentionProblem(tuple(operands), result, *settings)
 
     def verify(self) -> None:
         super().verify()
@@ -140,6 +148,7 @@ class AttentionGradientsOp(FixedOrderOp):
 
     scale: float
     causal: int
+    dropout: float = 0.0
 
     def result_types(self) -> list[TensorType]:
         return list(map(type_of, self.operands[:3]))
@@ -151,11 +160,18 @@ class AttentionGradientsOp(FixedOrderOp):
 
     def problem(self) -> AttentionGradients:
         orders = dict.fromkeys(("query", "key", "value", "gradient", "delta"), TOKENS_FIRST)
-        orders |= {"key": Permutation((0, 3, 1, 2)), "mask": Permutation.identity(4)}
+        orders["key"] = Permutation((0, 3, 1, 2))
+        optional = _optional(len(self.operands) - len(orders), self.dropout)
+        orders |= dict.fromkeys(optional, Permutation.identity(4))
         specs = tuple(
             TensorSpec(name, order.inverse()(shape_of(value)), dtype_of(value), order.axes)
             for (name, order), value in zip(orders.items(), self.operands)
         )
         inputs = *specs[:3], *specs[5:]
-        forward = AttentionProblem(inputs, specs[3], self.scale, True, bool(self.causal))
-        return AttentionGradients(forward, specs)
+        settings = self.scale, True, bool(self.causal), self.dropout
+        return AttentionGradients(AttentionProblem(inputs, specs[3], *settings), specs)
+
+
+def _optional(count: int, dropout: float | None) -> list[str]:
+    """Return the names of the `count` operands that come after the required ones."""
+    return ["mask"] * (count - bool(dropout)) + ["seed"] * bool(dropout)

@@ -13,6 +13,7 @@ T = TypeVar("T", bound=Target)
 
 # Each tensor's last two axes: q counts queries, k keys, and d and v the head dimensions of Q and V.
 _AXES = {"query": "qd", "key": "dk", "value": "kv", "mask": "qk", "result": "qv"}
+_AXES["seed"] = "qk"
 
 
 class OperandSource(NamedTuple):
@@ -51,7 +52,8 @@ class AttentionInPlace(Generator[Any, T]):
 
     def reading_through(self, given: Any, position: int, copy: Map) -> Sourced | None:
         problem, sources = Sourced.of(given)
-        spec = problem.operands[position]
+        if (spec := problem.operands[position]).name == "seed":
+            return None
         strided = copy.accesses[0].reshaped(copy.shape, spec.memory_shape)
         if not strided or 1 not in (steps := spec.permutation.inverse()(strided.strides))[-2:]:
             return None

@@ -118,7 +118,7 @@ class DecodeAttention(AttentionInPlace[T]):
 
     def serves(self, problem: Any) -> bool:
         is_known = super().serves(problem) and self.serves_any_size(problem)
-        return is_known and problem.sizes["q"] <= _MOST_QUERIES
+        return is_known and problem.sizes["q"] <= _MOST_QUERIES and not problem.dropout
 
     def serves_any_size(self, problem: AttentionProblem) -> bool:
         return is_static(problem.sizes["q"], problem.group)

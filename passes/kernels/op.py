@@ -129,7 +129,8 @@ class FixedOrderOp(KernelOp):
 
     @classmethod
     def read(cls, op: ir.Operation) -> Self:
-        settings = {name: from_attribute(op.attributes[name]) for name in cls._settings()}
+        given = (name for name in cls._settings() if name in op.attributes)
+        settings = {name: from_attribute(op.attributes[name]) for name in given}
         return cls(operands=tuple(op.operands), **settings)
 
     def emit_all(self) -> list[ir.Value]:

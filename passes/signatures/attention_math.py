@@ -8,6 +8,9 @@ P again, and then:
     dS = P * (dP - delta)
     dQ = scale * dS K,  dK = scale * dS^T Q,  dV = P^T dO
 
+Dropout multiplies P by a mask M, which holds 0 or 1 / (1 - p). Then dV = (P * M)^T dO, and dP is
+multiplied by M too.
+
 Where query heads share a head of keys and values, dK and dV are summed over each group.
 """
 
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core.permutation import Permutation
+from stridewise.passes.signatures.random_math import dropout_factors
 from stridewise.passes.signatures.tensors import at_least_f32
 
 aten = torch.ops.aten
@@ -29,7 +33,8 @@ TOKENS_FIRST = Permutation((0, 2, 1, 3))
 _library = torch.library.Library("stridewise", "FRAGMENT")
 _library.define(
     "attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
-    "Tensor? mask, bool causal, float scale) -> (Tensor, Tensor, Tensor)"
+    "Tensor? mask, bool causal, float scale, Tensor? seed=None, float dropout=0.) "
+    "-> (Tensor, Tensor, Tensor)"
 )
 BACKWARD = torch.ops.stridewise.attention_backward.default
 
@@ -43,19 +48,30 @@ def softmax_and_d_scores(
     mask: Tensor | None,
     causal: bool,
     scale: float,
+    seed: Tensor | None = None,
+    dropout: float = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Return P and dS, in at least f32. The forward pass keeps neither."""
+    """Return P after dropout, and dS, in at least f32. The forward pass keeps neither."""
     mask, gradient = whole_mask(query, key, mask, causal), at_least_f32(gradient)
     weights = aten._safe_softmax(scores_of(query, key, mask, scale), -1)
-    d_weights = gradient @ _for_each_head(value, query).mT
-    return weights, weights * (d_weights - (gradient * at_least_f32(result)).sum(-1, keepdim=True))
+    d_weights = dropped(gradient @ for_each_head(value, query).mT, seed, dropout)
+    delta = (gradient * at_least_f32(result)).sum(-1, keepdim=True)
+    return dropped(weights, seed, dropout), weights * (d_weights - delta)
+
+
+def dropped(weights: Tensor, seed: Tensor | None, chance: float) -> Tensor:
+    """Apply dropout if there is a seed. `fuse-attention` recognizes it by exactly this form."""
+    if seed is None:
+        return weights
+    kept, scale = dropout_factors(seed, weights.shape, chance)
+    return weights * kept * scale
 
 
 def plain_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    """Return dQ, dK and dV by plain ops. `rest` is the result, mask, causal flag and scale."""
+    """Return dQ, dK and dV by plain ops. `rest` is the remaining operands of the op."""
     weights, d_scores = softmax_and_d_scores(gradient, query, key, value, *rest)
-    scale = rest[-1]
-    d_query = d_scores @ _for_each_head(key, query) * scale
+    scale = rest[3]
+    d_query = d_scores @ for_each_head(key, query) * scale
     d_key = d_scores.mT @ at_least_f32(query) * scale
     d_value = weights.mT @ at_least_f32(gradient)
     return tuple(map(_summed_like, (d_query, d_key, d_value), (query, key, value)))
@@ -87,7 +103,7 @@ def whole_mask(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) ->
 
 def scores_of(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Return S = scale * Q K^T + mask, in at least f32."""
-    scores = at_least_f32(query) @ _for_each_head(key, query).mT * scale
+    scores = at_least_f32(query) @ for_each_head(key, query).mT * scale
     return scores if mask is None else scores + mask
 
 
@@ -96,7 +112,7 @@ def scale_of(query: Tensor, given: float | None) -> float:
     return query.shape[-1] ** -0.5 if given is None else given
 
 
-def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     """Return keys or values in at least f32, with each head repeated for its query heads."""
     if shared.shape[1] != query.shape[1]:
         shared = shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)

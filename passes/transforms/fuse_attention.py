@@ -12,6 +12,7 @@ from stridewise.core.sizes import is_static
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.kernels.attention import AttentionOp
 from stridewise.passes.kernels.elementwise.reading import CASTS
+from stridewise.passes.signatures.random_math import least_kept
 from stridewise.passes.transforms.rewriting import Context, NoMatchError, Rewriting, Rules, require
 
 # With a larger head dimension, the scores cost little.
@@ -53,6 +54,18 @@ class _Matcher:
         op = torch_ir.producer(self.value, *CASTS)
         floats = op and torch_ir.holds_floats(op.operands[0]) and torch_ir.holds_floats(op.result)
         return self.take(torch_ir.name_of(op)) if op and floats else None
+
+    def take_dropout(self) -> tuple[list[ir.Value], float | None]:
+        """Step over dropout if it is there, and return its seed in a list, and its chance."""
+        if not (scaling := self.take("aten.mul.Scalar")):
+            return [], None
+        mask = _Matcher(self.expect("aten.mul.Tensor").operands[1])
+        least = torch_ir.constant_of(mask.expect("aten.ge.Scalar").operands[1])
+        seed, _, draw = (bits := mask.expect("stridewise.random_bits")).operands
+        require((scale := torch_ir.constant_of(scaling.operands[1])) > 1)
+        require(least == least_kept(chance := 1 - 1 / scale) and not torch_ir.constant_of(draw))
+        require(torch_ir.shape_of(bits.result) == torch_ir.shape_of(self.value))
+        return [seed], chance
 
     def take_repeated_heads(self, batch: tuple[int, ...]) -> bool:
         """Step over the unsqueeze and expand that repeat shared heads, if they are there."""
@@ -98,6 +111,7 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
     require(all(map(torch_ir.holds_floats, (*second.operands, second.result))))
     chain = _Matcher(second.operands[0])
     chain.skip(scalings=False)
+    seeds, dropout = chain.take_dropout()
     chain.take_cast()
     zeroing = chain.take("aten.where.self", operand=2)
     softmax = chain.expect("aten._softmax")
@@ -138,6 +152,7 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
             continue
         causal = not plain and any(_is_causal(mask, shape) for mask in masks)
         operands += [torch_ir.with_rank(mask, len(shape)) for mask in masks if not causal]
+        operands += [torch_ir.with_rank(seed, len(shape)) for seed in seeds]
         fused = AttentionOp(
             operands=tuple(operands),
             layouts=(Permutation.identity(len(shape)),) * (len(operands) + 1),
@@ -145,6 +160,7 @@ def _rewrite(context: Context, second: ir.Operation, *_: object) -> None:
             scale=chain.scale * math.prod(scale for _, scale in sources),
             safe=int(zeroing is not None),
             causal=int(causal),
+            dropout=dropout,
         )
         if any(context.compilation.backend.serving(fused.problem())):
             result = torch_ir.view(fused.emit(), torch_ir.shape_of(end.result))

@@ -9,14 +9,13 @@ from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.terms import Term, substituted, walk
 from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.elementwise.reading import (
-    CASTS,
     arguments_of,
     is_elementwise,
     term_of,
 )
 from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.op import KERNEL_OPS
-from stridewise.passes.kernels.reduction.op import ReductionOp
+from stridewise.passes.kernels.reduction.op import ReductionOp, before_widening
 from stridewise.passes.kernels.reduction.problem import expand_m2, levels
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, require
 
@@ -74,15 +73,15 @@ class _Fusion:
 
         What depends on weights alone stays apart, since it runs once, at load.
         """
+        if value not in self._weights and (narrow := before_widening(value)) != value:
+            return self._produced(narrow).to(F32)
         op = None if isinstance(value.owner, ir.Block) else value.owner.operation
         has_room = len(self._tensors.values) < _MOST_TENSORS // 2
         if op and is_elementwise(op) and value not in self._weights and has_room:
             readers = {use.owner.operation for use in value.uses}
             steps = len(walk([term_of(op, Operands().read)]))
             cheap = steps <= (_MOST_TERMS_REPEATED if self._passes > 1 else _MOST_TERMS // 3)
-            casts_floats = torch_ir.name_of(op) in CASTS and torch_ir.holds_floats(op.operands[0])
-            widens = casts_floats and torch_ir.dtype_of(value) == F32
-            if widens or (cheap and len(readers) == 1 and shape_of(value) == self._reduction.shape):
+            if cheap and len(readers) == 1 and shape_of(value) == self._reduction.shape:
                 return term_of(op, self._produced)
         return self._tensors.read(torch_ir.with_rank(value, len(self._reduction.shape)))
 

@@ -4,11 +4,13 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.passes.ir.terms import Term, constant, index_type, position
+from stridewise.core.dtypes import I32
+from stridewise.passes.ir.terms import Term, constant, index_type, position, where
 from stridewise.passes.ir.torch_ir import dtype_of, shape_of
 from stridewise.passes.kernels.elementwise.formulas import FORMULAS
 from stridewise.passes.kernels.elementwise.reading import CASTS, NEAREST, is_elementwise, term_of
 from stridewise.passes.kernels.maps.op import Operands
+from stridewise.passes.signatures.random_math import word_at
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require
 
 rules = Rules()
@@ -55,6 +57,17 @@ def _range(op: ir.Operation, start: float, _: float, step: float, *options: obje
     dtype = dtype_of(op.result).widened
     index = position(0, index_type(shape_of(op.result)[0])).to(dtype)
     _tabulated(op, index * constant(step, dtype) + constant(start, dtype))
+
+
+@rules("stridewise.random_bits")
+def _random(op: ir.Operation, seed: ir.Value, _: object, draw: int) -> None:
+    tensors, shape = Operands(), shape_of(op.result)
+    # A fetch makes each op's seed a tensor of its own, so that layers share their kernels.
+    first, second = (tensors.fetch(seed, [constant(n, I32)]) for n in range(2))
+    row, column = constant(0, I32), position(len(shape) - 1) if shape else constant(0, I32)
+    for axis, size in enumerate(shape[:-1]):
+        row = row * size + position(axis)
+    _tabulated(op, word_at((first, second + draw), row, column, where), tensors)
 
 
 @rules("copy")

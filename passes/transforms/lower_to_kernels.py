@@ -11,12 +11,10 @@ from stridewise.passes.ir.launch import KernelLibrary
 from stridewise.passes.ir.locations import shared_location
 from stridewise.passes.kernels.gemm.layers import layer_of
 from stridewise.passes.kernels.generator import Generator
-from stridewise.passes.kernels.maps.kernel import MapGenerator
 from stridewise.passes.kernels.maps.op import MapOp
 from stridewise.passes.kernels.op import KERNEL_OPS, verified
 from stridewise.passes.transforms.base import Compilation, Pass
-from stridewise.passes.transforms.launch_groups import launch_groups
-from stridewise.passes.transforms.lower_moves import changed_operand
+from stridewise.passes.transforms.launch_groups import SharedLaunch, launch_groups
 from stridewise.passes.transforms.update_in_place import UPDATE
 
 
@@ -38,11 +36,12 @@ class LowerToKernels(Pass):
         groups = launch_groups(
             waiting, set() if compilation.has_phases else computed, backend.most_bindings
         )
-        for own in [[kept[r] for op in group if (r := op.results[0]) in kept] for group in groups]:
-            if len(own) > 1:
-                _lower_together(library, own)
-            elif own:
-                _lower(library, own[0], compilation)
+        # An op that another kernel absorbs is erased with that, so it is dropped beforehand.
+        for each in [g if isinstance(g, SharedLaunch) else kept.get(g.results[0]) for g in groups]:
+            if isinstance(each, SharedLaunch):
+                _lower_together(library, each, kept[each.ops[0].result].generator)
+            elif each:
+                _lower(library, each, compilation)
 
 
 class _Work(NamedTuple):
@@ -97,22 +96,21 @@ def _lower(library: KernelLibrary, work: _Work, compilation: Compilation) -> Non
         operands = list(map(torch_ir.to_builtin, operands))
         _replace(last, generator.lower(library, work.whole, schedule, operands))
     for op in work.op, *work.through.values():
-        _erase_with_readers(op)
+        torch_ir.erase_with_readers(op)
 
 
-def _lower_together(library: KernelLibrary, works: Sequence[_Work]) -> None:
+def _lower_together(library: KernelLibrary, shared: SharedLaunch, generator: Any) -> None:
     """Lower several maps to one launch, at the place of the first."""
-    generator, first = works[0].generator, works[0].op
-    assert isinstance(generator, MapGenerator)
-    torch_ir.hoist([value for work in works for value in work.op.operands], first)
-    works = sorted(works, key=lambda work: changed_operand(work.op) is None)
-    with torch_ir.before(first, shared_location([work.op.location for work in works])):
-        operands = [list(map(torch_ir.to_builtin, work.op.operands)) for work in works]
-        results = generator.lower_together(library, [work.own for work in works], operands)
-        for work, result in zip(works, results):
-            _replace(work.op, [result])
-    for work in works:
-        work.op.erase()
+    first = next(op for op in shared.ops if not any(o.is_before_in_block(op) for o in shared.ops))
+    torch_ir.hoist(shared.operands, first)
+    with torch_ir.before(first, shared_location([op.location for op in shared.ops])):
+        operands = list(map(torch_ir.to_builtin, shared.operands))
+        for op, result in zip(
+            shared.ops, generator.lower_together(library, shared.group, operands)
+        ):
+            _replace(op, [result])
+    for op in shared.ops:
+        op.erase()
 
 
 def _map_of(op: ir.Operation) -> Any:
@@ -122,12 +120,6 @@ def _map_of(op: ir.Operation) -> Any:
 def _replace(op: ir.Operation, results: Sequence[ir.Value]) -> None:
     for old, new in zip(op.results, results):
         old.replace_all_uses_with(torch_ir.from_builtin(new, torch_ir.type_of(old)))
-
-
-def _erase_with_readers(op: ir.Operation) -> None:
-    for reader in [use.owner.operation for result in op.results for use in result.uses]:
-        _erase_with_readers(reader)
-    op.erase()
 
 
 def _copy_out_of_place(value: ir.Value) -> ir.Operation | None:

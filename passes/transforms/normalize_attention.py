@@ -22,15 +22,20 @@ def _gradients(
     mask: ir.Value | None,
     causal: bool,
     scale: float,
+    seed: ir.Value | None = None,
+    dropout: float = 0.0,
 ) -> None:
     *operands, gradient, result = (
         torch_ir.permute(tensor, TOKENS_FIRST) for tensor in (query, key, value, gradient, result)
     )
     r = Reducing("attention_delta", torch_ir.shape_of(result), [3])
     delta = r.emit(((r.input(gradient) * r.input(result)).apply("sum"), r.kept))
-    masks = [] if mask is None else [torch_ir.with_rank(mask, 4)]
+    optional = (torch_ir.with_rank(each, 4) for each in (mask, seed) if each is not None)
     fused = AttentionGradientsOp(
-        operands=(*operands, gradient, *delta, *masks), scale=scale, causal=int(causal)
+        operands=(*operands, gradient, *delta, *optional),
+        scale=scale,
+        causal=int(causal),
+        dropout=dropout,
     )
     for old, new in zip(op.results, fused.emit_all()):
         old.replace_all_uses_with(torch_ir.permute(new, TOKENS_FIRST))

@@ -12,6 +12,7 @@ from stridewise.passes.transforms.lower_elementwise import LowerElementwise
 from stridewise.passes.transforms.lower_indexing import LowerIndexing
 from stridewise.passes.transforms.lower_moves import LowerMoves
 from stridewise.passes.transforms.lower_to_kernels import LowerToKernels
+from stridewise.passes.transforms.merge_folds import MergeFolds
 from stridewise.passes.transforms.merge_products import MergeProducts
 from stridewise.passes.transforms.merge_repeats import MergeRepeats
 from stridewise.passes.transforms.normalize_attention import NormalizeAttention
@@ -49,6 +50,7 @@ PIPELINE: tuple[Pass, ...] = (
     FuseEpilogues(),
     MergeProducts(),
     FuseFolds(),
+    MergeFolds(),
     NormalizeCopies(),
     LowerIndexing(),
     LowerElementwise(),

@@ -9,13 +9,17 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from stridewise.dynamo.replacements import replaced
+from stridewise.dynamo.saving import split_joint_graph
+from stridewise.dynamo.seeds import merge_seeds
 from stridewise.dynamo.settings import BackendSettings
 from stridewise.dynamo.specializing import SpecializingGraph
 from stridewise.dynamo.stored import StoredGraph
+from stridewise.passes.frontend.attention import attention_rewrites
 from stridewise.passes.frontend.decompositions import for_any_target
-from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
 from stridewise.passes.frontend.gpu_ops import expose_batch_norm_updates
 from stridewise.passes.frontend.quantizing import quantized_rewrites
+from stridewise.passes.frontend.randomness import RANDOM_REWRITES
 
 _OWNED = re.compile(r"\._(parameters|buffers)\[[^]]+\]$")
 
@@ -49,6 +53,8 @@ def through_aot(
         return SpecializingGraph(name, graph, settings, default_dtype)
 
     def defer_inference(graph: fx.GraphModule, _: Sequence[Any]) -> SpecializingGraph:
+        merge_seeds(graph.graph)
+        graph.recompile()
         origins = (node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder"))
         frozen = [at for at, each in enumerate(origins) if getattr(each, "idx", None) in constant]
         made = SpecializingGraph(
@@ -58,16 +64,17 @@ def through_aot(
         return made
 
     expose_batch_norm_updates(module.graph)
-    if replaced := [node for node in module.graph.nodes if node.target in EAGER_EQUIVALENTS]:
-        for node in replaced:
-            node.target = EAGER_EQUIVALENTS[node.target]
-        module.recompile()
+    # The target is known only when the graph is called.
+    table = for_any_target() | quantized_rewrites()
+    if not settings.fallback_random:
+        table |= RANDOM_REWRITES | attention_rewrites(drops=True)
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),
         inference_compiler=defer_inference,
-        # The target is known only when the graph is called.
-        decompositions=for_any_target() | quantized_rewrites(),
+        partition_fn=split_joint_graph,
+        decompositions=table,
         keep_inference_input_mutations=is_inference(arguments),
     )
-    return backend(module, arguments)
+    with replaced(module, draws=not settings.fallback_random):
+        return backend(module, arguments)

@@ -20,6 +20,7 @@ from stridewise.errors import (
     ZeroDivisorError,
 )
 from stridewise.passes.frontend.graphs import origin_of_node
+from stridewise.passes.frontend.randomness import draws_seeds
 from stridewise.passes.signatures.tensors import dtype_name, is_expanded
 from stridewise.passes.transforms.known_ops import why_unknown
 
@@ -41,11 +42,11 @@ _reported: set[str] = set()
 
 
 def computes_nothing(node: fx.Node) -> bool:
-    """Return whether a node is bookkeeping, such as an assertion, or an op on an empty batch."""
+    """Return whether a node is bookkeeping, such as an assertion or a seed, or has no elements."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return not isinstance(node.target, torch._ops.HigherOrderOperator) and not tensors_in(node)
-    if node.target.namespace not in _NAMESPACES:
-        return False
+    if draws_seeds(node) or node.target.namespace not in _NAMESPACES:
+        return draws_seeds(node)
     first = [] if node.target is aten.cat.default else operands_of(node)[:1]
     return all(map(_is_empty, tensors_in(node))) or any(map(_is_empty, first))
 

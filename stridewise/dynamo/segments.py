@@ -108,6 +108,9 @@ class SegmentCompiler:
             except (*NO_FALLBACK, DynamicShapeError):
                 raise
             except Exception as error:  # A bug of ours must not stop the user's model either.
+                _log.debug(
+                    "%s: %d ops do not compile together", self._name, len(ops), exc_info=True
+                )
                 self._outcomes[segment] = error
         return self._outcomes[segment]
 

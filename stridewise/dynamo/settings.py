@@ -24,6 +24,7 @@ _TYPES = {
     "winograd": bool,
     "graphs": bool,
     "freeze": bool,
+    "fallback_random": bool,
     "tune": float,
     "passes": list,
 }
@@ -40,6 +41,8 @@ class BackendSettings:
     graphs: bool = False
     # Whether, in inference, parameters and buffers are constants that are packed once.
     freeze: bool = False
+    # Whether random ops run in torch, and so draw the numbers that eager draws.
+    fallback_random: bool = False
     # The seconds to spend on each graph, tuning the kernels that are not yet tuned.
     tune: float | None = None
     passes: list[Any] | None = field(default=None, hash=False)
@@ -64,7 +67,9 @@ class BackendSettings:
             registry.require_clock(options.get("device"), "the option 'tune'")
         # Only code that has imported Inductor's settings can have changed them.
         inductor = sys.modules.get("torch._inductor.config")
-        return cls(**{"freeze": bool(inductor and inductor.freezing), **options})
+        theirs = {"freeze": "freezing", "fallback_random": "fallback_random"}
+        defaults = {own: bool(inductor and getattr(inductor, name)) for own, name in theirs.items()}
+        return cls(**{**defaults, **options})
 
     def options_for(self, target: Target) -> Options:
         """Return the compiler's options for `target`."""

@@ -1,14 +1,11 @@
 """The target-independent part of a map's kernel. A backend only assigns elements to workers."""
 
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from stridewise.core.artifact import Dispatch
 from stridewise.core.sizes import common_factor
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.evaluation import as_stored, with_lanes
@@ -17,9 +14,8 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.ir.torch_ir import element_type
 from stridewise.passes.kernels.generator import Generator, T
+from stridewise.passes.kernels.maps.group import Bound, MapGroup
 from stridewise.passes.kernels.maps.problem import PREVIOUS, Map, parts_of_put
-
-V = TypeVar("V")
 
 
 class MapGenerator(Generator[Map, T]):
@@ -28,51 +24,32 @@ class MapGenerator(Generator[Map, T]):
     family = Map
 
     @abstractmethod
-    def loops(self, problems: Sequence[Map]) -> Loops:
-        """Return a kernel body that covers each map's grid with `Elements`.
-
-        Its buffers are the operands of all the maps, and then their results.
-        """
+    def loops(self, group: MapGroup) -> Loops:
+        """Return a kernel body on the group's tensors, which covers each run with `emit_run`."""
 
     def lower(
         self, library: KernelLibrary, problem: Map, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        return self.lower_together(library, [problem], [operands])
+        return self.lower_together(library, MapGroup.of(problem), operands)
 
     def lower_together(
-        self,
-        library: KernelLibrary,
-        problems: Sequence[Map],
-        operands: Sequence[Sequence[ir.Value]],
+        self, library: KernelLibrary, group: MapGroup, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        """Emit one launch for independent maps, of which those that work in place come first."""
-        pairs = list(zip(problems, operands))
-        read = [value for problem, own in pairs for value in own[: len(problem.operands)]]
-        updated = [value for problem, own in pairs for value in own[len(problem.operands) :]]
-        kernel = Launch(tuple(problems), _described(problems), self.loops(problems))
-        return library.launch(kernel, [*read, *updated])
+        """Emit a group's launch, given the tensors that it only reads and then those it updates."""
+        return library.launch(Launch(group, group.dispatch, self.loops(group)), operands)
 
 
-def each_with_its_own(problems: Sequence[Map], items: Sequence[V]) -> Iterator[tuple[Map, list[V]]]:
-    """Yield each map of a launch with its share of `items`: its operands', then its result's."""
-    operands, results = iter(items), items[-len(problems) :]
-    for problem, result in zip(problems, results):
-        yield problem, [*itertools.islice(operands, len(problem.operands)), result]
-
-
-def _described(problems: Sequence[Map]) -> Dispatch:
-    each = [problem.dispatch for problem in problems]
-    if len(each) == 1:
-        return each[0]
-    first = min(each, key=lambda dispatch: dispatch.kind == "copy")
-    return Dispatch(
-        f"{first.name}_and_{len(each) - 1}",
-        first.kind,
-        flops=sum(dispatch.flops or 0 for dispatch in each),
-        bytes=sum(dispatch.bytes or 0 for dispatch in each),
-        operands=(*(s for p in problems for s in p.operands), *(p.result for p in problems)),
-        written=len(each),
-    )
+def emit_run(
+    b: Builder,
+    run: Sequence[Bound],
+    buffers: Sequence[Buffer],
+    position: Sequence[Index],
+    lanes: int,
+    count: Index,
+) -> None:
+    """Emit each map of a run for `count` neighbours along the last axis, from `position` on."""
+    for problem, slots in run:
+        Elements(b, problem, [buffers[slot] for slot in slots], position, lanes, count).emit()
 
 
 class Elements:

@@ -137,15 +137,25 @@ class Map:
         return None if any(step for step, _ in args) else (0, 1)
 
     @property
+    def bytes_moved(self) -> list[int]:
+        """The bytes that it reads of each operand and of the old result, and those it writes."""
+        written = math.prod(self.shape) * self.result.dtype.itemsize
+        read = [0] * (len(self.operands) + 1)
+        for each in walk([self.term]):
+            if each.op in ("operand", "fetch"):
+                taken = zip(self.shape, self.accesses[each.number].strides)
+                roams = any(t.op in ("operand", "position") for t in walk(each.args))
+                count = math.prod(n for n, step in taken if step or roams)
+                read[each.number] += count * each.dtype.itemsize
+            elif each.op == PREVIOUS:
+                read[-1] = written
+        return [*read, written]
+
+    @property
     def dispatch(self) -> Dispatch:
         """The name, tensors, flops and bytes of the launch."""
         terms, elements = walk([self.term]), math.prod(self.shape)
         steps = sum(each.is_float and each.op != "fetch" for each in work_in(self.term))
-        moved = elements * self.result.dtype.itemsize
-        for each in (term for term in terms if term.op in ("operand", "fetch")):
-            taken = zip(self.shape, self.accesses[each.number].strides)
-            count = math.prod(n for n, step in taken if step or each.op == "fetch")
-            moved += count * each.dtype.itemsize
         gathers = any(each.op == "fetch" for each in terms)
         computes = steps or (work_in(self.term) and not gathers)
         label = "elementwise" if computes else "gather" if gathers else "copy"
@@ -153,6 +163,6 @@ class Map:
             f"{label if self.accesses else 'fill'}_{dimensions(self.shape)}",
             "compute" if computes else "copy",
             flops=steps * elements,
-            bytes=moved,
+            bytes=sum(self.bytes_moved),
             operands=(*self.operands, self.result),
         )

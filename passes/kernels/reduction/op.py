@@ -141,9 +141,7 @@ class Reducing(Operands):
 
         The tensor is viewed in `shape`, or else broadcast to the grid.
         """
-        cast = torch_ir.producer(value, *CASTS)
-        if cast and torch_ir.dtype_of(value) == F32 and torch_ir.holds_floats(cast.operands[0]):
-            value = cast.operands[0]
+        value = before_widening(value)
         if shape is None:
             return self.read(torch_ir.with_rank(value, len(self.shape))).widened()
         return self.read(torch_ir.view(value, shape)).widened()
@@ -174,6 +172,14 @@ class Reducing(Operands):
             made = self.emit(*(result for _, result in wanted))
             for (old, _), new in zip(wanted, made):
                 old.replace_all_uses_with(torch_ir.view(new, torch_ir.shape_of(old)))
+
+
+def before_widening(value: ir.Value) -> ir.Value:
+    """Return the f16 or bf16 tensor of which this one is an f32 copy, or else this one."""
+    cast = torch_ir.producer(torch_ir.without_views(value), *CASTS)
+    if cast and torch_ir.dtype_of(value) == F32 and torch_ir.holds_floats(cast.operands[0]):
+        return torch_ir.view(cast.operands[0], torch_ir.shape_of(value))
+    return value
 
 
 def wide(term: Term) -> Term:

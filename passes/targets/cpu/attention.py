@@ -12,6 +12,7 @@ maximum m, a row sum l and an output accumulator O, which the online softmax upd
 The result is O / l. Vectors run along the queries, so the softmax needs no reduction across lanes.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +29,7 @@ from stridewise.passes.ir.launch import KernelLibrary, Launch
 from stridewise.passes.ir.terms import operand
 from stridewise.passes.kernels.attention import AttentionProblem
 from stridewise.passes.kernels.attention_sources import AttentionInPlace, OperandSource, Sourced
+from stridewise.passes.kernels.randomness import emit_kept
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 from stridewise.passes.targets.cpu.copying import copy, fill_zeros, holds_only, is_finite
 from stridewise.passes.targets.cpu.microkernel import TileVector, accumulate, tile_points
@@ -79,11 +81,14 @@ def _emit(b: CpuBuilder, *buffers: Buffer, sourced: Sourced, block: int, rows: i
         for source, buffer in zip(sources, buffers)
     )
     work = _QueryBlock(b, problem, block, rows, queries := b.min(block, sizes["q"] - first))
+    if problem.dropout:
+        number = b.workgroup // grid[-1]
+        work.drop_by(masks.pop().buffer, number * sizes["q"] + first)
     work.begin(query)
     seen = b.min(sizes["k"], first + queries) if problem.causal else sizes["k"]
     for start, count in b.pieces(seen, _KEYS_IN_A_CHUNK):
         views = (view.at({"k": start}) for view in (key, value, *masks))
-        work.take_chunk(count, first - start, *views)
+        work.take_chunk(start, count, first - start, *views)
     work.end(result)
 
 
@@ -142,14 +147,20 @@ class _QueryBlock:
             self._store(b.constant(0, b.lanes), self._row_sum.at({"q": q}))
         copy(b, query, self._query, {"q": self._queries, "d": sizes["d"]})
         everything = View(self._query.buffer, 0, {"all": 1}), {"all": sizes["d"] * sizes["q"]}
-        self._finite_queries = len(self._problem.operands) == 3 or is_finite(b, *everything)
+        self._finite_queries = not self._problem.masks or is_finite(b, *everything)
 
     def take_chunk(
-        self, keys: Index, lead: Index, key: View, value: View, mask: View | None = None
+        self,
+        start: Index,
+        keys: Index,
+        lead: Index,
+        key: View,
+        value: View,
+        mask: View | None = None,
     ) -> None:
         """Stage one chunk of keys and values, and accumulate it into each tile of queries.
 
-        `lead` is how far the block's first query is ahead of the chunk's first key.
+        `start` is the chunk's first key, and `lead` how far the block's first query is ahead of it.
         """
         b, harmless = self._b, [self._finite_queries]
         for source, staged, axis in (key, self._key, "d"), (value, self._value, "v"):
@@ -176,7 +187,25 @@ class _QueryBlock:
                 rescale = {
                     q: self._softmax_step(seen, first, q) for q in range(0, self._width, b.lanes)
                 }
+                if self._problem.dropout:
+                    self._drop(start, seen, first)
                 self._add_values(seen, first, rescale)
+
+    def drop_by(self, seed: Buffer, row: Index) -> None:
+        """Set dropout's seed, and the row of the block's first query among all heads' queries."""
+        self._seed, self._row = [self._b.load(seed, at) for at in range(2)], row
+
+    def _drop(self, start: Index, keys: Index, first: Index) -> None:
+        b, word = self._b, self._seed[0].type
+        lanes = b.pack([b.to_integer(lane, word) for lane in range(b.lanes)])
+        # A chunk starts at an even key, and two neighbours share their random words.
+        for pair in b.loop((keys + 1) // 2):
+            for q, k in itertools.product(range(0, self._width, b.lanes), (2 * pair, 2 * pair + 1)):
+                row, column = (b.to_integer(at, word) for at in (self._row + first + q, start + k))
+                rows = b.add(b.broadcast(row, b.lanes), lanes)
+                kept = emit_kept(b, self._seed, rows, column, self._problem.dropout)
+                weight = self._load(scores := self._scores.at({"k": k, "q": q}))
+                self._store(b.select(kept, weight, b.like(weight, 0)), scores)
 
     def _apply_causal_mask(self, keys: Index, lead: Index) -> None:
         b = self._b
@@ -233,9 +262,9 @@ class _QueryBlock:
         b = self._b
         for q in b.loop(0, self._sizes["q"], step=b.lanes):
             row_sum = self._load(self._row_sum.at({"q": q}))
-            zero, one = b.like(row_sum, 0), b.like(row_sum, 1)
+            zero, gain = b.like(row_sum, 0), b.like(row_sum, 1 / (1 - self._problem.dropout))
             reciprocal = b.select(
-                self._problem.safe and b.equal(row_sum, zero), zero, b.div(one, row_sum)
+                self._problem.safe and b.equal(row_sum, zero), zero, b.div(gain, row_sum)
             )
             for v in b.loop(self._sizes["v"]):
                 output = self._output.at({"q": q, "v": v})

@@ -18,10 +18,12 @@ papers call D. It recomputes S and P tile by tile:
     dK = scale * dS^T Q
     dV = P^T dO
 
-Unlike FlashAttention-2, the forward pass does not save the logsumexp L = m + log(l). The dQ kernel
-recomputes m and 1 / l instead, and passes the pair to the dK/dV kernel in the tensor "statistics".
-So exp(S - m) / l stands for the papers' exp(S - L). Since dQ has a kernel of its own, nothing is
-atomic.
+Unlike FlashAttention-2, the forward pass does not save the logsumexp L = m + log(l). dQ is linear
+in P, so its kernel runs the same online softmax, at no further GEMM. It passes m and 1 / l to the
+dK/dV kernel in the tensor "statistics". That pair stays exact under a mask of -3e38, where L would
+lose log(l). Since dQ has a kernel of its own, nothing is atomic.
+
+Dropout zeroes elements of P, after they have been added to l, and the same elements of dP.
 
 In every kernel a workgroup keeps one tile of a sequence in shared memory, its *own* positions,
 while tiles of the *other* sequence stream past. The forward and dQ kernels own queries, and the
@@ -41,6 +43,8 @@ from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div, unflatten
 from stridewise.passes.kernels.attention import AttentionProblem
+from stridewise.passes.kernels.maps.problem import Strided
+from stridewise.passes.kernels.randomness import emit_kept
 from stridewise.passes.targets.gpu.attention_warps import BLOCK, VECTOR, Rows, SharedRows, Warp
 
 # One lane's part of a matrix. The key (i, j) counts the rows and the columns that the lane holds.
@@ -110,6 +114,8 @@ class AttentionKernel:
         corners = range(0, tiles.bands * BLOCK, BLOCK)
         # The own positions at which this lane holds accumulators.
         self._own = [self._top + self._band + corner + at for corner in corners for at in warp.own]
+        self._gain = 1 / (1 - problem.dropout)
+        self._seed = [self.b.load(tensors["seed"][1], at) for at in range(2 * ("seed" in tensors))]
 
     def forward(self) -> None:
         """Emit O = softmax(S) V for one tile of queries, with an online softmax over the keys."""
@@ -118,39 +124,32 @@ class AttentionKernel:
         acc = self._zeros("O", v) | self._initial_statistics()
         for first, row in self._main_loop(acc, key=k, value=v):
             p, rescales = self._online_softmax(self._scores(q, k, row, first), acc)
-            for point in [point for point in acc if point[0] == "O"]:
-                acc[point] = self.b.mul(acc[point], rescales[point[1]])
-            self._accumulate(acc, "O", p, v, row)
-        self._write("result", acc, "O", self._inverse_row_sums(acc))
+            self._rescale(acc, "O", rescales)
+            self._accumulate(acc, "O", self._dropped(p, first), v, row)
+        self._write("result", acc, "O", self._inverse_row_sums(acc, self._gain))
 
     def backward_dq(self) -> None:
-        """Emit dQ = scale * dS K for one tile of queries, in two passes over the keys.
-
-        The first pass recomputes each query's softmax statistics, and stores them for
-        `backward_dk_dv`. The second accumulates dQ.
-        """
+        """Emit dQ = scale * dS K for one tile of queries, and store their softmax statistics."""
         b = self.b
         q, do = map(self._load_own, ("query", "gradient"))
         k, v = map(self._allocate_stages, ("key", "value"))
-
-        statistics = self._initial_statistics()
-        for first, row in self._main_loop(statistics, key=k):
-            self._online_softmax(self._scores(q, k, row, first), statistics)
-        row_max = [self._finite(statistics["row_max", i]) for i in range(len(self._own))]
-        inverse_sum, saved = self._inverse_row_sums(statistics), self._rows("statistics")
+        delta = [self._read("delta", at, 0) for at in self._own]
+        acc = self._zeros("dQ", k) | self._initial_statistics()
+        for first, row in self._main_loop(acc, key=k, value=v):
+            p, rescales = self._online_softmax(self._scores(q, k, row, first), acc)
+            dp = self._dropped(self._matmul_transposed(do, v, row), first)
+            ds = {(i, j): self._d_score(p[i, j], dp[i, j], delta[i]) for i, j in p}
+            self._rescale(acc, "dQ", rescales)
+            self._accumulate(acc, "dQ", ds, k, row)
+        row_max = [self._finite(acc["row_max", i]) for i in range(len(self._own))]
+        inverse_sum, saved = self._inverse_row_sums(acc), self._rows("statistics")
         for at, pair in zip(self._own, zip(row_max, inverse_sum)):
             # Of the lanes that share a row, the one that holds column 0 stores it.
             with b.when(b.all(b.less(at, saved.count), b.less(self.w.other[0], 1))):
                 for column, each in enumerate(pair):
                     b.store(each, saved.buffer, saved.at(at, column))
-
-        delta = [self._read("delta", at, 0) for at in self._own]
-        acc = self._zeros("dQ", k)
-        for first, row in self._main_loop(acc, key=k, value=v):
-            s, dp = self._scores(q, k, row, first), self._matmul_transposed(do, v, row)
-            _, ds = self._softmax_backward(s, dp, list(zip(row_max, inverse_sum, delta)))
-            self._accumulate(acc, "dQ", ds, k, row)
-        self._write("query gradient", acc, "dQ", [b.constant(self.problem.scale)] * len(self._own))
+        factors = [b.mul(each, b.constant(self.problem.scale)) for each in inverse_sum]
+        self._write("query gradient", acc, "dQ", factors)
 
     def backward_dk_dv(self) -> None:
         """Emit dV = P^T dO and dK = scale * dS^T Q for one tile of keys.
@@ -168,12 +167,12 @@ class AttentionKernel:
             for first, row in self._main_loop(acc, query=q, gradient=do):
                 s, dp = self._scores(k, q, row, first), self._matmul_transposed(v, do, row)
                 per_query = list(map(self._read_per_query, self._others(first)))
-                p, ds = self._softmax_backward(s, dp, per_query)
-                self._accumulate(acc, "dV", p, do, row)
+                p, ds = self._softmax_backward(s, self._dropped(dp, first), per_query)
+                self._accumulate(acc, "dV", self._dropped(p, first), do, row)
                 self._accumulate(acc, "dK", ds, q, row)
         self._head = [*batch, kv_head * group]
         self._write("key gradient", acc, "dK", [b.constant(self.problem.scale)] * len(self._own))
-        self._write("value gradient", acc, "dV", [b.constant(1)] * len(self._own))
+        self._write("value gradient", acc, "dV", [b.constant(self._gain)] * len(self._own))
 
     # Memory
 
@@ -356,12 +355,14 @@ class AttentionKernel:
             statistics["row_max", i], statistics["row_sum", i] = row_max, row_sum
         return p, rescales
 
-    def _inverse_row_sums(self, statistics: Values) -> list[Value]:
-        """Return 1 / l for each row. In a `safe` problem it is 0 for a fully masked row."""
+    def _inverse_row_sums(self, statistics: Values, gain: float = 1) -> list[Value]:
+        """Return `gain` / l for each row. In a `safe` problem it is 0 for a fully masked row."""
         b, zero = self.b, self.b.constant(0)
         totals = (self._reduce_row(statistics["row_sum", i], b.add) for i in range(len(self._own)))
         return [
-            b.select(self.problem.safe and b.equal(total, zero), zero, b.div(b.constant(1), total))
+            b.select(
+                self.problem.safe and b.equal(total, zero), zero, b.div(b.constant(gain), total)
+            )
             for total in totals
         ]
 
@@ -371,10 +372,32 @@ class AttentionKernel:
         """Return P = exp(S - m) / l and dS = P * (dP - delta) for one tile."""
         b, p, ds = self.b, Values(), Values()
         for i, j in s:
-            row_max, inverse_sum, delta = per_query[j if self._owns_keys else i]
+            row_max, inverse_sum, delta = per_query[j]
             p[i, j] = b.mul(self.w.exp(b.sub(s[i, j], row_max)), inverse_sum)
-            ds[i, j] = b.mul(p[i, j], b.sub(dp[i, j], delta))
+            ds[i, j] = self._d_score(p[i, j], dp[i, j], delta)
         return p, ds
+
+    def _d_score(self, p: Value, dp: Value, delta: Value) -> Value:
+        """Return one element of dS, from one of dP that dropout has not yet scaled."""
+        b = self.b
+        return b.mul(p, b.sub(b.mul(dp, b.constant(self._gain)), delta))
+
+    def _rescale(self, acc: Values, matrix: str, rescales: Sequence[Value]) -> None:
+        acc |= {at: self.b.mul(v, rescales[at[1]]) for at, v in acc.items() if at[0] == matrix}
+
+    def _dropped(self, tile: Values, first: Index) -> Values:
+        """Return a tile with zeros where dropout drops an element. The others are not scaled."""
+        if not (chance := self.problem.dropout):
+            return tile
+        b, others, dropped = self.b, self._others(first), Values()
+        head = Strided.dense(self.problem.batch).at(self._head)
+        for (i, j), value in tile.items():
+            query, key = (self._own[i], others[j])[:: -1 if self._owns_keys else 1]
+            place = head * self.problem.sizes["q"] + query, key
+            row, column = (b.to_integer(each, self._seed[0].type) for each in place)
+            kept = emit_kept(b, self._seed, row, column, chance)
+            dropped[i, j] = b.select(kept, value, b.constant(0))
+        return dropped
 
 
 def grid_of(problem: AttentionProblem, tiles: Tiles, owns_keys: bool) -> tuple[int, ...]:

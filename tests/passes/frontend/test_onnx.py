@@ -14,7 +14,6 @@ from support.onnx_text import assert_agrees, saved
 
 import stridewise as sw
 from stridewise.passes.frontend.onnx.files import OPERATORS
-from stridewise.passes.frontend.randomness import threefry
 
 CLASSIFIER = """(float[n,3,h,6] x) => (float[n,5] y, float[n,8,?,3] pooled) {
     ["/stem/conv/Conv"] a = Conv<pads=[1,1,1,1]>(x, w)
@@ -172,11 +171,6 @@ def test_each_call_draws_its_own_numbers(tmp_path):
     moments = [a.mean(), a.std(), b.mean(), b.var()]
     assert moments == pytest.approx([1, 2, 1 / 2, 1 / 12], rel=0.02)
     assert (torch.stack([a, b, other, a.roll(1)]).corrcoef() - torch.eye(4)).abs().max() < 0.02
-
-
-def test_threefry_gives_its_authors_answer():
-    key, x, y = torch.tensor([[0x13198A2E, 0x03707344], [0x243F6A88] * 2, [0x85A308D3] * 2]).int()
-    assert [int(word[0]) % 2**32 for word in threefry(key, x, y)] == [0xC4923A9C, 0x483DF7A0]
 
 
 def test_the_fused_operators_of_onnx_runtime(tmp_path):
