@@ -17,13 +17,13 @@ from stridewise.passes.signatures.attention_math import (
     BACKWARD,
     TOKENS_FIRST,
     dropped,
-    for_each_head,
     scale_of,
     scores_of,
     softmax_and_d_scores,
     stored_in,
     whole_mask,
 )
+from stridewise.passes.signatures.tensors import at_least_f32
 
 aten = torch.ops.aten
 
@@ -44,16 +44,26 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """Return attention's result, laid out in `order`, and the log-sum-exp of each row of scores."""
     mask, grouped = whole_mask(query, key, mask, causal), bool(query.shape[1] != key.shape[1])
-    scores = scores_of(query, key, mask, scale_of(query, scale))
     if seed is None:
         result, _ = aten._scaled_dot_product_attention_math(
             query, key, value, mask, scale=scale, enable_gqa=grouped
         )
     else:
-        weights = dropped(aten._safe_softmax(scores, -1), seed, dropout)
-        result = (weights @ for_each_head(value, query)).to(query.dtype)
-    logsumexp = scores.logsumexp(-1)
+        result = _with_dropout(query, key, value, mask, scale_of(query, scale), seed, dropout)
+    logsumexp = scores_of(query, key, mask, scale_of(query, scale)).logsumexp(-1)
     return stored_in(order, result), logsumexp.nan_to_num(torch.nan, torch.inf, 0)
+
+
+def _with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, *dropout: Any
+) -> Tensor:
+    """Return attention's result by the ops of torch's own decomposition, but for dropout's."""
+    group = query.shape[1] // key.shape[1]
+    q, k, v = map(at_least_f32, (query, key, value))
+    k, v = (each if group == 1 else each.repeat_interleave(group, 1) for each in (k, v))
+    scores = q @ k.mT * scale
+    weights = aten._safe_softmax(scores if mask is None else scores + mask, -1)
+    return (dropped(weights, *dropout) @ v).to(query.dtype)
 
 
 def attention_rewrites(drops: bool = False) -> dict[Any, Callable[..., Any]]:

@@ -52,11 +52,16 @@ def softmax_and_d_scores(
     dropout: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """Return P after dropout, and dS, in at least f32. The forward pass keeps neither."""
-    mask, gradient = whole_mask(query, key, mask, causal), at_least_f32(gradient)
-    weights = aten._safe_softmax(scores_of(query, key, mask, scale), -1)
-    d_weights = dropped(gradient @ for_each_head(value, query).mT, seed, dropout)
-    delta = (gradient * at_least_f32(result)).sum(-1, keepdim=True)
-    return dropped(weights, seed, dropout), weights * (d_weights - delta)
+    scores = scores_of(query, key, whole_mask(query, key, mask, causal), scale)
+    d_weights = product_with_shared(gradient, value.mT)
+    # These ops become one kernel. A row that the mask hides entirely gets zeros.
+    top = scores.amax(-1, keepdim=True)
+    weights = (scores - torch.where(top == -math.inf, 0, top)).exp()
+    total = weights.sum(-1, keepdim=True)
+    weights = weights * torch.where(total == 0, 0, 1 / total)
+    delta = (at_least_f32(gradient) * at_least_f32(result)).sum(-1, keepdim=True)
+    d_scores = weights * (dropped(d_weights, seed, dropout) - delta)
+    return dropped(weights, seed, dropout), d_scores
 
 
 def dropped(weights: Tensor, seed: Tensor | None, chance: float) -> Tensor:
@@ -70,11 +75,11 @@ def dropped(weights: Tensor, seed: Tensor | None, chance: float) -> Tensor:
 def plain_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     """Return dQ, dK and dV by plain ops. `rest` is the remaining operands of the op."""
     weights, d_scores = softmax_and_d_scores(gradient, query, key, value, *rest)
-    scale = rest[3]
-    d_query = d_scores @ for_each_head(key, query) * scale
-    d_key = d_scores.mT @ at_least_f32(query) * scale
-    d_value = weights.mT @ at_least_f32(gradient)
-    return tuple(map(_summed_like, (d_query, d_key, d_value), (query, key, value)))
+    d_query = product_with_shared(d_scores, key) * rest[3]
+    d_key = torch.bmm(_by_group(d_scores, key).mT, _by_group(query, key)) * rest[3]
+    d_value = torch.bmm(_by_group(weights, key).mT, _by_group(gradient, key))
+    pairs = zip((d_query, d_key, d_value), (query, key, value))
+    return tuple(stored_in(TOKENS_FIRST.axes, d.view(x.shape).to(x.dtype)) for d, x in pairs)
 
 
 _library.impl("attention_backward", plain_backward, "CompositeExplicitAutograd")
@@ -103,7 +108,7 @@ def whole_mask(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) ->
 
 def scores_of(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Return S = scale * Q K^T + mask, in at least f32."""
-    scores = at_least_f32(query) @ for_each_head(key, query).mT * scale
+    scores = product_with_shared(query, key.mT) * scale
     return scores if mask is None else scores + mask
 
 
@@ -112,18 +117,16 @@ def scale_of(query: Tensor, given: float | None) -> float:
     return query.shape[-1] ** -0.5 if given is None else given
 
 
-def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """Return keys or values in at least f32, with each head repeated for its query heads."""
-    if shared.shape[1] != query.shape[1]:
-        shared = shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
-    return at_least_f32(shared)
+def product_with_shared(x: Tensor, shared: Tensor) -> Tensor:
+    """Return `x @ shared` in at least f32, where each head of `shared` serves a group of `x`'s."""
+    product = torch.bmm(_by_group(x, shared), at_least_f32(shared).flatten(0, 1))
+    return product.view(*x.shape[:3], shared.shape[3])
 
 
-def _summed_like(gradient: Tensor, shared: Tensor) -> Tensor:
-    """Sum a gradient over the query heads that share a head, and store it as torch's ops do."""
-    if gradient.shape[1] != shared.shape[1]:
-        gradient = gradient.unflatten(1, (shared.shape[1], -1)).sum(2)
-    return stored_in(TOKENS_FIRST.axes, gradient.to(shared.dtype))
+def _by_group(x: Tensor, shared: Tensor) -> Tensor:
+    """Return a batch of matrices, each with the rows of all the heads that share one head."""
+    rows = x.shape[1] // shared.shape[1] * x.shape[2]
+    return at_least_f32(x).reshape(shared.shape[0] * shared.shape[1], rows, x.shape[3])
 
 
 def stored_in(order: Sequence[int], tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from stridewise.dynamo.assembly import home_among
 from stridewise.dynamo.replacements import replaced
 from stridewise.dynamo.saving import split_joint_graph
 from stridewise.dynamo.seeds import merge_seeds
@@ -68,11 +69,12 @@ def through_aot(
     table = for_any_target() | quantized_rewrites()
     if not settings.fallback_random:
         table |= RANDOM_REWRITES | attention_rewrites(drops=True)
+    home = home_among(each for each in arguments if isinstance(each, torch.Tensor))
     backend = aot_autograd(
         fw_compiler=partial(defer, "forward"),
         bw_compiler=partial(defer, "backward"),
         inference_compiler=defer_inference,
-        partition_fn=split_joint_graph,
+        partition_fn=partial(split_joint_graph, on_cpu=settings.is_for_cpu(home)),
         decompositions=table,
         keep_inference_input_mutations=is_inference(arguments),
     )

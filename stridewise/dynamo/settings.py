@@ -84,6 +84,11 @@ class BackendSettings:
         whole_pipeline(self.options_for(target := self.target_for(home)))
         registry.device_name(target, self.device_for(home))
 
+    def is_for_cpu(self, home: torch.device) -> bool:
+        """Return whether a graph on `home` is meant for the CPU, without opening any device."""
+        named = (each.lower() for each in (self.device, self.target) if each and each != "auto")
+        return next(named, home.type).startswith(("cpu", "local-"))
+
     def may_use_tf32(self, home: torch.device) -> bool:
         """Return whether the target for a graph on `home` supports TF32."""
         return has_tf32(self.target_for(home))
