@@ -105,7 +105,7 @@ def bert(size: str) -> Built:
 
 
 def llama(size: str) -> Built:
-    width, heads, words = {"small": (64, 2, 128), "cpu": (512, 8, 8000), "gpu": (2048, 16, 32000)}[
+    width, heads, words = {"small": (64, 2, 128), "cpu": (512, 8, 8000), "gpu": (2048, 16, 128256)}[
         size
     ]
     config = tf.LlamaConfig(

@@ -1,6 +1,7 @@
 """Fuse the elementwise ops after a convolution or a matmul into its epilogue."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from stridewise.passes.kernels.elementwise.reading import (
     CASTS,
     arguments_of,
     is_elementwise,
+    scalar_in,
     term_of,
 )
 from stridewise.passes.kernels.gemm.op import ConvOp, GemmOp, MatmulOp
@@ -22,7 +24,7 @@ from stridewise.passes.kernels.gemm.problem import TAKING_A_TENSOR
 from stridewise.passes.kernels.gemm.unpacking import UnpackingOp
 from stridewise.passes.kernels.maps.problem import work_in
 from stridewise.passes.kernels.op import read_kernel_op
-from stridewise.passes.transforms.rewriting import Rewriting, Rules, give, require, stem
+from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, give, stem
 from stridewise.passes.transforms.step_functions import is_step
 
 rules = Rules()
@@ -45,12 +47,11 @@ class FuseEpilogues(Rewriting):
     rules, is_optional = rules, True
 
 
-@rules(ConvOp.name, MatmulOp.name, UnpackingOp.name)
-def _fuse(op: ir.Operation, *_: object) -> None:
+@rules(ConvOp.name, MatmulOp.name, UnpackingOp.name, context=True)
+def _fuse(context: Context, op: ir.Operation, *_: object) -> None:
     gemm = read_kernel_op(op)
     assert isinstance(gemm, GemmOp)
-    require(not (isinstance(gemm, ConvOp) and gemm.computes == "filter"))
-    epilogue = _Epilogue(op, gemm)
+    epilogue = _Epilogue(op, gemm, context.constants)
     for last, fused in [*epilogue.candidates()][-1:]:
         with torch_ir.before(last, op.location):
             give(last.result, fused.emit())
@@ -63,8 +64,8 @@ def _fuse(op: ir.Operation, *_: object) -> None:
 class _Epilogue:
     """Grows a GEMM's epilogue by taking in the ops that follow it, one by one in program order."""
 
-    def __init__(self, op: ir.Operation, gemm: GemmOp) -> None:
-        self._gemm, self._dtype, self._has_step = gemm, gemm.dtype, False
+    def __init__(self, op: ir.Operation, gemm: GemmOp, weights: set[ir.Value]) -> None:
+        self._gemm, self._dtype, self._has_step, self._weights = gemm, gemm.dtype, False, weights
         problem = gemm.problem()
         start = operand(0, problem.accumulator) if problem.term is None else problem.term
         self._terms = {op.result: start.to(self._dtype)}
@@ -77,7 +78,7 @@ class _Epilogue:
             if _cost(term) > _INSTRUCTIONS_FOR_A_BYTE * 2 * self._dtype.itemsize:
                 return
             # A kernel that reads the result can widen it for free.
-            widens = name_of(op) in CASTS and dtype.bits > dtype_of(op.operands[0]).bits
+            widens = _widens(op) and not _is_returned(op.result)
             is_whole = all(value == op.result for value, _ in self._outside_uses())
             if (
                 is_whole
@@ -106,19 +107,21 @@ class _Epilogue:
         if name_of(op) in _VIEWS and torch_ir.is_tensor(op.result):
             self._terms[op.result] = self._terms[op.operands[0]]
             return True
-        if not is_elementwise(op):
+        # A weight gradient has no epilogue, but can store another dtype.
+        is_for_filter = isinstance(self._gemm, ConvOp) and self._gemm.computes == "filter"
+        if not is_elementwise(op) or (is_for_filter and not _widens(op)):
             return False
         gemm, shape = self._gemm, shape_of(op.result)
         tensors = dict.fromkeys(each for each in arguments_of(op) if isinstance(each, ir.Value))
         if any(shape_of(value) != shape for value in tensors if value in self._terms):
             return False
-        sources = {value: _source(value) for value in tensors if value not in self._terms}
+        sources = self._sources([value for value in tensors if value not in self._terms], op)
         with torch_ir.before(op):
-            extras = {v: _as_extra(gemm, source, shape) for v, source in sources.items()}
+            extras = {source: _as_extra(gemm, source, shape) for source in sources}
         first = len(gemm.operands) - 1
         if not all(extras.values()) or first + len(extras) > _MOST_EXTRAS:
             return False
-        known = {sources[v]: operand(n, dtype_of(sources[v])) for n, v in enumerate(extras, first)}
+        known = {value: operand(n, dtype_of(value)) for n, value in enumerate(extras, first)}
         known |= self._terms
 
         def read(value: ir.Value) -> Term:
@@ -133,6 +136,43 @@ class _Epilogue:
             epilogue=(*gemm.epilogue, *_names(op, bool(extras))),
         )
         return True
+
+    def _sources(self, values: list[ir.Value], reader: ir.Operation) -> list[ir.Value]:
+        """Return the tensors to read for these operands.
+
+        One of full size is computed in the epilogue if nothing else needs it, and that takes no
+        more reading: a ReLU's mask from its result, or a GELU's slope from its input.
+        """
+        plain = [_source(value) for value in values if scalar_in(value) is None]
+        shape, inside, found = shape_of(reader.result), [reader], list(plain)
+        while value := next((v for v in found if self._can_compute(v, shape, inside)), None):
+            inside.append(op := value.owner.operation)
+            given = (
+                v for v in arguments_of(op) if isinstance(v, ir.Value) and scalar_in(v) is None
+            )
+            found = [each for each in dict.fromkeys([*found, *given]) if each != value]
+        read = (sum(shape_of(each) == shape for each in own) for own in (found, plain))
+        is_lighter = operator.le(*read) and self._terms.keys().isdisjoint(found)
+        return found if is_lighter and len(found) <= _MOST_EXTRAS // 2 else plain
+
+    def _can_compute(self, value: ir.Value, shape: object, inside: list[ir.Operation]) -> bool:
+        if isinstance(value.owner, ir.Block) or value in self._weights or shape_of(value) != shape:
+            return False
+        is_private = all(use.owner.operation in inside for use in value.uses)
+        is_code = dtype_of(value) in BYTE_TYPES
+        return is_private and not is_code and is_elementwise(value.owner.operation)
+
+
+def _widens(op: ir.Operation) -> bool:
+    return name_of(op) in CASTS and dtype_of(op.result).bits > dtype_of(op.operands[0]).bits
+
+
+def _is_returned(value: ir.Value) -> bool:
+    users = (use.owner.operation for use in value.uses)
+    return any(
+        _is_returned(op.result) if name_of(op) in _VIEWS else op.name == "func.return"
+        for op in users
+    )
 
 
 def _source(value: ir.Value) -> ir.Value:

@@ -11,6 +11,7 @@ from stridewise.passes.ir.torch_ir import shape_of
 from stridewise.passes.kernels.elementwise.reading import (
     arguments_of,
     is_elementwise,
+    scalar_in,
     term_of,
 )
 from stridewise.passes.kernels.maps.op import Operands
@@ -19,7 +20,8 @@ from stridewise.passes.kernels.reduction.op import ReductionOp, before_widening
 from stridewise.passes.kernels.reduction.problem import expand_m2, levels
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, require
 
-_MOST_TENSORS, _MOST_TERMS = 10, 120
+# A batch norm has ten tensors by itself, and CUDA and HIP bind at most 16 to a kernel.
+_MOST_TENSORS, _MOST_TERMS = 13, 120
 # A fused producer is computed again in each pass over the elements, so it has to be cheap.
 _MOST_TERMS_REPEATED = 8
 _DEEPEST_HOIST = 6
@@ -76,7 +78,7 @@ class _Fusion:
         if value not in self._weights and (narrow := before_widening(value)) != value:
             return self._produced(narrow).to(F32)
         op = None if isinstance(value.owner, ir.Block) else value.owner.operation
-        has_room = len(self._tensors.values) < _MOST_TENSORS // 2
+        has_room = len(self._tensors.values) < _MOST_TENSORS - len(self._reduction.terms) - 2
         if op and is_elementwise(op) and value not in self._weights and has_room:
             readers = {use.owner.operation for use in value.uses}
             steps = len(walk([term_of(op, Operands().read)]))
@@ -97,7 +99,7 @@ class _Fusion:
     def _take(self, op: ir.Operation) -> bool:
         shape = shape_of(op.result)
         tensors = [v for v in arguments_of(op) if isinstance(v, ir.Value)]
-        others = [value for value in tensors if value not in self._results]
+        others = [v for v in tensors if v not in self._results and scalar_in(v) is None]
         inner = (value for value in tensors if value in self._results)
         fits = shape == self._reduction.shape or all(shape_of(value) == shape for value in inner)
         room = len(self._tensors.values) + len(others) + len(self._reduction.terms) < _MOST_TENSORS

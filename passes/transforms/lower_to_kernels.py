@@ -15,6 +15,7 @@ from stridewise.passes.kernels.maps.op import MapOp
 from stridewise.passes.kernels.op import KERNEL_OPS, verified
 from stridewise.passes.transforms.base import Compilation, Pass
 from stridewise.passes.transforms.launch_groups import SharedLaunch, launch_groups
+from stridewise.passes.transforms.summing import Begun, summing_for
 from stridewise.passes.transforms.update_in_place import UPDATE
 
 
@@ -36,12 +37,13 @@ class LowerToKernels(Pass):
         groups = launch_groups(
             waiting, set() if compilation.has_phases else computed, backend.most_bindings
         )
+        begun: dict[ir.Value, Begun] = {}
         # An op that another kernel absorbs is erased with that, so it is dropped beforehand.
         for each in [g if isinstance(g, SharedLaunch) else kept.get(g.results[0]) for g in groups]:
             if isinstance(each, SharedLaunch):
                 _lower_together(library, each, kept[each.ops[0].result].generator)
             elif each:
-                _lower(library, each, compilation)
+                _lower(library, each, compilation, begun)
 
 
 class _Work(NamedTuple):
@@ -81,8 +83,12 @@ def _lies_between(updates: Sequence[ir.Operation], first: ir.Operation, last: ir
     return any(first.is_before_in_block(op) and not last.is_before_in_block(op) for op in updates)
 
 
-def _lower(library: KernelLibrary, work: _Work, compilation: Compilation) -> None:
-    generator, planned = work.generator, as_typical(work.own)
+def _lower(
+    library: KernelLibrary, work: _Work, compilation: Compilation, begun: dict[ir.Value, Begun]
+) -> None:
+    """Lower one op. `begun` holds the reductions, by first result, that a GEMM has started."""
+    generator: Any = work.generator
+    planned = as_typical(work.own)
     tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
     library.tuned, library.layer = tuned is not None, layer_of(planned)
     schedule = tuned or compilation.default(generator, planned)
@@ -92,9 +98,19 @@ def _lower(library: KernelLibrary, work: _Work, compilation: Compilation) -> Non
     for position, copy in work.through.items():
         operands[position] = copy.operands[0]
     operands += [work.into.operands[-1]] if work.into else []
+    most = 0 if work.copies or compilation.has_phases else compilation.backend.most_bindings
+    summing = summing_for(work.op, generator, work.own, schedule, most)
     with torch_ir.before(last, work.op.location):
         operands = list(map(torch_ir.to_builtin, operands))
-        _replace(last, generator.lower(library, work.whole, schedule, operands))
+        if summing and begun.keys().isdisjoint(summing.stages):
+            operands += map(torch_ir.to_builtin, summing.extras)
+            results = generator.lower_with_sums(library, summing.sums, schedule, operands)
+            begun |= summing.begun(results[1:])
+        elif started := begun.pop(work.op.results[0], None):
+            results = started.finish(library, generator, work.own, operands)
+        else:
+            results = generator.lower(library, work.whole, schedule, operands)
+        _replace(last, results)
     for op in work.op, *work.through.values():
         torch_ir.erase_with_readers(op)
 

@@ -15,7 +15,7 @@ from stridewise.passes.kernels.reduction.problem import SCANS
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, require
 
 # A reduction in chunks binds its partial results too, and CUDA and HIP bind at most 16 tensors.
-_MOST_TENSORS, _MOST_TERMS = 10, 160
+_MOST_TENSORS, _MOST_TERMS = 12, 160
 rules = Rules()
 
 

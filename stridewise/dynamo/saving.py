@@ -31,22 +31,43 @@ _SUMS = aten.add.Tensor, aten.sub.Tensor
 def split_joint_graph(joint: fx.GraphModule, inputs: Any, *, on_cpu: bool, **given: Any) -> Any:
     """Return the forward and the backward graph of AOTAutograd's joint one."""
     merge_seeds(joint.graph)
+    for norm in [node for node in joint.graph.nodes if node.target in (_BATCH_NORM, *_OTHER_NORMS)]:
+        _keep_statistics_wide(norm)
     _Recomputing(joint.graph, on_cpu).mark()
     joint.graph.eliminate_dead_code()
     joint.recompile()
     return min_cut_rematerialization_partition(joint, inputs, **given)
 
 
+def _keep_statistics_wide(norm: fx.Node) -> None:
+    """Run a norm in f32 where torch would round its statistics to bf16, as on the CPU."""
+    x, *others = norm.all_input_nodes
+    result, mean, *_ = norm.meta["val"]
+    if mean.itemsize > 2 or "recompute" in norm.meta:
+        return
+    with norm.graph.inserting_before(norm):
+        for each in x, *(others[:2] if norm.target is not _BATCH_NORM else ()):
+            if tensors_in(each) and tensors_in(each)[0].itemsize == 2:
+                norm.replace_input_with(each, _call(norm, _CASTS[1], each, torch.float32))
+    norm.meta["val"] = values = _value(result, norm.target, norm.args, norm.kwargs)
+    for item in list(norm.users):
+        old, item.meta["val"] = item.meta["val"], values[item.args[1]]
+        users = [each for each in item.users if not item.args[1] or not _is_backward(each)]
+        if users and old.dtype != item.meta["val"].dtype:
+            with norm.graph.inserting_after(item):
+                narrow = _call(item, _CASTS[1], item, old.dtype)
+            item.replace_all_uses_with(narrow, users.__contains__)
+
+
 class _Recomputing:
     def __init__(self, graph: fx.Graph, on_cpu: bool) -> None:
         self._graph, self._on_cpu = graph, on_cpu
         ops = [node for node in graph.nodes if node.op == "call_function"]
-        self._backward = [n for n in ops if n.meta.get("partitioner_tag") == "is_backward"]
-        self._is_backward = set(self._backward).__contains__
+        self._backward = list(filter(_is_backward, ops))
         self._read = {_stored(each) for node in self._backward for each in _sources(node)}
         self._drawn, self._free, self._derived = set[fx.Node](), set[fx.Node](), set[fx.Node]()
         self._again: dict[fx.Node, fx.Node] = {}
-        for node in (each for each in ops if not self._is_backward(each)):
+        for node in (each for each in ops if not _is_backward(each)):
             self._classify(node)
 
     def _classify(self, node: fx.Node) -> None:
@@ -93,23 +114,19 @@ class _Recomputing:
     def _recomputed(self, node: fx.Node, takes_derived: bool) -> fx.Node:
         if node in self._derived and not takes_derived:
             return node
-        if node in self._derived and not self._on_cpu and self._is_saved_anyway(node):
-            return node
         if not any(node in each for each in (self._drawn, self._free, self._derived)):
             return node
         if node not in self._again:
             self._again[node] = self._copy(node, takes_derived)
         return self._again[node]
 
-    def _is_saved_anyway(self, node: fx.Node) -> bool:
-        readers = (each for user in _stored(node).users for each in _computing(user))
-        return any(self._is_backward(each) and not _is_elementwise(each) for each in readers)
-
     def _copy(self, node: fx.Node, takes_derived: bool) -> fx.Node:
-        if is_item(node) and not is_view(node) and producer_of(node).target is _BATCH_NORM:
+        if is_item(node) and producer_of(node).target is _BATCH_NORM:
+            self._recomputed(_sources(producer_of(node))[0], takes_derived=False)
             return _normalized_again(node)
         if is_item(node):
-            _recompute(producer_of(node))
+            for each in producer_of(node), *filter(_only_grows, _sources(producer_of(node))):
+                _recompute(each)
             return _recompute(node)
         new = {each: self._recomputed(each, takes_derived) for each in node.all_input_nodes}
         if all(old is each for old, each in new.items()):
@@ -122,24 +139,35 @@ def _normalized_again(result: fx.Node) -> fx.Node:
     """Return a batch norm's result from its statistics, without updating the running ones again."""
     norm, graph = producer_of(result), result.graph
     (x, weight, bias), (mean, rstd) = norm.args[:3], _statistics(norm)
-    rank, dtype = result.meta["val"].dim(), result.meta["val"].dtype
+    rank = result.meta["val"].dim()
 
-    def call(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = graph.call_function(op, args, kwargs)
-        with result.meta["val"].fake_mode:
-            value = op(*fx.map_arg(args, lambda each: each.meta["val"]), **kwargs)
-        node.meta = result.meta | {"val": value}
-        return _recompute(node)
+    def call(op: Any, *args: Any) -> fx.Node:
+        return _recompute(_call(result, op, *args))
 
     def by_channel(node: Any) -> fx.Node:
         return call(aten.view.default, node, [-1, *[1] * (rank - 2)])
 
     with graph.inserting_before(max(norm.users).next):
         scale = rstd if weight is None else call(aten.mul.Tensor, rstd, weight)
-        wide = call(_CASTS[1], x, torch.promote_types(dtype, torch.float32))
-        y = call(aten.mul.Tensor, call(aten.sub.Tensor, wide, by_channel(mean)), by_channel(scale))
+        y = call(aten.mul.Tensor, call(aten.sub.Tensor, x, by_channel(mean)), by_channel(scale))
         y = y if bias is None else call(aten.add.Tensor, y, by_channel(bias))
-        return call(_CASTS[1], y, dtype)
+        return call(_CASTS[1], y, result.meta["val"].dtype)
+
+
+def _call(like: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """Add a node at the graph's insertion point, with the source line of `like`."""
+    node = like.graph.call_function(op, args)
+    node.meta = like.meta | {"val": _value(tensors_in(like)[0], op, args, {})}
+    return node
+
+
+def _value(fake: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    with fake.fake_mode:
+        return op(*fx.map_arg(args, lambda each: each.meta["val"]), **kwargs)
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
 
 
 def _statistics(norm: fx.Node) -> list[fx.Node]:

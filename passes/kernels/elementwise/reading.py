@@ -63,11 +63,20 @@ def term_of(op: ir.Operation, read: Reader) -> Term:
     def converted(place: int, value: Any) -> Any:
         wanted = BOOL if _CONDITIONS.get(stem) == place else common
         if isinstance(value, ir.Value):
-            return read(value).to(wanted).widened()
+            known = scalar_in(value)
+            return (read(value) if known is None else known).to(wanted).widened()
         is_number = isinstance(value, int | float | Size | Term)
         return constant(value, wanted).widened() if is_number else value
 
     return FORMULAS[stem](*itertools.starmap(converted, enumerate(given))).to(dtype)
+
+
+def scalar_in(value: ir.Value) -> Term | None:
+    """Return the constant that a tensor holds, if torch made it from a number, as for `where`."""
+    if op := torch_ir.producer(torch_ir.without_views(value), "aten.scalar_tensor"):
+        with suppress(torch_ir.NotConstantError):
+            return constant(torch_ir.constant_of(op.operands[0]), torch_ir.dtype_of(value))
+    return None
 
 
 def _promoted(given: Sequence[Any]) -> DType:

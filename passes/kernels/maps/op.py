@@ -195,9 +195,12 @@ class Operands:
 
     def read(self, value: ir.Value) -> Term:
         """Return the term for a tensor's element at the same position, with broadcasting."""
-        if value not in self.values:
+        # Two views of one tensor in one shape are the same operand.
+        key = torch_ir.without_views(value), torch_ir.shape_of(value)
+        keys = [(torch_ir.without_views(each), torch_ir.shape_of(each)) for each in self.values]
+        if key not in keys:
             self.values.append(value)
-        return terms.operand(self.values.index(value), torch_ir.dtype_of(value))
+        return terms.operand([*keys, key].index(key), torch_ir.dtype_of(value))
 
     def fetch(self, value: ir.Value, coordinates: Sequence[Term]) -> Term:
         """Return the term for a tensor's element at these coordinates, which must be in bounds."""

@@ -18,7 +18,7 @@ from stridewise.core.sizes import as_typical, is_static, typical
 from stridewise.core.spec import dense
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, reshaped
-from stridewise.passes.ir.terms import Term, operand, substituted, walk, where
+from stridewise.passes.ir.terms import Term, maximum, operand, substituted, walk, where
 from stridewise.passes.kernels.generator import Generator, T
 from stridewise.passes.kernels.reduction.problem import (
     M2,
@@ -99,8 +99,25 @@ class ReductionGenerator(Generator[Reduction, T]):
     def _reduce_in_chunks(
         self, library: KernelLibrary, problem: Reduction, spans: Shape, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        chunks, totals = _chunks(problem, spans)
-        operands = [*operands, *self._launch(library, chunks, operands)]
+        chunks = replace(problem, label=f"{problem.label}_chunks", spans=spans)
+        terms = tuple(partials_of(problem)[0])
+        results = tuple(dense("chunks", chunks.parts, term.dtype) for term in terms)
+        partials = self._launch(library, replace(chunks, terms=terms, results=results), operands)
+        return self.finish(library, problem, spans, chunks.parts, [*operands, *partials])
+
+    def finish(
+        self,
+        library: KernelLibrary,
+        problem: Reduction,
+        spans: Shape,
+        parts: Shape,
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Value]:
+        """Emit the stages after the first, which has reduced `parts` chunks of about `spans`.
+
+        The problem's operands are followed by a tensor for each term of `partials_of`.
+        """
+        partials, totals = partials_of(problem)
         early, shared = _ready_after(problem, spans, totals)
         kept = [n if span == 1 else 1 for n, span in zip(problem.shape, spans)]
         between = [
@@ -109,9 +126,9 @@ class ReductionGenerator(Generator[Reduction, T]):
         ]
         finishing = Reduction(
             f"{problem.label}_totals",
-            chunks.parts,
-            tuple(n if span != 1 else 1 for n, span in zip(chunks.parts, problem.spans)),
-            (*problem.operands, *chunks.results),
+            parts,
+            tuple(n if span != 1 else 1 for n, span in zip(parts, problem.spans)),
+            (*problem.operands, *(dense("chunks", parts, term.dtype) for term in partials)),
             (*(problem.results[n] for n in early), *between),
             substituted([*(problem.terms[n] for n in early), *shared], totals),
         )
@@ -180,8 +197,8 @@ def chunked(spans: Shape, most: int) -> Shape:
     return tuple(reversed(cut))
 
 
-def _chunks(problem: Reduction, spans: Shape) -> tuple[Reduction, dict[Term, Term]]:
-    """Return the first stage, and each of its reductions as a term in the stored partials."""
+def partials_of(problem: Reduction) -> tuple[list[Term], dict[Term, Term]]:
+    """Return what the first stage stores of each chunk, and the reductions in terms of that."""
     partials: dict[Term, Term] = {}
 
     def stored(term: Term) -> Term:
@@ -192,13 +209,11 @@ def _chunks(problem: Reduction, spans: Shape) -> tuple[Reduction, dict[Term, Ter
         if term.op == M2:
             # Chan's rule: M2 = sum(M2_i + n_i * (mean_i - mean)^2) over the chunks i.
             sums, counts = stored(term.args[0].apply("sum")), stored(count(term.dtype))
-            apart = sums / counts - sums.apply("sum") / problem.group_size
+            apart = sums / maximum(counts, 1) - sums.apply("sum") / problem.group_size
             totals[term] = (stored(term) + counts * apart * apart).apply("sum")
         else:
             totals[term] = stored(term).apply(term.op)
-    chunks = replace(problem, label=f"{problem.label}_chunks", spans=spans, terms=tuple(partials))
-    results = tuple(dense("chunks", chunks.parts, t.dtype) for t in partials)
-    return replace(chunks, results=results), totals
+    return list(partials), totals
 
 
 def _ready_after(

@@ -10,16 +10,19 @@ from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
 from stridewise.core.sizes import as_typical, is_static, typical
-from stridewise.core.spec import TensorSpec
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, delinearize
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
+from stridewise.passes.ir.terms import Term
+from stridewise.passes.kernels.gemm.column_sums import ColumnSums, SumsColumns
 from stridewise.passes.kernels.gemm.gemv import GemvSchedule
 from stridewise.passes.kernels.gemm.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
-from stridewise.passes.targets.cuda import packing, split_k
+from stridewise.passes.targets.cuda import column_sums, packing, split_k
+from stridewise.passes.targets.cuda.column_sums import BlockSums
 from stridewise.passes.targets.cuda.heuristics import ranked_schedules, suits_tensor_cores
 from stridewise.passes.targets.cuda.mma import mma_of
 from stridewise.passes.targets.cuda.operands import Packing
@@ -38,11 +41,12 @@ from stridewise.passes.targets.cuda.staging import stage_accumulators, write_out
 from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
 from stridewise.passes.targets.gpu.builder import gpu_loops, most_elements
 from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
+from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 from stridewise.passes.targets.gpu.gemv import GpuGemv
 from stridewise.passes.targets.gpu.output import select_phase
 
 
-class TensorCoreGemms(PortableGemms):
+class TensorCoreGemms(PortableGemms, SumsColumns):
     """Generates tensor-core GEMMs. The tuner may also try the portable ones."""
 
     schedule_types = (TensorCoreSchedule, *PortableGemms.schedule_types)
@@ -94,6 +98,17 @@ class TensorCoreGemms(PortableGemms):
     ) -> list[ir.Value]:
         if not isinstance(schedule, TensorCoreSchedule):
             return super().lower(library, problem, schedule, operands)
+        return self.lower_with_sums(library, ColumnSums(problem, ()), schedule, operands)
+
+    def row_blocks(self, sums: ColumnSums, schedule: Any) -> int | None:
+        if not isinstance(schedule, TensorCoreSchedule):
+            return None
+        return column_sums.row_blocks(tiling_of(sums.gemm, schedule), sums.terms)
+
+    def lower_with_sums(
+        self, library: KernelLibrary, sums: ColumnSums, schedule: Any, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        problem = sums.gemm
         target, tiling = self.target, tiling_of(problem, schedule)
         specs, values = (in_nest_order(problem, each) for each in (problem.operands, operands))
         for at, operand in enumerate(tiling.gemm.operands.values()):
@@ -102,7 +117,8 @@ class TensorCoreGemms(PortableGemms):
                 specs[at] = kernel.dispatch.operands[-1]
                 (values[at],) = library.launch(kernel, [values[at]])
         if schedule.splits == 1:
-            return library.launch(_gemm(target, problem, tiling, [*specs, problem.result]), values)
+            kernel = _gemm(target, problem, tiling, [*specs, problem.result], sums.terms)
+            return library.launch(kernel, values)
         elements = schedule.splits * partial_elements(tiling.gemm)
         partials = flat_spec("partial sums", elements, problem.accumulator)
         parts = library.launch(_gemm(target, problem, tiling, [*specs[:2], partials]), values[:2])
@@ -111,13 +127,17 @@ class TensorCoreGemms(PortableGemms):
 
 
 def _gemm(
-    target: GpuTarget, problem: GemmProblem, tiling: Tiling, specs: Sequence[TensorSpec]
+    target: GpuTarget,
+    problem: GemmProblem,
+    tiling: Tiling,
+    specs: Sequence[TensorSpec],
+    summed: Sequence[Term] = (),
 ) -> Launch:
-    """Return the launch of the GEMM itself: the main loop, then the epilogue."""
+    """Return the launch of the GEMM itself: the main loop, then the epilogue and its sums."""
     gemm, schedule = tiling.gemm, tiling.schedule
 
     def emit(b: PtxBuilder, *buffers: Buffer) -> None:
-        first, second, *extras, written = buffers
+        first, second, *extras, written = buffers[: len(specs)]
         memory = b.shared_bytes(tiling.shared_bytes, TILE_ALIGNMENT)
         place, mma = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
         for phases in select_phase(b, gemm.nest, place["phase"]):
@@ -127,16 +147,23 @@ def _gemm(
             b.barrier()
             output: Result | PartialSums = PartialSums(b, gemm, written, place)
             if schedule.splits == 1:
+                sums = BlockSums(b, tiling, summed, buffers[len(specs) :]) if summed else None
                 width = gemm.result_width
-                output = Result(b, gemm, written, width, problem.term, extras, phases, place)
+                output = Result(b, gemm, written, width, problem.term, extras, phases, place, sums)
             write_out(b, tiling, memory, place, output)
 
     extras = extra_widths(gemm, gemm.result_width, specs[2:-1])
-    body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, (1, 1, *extras, 1))
+    shape = tiling.grid[ROWS] * tiling.grid["phase"], gemm.sides[COLUMNS].size
+    partials = [dense("chunks", shape, term.dtype) for term in summed]
+    widths = 1, 1, *extras, *[1] * (1 + len(summed))
+    body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, widths)
     resident = min(tiling.resident(target), ceil_div(typical(tiling.workgroups), target.processors))
     body = replace(body, attributes={RESIDENT_WORKGROUPS: f"{max(resident, 1)} : i32"})
-    dispatch = replace(conv_dispatch(problem, schedule, ()), operands=tuple(specs))
-    return Launch((problem, schedule), dispatch, body)
+    dispatch = conv_dispatch(problem, schedule, ())
+    moved = (dispatch.bytes or 0) + sum(spec.nbytes for spec in partials)
+    written = 1 + len(summed)
+    dispatch = replace(dispatch, operands=(*specs, *partials), written=written, bytes=moved)
+    return Launch((problem, schedule, *summed), dispatch, body)
 
 
 def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:

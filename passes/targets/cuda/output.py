@@ -19,6 +19,7 @@ from stridewise.passes.kernels.gemm.addressing import (
     loop_extents,
 )
 from stridewise.passes.kernels.gemm.epilogue import apply_epilogue
+from stridewise.passes.targets.cuda.column_sums import BlockSums
 from stridewise.passes.targets.cuda.implicit_gemm import ImplicitGemm
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 
@@ -63,6 +64,7 @@ class Result:
     extras: Sequence[Buffer]
     phases: Phases
     place: Position
+    sums: BlockSums | None = None
 
     def site(self, slow: Index, fast: Index, wanted: Condition) -> StoreSite:
         """Locate the store at (`slow`, `fast`), and issue the loads that its epilogue needs."""
@@ -97,7 +99,10 @@ class Result:
 
     def store_words(self, site: StoreSite, words: Sequence[Value]) -> None:
         """Store words that already hold the result's dtype."""
-        self.b.store_global(self.b.locate(self.buffer, site.offset), words, site.valid)
+        b = self.b
+        b.store_global(b.locate(self.buffer, site.offset), words, site.valid)
+        if self.sums:
+            self.sums.take(site.valid, [b.widened(words, self.buffer.dtype), *site.extras])
 
 
 def partial_extents(gemm: ImplicitGemm) -> dict[str, int]:

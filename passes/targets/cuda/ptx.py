@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith, llvm, memref
 
 from stridewise.core.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
 from stridewise.core.sizes import at_most
-from stridewise.passes.ir.builder import Buffer, Numbers, Value
+from stridewise.passes.ir.builder import Buffer, Numbers, Value, storage_type
 from stridewise.passes.ir.index import Affine, Condition, Index, bounds, static_offset
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
@@ -264,6 +264,17 @@ class PtxBuilder(GpuBuilder):
         text = f"cvt.rn.{_TYPES[dtype]}x2.f32 $0, $2, $1;"
         pairs = zip(values[::2], values[1::2])
         return [self.asm(text, pair, [self.i32], pure=True)[0] for pair in pairs]
+
+    def widened(self, words: Sequence[Value], dtype: DType) -> list[Value]:
+        """Return the floats that `narrowed` has put into words."""
+        if dtype == F32:
+            return list(words)
+        half, stored = ir.IntegerType.get_signless(16), ir.Type.parse(storage_type(dtype))
+        halves = words
+        if words[0].type != half:
+            split = (self.asm("mov.b32 {$0, $1}, $2;", [w], [half] * 2, pure=True) for w in words)
+            halves = [each for pair in split for each in pair]
+        return [self.widen(Value(arith.bitcast(stored, each)), dtype) for each in halves]
 
     def _joined(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:

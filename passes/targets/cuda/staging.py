@@ -63,7 +63,8 @@ def write_out(
     turns = ceil_div(lines * across, tiling.threads)
     rounds = ceil_div(turns, _TOGETHER_WITH_EPILOGUE if tiling.has_epilogue else _TOGETHER)
     together = ceil_div(turns, rounds)
-    for round_ in b.loop(rounds):
+    sums = output.sums if isinstance(output, Result) else None
+    for round_ in b.loop(rounds, carried=sums.carried if sums else None):
         pending = []
         for turn in range(together):
             number = b.thread + (round_ * together + turn) * tiling.threads
@@ -78,6 +79,8 @@ def write_out(
             else:
                 assert isinstance(output, Result)
                 output.store_words(site, values)
+    if sums:
+        sums.write(memory, place)
 
 
 def _load(b: PtxBuilder, at: Index, width: int, tiling: Tiling) -> list[Value]:
