@@ -7,7 +7,7 @@ fuse like any others. So `torch.manual_seed` repeats a run, though not with eage
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -32,16 +32,16 @@ class Key:
     def __init__(self, seed: Tensor) -> None:
         self._seed, self._draws = seed, itertools.count()
 
-    def integers(self, shape: Sequence[int], bits: int) -> Any:
+    def integers(self, shape: Sequence[int], bits: int) -> Tensor:
         """Return int32 numbers from 0 up to 2 ** `bits`."""
-        return high_bits(RANDOM_BITS(self._seed, shape, next(self._draws)), bits)
+        return cast(Tensor, high_bits(RANDOM_BITS(self._seed, shape, next(self._draws)), bits))
 
-    def uniform(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Any:
+    def uniform(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """Return f32 numbers from 0 up to 1, which `dtype` holds exactly."""
         bits = _FRACTION_BITS[dtype]
         return self.integers(shape, bits).float() * 2.0**-bits
 
-    def normal(self, shape: Sequence[int]) -> Any:
+    def normal(self, shape: Sequence[int]) -> Tensor:
         """Return f32 numbers of the standard normal distribution, by Box and Muller's transform."""
         radius, angle = self.uniform(shape), self.uniform(shape)
         return ((1 - radius).log() * -2).sqrt() * (angle * (2 * math.pi)).cos()
@@ -96,7 +96,9 @@ def _bernoulli(x: Tensor, p: Tensor | float | None = None) -> Any:
     if isinstance(p, float) and not 0 <= p <= 1:
         return NotImplemented
     drawn = _laid_out_as(x, lambda seed, shape: Key(seed).uniform(shape))
-    return (drawn < (at_least_f32(x) if p is None else p)).to(x.dtype)
+    if p is None:
+        return (drawn < at_least_f32(x)).to(x.dtype).contiguous()
+    return (drawn < p).to(x.dtype)
 
 
 @_rewrites(aten.uniform.default)

@@ -10,7 +10,7 @@ from stridewise.passes.ir.terms import operand, where
 from stridewise.passes.signatures.random_math import least_kept, word_at
 
 _GIVEN = [operand(number, I32) for number in range(4)]
-_word = word_at(_GIVEN[:2], *_GIVEN[2:], where)
+_word = word_at(_GIVEN[:2], _GIVEN[2], _GIVEN[3], where)
 
 
 def emit_kept(

@@ -11,7 +11,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from stridewise.core.artifact import Artifact, Dispatch
 from stridewise.dynamo.assembled import Assembled, SegmentCall, TorchOp
 from stridewise.dynamo.fallback import computes_nothing, depends_on_data
-from stridewise.dynamo.nodes import is_item, is_view, is_write, producer_of, tensors_in
+from stridewise.dynamo.nodes import aten, is_item, is_view, is_write, producer_of, tensors_in
 from stridewise.dynamo.partition import Segment
 from stridewise.dynamo.scalars import inline_constant_scalars
 from stridewise.dynamo.segments import SegmentCompiler
@@ -111,6 +111,9 @@ def _segment_call(
             copies[node] = graph.call_function(operator.getitem, (given, len(sizes) - 1))
         elif node not in copies:
             copies[node] = graph.node_copy(node, value_of)
+            if str(node.target).startswith("aten.empty"):
+                # Our kernels give zeros, and are verified against these ops.
+                copies[node] = graph.call_function(aten.zero.default, (copies[node],))
         return copies[node]
 
     # Nodes are copied in graph order, so that the recursion stays shallow.

@@ -114,6 +114,7 @@ def _attend_in_any_layout(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
+    *,
     layout_matters: bool = False,
     **options: Any,
 ) -> Any:

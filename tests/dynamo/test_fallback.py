@@ -57,13 +57,13 @@ def test_strict_makes_it_an_error():
         run(lambda x: reverse(x), torch.randn(4), options={"strict": True})
 
 
-def test_dropout_draws_what_eager_draws():
+def test_fallback_random_draws_what_eager_draws():
     def model(x):
         return functional.dropout(x * 2, 0.5) + torch.rand(32)
 
     x = torch.randn(32, requires_grad=True)
     torch.manual_seed(1)
-    result, _, reports = run(model, x)
+    result, _, reports = run(model, x, options={"fallback_random": True})
     torch.manual_seed(1)
     expected = model(x)
     torch.testing.assert_close(result, expected)

@@ -18,11 +18,11 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.block = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
-        self.drop, self.head = nn.Dropout(0.5), nn.Conv2d(8, 8, 1)
+        self.drop, self.odd, self.head = nn.Dropout(0.5), nn.RReLU(), nn.Conv2d(8, 8, 1)
 
     def forward(self, x):
         x = self.block(x)
-        return self.head(self.drop(x)) + x
+        return self.head(self.odd(self.drop(x)) if self.training else x) + x
 
 def build():
     return Net().eval(), (torch.randn(2, 3, 8, 8),)
@@ -50,7 +50,7 @@ def test_a_training_step_is_one_profile(net, tmp_path):
         ("kernel", "forward", "block.0", "Conv2d"),
         ("kernel", "backward", "block.0", "Conv2d"),
         ("kernel", "backward", "block.1", "BatchNorm2d"),
-        ("torch", "forward", "drop", "Dropout"),
+        ("torch", "forward", "odd", "RReLU"),
         ("host", None, None, None),
     }
     assert all(row["median_us"] is not None for row in step["kernels"])

@@ -4,8 +4,10 @@ A thread stores the same columns of several rows, and keeps their sums in regist
 that share those columns then join their sums through shared memory, in a fixed order.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from stridewise.core.dtypes import F32
@@ -13,23 +15,31 @@ from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
 from stridewise.passes.ir.terms import Term, maximum, operand, walk
 from stridewise.passes.kernels.gemm.addressing import Position
-from stridewise.passes.kernels.reduction.problem import M2, count
+from stridewise.passes.kernels.reduction.problem import M2
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 
-_COUNT, _WORD = count(F32), 4
+# A thread holds a count, and these for each summed term and column. The last two are for an M2.
+_COUNT, _HELD = ("count", None, 0), ("sum", "pivot", "squares")
+_WORD = 4
 
 
-def row_blocks(tiling: Tiling, terms: Sequence[Term]) -> int | None:
+def row_blocks(tiling: Tiling) -> int | None:
     """Return how many blocks share a column, or None if this tiling cannot sum its columns."""
     gemm, width = tiling.gemm, tiling.gemm.result_width
     if gemm.result_order != (ROWS, COLUMNS) or tiling.grid["g"] * tiling.grid["split"] != 1:
         return None
-    fits = len(terms) * tiling.threads * width * _WORD <= tiling.shared_bytes - TILE_ALIGNMENT
     keeps_columns = tiling.threads % ceil_div(_length(tiling), width) == 0
     is_plain = gemm.nest.dtype.is_float and not gemm.sides[COLUMNS].has_gaps
-    return tiling.grid[ROWS] * tiling.grid["phase"] if fits and keeps_columns and is_plain else None
+    return tiling.grid[ROWS] * tiling.grid["phase"] if keeps_columns and is_plain else None
+
+
+def shared_bytes(tiling: Tiling, terms: Sequence[Term]) -> int:
+    """Return the shared memory of a workgroup that also joins its threads' sums for these terms."""
+    held = 1 + sum({"sum": 1, M2: 2}.get(term.op, 0) for term in terms) if terms else 0
+    needed = held * tiling.threads * tiling.gemm.result_width * _WORD + TILE_ALIGNMENT
+    return max(tiling.shared_bytes, needed)
 
 
 def _length(tiling: Tiling) -> int:
@@ -47,7 +57,7 @@ class BlockSums:
         self._centred = [term.args[0] for term in terms if term.op == M2]
         self._elements = [term.args[0] for term in terms if term.op == "sum"]
         keys: list[Any] = [("sum", each, lane) for each in self._elements for lane in self._lanes]
-        for name in "pivot", "squares":
+        for name in _HELD[1:]:
             keys += [(name, each, lane) for each in self._centred for lane in self._lanes]
         self.carried = dict.fromkeys([_COUNT, *keys], b.constant(0))
 
@@ -65,9 +75,7 @@ class BlockSums:
             for lane in self._lanes:
                 values = b.evaluate(self._elements, {t: operands[t.number][lane] for t in read})
                 for element, value in zip(self._elements, values):
-                    total, pivot, squares = (
-                        (k, element, lane) for k in ("sum", "pivot", "squares")
-                    )
+                    total, pivot, squares = ((k, element, lane) for k in _HELD)
                     if element in self._centred:
                         held[pivot] = b.select(is_first, value, held[pivot])
                         value = b.sub(value, held[pivot])
@@ -78,56 +86,48 @@ class BlockSums:
         """Join the threads' sums in shared memory from `memory` on, and store the block's."""
         b, tiling, width = self._b, self._tiling, len(self._lanes)
         pitch = ceil_div(_length(tiling), width) * width
-        starts = {
-            term: memory + number * tiling.threads * width * _WORD
-            for number, term in enumerate(self._buffers)
-        }
+        names = dict.fromkeys(key[:2] for key in self.carried)
+        starts = {name: memory + n * tiling.threads * width * _WORD for n, name in enumerate(names)}
         b.barrier()
-        for term, start in starts.items():
-            values = [self._own(term, lane) for lane in self._lanes]
+        for name, start in starts.items():
+            values = [self.carried[*name, lane * (name != _COUNT[:2])] for lane in self._lanes]
             for first in range(0, width, 4):
                 b.store_shared(
                     start + (b.thread * width + first) * _WORD, values[first : first + 4]
                 )
         b.barrier()
-        columns, sharers = tiling.gemm.sides[COLUMNS].size, tiling.threads * width // pitch
+        columns, sharers = tiling.gemm.sides[COLUMNS].size, range(tiling.threads * width // pitch)
         block = place[ROWS] * tiling.grid["phase"] + place["phase"]
+        places = itertools.count()
+        parts = {name: [operand(next(places), F32) for _ in sharers] for name in names}
+        joined = [_joined(term, parts) for term in self._buffers]
         for own in b.loop(b.thread, _length(tiling), step=tiling.threads):
-            parts = {
-                term: [
-                    b.load_shared(at + (n * pitch + own) * _WORD, 1, b.f32)[0]
-                    for n in range(sharers)
-                ]
-                for term, at in starts.items()
+            known = {
+                part: b.load_shared(start + (n * pitch + own) * _WORD, 1, b.f32)[0]
+                for name, start in starts.items()
+                for n, part in enumerate(parts[name])
             }
             column = place[COLUMNS] * tiling.block[COLUMNS] + own
             with b.when(b.less(column, columns)):
-                for term, buffer in self._buffers.items():
-                    b.store(self._joined(term, parts), buffer, block * columns + column)
+                for value, buffer in zip(b.evaluate(joined, known), self._buffers.values()):
+                    b.store(value, buffer, block * columns + column)
 
-    def _own(self, term: Term, lane: int) -> Value:
-        """Return a term's value over this thread's rows."""
-        b, held = self._b, self.carried
-        if term == _COUNT:
-            return held[_COUNT]
-        if (element := term.args[0]) not in self._centred:
-            return held["sum", element, lane]
-        given = [held[_COUNT], *(held[k, element, lane] for k in ("sum", "pivot", "squares"))]
-        n, total, pivot, squares = names = [operand(number, F32) for number in range(4)]
-        m2 = maximum(squares - total * total * (1 / maximum(n, 1)), 0)
-        return b.evaluate([m2 if term.op == M2 else total + n * pivot], dict(zip(names, given)))[0]
 
-    def _joined(self, term: Term, parts: dict[Term, list[Value]]) -> Value:
-        """Return a term's value over the block, by Chan's rule if it is an M2."""
-        b = self._b
-        total = reduce(b.add, parts[term])
-        if term.op != M2:
-            return total
-        counts, sums = parts[_COUNT], parts[term.args[0].apply("sum")]
-        n, own, mean = names = [operand(number, F32) for number in range(3)]
-        quotient = own / maximum(n, 1)
-        (whole,) = b.evaluate([quotient], {n: reduce(b.add, counts), own: reduce(b.add, sums)})
-        for pair in zip(counts, sums):
-            apart = n * (quotient - mean) * (quotient - mean)
-            total = b.add(total, b.evaluate([apart], dict(zip(names, (*pair, whole))))[0])
-        return total
+def _joined(term: Term, parts: Mapping[Any, Sequence[Term]]) -> Term:
+    """Return a term's value over a block, from what each of the threads holds."""
+    add: Callable[[Iterable[Term]], Term] = partial(reduce, operator.add)
+    counts = parts[_COUNT[:2]]
+    if term.op == "count":
+        return add(counts)
+    sums, pivots, squares = (parts.get((name, term.args[0]), ()) for name in _HELD)
+    if not pivots:
+        return add(sums)
+    # All threads' sums move to one pivot, which is near the block's mean.
+    inverse = 1 / maximum(whole := add(counts), 1)
+    centre = add(n * pivot for n, pivot in zip(counts, pivots)) * inverse
+    shifts = [pivot - centre for pivot in pivots]
+    total = add(own + n * by for own, n, by in zip(sums, counts, shifts))
+    if term.op != M2:
+        return total + whole * centre
+    moved = (q + by * (2 * own + n * by) for q, own, n, by in zip(squares, sums, counts, shifts))
+    return maximum(add(moved) - total * total * inverse, 0)

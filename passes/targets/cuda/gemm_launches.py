@@ -103,7 +103,7 @@ class TensorCoreGemms(PortableGemms, SumsColumns):
     def row_blocks(self, sums: ColumnSums, schedule: Any) -> int | None:
         if not isinstance(schedule, TensorCoreSchedule):
             return None
-        return column_sums.row_blocks(tiling_of(sums.gemm, schedule), sums.terms)
+        return column_sums.row_blocks(tiling_of(sums.gemm, schedule))
 
     def lower_with_sums(
         self, library: KernelLibrary, sums: ColumnSums, schedule: Any, operands: Sequence[ir.Value]
@@ -138,7 +138,7 @@ def _gemm(
 
     def emit(b: PtxBuilder, *buffers: Buffer) -> None:
         first, second, *extras, written = buffers[: len(specs)]
-        memory = b.shared_bytes(tiling.shared_bytes, TILE_ALIGNMENT)
+        memory = b.shared_bytes(column_sums.shared_bytes(tiling, summed), TILE_ALIGNMENT)
         place, mma = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
         for phases in select_phase(b, gemm.nest, place["phase"]):
             acc = Pipeline(mma, memory, (first, second), phases, place).run()

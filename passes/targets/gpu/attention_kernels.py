@@ -380,7 +380,7 @@ class AttentionKernel:
     def _d_score(self, p: Value, dp: Value, delta: Value) -> Value:
         """Return one element of dS, from one of dP that dropout has not yet scaled."""
         b = self.b
-        return b.mul(p, b.sub(b.mul(dp, b.constant(self._gain)), delta))
+        return Value(b.mul(p, b.sub(b.mul(dp, b.constant(self._gain)), delta)))
 
     def _rescale(self, acc: Values, matrix: str, rescales: Sequence[Value]) -> None:
         acc |= {at: self.b.mul(v, rescales[at[1]]) for at, v in acc.items() if at[0] == matrix}

@@ -34,8 +34,8 @@ def test_a_gpu_moves_rows_with_kernels_of_ours(device):
     args.append(torch.randint(-9, 9, (5, 50)))
     kernel = sw.compile(Function(program), args, device=device)
     names = sorted(each.name.split("_")[0] for each in kernel.dispatches)
-    # The gather and one copy share the launch of another copy.
-    assert names == ["check", *["copy"] * 3]
+    # The gather and two copies share the launches of other copies.
+    assert names == ["check", "copy", "copy"]
     assert all(map(torch.equal, kernel(*args), program(*args)))
 
 
