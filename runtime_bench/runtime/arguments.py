@@ -1,5 +1,7 @@
 """Checks a caller's tensors against their specs, and copies those that cannot be used in place."""
 
+import math
+import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +18,9 @@ from stridewise.runtime_bench.devices.device_tensor import DeviceTensor
 from stridewise.runtime_bench.devices.host_memory import ALIGNMENT_BYTES
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_LARGE_BYTES = 2**20
+_LARGE_BYTES, _HOST = 2**20, torch.device("cpu")
+# These are the C++ checks and the allocator that Inductor's wrappers use.
+guards: Any = torch._C._dynamo.guards
 
 
 def require_dense(label: str, value: Any) -> torch.Tensor:
@@ -101,6 +105,8 @@ class Parameter:
 
     def empty(self, device: torch.device) -> torch.Tensor:
         """Allocate an uninitialized tensor in the compiled layout."""
+        if device == _HOST:
+            return guards._empty_strided_cpu(self.shape, self.strides, self.dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def why_copied(self, tensor: torch.Tensor, device: torch.device) -> str | None:
@@ -129,6 +135,30 @@ class Parameter:
             # Fill it, since a copy from the host would synchronize and break a graph capture.
             return self.empty(device).fill_(tensor.item())
         return self.empty(device).copy_(tensor.detach())
+
+
+class Familiar:
+    """Recognizes, in one call to C++, tensors like those that a kernel last took without a copy.
+
+    A training step or an optimizer passes hundreds.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], alignment: int) -> None:
+        like = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._are_alike, self._alignment = like.check, alignment
+        self._nbytes = [tensor.nbytes for tensor in tensors]
+
+    def recognizes(self, tensors: Sequence[torch.Tensor], must_be_apart: bool) -> bool:
+        """Return whether they have the same types, layouts and device, and are aligned too."""
+        if not self._are_alike(*tensors):
+            return False
+        starts = list(map(torch.Tensor.data_ptr, tensors))
+        if not all(starts) or math.gcd(*starts) % self._alignment:
+            return False
+        if not must_be_apart:
+            return True
+        ends = sorted(map(operator.add, starts, self._nbytes))
+        return all(map(operator.le, ends, sorted(starts)[1:]))
 
 
 def warn_of_copies(
@@ -176,7 +206,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return -a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fitted:
     """A kernel's parameters and arena size, for one value of each of its dynamic sizes."""
 
@@ -184,6 +214,7 @@ class Fitted:
     outputs: Sequence[Parameter]
     sizes: tuple[int, ...]
     arena_bytes: int
+    familiar: Familiar | None = None
 
     @classmethod
     def of(

@@ -32,6 +32,7 @@ from stridewise.runtime_bench.devices.gpu.staged import StagedSession
 from stridewise.runtime_bench.devices.registry import device_for
 from stridewise.runtime_bench.devices.session import Session
 from stridewise.runtime_bench.runtime.arguments import (
+    Familiar,
     Fitted,
     Parameter,
     check_updated,
@@ -44,6 +45,7 @@ from stridewise.runtime_bench.runtime.profiler_names import named_in_profiler
 from stridewise.runtime_bench.runtime.sizing import Sizer
 
 _UNNAMED = nullcontext()
+_MANY_ARGUMENTS = 8
 
 
 class Kernel(LoadedProgram):
@@ -147,14 +149,7 @@ class Kernel(LoadedProgram):
         session, fitted = self.session, fitted or self.fitted_to(given)
         device = session.torch_device
         on_device = session.has_own_tensors and DeviceTensor in map(type, given)
-        if self._updated:
-            check_updated(self.artifact.manifest.interface, given)
-        if on_device:
-            inputs = _resident(session, fitted.inputs, given, device)
-        else:
-            inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
-        if not (self._has_warned or on_device) and any(map(operator.is_not, inputs, given)):
-            self._has_warned = warn_of_copies(fitted.inputs, given, device)
+        inputs = self._usable(given, fitted, on_device)
         if self._phased:
             outputs = self._in_phases(inputs, fitted)[1]
         else:
@@ -176,6 +171,24 @@ class Kernel(LoadedProgram):
         ):
             return [output.to(home) for output in outputs]
         return outputs
+
+    def _usable(
+        self, given: Sequence[torch.Tensor], fitted: Fitted, on_device: bool
+    ) -> Sequence[torch.Tensor]:
+        """Return a call's arguments, with a copy of each that the kernel cannot take as it is."""
+        if fitted.familiar and fitted.familiar.recognizes(given, bool(self._updated)):
+            return given
+        session, device = self.session, self.session.torch_device
+        if self._updated:
+            check_updated(self.artifact.manifest.interface, given)
+        if on_device:
+            return _resident(session, fitted.inputs, given, device)
+        inputs = [p.conform(tensor, device) for p, tensor in zip(fitted.inputs, given)]
+        if any(map(operator.is_not, inputs, given)):
+            self._has_warned = self._has_warned or warn_of_copies(fitted.inputs, given, device)
+        elif len(inputs) >= _MANY_ARGUMENTS:
+            fitted.familiar = Familiar(inputs, self.artifact.manifest.alignment)
+        return inputs
 
     def _in_phases(
         self, inputs: Sequence[torch.Tensor], fitted: Fitted

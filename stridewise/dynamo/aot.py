@@ -67,6 +67,9 @@ def through_aot(
     expose_batch_norm_updates(module.graph)
     # The target is known only when the graph is called.
     table = for_any_target() | quantized_rewrites()
+    # Dynamo defines this op when it first writes an optimizer's `addcmul_` with it.
+    if hasattr(torch.ops.prims, "fma"):
+        table[torch.ops.prims.fma.default] = lambda a, b, addend: a * b + addend
     if not settings.fallback_random:
         table |= RANDOM_REWRITES | attention_rewrites(drops=True)
     home = home_among(each for each in arguments if isinstance(each, torch.Tensor))

@@ -146,7 +146,7 @@ def test_statistics_from_an_epilogue_are_accurate_at_a_large_mean():
 @pytest.mark.parametrize(
     ("optimizer", "device"),
     [
-        (partial(torch.optim.AdamW, foreach=True), "cpu"),
+        (torch.optim.AdamW, "cpu"),
         (partial(torch.optim.SGD, momentum=0.9, weight_decay=0.1), "cpu"),
         (partial(torch.optim.AdamW, foreach=True), "cuda-sim"),
     ],

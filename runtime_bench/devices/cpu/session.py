@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, cast
 
 from stridewise.core.artifact import Artifact
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 # The mode of the thread pool for each URI scheme.
 _POOL_MODES = {"cpu": "openmp", "local-sync": "serial", "local-task": "iree"}
 SCHEMES = tuple(_POOL_MODES)
-_MOST_ARGUMENT_LISTS, _MOST_BUFFERS = 32, 4096
+_MOST_ARGUMENT_LISTS, _MOST_BUFFERS = 32, 16384
+_address_of, _bytes_of = methodcaller("data_ptr"), attrgetter("nbytes")
 
 
 def require_processor(target: CpuTarget) -> None:
@@ -62,12 +64,25 @@ class CpuSession(IreeSession):
         """
         self.pool.prepare()
         tensors = (*inputs, *outputs)
-        key = (self.sizes, *[tensor.data_ptr() for tensor in tensors])
+        key = (self.sizes, *map(_address_of, tensors))
         if (arguments := self._argument_lists.get(key)) is None:
             if len(self._argument_lists) >= _MOST_ARGUMENT_LISTS:
                 self._argument_lists.clear()
-            arguments = self._argument_lists[key] = self._arguments_for(tensors)
+            arguments = self._argument_lists[key] = self._from_buffers(key[1:], tensors)
         self._invoke(arguments)
+
+    def _from_buffers(self, addresses: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+        """Return an argument list. In a training step some tensors move each time, but most stay."""
+        if len(self._buffers) >= _MOST_BUFFERS:
+            self._buffers.clear()
+        places, known = zip(addresses, map(_bytes_of, tensors)), self._buffers
+        buffers = [
+            known[place] if place in known else known.setdefault(place, self._borrowed(tensor))
+            for place, tensor in zip(places, tensors)
+            if place[1]
+        ]
+        state = (self._borrowed(each) for each in self._state if each.numel())
+        return drivers.call_arguments([*buffers, *state, self._arena], self.sizes)
 
     def launcher(self, smallest_call: Callable[[], object]) -> CpuLauncher:
         """Return a launcher that bypasses IREE's VM.
@@ -78,14 +93,6 @@ class CpuSession(IreeSession):
         assert plan and dynamic
         entries = self.pool.entry_points(smallest_call, len(plan.call))
         return CpuLauncher(plan.call, entries, dynamic.interface.symbols)
-
-    def _borrowed(self, tensor: torch.Tensor) -> Any:
-        """Return a cached buffer: in a training step some tensors move each time, but most stay."""
-        if (buffer := self._buffers.get(key := (tensor.data_ptr(), tensor.nbytes))) is None:
-            if len(self._buffers) >= _MOST_BUFFERS:
-                self._buffers.clear()
-            buffer = self._buffers[key] = super()._borrowed(tensor)
-        return buffer
 
     def _make_arena(self, nbytes: int) -> None:
         self._argument_lists.clear()
