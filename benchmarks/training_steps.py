@@ -2,18 +2,21 @@
 
 verify: small ones, with nothing left to torch, against float64.
 speed:  forward and backward on the CPU, beside eager and Inductor, with the peak of memory.
+tune:   200 steps of fine-tuning a pretrained encoder, with a compiled AdamW, beside eager's loss.
 bytes:  what a step's launches for sm_90 move outside their GEMMs and attention.
 """
 
 import argparse
 import copy
 import itertools
+import random
 import re
 import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from pydoc_data.topics import topics
 from typing import Any
 from unittest import mock
 
@@ -202,6 +205,10 @@ def speed(name: str, autocast: bool, given: argparse.Namespace) -> Iterator[obje
 def moved(name: str, autocast: bool, given: argparse.Namespace) -> Iterator[object]:
     model, batch = built(name, "gpu")
     model.to(memory_format=torch.channels_last)
+    batch = {
+        key: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t
+        for key, t in batch.items()
+    }
     by_kind, launches = Counter[str](), []
 
     def unrun(kernel: Kernel, *call: Any) -> list[Tensor]:
@@ -218,6 +225,36 @@ def moved(name: str, autocast: bool, given: argparse.Namespace) -> Iterator[obje
     yield ", ".join(f"{kind} {count / 1e9:.2f}" for kind, count in by_kind.most_common(8))
 
 
+def fine_tune(steps: int = 200, stretch: int = 25) -> None:
+    """It learns whether a sentence of Python's documentation has its words in order."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sentences = [each.split() for each in " ".join(topics.values()).split(". ")]
+    sentences = [words[:16] for words in sentences if len(words) > 8]
+    draw, tokenizer, batches = random.Random(0), tf.AutoTokenizer.from_pretrained(name), []
+    for _ in range(steps):
+        labels, chosen = [draw.randrange(2) for _ in range(8)], draw.sample(sentences, 8)
+        texts = [" ".join(draw.sample(s, len(s)) if n else s) for s, n in zip(chosen, labels)]
+        padding = {"padding": "max_length", "max_length": 32, "truncation": True}
+        batches.append(
+            {**tokenizer(texts, return_tensors="pt", **padding), "labels": torch.tensor(labels)}
+        )
+    torch.manual_seed(0)
+    model = WithLoss(tf.AutoModelForSequenceClassification.from_pretrained(name)).train()
+    print(f"The mean loss of each {stretch} steps")
+    for drops, is_ours in itertools.product((False, True), repeat=2):
+        own = copy.deepcopy(model) if drops else without_dropout(model)
+        own, losses = ours(own) if is_ours else own, []
+        update = torch.optim.AdamW(own.parameters(), lr=5e-5).step
+        update = torch.compile(update, backend="stridewise") if is_ours else update
+        for batch in batches:
+            own.zero_grad()
+            (loss := own(**batch)).backward()
+            update()
+            losses.append(loss.item())
+        means = (f"{mean:.4f}" for mean in torch.tensor(losses).view(-1, stretch).mean(1))
+        print("|", ("eager", "ours")[is_ours], "with dropout" * drops, "|", " | ".join(means), "|")
+
+
 PARTS = {"verify": verify, "speed": speed, "bytes": moved}
 
 
@@ -225,7 +262,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("part", choices=[*PARTS, "tune"])
     parser.add_argument("--filter", default="", help='a regular expression, as for "bert bf16"')
     parser.add_argument("--device", default="cpu", help="to verify on")
     parser.add_argument("--seconds", type=float, default=3, help="to time each way")
@@ -234,6 +271,9 @@ def main() -> None:
     tf.logging.set_verbosity_error()
     keep_freed_memory()
     print(f"{cpu_name()}, {torch.get_num_threads()} threads\n")
+    if given.part == "tune":
+        fine_tune()
+        return
     for name, kind in itertools.product(ARCHITECTURES, ("f32", "bf16")):
         if re.search(given.filter, f"{name} {kind}"):
             cells = name, kind, *PARTS[given.part](name, kind == "bf16", given)

@@ -86,7 +86,7 @@ def _lies_between(updates: Sequence[ir.Operation], first: ir.Operation, last: ir
 def _lower(
     library: KernelLibrary, work: _Work, compilation: Compilation, begun: dict[ir.Value, Begun]
 ) -> None:
-    """Lower one op. `begun` holds the reductions, by first result, that a GEMM has started."""
+    """Lower one op. `begun` holds the reductions, by first result, that another op has started."""
     generator: Any = work.generator
     planned = as_typical(work.own)
     tuned = compilation.tuned(generator, planned) if generator.schedule_types else None
@@ -102,10 +102,10 @@ def _lower(
     summing = summing_for(work.op, generator, work.own, schedule, most)
     with torch_ir.before(last, work.op.location):
         operands = list(map(torch_ir.to_builtin, operands))
-        if summing and begun.keys().isdisjoint(summing.stages):
+        if summing and begun.keys().isdisjoint([work.op.results[0], *summing.stages]):
             operands += map(torch_ir.to_builtin, summing.extras)
             results = generator.lower_with_sums(library, summing.sums, schedule, operands)
-            begun |= summing.begun(results[1:])
+            begun |= summing.begun(results[len(work.op.results) :])
         elif started := begun.pop(work.op.results[0], None):
             results = started.finish(library, generator, work.own, operands)
         else:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
 from stridewise.dynamo.recording import recorded_calls
+from stridewise.runtime_bench.measure.verification import verify
 
 CL = torch.channels_last
 
@@ -92,6 +93,19 @@ def test_norms_and_activations_are_computed_again(checkpointed, hidden):
     assert len(saved_by(calls, 11 * 24)) == 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_norms_gradients_read_its_rows_once(dtype):
+    def norm(x, weight, bias):
+        return F.layer_norm(x, [43], weight, bias)
+
+    args = [torch.randn(shape).to(dtype).requires_grad_() for shape in ((3, 1367, 43), 43, 43)]
+    with recorded_calls() as calls:
+        found = with_gradients(strictly(norm), *args)
+    exact = with_gradients(norm, *(each.detach().double().requires_grad_() for each in args))
+    assert verify([each.detach() for each in found], exact).fault is None
+    assert sum(each.bytes for each in calls[1].kernel.dispatches) < 3.5 * args[0].nbytes
+
+
 class Residual(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -124,7 +138,9 @@ def test_sums_come_from_the_epilogues(target):
     launches = [each for call in calls for each in call.kernel.dispatches]
     totals = [each for each in launches if "_totals" in each.name]
     # Three norms in each direction, and a bias.
-    assert len(totals) == 7 and not any("_chunks" in each.name for each in launches)
+    assert (len(calls), len(totals)) == (2, 7) and not any(
+        "_chunks" in each.name for each in launches
+    )
     assert saved_by(calls, x.numel()) == [torch.bfloat16] * 3
 
 

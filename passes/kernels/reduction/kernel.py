@@ -135,14 +135,17 @@ class ReductionKernel(ABC):
             self._write(results, here, spot)
 
     def _write(self, results: Sequence[int], known: dict[Term, ir.Value], spot: Spot) -> None:
-        b, problem = self.b, self.problem
+        problem = self.problem
         values = self._values([self._terms[n] for n in results], known, spot)
         for number, value in zip(results, values):
             spec, buffer = problem.results[number], self._buffers[len(problem.operands) + number]
-            repeated = (at for at, size in zip(spot.position, spec.shape) if size == 1)
-            with b.when(b.all(*(b.less(at, 1) for at in repeated))):
-                value = Value(with_lanes(value, self._lanes(spec, spot)))
-                b.store(value, buffer, self._offset(spec, spot), spot.count)
+            self.store(Value(with_lanes(value, self._lanes(spec, spot))), spec, buffer, spot)
+
+    def store(self, value: Value, spec: TensorSpec, buffer: Buffer, spot: Spot) -> None:
+        """Emit the store of one result. Along an axis that it lacks, only the first place does."""
+        b, repeated = self.b, (at for at, size in zip(spot.position, spec.shape) if size == 1)
+        with b.when(b.all(*(b.less(at, 1) for at in repeated))):
+            b.store(value, buffer, self._offset(spec, spot), spot.count)
 
     def _apart(
         self, terms: Sequence[Term], known: Mapping[Term, ir.Value], spot: Spot

@@ -10,12 +10,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from iree.compiler import ir
+
 from stridewise.core.sizes import ends, largest, smallest
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index, bounds, ceil_div, share_of, unflatten
-from stridewise.passes.ir.launch import Loops
-from stridewise.passes.ir.terms import Term
+from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, reshaped
+from stridewise.passes.ir.terms import Term, operand, substituted, walk
+from stridewise.passes.kernels.column_sums import ColumnSums, SumsColumns
 from stridewise.passes.kernels.reduction.generator import ReductionGenerator, chunked
 from stridewise.passes.kernels.reduction.kernel import ReductionKernel, Spot, Step
 from stridewise.passes.kernels.reduction.problem import Reduction, levels
@@ -29,9 +33,10 @@ _CHUNK, _LEAST_FOR_A_WORKGROUP = 4096, 16384
 # The rows of a strip are far apart, and the prefetcher follows only so many.
 _ROWS_IN_A_CHUNK, _MOST_ROWS = 32, 1024
 _STRIPS_AHEAD, _ELEMENTS_AHEAD = 4, 2048
+_PARTIALS = "column sums"
 
 
-class CpuReductions(ReductionGenerator[CpuTarget]):
+class CpuReductions(ReductionGenerator[CpuTarget], SumsColumns):
     """Generates CPU kernels for reductions, scans and norms."""
 
     def chunk_size(self, problem: Reduction, forced: bool) -> int | None:
@@ -62,6 +67,41 @@ class CpuReductions(ReductionGenerator[CpuTarget]):
             _CpuKernel(b, problem, buffers, width, counts, workgroups).emit()
 
         return cpu_loops(self.target, workgroups, emit)
+
+    def row_blocks(self, sums: ColumnSums, schedule: None, columns: int) -> int | None:
+        own = sums.problem.merged()
+        is_by_row = own.shape[1:] == (columns,) and own.spans == (1, columns) and not own.scans
+        if not is_by_row or own.results[0].shape != own.shape or self.chunk_size(own, False):
+            return None
+        blocks = ceil_div(own.shape[0], _BLOCK)
+        are_sums = all(term.op == "sum" for term in sums.terms)
+        return blocks if are_sums and blocks >= 2 * self.target.cores else None
+
+    def lower_with_sums(
+        self, library: KernelLibrary, sums: ColumnSums, _: None, operands: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        own = sums.problem.merged()
+        shape = ceil_div(own.shape[0], _BLOCK), own.shape[1]
+        read = {
+            t: operand(t.number - 1, t.dtype) if t.number else own.terms[0]
+            for t in walk(sums.terms)
+            if t.op == "operand"
+        }
+        elements = substituted([term.args[0] for term in sums.terms], read)
+        problem = replace(
+            own,
+            operands=own.operands + sums.added,
+            results=own.results + tuple(dense(_PARTIALS, shape, t.dtype) for t in elements),
+            terms=own.terms + elements,
+        )
+        workgroups, width = min(shape[0], self.target.most_workgroups), _width(self.target, own)
+
+        def emit(b: CpuBuilder, *buffers: Buffer) -> None:
+            _SummingKernel(b, problem, buffers, width, shape, workgroups).emit()
+
+        kernel = Launch(problem, problem.dispatch, cpu_loops(self.target, workgroups, emit))
+        results = library.launch(kernel, operands)
+        return [*map(reshaped, results, sums.problem.results), *results[len(own.results) :]]
 
 
 def _kept_inside(problem: Reduction) -> int:
@@ -171,3 +211,24 @@ class _CpuKernel(ReductionKernel):
             lanes = min(self._width, 2 * self.b.lanes)
             for start, count in self.b.pieces(self.extent(group, row), lanes):
                 yield replace(spot.moved(row, start), lanes=lanes, count=count)
+
+
+class _SummingKernel(_CpuKernel):
+    """A reduction of rows, which adds some of its results up over each block of rows."""
+
+    def groups(self) -> Iterator[Spot]:
+        b, (rows, columns), results = self.b, self.problem.shape, self.problem.results
+        for block in b.loop(*share_of(b.workgroup, self._workgroups, self._counts[0])):
+            self._start = block * columns
+            for spec, buffer in zip(results, self._buffers[-len(results) :]):
+                for at, count in b.pieces(columns, b.lanes) if spec.name == _PARTIALS else ():
+                    b.store(b.constant(0, b.lanes), buffer, self._start + at, count)
+            for row in b.loop(block * _BLOCK, b.min((block + 1) * _BLOCK, rows)):
+                yield Spot([row, 0], [row, 0])
+
+    def store(self, value: Value, spec: TensorSpec, buffer: Buffer, spot: Spot) -> None:
+        if spec.name != _PARTIALS:
+            super().store(value, spec, buffer, spot)
+            return
+        b, at = self.b, self._start + spot.position[1]
+        b.store(b.add(b.load(buffer, at, spot.lanes, spot.count), value), buffer, at, spot.count)

@@ -1,4 +1,4 @@
-"""Reduces a block's rows by column while it is stored, as `kernels/gemm/column_sums.py` describes.
+"""Reduces a block's rows by column while it is stored, as `kernels/column_sums.py` describes.
 
 A thread stores the same columns of several rows, and keeps their sums in registers. The threads
 that share those columns then join their sums through shared memory, in a fixed order.
@@ -7,14 +7,18 @@ that share those columns then join their sums through shared memory, in a fixed 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 from stridewise.core.dtypes import F32
+from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
 from stridewise.passes.ir.terms import Term, maximum, operand, walk
+from stridewise.passes.kernels.column_sums import ColumnSums
 from stridewise.passes.kernels.gemm.addressing import Position
+from stridewise.passes.kernels.gemm.problem import ConvProblem, GemmProblem
 from stridewise.passes.kernels.reduction.problem import M2
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling
@@ -23,6 +27,19 @@ from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 # A thread holds a count, and these for each summed term and column. The last two are for an M2.
 _COUNT, _HELD = ("count", None, 0), ("sum", "pivot", "squares")
 _WORD = 4
+
+
+def with_extras(sums: ColumnSums) -> GemmProblem:
+    """Return the GEMM with the tensors that only its sums read as further extras."""
+    gemm: GemmProblem = sums.problem
+    result, more = gemm.result, list[TensorSpec]()
+    for number, spec in enumerate(sums.added, len(gemm.extras)):
+        rows = (size if spec.shape[0] != 1 else 1 for size in result.memory_shape[:-1])
+        shape = result.permutation.inverse()((*rows, spec.shape[1]))
+        more.append(replace(result, name=f"extra{number}", shape=shape, dtype=spec.dtype))
+    if isinstance(gemm, ConvProblem):
+        return replace(gemm, extras=(*gemm.extras, *more))
+    return replace(gemm, operands=(*gemm.operands, *more))
 
 
 def row_blocks(tiling: Tiling) -> int | None:
@@ -61,13 +78,15 @@ class BlockSums:
             keys += [(name, each, lane) for each in self._centred for lane in self._lanes]
         self.carried = dict.fromkeys([_COUNT, *keys], b.constant(0))
 
-    def take(self, valid: Condition, operands: Sequence[Sequence[Value]]) -> None:
-        """Add one store's elements. `operands` has the stored values, and then each extra's.
+    def take(
+        self, valid: Condition, stored: Sequence[Value], extras: Sequence[Sequence[Value]]
+    ) -> None:
+        """Add one store's elements: the stored values, and those of each extra.
 
         Where an M2 is wanted, the thread sums distances from its first value, so that a large mean
         costs no digits.
         """
-        b, held = self._b, self.carried
+        b, held, operands = self._b, self.carried, {0: stored} | dict(enumerate(extras, 3))
         read = [term for term in walk(self._elements) if term.op == "operand"]
         with b.when(valid, held):
             is_first = b.equal(held[_COUNT], b.constant(0))

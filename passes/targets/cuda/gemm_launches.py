@@ -16,7 +16,7 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, delinearize
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
 from stridewise.passes.ir.terms import Term
-from stridewise.passes.kernels.gemm.column_sums import ColumnSums, SumsColumns
+from stridewise.passes.kernels.column_sums import ColumnSums, SumsColumns
 from stridewise.passes.kernels.gemm.gemv import GemvSchedule
 from stridewise.passes.kernels.gemm.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.gemm.nest import nest_of
@@ -98,17 +98,18 @@ class TensorCoreGemms(PortableGemms, SumsColumns):
     ) -> list[ir.Value]:
         if not isinstance(schedule, TensorCoreSchedule):
             return super().lower(library, problem, schedule, operands)
-        return self.lower_with_sums(library, ColumnSums(problem, ()), schedule, operands)
+        return self.lower_with_sums(library, ColumnSums(problem), schedule, operands)
 
-    def row_blocks(self, sums: ColumnSums, schedule: Any) -> int | None:
-        if not isinstance(schedule, TensorCoreSchedule):
+    def row_blocks(self, sums: ColumnSums, schedule: Any, columns: int) -> int | None:
+        is_in_rows = sums.problem.result.memory_shape[-1] == columns
+        if not (isinstance(schedule, TensorCoreSchedule) and is_in_rows):
             return None
-        return column_sums.row_blocks(tiling_of(sums.gemm, schedule))
+        return column_sums.row_blocks(tiling_of(column_sums.with_extras(sums), schedule))
 
     def lower_with_sums(
         self, library: KernelLibrary, sums: ColumnSums, schedule: Any, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
-        problem = sums.gemm
+        problem = column_sums.with_extras(sums)
         target, tiling = self.target, tiling_of(problem, schedule)
         specs, values = (in_nest_order(problem, each) for each in (problem.operands, operands))
         for at, operand in enumerate(tiling.gemm.operands.values()):

@@ -102,7 +102,7 @@ class Result:
         b = self.b
         b.store_global(b.locate(self.buffer, site.offset), words, site.valid)
         if self.sums:
-            self.sums.take(site.valid, [b.widened(words, self.buffer.dtype), *site.extras])
+            self.sums.take(site.valid, b.widened(words, self.buffer.dtype), site.extras)
 
 
 def partial_extents(gemm: ImplicitGemm) -> dict[str, int]:

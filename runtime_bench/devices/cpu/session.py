@@ -72,7 +72,7 @@ class CpuSession(IreeSession):
         self._invoke(arguments)
 
     def _from_buffers(self, addresses: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
-        """Return an argument list. In a training step some tensors move each time, but most stay."""
+        """Return an argument list. In a training step some tensors move, but most stay."""
         if len(self._buffers) >= _MOST_BUFFERS:
             self._buffers.clear()
         places, known = zip(addresses, map(_bytes_of, tensors)), self._buffers
