@@ -20,7 +20,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.streams import pretend_cuda
 
-QUEUEING = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuMemcpyAsync")
+QUEUEING = (
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+    "cuLaunchKernel",
+    "cuLaunchKernelEx",
+    "cuMemcpyAsync",
+)
 
 
 class IdleDriver(Driver):

@@ -3,12 +3,14 @@
 compile: every architecture, small, for five targets, with nothing left to torch.
 verify:  small ones against float64, and a training step of each.
 kernels: at full size in f16 for sm_90: matrix instructions, spills, sectors and copies.
+excess:  of those kernels, the five that are furthest above the least that their work needs.
 """
 
 import argparse
 import copy
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -16,11 +18,10 @@ from typing import Any
 import torch
 import transformers
 from architectures import ARCHITECTURES, build
-from ptx_events import SECTOR_BYTES, count_events
+from ptx_events import SECTOR_BYTES, launches_of
 
 import stridewise as sw
 from stridewise.core.artifact import MATRIX_INSTRUCTIONS, SPILL_BYTES, plain_symbol
-from stridewise.runtime_bench.devices.simulated.simulated_gpu import readable_bytes
 
 TARGETS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx942", "vulkan:ampere", "metal")
 LEAST_ON_MATRIX_UNITS, LEAST_SECTOR_USE = 0.95, 0.9
@@ -28,6 +29,8 @@ LEAST_ON_MATRIX_UNITS, LEAST_SECTOR_USE = 0.95, 0.9
 LEAST_BOUND_BY_MEMORY = 2**20
 # Operations for each byte, below which an H100 waits for memory without its tensor cores.
 BOUND_BY_MEMORY = 20
+# What an H100 SXM does in a second: bytes, f16 flops, and the instructions of a warp.
+H100_BYTES, H100_FLOPS, H100_INSTRUCTIONS = 3.35e12, 989e12, 132 * 4 * 1.755e9
 # Against float64, an error may be this many times eager's own, or else this small.
 BEHIND_EAGER, SMALL_ERROR = 4, 2e-5
 
@@ -121,16 +124,9 @@ def verified(name: str, given: argparse.Namespace) -> Rows:
 
 def sector_use(kernel: sw.Kernel, wanted: set[str]) -> dict[str, float]:
     """Of a sample of each kernel's blocks, on zeros."""
-    plan, uses = kernel.artifact.manifest.plan, {}
-    for step in plan.call:
-        if (name := plain_symbol(step.kernel)) in wanted - uses.keys():
-            code = plan.kernels[step.kernel]
-            ptx = kernel.artifact.binary[code.start : code.stop].decode()
-            rooms = (range(readable_bytes(plan.storages[n].nbytes)) for n in step.storages)
-            values = [*rooms, *step.constants]
-            events = count_events(ptx, name, step.grid, code.block, code.shared_bytes, values)
-            uses[name] = events.used_bytes / (events.sectors * SECTOR_BYTES)
-    return uses
+    counts = {plain_symbol(each.name): count for each, _, count in launches_of(kernel)}
+    events = {name: counts[name]() for name in wanted}
+    return {name: each.used_bytes / (each.sectors * SECTOR_BYTES) for name, each in events.items()}
 
 
 def is_depthwise(dispatch: Any) -> bool:
@@ -179,7 +175,24 @@ def examined(name: str, given: argparse.Namespace) -> Rows:
     )
 
 
-PARTS = {"compile": compiled, "verify": verified, "kernels": examined}
+def excess(name: str, given: argparse.Namespace) -> Rows:
+    """The least is the time of a kernel's bytes at the bandwidth, or of its flops at the peak."""
+    kernel = sw.compile(*build(name, False, torch.float16), target="cuda:sm_90")
+    repeats, found = Counter(each.name for each in kernel.dispatches), []
+    for each, count in {d.name: (d, count) for d, _, count in launches_of(kernel)}.values():
+        events, flops = count(), each.flops or 0
+        least = max(each.bytes / H100_BYTES, flops / H100_FLOPS)
+        # Products read their tiles again from the L2, which these counters do not tell from DRAM.
+        moved = each.bytes if each.resources[MATRIX_INSTRUCTIONS] else events.used_bytes
+        waste = events.sectors * SECTOR_BYTES / max(events.used_bytes, 1)
+        ratios = events.instructions / H100_INSTRUCTIONS / least, moved * waste / each.bytes
+        found.append(((max(ratios) - 1) * least * repeats[each.name], each.name, *ratios))
+    for seconds, symbol, *ratios in sorted(found, reverse=True)[:5]:
+        cells = "instructions {:.1f}x".format(*ratios), f"bytes {ratios[1]:.1f}x"
+        yield [symbol, *cells, f"{seconds * 1e6:.0f} us above the least"], True
+
+
+PARTS = {"compile": compiled, "verify": verified, "kernels": examined, "excess": excess}
 
 if __name__ == "__main__":
     main()

@@ -3,11 +3,15 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+import stridewise as sw
+from stridewise.core.artifact import Dispatch, plain_symbol
+from stridewise.runtime_bench.devices.simulated.simulated_gpu import readable_bytes
 from stridewise.simulator import Counters, launch
 
 SECTOR_BYTES = 32
@@ -20,8 +24,9 @@ _REGISTER_MOVE = re.compile(r"\s*mov\.\w+\s+%\w+, %[a-z]+\d+;")
 
 @dataclass(frozen=True)
 class Events:
-    """Bytes and sectors are scaled to the whole grid."""
+    """Instructions, bytes and sectors are scaled to the whole grid."""
 
+    instructions: float
     used_bytes: float
     sectors: float
     loop_conflicts: int
@@ -48,21 +53,36 @@ def count_events(
     lines = dict(enumerate(ptx.splitlines(), 1))
     loop = {at: counted[at] for at in main_loop(lines) if at in counted}
     steps = sum(each.instructions for at, each in loop.items() if "bar.sync" in lines[at])
-    issued = sum(c.instructions for at, c in loop.items() if not _REGISTER_MOVE.match(lines[at]))
+    issued = {
+        at: c.instructions for at, c in counted.items() if not _REGISTER_MOVE.match(lines[at])
+    }
     scale = blocks / len(sample)
     # Lanes that read the same bytes must not make up for another instruction's waste.
     used = sum(min(c.global_bytes, c.global_sectors * SECTOR_BYTES) for c in counted.values())
     return Events(
+        sum(issued.values()) * scale,
         used * scale,
         sum(each.global_sectors for each in counted.values()) * scale,
         sum(each.bank_conflicts for each in loop.values()),
-        issued / steps if steps else None,
+        sum(issued.get(at, 0) for at in loop) / steps if steps else None,
     )
+
+
+def launches_of(kernel: sw.Kernel) -> Iterator[tuple[Dispatch, str, Callable[[], Events]]]:
+    """Each launch of a call, with its PTX and a way to count its events, on zeros."""
+    plan = kernel.artifact.manifest.plan
+    described = {plain_symbol(each.name): each for each in kernel.dispatches}
+    for step in plan.call:
+        name, code = plain_symbol(step.kernel), plan.kernels[step.kernel]
+        ptx = kernel.artifact.binary[code.start : code.stop].decode()
+        rooms = (range(readable_bytes(plan.storages[n].nbytes)) for n in step.storages)
+        sizes, values = (step.grid, code.block, code.shared_bytes), [*rooms, *step.constants]
+        yield described[name], ptx, partial(count_events, ptx, name, *sizes, values)
 
 
 def main_loop(lines: Mapping[int, str]) -> set[int]:
     """The lines on a way from a wait for copies to a product."""
-    labels = {text.strip()[:-1]: at for at, text in lines.items() if text.rstrip().endswith(":")}
+    labels = {m[1]: at for at, text in lines.items() if (m := re.match(r"\s*(\S+):(\s|$)", text))}
     after, before = defaultdict(list), defaultdict(list)
     for at, text in lines.items():
         jump = re.match(r"\s*(@\S+\s+)?bra(?:\.uni)?\s+(\S+);", text)

@@ -74,7 +74,12 @@ def resnet(size: str) -> Built:
 def mobilenet(size: str) -> Built:
     config = tf.MobileNetV1Config(num_labels=1000, depth_multiplier=0.25 if size == "small" else 1)
     batch = images(*{"small": (4, 64), "cpu": (8, 160), "gpu": (64, 224)}[size])
-    return tf.MobileNetV1ForImageClassification(config), batch
+    model = tf.MobileNetV1ForImageClassification(config)
+    if size == "small":
+        # Through all 27 random layers, bf16's rounding would swamp the gradients.
+        del model.mobilenet_v1.layer[4:]
+        model.classifier = nn.Linear(32, config.num_labels)
+    return model, batch
 
 
 def unet(size: str) -> Built:

@@ -2,7 +2,7 @@
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs] [--changing]
 python scripts/stress.py --uneven | --integers
-python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores]
+python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores | --attention]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from support.attentions import attention_faults_by_seed
 from support.dynamic_convolutions import changing_convolution_faults_by_seed
 from support.dynamic_graphs import changing_faults_by_seed
 from support.integers import integer_faults_by_seed
@@ -36,6 +37,7 @@ def main() -> None:
     parser.add_argument("--graphs", action="store_true", help="of many kinds of op")
     parser.add_argument("--changing", action="store_true", help="call them at other sizes")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
+    parser.add_argument("--attention", action="store_true", help="with masks, in both directions")
     parser.add_argument("--integers", action="store_true", help="int8, at its extremes too")
     parser.add_argument("--uneven", action="store_true", help="Winograd on inputs of any scale")
     parser.add_argument(
@@ -49,6 +51,9 @@ def main() -> None:
         find, together = partial(find, device=arguments.device), 1
     elif arguments.integers:
         find = partial(integer_faults_by_seed, device=arguments.device)
+    elif arguments.attention:
+        find = partial(attention_faults_by_seed, device=arguments.device)
+        together = _PRODUCTS_TOGETHER
     elif arguments.uneven:
         find = uneven_faults_by_seed
     elif arguments.graphs:

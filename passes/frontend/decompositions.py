@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
+from stridewise.core.artifact import Options
 from stridewise.core.targets import Target
 from stridewise.passes.frontend.attention import attention_rewrites
 from stridewise.passes.frontend.foreach import foreach_rewrites
@@ -18,10 +19,11 @@ from stridewise.passes.frontend.gpu_ops import GPU_REWRITES
 from stridewise.passes.frontend.quantizing import quantized_rewrites
 from stridewise.passes.frontend.rewrites import REWRITES, unpooled
 from stridewise.passes.frontend.symbolic import is_surely
-from stridewise.passes.kernels.attention import MOST_GRADIENT_HEAD_DIM
+from stridewise.passes.kernels.attention import AttentionGradients
 from stridewise.passes.kernels.pooling import MOST_TAPS
 from stridewise.passes.signatures.attention_math import BACKWARD, plain_backward
 from stridewise.passes.signatures.tensors import dtype_name
+from stridewise.passes.targets.registry import backend_for
 from stridewise.passes.transforms.known_ops import has_own_lowering
 
 aten = torch.ops.aten
@@ -71,9 +73,10 @@ def decompositions(target: Callable[[], Target] | None = None) -> dict[Any, Call
 
 def _fuses_gradients(target: Target, query: Tensor, value: Tensor) -> bool:
     head_dims = query.shape[3], value.shape[3]
-    fits = all(isinstance(size, int) and size <= MOST_GRADIENT_HEAD_DIM for size in head_dims)
-    is_empty = is_surely(query.numel() * value.numel() == 0)
-    return fits and not is_empty and dtype_name(query.dtype) in target.matrix_types
+    if is_surely(query.numel() * value.numel() == 0) or not all(type(n) is int for n in head_dims):
+        return False
+    gradients = AttentionGradients.of_heads(*head_dims, dtype_name(query.dtype))
+    return any(backend_for(target, Options()).serving(gradients))
 
 
 @functools.cache

@@ -195,6 +195,23 @@ class Builder(IndexMath):
                 scf.YieldOp(unchanged)
         values.update(zip(values, map(Value, branch.results)))
 
+    @contextmanager
+    def repeating(
+        self, goes_on: Callable[[], Condition], values: dict[Any, Value]
+    ) -> Iterator[None]:
+        """Emit an `scf.while` around the block. `goes_on` emits its condition, from `values`."""
+        kinds = [value.type for value in values.values()]
+        loop = scf.WhileOp(kinds, [*values.values()])
+        before, after = (region.blocks.append(*kinds) for region in loop.regions)
+        with self.inside(before):
+            values.update(zip(values, map(Value, before.arguments)))
+            scf.ConditionOp(self._flag(goes_on()), [*values.values()])
+        with self.inside(after):
+            values.update(zip(values, map(Value, after.arguments)))
+            yield
+            _yield(values, loop.results)
+        values.update(zip(values, map(Value, loop.results)))
+
     def _flag(self, condition: Condition) -> ir.Value:
         if isinstance(condition, bool):
             return arith.constant(ir.IntegerType.get_signless(1), int(condition))

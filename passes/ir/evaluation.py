@@ -96,6 +96,8 @@ def _emit(term: Term, args: list[ir.Value], lanes: int) -> ir.Value:
         # Adding a zero that IREE cannot see through hides the sign. Later compilers remove it.
         one = with_lanes(arith.constant(element_type(source), 1), lanes)
         args[0] = arith.addi(args[0], arith.shrsi(math.absi(arith.andi(args[0], one)), one))
+    if op == "rough_reciprocal":
+        return applied(1 / (given := operand(0, source)), given, args[0])
     if op == "bitcast":
         return arith.bitcast(kind, args[0])
     if op in _COMPARISONS:

@@ -170,7 +170,14 @@ class KernelLibrary:
     ) -> None:
         self.target, self.tuned, self._defer = target, False, defer
         self.layer: str | None = None
+        self._launched: dict[Hashable, list[ir.Value]] = {}
         self._module, self._names = module, {*described_kernels(module, target)}
+
+    def once(self, key: Hashable, emit: Callable[[], list[ir.Value]]) -> list[ir.Value]:
+        """Return what `emit` launches, unless an earlier op has launched it under this key."""
+        if key not in self._launched:
+            self._launched[key] = emit()
+        return self._launched[key]
 
     def require(self, guard: Guard) -> None:
         """Add a guard that every call's dynamic sizes must meet."""

@@ -9,12 +9,13 @@ P again, and with delta = rowsum(dO * O) it is
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from stridewise.core.artifact import Dispatch
-from stridewise.core.dtypes import F32
+from stridewise.core.dtypes import DType
 from stridewise.core.permutation import Permutation
 from stridewise.core.sizes import dimensions, is_static
-from stridewise.core.spec import TensorSpec
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.passes.ir.torch_ir import TensorType, dtype_of, shape_of, type_of
 from stridewise.passes.kernels.op import FixedOrderOp, KernelOp
 from stridewise.passes.kernels.verifying import expect_broadcast, expect_equal
@@ -105,17 +106,17 @@ class AttentionGradients:
     forward: AttentionProblem
     operands: tuple[TensorSpec, ...]
 
+    @classmethod
+    def of_heads(cls, qk_dim: int, v_dim: int, dtype: DType) -> Self:
+        """Return a problem with such heads and a mask, to ask a backend whether it has kernels."""
+        shapes = {"query": (1, qk_dim), "key": (qk_dim, 1), "value": (1, v_dim), "mask": (1, 1)}
+        specs = tuple(dense(name, (1, 1, *shape), dtype) for name, shape in shapes.items())
+        return cls(AttentionProblem(specs, specs[2], 1, True), specs)
+
     @property
-    def dispatches(self) -> tuple[Dispatch, Dispatch]:
-        """The two launches: one writes dQ and the softmax statistics, the other dK and dV."""
-        query, *others = (replace(s, name=f"{s.name} gradient") for s in self.operands[:3])
-        statistics = TensorSpec("statistics", (*query.shape[:-1], 2), F32, (0, 1, 2, 3))
-        return (
-            self.forward.describe("attention_dq", (*self.operands, query, statistics), "dvd", 2),
-            self.forward.describe(
-                "attention_dkv", (*self.operands, statistics, *others), "dvvd", 2
-            ),
-        )
+    def results(self) -> list[TensorSpec]:
+        """dQ, dK and dV."""
+        return [replace(spec, name=f"{spec.name} gradient") for spec in self.operands[:3]]
 
 
 @dataclass(frozen=True, kw_only=True)

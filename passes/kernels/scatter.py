@@ -13,11 +13,11 @@ from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
 from stridewise.core.dtypes import BOOL, U8
-from stridewise.core.sizes import dimensions, example
+from stridewise.core.sizes import dimensions
 from stridewise.core.spec import TensorSpec
 from stridewise.passes.ir import torch_ir
-from stridewise.passes.ir.builder import Buffer, Builder
-from stridewise.passes.ir.index import Index, ceil_div, share_of
+from stridewise.passes.ir.builder import Buffer, Builder, Value
+from stridewise.passes.ir.index import Index
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.ir.terms import Term, constant, index_type, operand
 from stridewise.passes.kernels.generator import Generator, T
@@ -25,9 +25,6 @@ from stridewise.passes.kernels.maps.op import Operands
 from stridewise.passes.kernels.op import KernelOp
 from stridewise.passes.kernels.reduction.problem import COMBINE
 from stridewise.passes.kernels.verifying import expect, expect_equal
-
-# Mesa's software driver ends any loop after 65,535 iterations, so longer ones take more launches.
-MOST_TURNS = 2**15
 
 
 @dataclass(frozen=True)
@@ -56,14 +53,23 @@ class Scatter:
         return self.grid[0] * self.grid[2]
 
     @property
-    def launches(self) -> int:
-        """The number of launches that keeps each one's loop within `MOST_TURNS` iterations."""
-        return ceil_div(example(self.grid[1]), MOST_TURNS)
+    def dispatch(self) -> Dispatch:
+        """The launch that takes the rows and the updates, and writes the base."""
+        name = f"scatter_{dimensions((self.rows.elements, self.width))}"
+        moved = self.rows.nbytes + (2 + bool(self.combining)) * self.updates.nbytes
+        specs = self.rows, self.updates, self.base
+        return Dispatch(name, "copy", flops=0, bytes=moved, operands=specs)
+
+    def combined(self, b: Builder, old: Value, new: Value) -> Value:
+        """Emit what an element becomes by one update."""
+        dtype = U8 if self.base.dtype == BOOL else self.base.dtype
+        names = [operand(n, dtype) for n in (0, 1)]
+        return b.evaluate([COMBINE[self.combining](*names)], dict(zip(names, (old, new))))[0]
 
     def turns(self, b: Builder, owner: Index, rows: Buffer) -> Iterator[tuple[Index, Index]]:
-        """Emit a loop over this launch's share of an owner's updates, and yield (update, row)."""
+        """Emit a loop over an owner's updates, and yield (update, row)."""
         _, turns, inner = self.grid
-        for turn in b.loop(*share_of(b.scalars[0], self.launches, turns)):
+        for turn in b.loop(turns):
             number = (owner // inner * turns + turn) * inner + owner % inner
             given = {(named := operand(0, rows.dtype)): (row := b.load(rows, number))}
             with b.when(b.evaluate([named >= 0], dict(given))[0]):
@@ -82,9 +88,7 @@ class Scatter:
         """Emit the write of the update at `source` to `base` at `at`, combining if asked to."""
         value = b.load(updates, source, lanes, count)
         if self.combining:
-            old, new = (operand(n, U8 if base.dtype == BOOL else base.dtype) for n in (0, 1))
-            known = {old: b.load(base, at, lanes, count), new: value}
-            (value,) = b.evaluate([COMBINE[self.combining](old, new)], known)
+            value = self.combined(b, b.load(base, at, lanes, count), value)
         b.store(value, base, at, count)
 
 
@@ -124,14 +128,8 @@ class ScatterGenerator(Generator[Scatter, T]):
         self, library: KernelLibrary, problem: Scatter, _: None, operands: Sequence[ir.Value]
     ) -> list[ir.Value]:
         base, *others = operands
-        name = f"scatter_{dimensions((problem.rows.elements, problem.width))}"
-        moved = problem.rows.nbytes + (2 + bool(problem.combining)) * problem.updates.nbytes
-        specs = problem.rows, problem.updates, problem.base
-        dispatch = Dispatch(name, "copy", flops=0, bytes=moved // problem.launches, operands=specs)
-        kernel = Launch(problem, dispatch, self.loops(problem))
-        for number in range(problem.launches):
-            (base,) = library.launch(kernel, [*others, base], [number])
-        return [base]
+        kernel = Launch(problem, problem.dispatch, self.loops(problem))
+        return library.launch(kernel, [*others, base])
 
 
 def scattered(

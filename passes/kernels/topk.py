@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from stridewise.core.artifact import Dispatch
-from stridewise.core.dtypes import I64
+from stridewise.core.dtypes import I64, signed
 from stridewise.core.sizes import at_most, dimensions
 from stridewise.core.spec import TensorSpec, dense
 from stridewise.passes.ir import torch_ir
+from stridewise.passes.ir.terms import Term, where
 from stridewise.passes.kernels.op import FixedOrderOp
 from stridewise.passes.kernels.verifying import expect
 
@@ -34,6 +36,18 @@ class TopK:
         """The name and tensors of the launch."""
         name = f"select_{dimensions((*self.rows.shape, self.count))}"
         return Dispatch.over(name, "compute", (self.rows, self.result))
+
+
+def sort_key(value: Term, descending: bool) -> Term:
+    """Return an integer that is larger where the value comes earlier. Both zeros are equal."""
+    key = value
+    if value.is_float:
+        bits = value.bits_as(kind := signed(value.dtype.bits))
+        size = bits & (largest := kind.limits[1])
+        key = where(
+            size > value.like(math.inf).bits_as(kind), largest, where(bits < 0, -size, size)
+        )
+    return key if descending else ~key
 
 
 @dataclass(frozen=True, kw_only=True)

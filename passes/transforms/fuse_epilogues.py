@@ -22,7 +22,7 @@ from stridewise.passes.kernels.elementwise.reading import (
 from stridewise.passes.kernels.gemm.op import ConvOp, GemmOp, MatmulOp
 from stridewise.passes.kernels.gemm.problem import TAKING_A_TENSOR
 from stridewise.passes.kernels.gemm.unpacking import UnpackingOp
-from stridewise.passes.kernels.maps.problem import work_in
+from stridewise.passes.kernels.maps.problem import instructions_in
 from stridewise.passes.kernels.op import read_kernel_op
 from stridewise.passes.transforms.rewriting import Context, Rewriting, Rules, give, stem
 from stridewise.passes.transforms.step_functions import is_step
@@ -34,8 +34,6 @@ _MOST_EXTRAS = 10
 # Fusing saves storing the result and loading it again. But an epilogue is unrolled over a register
 # tile, so past this many instructions for each byte saved, a kernel of its own does better.
 _INSTRUCTIONS_FOR_A_BYTE = 16
-# Any other op of a term is one instruction.
-_INSTRUCTIONS = {"div": 4, "sqrt": 4, "rough_exp": 12, "exp": 20, "tanh": 20, "log": 25, "erf": 25}
 
 
 class FuseEpilogues(Rewriting):
@@ -75,7 +73,7 @@ class _Epilogue:
         while (op := self._next_user()) and self._take(op):
             term, dtype = self._terms[op.result], dtype_of(op.result)
             term = term if self._has_step else _without_rounding(term, self._dtype)
-            if _cost(term) > _INSTRUCTIONS_FOR_A_BYTE * 2 * self._dtype.itemsize:
+            if instructions_in(term) > _INSTRUCTIONS_FOR_A_BYTE * 2 * self._dtype.itemsize:
                 return
             # A kernel that reads the result can widen it for free.
             widens = _widens(op) and not _is_returned(op.result)
@@ -213,10 +211,6 @@ def _without_rounding(term: Term, dtype: DType) -> Term:
         return t
 
     return rewritten([term], rule)[0]
-
-
-def _cost(term: Term) -> int:
-    return sum(_INSTRUCTIONS.get(each.op, 1) for each in work_in(term))
 
 
 def _as_extra(gemm: GemmOp, other: ir.Value, seen_as: tuple[int, ...]) -> ir.Value | None:

@@ -19,6 +19,7 @@ _VIEW_OPS = {*LowerMoves().lowers, "aten.as_strided", "aten.split_with_sizes"}
 _COMPUTING_OPS = {name for step in PIPELINE for name in step.lowers} - _VIEW_OPS
 # In f64 these would need a math library, which IREE does not link.
 _WITHOUT_F64 = {"acos", "asin", "atan", "atan2", "cos", "erf", "erfc", "gelu", "sin", "tan", "tanh"}
+_WITHOUT_F64 |= {"gelu_backward"}
 _WITHOUT_BOOL = {"addmm", "bmm", "convolution", "convolution_backward", "mm"}
 
 

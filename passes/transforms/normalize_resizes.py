@@ -1,4 +1,7 @@
-"""Rewrite bilinear resizing, and nearest by integer factors, as `stridewise.resize`."""
+"""Rewrite bilinear resizing, and nearest by integer factors, as `stridewise.resize`.
+
+The gradient of any resize but an antialiased one becomes `stridewise.resize_gradient`.
+"""
 
 from fractions import Fraction
 from typing import Any
@@ -10,11 +13,18 @@ from stridewise.core.sizes import example, is_static, largest
 from stridewise.passes.ir import torch_ir
 from stridewise.passes.ir.modules import add_guards
 from stridewise.passes.kernels.resize import ResizeOp, Sampling
+from stridewise.passes.kernels.resize_gradient import ResizeGradientOp
 from stridewise.passes.transforms.rewriting import Rewriting, Rules, require
 
 _LINEAR, _NEAREST = "aten.upsample_bilinear2d.vec", "aten.upsample_nearest2d.vec"
 # A GPU kernel's indices have 32 bits.
 _LARGEST_PLACE = 2**30
+_GRADIENTS = {
+    **{f"upsample_nearest{rank}d_backward": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d_backward": "nearest-exact" for rank in (1, 2, 3)},
+    **{f"upsample_{name}d_backward": "linear" for name in ("linear1", "bilinear2", "trilinear3")},
+    "upsample_bicubic2d_backward": "cubic",
+}
 rules = Rules()
 
 
@@ -48,6 +58,19 @@ def _rewrite(op: ir.Operation, image: ir.Value, _: object, *settings: Any) -> No
         op.result, image, linear=int(linear), samplings=tuple(samplings)
     )
     torch_ir.replace(op, resize.emit())
+
+
+@rules(*_GRADIENTS)
+def _gradient(op: ir.Operation, dy: ir.Value, _: object, shape: object, *settings: Any) -> None:
+    require(torch_ir.holds_floats(dy) and torch_ir.holds_floats(op.result))
+    mode = _GRADIENTS[torch_ir.name_of(op).removeprefix("aten.")]
+    corners, *given = settings if mode in ("linear", "cubic") else (False, *settings)
+    sizes = zip(torch_ir.shape_of(op.result)[2:], torch_ir.shape_of(dy)[2:], given)
+    factors = tuple(float(factor or 0) * (old != new) for old, new, factor in sizes)
+    made = ResizeGradientOp.in_logical_order(
+        op.result, dy, mode=mode, corners=int(corners), factors=factors
+    )
+    torch_ir.replace(op, made.emit())
 
 
 def _ratio(op: ir.Operation, old: int, new: int, factor: float | None) -> tuple[int, int]:

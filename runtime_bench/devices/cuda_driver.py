@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from stridewise.errors import DeviceError, TooLargeError
@@ -14,10 +14,33 @@ from stridewise.errors import DeviceError, TooLargeError
 _Function = ctypes.CFUNCTYPE(c_int)
 # CUDA 11.4 is the first with every function used here. This selects the version of each.
 _VERSION = 11040
+# This one is newer, as is every driver for the GPUs that need it.
+_LATER = {"cuLaunchKernelEx": 11080}
+# This `CUlaunchAttributeID` lets a kernel begin before the previous one on its stream has ended.
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
 OUT_OF_MEMORY = 2
 # The first is a `CUfunction_attribute`, and the others are `CUdevice_attribute` values.
 MAX_DYNAMIC_SHARED_SIZE = 8
 CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_MEMORY_OPTIN = 75, 76, 97
+
+
+class LaunchAttribute(ctypes.Structure):
+    """CUDA's `CUlaunchAttribute`, whose value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_uint64), ("value", c_uint64 * 8))
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUDA's `CUlaunchConfig`."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("count", c_uint),
+    )
 
 
 def installed_look_up() -> int:
@@ -54,8 +77,8 @@ class Driver:
         self._device, self.context = device, self.made("cuDevicePrimaryCtxRetain", device)
 
     def _function(self, name: str) -> Any:
-        address = c_void_p()
-        if self._look_up(name.encode(), byref(address), _VERSION, c_uint64(0)) or not address.value:
+        address, version = c_void_p(), _LATER.get(name, _VERSION)
+        if self._look_up(name.encode(), byref(address), version, c_uint64(0)) or not address.value:
             raise DeviceError(f"the CUDA driver has no {name}: it has to be 11.4 or later")
         return _Function(address.value)
 

@@ -130,7 +130,13 @@ def _share_registers(d: Decoder) -> Run:
 
 @decoder.instruction("griddepcontrol")
 def _order_grids(d: Decoder) -> Run:
-    """Decode griddepcontrol as a no-op, since simulated launches never overlap."""
-    d.need("wait", "launch_dependents")
+    """Decode griddepcontrol. Simulated launches never overlap, so a wait is only noted."""
+    waits = d.need("wait", "launch_dependents") == "wait"
     d.since(90)
-    return lambda machine: None
+
+    def run(machine: Machine) -> None:
+        if waits and machine.is_early is not None:
+            left = machine.is_early & ~machine.active
+            machine.is_early = left if left.any() else None
+
+    return run

@@ -4,10 +4,12 @@ The bytes are copied at once, but nothing may touch them until the issuing threa
 """
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from stridewise.runtime_bench.simulator.decoder import Decoder, Run, Source, instruction
+from stridewise.runtime_bench.simulator.global_memory import GlobalMemory
 from stridewise.runtime_bench.simulator.lanes import Array, Fault, both, expand, forbid, uniform
 from stridewise.runtime_bench.simulator.machine import Machine
 from stridewise.runtime_bench.simulator.memory_ops import PREFETCHES, without_cache_policy
@@ -66,7 +68,7 @@ def _source_size(d: Decoder, operand: Operand, size: int) -> Source:
 def _fetch(machine: Machine, addresses: Array, sizes: Array, size: int) -> Array:
     """Read `sizes` bytes of global memory for each thread, and pad with zeros to `size`."""
     forbid(sizes > size, machine.mask, f"the source size is more than the {size} bytes copied")
-    memory, reading = machine.global_memory, both(machine.mask, sizes != 0)
+    memory, reading = cast(GlobalMemory, machine.space("global")), both(machine.mask, sizes != 0)
     if not reading.any():
         return np.zeros((1, 1), (np.void, size))
     request = machine.request(addresses, None if reading.all() else reading, size)

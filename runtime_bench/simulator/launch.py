@@ -47,6 +47,7 @@ def launch(
     by_line: dict[int, Counters] | None = None,
     loop_limit: int = 1 << 21,
     fence_copies: bool | None = None,
+    early: bool = False,
 ) -> Counters:
     """Simulate the kernel `name` and return its counters, or raise `SimulationError` at a fault.
 
@@ -58,6 +59,9 @@ def launch(
     `fence_copies` says whether a wgmma needs a proxy fence after cp.async, as the PTX manual
     requires. By default it does, except in Triton's kernels: GPUs run those of Triton 3.6, which
     have none.
+
+    `early` stands for programmatic dependent launch, under which the kernel before may still be
+    running. A thread must then not touch global memory, or end, before its `griddepcontrol.wait`.
     """
     if fence_copies is None:
         fence_copies = _TRITONS_SHARED_MEMORY not in ptx
@@ -77,7 +81,10 @@ def launch(
             for special, register in program.linked.specials.items():
                 value = np.atleast_2d(SPECIAL_REGISTERS[special](batch))
                 machine.registers[register.index] = value.astype(np.uint32)
+            machine.is_early = machine.live if early else None
             Scheduler(program, machine, tallies, loop_limit).run()
+            if machine.is_early is not None:
+                raise program.kernel.header.error("a thread ends with no griddepcontrol.wait")
     if by_line is not None:
         for op, tally in zip(program.ops, tallies):
             if any(tally):

@@ -101,6 +101,8 @@ class Machine:
         self.unfenced: set[int] = set()
         """The registers that the active threads wrote since their last wgmma.fence."""
         self.ever_fenced = np.zeros((1, 1), bool)
+        self.is_early: Array | None = None
+        """Under a dependent launch, the threads that have yet to wait for the kernel before."""
         races = GlobalRaces(self.clocks, self.shape, memories.smallest_store)
         constants = [*memories.constants, memories.parameters]
         self.global_memory = GlobalMemory(memories.regions + constants, races, counted=True)
@@ -122,6 +124,8 @@ class Machine:
             return self.shared
         if name == "local":
             return self.local
+        if name == "global" and self.is_early is not None:
+            forbid(self.is_early, self.mask, "touches global memory before griddepcontrol.wait")
         return self.global_memory if name == "global" else self.constant_memory
 
     @property

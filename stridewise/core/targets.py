@@ -135,6 +135,11 @@ def names_a_cpu(name: str) -> bool:
     return name.startswith("cpu")
 
 
+def has_dependent_launch(target: GpuTarget) -> bool:
+    """Return whether a kernel may be launched before the previous one has ended: from sm_90 on."""
+    return target.backend == "cuda" and int(target.arch.removeprefix("sm_")) >= 90
+
+
 def mma_instruction(name: str) -> str | None:
     """Return what the GPU target of this name calls its warp-level matrix instruction."""
     known = {"cuda": "mma.sync", "rocm:gfx1": "WMMA", "rocm": "MFMA", "vulkan": "cooperative"}

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from stridewise.core.dtypes import KERNEL_FLOATS
 from stridewise.passes.frontend.eager_equivalents import EAGER_EQUIVALENTS
 from stridewise.passes.frontend.rewrites import class_numbers
-from stridewise.passes.signatures.tensors import at_least_f32
+from stridewise.passes.frontend.symbolic import is_surely
+from stridewise.passes.signatures.tensors import at_least_f32, dtype_name
 
 aten = torch.ops.aten
 
@@ -21,7 +23,10 @@ aten = torch.ops.aten
 @contextmanager
 def replaced(module: fx.GraphModule, draws: bool) -> Iterator[None]:
     """Make a graph and its subgraphs call the replacements. `draws` says that we apply dropout."""
-    table: dict[Any, Callable[..., Any]] = {functional.cross_entropy: _cross_entropy}
+    table: dict[Any, Callable[..., Any]] = {
+        functional.cross_entropy: _cross_entropy,
+        functional.interpolate: _interpolate,
+    }
     table |= EAGER_EQUIVALENTS | (
         {functional.scaled_dot_product_attention: _attend} if draws else {}
     )
@@ -89,6 +94,51 @@ def _class_losses(
     if reduction == "none":
         return losses
     return losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
+
+
+def _interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """Resize with ATen's own op for the gradient, where autograd would scatter each tap back."""
+    settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    theirs, rank = functional.interpolate(input, *settings), input.dim() - 2
+    given = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * rank
+    factors = [None if recompute_scale_factor else each for each in given]
+    # torch's decomposition and its own kernels disagree on a factor that leaves a size as it is.
+    is_plain = all(
+        by in (None, 1) or (isinstance(by, int | float) and is_surely(old != new))
+        for by, old, new in zip(factors, input.shape[2:], theirs.shape[2:])
+    )
+    takes = theirs.requires_grad and dtype_name(input.dtype) in KERNEL_FLOATS and is_plain
+    if not takes or antialias or mode == "area" or torch._C._are_functorch_transforms_active():
+        return theirs
+    name = "_upsample_nearest_exact" if mode == "nearest-exact" else f"upsample_{mode}"
+    corners = [] if "nearest" in mode else [bool(align_corners)]
+    sizes = theirs.shape[2:], input.shape
+
+    def gradient(dy: Tensor) -> Any:
+        return getattr(aten, f"{name}{rank}d_backward")(dy, *sizes, *corners, *factors)
+
+    return _WithGradient.apply(input, theirs.detach(), gradient)  # type: ignore[no-untyped-call]
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gives `result` as a function of `x` whose gradient a function computes."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, result: Tensor, gradient: Callable[..., Any]) -> Tensor:
+        context.gradient = gradient
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, *dy: Tensor) -> Any:
+        return context.gradient(*dy), None, None
 
 
 def _is_copied_at_once(node: fx.Node) -> bool:

@@ -18,6 +18,7 @@ class Several(Signature):
 
     def __init__(self, signatures):
         self.signatures = signatures
+        self.needs_decomposing = any(each.needs_decomposing for each in signatures)
 
     @property
     def arguments(self):

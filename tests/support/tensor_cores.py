@@ -107,9 +107,9 @@ def draw_schedule(random, problem, target):
     return schedule
 
 
-def compile_for(source, target, schedule_for, device="cuda-sim"):
+def compile_for(source, target, schedule_for, device="cuda-sim", args=()):
     compilation = Compilation(resolve_target(target), TF32, lambda g, p: schedule_for(p, g.target))
-    return sw.Kernel(build(sw.export(source), compilation), device)
+    return sw.Kernel(build(sw.export(source, *args), compilation), device)
 
 
 def tensor_core_faults_by_seed(target, seeds, device="cuda-sim"):

@@ -87,9 +87,18 @@ def _rounded(rule: Callable[[Term], Term]) -> Callable[..., Term]:
 
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
-    if approximate == "tanh":
-        return x * f.sigmoid(x * (x * x * (2 * _GELU_SLOPE * _GELU_CUBIC) + 2 * _GELU_SLOPE))
-    return x * f.normal_cdf(x)
+    return x * (_nearly_normal_cdf(x) if approximate == "tanh" else f.normal_cdf(x))
+
+
+def _nearly_normal_cdf(x: Term) -> Term:
+    return f.sigmoid(x * (x * x * (2 * _GELU_SLOPE * _GELU_CUBIC) + 2 * _GELU_SLOPE))
+
+
+def _gelu_gradient(dy: Term, x: Term, approximate: str = "none") -> Term:
+    if approximate != "tanh":
+        return dy * (f.normal_cdf(x) + x * f.gaussian(x) * (1 / math.sqrt(math.tau)))
+    share, slope = _nearly_normal_cdf(x), x * x * (6 * _GELU_SLOPE * _GELU_CUBIC) + 2 * _GELU_SLOPE
+    return dy * (share + x * (share * (1 - share) * slope))
 
 
 def _exp2(x: Term) -> Term:
@@ -184,5 +193,6 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "sigmoid": f.sigmoid,
     "silu": lambda x: x * f.sigmoid(x),
     "gelu": _gelu,
+    "gelu_backward": _gelu_gradient,
     "hardswish": lambda x: x * _clamp(x * (1 / 6) + 0.5, 0, 1),
 }

@@ -107,14 +107,18 @@ def expm1(x: Term) -> Term:
 
 def sigmoid(x: Term) -> Term:
     """Return 1 / (1 + exp(-x)), using the fast exponential."""
-    return 1 / (1 + (-x).apply("rough_exp"))
+    return (1 + (-x).apply("rough_exp")).apply("rough_reciprocal")
+
+
+def gaussian(x: Term) -> Term:
+    """Return exp(-x * x / 2), using the fast exponential."""
+    return (x * x * -0.5).apply("rough_exp")
 
 
 def normal_cdf(x: Term) -> Term:
     """Return the normal distribution's CDF to within 1e-7 (Abramowitz and Stegun, 7.1.26)."""
-    t = 1 / (abs(x) * (0.3275911 / math.sqrt(2)) + 1)
-    gaussian = (x * x * -0.5).apply("rough_exp")
-    tail = t * _polynomial(t, [term / 2 for term in _ERFC_TERMS]) * gaussian
+    t = (abs(x) * (0.3275911 / math.sqrt(2)) + 1).apply("rough_reciprocal")
+    tail = t * _polynomial(t, [term / 2 for term in _ERFC_TERMS]) * gaussian(x)
     return where(x < 0, tail, 1 - tail)
 
 

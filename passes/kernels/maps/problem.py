@@ -21,6 +21,9 @@ Shape = tuple[int, ...]
 # The leaf that reads the element which an in-place map is about to replace.
 PREVIOUS = "previous"
 _PUT = "put"
+# Any other op of a term is one instruction.
+_INSTRUCTIONS = {"div": 4, "sqrt": 4, "rough_reciprocal": 4, "rough_exp": 12, "exp": 20}
+_INSTRUCTIONS |= {"tanh": 20, "log": 25, "erf": 25}
 
 
 def put(value: Term, shift: Term, unit: int = 0) -> Term:
@@ -78,6 +81,11 @@ class Strided(NamedTuple):
 def work_in(term: Term) -> list[Term]:
     """Return the subterms that take an instruction: all but the leaves and the casts."""
     return [each for each in walk([term]) if each.args and each.op != "cast"]
+
+
+def instructions_in(term: Term) -> int:
+    """Estimate the instructions that a term takes for one element."""
+    return sum(_INSTRUCTIONS.get(each.op, 1) for each in work_in(term))
 
 
 @dataclass(frozen=True)

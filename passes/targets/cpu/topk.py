@@ -15,8 +15,9 @@ from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import UNBOUNDED, Index, bounds, ceil_div, share_of
 from stridewise.passes.ir.launch import KernelLibrary, Launch
+from stridewise.passes.ir.terms import operand
 from stridewise.passes.kernels.generator import Generator
-from stridewise.passes.kernels.topk import TopK
+from stridewise.passes.kernels.topk import TopK, sort_key
 from stridewise.passes.targets.cpu.builder import CpuBuilder, cpu_loops
 
 _LEAST_FOR_A_WORKGROUP = 4096
@@ -84,18 +85,9 @@ class _HeapRow:
 
     def _keys(self, at: Index, lanes: int = 1, count: Index | None = None) -> Value:
         """Load values as integer keys, which are larger where the values are better."""
-        b = self._b
-        keys = values = b.load(self._values, self._start + at, lanes, count)
-        bits = values.element.width
-        kind = ir.IntegerType.get_signless(bits)
-        kind = kind if lanes == 1 else ir.VectorType.get([lanes], kind)
-        if values.type != kind:
-            largest = b.splat(kind, 2 ** (bits - 1) - 1)
-            size = arith.andi(raw := arith.bitcast(kind, values), largest)
-            negative = arith.cmpi(_LESS, raw, zero := b.splat(kind, 0))
-            keys = arith.select(negative, arith.subi(zero, size), size)
-            keys = arith.select(arith.cmpf(arith.CmpFPredicate.UNO, values, values), largest, keys)
-        return Value(keys if self._problem.descending else arith.xori(keys, b.splat(kind, -1)))
+        given = operand(0, self._values.dtype)
+        values = self._b.load(self._values, self._start + at, lanes, count)
+        return self._b.evaluate([sort_key(given, self._problem.descending)], {given: values})[0]
 
     def _candidate(self, at: Index) -> _Entry:
         key = self._keys(at)

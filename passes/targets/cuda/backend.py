@@ -17,11 +17,17 @@ from stridewise.core.artifact import (
 from stridewise.core.dtypes import BF16, F16
 from stridewise.passes.ir.executables import Export, exports_of
 from stridewise.passes.targets.base import Code, without_debug_lines
+from stridewise.passes.targets.cuda.approximations import CudaMaps
 from stridewise.passes.targets.cuda.attention import TensorCoreAttention
 from stridewise.passes.targets.cuda.gemm_launches import TensorCoreProducts
 from stridewise.passes.targets.cuda.ptx import RESIDENT_WORKGROUPS
 from stridewise.passes.targets.cuda.ptxas import assemble, ptxas_path
-from stridewise.passes.targets.cuda.targets import cuda_target, ptx_architecture, ptx_version
+from stridewise.passes.targets.cuda.targets import (
+    MOST_BINDINGS,
+    cuda_target,
+    ptx_architecture,
+    ptx_version,
+)
 from stridewise.passes.targets.gpu.backend import MATRIX_FLAGS, GpuBackend
 
 _MMA_SYNC = {F16: "<NV_MMA_SYNC_F32_16x8x16_F16>", BF16: "<NV_MMA_SYNC_F32_16x8x16_BF16>"}
@@ -35,8 +41,13 @@ class CudaBackend(GpuBackend):
     """Compiles to PTX for NVIDIA GPUs, and prefers the tensor-core generators."""
 
     name, spelling = "cuda", "cuda[:sm_NN]"
-    most_bindings = 16
-    generators: ClassVar = [TensorCoreProducts, *GpuBackend.generators, TensorCoreAttention]
+    most_bindings = MOST_BINDINGS
+    generators: ClassVar = [
+        TensorCoreProducts,
+        CudaMaps,
+        *GpuBackend.generators,
+        TensorCoreAttention,
+    ]
     resolve, tools = staticmethod(cuda_target), staticmethod(ptxas_path)
 
     def flags(self) -> list[str]:

@@ -55,8 +55,8 @@ def row_blocks(tiling: Tiling) -> int | None:
 def shared_bytes(tiling: Tiling, terms: Sequence[Term]) -> int:
     """Return the shared memory of a workgroup that also joins its threads' sums for these terms."""
     held = 1 + sum({"sum": 1, M2: 2}.get(term.op, 0) for term in terms) if terms else 0
-    needed = held * tiling.threads * tiling.gemm.result_width * _WORD + TILE_ALIGNMENT
-    return max(tiling.shared_bytes, needed)
+    needed = held * tiling.threads * tiling.gemm.result_width * _WORD
+    return max(tiling.shared_bytes, tiling.staging_offset + needed + TILE_ALIGNMENT)
 
 
 def _length(tiling: Tiling) -> int:

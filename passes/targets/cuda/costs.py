@@ -21,7 +21,25 @@ from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 _WGMMA_RATE = 2048
 _MMA_RATES = {"sm_80": 1024, "sm_87": 1024, "sm_90": 1280, "sm_100": 1024, "sm_103": 1024}
 _USUAL_MMA_RATE = 256
-_STEP_K = 64
+_STEP_K, _LANES = 64, 128
+# The blocks and the warps of the wgmma kernels that were timed. The model is less sure of others,
+# so each doubling away from these counts as this much slower. So does a persistent grid.
+_TIMED = (
+    (64, 64, 4),
+    (64, 128, 4),
+    (64, 192, 4),
+    (64, 256, 4),
+    (128, 32, 4),
+    (128, 64, 4),
+    (128, 64, 8),
+    (128, 128, 4),
+    (128, 128, 8),
+    (128, 192, 8),
+    (128, 256, 8),
+    (256, 64, 8),
+    (256, 128, 8),
+)
+_PER_DOUBLING, _IF_PERSISTENT = 1.04, 1.1
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,14 @@ class Work:
     memory: float
     partials: float
     packed: float
+    # The cycles in which a workgroup's epilogue takes all of a multiprocessor's issue slots.
+    epilogue: float = 0
+    # On a persistent grid, `workgroups` counts the blocks that are not shared. Under stream-K each
+    # sharer has so many more steps, and a shared block so many slots.
+    is_persistent: bool = False
+    sharers: int = 0
+    shared_steps: float = 0
+    slots: float = 0
 
 
 def work_of(tiling: Tiling, target: GpuTarget) -> Work:
@@ -104,7 +130,7 @@ def work_of(tiling: Tiling, target: GpuTarget) -> Work:
     gathered = copies[ROWS] * gemm.is_gathered
     return Work(
         processors=target.processors,
-        workgroups=tiling.workgroups,
+        workgroups=tiling.blocks - tiling.shared_blocks,
         # A schedule that was timed has run, whatever the estimate of its registers says.
         resident=max(tiling.resident(target), 1),
         steps=sum(steps) / len(steps),
@@ -119,8 +145,13 @@ def work_of(tiling: Tiling, target: GpuTarget) -> Work:
         accumulators=rows * columns / tiling.threads,
         stored=stored,
         memory=gemm.memory_bytes,
-        partials=stored * tiling.workgroups * split,
+        partials=stored * tiling.blocks * split,
         packed=gemm.packed_bytes,
+        epilogue=rows * columns * tiling.epilogue / _LANES * (not split),
+        is_persistent=bool(schedule.persistent),
+        sharers=schedule.sharers,
+        shared_steps=tiling.shared_blocks * steps[0] / max(schedule.sharers, 1),
+        slots=schedule.sharers / tiling.shared_blocks + 1 if schedule.sharers else 0,
     )
 
 
@@ -136,18 +167,27 @@ def cycles(work: Work, rates: GpuRates) -> float:
     arrival = rates.latency / work.ahead
     lone_step = _smooth_max(rates.step_sharpness, step + stall, issue + stall, arrival)
     storing = work.stored / rates.stored_bytes
-    ends = rates.startup + work.accumulators * rates.store + storing
+    ends = work.accumulators * rates.store + storing + work.epilogue
+    # A persistent workgroup hides each start but its first under an epilogue.
+    each, once = (0, rates.startup) if work.is_persistent else (rates.startup, 0)
 
-    def wave(count: int) -> float:
-        alone, busy = ends + work.steps * lone_step, count * (work.steps * step + storing)
+    def wave(count: int, steps: float = work.steps) -> float:
+        alone = each + ends + steps * lone_step
+        busy = count * max(steps * step + storing, work.epilogue)
         return _smooth_max(rates.block_sharpness, alone, busy) if count > 1 else count * alone
 
     whole, rest = divmod(ceil_div(work.workgroups, work.processors), work.resident)
-    computing = max(whole * wave(work.resident) + wave(rest), ends + work.longest * lone_step)
+    computing = once + whole * wave(work.resident) + wave(rest)
+    computing += wave(ceil_div(work.sharers, work.processors), work.shared_steps)
+    if work.workgroups:
+        computing = max(computing, rates.startup + ends + work.longest * lone_step)
     bandwidth = rates.memory_bytes * work.processors
     total = rates.launch + _smooth_max(rates.memory_sharpness, computing, work.memory / bandwidth)
     if work.partials:
         total += rates.split_k_launch + work.partials / rates.partial_bytes / work.processors
+    if work.sharers:
+        # A slot's f32 sums are written, and read again, by one multiprocessor each time.
+        total += rates.split_k_launch + ends + work.slots * 2 * work.stored / rates.stored_bytes
     return total + work.packed / bandwidth + rates.launch * bool(work.packed)
 
 
@@ -157,5 +197,10 @@ def _smooth_max(sharpness: float, *times: float) -> float:
 
 
 def cost(tiling: Tiling, target: GpuTarget) -> float:
-    """Return a tiling's estimated cycles under the fitted rates."""
-    return cycles(work_of(tiling, target), GpuRates())
+    """Return a tiling's estimated cycles under the fitted rates, with a margin for the untimed."""
+    schedule, doubt = tiling.schedule, _IF_PERSISTENT if tiling.schedule.persistent else 1
+    if schedule.unit == "wgmma":
+        own = *schedule.block, schedule.warps[0]
+        away = min(sum(abs(math.log2(a / b)) for a, b in zip(own, timed)) for timed in _TIMED)
+        doubt *= _PER_DOUBLING**away
+    return cycles(work_of(tiling, target), GpuRates()) * doubt

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from iree.compiler import ir
 
@@ -12,8 +12,7 @@ from stridewise.core.artifact import Dispatch
 from stridewise.core.sizes import as_typical, is_static, typical
 from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import GpuTarget
-from stridewise.passes.ir.builder import Buffer
-from stridewise.passes.ir.index import ceil_div, delinearize
+from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops, flat_spec
 from stridewise.passes.ir.terms import Term
 from stridewise.passes.kernels.column_sums import ColumnSums, SumsColumns
@@ -22,28 +21,24 @@ from stridewise.passes.kernels.gemm.launches import conv_dispatch, in_nest_order
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.targets.cuda import column_sums, packing, split_k
-from stridewise.passes.targets.cuda.column_sums import BlockSums
+from stridewise.passes.targets.cuda.gemm_kernel import GemmKernel
 from stridewise.passes.targets.cuda.heuristics import ranked_schedules, suits_tensor_cores
-from stridewise.passes.targets.cuda.mma import mma_of
 from stridewise.passes.targets.cuda.operands import Packing
 from stridewise.passes.targets.cuda.output import (
     PARTIAL_WIDTH,
-    PartialSums,
-    Result,
     extra_widths,
     partial_elements,
 )
-from stridewise.passes.targets.cuda.pipeline import Pipeline
 from stridewise.passes.targets.cuda.ptx import RESIDENT_WORKGROUPS, PtxBuilder
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.targets.cuda.space import tensor_core_neighbours, tensor_core_starts
-from stridewise.passes.targets.cuda.staging import stage_accumulators, write_out
-from stridewise.passes.targets.cuda.tiling import TILE_ALIGNMENT, Tiling, gemm_on_unit, tiling_of
+from stridewise.passes.targets.cuda.stream_k import Turns
+from stridewise.passes.targets.cuda.targets import MOST_BINDINGS
+from stridewise.passes.targets.cuda.tiling import Tiling, gemm_on_unit, tiling_of
 from stridewise.passes.targets.gpu.builder import gpu_loops, most_elements
 from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 from stridewise.passes.targets.gpu.gemv import GpuGemv
-from stridewise.passes.targets.gpu.output import select_phase
 
 
 class TensorCoreGemms(PortableGemms, SumsColumns):
@@ -104,7 +99,10 @@ class TensorCoreGemms(PortableGemms, SumsColumns):
         is_in_rows = sums.problem.result.memory_shape[-1] == columns
         if not (isinstance(schedule, TensorCoreSchedule) and is_in_rows):
             return None
-        return column_sums.row_blocks(tiling_of(column_sums.with_extras(sums), schedule))
+        tiling = tiling_of(problem := column_sums.with_extras(sums), schedule)
+        # Stream-K binds one more tensor.
+        has_room = len(problem.operands) + len(sums.terms) + 2 <= MOST_BINDINGS
+        return column_sums.row_blocks(tiling) if has_room else None
 
     def lower_with_sums(
         self, library: KernelLibrary, sums: ColumnSums, schedule: Any, operands: Sequence[ir.Value]
@@ -118,53 +116,50 @@ class TensorCoreGemms(PortableGemms, SumsColumns):
                 specs[at] = kernel.dispatch.operands[-1]
                 (values[at],) = library.launch(kernel, [values[at]])
         if schedule.splits == 1:
-            kernel = _gemm(target, problem, tiling, [*specs, problem.result], sums.terms)
-            return library.launch(kernel, values)
+            return _gemm(library, problem, tiling, [*specs, problem.result], values, sums.terms)
         elements = schedule.splits * partial_elements(tiling.gemm)
         partials = flat_spec("partial sums", elements, problem.accumulator)
-        parts = library.launch(_gemm(target, problem, tiling, [*specs[:2], partials]), values[:2])
+        parts = _gemm(library, problem, tiling, [*specs[:2], partials], values[:2])
         kernel = _split_k(target, problem, tiling, [partials, *specs[2:], problem.result])
         return library.launch(kernel, [*parts, *values[2:]])
 
 
 def _gemm(
-    target: GpuTarget,
+    library: KernelLibrary,
     problem: GemmProblem,
     tiling: Tiling,
     specs: Sequence[TensorSpec],
+    values: Sequence[ir.Value],
     summed: Sequence[Term] = (),
-) -> Launch:
-    """Return the launch of the GEMM itself: the main loop, then the epilogue and its sums."""
-    gemm, schedule = tiling.gemm, tiling.schedule
-
-    def emit(b: PtxBuilder, *buffers: Buffer) -> None:
-        first, second, *extras, written = buffers[: len(specs)]
-        memory = b.shared_bytes(column_sums.shared_bytes(tiling, summed), TILE_ALIGNMENT)
-        place, mma = delinearize(b.workgroup, tiling.grid), mma_of(b, tiling)
-        for phases in select_phase(b, gemm.nest, place["phase"]):
-            acc = Pipeline(mma, memory, (first, second), phases, place).run()
-            b.barrier()
-            stage_accumulators(mma, acc, memory)
-            b.barrier()
-            output: Result | PartialSums = PartialSums(b, gemm, written, place)
-            if schedule.splits == 1:
-                sums = BlockSums(b, tiling, summed, buffers[len(specs) :]) if summed else None
-                width = gemm.result_width
-                output = Result(b, gemm, written, width, problem.term, extras, phases, place, sums)
-            write_out(b, tiling, memory, place, output)
-
-    extras = extra_widths(gemm, gemm.result_width, specs[2:-1])
+) -> list[ir.Value]:
+    """Launch the GEMM itself, and return what it writes: the last of `specs`, and any sums."""
+    gemm, schedule, target = tiling.gemm, tiling.schedule, cast(GpuTarget, library.target)
+    kernel, identity = GemmKernel(tiling, problem.term, summed), (problem, schedule, *summed)
     shape = tiling.grid[ROWS] * tiling.grid["phase"], gemm.sides[COLUMNS].size
-    partials = [dense("chunks", shape, term.dtype) for term in summed]
-    widths = 1, 1, *extras, *[1] * (1 + len(summed))
-    body = _loops(target, tiling.workgroups, tiling.threads, specs, emit, widths)
+    sums = [dense("chunks", shape, term.dtype) for term in summed]
+    slots = [Turns(tiling).slots] if tiling.shared_blocks else []
+    outputs = *specs[2:], *sums
+    widths = *extra_widths(gemm, gemm.result_width, specs[2:-1]), *[1] * (1 + len(sums))
+
+    emit = kernel.emit_persistent if schedule.persistent else kernel.emit
+    every = *specs[:2], *outputs, *slots
+    body = _loops(target, tiling.workgroups, tiling.threads, every, emit, (1, 1, *widths, 1))
     resident = min(tiling.resident(target), ceil_div(typical(tiling.workgroups), target.processors))
     body = replace(body, attributes={RESIDENT_WORKGROUPS: f"{max(resident, 1)} : i32"})
-    dispatch = conv_dispatch(problem, schedule, ())
-    moved = (dispatch.bytes or 0) + sum(spec.nbytes for spec in partials)
-    written = 1 + len(summed)
-    dispatch = replace(dispatch, operands=(*specs, *partials), written=written, bytes=moved)
-    return Launch((problem, schedule, *summed), dispatch, body)
+    dispatch, written = conv_dispatch(problem, schedule, ()), 1 + len(sums)
+    moved = (dispatch.bytes or 0) + sum(spec.nbytes for spec in sums)
+    dispatch = replace(dispatch, operands=every, written=written + len(slots), bytes=moved)
+    results = library.launch(Launch(identity, dispatch, body), values)
+    if not slots:
+        return results
+    every, sizes = (*slots, *outputs), (tiling.shared_blocks, tiling.threads)
+    body = _loops(target, *sizes, every, kernel.emit_shared, (PARTIAL_WIDTH, *widths))
+    dispatch = Dispatch(
+        "sum_shared_blocks", "compute", bytes=slots[0].nbytes, operands=every, written=written
+    )
+    return library.launch(
+        Launch(identity, dispatch, body), [results[-1], *values[2:], *results[:-1]]
+    )
 
 
 def _packing(target: GpuTarget, how: Packing, spec: TensorSpec) -> Launch:

@@ -19,7 +19,7 @@ from stridewise.passes.targets.cuda.costs import cost
 from stridewise.passes.targets.cuda.implicit_gemm import ImplicitGemm
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule, Unit
 from stridewise.passes.targets.cuda.targets import HOPPER_PTX, has_fp8_units
-from stridewise.passes.targets.cuda.tiling import Tiling, gemm_on_unit
+from stridewise.passes.targets.cuda.tiling import Tiling, epilogue_cost, gemm_on_unit
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
 
 # For wgmma, each entry is the rows of a block and its warps.
@@ -51,6 +51,9 @@ _FEWEST_WEIGHTS, _FEWEST_IN_A_GROUP = 16, 16
 _LONGEST_SUM = 2**16
 _MOST_PARTIAL_SUMS = 2**26
 _FEWEST_STEPS_IN_A_SPLIT = 2
+# So many of the best schedules also get a persistent grid. One workgroup adds up a shared block, so
+# that may have only a few sharers.
+_MADE_PERSISTENT, _SHARERS_OF_A_BLOCK = 16, 4
 
 
 def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options) -> bool:
@@ -68,8 +71,10 @@ def suits_tensor_cores(problem: GemmProblem, target: GpuTarget, options: Options
 @functools.lru_cache(maxsize=256)
 def ranked_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCoreSchedule]:
     """Return the candidate schedules of a problem, fastest first by the cost model."""
-    costs = {tiling.schedule: cost(tiling, target) for tiling in _tilings(problem, target)}
-    return sorted(costs, key=costs.__getitem__)
+    costs = {tiling: cost(tiling, target) for tiling in _tilings(problem, target)}
+    for plain in sorted(costs, key=costs.__getitem__)[:_MADE_PERSISTENT]:
+        costs |= {tiling: cost(tiling, target) for tiling in _persistent(plain, target)}
+    return list(dict.fromkeys(each.schedule for each in sorted(costs, key=costs.__getitem__)))
 
 
 def is_valid(problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedule) -> bool:
@@ -81,7 +86,7 @@ def is_valid(problem: GemmProblem, target: GpuTarget, schedule: TensorCoreSchedu
     grain = _grain(gemm) if schedule.unit == "wgmma" else 16 * schedule.warps[1]
     if not 0 < columns <= _WIDEST or columns % grain or schedule.stages < 2 + schedule.overlap:
         return False
-    tiling = Tiling(gemm.with_halo(schedule.halo), schedule, problem.term is not None)
+    tiling = Tiling(gemm.with_halo(schedule.halo), schedule, epilogue_cost(problem))
     few = schedule.splits <= max(_most_splits(tiling), _fewest_splits(gemm))
     overlaps = _can_overlap(tiling) or not schedule.overlap
     return few and overlaps and tiling.is_sound and tiling.resident(target) > 0
@@ -121,7 +126,7 @@ def _tilings(problem: GemmProblem, target: GpuTarget) -> Iterator[Tiling]:
         for halo in range(plain.most_halo + 1):
             gemm = plain.with_halo(halo)
             for shape in _shapes(gemm, unit):
-                tiling = Tiling(gemm, replace(shape, halo=halo), problem.term is not None)
+                tiling = Tiling(gemm, replace(shape, halo=halo), epilogue_cost(problem))
                 for split in _splits(tiling, target):
                     yield from _stage_counts(split, target)
 
@@ -164,6 +169,24 @@ def _splits(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:
     counts = {ceil_div(steps, ceil_div(steps, count)) for count in filling if count > fewest}
     for count in sorted({fewest, *counts}):
         yield tiling if count == 1 else replace(tiling, schedule=replace(schedule, splits=count))
+
+
+def _persistent(plain: Tiling, target: GpuTarget) -> Iterator[Tiling]:
+    """Yield a tiling's forms on a persistent grid, with stream-K and without."""
+    if _fewest_splits(plain.gemm) > 1:
+        return
+    trial = replace(plain, schedule=replace(plain.schedule, splits=1, persistent=plain.blocks))
+    steps = trial.steps(plain.gemm.k_sizes[0])
+    for tiling in _stage_counts(trial, target):
+        grid = target.processors * tiling.resident(target)
+        shared = tiling.blocks % grid
+        sharers = min(grid, shared * min(_SHARERS_OF_A_BLOCK, steps // _FEWEST_STEPS_IN_A_SPLIT))
+        for count in {0, sharers * (sharers > shared)}:
+            chosen = replace(
+                tiling, schedule=replace(tiling.schedule, persistent=grid, sharers=count)
+            )
+            if chosen.is_sound and (count or tiling.blocks > grid):
+                yield chosen
 
 
 def _stage_counts(tiling: Tiling, target: GpuTarget) -> Iterator[Tiling]:

@@ -19,6 +19,7 @@ from stridewise.passes.kernels.gemm.addressing import (
     loop_extents,
 )
 from stridewise.passes.kernels.gemm.epilogue import apply_epilogue
+from stridewise.passes.targets.cuda.approximations import approximated
 from stridewise.passes.targets.cuda.column_sums import BlockSums
 from stridewise.passes.targets.cuda.implicit_gemm import ImplicitGemm
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
@@ -92,7 +93,9 @@ class Result:
     def store(self, site: StoreSite, acc: Sequence[Value]) -> None:
         """Apply the epilogue to accumulators, then narrow and store them."""
         values = [
-            apply_epilogue(self.b, self.epilogue, total, (extra[lane] for extra in site.extras))
+            apply_epilogue(
+                self.b, approximated(self.epilogue), total, (extra[lane] for extra in site.extras)
+            )
             for lane, total in enumerate(acc)
         ]
         self.store_words(site, self.b.narrowed(values, self.buffer.dtype))

@@ -30,14 +30,21 @@ class Pipeline:
     """
 
     def __init__(
-        self, mma: Mma, memory: Index, operands: Sequence[Buffer], phases: Phases, place: Position
+        self,
+        mma: Mma,
+        memory: Index,
+        operands: Sequence[Buffer],
+        phases: Phases,
+        place: Position,
+        share: tuple[Index, Index] | None = None,
     ) -> None:
+        """Prepare the loop for the block at `place`. `share` is its first step and their count."""
         self.mma, self.b, self.phases = mma, mma.b, phases
         self.tiling = tiling = mma.tiling
         gemm = tiling.gemm
         k_size = gemm.dimensions(phases)[K].size
         self.steps = tiling.steps(k_size)
-        self.first_step = place["split"] * self.steps
+        self.first_step, self.count = share or (place["split"] * self.steps, self.steps)
         step_bytes = min(ends(k_size)[1], gemm.line) * gemm.element_bytes
         self.slices = ceil_div(step_bytes, SLICE_BYTES)
         self.taps = gemm.halo_taps(phases)
@@ -47,19 +54,23 @@ class Pipeline:
             self.rings[side] = SharedTiles(self.b, tiling, side, memory, buffer, phases, place)
             memory += tiling.stages[side] * tiling.tile_bytes(side)
 
+    def start(self) -> None:
+        """Emit the prologue."""
+        if self.steps and self.tiling.gemm.halo:
+            self._fetch_halo(0)
+        for first in range(self.ahead):
+            with self.b.when(self.count is self.steps or self.b.less(first, self.count)):
+                self._fetch(first)
+            self.b.commit_copies()
+
     def run(self) -> Accumulators:
-        """Emit the prologue and the main loop, and return the finished accumulators."""
+        """Emit the main loop, which follows the prologue, and return the finished accumulators."""
         b, mma = self.b, self.mma
         acc = mma.zeros()
         if not self.steps:
             return acc
-        if self.tiling.gemm.halo:
-            self._fetch_halo(0)
-        for first in range(self.ahead):
-            self._fetch(first)
-            b.commit_copies()
         together = self.taps.size if self.taps.size <= _MOST_UNROLLED else 1
-        for turn in b.loop(self.steps // together, carried=acc):
+        for turn in b.loop(self.count // together, carried=acc):
             for number in range(together):
                 self._step(acc, turn * together + number)
         mma.finish(acc)
@@ -81,7 +92,7 @@ class Pipeline:
         Every step commits a group, even an empty one, so that all wait for the same count.
         """
         b = self.b
-        if (remains := b.less(step + self.ahead, self.steps)) is not False:
+        if (remains := b.less(step + self.ahead, self.count)) is not False:
             with b.when(remains):
                 self._fetch(step + self.ahead)
         if self.tiling.gemm.halo:
@@ -100,6 +111,8 @@ class Pipeline:
             self.rings[COLUMNS].fill(stage, self._k_offset(*divide(step, self.taps.size)))
         else:
             step = self.first_step + self.b.assume_below(step, self.steps)
+            if self.count is not self.steps:
+                step = self.b.assume_below(step, self.steps)
             for ring in self.rings.values():
                 ring.fill(stage, step * self.tiling.gemm.line)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, memref
@@ -13,10 +14,13 @@ from stridewise.core.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
 from stridewise.core.sizes import at_most
 from stridewise.passes.ir.builder import Buffer, Numbers, Value, storage_type
 from stridewise.passes.ir.index import Affine, Condition, Index, bounds, static_offset
+from stridewise.passes.ir.terms import Term
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
 # This kernel attribute makes ptxas limit registers so that this many workgroups fit on one SM.
 RESIDENT_WORKGROUPS = "nvvm.minctasm"
+# A term's op that starts with this is a PTX instruction from one f32 to another.
+INSTRUCTION = "ptx:"
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
 _TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", U8: "u8", I8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
@@ -88,6 +92,21 @@ class PtxBuilder(GpuBuilder):
         if not several:
             return list(map(Value, op.results))
         return [Value(llvm.extractvalue(kind, op.result, [at])) for at, kind in enumerate(kinds)]
+
+    def evaluate(
+        self,
+        terms: Sequence[Term],
+        known: dict[Term, ir.Value],
+        leaf: Callable[..., Any] | None = None,
+    ) -> list[Value]:
+        def special(term: Term, *args: ir.Value) -> Any:
+            if not term.op.startswith(INSTRUCTION):
+                return leaf(term, *args) if leaf else None
+            text, given = f"{term.op.removeprefix(INSTRUCTION)} $0, $1;", Value(args[0])
+            lanes = (self.lane(given, number) for number in range(given.lanes))
+            return self.pack([self.asm(text, [each], [self.f32], pure=True)[0] for each in lanes])
+
+        return super().evaluate(terms, known, special)
 
     # Addresses
 
@@ -247,8 +266,10 @@ class PtxBuilder(GpuBuilder):
 
     def exchange(self, value: Value, lanes_apart: int) -> Value:
         """Return the 32-bit `value` from the lane whose number is this lane's XOR `lanes_apart`."""
-        text = f"shfl.sync.bfly.b32 $0, $1, {lanes_apart}, 31, -1;"
-        return self.asm(text, [value], [value.type])[0]
+        # Unlike inline assembly, the intrinsic is convergent: LLVM won't copy it into branches.
+        members, apart, last = (arith.constant(self.i32, n) for n in (-1, lanes_apart, 31))
+        name, operands = f"llvm.nvvm.shfl.sync.bfly.{value.type}", [members, value, apart, last]
+        return Value(llvm.call_intrinsic(value.type, name, operands, [], []))
 
     # Conversions
 
@@ -312,6 +333,10 @@ class PtxBuilder(GpuBuilder):
         text = f"mma.sync.aligned.m16n8k{k}.row.col.{'.'.join([total, *kinds, total])} {operands};"
         return self.asm(text, [*first, *second, *acc], [acc[0].type] * 4)
 
+    def undefined(self, count: int) -> list[Value]:
+        """Return f32 registers that hold nothing yet."""
+        return [Value(llvm.mlir_undef(self.f32))] * count
+
     def begin_wgmma(self, acc: Sequence[Value]) -> list[Value]:
         """Emit wgmma.fence, and return the accumulators to use after it."""
         return self.asm("wgmma.fence.sync.aligned;", updated=acc)
@@ -322,23 +347,29 @@ class PtxBuilder(GpuBuilder):
         dtypes: Sequence[DType],
         first: SharedMatrix | Sequence[Value],
         second: SharedMatrix,
+        adds: bool = True,
     ) -> list[Value]:
-        """Start a wgmma for 64 rows and 32 bytes of K. In TF32, `first` is passed in registers."""
+        """Start a wgmma for 64 rows and 32 bytes of K. `first` may be in registers.
+
+        Unless it `adds`, the accumulators' old values are ignored.
+        """
         k, count = 32 // dtypes[0].itemsize, len(acc)
         if isinstance(first, SharedMatrix):
             inputs = [self._descriptor(first)]
-            rest = f"${2 * count}, ${2 * count + 1}, 1"
+            rest = f"${2 * count}, ${2 * count + 1}, {adds:d}"
             if dtypes[0].is_float:
                 rest += f", 1, 1, {first.transposed:d}, {second.transposed:d}"
         else:
-            inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, 1, 1, 1"
+            inputs, rest = list(first), f"{_vector(2 * count, 4)}, ${2 * count + 4}, {adds:d}, 1, 1"
+            rest += f", {second.transposed:d}" * (dtypes[0].itemsize == 2)
         shape = f"m64n{2 * count}k{k}.{'.'.join(_mma_types(dtypes))}"
         text = f"wgmma.mma_async.sync.aligned.{shape} {_vector(0, count)}, {rest};"
         return self.asm(text, [*inputs, self._descriptor(second)], updated=acc)
 
     def _descriptor(self, matrix: SharedMatrix) -> Value:
         start = matrix.start // 16
-        constant = start if isinstance(start, int) else start.constant
+        # The part that moves is widened with zeros, so it must not be negative.
+        constant = static_offset(start) + min(bounds(start - static_offset(start))[0], 0)
         fields = _DESCRIPTOR | (matrix.squares // 16 if matrix.transposed else 1) << 16
         moving = self._as_type(self.value(start - constant), self.i64)
         return Value(arith.addi(moving, arith.constant(self.i64, fields + constant)))

@@ -25,10 +25,16 @@ class TensorCoreSchedule:
     halo: int = 0
     # The split-K factor: parts of K that are computed apart and added afterwards.
     splits: int = 1
+    # The size of a persistent grid, whose workgroups each take one block after another, or 0.
+    persistent: int = 0
+    # Stream-K: how many of those share out the steps of the blocks that fill no whole wave.
+    sharers: int = 0
 
     def __str__(self) -> str:
         block, warps = ("x".join(map(str, sizes)) for sizes in (self.block, self.warps))
         words = [f"{self.unit} block({block}) warps({warps}) stages({self.stages})"]
         words += ["overlap"] * self.overlap + ["swap"] * self.swap
         words += [f"halo({self.halo})"] * bool(self.halo)
+        words += [f"persistent({self.persistent})"] * bool(self.persistent)
+        words += [f"stream-k({self.sharers})"] * bool(self.sharers)
         return " ".join([*words, f"splits({self.splits})"])

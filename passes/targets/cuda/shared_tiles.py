@@ -44,6 +44,12 @@ class _Copy:
     wanted: Condition
 
 
+def swizzled(b: PtxBuilder, line: Index, chunk: Index, period: int = SWIZZLE_LINES) -> Index:
+    """Return a chunk's offset in a tile, in bytes, if the swizzle repeats after `period` lines."""
+    turn = divide(line, period)[1] * (SWIZZLE_LINES // period)
+    return line * LINE_BYTES + b.apply(arith.xori, chunk, turn, 0, LINE_THREADS - 1) * CHUNK_BYTES
+
+
 class SharedTiles:
     """The ring of stages of one operand, as a thread of one workgroup sees it."""
 
@@ -77,12 +83,9 @@ class SharedTiles:
 
     def chunk_at(self, line: Index, chunk: Index) -> Index:
         """Return a chunk's swizzled offset from the start of a tile, in bytes."""
-        turn = divide(line, SWIZZLE_LINES)[1]
-        if self.transposed and self._tiling.gemm.element_bytes == 4:
-            # ldmatrix cannot transpose words, so lanes read two chunks of each of four lines.
-            turn = divide(line, 4)[1] * 2
-        swizzled = self._b.apply(arith.xori, chunk, turn, 0, LINE_THREADS - 1)
-        return line * LINE_BYTES + swizzled * CHUNK_BYTES
+        # ldmatrix cannot transpose words, so lanes then read two chunks of each of four lines.
+        is_of_words = self.transposed and self._tiling.gemm.element_bytes == 4
+        return swizzled(self._b, line, chunk, SWIZZLE_LINES // (1 + is_of_words))
 
     def fill(self, stage: Index, k: Index) -> None:
         """Start the copies into `stage` for the step that begins at index `k` of K."""

@@ -23,7 +23,13 @@ def varied_schedules(problem: GemmProblem, target: GpuTarget) -> list[TensorCore
     scores = {}
     for schedule in ranked_schedules(problem, target)[: 4 * _MOST_STARTS]:
         tiling = tiling_of(problem, schedule)
-        kind = schedule.unit, schedule.warps, schedule.halo, tiling.resident(target)
+        kind = (
+            schedule.unit,
+            schedule.warps,
+            schedule.halo,
+            tiling.resident(target),
+            bool(schedule.persistent),
+        )
         scores[schedule] = cost(tiling, target) * _SAMENESS ** seen[kind]
         seen[kind] += 1
     return sorted(scores, key=scores.__getitem__)[:_MOST_STARTS]

@@ -61,7 +61,7 @@ def write_out(
     top, left = (place[side] * tiling.block[side] for side in (slow, fast))
     across = ceil_div(length, width)
     turns = ceil_div(lines * across, tiling.threads)
-    rounds = ceil_div(turns, _TOGETHER_WITH_EPILOGUE if tiling.has_epilogue else _TOGETHER)
+    rounds = ceil_div(turns, _TOGETHER_WITH_EPILOGUE if tiling.epilogue else _TOGETHER)
     together = ceil_div(turns, rounds)
     sums = output.sums if isinstance(output, Result) else None
     for round_ in b.loop(rounds, carried=sums.carried if sums else None):

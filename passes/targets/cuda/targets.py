@@ -22,6 +22,8 @@ _CUDA = {
     "sm_121": (99, 48, 88),
 }
 PORTABLE = "portable"
+# The most tensors that IREE's CUDA driver binds to one kernel.
+MOST_BINDINGS = 16
 # Only this PTX architecture has wgmma, and it runs only on sm_90.
 HOPPER_PTX = "sm_90a"
 

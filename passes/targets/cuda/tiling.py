@@ -12,6 +12,8 @@ from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.index import ceil_div, round_up
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.maps.problem import instructions_in
+from stridewise.passes.targets.cuda.approximations import approximated
 from stridewise.passes.targets.cuda.implicit_gemm import LINE_BYTES, ImplicitGemm, implicit_gemm
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule, Unit
 from stridewise.passes.targets.gpu.gemm_plan import COLUMNS, ROWS
@@ -35,7 +37,8 @@ class Tiling:
 
     gemm: ImplicitGemm
     schedule: TensorCoreSchedule
-    has_epilogue: bool
+    # The estimated instructions of the epilogue, for one element. It is 0 only if there is none.
+    epilogue: int
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -54,9 +57,9 @@ class Tiling:
 
     @cached_property
     def grid(self) -> dict[str, int]:
-        """The number of workgroups along each axis of the launch, the last axis fastest.
+        """The number of blocks along each axis, the last axis fastest.
 
-        Workgroups that share a block of the longer operand run together, and so find it in L2.
+        Those that share a part of the longer operand run together, and so find it in L2.
         """
         gemm = self.gemm
         counts = {side: ceil_div(gemm.sides[side].size, n) for side, n in self.block.items()}
@@ -70,9 +73,19 @@ class Tiling:
         }
 
     @property
+    def blocks(self) -> int:
+        """The number of places in `grid`."""
+        return math.prod(self.grid.values())
+
+    @property
     def workgroups(self) -> int:
         """The number of workgroups in the launch."""
-        return math.prod(self.grid.values())
+        return self.schedule.persistent or self.blocks
+
+    @property
+    def shared_blocks(self) -> int:
+        """The number of blocks, the last ones, whose steps stream-K shares out."""
+        return self.blocks % self.schedule.persistent if self.schedule.sharers else 0
 
     def steps(self, k_size: int) -> int:
         """Return the number of K steps that each split takes."""
@@ -128,7 +141,7 @@ class Tiling:
         It is narrowed before that only if nothing else is left to do to it.
         """
         can_pack = self.schedule.unit == "wgmma" or not self.stores_transposed
-        final = self.schedule.splits == 1 and not self.has_epilogue
+        final = self.schedule.splits == 1 and not self.epilogue
         return 2 if final and can_pack and self.gemm.element_bytes == 2 else 4
 
     @cached_property
@@ -142,15 +155,19 @@ class Tiling:
         return (ceil_div(line, grain) | 1) * grain
 
     @cached_property
-    def shared_bytes(self) -> int:
-        """The shared memory of a workgroup.
+    def _ring_bytes(self) -> int:
+        return sum(count * self.tile_bytes(side) for side, count in self.stages.items())
 
-        The result is staged where the tiles were. There is room to align, because dynamic shared
-        memory may start unaligned.
-        """
-        tiles = sum(count * self.tile_bytes(side) for side, count in self.stages.items())
+    @property
+    def staging_offset(self) -> int:
+        """Where the result is staged: over the tiles, unless the next block's are on their way."""
+        return self._ring_bytes if self.schedule.persistent else 0
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """The shared memory of a workgroup, with room to align what may start unaligned."""
         staging = self.block[self.gemm.result_order[0]] * self.staging_pitch
-        return max(tiles, staging) + TILE_ALIGNMENT
+        return max(self._ring_bytes, self.staging_offset + staging) + TILE_ALIGNMENT
 
     def copies(self, side: str) -> int:
         """Return the number of 16-byte copies that a thread makes for one tile of a side."""
@@ -172,7 +189,14 @@ class Tiling:
             # Before Blackwell, ptxas may widen them to f16.
             fragments = 3 * fragments + 16
         addresses = (2 if gemm.halo else 3) * self.copies(ROWS) * gemm.is_gathered
-        return accumulators + fragments + addresses + self.copies(COLUMNS) + 24
+        return (
+            accumulators
+            + fragments
+            + addresses
+            + self.copies(COLUMNS)
+            + 24
+            + 16 * bool(schedule.persistent)
+        )
 
     @property
     def resident_by_registers(self) -> int:
@@ -189,14 +213,36 @@ class Tiling:
 
     @property
     def is_sound(self) -> bool:
-        """Whether each tile with a halo arrives during the steps that read the one before it."""
+        """Whether any persistent grid suits the GEMM, and each tile with a halo arrives in time.
+
+        It has to arrive during the steps that read the one before it.
+        """
         gemm, schedule = self.gemm, self.schedule
+        if (schedule.persistent or schedule.sharers) and not self._can_persist:
+            return False
         if not gemm.halo:
             return True
         return schedule.splits == 1 and all(
             self.steps(k_size) == taps or taps >= self.ahead(self.steps(k_size)) + schedule.overlap
             for k_size, taps in zip(gemm.k_sizes, gemm.halo_tap_counts)
         )
+
+    @property
+    def _can_persist(self) -> bool:
+        gemm, schedule = self.gemm, self.schedule
+        if len(gemm.k_sizes) > 1 or not is_static(self.blocks, *gemm.k_sizes):
+            return False
+        if schedule.splits > 1 or not schedule.sharers <= schedule.persistent:
+            return False
+        steps, shared = self.steps(gemm.k_sizes[0]), self.shared_blocks
+        # Each sharer gets at least one step, and touches at most two blocks.
+        shares_well = shared <= schedule.sharers <= shared * steps and not (gemm.halo and shared)
+        return steps > 0 and shares_well
+
+
+def epilogue_cost(problem: GemmProblem) -> int:
+    """Return the value of `Tiling.epilogue` for a problem."""
+    return 0 if problem.term is None else max(instructions_in(approximated(problem.term)), 1)
 
 
 def gemm_on_unit(nest: Nest, unit: Unit) -> ImplicitGemm:
@@ -207,4 +253,4 @@ def gemm_on_unit(nest: Nest, unit: Unit) -> ImplicitGemm:
 def tiling_of(problem: GemmProblem, schedule: TensorCoreSchedule) -> Tiling:
     """Return the tiling of a problem under a schedule."""
     gemm = gemm_on_unit(nest_of(problem), schedule.unit).with_halo(schedule.halo)
-    return Tiling(gemm, schedule, problem.term is not None)
+    return Tiling(gemm, schedule, epilogue_cost(problem))

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
-from stridewise.core.dtypes import HALF_TYPES
-from stridewise.core.sizes import as_typical
-from stridewise.core.spec import TensorSpec
+from stridewise.core.dtypes import F32, HALF_TYPES, KERNEL_FLOATS, DType
+from stridewise.core.sizes import as_typical, at_most
+from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.index import ceil_div, round_up
@@ -21,43 +21,48 @@ from stridewise.passes.kernels.attention import (
     AttentionProblem,
 )
 from stridewise.passes.kernels.generator import Generator
-from stridewise.passes.targets.gpu.attention_kernels import (
-    AttentionKernel,
-    Tiles,
-    grid_of,
-    is_vector,
+from stridewise.passes.targets.gpu import attention_kernels as kernels
+from stridewise.passes.targets.gpu.attention_fma import FmaWarp
+from stridewise.passes.targets.gpu.attention_masks import mask_ranges
+from stridewise.passes.targets.gpu.attention_softmax import PerQuery
+from stridewise.passes.targets.gpu.attention_tiles import Tiled, grid_of, stages_mask, width_of
+from stridewise.passes.targets.gpu.attention_warps import BLOCK, PortableWarp, Tiles, Warp
+from stridewise.passes.targets.gpu.builder import (
+    GpuBuilder,
+    gpu_loops,
+    most_elements,
+    require_short_loops,
 )
-from stridewise.passes.targets.gpu.attention_warps import (
-    BLOCK,
-    VECTOR,
-    PortableWarp,
-    Warp,
-    pitch_for,
-)
-from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops, most_elements
-from stridewise.passes.targets.gpu.matrix_units import matrix_unit
 
-_MOST_WARPS, _WIDEST_STORE = 4, 4
+Body = Callable[[Tiled], None]
+
 _STAGED = ("query", "key", "value", "gradient")
+# With no more keys than this, there are too few tiles to skip any.
+_FEW_KEYS = 128
 
 
 class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
-    """Generates FlashAttention-style kernels, forward and backward, in f16 and bf16."""
+    """Generates FlashAttention-style kernels, forward and backward."""
 
     family = AttentionProblem | AttentionGradients
-    warp: ClassVar[type[Warp]] = PortableWarp
-    # The most accumulators and scores that a lane can hold beside its operands and addresses.
-    most_values: ClassVar[int] = 80
-    # The access width of the buffers of Q, K, V and dO. It is 1 where copies take raw addresses.
-    widest_load: ClassVar[int] = VECTOR
+
+    def warp_for(self, dtype: DType) -> type[Warp]:
+        """Return the instructions for tensors of a dtype."""
+        return (
+            PortableWarp if dtype in HALF_TYPES and dtype in self.target.matrix_types else FmaWarp
+        )
 
     def serves(self, problem: Any) -> bool:
         if not super().serves(problem):
             return False
         forward = problem if isinstance(problem, AttentionProblem) else problem.forward
-        dtype, head_dim = forward.result.dtype, max(forward.sizes[axis] for axis in "dv")
-        fits = forward is problem or head_dim <= MOST_GRADIENT_HEAD_DIM
-        return fits and dtype in HALF_TYPES and dtype in self.target.matrix_types
+        body = kernels.forward if forward is problem else kernels.backward_dk_dv
+        deepest = math.inf if forward is problem else MOST_GRADIENT_HEAD_DIM
+        depth = max(forward.sizes[axis] for axis in "dv")
+        if forward.result.dtype not in KERNEL_FLOATS or depth > deepest:
+            return False
+        least = Tiles(self.warp_for(forward.result.dtype).fewest_warps, 1, BLOCK)
+        return self._shared_bytes(forward, body, least) <= self.target.shared_memory_bytes
 
     def lower(
         self,
@@ -66,69 +71,123 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
         _: None,
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
+        given = dict(zip(problem.operands, operands))
         if isinstance(problem, AttentionProblem):
-            kernel = self._launch(problem, problem.dispatch, AttentionKernel.forward)
-            return library.launch(kernel, operands)
-        dq_dispatch, dkv_dispatch = problem.dispatches
-        kernel = self._launch(problem.forward, dq_dispatch, AttentionKernel.backward_dq)
-        dq, statistics = library.launch(kernel, operands)
-        kernel = self._launch(problem.forward, dkv_dispatch, AttentionKernel.backward_dk_dv)
-        return [dq, *library.launch(kernel, [*operands, statistics])]
+            tiles = self._tiles(problem, kernels.forward)
+            return self._launch(library, problem, kernels.forward, tiles, given, [problem.result])
+        forward, (dq, *others) = problem.forward, problem.results
+        tiles = self._tiles(forward, kernels.backward_dq)
+        shape = *forward.batch, len(PerQuery._fields), round_up(forward.sizes["q"], tiles.rows)
+        written = dq, (saved := dense("statistics", shape, F32))
+        first, statistics = self._launch(
+            library, forward, kernels.backward_dq, tiles, given, written
+        )
+        given = {s: value for s, value in given.items() if s.name != "delta"} | {saved: statistics}
+        tiles = self._tiles(forward, kernels.backward_dk_dv, longest=tiles.rows)
+        return [
+            first,
+            *self._launch(library, forward, kernels.backward_dk_dv, tiles, given, others),
+        ]
 
     def _launch(
-        self, problem: AttentionProblem, dispatch: Dispatch, body: Callable[[AttentionKernel], None]
-    ) -> Launch:
-        """Return the launch of the kernel that `body`, a method of `AttentionKernel`, emits."""
-        dtype, specs = problem.result.dtype, dispatch.operands
-        backward = body is not AttentionKernel.forward
-        owns_keys = body is AttentionKernel.backward_dk_dv
-        unit = matrix_unit(self.target, dtype)
-        assert unit
-        tiles = self._tiles(as_typical(problem), backward, owns_keys, unit.lanes)
-        threads = tiles.warps * unit.lanes
+        self,
+        library: KernelLibrary,
+        problem: AttentionProblem,
+        body: Body,
+        tiles: Tiles,
+        given: dict[TensorSpec, ir.Value],
+        written: Sequence[TensorSpec],
+    ) -> list[ir.Value]:
+        target, dtype, owns_keys = self.target, problem.result.dtype, body is kernels.backward_dk_dv
+        warp = self.warp_for(dtype)
+        sizes = problem.sizes
+        others = sizes["q"] * problem.group if owns_keys else sizes["k"]
+        # A step's loops copy two tiles, and run along both depths and twice along the tile.
+        depths = round_up(sizes["d"], BLOCK) + round_up(sizes["v"], BLOCK)
+        step = tiles.tile * depths // (32 * tiles.warps) + depths // 4 + tiles.tile + 1
+        steps = ceil_div(others, tiles.tile) + problem.group + 4
+        require_short_loops(library, steps * step, "attention's sequence")
+        for mask in (each for each in problem.masks if not at_most(each.shape[-1], _FEW_KEYS)):
+            given = given | mask_ranges(library, problem, given[mask], tiles.rows, owns_keys)
+        specs = *given, *written
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
             tensors = {spec.name: (spec, buffer) for spec, buffer in zip(specs, buffers)}
-            warp = self.warp(b, unit, dtype, threads)
-            body(AttentionKernel(warp, problem, tiles, tensors, owns_keys))
+            body(Tiled(warp(b, target, dtype, tiles), problem, tensors, owns_keys))
 
         def width(spec: TensorSpec) -> int:
+            copied, loaded, stored = warp.widths(target, dtype)
+            if spec.name == "statistics":
+                return min(stored, 2) if owns_keys else 1
             if spec.name in _STAGED:
-                return self.widest_load if is_vector(spec) else 1
-            run = min(unit.run, _WIDEST_STORE)
-            is_result = spec.name.endswith(("result", "gradient"))
-            return run if is_result and is_vector(spec, run) else 1
+                return min(width_of(spec, copied), loaded)
+            return width_of(spec, stored) if spec in written else 1
 
-        workgroups = math.prod(grid_of(problem, tiles, owns_keys))
-        widths, builder = list(map(width, specs)), self.warp.builder
-        largest = most_elements(specs)
-        loops = gpu_loops(self.target, workgroups, threads, largest, emit, widths, builder)
-        return Launch((problem, specs), dispatch, loops)
+        counts = (
+            math.prod(grid_of(problem, tiles, owns_keys)),
+            tiles.warps * warp.lanes(target, dtype),
+        )
+        widths = list(map(width, specs))
+        loops = gpu_loops(target, *counts, most_elements(specs), emit, widths, warp.builder)
+        dispatch = _described(problem, body, specs, len(written))
+        return library.launch(Launch((problem, specs), dispatch, loops), list(given.values()))
 
-    def _tiles(
-        self, problem: AttentionProblem, backward: bool, owns_keys: bool, lanes: int
-    ) -> Tiles:
+    def _tiles(self, problem: AttentionProblem, body: Body, longest: int = 256) -> Tiles:
         """Return the largest tiles that fit in registers and shared memory.
 
         Short sequences get smaller tiles, and so do grids that would not fill the GPU.
         """
-        sizes = problem.sizes
+        problem, dtype = as_typical(problem), problem.result.dtype
+        sizes, warp, owns_keys = problem.sizes, self.warp_for(dtype), body is kernels.backward_dk_dv
         own, other = (sizes["k"], sizes["q"]) if owns_keys else (sizes["q"], sizes["k"])
         qk_dim, v_dim = (round_up(sizes[axis], BLOCK) for axis in "dv")
-        # The accumulators of one own position hold a row of dK and dV, of dQ, or of O.
-        acc_columns = qk_dim + v_dim if owns_keys else qk_dim if backward else v_dim
-        pitches = pitch_for(qk_dim) + pitch_for(v_dim)
+        # The accumulators of one own position hold a row of O, of dQ, or of dK and dV. Beside them
+        # are its scores and, in the backward pass, dP. Asynchronous matmuls also hold on to P.
+        columns = v_dim if body is kernels.forward else qk_dim + v_dim * owns_keys
+        matrices = 1 + (body is not kernels.forward) + warp.is_async / 2 + owns_keys / 2
 
         def fits(tiles: Tiles) -> bool:
-            # A lane also holds its part of S and, in the backward pass, of dP.
-            held = tiles.bands * BLOCK * (acc_columns + tiles.tile * (1 + backward)) // lanes
-            owned = tiles.rows * (pitches if backward else pitch_for(qk_dim))
-            nbytes = 2 * (owned + self.warp.stages * tiles.tile * pitches) + 4 * BLOCK
+            held = (
+                tiles.bands
+                * BLOCK
+                * (columns + tiles.tile * matrices)
+                / warp.lanes(self.target, dtype)
+            )
             fills = math.prod(grid_of(problem, tiles, owns_keys)) >= 2 * self.target.processors
-            bands_pay = tiles.bands == 1 or (fills and own >= 4 * tiles.rows)
-            needed = tiles.tile < 2 * other and bands_pay
-            return needed and held <= self.most_values and nbytes <= self.target.shared_memory_bytes
+            is_needed = tiles.tile < 2 * other and tiles.tile <= longest
+            rows_pay = tiles.rows <= 64 or (fills and own >= 4 * tiles.rows)
+            has_room = self._shared_bytes(problem, body, tiles) <= self.target.shared_memory_bytes
+            return is_needed and rows_pay and held <= warp.most_values and has_room
 
-        least = Tiles(min(_MOST_WARPS, ceil_div(own, BLOCK)), 1, BLOCK)
-        shapes = (replace(least, bands=n, tile=tile) for n, tile in ((2, 64), (1, 64), (1, 32)))
-        return next(filter(fits, shapes), least)
+        enough = max(1 << (ceil_div(own, BLOCK) - 1).bit_length(), warp.fewest_warps)
+        choices = [replace(each, warps=min(each.warps, enough)) for each in warp.choices]
+        smaller = (Tiles(n, 1, BLOCK) for n in (4, 2) if warp.fewest_warps <= n <= enough)
+        roomy = (
+            t
+            for t in smaller
+            if self._shared_bytes(problem, body, t) <= self.target.shared_memory_bytes
+        )
+        return next(filter(fits, choices), None) or next(roomy, Tiles(warp.fewest_warps, 1, BLOCK))
+
+    def _shared_bytes(self, problem: AttentionProblem, body: Body, tiles: Tiles) -> int:
+        warp = self.warp_for(dtype := problem.result.dtype)
+        depths, streamed = [problem.sizes[axis] for axis in "dv"], warp.stages * tiles.tile
+        shapes = [(tiles.rows, depth) for depth in depths[: 1 if body is kernels.forward else 2]]
+        shapes += [(streamed, depth) for depth in depths]
+        mask = (
+            (tiles.rows + warp.padding) * (tiles.tile + warp.padding) * warp.stages * dtype.itemsize
+        )
+        scratch = warp.scratch_bytes(tiles) + mask * stages_mask(warp, problem)
+        return sum(warp.tile_bytes(*shape, dtype) for shape in shapes) + scratch
+
+
+def _described(
+    problem: AttentionProblem, body: Body, specs: Sequence[TensorSpec], written: int
+) -> Dispatch:
+    described: dict[Body, tuple[str, str]] = {
+        kernels.forward: ("attention", "dv"),
+        kernels.backward_dq: ("attention_dq", "dvd"),
+        kernels.backward_dk_dv: ("attention_dkv", "dvvd"),
+    }
+    name, gemms = described[body]
+    return problem.describe(name, specs, gemms, written)

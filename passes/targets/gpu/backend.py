@@ -21,6 +21,7 @@ from stridewise.passes.targets.gpu.ragged import GpuRagged
 from stridewise.passes.targets.gpu.recurrence import GpuRecurrences
 from stridewise.passes.targets.gpu.reduction import GpuReductions
 from stridewise.passes.targets.gpu.scatter import GpuScatters
+from stridewise.passes.targets.gpu.sorting import GpuTopK
 from stridewise.passes.targets.gpu.spirv import read_spirv
 from stridewise.passes.targets.gpu.stencil import GpuStencils
 from stridewise.passes.targets.gpu.suppression import GpuSuppressions
@@ -48,6 +49,7 @@ class GpuBackend(Backend[GpuTarget]):
         GpuStencils,
         GpuReductions,
         GpuScatters,
+        GpuTopK,
         GpuMaps,
         GpuTransposes,
         GpuRecurrences,

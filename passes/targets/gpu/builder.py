@@ -6,13 +6,13 @@ On SPIR-V targets, kernels compute on scalars only.
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import gpu, memref
+from iree.compiler.dialects import gpu, llvm, memref
 
 from stridewise.core.artifact import Guard
 from stridewise.core.dtypes import F32, DType
 from stridewise.core.sizes import ends, example, is_static, smallest
 from stridewise.core.spec import TensorSpec
-from stridewise.core.targets import GpuTarget
+from stridewise.core.targets import GpuTarget, has_dependent_launch
 from stridewise.errors import UnsupportedError
 from stridewise.passes.ir.builder import Buffer, Builder, Numbers, Value
 from stridewise.passes.ir.index import Condition, Index, ceil_div
@@ -106,6 +106,10 @@ def gpu_loops(
 
     def body(buffers: list[Buffer], numbers: Numbers) -> None:
         b = builder(threads, workgroups, largest_buffer, numbers)
+        if has_dependent_launch(target):
+            # The launch may have begun early. Wait for the kernel before, and let the next begin.
+            text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+            llvm.InlineAsmOp(None, [], text, "~{memory}", has_side_effects=True)
         with b.when(b.less(b.workgroup, workgroups)):
             emit(b, *buffers)
 
@@ -121,6 +125,7 @@ def thread_for_each(
     specs: Sequence[TensorSpec],
     widths: Sequence[int],
     emit: Callable[..., None],
+    builder: type[GpuBuilder] = GpuBuilder,
 ) -> Loops:
     """Return a kernel body in which thread i runs `emit(builder, i, *buffers)`, for i < `count`."""
 
@@ -129,7 +134,7 @@ def thread_for_each(
             emit(b, number, *buffers)
 
     largest = most_elements(specs)
-    return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths)
+    return gpu_loops(target, ceil_div(count, _THREADS), _THREADS, largest, guarded, widths, builder)
 
 
 def require_short_loops(library: KernelLibrary, iterations: int, subject: str) -> None:

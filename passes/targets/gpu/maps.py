@@ -1,6 +1,7 @@
 """Map kernels (elementwise ops, view ops and gathers) on a GPU."""
 
 import math
+from typing import ClassVar
 
 from stridewise.core.sizes import common_factor, example, largest
 from stridewise.core.targets import GpuTarget
@@ -20,6 +21,8 @@ _FEWEST_FOR_VECTORS = 2**10
 class GpuMaps(MapGenerator[GpuTarget]):
     """Generates maps with one thread for each vector of the result."""
 
+    builder: ClassVar[type[GpuBuilder]] = GpuBuilder
+
     def loops(self, group: MapGroup) -> Loops:
         lanes = [min(self._lanes(each.problem) for each in run) for run in group.runs]
         counts = [math.prod(run[0].problem.shape) // n for run, n in zip(group.runs, lanes)]
@@ -38,7 +41,9 @@ class GpuMaps(MapGenerator[GpuTarget]):
             for slot, factor in zip(slots, _row_factors(problem))
         }
         in_order = [widths[slot] for slot in sorted(widths)]
-        return thread_for_each(self.target, largest(*counts), group.tensors, in_order, emit)
+        return thread_for_each(
+            self.target, largest(*counts), group.tensors, in_order, emit, self.builder
+        )
 
     def _lanes(self, problem: Map) -> int:
         """Return the elements in one access to each tensor that a map takes in whole rows."""

@@ -10,6 +10,7 @@ from stridewise.core.targets import GpuTarget
 from stridewise.errors import InvalidValueError
 from stridewise.passes.ir.executables import Export
 from stridewise.passes.targets.base import Code
+from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.targets.metal.targets import APPLE
 
@@ -23,7 +24,7 @@ class MetalBackend(SpirvBackend):
     """Compiles for Apple GPUs, through SPIR-V to Metal Shading Language source."""
 
     name = spelling = "metal"
-    generators: ClassVar = [*GpuBackend.generators]
+    generators: ClassVar = [*GpuBackend.generators, GpuAttention]
 
     @staticmethod
     def resolve(architecture: str | None) -> GpuTarget:

@@ -11,12 +11,20 @@ from stridewise.core.artifact import Artifact, plain_symbol
 from stridewise.core.plan import ArenaBlock, Step, block_starts
 from stridewise.core.sizes import evaluator, is_static
 from stridewise.core.weights import Weights
-from stridewise.runtime_bench.devices.cuda_driver import Driver
+from stridewise.runtime_bench.devices.cuda_driver import (
+    PROGRAMMATIC_STREAM_SERIALIZATION,
+    Driver,
+    LaunchAttribute,
+    LaunchConfig,
+)
 
 _NON_BLOCKING, _CAPTURE_RELAXED = 1, 2
 _MOST_GRAPHS = 16
 
-# The arguments of `cuLaunchKernel`, and the kernel's name.
+_WAIT = b"griddepcontrol.wait"
+_DEPENDENT = LaunchAttribute(PROGRAMMATIC_STREAM_SERIALIZATION, (c_uint64 * 8)(1))
+
+# The arguments of `cuLaunchKernelEx` or of `cuLaunchKernel`, and the kernel's name.
 _Command = tuple[tuple[Any, ...], str]
 
 
@@ -39,6 +47,8 @@ class _Launches:
         self._cells: defaultdict[int, dict[int | None, c_uint64]] = defaultdict(dict)
         self._sizes: defaultdict[int, c_uint32] = defaultdict(c_uint32)
         self._starts: Sequence[int] = ()
+        # For dependent launches, each step's configuration and the cells of its grid.
+        self.configs: list[tuple[LaunchConfig, list[c_uint32]]] = []
         self.addresses: dict[int, int] = {}
         self.commands = self._all = list(map(self._command, steps))
         self._margins = [step.margins for step in steps]
@@ -62,6 +72,8 @@ class _Launches:
         self.addresses.pop(self._arena, None)
         for cell, value in zip(self._sizes.values(), values[len(self._below) :]):
             cell.value = value
+        for config, grid in self.configs:
+            config.grid[:] = grid
         if margins := values[len(self._below) + len(self._sizes) :]:
             left = iter(margins)
             runs = (min([next(left) for _ in own], default=0) >= 0 for own in self._margins)
@@ -79,9 +91,22 @@ class _Launches:
         values = [*map(self._cell, step.storages), *map(self._number, step.constants)]
         # Through `cast`, the array keeps alive what it points to.
         pointers = (ctypes.cast(ctypes.pointer(value), c_void_p) for value in values)
-        shape = *map(self._number, step.grid), *code.block, code.shared_bytes
-        rest = launcher.stream, (c_void_p * len(values))(*pointers), None
-        return (launcher.kernels[step.kernel], *shape, *rest), step.kernel
+        grid, kernel = list(map(self._number, step.grid)), launcher.kernels[step.kernel]
+        rest = (c_void_p * len(values))(*pointers), None
+        if not launcher.overlaps:
+            return (
+                kernel,
+                *grid,
+                *code.block,
+                code.shared_bytes,
+                launcher.stream,
+                *rest,
+            ), step.kernel
+        config = LaunchConfig(tuple(grid), tuple(code.block), code.shared_bytes, launcher.stream)
+        # The first launch of a call may follow any work of the caller's.
+        config.attributes, config.count = ctypes.pointer(_DEPENDENT), bool(self.configs)
+        self.configs.append((config, grid))
+        return (byref(config), kernel, *rest), step.kernel
 
 
 class Launcher:
@@ -97,11 +122,16 @@ class Launcher:
         self._push, self._pop = map(driver.function, ("cuCtxPushCurrent", "cuCtxPopCurrent"))
         self._graphs: dict[tuple[int, ...], c_void_p | None] = {}
         self._side_stream: c_void_p | None = None
+        texts = {
+            name: artifact.binary[code.start : code.stop]
+            for name, code in self.plan.kernels.items()
+        }
+        # Whether each kernel waits for the one before it by itself, and so may be launched early.
+        self.overlaps = len(self.plan.call) > 1 and all(_WAIT in text for text in texts.values())
+        self._launch = driver.function("cuLaunchKernel" + "Ex" * self.overlaps)
         with driver.current():
             self.kernels = {
-                name: driver.kernel(
-                    artifact.binary[code.start : code.stop], plain_symbol(name), code.shared_bytes
-                )
+                name: driver.kernel(self._safe(texts[name]), plain_symbol(name), code.shared_bytes)
                 for name, code in self.plan.kernels.items()
             }
             self.resident = self._load(artifact.weights, allocate)
@@ -112,6 +142,13 @@ class Launcher:
         self._evaluate = evaluator(self._call.dynamic, dynamic.interface.symbols if dynamic else ())
         self._sizes = artifact.manifest.sizes
         self._call.resize(self._evaluate(self._sizes))
+
+    def _safe(self, ptx: bytes) -> bytes:
+        """Return PTX in which no load is declared read-only if launches overlap.
+
+        The assembler may move such a load above the wait, where its data is not yet written.
+        """
+        return ptx.replace(b"ld.global.nc", b"ld.global") if self.overlaps else ptx
 
     def _load(
         self, weights: Weights | None, allocate: Callable[[int], Allocation]
@@ -158,7 +195,8 @@ class Launcher:
         for number, address in enumerate(addresses):
             if address != known.get(number):
                 call.move(number, address)
-        self.stream.value = stream
+        if stream != (self.stream.value or 0):
+            self._use_stream(stream)
         # As `Driver.current` does, without the microseconds of a context manager.
         self._push(self.driver.context)
         try:
@@ -174,8 +212,13 @@ class Launcher:
         while self._graphs:
             self._evict_oldest_graph()
 
+    def _use_stream(self, stream: int | None) -> None:
+        self.stream.value = stream
+        for config, _ in self._call.configs:
+            config.stream = stream
+
     def _issue(self, commands: Sequence[_Command]) -> None:
-        launch = self.driver.function("cuLaunchKernel")
+        launch = self._launch
         for args, subject in commands:
             if status := launch(*args):
                 raise self.driver.error(subject, status)
@@ -198,11 +241,11 @@ class Launcher:
         driver, wanted = self.driver, self.stream.value
         self._side_stream = own = self._side_stream or driver.made("cuStreamCreate", _NON_BLOCKING)
         driver.call("cuStreamBeginCapture", own, _CAPTURE_RELAXED)
-        self.stream.value = own.value
+        self._use_stream(own.value)
         try:
             self._issue(self._call.commands)
         finally:
-            self.stream.value = wanted
+            self._use_stream(wanted)
             driver.call("cuStreamEndCapture", own, byref(graph := c_void_p()))
         executable = driver.made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         driver.call("cuGraphDestroy", graph)

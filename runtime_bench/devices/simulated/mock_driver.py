@@ -15,7 +15,9 @@ from stridewise.runtime_bench.devices.cuda_driver import (
     MAX_DYNAMIC_SHARED_SIZE,
     MAX_SHARED_MEMORY_OPTIN,
     OUT_OF_MEMORY,
+    PROGRAMMATIC_STREAM_SERIALIZATION,
     Driver,
+    LaunchConfig,
 )
 from stridewise.runtime_bench.devices.simulated.simulated_gpu import (
     LoadedKernel,
@@ -197,6 +199,9 @@ class MockDriver:
         self._define_getter("cuModuleGetFunction", self._function, c_uint64, c_uint64, c_char_p)
         self._define("cuFuncSetAttribute", self._set_attribute, c_uint64, c_int, c_int)
         self._define("cuLaunchKernel", self._launch, c_uint64, *[c_uint] * 7, _STREAM, _OUT)
+        self._define(
+            "cuLaunchKernelEx", self._launch_as_configured, POINTER(LaunchConfig), c_uint64, _OUT
+        )
         self._define("cuStreamSynchronize", self.synchronize, _STREAM)
 
     def _define_graphs(self) -> None:
@@ -240,14 +245,23 @@ class MockDriver:
             _refuse(f"function attribute {attribute}")
         self.gpu.allow_shared_memory(self._functions[handle], value)
 
-    def _launch(self, handle: int, *rest: Any) -> None:
+    def _launch_as_configured(self, given: Any, handle: int, pointers: Any) -> None:
+        config = given.contents
+        attributes = {each.id: each.value[0] for each in config.attributes[: config.count]}
+        is_early = bool(attributes.pop(PROGRAMMATIC_STREAM_SERIALIZATION, False))
+        if attributes:
+            _refuse(f"launch attribute {min(attributes)}")
+        rest = config.shared_bytes, config.stream or 0, pointers
+        self._launch(handle, *config.grid, *config.block, *rest, is_early=is_early)
+
+    def _launch(self, handle: int, *rest: Any, is_early: bool = False) -> None:
         grid, block, (shared_bytes, stream, pointers) = rest[:3], rest[3:6], rest[6:]
         function = self._functions[handle]
         parameters = [
             (c_uint64 if bits == 64 else c_uint).from_address(pointers[position]).value
             for position, bits in enumerate(function.parameters)
         ]
-        launch = partial(self.gpu.launch, function, grid, block, shared_bytes, parameters)
+        launch = partial(self.gpu.launch, function, grid, block, shared_bytes, parameters, is_early)
         self._queue(stream, launch)
 
 

@@ -194,6 +194,7 @@ class SimulatedGpu:
         block: Triple,
         shared_bytes: int,
         parameters: Sequence[int],
+        is_early: bool = False,
     ) -> None:
         """Run a kernel in the PTX simulator, and record its counters."""
         # Importing it takes a tenth of a second, which listing the devices need not pay.
@@ -207,7 +208,9 @@ class SimulatedGpu:
                     f"allowed {function.most_shared_bytes}"
                 )
             arguments = self._arguments(function, parameters)
-            counted = launch(function.ptx, function.name, grid, block, shared_bytes, arguments)
+            counted = launch(
+                function.ptx, function.name, grid, block, shared_bytes, arguments, early=is_early
+            )
         except SimulationError as error:
             named = function.name in str(error)
             raise SimulationError(str(error) if named else f"{function.name}: {error}") from None

@@ -15,7 +15,8 @@ from stridewise.runtime_bench.devices.streams import TorchStreams
 from stridewise.runtime_bench.runtime.arguments import Parameter
 from stridewise.runtime_bench.runtime.kernel import _home_of
 
-QUEUEING = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuMemcpyAsync"}
+QUEUEING = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx", "cuMemcpyAsync"}
+QUEUEING |= {"cuLaunchKernel"}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_a_call_only_queues_its_work(gpu):
         gpu.call()
         gpu.check()
     assert set(gpu.mock.calls) <= QUEUEING
-    assert gpu.mock.calls["cuLaunchKernel"] >= 2 * 3
+    assert gpu.mock.calls["cuLaunchKernelEx"] >= 2 * 3
 
 
 def test_weights_are_lent_once_to_each_further_stream(gpu):
@@ -90,7 +91,7 @@ def test_addresses_that_repeat_become_one_graph(gpu):
         gpu.call()
         gpu.check()
     assert gpu.mock.calls["cuGraphLaunch"] == 1
-    assert "cuLaunchKernel" not in gpu.mock.calls
+    assert not {"cuLaunchKernel", "cuLaunchKernelEx"} & gpu.mock.calls.keys()
     gpu.session.close()
     assert gpu.mock.calls["cuGraphExecDestroy"] == 1
 

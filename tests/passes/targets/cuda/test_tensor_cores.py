@@ -13,6 +13,7 @@ from stridewise.passes.targets.cuda import gemm_launches
 from stridewise.passes.targets.cuda.heuristics import is_valid
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
+from stridewise.passes.targets.gpu import builder
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 ON_HOPPER = {"target": "cuda:sm_90", "device": "cuda-sim"}
@@ -85,6 +86,19 @@ def test_the_epilogue_follows_the_sum_of_the_splits():
     schedule = TensorCoreSchedule("wgmma", (64, 64), (4, 1), 3, splits=11)
     kernel = assert_right_under(schedule, [Fused(layer(192, 35, side=5, bias=True), torch.relu)])
     assert [dispatch.name[:4] for dispatch in kernel.dispatches] == ["conv", "sum_"]
+
+
+@pytest.mark.parametrize(("unit", "sharers"), [("wgmma", 0), ("wgmma", 4), ("mma.sync", 3)])
+def test_a_persistent_grid_takes_every_block_once(unit, sharers):
+    schedule = TensorCoreSchedule(unit, (64, 64), (4, 1), 3, persistent=4, sharers=sharers)
+    kernel = assert_right_under(schedule, [Fused(layer(bias=True), torch.relu)])
+    assert len(kernel.dispatches) == 1 + bool(sharers)
+
+
+def test_the_simulated_card_would_notice_a_launch_that_does_not_wait(monkeypatch):
+    monkeypatch.setattr(builder, "has_dependent_launch", lambda _: False)
+    with pytest.raises(sw.SimulationError, match="griddepcontrol"):
+        assert_right_under(TensorCoreSchedule("wgmma", (64, 72), (4, 1), 3), [layer(35)])
 
 
 def test_offsets_of_64_bits_give_the_same(monkeypatch):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from support.attentions import attention_faults_by_seed
 from support.checks import Function
 from support.matrix_emulation import emulated
 
@@ -16,10 +17,9 @@ from stridewise.dynamo import settings
 from stridewise.dynamo.recording import recorded_calls
 from stridewise.passes.compiler.driver import compile_program
 from stridewise.passes.frontend.decompositions import decompositions
-from stridewise.passes.targets.gpu import attention, attention_kernels, attention_warps
+from stridewise.passes.targets.gpu import attention_warps
 from stridewise.passes.targets.gpu.matrix_units import UNITS
 from stridewise.passes.targets.registry import resolve_target
-from stridewise.passes.targets.vulkan.backend import VulkanBackend
 from stridewise.runtime_bench.measure.verification import verify
 
 
@@ -73,14 +73,20 @@ def test_on_the_simulated_card(case):
     assert len(kernel.dispatches[0].operands) == 4 + (case == "masked")
 
 
-def test_hidden_tiles_are_skipped():
-    args, products = [heads(1, 256, 16, torch.half).detach() for _ in range(3)], []
-    for causal in False, True:
+def test_hidden_tiles_are_skipped_whether_a_flag_or_a_mask_hides_them():
+    args, products = [heads(1, 512, 16, torch.half).detach() for _ in range(3)], []
+    future = torch.full((512, 512), -math.inf).triu(1).half()
+    for causal, masks in (False, []), (True, []), (False, [future]):
         function = Function(partial(F.scaled_dot_product_attention, is_causal=causal))
-        kernel = sw.compile(function, args, device="cuda-sim")
-        kernel(*args)
-        products.append(kernel.session.counters[0].matrix_instructions)
-    assert products[1] / products[0] == 10 / 16
+        kernel = sw.compile(function, [*args, *masks], device="cuda-sim")
+        kernel(*args, *masks)
+        products.append(kernel.session.counters[-1].matrix_instructions)
+    assert products[1] == products[2] == products[0] * 10 / 16
+
+
+@pytest.mark.parametrize(("target", "seeds"), [("cuda:sm_90", (0, 1, 2)), ("cuda:sm_80", (3, 4))])
+def test_random_signatures(target, seeds):
+    assert attention_faults_by_seed(target, seeds) == {}
 
 
 @pytest.mark.vulkan
@@ -89,17 +95,9 @@ def test_hidden_tiles_are_skipped():
     [("mfma", "causal with more keys"), ("wmma", "odd depth"), ("wmma12", "odd depth")],
 )
 def test_amds_layouts_with_the_instruction_emulated(monkeypatch, tmp_path, unit, case):
-    class Emulating(attention.GpuAttention):
-        widest_load = 4
-
-        def serves(self, problem):
-            return isinstance(problem, self.family)
-
     target_for = settings.BackendSettings.target_for
-    monkeypatch.setattr(VulkanBackend, "generators", [Emulating, *VulkanBackend.generators])
-    monkeypatch.setattr(attention, "matrix_unit", lambda _, dtype: emulated(UNITS[unit], dtype))
-    for module in attention_warps, attention_kernels:
-        monkeypatch.setattr(module, "VECTOR", 4)
+    monkeypatch.setattr(attention_warps, "matrix_unit", lambda _, t: emulated(UNITS[unit], t))
+    monkeypatch.setattr(attention_warps.PortableWarp, "padding", 4)
     monkeypatch.setattr(
         settings.BackendSettings,
         "target_for",
@@ -134,7 +132,7 @@ def test_cudas_own_ops_are_rewritten_to_the_same_values(name):
 def test_a_warp_takes_two_bands_where_that_still_fills_the_card():
     args = [heads(1, tokens, 16, torch.half).detach() for tokens in (520, 70, 70)]
     function = Function(partial(F.scaled_dot_product_attention, is_causal=True))
-    small = replace(resolve_target("cuda:sm_90"), processors=1)
+    small = replace(resolve_target("cuda:sm_80"), processors=1)
     kernel = sw.Kernel(compile_program(sw.export(function, args), small, Options()), "cuda-sim")
     assert verify([kernel(*args)], [function(*(x.double() for x in args))]).fault is None
     # Workgroups, tiles, products, blocks of queries and of keys, and halves of a block.
