@@ -19,9 +19,14 @@ from stridewise.passes.kernels.gemm import launches
 from stridewise.passes.kernels.gemm.nest import nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.kernels.generator import Generator
-from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops, most_elements
+from stridewise.passes.targets.gpu.builder import (
+    GpuBuilder,
+    gpu_loops,
+    most_elements,
+    require_short_loops,
+)
 from stridewise.passes.targets.gpu.gemm import emit_gemm
-from stridewise.passes.targets.gpu.gemm_plan import Gemm, gemm_for
+from stridewise.passes.targets.gpu.gemm_plan import Gemm, K, gemm_for
 from stridewise.passes.targets.gpu.heuristics import LONGEST_SUM, choose_portable_schedule
 from stridewise.passes.targets.gpu.output import Output
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule
@@ -39,7 +44,23 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
     schedule_types: ClassVar[tuple[type, ...]] = (GemmSchedule, DirectSchedule)
 
     def default(self, problem: GemmProblem) -> Any:
-        return choose_portable_schedule(problem, self.target)
+        schedule = choose_portable_schedule(problem, self.target)
+        # An epilogue needs the whole sum, and the kernel that adds the splits takes only floats.
+        if problem.term is not None or not problem.dtype.is_float:
+            return schedule
+        splits = ceil_div(self._iterations(problem, schedule), LONGEST_SUM * 2)
+        return replace(schedule, splits=schedule.splits * max(splits, 1))
+
+    def _iterations(self, problem: GemmProblem, schedule: Any) -> int:
+        """Return a bound on the iterations of all of one thread's loops."""
+        nest = nest_of(problem)
+        if isinstance(schedule, GemmSchedule):
+            k_size = gemm_for(nest, self.target, schedule).size(K)
+            return ceil_div(k_size, schedule.depth * schedule.splits)
+        extents = ((nest.extents[axis], axis) for axis in Unstaged(nest, schedule).reduction)
+        steps = math.prod(ceil_div(n, schedule.unroll.get(axis, 1)) for n, axis in extents)
+        # The outer loops of a nest turn fewer times in all than the innermost.
+        return 2 * ceil_div(steps, schedule.sharers * schedule.splits)
 
     def generalized(self, problem: GemmProblem, schedule: Any) -> Any:
         """Adapt a schedule to dynamic shapes: a weight gradient takes more splits as K grows."""
@@ -70,6 +91,8 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
             if spec.dtype in HALF_TYPES and spec.dtype not in self.target.half_types:
                 name = self.target.name
                 raise UnsupportedError(f"{name} cannot load or store {spec.dtype}: use float32")
+        if not nest_of(problem).computes_filter:
+            require_short_loops(library, self._iterations(problem, schedule), "a product's sum")
         dispatch = launches.conv_dispatch(
             problem, schedule, launches.in_nest_order(problem, problem.operands)
         )

@@ -22,6 +22,7 @@ from stridewise.passes.targets.gpu.builder import (
     GpuBuilder,
     gpu_loops,
     most_elements,
+    require_short_loops,
     widest_access,
 )
 from stridewise.passes.targets.gpu.gemm_launches import PortableGemms
@@ -45,9 +46,9 @@ class GpuGemv(PrefersGemv):
         operands: Sequence[ir.Value],
     ) -> list[ir.Value]:
         dispatch = conv_dispatch(problem, GemvSchedule(), problem.operands)
-        return library.launch(Launch(problem, dispatch, self._loops(problem)), operands)
+        return library.launch(Launch(problem, dispatch, self._loops(library, problem)), operands)
 
-    def _loops(self, problem: MatmulProblem) -> Loops:
+    def _loops(self, library: KernelLibrary, problem: MatmulProblem) -> Loops:
         nest, (x, weights, *_) = nest_of(problem), problem.operands
         groups, rows, k, columns = (nest.extents[axis] for axis in "gwck")
         along_k, widest = runs_along_k(nest), widest_access(self.target, (x, weights))
@@ -57,6 +58,7 @@ class GpuGemv(PrefersGemv):
         if not along_k:
             abreast = max(_STRIP_BYTES // (wide * weights.dtype.itemsize), 1)
         sharers, strips = _THREADS // abreast, ceil_div(columns, abreast * wide)
+        require_short_loops(library, k // (sharers * deep) + 4 * _THREADS, "a product's sum")
 
         def emit(b: GpuBuilder, x: Buffer, weights: Buffer, *others: Buffer) -> None:
             group, strip = unflatten(b.workgroup, (groups, strips))

@@ -2,7 +2,13 @@
 
 from typing import ClassVar
 
+from iree.compiler import ir
+
+from stridewise.passes.ir.executables import exports_of
+from stridewise.passes.ir.modules import children
+from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.targets.vulkan.float_controls import hide_zeros, preserve_special_values
 from stridewise.passes.targets.vulkan.targets import vulkan_target
 
 
@@ -10,7 +16,7 @@ class VulkanBackend(SpirvBackend):
     """Compiles to SPIR-V for Vulkan, using only the optional features that the target lists."""
 
     name, spelling = "vulkan", "vulkan[:arch]"
-    generators: ClassVar = [*GpuBackend.generators]
+    generators: ClassVar = [*GpuBackend.generators, GpuAttention]
     # This is the most that any device may require, so that a binary runs on them all.
     alignment = 256
     resolve = staticmethod(vulkan_target)
@@ -29,6 +35,14 @@ class VulkanBackend(SpirvBackend):
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
         aligned = f"--iree-stream-resource-min-offset-alignment={self.alignment}"
         return [*super().flags(), self.spelled_out(*device), aligned]
+
+    def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
+        for code in () if self.options.stock else {each.code for each in exports_of(module)}:
+            for spirv in children(code, "spirv.module"):
+                preserve_special_values(spirv)
+                if self.target.arch.startswith("llvmpipe"):
+                    hide_zeros(spirv)
+        return super().finish(module)
 
     def absent_types(self) -> set[str]:
         needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features
