@@ -128,6 +128,19 @@ Target = CpuTarget | GpuTarget
 
 # This entry of `matrix_types` is f32 with its significand rounded to 10 bits.
 TF32 = "tfloat32"
+# The Vulkan features that stand for cooperative matrices from f16 to f32, the best first, each with
+# its M, N and K.
+COOPERATIVE_SHAPES = {
+    "cooperative": (16, 16, 16),
+    "cooperative-8x16x16": (8, 16, 16),
+    "cooperative-8x8x16": (8, 8, 16),
+    "cooperative-8x8x8": (8, 8, 8),
+}
+
+
+def cooperative_feature(target: GpuTarget) -> str | None:
+    """Return the feature of the cooperative matrices that a target's kernels use, if any."""
+    return next((each for each in COOPERATIVE_SHAPES if each in target.features), None)
 
 
 def names_a_cpu(name: str) -> bool:

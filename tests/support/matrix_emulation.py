@@ -7,7 +7,6 @@ each function gives the lane and the register that hold an element.
 import copy
 
 from stridewise.core.dtypes import DType
-from stridewise.passes.targets.gpu import matrix_units
 
 
 def mfma():
@@ -36,33 +35,7 @@ def depth_of(b):
     return 16 + b.thread * (b.thread + 1) % 2
 
 
-class Cooperative(matrix_units.Cooperative):
-    """As the extension defines them. A lane holds half of a row, and a load is only an address."""
-
-    def zeros(self, b):
-        return [b.constant(0)] * 8
-
-    def load(self, b, side, memory, at, pitches):
-        lead, by_columns = self.order_of(side, pitches)
-        return lambda row, column: b.load(
-            memory, at + (column * lead + row if by_columns else row * lead + column)
-        )
-
-    def multiply(self, b, first, second, sums):
-        row, left, totals = b.thread % 16, b.thread % 32 // 16 * 8, dict(enumerate(sums))
-        for k in b.loop(depth_of(b), carried=totals):
-            for n in totals:
-                totals[n] = b.fma(first(row, k), second(k, left + n), totals[n])
-        return list(totals.values())
-
-    def store(self, b, sums, memory, at):
-        for n, value in enumerate(sums):
-            b.store(value, memory, at + b.thread % 16 * 16 + b.thread % 32 // 16 * 8 + n)
-
-
 def emulated(unit, dtype):
-    if unit.name == "cooperative":
-        return Cooperative()
     *holders, sum_in = {"mfma": mfma, "wmma": wmma, "wmma12": wmma12}[unit.name]()
     memories, exchanged = {}, {}
 

@@ -22,6 +22,7 @@ from stridewise.passes.kernels.attention import (
 )
 from stridewise.passes.kernels.generator import Generator
 from stridewise.passes.targets.gpu import attention_kernels as kernels
+from stridewise.passes.targets.gpu.attention_cooperative import CooperativeWarp
 from stridewise.passes.targets.gpu.attention_fma import FmaWarp
 from stridewise.passes.targets.gpu.attention_masks import mask_ranges
 from stridewise.passes.targets.gpu.attention_softmax import PerQuery
@@ -33,6 +34,7 @@ from stridewise.passes.targets.gpu.builder import (
     most_elements,
     require_short_loops,
 )
+from stridewise.passes.targets.gpu.matrix_units import Cooperative, matrix_unit
 
 Body = Callable[[Tiled], None]
 
@@ -48,6 +50,8 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
 
     def warp_for(self, dtype: DType) -> type[Warp]:
         """Return the instructions for tensors of a dtype."""
+        if isinstance(matrix_unit(self.target, dtype), Cooperative):
+            return CooperativeWarp
         return (
             PortableWarp if dtype in HALF_TYPES and dtype in self.target.matrix_types else FmaWarp
         )
@@ -104,7 +108,8 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
         others = sizes["q"] * problem.group if owns_keys else sizes["k"]
         # A step's loops copy two tiles, and run along both depths and twice along the tile.
         depths = round_up(sizes["d"], BLOCK) + round_up(sizes["v"], BLOCK)
-        step = tiles.tile * depths // (32 * tiles.warps) + depths // 4 + tiles.tile + 1
+        threads = tiles.warps * warp.lanes(target, dtype)
+        step = tiles.tile * depths // threads + depths + tiles.tile + 1
         steps = ceil_div(others, tiles.tile) + problem.group + 4
         require_short_loops(library, steps * step, "attention's sequence")
         for mask in (each for each in problem.masks if not at_most(each.shape[-1], _FEW_KEYS)):
@@ -123,10 +128,7 @@ class GpuAttention(Generator[AttentionProblem | AttentionGradients, GpuTarget]):
                 return min(width_of(spec, copied), loaded)
             return width_of(spec, stored) if spec in written else 1
 
-        counts = (
-            math.prod(grid_of(problem, tiles, owns_keys)),
-            tiles.warps * warp.lanes(target, dtype),
-        )
+        counts = math.prod(grid_of(problem, tiles, owns_keys)), threads
         widths = list(map(width, specs))
         loops = gpu_loops(target, *counts, most_elements(specs), emit, widths, warp.builder)
         dispatch = _described(problem, body, specs, len(written))

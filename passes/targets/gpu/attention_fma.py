@@ -10,7 +10,7 @@ from functools import reduce
 from stridewise.core.dtypes import F32, DType
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
-from stridewise.passes.ir.index import Condition, Index, round_up
+from stridewise.passes.ir.index import Condition, Index
 from stridewise.passes.targets.gpu.attention_warps import (
     BLOCK,
     Combine,
@@ -27,18 +27,18 @@ _SHARERS, _UNROLLED = 8, 4
 
 
 class FmaWarp(Warp):
-    """32 threads, of which each holds four rows and two columns of a block. Tiles hold f32."""
+    """A warp in which eight lanes share a row of a block, two columns each. Tiles hold f32."""
 
     choices = tuple(Tiles(warps, 1, tile) for warps in (4, 2) for tile in (32, 16))
     most_values, padding = 168, 2
 
     def __init__(self, b: GpuBuilder, target: GpuTarget, dtype: DType, tiles: Tiles) -> None:
         super().__init__(b, target, dtype, tiles)
-        self._sharer = self.lane % _SHARERS
-        self.own = [self.lane // _SHARERS + row for row in range(0, BLOCK, 4)]
+        self._sharer, rows_apart = self.lane % _SHARERS, self.lanes(target, dtype) // _SHARERS
+        self.own = [self.lane // _SHARERS + row for row in range(0, BLOCK, rows_apart)]
         self.other = [self._sharer * 2, self._sharer * 2 + 1]
         self._rows = [self.band + row for row in self.own]
-        self._scratch = self.allocate(tiles.rows, tiles.tile)
+        self._scratch = self.padded(tiles.rows, tiles.tile, F32)
 
     @classmethod
     def widths(cls, target: GpuTarget, dtype: DType) -> tuple[int, int, int]:
@@ -53,14 +53,13 @@ class FmaWarp(Warp):
         return cls.tile_bytes(tiles.rows, tiles.tile, F32)
 
     def allocate(self, rows: int, length: int) -> SharedRows:
-        pitch = (columns := round_up(length, BLOCK)) + self.padding
-        return SharedRows(self.b.shared(rows * pitch), rows, columns, pitch)
+        return self.padded(rows, length, F32)
 
     def put(
         self, tile: SharedRows, to: tuple[Index, Index], source: Rows, at: Index, valid: Condition
     ) -> None:
         for lane, value in enumerate(self.b.read(source.buffer, at, valid)):
-            self.b.store(value, *_element(tile, to[0], to[1] + lane))
+            self.b.store(value, *element(tile, to[0], to[1] + lane))
 
     def product(self, own: SharedRows, other: SharedRows, row: Index) -> Values:
         b, columns = self.b, self._columns(self.tiles.tile)
@@ -68,8 +67,8 @@ class FmaWarp(Warp):
         acc = dict.fromkeys(keys, b.constant(0))
         for turn in b.loop(own.columns // _UNROLLED, carried=acc):
             for k in (turn * _UNROLLED + step for step in range(_UNROLLED)):
-                left = [b.load(*_element(own, at, k)) for at in self._rows]
-                self._add(acc, left, [b.load(*_element(other, row + at, k)) for at in columns])
+                left = [b.load(*element(own, at, k)) for at in self._rows]
+                self._add(acc, left, [b.load(*element(other, row + at, k)) for at in columns])
         return acc
 
     def as_operand(self, matrix: Values) -> Values:
@@ -81,14 +80,14 @@ class FmaWarp(Warp):
         b, acc, columns = self.b, dict(acc), self._columns(rhs.columns)
         for turn in b.loop(self.tiles.tile // 2, carried=acc):
             for k in turn * 2, turn * 2 + 1:
-                left = [b.load(*_element(self._scratch, at, k)) for at in self._rows]
-                self._add(acc, left, [b.load(*_element(rhs, row + k, at)) for at in columns])
+                left = [b.load(*element(self._scratch, at, k)) for at in self._rows]
+                self._add(acc, left, [b.load(*element(rhs, row + k, at)) for at in columns])
         return acc
 
     def across_rows(self, values: Sequence[Value], combine: Combine) -> list[Value]:
         self._share({(i, self._sharer): value for i, value in enumerate(values)})
         return [
-            reduce(combine, (self.b.load(*_element(self._scratch, at, n)) for n in range(_SHARERS)))
+            reduce(combine, (self.b.load(*element(self._scratch, at, n)) for n in range(_SHARERS)))
             for at in self._rows
         ]
 
@@ -96,7 +95,7 @@ class FmaWarp(Warp):
         """Put values in the scratch tile, by this lane's row and their column."""
         self.b.barrier()
         for (i, column), value in values.items():
-            self.b.store(value, *_element(self._scratch, self._rows[i], column))
+            self.b.store(value, *element(self._scratch, self._rows[i], column))
         self.b.barrier()
 
     def _columns(self, count: int) -> list[Index]:
@@ -106,5 +105,6 @@ class FmaWarp(Warp):
         acc |= {(i, j): self.b.fma(left[i], right[j], value) for (i, j), value in acc.items()}
 
 
-def _element(tile: SharedRows, row: Index, column: Index) -> tuple[Buffer, Index]:
+def element(tile: SharedRows, row: Index, column: Index) -> tuple[Buffer, Index]:
+    """Return the buffer and the offset of an element of a tile."""
     return tile.memory, row * tile.pitch + column

@@ -155,6 +155,11 @@ class Warp(ABC):
         """Load a matrix from a tile that `allocate_plain` made, in the accumulators' layout."""
         raise NotImplementedError
 
+    def padded(self, rows: int, length: int, dtype: DType) -> SharedRows:
+        """Allocate a row-major tile of whole blocks, with padding after each row."""
+        pitch = (columns := round_up(length, BLOCK)) + self.padding
+        return SharedRows(self.b.shared(rows * pitch, dtype), rows, columns, pitch)
+
     def allocate_plain(self, rows: int, length: int) -> SharedRows:
         """Allocate a tile that no matmul reads."""
         return self.allocate(rows, length)
@@ -289,8 +294,7 @@ class PortableWarp(MmaWarp):
         return cls.padding, cls.padding, unit.run
 
     def allocate(self, rows: int, length: int) -> SharedRows:
-        pitch = (columns := round_up(length, BLOCK)) + self.padding
-        return SharedRows(self.b.shared(rows * pitch, self.dtype), rows, columns, pitch)
+        return self.padded(rows, length, self.dtype)
 
     def put(
         self, tile: SharedRows, to: tuple[Index, Index], source: Rows, at: Index, valid: Condition

@@ -6,7 +6,7 @@ On SPIR-V targets, kernels compute on scalars only.
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import gpu, llvm, memref
+from iree.compiler.dialects import arith, gpu, llvm, memref
 
 from stridewise.core.artifact import Guard
 from stridewise.core.dtypes import F32, DType
@@ -47,6 +47,11 @@ class GpuBuilder(Builder):
     def barrier(self) -> None:
         """Emit a barrier for all threads of the workgroup."""
         ir.Operation.create("gpu.barrier")
+
+    def shuffled(self, value: Value, apart: int, lanes: int) -> Value:
+        """Return `value` from the lane whose number is this lane's XOR `apart`, of `lanes`."""
+        numbers = (arith.constant(ir.IntegerType.get_signless(32), n) for n in (apart, lanes))
+        return Value(gpu.ShuffleOp(value, *numbers, gpu.ShuffleMode.XOR).shuffleResult)
 
     def takes_vectors(self, buffer: Buffer) -> bool:
         return buffer.width > 1
@@ -114,9 +119,15 @@ def gpu_loops(
             emit(b, *buffers)
 
     how = f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]"
-    if target.backend in ("cuda", "rocm"):
+    # On Vulkan this pins a size that could otherwise vary, as AMD's and Intel's do.
+    if target.backend in ("cuda", "rocm") or has_subgroups(target, threads):
         how += f" subgroup_size = {target.subgroup_size}"
     return Loops(_grid(workgroups), how, body, widths)
+
+
+def has_subgroups(target: GpuTarget, threads: int) -> bool:
+    """Return whether a Vulkan workgroup of this size is made of whole subgroups that shuffle."""
+    return "subgroups" in target.features and threads % target.subgroup_size == 0
 
 
 def thread_for_each(

@@ -106,7 +106,7 @@ class _MatrixTile(Tile):
             side, places = self._sides[number], unit.operand(number, self._lane)
             return [self._read(locate(side, corner + at, k + on)) for at, on in places]
 
-        for k in range(0, self._block_k, matrix_units.MMA_K):
+        for k in range(0, self._block_k, unit.depth):
             firsts, seconds = ([fragment(n, at, k) for at in self._corners[n]] for n in (0, 1))
             for (i, first), (j, second) in itertools.product(enumerate(firsts), enumerate(seconds)):
                 points = self._points(i, j)
@@ -137,7 +137,7 @@ class _CooperativeTile(_MatrixTile):
         self._memory = b.shared(gemm.staged_accumulators)
 
     def zeros(self) -> Accumulators:
-        start = list(enumerate(self._unit.zeros(self._b)))
+        start = list(enumerate(self._unit.filled(self._b)))
         return {(block, n): value for block in self._blocks for n, value in start}
 
     def multiply(self, locate: Locator, acc: Accumulators) -> None:
@@ -147,7 +147,7 @@ class _CooperativeTile(_MatrixTile):
             place = locate(self._sides[number], corner, k)
             return unit.load(b, number, *place, self._pitches[number])
 
-        for k in range(0, self._block_k, matrix_units.MMA_K):
+        for k in range(0, self._block_k, unit.depth):
             firsts, seconds = ([fragment(n, at, k) for at in self._corners[n]] for n in (0, 1))
             for i, j in self._blocks:
                 keys = [key for key in acc if key[0] == (i, j)]
@@ -159,7 +159,8 @@ class _CooperativeTile(_MatrixTile):
         start = b.thread // unit.lanes * math.prod(unit.sides)
         places = list(itertools.product(*(unit.held(side, self._lane) for side in (0, 1))))
         for block in self._blocks:
-            unit.store(b, [v for key, v in acc.items() if key[0] == block], self._memory, start)
+            sums = [value for key, value in acc.items() if key[0] == block]
+            unit.store(b, sums, self._memory, start, unit.sides[1])
             b.barrier()
             values = (b.load(self._memory, start + row * unit.sides[1] + at) for row, at in places)
             found.update(zip(self._points(*block), values))

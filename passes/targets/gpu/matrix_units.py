@@ -1,6 +1,6 @@
 """The MMA instruction of each GPU, and which lane of a subgroup holds which element.
 
-Each instruction computes C += A B, with A and B in f16 or bf16, C in f32 and K = 16. Side 0 is the
+Each instruction computes C += A B, with A and B in f16 or bf16 and C in f32. Side 0 is the
 operand A and the rows of C; side 1 is the operand B and the columns of C.
 """
 
@@ -11,7 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, vector
 
 from stridewise.core.dtypes import F16, DType
-from stridewise.core.targets import GpuTarget
+from stridewise.core.targets import COOPERATIVE_SHAPES, GpuTarget, cooperative_feature
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.targets.gpu.builder import GpuBuilder
@@ -26,6 +26,7 @@ class MatrixUnit(ABC):
     # The size of the subgroup, and the instruction's M and N.
     lanes: int
     sides: tuple[int, int]
+    depth = MMA_K
     # The side along which a lane's accumulators are adjacent, and how many are adjacent.
     run_side: int
     run: int
@@ -49,8 +50,7 @@ class MatrixUnit(ABC):
 
     def exchange(self, b: GpuBuilder, value: Value, apart: int) -> Value:
         """Return `value` from the lane whose number is this lane's XOR `apart`."""
-        numbers = (arith.constant(ir.IntegerType.get_signless(32), n) for n in (apart, self.lanes))
-        return Value(gpu.ShuffleOp(value, *numbers, gpu.ShuffleMode.XOR).shuffleResult)
+        return b.shuffled(value, apart, self.lanes)
 
 
 class MmaSync(MatrixUnit):
@@ -130,22 +130,32 @@ class Cooperative(MatrixUnit):
     lanes to read.
     """
 
-    name, lanes, sides, run_side, run = "cooperative", 32, (16, 16), 1, 4
+    run_side = 1
+
+    def __init__(self, feature: str, lanes: int) -> None:
+        rows, columns, self.depth = COOPERATIVE_SHAPES[feature]
+        self.name = feature + f"/{lanes}" * (lanes != 32)
+        self.lanes, self.sides = lanes, (rows, columns)
+        self.run = min(4, rows * columns // lanes)
 
     def operand(self, side: int, lane: Index) -> list[tuple[Index, Index]]:
         return []
 
     def held(self, side: int, lane: Index) -> list[Index]:
-        return [lane % 4 * 4 + n for n in range(4)] if side else [lane // 4, lane // 4 + 8]
+        abreast = self.sides[1] // self.run
+        if side:
+            return [lane % abreast * self.run + n for n in range(self.run)]
+        return [lane // abreast + row for row in range(0, self.sides[0], self.lanes // abreast)]
 
     def multiply(
         self, b: GpuBuilder, first: Sequence[Value], second: Sequence[Value], acc: Sequence[Value]
     ) -> list[Value]:
         return [Value(gpu.subgroup_mma_compute(*first, *second, *acc))]
 
-    def zeros(self, b: GpuBuilder) -> list[Value]:
-        """Return an accumulator matrix of zeros."""
-        return [Value(gpu.subgroup_mma_constant_matrix(_matrix("f32", "C"), b.constant(0)))]
+    def filled(self, b: GpuBuilder, number: float = 0) -> list[Value]:
+        """Return an accumulator matrix that holds one number."""
+        kind = _matrix(*self.sides, "f32", "C")
+        return [Value(gpu.subgroup_mma_constant_matrix(kind, b.constant(number)))]
 
     def order_of(self, side: int, pitches: tuple[int, int]) -> tuple[int, bool]:
         """Return an operand's leading dimension, and whether it is column-major.
@@ -160,28 +170,36 @@ class Cooperative(MatrixUnit):
     ) -> list[Value]:
         """Load a block of operand A (side 0) or B (side 1) from shared memory."""
         lead, by_columns = self.order_of(side, pitches)
-        kind, place = _matrix("f16", "AB"[side]), [b.address(at)]
+        shape = (self.depth, self.sides[1]) if side else (self.sides[0], self.depth)
+        kind, place = _matrix(*shape, "f16", "AB"[side]), [b.address(at)]
         made = gpu.SubgroupMmaLoadMatrixOp(kind, memory.memref, place, lead, transpose=by_columns)
         return [Value(made.result)]
 
-    def store(self, b: GpuBuilder, acc: Sequence[Value], memory: Buffer, at: Index) -> None:
-        """Store an accumulator matrix to shared memory, row-major and with no gaps."""
-        gpu.subgroup_mma_store_matrix(*acc, memory.memref, [b.address(at)], self.sides[1])
+    def store(
+        self, b: GpuBuilder, acc: Sequence[Value], memory: Buffer, at: Index, pitch: int
+    ) -> None:
+        """Store an accumulator matrix to shared memory, row-major."""
+        gpu.subgroup_mma_store_matrix(*acc, memory.memref, [b.address(at)], pitch)
 
 
-def _matrix(element: str, role: str) -> ir.Type:
-    return ir.Type.parse(f'!gpu.mma_matrix<16x16x{element}, "{role}Op">')
+def _matrix(rows: int, columns: int, element: str, role: str) -> ir.Type:
+    return ir.Type.parse(f'!gpu.mma_matrix<{rows}x{columns}x{element}, "{role}Op">')
 
 
+_COOPERATIVE = {
+    (feature, lanes): Cooperative(feature, lanes)
+    for feature in COOPERATIVE_SHAPES
+    for lanes in (8, 16, 32, 64)
+}
 UNITS: dict[str, MatrixUnit] = {
-    unit.name: unit for unit in (MmaSync(), Mfma(), Wmma(), Wmma12(), Cooperative())
+    unit.name: unit for unit in (MmaSync(), Mfma(), Wmma(), Wmma12(), *_COOPERATIVE.values())
 }
 
 
 def matrix_unit(target: GpuTarget, dtype: DType) -> MatrixUnit | None:
     """Return the target's MMA instruction for `dtype`, or None if it has none."""
-    if Cooperative.name in target.features and dtype == F16:
-        return UNITS[Cooperative.name]
+    if (feature := cooperative_feature(target)) and dtype == F16:
+        return _COOPERATIVE.get((feature, target.subgroup_size))
     if dtype not in target.matrix_types:
         return None
     amd = {"gfx11": "wmma", "gfx12": "wmma12"}.get(target.arch[:5], "mfma")

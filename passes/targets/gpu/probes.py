@@ -18,7 +18,7 @@ from stridewise.passes.ir.builder import Buffer
 from stridewise.passes.ir.launch import Launch, flat_spec
 from stridewise.passes.kernels import probes
 from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops
-from stridewise.passes.targets.gpu.matrix_units import MMA_K, MatrixUnit, matrix_unit
+from stridewise.passes.targets.gpu.matrix_units import Cooperative, MatrixUnit, matrix_unit
 
 _VECTOR, _CHAINS = 4, 8
 
@@ -26,9 +26,7 @@ _VECTOR, _CHAINS = 4, 8
 def gpu_probes(target: GpuTarget) -> list[Launch]:
     """Return the probes for FMAs, reads, copies, latency, shared memory and any MMA."""
     (chunk, readers, _), workgroups = reading_of(target), 16 * target.processors
-
-    # Vulkan's cooperative matrices do not take their operands from registers.
-    unit = matrix_unit(target, F16) if F16 in target.matrix_types else None
+    unit = matrix_unit(target, F16)
 
     def launch(
         dispatch: Dispatch, count: int, threads: int, emit: Callable[..., None], *widths: int
@@ -96,7 +94,29 @@ def _matrix_probe(launch: Callable[..., Launch], unit: MatrixUnit, workgroups: i
         for at, value in acc.items():
             b.store(value, results, at * workers + b.workgroup * GPU_THREADS + b.thread)
 
+    def cooperate(b: GpuBuilder, plan: Buffer, data: Buffer, results: Buffer) -> None:
+        """Do the same with opaque matrices, which come from shared memory and go back there."""
+        assert isinstance(unit, Cooperative)
+        factors, sums = b.shared(2 * GPU_THREADS, F16), b.shared(held * GPU_THREADS)
+        for at in b.thread, b.thread + GPU_THREADS:
+            b.write_stored(b.read_stored(data, b.thread)[0], factors, at)
+        b.barrier()
+        first, second = (unit.load(b, side, factors, 0, (unit.depth, 1)) for side in (0, 1))
+        acc = {chain: unit.filled(b, chain)[0] for chain in range(_CHAINS)}
+        for _ in b.loop(0, probes.read_plan(b, plan).turns, acc):
+            acc |= {at: unit.multiply(b, first, second, [each])[0] for at, each in acc.items()}
+        for chain, each in acc.items():
+            unit.store(b, [each], sums, b.thread // unit.lanes * held * unit.lanes, unit.sides[1])
+            b.barrier()
+            for n in range(held):
+                at = (chain * held + n) * workers + b.workgroup * GPU_THREADS + b.thread
+                b.store(b.load(sums, n * GPU_THREADS + b.thread), results, at)
+            b.barrier()
+
     totals = flat_spec("sums", _CHAINS * held * workers)
     operands = (probes.PLAN, flat_spec("data", GPU_THREADS, F16), totals)
-    dispatch = Dispatch(MATRIX, "compute", flops=2 * MMA_K * totals.elements, operands=operands)
-    return launch(dispatch, workgroups, GPU_THREADS, multiply)
+    dispatch = Dispatch(
+        MATRIX, "compute", flops=2 * unit.depth * totals.elements, operands=operands
+    )
+    emit = cooperate if isinstance(unit, Cooperative) else multiply
+    return launch(dispatch, workgroups, GPU_THREADS, emit)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stridewise.core.dtypes import F32, I32
 from stridewise.core.sizes import common_factor, is_static, typical
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
@@ -19,7 +20,12 @@ from stridewise.passes.ir.terms import Term
 from stridewise.passes.kernels.reduction.generator import ReductionGenerator
 from stridewise.passes.kernels.reduction.kernel import ReductionKernel, Spot, Step
 from stridewise.passes.kernels.reduction.problem import Reduction
-from stridewise.passes.targets.gpu.builder import GpuBuilder, gpu_loops, widest_access
+from stridewise.passes.targets.gpu.builder import (
+    GpuBuilder,
+    gpu_loops,
+    has_subgroups,
+    widest_access,
+)
 
 _THREADS, _NEIGHBOURS, _FAN_IN = 256, 32, 16
 # These count the elements of one thread: the fewest that are worth its part in the tree, a usual
@@ -45,9 +51,10 @@ class GpuReductions(ReductionGenerator[GpuTarget]):
         lanes, threads = self._lanes(problem), self._threads
         sharers = self._sharers(steps := _in_vectors(problem, lanes))
         workgroups = ceil_div(math.prod(steps.parts) * sharers, threads)
+        subgroup = self.target.subgroup_size if has_subgroups(self.target, threads) else 1
 
         def emit(b: GpuBuilder, *buffers: Buffer) -> None:
-            _GpuKernel(b, problem, buffers, threads, sharers, lanes).emit()
+            _GpuKernel(b, problem, buffers, threads, sharers, lanes, subgroup).emit()
 
         specs = *problem.operands, *problem.results
         widths = [lanes if spec.shape[-1] == problem.shape[-1] else 1 for spec in specs]
@@ -111,8 +118,10 @@ class _GpuKernel(ReductionKernel):
         threads: int,
         sharers: int,
         lanes: int,
+        subgroup: int,
     ) -> None:
         super().__init__(b, problem, buffers)
+        self._subgroup = subgroup
         self._threads, self._sharers, abreast = threads, sharers, threads // sharers
         self._width, self._steps = lanes, _in_vectors(problem, lanes)
         if self._steps.spans[-1] != 1:
@@ -150,17 +159,24 @@ class _GpuKernel(ReductionKernel):
         """Combine the sharers' partial results, and give every sharer the totals."""
         b, left = self.b, self._sharers
         first = b.thread - self._sharer * self._pitch
-        while left > 1:
+        # Sharers that are neighbours in a subgroup meet by shuffles, with no barrier.
+        can_shuffle = self._pitch == 1 and all(r.dtype in (F32, I32) for r in totals)
+        near = min(left, self._subgroup) if can_shuffle else 1
+        while left > near:
             memories = {r: b.shared(self._threads, r.dtype) for r in totals}
             for reduction, memory in memories.items():
                 b.store(totals[reduction], memory, b.thread)
             b.barrier()
-            ways = min(left, _FAN_IN)
+            ways = min(left // near, _FAN_IN)
             left //= ways
             peers = (self._sharer % left + way * left for way in range(ways))
             places = [first + peer * self._pitch for peer in peers]
             for reduction, memory in memories.items():
                 totals[reduction] = self._tree(reduction, [b.load(memory, at) for at in places])
+        while left > 1:
+            left //= 2
+            for r, value in totals.items():
+                totals[r] = self.combined(r, value, b.shuffled(value, left, self._subgroup))
         return [*totals.values()]
 
     def _tree(self, reduction: Term, values: list[Value]) -> Value:

@@ -4,11 +4,13 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
+from stridewise.core.targets import cooperative_feature
 from stridewise.passes.ir.executables import exports_of
 from stridewise.passes.ir.modules import children
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.targets.vulkan.float_controls import hide_zeros, preserve_special_values
+from stridewise.passes.targets.vulkan.memory_model import use_vulkans_memory_model
 from stridewise.passes.targets.vulkan.targets import vulkan_target
 
 
@@ -29,7 +31,7 @@ class VulkanBackend(SpirvBackend):
         storage += ["b64"] if has & {"fp64", "int64"} else []
         subgroup = "shuffle|arithmetic" if "subgroups" in has else "none"
         abilities = f"compute = {compute}, storage = {'|'.join(storage)}, subgroup = {subgroup}"
-        if "cooperative" in has and not self.options.stock:
+        if cooperative_feature(self.target) and not self.options.stock:
             abilities += ", mma = [<NV_WMMA_F32_16x16x16_F16>]"
         # A vendor's name would turn on heuristics that assume that vendor's subgroup size.
         device = '"vulkan-spirv", "vulkan-spirv-fb"', "generic", "spirv:v1.6,cap:Shader", abilities
@@ -40,6 +42,7 @@ class VulkanBackend(SpirvBackend):
         for code in () if self.options.stock else {each.code for each in exports_of(module)}:
             for spirv in children(code, "spirv.module"):
                 preserve_special_values(spirv)
+                use_vulkans_memory_model(spirv)
                 if self.target.arch.startswith("llvmpipe"):
                     hide_zeros(spirv)
         return super().finish(module)

@@ -12,14 +12,18 @@ from stridewise.passes.ir.modules import children
 _MODE = "SignedZeroInfNanPreserve"
 
 
+def require(module: ir.Operation, capability: str, extension: str) -> None:
+    """Add a capability and its extension to those that a `spirv.module` declares."""
+    version, capabilities, extensions = str(module.attributes["vce_triple"]).split("[")
+    needs = f"{version}[{capability}, {capabilities}[{extension}, {extensions}"
+    module.attributes["vce_triple"] = ir.Attribute.parse(needs, module.context)
+
+
 def preserve_special_values(module: ir.Operation) -> None:
     """Add the execution mode, with its capability, to each entry point of a `spirv.module`."""
-    needs = str(module.attributes["vce_triple"])
-    widths = (32, 64) if re.search(r"\bFloat64\b", needs) else (32,)
-    version, capabilities, extensions = needs.split("[")
-    needs = f"{version}[{_MODE}, {capabilities}[SPV_KHR_float_controls, {extensions}"
+    widths = (32, 64) if re.search(r"\bFloat64\b", str(module.attributes["vce_triple"])) else (32,)
     with module.context, module.location:
-        module.attributes["vce_triple"] = ir.Attribute.parse(needs)
+        require(module, _MODE, "SPV_KHR_float_controls")
         for entry in [*children(module, "spirv.EntryPoint")]:
             for bits in widths:
                 attributes = {

@@ -6,17 +6,17 @@ from stridewise.errors import InvalidValueError
 
 _SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
 _DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
-_NVIDIA = (*_DESKTOP, "subgroups", "cooperative")
+_WITH_MATRICES = (*_DESKTOP, "subgroups", "cooperative")
 # Each entry is the subgroup size, the KiB of shared memory, the threads, the processors and the
-# features. Subgroups are used only where their size cannot vary: a sum over a subgroup of another
-# size is silently wrong.
+# features. Subgroups are used only where their size is fixed or can be pinned: a sum over a
+# subgroup of another size is silently wrong.
 _GPUS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
-    "turing": (32, 48, 1024, 40, _NVIDIA),
-    "ampere": (32, 48, 1024, 82, _NVIDIA),
-    "ada": (32, 48, 1024, 128, _NVIDIA),
-    "rdna2": (64, 32, 1024, 72, _DESKTOP),
-    "rdna3": (64, 32, 1024, 96, _DESKTOP),
+    "turing": (32, 48, 1024, 40, _WITH_MATRICES),
+    "ampere": (32, 48, 1024, 82, _WITH_MATRICES),
+    "ada": (32, 48, 1024, 128, _WITH_MATRICES),
+    "rdna2": (64, 32, 1024, 72, (*_DESKTOP, "subgroups")),
+    "rdna3": (64, 32, 1024, 96, _WITH_MATRICES),
     "valhall4": (16, 32, 512, 10, _SMALL_TYPES),
     "adreno": (64, 32, 1024, 4, ("fp16", "int16", "storage16")),
 }

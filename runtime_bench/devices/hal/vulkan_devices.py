@@ -6,9 +6,9 @@ import re
 import struct
 import sys
 from ctypes import byref, c_uint32, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from stridewise.core.targets import GpuTarget
+from stridewise.core.targets import COOPERATIVE_SHAPES, GpuTarget
 from stridewise.errors import DeviceError
 from stridewise.passes.targets.vulkan.targets import vulkan_half_types
 from stridewise.runtime_bench.devices import drivers
@@ -17,9 +17,12 @@ from stridewise.runtime_bench.devices.gpu.session import Gpu
 _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 
 # Byte offsets in VkPhysicalDeviceProperties, and positions in VkPhysicalDeviceFeatures.
-_VENDOR, _TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 8, 16, 20, 324, 512
+_TYPE, _NAME, _STORAGE_BUFFER_RANGE, _COMPUTE_LIMITS = 16, 20, 324, 512
 _CORE_FEATURES = {"fp64": 39, "int64": 40, "int16": 41}
-_INSTANCE_CREATE_INFO, _NVIDIA = 1, 0x10DE
+_INSTANCE_CREATE_INFO, _COOPERATIVE_MATRIX_PROPERTIES, _COMPUTE_STAGE = 1, 1000506001, 0x20
+# A VkCooperativeMatrixPropertiesKHR has 14 words, with M, N and K from the fifth on. These follow
+# them for A and B in f16, sums in f32 that do not saturate, and the scope of a subgroup.
+_MATRIX_WORDS, _F16_TO_F32 = 14, (0, 0, 1, 1, 0, 3)
 _INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = 1, 2, 3, 4
 _BEST_FIRST = (_DISCRETE, _INTEGRATED, _VIRTUAL, 0, _CPU)
 
@@ -41,12 +44,13 @@ class _Core:
     """The core Vulkan properties and features of a device that IREE does not report."""
 
     kind: int
-    vendor: int
     buffer_bytes: int
     shared_memory_bytes: int
     workgroup_counts: tuple[int, ...]
     workgroup_threads: int
     features: tuple[str, ...]
+    # The features for its cooperative matrices.
+    matrices: tuple[str, ...]
 
 
 def vulkan_gpu(uri: str) -> Gpu:
@@ -80,10 +84,12 @@ def _devices() -> list[tuple[int, Gpu]]:
     except (RuntimeError, ValueError) as error:
         reason = drivers.first_line(error)
         raise DeviceError(f"the vulkan driver is unavailable: {reason}") from None
-    cores = _ask_loader() if reports else {}
-    found = []
-    for path, report in reports:
-        name = report.partition("name: ")[2].partition("\n")[0]
+    names = [report.partition("name: ")[2].partition("\n")[0] for _, report in reports]
+    with_matrices = {
+        n for n, (_, report) in zip(names, reports) if "cooperativeMatrix=yes" in report
+    }
+    cores, found = _ask_loader(with_matrices) if reports else {}, []
+    for name, (path, report) in zip(names, reports):
         if core := cores.get(name):
             found.append((core.kind, _describe(f"vulkan://{path}", name, report, core)))
     return found
@@ -95,11 +101,9 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     features += tuple(ours for ours, key in _REPORTED_FEATURES.items() if facts.get(key) == "yes")
     operations = int(facts["operations"], 16) & _SHUFFLES_AND_ARITHMETIC
     fixed_size = facts["minSubgroupSize"] == facts["maxSubgroupSize"]
-    if fixed_size and operations == _SHUFFLES_AND_ARITHMETIC:
-        features += ("subgroups",)
-        # Only NVIDIA's are known to take 16x16x16 f16 tiles, in subgroups of a fixed size.
-        if facts.get("cooperativeMatrix") == "yes" and core.vendor == _NVIDIA:
-            features += ("cooperative",)
+    can_pin = int(facts["requiredSubgroupSizeStages"], 16) & _COMPUTE_STAGE
+    if (fixed_size or can_pin) and operations == _SHUFFLES_AND_ARITHMETIC:
+        features += ("subgroups", *core.matrices)
     target = GpuTarget(
         backend="vulkan",
         arch="-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(.*?\)", "", name.lower()))),
@@ -119,7 +123,7 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     return Gpu(uri, name, target, cache_bytes, software=software)
 
 
-def _ask_loader() -> dict[str, _Core]:
+def _ask_loader(with_matrices: set[str]) -> dict[str, _Core]:
     try:
         loader = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
     except OSError as error:
@@ -132,7 +136,14 @@ def _ask_loader() -> dict[str, _Core]:
         loader.vkEnumeratePhysicalDevices(instance, byref(count), None)
         handles = (c_void_p * count.value)()
         loader.vkEnumeratePhysicalDevices(instance, byref(count), handles)
-        return dict(_read_core(loader, c_void_p(handle)) for handle in handles)
+        cores = {}
+        for handle in map(c_void_p, handles):
+            name, core = _read_core(loader, handle)
+            # The loader aborts if it is asked about an extension that the device lacks.
+            if name in with_matrices:
+                core = replace(core, matrices=_read_matrices(loader, instance, handle))
+            cores[name] = core
+        return cores
     finally:
         loader.vkDestroyInstance(instance, None)
 
@@ -145,11 +156,26 @@ def _read_core(loader: ctypes.CDLL, handle: c_void_p) -> tuple[str, _Core]:
     shared, *counts, threads = struct.unpack_from("5I", raw, _COMPUTE_LIMITS)
     return raw[_NAME:].partition(b"\0")[0].decode(errors="replace"), _Core(
         kind=struct.unpack_from("I", raw, _TYPE)[0],
-        vendor=struct.unpack_from("I", raw, _VENDOR)[0],
         buffer_bytes=struct.unpack_from("I", raw, _STORAGE_BUFFER_RANGE)[0],
         shared_memory_bytes=shared,
         # IREE holds these as signed 32-bit integers.
         workgroup_counts=tuple(min(count, 2**31 - 1) for count in counts),
         workgroup_threads=threads,
         features=tuple(name for name, position in _CORE_FEATURES.items() if features[position]),
+        matrices=(),
+    )
+
+
+def _read_matrices(loader: ctypes.CDLL, instance: c_void_p, handle: c_void_p) -> tuple[str, ...]:
+    loader.vkGetInstanceProcAddr.restype = ctypes.CFUNCTYPE(ctypes.c_int, *[c_void_p] * 3)
+    name, count = b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", c_uint32()
+    query = loader.vkGetInstanceProcAddr(instance, name)
+    query(handle, byref(count), None)
+    entries = (c_uint32 * _MATRIX_WORDS * count.value)()
+    for entry in entries:
+        entry[0] = _COOPERATIVE_MATRIX_PROPERTIES
+    query(handle, byref(count), entries)
+    listed = {tuple(entry[4:13]) for entry in entries}
+    return tuple(
+        name for name, shape in COOPERATIVE_SHAPES.items() if shape + _F16_TO_F32 in listed
     )

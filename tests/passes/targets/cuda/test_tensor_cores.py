@@ -14,6 +14,7 @@ from stridewise.passes.targets.cuda.heuristics import is_valid
 from stridewise.passes.targets.cuda.ptx import PtxBuilder
 from stridewise.passes.targets.cuda.schedule import TensorCoreSchedule
 from stridewise.passes.targets.gpu import builder
+from stridewise.runtime_bench.devices.cuda import launcher
 
 DIRECTIONS = ("forward", "input_grad", "weight_grad")
 ON_HOPPER = {"target": "cuda:sm_90", "device": "cuda-sim"}
@@ -97,7 +98,8 @@ def test_a_persistent_grid_takes_every_block_once(unit, sharers):
 
 def test_the_simulated_card_would_notice_a_launch_that_does_not_wait(monkeypatch):
     monkeypatch.setattr(builder, "has_dependent_launch", lambda _: False)
-    with pytest.raises(sw.SimulationError, match="griddepcontrol"):
+    monkeypatch.setattr(launcher, "_WAIT", b"")
+    with pytest.raises(sw.SimulationError, match="before griddepcontrol"):
         assert_right_under(TensorCoreSchedule("wgmma", (64, 72), (4, 1), 3), [layer(35)])
 
 

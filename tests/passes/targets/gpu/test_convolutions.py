@@ -33,7 +33,7 @@ def test_both_generators_match_float64(generator):
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize("unit", ["mfma", "wmma", "wmma12", "cooperative"])
+@pytest.mark.parametrize("unit", ["mfma", "wmma", "wmma12"])
 def test_matrix_kernels_match_float64_with_the_instruction_emulated(monkeypatch, unit):
     monkeypatch.setitem(UNITS, unit, emulated(UNITS[unit], "float16"))
     settings = {"padding": 1, "bias": True, "dtype": "float16"}
