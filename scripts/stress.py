@@ -2,6 +2,7 @@
 
 python scripts/stress.py [--count 5000] [--target cpu] [--seed 0] [--graphs] [--changing]
 python scripts/stress.py --uneven | --integers
+python scripts/stress.py --target vulkan --cooperative
 python scripts/stress.py --target cuda:sm_90 --device cuda-sim [--tensor-cores | --attention]
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.attentions import attention_faults_by_seed
+from support.cooperative import cooperative_faults_by_seed
 from support.dynamic_convolutions import changing_convolution_faults_by_seed
 from support.dynamic_graphs import changing_faults_by_seed
 from support.integers import integer_faults_by_seed
@@ -38,6 +40,7 @@ def main() -> None:
     parser.add_argument("--changing", action="store_true", help="call them at other sizes")
     parser.add_argument("--tensor-cores", action="store_true", help="under random schedules")
     parser.add_argument("--attention", action="store_true", help="with masks, in both directions")
+    parser.add_argument("--cooperative", action="store_true", help="tiny, on Vulkan's matrix units")
     parser.add_argument("--integers", action="store_true", help="int8, at its extremes too")
     parser.add_argument("--uneven", action="store_true", help="Winograd on inputs of any scale")
     parser.add_argument(
@@ -54,6 +57,8 @@ def main() -> None:
     elif arguments.attention:
         find = partial(attention_faults_by_seed, device=arguments.device)
         together = _PRODUCTS_TOGETHER
+    elif arguments.cooperative:
+        find, together = cooperative_faults_by_seed, _PRODUCTS_TOGETHER
     elif arguments.uneven:
         find = uneven_faults_by_seed
     elif arguments.graphs:

@@ -1,10 +1,8 @@
 import gc
 import os
 import sys
-import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -69,17 +67,7 @@ def mock_cuda(monkeypatch):
 
 @pytest.fixture
 def vulkan_gives_way(monkeypatch):
-    """The two newest threads of an open Mesa device spin, at the cost of the compiler's."""
-    from stridewise.runtime_bench.devices import drivers
-
-    class Polite(drivers.OpenDevice):
-        def __init__(self, device):
-            super().__init__(device)
-            time.sleep(0.01)
-            for thread in sorted(map(int, os.listdir("/proc/self/task")))[-2:]:
-                with suppress(OSError):
-                    if " R " in Path(f"/proc/self/task/{thread}/stat").read_text():
-                        os.setpriority(os.PRIO_PROCESS, thread, 19)
+    from support.polite_vulkan import Polite, drivers
 
     monkeypatch.setattr(drivers, "OpenDevice", Polite)
 

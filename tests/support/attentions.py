@@ -10,19 +10,21 @@ from stridewise.runtime_bench.measure.verification import verify
 from support.several import Several
 
 LENGTHS = (1, 9, 16, 49, 64, 70, 128, 136, 200, 264, 300)
+DEPTHS = (5, 16, 24, 32, 64, 64, 80, 128)
+DTYPES = ("float16", "bfloat16", "float16", "float32")
 
 
-def draw_attention(random, dtypes=("float16", "bfloat16", "float16", "float32"), lengths=LENGTHS):
+def draw_attention(random, dtypes=DTYPES, lengths=LENGTHS, depths=DEPTHS):
     batch, shared, group = random.choice([1, 2]), random.choice([1, 2]), random.choice([1, 1, 2])
     queries, keys = random.choice(lengths), random.choice(lengths)
-    depth = random.choice([5, 16, 24, 32, 64, 64, 80, 128])
+    depth = random.choice(depths)
     scores = (batch, shared * group, queries, keys)
     kind = random.choice(["plain", "causal", "masked", "masked"])
     mask = [n if random.random() < chance else 1 for n, chance in zip(scores, (0.5, 0.3, 0.7, 1))]
     return sw.AttentionSignature(
         (*scores[:3], depth),
         (batch, shared, keys, depth),
-        (batch, shared, keys, random.choice([depth, depth, depth, 16, 72])),
+        (batch, shared, keys, random.choice([depth, depth, depth, 16, min(72, max(depths))])),
         mask_shape=mask if kind == "masked" else None,
         is_causal=kind == "causal",
         scale=random.choice([None, None, None, 0.3, -0.2]),

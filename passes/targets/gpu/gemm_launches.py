@@ -55,8 +55,9 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
         """Return a bound on the iterations of all of one thread's loops."""
         nest = nest_of(problem)
         if isinstance(schedule, GemmSchedule):
-            k_size = gemm_for(nest, self.target, schedule).size(K)
-            return ceil_div(k_size, schedule.depth * schedule.splits)
+            gemm = gemm_for(nest, self.target, schedule)
+            inner = schedule.depth // gemm.unit.depth if gemm.unit else 0
+            return ceil_div(gemm.size(K), schedule.depth * schedule.splits) * (1 + inner)
         extents = ((nest.extents[axis], axis) for axis in Unstaged(nest, schedule).reduction)
         steps = math.prod(ceil_div(n, schedule.unroll.get(axis, 1)) for n, axis in extents)
         # The outer loops of a nest turn fewer times in all than the innermost.

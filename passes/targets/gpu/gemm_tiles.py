@@ -143,11 +143,13 @@ class _CooperativeTile(_MatrixTile):
     def multiply(self, locate: Locator, acc: Accumulators) -> None:
         b, unit = self._b, self._unit
 
-        def fragment(number: int, corner: Index, k: int) -> list[Value]:
+        def fragment(number: int, corner: Index, k: Index) -> list[Value]:
             place = locate(self._sides[number], corner, k)
             return unit.load(b, number, *place, self._pitches[number])
 
-        for k in range(0, self._block_k, unit.depth):
+        # This is left for the driver to unroll: Mesa's software driver is slow over each MMA.
+        for step in b.loop(self._block_k // unit.depth, carried=acc):
+            k = step * unit.depth
             firsts, seconds = ([fragment(n, at, k) for at in self._corners[n]] for n in (0, 1))
             for i, j in self._blocks:
                 keys = [key for key in acc if key[0] == (i, j)]

@@ -11,7 +11,7 @@ from stridewise.passes.kernels.gemm.addressing import VECTOR, vector_width
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of, tap_axis
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.targets.gpu.gemm_plan import Gemm, K, gemm_for
-from stridewise.passes.targets.gpu.matrix_units import matrix_unit
+from stridewise.passes.targets.gpu.matrix_units import UNITS, matrix_unit
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
 from stridewise.passes.targets.gpu.unstaged import Unstaged
 
@@ -37,6 +37,7 @@ _MATRIX_BLOCKS = (
     ((128, 32), (32, 32)),
     ((128, 16), (32, 16)),
     ((32, 32), (16, 16)),
+    ((32, 32), (8, 8)),
 )
 # A thread can hold this many accumulators and prefetched words beside its addresses.
 _MOST_LIVE_VALUES = 112
@@ -57,9 +58,10 @@ def choose_portable_schedule(problem: GemmProblem, target: GpuTarget) -> GpuSche
     nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
     groups, inputs, outputs = (nest.extents[axis] for axis in "gck")
     if unit and min(inputs, outputs) > 1 and inputs * outputs >= _FEWEST_WEIGHTS:
-        candidates = gemm_schedules(nest, target, unit.name)
+        # Small subgroups may have too few registers for any block.
+        candidates = [*gemm_schedules(nest, target, unit.name)] or [*gemm_schedules(nest, target)]
     elif outputs > (2 * VECTOR if groups > 1 else VECTOR):
-        candidates = gemm_schedules(nest, target)
+        candidates = [*gemm_schedules(nest, target)]
     else:
         return direct_schedule(nest, target)
     return min(candidates, key=lambda s: gemm_cost(gemm_for(nest, target, s), target))
@@ -70,6 +72,8 @@ def gemm_schedules(
 ) -> Iterator[GemmSchedule]:
     """Yield a schedule for each block shape that the target can hold, with its longest K step."""
     for block, tile in _MATRIX_BLOCKS if unit else _FMA_BLOCKS:
+        if unit and min(tile) < max(UNITS[unit].sides):
+            continue
         block_ks = (32, 16) if unit else (8,) if tile == (8, 8) else (16, 8)
         gemms = (gemm_for(nest, target, GemmSchedule(block, tile, n, unit)) for n in block_ks)
         if gemm := next((gemm for gemm in gemms if gemm_fits(gemm, target)), None):

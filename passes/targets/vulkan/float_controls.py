@@ -8,15 +8,9 @@ import re
 from iree.compiler import ir
 
 from stridewise.passes.ir.modules import children
+from stridewise.passes.targets.vulkan.requirements import require
 
 _MODE = "SignedZeroInfNanPreserve"
-
-
-def require(module: ir.Operation, capability: str, extension: str) -> None:
-    """Add a capability and its extension to those that a `spirv.module` declares."""
-    version, capabilities, extensions = str(module.attributes["vce_triple"]).split("[")
-    needs = f"{version}[{capability}, {capabilities}[{extension}, {extensions}"
-    module.attributes["vce_triple"] = ir.Attribute.parse(needs, module.context)
 
 
 def preserve_special_values(module: ir.Operation) -> None:

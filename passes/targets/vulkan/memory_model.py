@@ -6,7 +6,7 @@ barrier has to say so, and it covers only the accesses that are marked as not pr
 
 from iree.compiler import ir
 
-from stridewise.passes.targets.vulkan.float_controls import require
+from stridewise.passes.targets.vulkan.requirements import require
 
 # The attribute that holds the memory operands of each op that takes a pointer.
 _ACCESSES = {

@@ -10,7 +10,7 @@ _WITH_MATRICES = (*_DESKTOP, "subgroups", "cooperative")
 # Each entry is the subgroup size, the KiB of shared memory, the threads, the processors and the
 # features. Subgroups are used only where their size is fixed or can be pinned: a sum over a
 # subgroup of another size is silently wrong.
-_GPUS = {
+GPUS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
     "turing": (32, 48, 1024, 40, _WITH_MATRICES),
     "ampere": (32, 48, 1024, 82, _WITH_MATRICES),
@@ -24,12 +24,12 @@ _GPUS = {
 
 def vulkan_target(arch: str | None) -> GpuTarget:
     """Return the target for a named architecture, or a conservative generic one for None."""
-    if (arch := arch or "generic") not in _GPUS:
+    if (arch := arch or "generic") not in GPUS:
         raise InvalidValueError(
-            f"unknown Vulkan architecture {arch!r}: use {', '.join(_GPUS)}, or plain vulkan "
+            f"unknown Vulkan architecture {arch!r}: use {', '.join(GPUS)}, or plain vulkan "
             "for the device that is present"
         )
-    subgroup, kib, threads, processors, features = _GPUS[arch]
+    subgroup, kib, threads, processors, features = GPUS[arch]
     half_types = vulkan_half_types(features)
     return GpuTarget(
         "vulkan", arch, subgroup, kib * 1024, threads, processors, half_types, (), features
