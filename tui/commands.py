@@ -145,3 +145,5 @@ class Request:
     tuning: Sequence[str] = ()
     # A prefix for the name of a layer that is extracted from a model.
     label: str | None = None
+    # What the advice that it follows said it would save.
+    promised_us: float | None = None

@@ -38,6 +38,10 @@ def label_nodes(graph: torch.fx.Graph) -> Glossary:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
         frames = [frame for frame in frames if frame[0] != _WATCHING]
         frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+        # Dynamo keeps no trace inside torch's own containers, such as a bare nn.Sequential.
+        if not frames and modules and isinstance(kind := modules[-1][1], type):
+            code = getattr(getattr(kind, "forward", None), "__code__", None)
+            frames = [(code.co_filename, str(code.co_firstlineno))] if code else []
         if frames and "@" not in frames[-1][0]:
             file, line = frames[-1]
             if file.startswith(_PACKAGE):

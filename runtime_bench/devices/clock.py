@@ -7,7 +7,7 @@ another implementation, such as eager torch, that ours is timed against.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -18,6 +18,14 @@ from stridewise.runtime_bench.devices.streams import Streams
 
 Call = Callable[[], object]
 S = TypeVar("S", bound=Session)
+
+
+class Stamp(NamedTuple):
+    """A launch, with its start by `time.monotonic`."""
+
+    name: str
+    start_us: float
+    length_us: float
 
 
 class Clock(Generic[S]):
@@ -97,6 +105,11 @@ class Clock(Generic[S]):
         On exit, the yielded list holds what `time_kernels` would return. It stays empty if watching
         would slow the calls.
         """
+        yield []
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Stamp]]:
+        """Yield a list that on exit has the launches in this context, if the host's clock can."""
         yield []
 
     def time_kernels(self, inputs: Sequence[torch.Tensor], calls: int) -> list[list[float]]:

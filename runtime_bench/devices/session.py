@@ -10,7 +10,7 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -37,6 +37,8 @@ class Session(ABC):
 
     # On a simulated device, the counters of each dispatch in the last call.
     counters: Sequence[Counters | None] = ()
+    # There, each kernel's PTX by its symbol, with the counters of its first launch by each line.
+    annotated: Mapping[str, str] | None = None
     # Whether calls that repeat may be launched as one graph, on a device that has them.
     uses_graphs = False
     # Whether a call only queues work on the caller's stream, so that a graph can capture it.

@@ -70,6 +70,15 @@ def implied_caches(latencies: Sequence[Point]) -> tuple[int, ...]:
     )
 
 
+def with_last_level(caches: Sequence[int], reads: Sequence[Point]) -> tuple[int, ...]:
+    """Return cache sizes in which an L3 reaches as far as reads stay well above memory's rate.
+
+    Latency alone ends it too early, where the TLB runs out first.
+    """
+    fast = [point.bytes for point in reads if point.value > _CACHE_STEP * reads[-1].value]
+    return (*caches[:-1], max([caches[-1], *fast])) if len(caches) > 2 else tuple(caches)
+
+
 def implied_line(stripes: Sequence[Point]) -> int | None:
     """Return the line size: the stripe width at which latency falls most steeply, if it does."""
     fall, width = max((a.value / b.value, b.bytes) for a, b in itertools.pairwise(stripes))

@@ -129,7 +129,7 @@ def measure_ceilings(artifacts: Sequence[Artifact], device: str | None) -> Ceili
         copy_gbps=copy.rate(),
         shared_gbps=shared.rate() if shared else None,
         launch_us=1e6 * statistics.median(idle),
-        cache_bytes=caches,
+        cache_bytes=cache_levels.with_last_level(caches, curve),
         cache_line_bytes=cache_levels.implied_line(stripes),
         read_gbps=curve,
         latency_ns=latencies,

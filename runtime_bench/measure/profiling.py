@@ -33,10 +33,12 @@ from stridewise.runtime_bench.measure.peers import (
     torch_peer,
     yardstick_for,
 )
+from stridewise.runtime_bench.measure.recording import record
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds, without_warm_up
 from stridewise.runtime_bench.measure.verification import Verdict
 from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.ceilings import EXTRA, Ceilings
+from stridewise.runtime_bench.profiles.memory import lifetimes_in
 from stridewise.runtime_bench.profiles.occupancy import occupancy_of
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult, KernelResult, Timing
@@ -133,6 +135,7 @@ def measure(
         flops=signature.flops if signature else _known_flops(manifest),
         kernels=kernel_results(kernel),
         tf32=has_tf32_gemms(manifest),
+        lifetimes=() if signature else lifetimes_in([manifest]),
     )
     if kernel.device.simulated:
         if not expected:
@@ -164,7 +167,11 @@ def measure(
             transfers = time_in_rounds({"": transfer}, _TRANSFER_EFFORT, pause=False)
             case = replace(case, transfer_us=transfers[""].median_us)
     kernels, yardstick = kernel_results(kernel, times, ceilings), timings.pop(YARDSTICK, None)
-    return replace(case, timings=timings, kernels=(*copies, *kernels), yardstick=yardstick)
+    case = replace(case, timings=timings, kernels=(*copies, *kernels), yardstick=yardstick)
+    if not case.is_whole_model:
+        return case
+    with session.lock, torch.no_grad():
+        return replace(case, recording=record(calls[results.DIRECT], [clock], case.kernels))
 
 
 def kernel_results(
@@ -235,7 +242,9 @@ def profile_kernel(
             warnings.warn(f"torch is not timed: {error}", stacklevel=3)
     ceilings = ceilings_of(kernel)
     case = measure(kernel, expected, inputs, effort, peers, ceilings, raw)
-    return profile_of(case, results.code_of(manifest), kernel, effort, ceilings)
+    return profile_of(
+        case, results.code_of(manifest, kernel.session.annotated), kernel, effort, ceilings
+    )
 
 
 def ceilings_of(kernel: Kernel) -> Ceilings | None:

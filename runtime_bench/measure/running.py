@@ -94,6 +94,8 @@ def _run_kernel(
         case = profiling.measure(kernel, expected, inputs, effort, peers, settings.ceilings)
     except _FAILURES as error:
         return _failed(job, settings, error), code
+    if kernel.device.simulated:
+        code = code_of(kernel.artifact.manifest, kernel.session.annotated)
     timings = {**case.timings, **dict.fromkeys(absent, Timing(()))}
     return replace(case, compile_seconds=seconds, timings=timings), code
 

@@ -23,10 +23,12 @@ from stridewise.runtime_bench.measure.peers import (
     why_not_timed,
     yardstick_for,
 )
+from stridewise.runtime_bench.measure.recording import record
 from stridewise.runtime_bench.measure.step_clock import PartCall, StepClock, untimed_rows
 from stridewise.runtime_bench.measure.timing import Effort, time_in_rounds
 from stridewise.runtime_bench.profiles import results
 from stridewise.runtime_bench.profiles.ceilings import Ceilings
+from stridewise.runtime_bench.profiles.memory import lifetimes_in
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import CaseCode, CaseResult
 from stridewise.runtime_bench.runtime.parts import Compiled, LeftToTorch, Part, listening
@@ -91,6 +93,7 @@ class ProfiledStep:
             flops=sum(each.flops or 0 for m in manifests for each in m.dispatches) or None,
             kernels=tuple(row for call in self._calls for row in untimed_rows(call)),
             simulated=self.kernel.device.simulated,
+            lifetimes=lifetimes_in(manifests),
             tf32=any(map(profiling.has_tf32_gemms, manifests)),
             glossary=reduce(or_, [*(m.glossary for m in manifests), *(op.glossary for op in left)]),
         )
@@ -126,7 +129,9 @@ class ProfiledStep:
         if self._on_gpu:
             timings = time_in_rounds(calls | {results.DIRECT: self._call}, effort, pause=False)
         yardstick = timings.pop(YARDSTICK, None)
-        return replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
+        clocks = dict.fromkeys(part.kernel.clock for part, _ in self.segments)
+        case = replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
+        return replace(case, recording=record(self._call, clocks, kernels))
 
     def _call(self, function: Call | None = None) -> None:
         (function or self._function)()

@@ -1,12 +1,15 @@
 """What the simulator counted in one launch, and what that says about the kernel."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Self
 
 from stridewise.runtime_bench.profiles.units import counted
 
 _SECTOR_BYTES = 32
-_NOTABLE_SHARING = 1.1
+_NOTABLE_SHARING, _WASTEFUL = 1.1, 0.9
+_NOISE = re.compile(r"\s*(\.loc\b|\.file\b|// (begin|end) inline asm|\$L__tmp|$)")
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,17 @@ class Counters:
 
     def __str__(self) -> str:
         return "; ".join(filter(None, (self.on_sectors, self.on_banks, self.on_instructions)))
+
+
+def with_counters(ptx: str, by_line: Mapping[int, object]) -> str:
+    """Return PTX with a comment on each line that ran. `!!` marks wasted sectors and conflicts."""
+    lines = dict(enumerate(ptx.expandtabs(4).splitlines(), 1))
+    for number, simulated in by_line.items():
+        each = Counters.of(simulated)
+        is_wasteful = (each.sector_use or 1) < _WASTEFUL or each.bank_conflicts
+        notes = filter(None, (f"{each.instructions:,}x", each.on_sectors, each.on_banks))
+        lines[number] = f"{lines[number]:<56} // {'!! ' * bool(is_wasteful)}{', '.join(notes)}"
+    return "\n".join(text for text in lines.values() if not _NOISE.match(text))
 
 
 def _brief(ratio: float) -> str:

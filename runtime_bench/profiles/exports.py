@@ -13,10 +13,12 @@ from typing import Any
 
 from stridewise.core.serialization import to_json
 from stridewise.errors import InvalidValueError
+from stridewise.runtime_bench.profiles.advice import advice_for
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.findings import finding_for
+from stridewise.runtime_bench.profiles.memory import alive_at_the_peak
 from stridewise.runtime_bench.profiles.profile import Profile
-from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing
+from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult, Timing, timeline_of
 from stridewise.runtime_bench.profiles.summary import summarize
 from stridewise.text import printable
 
@@ -34,8 +36,8 @@ KERNEL_COLUMNS = (
     *("module_class", "phase", "runs_in", "verdict"),
 )
 
-_TRACE_TITLE = "stridewise: laid out from medians, not a recorded timeline"
-_CASE_TRACK, _KERNEL_TRACK = 1, 2
+_TRACE_TITLE = "stridewise: one recorded call of each case, or else its medians end to end"
+_CASE_TRACK, _KERNEL_TRACK, _HOST_TRACK = 1, 2, 3
 
 
 def as_json(profile: Profile) -> str:
@@ -69,6 +71,7 @@ def as_trace(profile: Profile) -> str:
         ("process_name", _CASE_TRACK, _TRACE_TITLE),
         ("thread_name", _CASE_TRACK, "cases"),
         ("thread_name", _KERNEL_TRACK, "kernels"),
+        ("thread_name", _HOST_TRACK, "host"),
     ]
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "tid": track, "name": label, "args": {"name": text}}
@@ -79,14 +82,22 @@ def as_trace(profile: Profile) -> str:
     for case in profile.cases:
         if case.median_us is None:
             continue
-        case_length, kernel_start = round(case.median_us * 1000), case_start
-        events.append(_slice(_CASE_TRACK, case.op, case_start, case_length, _case_facts(case)))
-        for kernel in case.kernels:
-            if kernel.median_us is not None:
-                length, facts = round(kernel.median_us * 1000), _kernel_facts(case, kernel)
-                events.append(_slice(_KERNEL_TRACK, facts["kind"], kernel_start, length, facts))
-                kernel_start += length
-        case_start = max(case_start + case_length, kernel_start)
+        recording = timeline_of(case)
+        length = round(recording.length_us * 1000)
+        facts = _case_facts(case) | {"recorded": bool(case.recording)}
+        events.append(_slice(_CASE_TRACK, case.op, case_start, length, facts))
+
+        def place(start: float, us: float, origin: int = case_start) -> tuple[int, int]:
+            return origin + round(start * 1000), round((start + us) * 1000) - round(start * 1000)
+
+        for span in recording.spans:
+            facts = _kernel_facts(case, case.kernels[span.row])
+            where = place(span.start_us, span.length_us)
+            events.append(_slice(_KERNEL_TRACK, facts["kind"], *where, facts))
+            length = max(length, sum(where) - case_start)
+        for gap in recording.gaps if case.recording else ():
+            events.append(_slice(_HOST_TRACK, "host", *place(*gap), {"name": "host"}))
+        case_start += length
     about = {"note": _TRACE_TITLE, "environment": to_json(profile.environment)}
     return json.dumps(_finite({"traceEvents": events, "otherData": about}))
 
@@ -102,6 +113,11 @@ def _case_document(case: CaseResult) -> dict[str, Any]:
     return _case_facts(case) | {
         "timings": {way: _timing_facts(timing) for way, timing in case.timings.items() if timing},
         "kernels": [_kernel_facts(case, kernel) for kernel in case.kernels],
+        "advice": [
+            {"text": each.text, "saves_us": each.saves_us, "kernels": list(each.kernels)}
+            for each in advice_for(case)
+        ],
+        "alive_at_peak": to_json(alive_at_the_peak(case.lifetimes)),
     }
 
 
@@ -153,6 +169,8 @@ def _kernel_facts(case: CaseResult, kernel: KernelResult) -> dict[str, Any]:
     return (dispatch | timing | roof) | {
         "module_class": case.glossary.classes.get(kernel.dispatch.module or ""),
         "source_text": case.glossary.lines.get(kernel.dispatch.source or ""),
+        "kind": "host" if kernel.runs_in == "host" else kernel.dispatch.kind,
+        "noisy": case.is_disturbed(kernel),
         "phase": kernel.phase,
         "runs_in": kernel.runs_in,
         "verdict": verdict,

@@ -7,7 +7,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from rich.cells import cell_len
@@ -18,7 +18,7 @@ from stridewise.text import printable
 
 _GAP = "  "
 # One very long name should not push every other row's numbers out of sight.
-_WIDEST_LABEL = 72
+_WIDEST_LABEL, _NARROWEST_LABEL = 72, 44
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def grid_lines(header: Row, rows: Sequence[Row], width: int | None) -> Iterator[
         max(map(len, cells)) for cells in zip_longest(*(r.cells for r in rows), fillvalue="")
     ]
     labels = [printable(row.label) for row in rows]
+    rows = [_uncrowded(row, columns, width) for row in rows]
     figures = [_figures(row, columns) for row in rows]
     widest_figures = max(map(len, figures))
     room = _WIDEST_LABEL if width is None else max(width - widest_figures, len(header.label))
@@ -56,6 +57,14 @@ def grid_lines(header: Row, rows: Sequence[Row], width: int | None) -> Iterator[
             yield Text("-" * min(label_width + widest_figures, width or sys.maxsize), "dim")
         for note in row.notes:
             yield from paragraph(note, width, row.style, indent="  ")
+
+
+def _uncrowded(row: Row, columns: Sequence[int], width: int | None) -> Row:
+    """Move the tail of a minor row underneath it, if it would leave the labels too little room."""
+    is_minor = len(row.cells) < len(columns)
+    if width and is_minor and len(_figures(row, columns)) > width - _NARROWEST_LABEL:
+        return replace(row, tail="", notes=[f"    {row.tail.strip()}", *row.notes])
+    return row
 
 
 def _figures(row: Row, columns: Sequence[int]) -> str:

@@ -8,14 +8,17 @@ module must import neither torch nor IREE.
 """
 
 import hashlib
+import itertools
 import json
+import math
+import re
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from stridewise.core.artifact import Dispatch, Glossary, Listing, Manifest, Stage
+from stridewise.core.artifact import Dispatch, Glossary, Listing, Manifest, Stage, plain_symbol
 from stridewise.core.sizes import Symbol
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
@@ -34,6 +37,12 @@ EAGER = "eager"
 
 # Beyond this spread, threads were waiting for cores.
 NOISY_SPREAD = 0.5
+# Shorter launches vary that much on a quiet machine too.
+_STEADY_US = 100
+
+ON_THE_HOST = "on the host"
+# A name is the op, then sizes or a digest. IREE's own start with the function and a number.
+_OP_IN_NAME = re.compile(r"(?:.*dispatch_\d+_)?(.*?)(?:_\d.*|_[0-9a-f]{8})?", re.DOTALL)
 
 
 def standing_of(status: Status, error: float | None) -> str:
@@ -86,6 +95,42 @@ class Recorded:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A launch, or an op in torch, within a recorded call."""
+
+    # Its place among the case's `kernels`.
+    row: int
+    start_us: float
+    length_us: float
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One call as it happened. Between its spans, the host was at work."""
+
+    length_us: float
+    spans: tuple[Span, ...]
+
+    @property
+    def gaps(self) -> list[tuple[float, float]]:
+        """The start and the length of each stretch that no span covers."""
+        ends = [0, *(span.start_us + span.length_us for span in self.spans)]
+        starts = [*(span.start_us for span in self.spans), self.length_us]
+        return [(end, start - end) for end, start in zip(ends, starts) if start > end]
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """A tensor that a call makes, and the first and the last launch in which it is alive."""
+
+    # The module, or else the kernel, that writes it.
+    origin: str
+    nbytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class KernelResult:
     """The measurements of one kernel launch in a call.
 
@@ -107,6 +152,14 @@ class KernelResult:
     def kind(self) -> str:
         """The dispatch's kind, or "torch" or "host" for a row that is not a kernel."""
         return self.dispatch.kind if self.runs_in == "kernel" else self.runs_in
+
+    @property
+    def op(self) -> str:
+        """The name of the op, which is the kernel's name without its sizes or digest."""
+        if self.runs_in == "host":
+            return ON_THE_HOST
+        match = _OP_IN_NAME.fullmatch(self.dispatch.name)
+        return match[1] if match else self.dispatch.name
 
     @property
     def roofline(self) -> float | None:
@@ -165,6 +218,8 @@ class CaseResult:
     yardstick: Timing | None = None
     # On a GPU, torch's kernels together by the device's clock, without the cost of calling them.
     eager_kernels_us: float | None = None
+    recording: Recording | None = None
+    lifetimes: tuple[Lifetime, ...] = ()
 
     @property
     def standing(self) -> str:
@@ -219,7 +274,7 @@ class CaseResult:
 
     @property
     def gbps(self) -> float | None:
-        """The bytes of the arguments and results over the median time, in GB/s."""
+        """The bytes of the arguments, weights and results over the median time, in GB/s."""
         return self.bytes / self.median_us / 1e3 if self.bytes and self.median_us else None
 
     @cached_property
@@ -232,6 +287,18 @@ class CaseResult:
         """Torch's kernel time over ours, by the device's clock. Above 1, ours are faster."""
         ours, theirs = self.kernels_us, self.eager_kernels_us
         return theirs / ours if ours and theirs and self.status == "ok" else None
+
+    @cached_property
+    def _fastest_us(self) -> dict[str, float]:
+        timed = sorted((k.median_us, k.dispatch.name) for k in self.kernels if k.median_us)
+        return {name: us for us, name in reversed(timed)}
+
+    def is_disturbed(self, kernel: KernelResult) -> bool:
+        """Return whether a launch's times scatter, or are twice the same kernel's elsewhere."""
+        if not kernel.timing or kernel.runs_in != "kernel" or kernel.timing.median_us < _STEADY_US:
+            return False
+        is_outlier = kernel.timing.median_us > 2 * self._fastest_us[kernel.dispatch.name]
+        return is_outlier or kernel.timing.spread > NOISY_SPREAD
 
     def share_of(self, kernel: KernelResult) -> float | None:
         """Return a kernel's fraction of the time spent in this case's kernels."""
@@ -259,6 +326,17 @@ class CaseResult:
         return other.median_us / self.median_us if other and self.median_us else None
 
 
+def timeline_of(case: CaseResult) -> Recording:
+    """Return a case's recorded call, or if it has none its launches' medians end to end."""
+    if case.recording:
+        return case.recording
+    timed = [(row, k.median_us) for row, k in enumerate(case.kernels) if k.median_us]
+    timed = [(row, us) for row, us in timed if 0 < us < math.inf]
+    starts = itertools.accumulate((us for _, us in timed), initial=0.0)
+    spans = tuple(Span(row, start, us) for (row, us), start in zip(timed, starts))
+    return Recording(case.median_us or 0, spans)
+
+
 def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
     """Return a result that holds only a case's identity, to be filled in as the case runs."""
     identity = json.dumps(signature or name, sort_keys=True)
@@ -268,9 +346,13 @@ def describe_case(name: str, signature: Mapping[str, Any] | None) -> CaseResult:
 
 def describe_compiled(manifest: Manifest) -> CaseResult:
     """Return a result with what the compiler knows about a case, but without its kernels."""
+    plan = manifest.plan
+    weights = (plan.storages[number] for number in plan.resident) if plan else ()
+    tensors: list[Any] = [*manifest.interface.inputs, *manifest.interface.outputs]
+    tensors += (each for each in weights if isinstance(each.nbytes, int))
     return replace(
         describe_case(manifest.name, manifest.signature),
-        bytes=sum(s.nbytes for s in (*manifest.interface.inputs, *manifest.interface.outputs)),
+        bytes=sum(each.nbytes for each in tensors),
         arena_bytes=manifest.arena_bytes,
         intermediate_bytes=manifest.intermediate_bytes,
         sizes=manifest.dynamic_dims,
@@ -278,9 +360,13 @@ def describe_compiled(manifest: Manifest) -> CaseResult:
     )
 
 
-def code_of(manifest: Manifest) -> "CaseCode":
-    """Return the IR and the assembly that a manifest holds."""
-    return CaseCode(manifest.stages, manifest.listings)
+def code_of(manifest: Manifest, annotated: Mapping[str, str] | None = None) -> "CaseCode":
+    """Return the IR and the assembly that a manifest holds, or any `annotated` PTX in its place."""
+    listings = {
+        name: replace(each, assembly=(annotated or {}).get(plain_symbol(name), each.assembly))
+        for name, each in manifest.listings.items()
+    }
+    return CaseCode(manifest.stages, listings)
 
 
 @dataclass(frozen=True)

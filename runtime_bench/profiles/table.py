@@ -8,6 +8,7 @@ from typing import Protocol
 from rich.text import Text
 
 from stridewise.runtime_bench.profiles import results, units
+from stridewise.runtime_bench.profiles.digest import advice_lines, group_lines
 from stridewise.runtime_bench.profiles.findings import finding_for
 from stridewise.runtime_bench.profiles.grid import (
     Row,
@@ -16,12 +17,16 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
+from stridewise.runtime_bench.profiles.groups import By
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
 # Up to this many cases, kernels are shown unasked. Beyond it, the costliest cases are.
 FEW_CASES = 12
+# A case with more launches gets these tables, of so many rows each, in place of a list.
+_FEW_LAUNCHES = 8
+_DIGEST: list[tuple[By, int | None]] = [("kernel", 8), ("class", 5)]
 
 _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yellow"}
 
@@ -39,14 +44,21 @@ class Shown(Protocol):
 
 
 def print_profile(
-    profile: Shown, *, kernels: bool | None = None, totals: Totals | None = None
+    profile: Shown,
+    *,
+    kernels: bool | None = None,
+    totals: Totals | None = None,
+    by: By | None = None,
+    top: int | None = None,
 ) -> None:
     """Print a profile to standard output.
 
-    `kernels=None` lists each case's kernels if the profile is small. `totals` are those of the
-    whole run, where `profile` holds only the cases to list.
+    With `kernels=None`, a small profile lists the kernels of each op, and sums up those of each
+    model. `by` and `top` ask for one table of groups for each case instead. `totals` are those of
+    the whole run, where `profile` holds only the cases to list.
     """
-    print_lines(profile_lines(profile, kernels=kernels, totals=totals, width=output_width()))
+    width = output_width()
+    print_lines(profile_lines(profile, kernels=kernels, totals=totals, by=by, top=top, width=width))
 
 
 def profile_lines(
@@ -54,6 +66,8 @@ def profile_lines(
     *,
     kernels: bool | None = None,
     totals: Totals | None = None,
+    by: By | None = None,
+    top: int | None = None,
     width: int | None = None,
 ) -> Iterator[Text]:
     """Yield the lines that `print_profile` prints: a title, the cases and a summary."""
@@ -64,21 +78,31 @@ def profile_lines(
     if not (count := totals.statuses.total()):
         yield Text("No cases.")
         return
-    if kernels is None:
-        kernels = count <= FEW_CASES
+    is_brief = kernels is None and count <= FEW_CASES and not (by or top)
+
+    def lists(case: CaseResult) -> bool:
+        return bool(kernels) or (is_brief and len(case.kernels) <= _FEW_LAUNCHES)
+
     ways = totals.ways
     if environment.simulated:
         titles = ["error"]
-        rows = [row for case in cases for row in _simulated_rows(case, kernels)]
+        rows = [row for case in cases for row in _simulated_rows(case, lists(case))]
     else:
         titles = ["median", "spread", "GFLOP/s", "error", *(f"vs {_title(way)}" for way in ways)]
         if traced := bool(totals.recorded):
             titles += ["count", "recorded", "would save"]
             cases = sorted(cases, key=lambda c: math.inf if c.saved_us is None else -c.saved_us)
-        rows = [row for case in cases for row in _case_rows(case, ways, kernels, traced)]
+        rows = [row for case in cases for row in _case_rows(case, ways, lists(case), traced)]
     if rows:
         yield from grid_lines(Row("case", titles, "status", style="bold"), rows, width)
         yield Text()
+    for case in (each for each in cases if each.kernels and each.status == "ok"):
+        tables = [(by or "kernel", top)] if by or top else _DIGEST * (is_brief and not lists(case))
+        yield from paragraph(case.name * bool(tables and count > 1), width, "bold")
+        for grouping, most in tables:
+            yield from group_lines(case, grouping, most, width)
+            yield Text()
+    yield from advice_lines(cases, width)
     if len(cases) < count:
         yield from paragraph("`stridewise report` lists the cases that are not shown here.", width)
     for sentence in _summary(totals):
@@ -103,18 +127,16 @@ def _case_rows(case: CaseResult, ways: Sequence[str], kernels: bool, traced: boo
     yield _case_row(case, cells)
     for kernel in case.kernels if kernels and case.status == "ok" else ():
         dispatch = kernel.dispatch
-        whole = "the step" if case.op == results.STEP else "kernel time"
-        facts = f"{units.percent(case.share_of(kernel)):>4} of {whole}"
+        words = [f"{units.percent(case.share_of(kernel)):>4}"]
         if kernel.runs_in != "host":
-            facts += "".join(f", {word}" for word in (kernel.phase, dispatch.kind) if word)
-        if dispatch.tuning:
-            facts += f", {dispatch.tuning}"
+            words += [kernel.phase or "", "copy" * (dispatch.kind == "copy"), dispatch.tuning or ""]
         if kernel.roof and kernel.roofline is not None:
-            facts += f", {units.percent(kernel.roofline)} of the {kernel.roof.name} roof"
-        if finding := finding_for(kernel):
-            facts += f", {finding.verdict}"
-        if dispatch.module:
-            facts += f", {dispatch.module}"
+            words.append(f"{units.percent(kernel.roofline)} of the {kernel.roof.name} roof")
+        # The share of the roof has said these already.
+        if (finding := finding_for(kernel)) and not finding.verdict.startswith(("below", "bound")):
+            words.append(finding.verdict)
+        words += ["noisy" * case.is_disturbed(kernel), dispatch.module or ""]
+        facts = ", ".join(filter(None, words))
         yield Row(f"  {dispatch.name}", [units.duration(kernel.median_us)], facts, style="dim")
     if case.transfer_us is not None:
         transfers = units.duration(case.transfer_us)

@@ -1,7 +1,7 @@
 """`stridewise report`: prints or exports a saved profile."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,15 +15,21 @@ def report(
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print a CSV row for each case.")] = False,
     trace: Annotated[
-        bool, typer.Option("--trace", help="Print a Chrome trace of the medians, for Perfetto.")
+        bool, typer.Option("--trace", help="Print a Chrome trace, for Perfetto.")
     ] = False,
     kernels: Annotated[
         bool | None,
         typer.Option(
-            help="List each case's kernels, as a small profile does unasked. "
-            "With --csv, print a row for each kernel.",
+            help="List every launch of each case. With --csv, print a row for each kernel.",
             show_default=False,
         ),
+    ] = None,
+    by: Annotated[
+        Literal["kernel", "module", "class", "kind"] | None,
+        typer.Option(help="Add up each case's launches by this.", case_sensitive=False),
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, help="Show only so many of the costliest groups.")
     ] = None,
 ) -> None:
     """Print or export a profile, or the resources that a bundle's kernels use."""
@@ -38,6 +44,10 @@ def report(
     if json + csv + trace > 1:
         raise InvalidValueError("give only one of --json, --csv and --trace")
     profile = profile_of_bundle(path) if is_bundle(path) else Profile.load(path, code=False)
+    if (by or top) and (json or csv or trace or not profile.environment.ran):
+        raise InvalidValueError(
+            "--by and --top are for a profile's table, not an export or a bundle"
+        )
     if json:
         print(exports.as_json(profile))
     elif csv:
@@ -47,4 +57,4 @@ def report(
     elif not profile.environment.ran:
         print_lines(static_lines(profile, output_width()))
     else:
-        print_profile(profile, kernels=kernels)
+        print_profile(profile, kernels=kernels, by=by, top=top)

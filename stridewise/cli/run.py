@@ -40,7 +40,7 @@ def run(
         ),
     ] = None,
     kernels: Annotated[
-        bool | None, typer.Option(help="List each case's kernels. By default, if there are few.")
+        bool | None, typer.Option(help="List every launch. By default, only if there are few.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace --output, whatever it holds.")

@@ -14,6 +14,7 @@ from stridewise.tui.screens.page import PagePart, part_at
 from stridewise.tui.tables.kernels import KernelRow, kernel_rows
 from stridewise.tui.tables.untimed import kernels_table_for
 from stridewise.tui.widgets.headlines import Headlines
+from stridewise.tui.widgets.memory_chart import MemoryChart
 from stridewise.tui.widgets.table_panel import TablePanel
 from stridewise.tui.widgets.timeline import Timeline
 from stridewise.tui.widgets.title_bar import TitleBar
@@ -56,8 +57,13 @@ class ModelScreen(DetailPage):
             yield TabPane("2 Classes", self._by_class)
             if self.case.median_us:
                 with TabPane("3 Timeline"), VerticalScroll(classes="panel") as frame:
-                    frame.border_title = "The medians, end to end"
-                    yield Timeline(self._rows)
+                    frame.border_title = (
+                        "One call" if self.case.recording else "The medians, end to end"
+                    )
+                    yield Timeline(self.case, self._rows)
+            if self.case.lifetimes:
+                number = 4 if self.case.median_us else 3
+                yield TabPane(f"{number} Memory", MemoryChart(self.case.lifetimes))
         yield Footer(compact=True)
 
     def on_mount(self) -> None:

@@ -1,6 +1,7 @@
 """The first screen, which shows where a run's time goes."""
 
 import asyncio
+from dataclasses import replace
 from typing import ClassVar
 
 from textual import on
@@ -12,12 +13,14 @@ from textual.widgets import Footer
 
 from stridewise.errors import StridewiseError
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.advice import TUNE, Advice, advice_for
 from stridewise.runtime_bench.profiles.results import CaseResult
 from stridewise.runtime_bench.profiles.summary import CaseSummary
 from stridewise.tui import cells, descriptions
 from stridewise.tui.cells import plain
+from stridewise.tui.commands import Command, Request
 from stridewise.tui.open_profile import OpenProfile
-from stridewise.tui.screens.page import Page, PagePart, part_at
+from stridewise.tui.screens.page import MODEL_BUDGET, Page, PagePart, part_at
 from stridewise.tui.tables.cases import is_faulty
 from stridewise.tui.tables.kernels import kernel_rows
 from stridewise.tui.tables.untimed import cases_table_for, kernels_table_for
@@ -41,6 +44,7 @@ class OverviewScreen(Page):
     AUTO_FOCUS = "#cases Table"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("m", "open_model", "Modules", tooltip="Show the model's tree and its timeline"),
+        Binding("a", "try_advice", "Try", tooltip="Try the advice, and see what it saves"),
         Binding("n", "app.new_run", "New run", show=False, tooltip="Run a workload or a model"),
         Binding("d", "app.compare", "Diff", tooltip="Compare this run with a baseline"),
         Binding("x", "next_fault", "Next fault", show=False, tooltip="Find a wrong or failed case"),
@@ -57,6 +61,7 @@ class OverviewScreen(Page):
         self.cases.say_when_empty(plain("No cases yet. They appear as a run adds them.", MUTED))
         self.kernels = TablePanel("Kernels", kernels, id="kernels")
         self._shown: CaseSummary | None = None
+        self._advice = list[Advice]()
         self._following = asyncio.Lock()
         self._lost, self._offered = False, list[str]()
 
@@ -65,6 +70,7 @@ class OverviewScreen(Page):
         yield TitleBar(*self._title())
         yield Headlines(self._headlines())
         yield self.cases
+        yield Facts("What to try", id="advice")
         yield self.kernels
         with Horizontal(id="preview"):
             yield Facts("Selected kernel")
@@ -102,6 +108,8 @@ class OverviewScreen(Page):
         )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "try_advice":
+            return super().check_action("rerun", ()) and any(a.change for a in self._advice)
         if action == "open_model":
             return bool(self.case and self.case.is_whole_model and self.case.kernels)
         return super().check_action(action, parameters)
@@ -112,6 +120,19 @@ class OverviewScreen(Page):
 
         if self.case:
             self.app.push_screen(ModelScreen(self.profile, self.case))
+
+    def action_try_advice(self) -> None:
+        """Try the first piece of advice that needs no edit to the model."""
+        advice, case = next(each for each in self._advice if each.change), self.case
+
+        def start(command: Command) -> None:
+            request = Request("Try the advice", command, case, promised_us=advice.saves_us)
+            if advice.change == TUNE:
+                self._start(replace(request, tuning=["--budget", str(MODEL_BUDGET)]))
+            else:
+                self._start(replace(request, command=command.changed(*advice.change)))
+
+        self._with_command(start)
 
     def action_next_fault(self) -> None:
         """Move the cursor to the next wrong or failed case."""
@@ -133,6 +154,14 @@ class OverviewScreen(Page):
                 remark = _why_no_kernels(self.case)
             except StridewiseError as error:
                 remark = plain(str(error), BAD)
+        self._advice, panel = (
+            advice_for(self.case) if self.case else [],
+            self.query_one("#advice", Facts),
+        )
+        panel.display = bool(self._advice)
+        panel.show(
+            [(f"saves {cells.ESTIMATE}{units.duration(a.saves_us)}", a.text) for a in self._advice]
+        )
         self.kernels.border_title = _kernels_title(self.case)
         self.kernels.say_when_empty(remark)
         self.kernels.table.show(kernel_rows(self.case) if self.case else ())

@@ -166,6 +166,11 @@ class RerunScreen(_WorkScreen[str]):
         old, new = (
             units.duration(c.median_us) if c.median_us else c.status for c in (recorded, case)
         )
+        if (promised := self._request.promised_us) and recorded.median_us and case.median_us:
+            saved = units.added_time(recorded.median_us - case.median_us).removeprefix("+")
+            yield plain(
+                f"It promised to save {units.duration(promised)}, and saved {saved}.", "bold"
+            )
         if case.key != recorded.key:
             yield plain(f"As recorded {old}, this way {new}.", "bold")
         else:

@@ -1,7 +1,6 @@
 """The table of a case's kernels."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +11,12 @@ from stridewise.core.artifact import Dispatch, Glossary
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.findings import finding_for
-from stridewise.runtime_bench.profiles.results import CaseResult, KernelResult
+from stridewise.runtime_bench.profiles.results import ON_THE_HOST, CaseResult, KernelResult
 from stridewise.tui import cells
 from stridewise.tui.cells import ESTIMATE, SHARE_WIDTH, plain
 from stridewise.tui.tables.model import Column, GroupPath, TableSpec, number_column, text_column
 from stridewise.tui.tables.operands import layout_of
 from stridewise.tui.themes import COPY, DOUBTFUL, MUTED
-
-ON_THE_HOST = "on the host"
-# A name is the op, then sizes or a digest. IREE's own start with the function and a number.
-_OP_IN_NAME = re.compile(r"(?:.*dispatch_\d+_)?(.*?)(?:_\d.*|_[0-9a-f]{8})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class KernelRow:
     share: float | None
     largest_share: float
     glossary: Glossary
+    is_disturbed: bool = False
 
     @property
     def dispatch(self) -> Dispatch:
@@ -51,6 +47,8 @@ class KernelRow:
     @property
     def verdict(self) -> str | None:
         """A few words on what holds the kernel back, if that is known."""
+        if self.is_disturbed:
+            return "noisy"
         return finding.verdict if (finding := finding_for(self.result)) else None
 
     @property
@@ -81,10 +79,7 @@ class KernelRow:
     @property
     def op(self) -> str:
         """The name of the op, which is the kernel's name without its sizes or digest."""
-        if self.result.runs_in == "host":
-            return ON_THE_HOST
-        match = _OP_IN_NAME.fullmatch(self.dispatch.name)
-        return match[1] if match else self.dispatch.name
+        return self.result.op
 
     @property
     def median_us(self) -> float | None:
@@ -127,7 +122,9 @@ def kernel_rows(case: CaseResult) -> list[KernelRow]:
     largest = max((share or 0 for share in shares), default=0)
     kernels = case.kernels if timed else [replace(kernel, timing=None) for kernel in case.kernels]
     return [
-        KernelRow(launch, kernel, case.count, share, largest, case.glossary)
+        KernelRow(
+            launch, kernel, case.count, share, largest, case.glossary, case.is_disturbed(kernel)
+        )
         for launch, (kernel, share) in enumerate(zip(kernels, shares), start=1)
     ]
 

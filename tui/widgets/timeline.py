@@ -1,17 +1,18 @@
 """A call's launches in order, with a lane for each module."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from textual.content import Content
 from textual.geometry import Size
 from textual.widget import Widget
 
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.results import ON_THE_HOST, CaseResult, timeline_of
 from stridewise.tui.cells import plain
-from stridewise.tui.tables.kernels import ON_THE_HOST, KernelRow
+from stridewise.tui.tables.kernels import KernelRow
 from stridewise.tui.themes import COMPUTE, COPY, DOUBTFUL, FAINT, MUTED
 
 # The marks differ in shape as well as in colour, for NO_COLOR.
@@ -25,21 +26,30 @@ _MARKS = {
 _FEWEST_LANES, _WIDEST_NAME, _SHARE_WIDTH, _TICK_WIDTH = 8, 32, 6, 14
 
 
-class Timeline(Widget):
-    """A chart that lays the launches' medians end to end, in a lane for each module."""
+class _Stretch(NamedTuple):
+    start: float
+    length: float
+    kind: str
 
-    def __init__(self, rows: Sequence[KernelRow]) -> None:
+
+class Timeline(Widget):
+    """A chart of one call, with a lane for each module, and one for the host in the gaps."""
+
+    def __init__(self, case: CaseResult, rows: Sequence[KernelRow]) -> None:
         super().__init__()
-        timed = [row for row in rows if row.median_us and 0 < row.median_us < math.inf]
-        starts = [0, *itertools.accumulate(row.median_us or 0 for row in timed)]
-        self._total, self._lanes = starts[-1], defaultdict[str, list[tuple[float, KernelRow]]](list)
+        recording, self._lanes = timeline_of(case), defaultdict[str, list[_Stretch]](list)
+        timed = [rows[span.row] for span in recording.spans]
         deepest = max((len(row.branch) for row in timed), default=0)
         enough = (
             n for n in range(1, deepest) if len({_lane(r, n) for r in timed}) >= _FEWEST_LANES
         )
         depth = next(enough, deepest)
-        for start, row in zip(starts, timed):
-            self._lanes[_lane(row, depth)].append((start, row))
+        for gap in recording.gaps if case.recording else ():
+            self._lanes[ON_THE_HOST].append(_Stretch(*gap, "host"))
+        for span, row in zip(recording.spans, timed):
+            stretch = _Stretch(span.start_us, span.length_us, _kind(row))
+            self._lanes[_lane(row, depth)].append(stretch)
+        self._total = sum(each.length for lane in self._lanes.values() for each in lane)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         """Return a line for each lane, plus those of the axis and the legend."""
@@ -58,10 +68,12 @@ class Timeline(Widget):
         )
         lines = [Content.styled(" " * left + axis, MUTED)]
         for name, launches in self._lanes.items():
-            share = units.percent(sum(row.share or 0 for _, row in launches)).rjust(_SHARE_WIDTH)
+            share = units.percent(sum(each.length for each in launches) / self._total).rjust(
+                _SHARE_WIDTH
+            )
             label = plain(name).truncate(left - 1, ellipsis=True, pad=True)
             lines.append(Content.assemble(label, " ", self._strip(launches, width), share))
-        shown = {_kind(row) for launches in self._lanes.values() for _, row in launches}
+        shown = {each.kind for launches in self._lanes.values() for each in launches}
         legend = (
             Content.assemble(mark, (f" {kind}", MUTED))
             for kind, mark in _MARKS.items()
@@ -69,14 +81,14 @@ class Timeline(Widget):
         )
         return Content("\n").join([*lines, Content(), Content("   ").join(legend)])
 
-    def _strip(self, launches: Sequence[tuple[float, KernelRow]], width: int) -> Content:
+    def _strip(self, launches: Sequence[_Stretch], width: int) -> Content:
         """Draw one lane, in which each cell shows the launch that fills most of it."""
         filled = [(0.0, ("·", FAINT))] * width
-        for start, row in launches:
-            first, last = (at / self._total * width for at in (start, start + (row.median_us or 0)))
+        for start, length, kind in launches:
+            first, last = (at / self._total * width for at in (start, start + length))
             for cell in range(int(first), min(math.ceil(last), width)):
                 part = min(last, cell + 1) - max(first, cell)
-                filled[cell] = max(filled[cell], (part, _MARKS[_kind(row)]))
+                filled[cell] = max(filled[cell], (part, _MARKS[kind]))
         return Content.assemble(*(mark for _, mark in filled))
 
 

@@ -10,7 +10,7 @@ from stridewise.core.artifact import Artifact, kernel_number
 from stridewise.core.targets import CpuTarget
 from stridewise.machine import cpu_name
 from stridewise.runtime_bench.devices.base import Device, DeviceInfo
-from stridewise.runtime_bench.devices.clock import Clock
+from stridewise.runtime_bench.devices.clock import Clock, Stamp
 from stridewise.runtime_bench.devices.cpu.session import SCHEMES, CpuSession, require_processor
 from stridewise.runtime_bench.devices.session import Session, by_dispatch
 
@@ -64,8 +64,18 @@ class CpuClock(Clock[CpuSession]):
             yield times
         times += self._by_dispatch(launches)
 
-    def _by_dispatch(self, launches: Sequence[tuple[int, float]]) -> list[list[float]]:
+    @contextmanager
+    def recording(self) -> Iterator[list[Stamp]]:
+        stamps: list[Stamp] = []
+        with self.session.pool.tracing(_MOST_EVENTS) as launches:
+            yield stamps
+        stamps += self._named(launches)
+
+    def _named(self, launches: Sequence[tuple[int, float, float]]) -> list[Stamp]:
         symbols = self.manifest.symbols
         names = dict(enumerate(symbols)) | {kernel_number(name): name for name in symbols}
-        named = [(names[number], time) for number, time in launches]
+        return [Stamp(names[number], *times) for number, *times in launches]
+
+    def _by_dispatch(self, launches: Sequence[tuple[int, float, float]]) -> list[list[float]]:
+        named = [(each.name, each.length_us) for each in self._named(launches)]
         return by_dispatch([d.name for d in self.manifest.dispatches], named)

@@ -161,10 +161,10 @@ class ThreadPool:
             record.clock, record.trace = clock, None
 
     @contextmanager
-    def tracing(self, capacity: int) -> Iterator[list[tuple[int, float]]]:
-        """Yield a list that on exit has (kernel number, microseconds) for each finished launch."""
+    def tracing(self, capacity: int) -> Iterator[list[tuple[int, float, float]]]:
+        """Yield a list that on exit has each launch's kernel number, start and length in us."""
         record, events = self._record, (_Event * capacity)()
-        launches: list[tuple[int, float]] = []
+        launches: list[tuple[int, float, float]] = []
         record.trace_length, record.trace_capacity = 0, len(events)
         record.trace = ctypes.addressof(events)
         try:
@@ -180,4 +180,4 @@ class ThreadPool:
             if done < event.total:
                 unfinished[event.kernel] = done, first, last
             else:
-                launches.append((event.kernel, (last - first) / 1000))
+                launches.append((event.kernel, first / 1000, (last - first) / 1000))

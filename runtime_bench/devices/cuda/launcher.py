@@ -11,6 +11,7 @@ from stridewise.core.artifact import Artifact, plain_symbol
 from stridewise.core.plan import ArenaBlock, Step, block_starts
 from stridewise.core.sizes import evaluator, is_static
 from stridewise.core.weights import Weights
+from stridewise.runtime_bench.devices.cuda.nvtx import with_ranges
 from stridewise.runtime_bench.devices.cuda_driver import (
     PROGRAMMATIC_STREAM_SERIALIZATION,
     Driver,
@@ -136,6 +137,9 @@ class Launcher:
             }
             self.resident = self._load(artifact.weights, allocate)
         self._call = _Launches(self, self.plan.call)
+        launches = zip(self._call.commands, artifact.manifest.dispatches)
+        labels = {id(args[-2]): each.module or name for (args, name), each in launches}
+        self._launch = with_ranges(self._launch, labels)
         for number, allocation in self.resident.items():
             self._call.move(number, allocation.data_ptr())
         dynamic = artifact.manifest.dynamic

@@ -60,7 +60,7 @@ class SimulatedSession(HostCudaSession):
             buffers = [(each.data_ptr(), each.nbytes) for each in self.buffers.values()]
             buffers += [(each.data_ptr(), each.nbytes) for each in self._state]
             gpu.check_call(given, buffers)
-            self.counters = gpu.counters_of(manifest)
+            self.counters, self.annotated = gpu.counters_of(manifest), gpu.annotated
         finally:
             self.buffers = {}
 

@@ -4,6 +4,7 @@ import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from stridewise.core.targets import GpuTarget, Target
 from stridewise.errors import DeviceError, SimulationError
 from stridewise.passes.targets.cuda.targets import cuda_target
 from stridewise.runtime_bench.devices.session import by_dispatch
-from stridewise.runtime_bench.profiles.counters import Counters
+from stridewise.runtime_bench.profiles.counters import Counters, with_counters
 
 Bytes = NDArray[np.uint8]
 Triple = tuple[int, int, int]
@@ -121,6 +122,7 @@ class SimulatedGpu:
     # The bytes of each kernel's bindings, where they are known. A launch has only addresses.
     extents: Mapping[str, Sequence[int]] = field(default_factory=dict)
     launches: list[tuple[str, Counters]] = field(default_factory=list)
+    annotated: dict[str, str] = field(default_factory=dict)
 
     def begin_call(self, manifest: Manifest, resumes: bool = False) -> None:
         """Bound the next launches by the manifest's operands. A new call forgets those so far."""
@@ -208,13 +210,16 @@ class SimulatedGpu:
                     f"allowed {function.most_shared_bytes}"
                 )
             arguments = self._arguments(function, parameters)
+            sizes, lines = (grid, block, shared_bytes), dict[int, Any]()
             counted = launch(
-                function.ptx, function.name, grid, block, shared_bytes, arguments, early=is_early
+                function.ptx, function.name, *sizes, arguments, by_line=lines, early=is_early
             )
         except SimulationError as error:
             named = function.name in str(error)
             raise SimulationError(str(error) if named else f"{function.name}: {error}") from None
         self.launches.append((function.name, Counters.of(counted)))
+        if function.name not in self.annotated:
+            self.annotated[function.name] = with_counters(function.ptx, lines)
 
     def _arguments(self, function: LoadedKernel, parameters: Sequence[int]) -> list[Bytes | int]:
         extents = self.extents.get(function.name, ())
