@@ -145,6 +145,22 @@ def model_fault(emulator: Emulator, build: Any, sizes: Sequence[Any]) -> str | N
     return verify(results, [copy.deepcopy(model).double()(x.double())], MODEL_TOLERANCE).fault
 
 
+def signs_fault(emulator: Emulator) -> str | None:
+    """Multiply bytes of each pair of signs, frozen ones too, which no signature can express."""
+    torch.manual_seed(0)
+    unsigned = torch.randint(256, (21, 70), dtype=torch.uint8)
+    weights = torch.randint(-128, 128, (70, 19), dtype=torch.int8)
+
+    def products(*given: torch.Tensor) -> list[torch.Tensor]:
+        others = *(each.T for each in given), weights
+        return [x.int() @ other.int() for x in given for other in others]
+
+    given = unsigned, unsigned.flip(0).view(torch.int8)
+    trials = given, [*map(at_extremes, given)]
+    found = zip(trials, emulator.results(sw.export(products, given), trials))
+    return next(filter(None, (verify(own, products(*args)).fault for args, own in found)), None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runner", type=Path, required=True, help="an AArch64 iree-run-module")
@@ -169,6 +185,9 @@ def main() -> None:
         print(f"{build.__name__} on {emulator.cpu}: {why or 'right'}", flush=True)
         faulty += bool(why)
     for emulator in emulators:
+        why = signs_fault(emulator)
+        print(f"bytes of each sign on {emulator.cpu}: {why or 'right'}")
+        faulty += bool(why)
         print(f"{emulator.cpu}: kernels with {dict(emulator.packed) or 'no pairs'}")
     sys.exit(bool(faulty))
 

@@ -59,10 +59,12 @@ class CpuTarget:
 
     @property
     def has_bf16_dot(self) -> bool:
-        """Whether kernels should use AVX-512's bf16 dot product, `vdpbf16ps`.
+        """Whether kernels should use a bf16 dot product: AVX-512's `vdpbf16ps`, or Arm's `bfdot`.
 
-        On processors with AMX, published timings have that instruction slower than FMAs on f32.
+        On processors with AMX, published timings have the former slower than FMAs on f32.
         """
+        if self.architecture == "aarch64":
+            return "bf16" in self.features
         return "avx512bf16" in self.features and "amx-bf16" not in self.features
 
     @property
@@ -74,6 +76,16 @@ class CpuTarget:
     def has_vnni(self) -> bool:
         """Whether it has `vpdpbusd`, which adds four products of an unsigned and a signed byte."""
         return ("avx512vnni" if self.lanes == 16 else "avxvnni") in self.features
+
+    @property
+    def has_sdot(self) -> bool:
+        """Whether it has Arm's `sdot` and `udot`, which add four products of bytes of one sign."""
+        return "dotprod" in self.features
+
+    @property
+    def has_usdot(self) -> bool:
+        """Whether it has Arm's `usdot`, which is as `vpdpbusd`."""
+        return "i8mm" in self.features
 
     @property
     def has_fma(self) -> bool:

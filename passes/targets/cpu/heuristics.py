@@ -98,8 +98,10 @@ def promising_tilings(
     if plain.dtype == I8:
         signs = {plain.dtypes[tensor.kind] for tensor in plain.operands}
         cannot_saturate = target.has_vnni or (target.has_integer_dot and problem.narrow_filter)
-        nests = [plain.with_pairs(quads=cannot_saturate and len(signs) == 2)]
-        if winograd and is_exact_in_integers(plain):
+        nests = [plain.with_pairs(quads=target.has_sdot or (cannot_saturate and len(signs) == 2))]
+        # Winograd's 16-bit pairs have no instruction on Arm, so they cannot beat its quads.
+        has_arm_quads = target.has_sdot and nests[0].members == 4
+        if winograd and is_exact_in_integers(plain) and not has_arm_quads:
             nests.append(plain.with_winograd(2).with_pairs())
     for nest in nests:
         for lane in lane_axes(nest):

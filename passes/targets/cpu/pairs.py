@@ -1,7 +1,8 @@
 """Loads and multiplies *pairs*: two bf16 or 16-bit integers, or four bytes, moved as one f32.
 
-Without VNNI, four bytes go through `vpmaddubsw`, which saturates at 16 bits. So they do only where
-the weights rule that out, and are otherwise widened. Every processor gives the same exact sums.
+On x86 without VNNI, four bytes go through `vpmaddubsw`, which saturates at 16 bits. So they do only
+where the weights rule that out, and are otherwise widened. Arm's `sdot` and its kin never saturate.
+Every processor gives the same exact sums.
 """
 
 import functools
@@ -11,12 +12,15 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
-from stridewise.core.dtypes import BF16, F32, I16, I32, U8, DType, signed
+from stridewise.core.dtypes import BF16, F32, I8, I16, I32, U8, DType, signed
 from stridewise.core.targets import CpuTarget
 from stridewise.passes.ir.builder import Buffer, Builder, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.ir.terms import Term, operand
 from stridewise.passes.ir.torch_ir import element_type
+
+# Four bytes of -128, as one i32.
+_TOP_BITS = 0x80808080 - 2**32
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,21 @@ def dot(
 ) -> Value:
     """Add the products of two vectors of pairs to `total`. bf16 takes denormals as zero."""
     if dtypes[0] == BF16:
+        if target.architecture == "aarch64":
+            return _neon("bfdot", BF16, first, second, total)
         return _instruction("vdpbf16ps", first, second, total)
     unsigned, other = (first, second) if dtypes[0] == U8 else (second, first)
+    if target.has_sdot and members == 4:
+        if dtypes[0] == dtypes[1]:
+            return _neon("udot" if dtypes[0] == U8 else "sdot", I8, first, second, total)
+        if target.has_usdot:
+            return _neon("usdot", I8, unsigned, other, total)
+        # With its top bit flipped, u reads as u - 128, and u * s = (u - 128) * s - (-128) * s.
+        # LLVM shares each flip and each last term among the accumulators of a tile.
+        tops = b.splat(total.type, _TOP_BITS)
+        flipped = Value(arith.xori(retyped(unsigned, I32), tops))
+        excess = _neon("sdot", I8, tops, other, b.zero(I32, total.lanes))
+        return _neon("sdot", I8, flipped, other, Value(arith.subi(total, excess)))
     if target.has_vnni and (members < 4 or dtypes[0] != dtypes[1]):
         name = "{vex} " * (target.lanes < 16) + ("vpdpbusd" if members == 4 else "vpdpwssd")
         return _instruction(name, unsigned, other, total)
@@ -104,6 +121,13 @@ def dot(
 def _instruction(name: str, first: Value, second: Value, total: Value) -> Value:
     op = llvm.InlineAsmOp(total.type, [total, first, second], f"{name} $3, $2, $0", "=v,0,v,v")
     return Value(op.result)
+
+
+def _neon(name: str, member: DType, first: Value, second: Value, total: Value) -> Value:
+    """Emit one of NEON's dot products, as an intrinsic so that LLVM can schedule and share it."""
+    kind = ir.VectorType.get([128 // member.bits], element_type(member))
+    given = [total, *(llvm.bitcast(kind, each) for each in (first, second))]
+    return Value(llvm.call_intrinsic(total.type, f"llvm.aarch64.neon.{name}", given, [], []))
 
 
 def _member(word: Term, number: int, members: int, dtype: DType) -> Term:

@@ -52,7 +52,9 @@ def cpu_probes(target: CpuTarget) -> list[Launch]:
 
 def _dot_probe(target: CpuTarget) -> Launch:
     """Return the probe that repeats the fastest products of bytes that any kernel here may use."""
-    members, chains = 4 if target.has_integer_dot else 2, target.registers * 5 // 8
+    has_quads = target.has_integer_dot or target.has_sdot
+    members, chains = 4 if has_quads else 2, target.registers * 5 // 8
+    dtypes = I8 if target.has_sdot else U8, I8
     workgroups, lanes = 16 * target.cores, target.lanes
 
     def emit(b: CpuBuilder, plan: Buffer, start: Buffer, results: Buffer) -> None:
@@ -62,8 +64,8 @@ def _dot_probe(target: CpuTarget) -> Launch:
         for _ in b.loop(0, probes.read_plan(b, plan).turns, acc):
             for chain in [*acc] * _DOT_UNROLL:
                 # Plain ops on the same operands would leave the loop.
-                own = first if target.has_integer_dot else acc[chain]
-                acc[chain] = dot(b, target, (U8, I8), members, own, second, acc[chain])
+                own = first if has_quads else acc[chain]
+                acc[chain] = dot(b, target, dtypes, members, own, second, acc[chain])
         for chain, value in acc.items():
             b.store(value, results, (b.workgroup * chains + chain) * lanes)
 

@@ -76,6 +76,13 @@ class RegisterTiling:
         held = min(map(self.loads, self.nest.operands))
         is_fused = self.target.has_fma if self.nest.dtype.is_float else self.target.has_vnni
         spare = 1 if is_fused and self._lane_step == 1 else 2
+        if self.target.has_sdot and self.nest.members == 4:
+            signs = {self.nest.dtypes[tensor.kind] for tensor in self.nest.operands}
+            if len(signs) == 2 and not self.target.has_usdot:
+                # Each signed vector comes with a correction, which takes a constant to compute.
+                held, spare = 2 * held, 3
+            elif self._lane_step == 1:
+                spare = 1
         small = self.accumulators * self.steps_at_once <= _MOST_UNROLLED_FMAS
         return small and self.accumulators + held + spare <= self.target.registers
 
