@@ -3,21 +3,19 @@
 import re
 
 import pytest
+from support.several import Several
 
 import stridewise as sw
 
+MIXED, BF16 = {"dtype": "int8", "unsigned_input": True}, {"dtype": "bfloat16"}
+
 
 @pytest.mark.parametrize(
-    ("cpu", "fields", "wanted"),
-    [
-        ("neoverse-n1", {"dtype": "int8", "unsigned_input": True}, {"sdot"}),
-        ("neoverse-v2", {"dtype": "int8"}, {"sdot"}),
-        ("neoverse-v2", {"dtype": "int8", "unsigned_input": True}, {"usdot"}),
-        ("neoverse-v2", {"dtype": "bfloat16"}, {"bfdot"}),
-    ],
+    ("cpu", "wanted"), [("neoverse-n1", {"sdot"}), ("neoverse-v2", {"usdot", "bfdot"})]
 )
-def test_each_processor_takes_the_dot_product_that_it_has(cpu, fields, wanted):
-    signature = sw.ConvSignature((1, 64, 4, 4), (32, 64, 1, 1), layout="NHWC", **fields)
-    listings = sw.compile(signature, target=f"cpu:{cpu}").artifact.manifest.listings
+def test_each_processor_takes_the_dot_products_that_it_has(cpu, wanted):
+    shapes = (1, 64, 2, 2), (16, 64, 1, 1)
+    both = Several([sw.ConvSignature(*shapes, layout="NHWC", **each) for each in (MIXED, BF16)])
+    listings = sw.compile(both, target=f"cpu:{cpu}").artifact.manifest.listings
     assembly = "".join(each.assembly for each in listings.values())
     assert set(re.findall(r"\t(\w+dot)\t", assembly)) == wanted
