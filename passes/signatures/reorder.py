@@ -2,6 +2,11 @@
 
 The op takes ragged segments that are ordered by (request, table, ad), and orders them by (table,
 request, ad). With broadcast, a request has one segment for each table, which all its ads get.
+
+One launch checks the offsets, and the next moves the data. On the CPU, a call starts the kernels
+itself, since IREE's VM would take longer than a small reorder. The optimized variant moves vectors,
+lets a short segment's store overrun into what it writes next, and bypasses the cache for results
+above 16 MiB. On a GPU it fits the number of threads for a segment to the mean length.
 """
 
 import dataclasses
