@@ -1,4 +1,8 @@
-"""Generates, from a launch plan, the host program that IREE's runtime runs: MLIR in its HAL."""
+"""Generates, from a launch plan, the host program that IREE's runtime runs: MLIR in its HAL.
+
+We generate it because IREE's own scheduling of a whole model takes longer than compiling its
+kernels does.
+"""
 
 import functools
 import itertools

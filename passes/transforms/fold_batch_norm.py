@@ -1,4 +1,8 @@
-"""Rewrite inference batch norm as a scale and a shift for each channel."""
+"""Rewrite inference batch norm as a scale and a shift for each channel.
+
+They apply to the convolution's result, not its filter. That costs one multiply for each output,
+needs no pass over weights that are arguments, and does not round half-precision weights twice.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Fuse the elementwise ops after a convolution or a matmul into its epilogue."""
+"""Fuse the elementwise ops after a convolution or a matmul into its epilogue.
+
+An epilogue is unrolled over a register tile, so a long one does better as a kernel of its own.
+"""
 
 import math
 import operator

@@ -5,6 +5,10 @@ last write, its last read, and the last read by another thread. A stamp packs an
 integer: its time, its block among those that ran, its thread, and whether it was strong (atomic or
 volatile). Two threads' accesses race if one is a write, not both are strong, and the clocks do not
 order them.
+
+Two patterns are allowed. A thread may overwrite an element that other threads of its block loaded
+in the same instruction, as Triton does with a tile smaller than the block. All threads may store
+over what one of them stored, as IREE's scans do.
 """
 
 from collections.abc import Callable

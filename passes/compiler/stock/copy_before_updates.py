@@ -1,4 +1,7 @@
-"""An op that IREE computes in place gets a copy of its own to change."""
+"""An op that IREE computes in place gets a copy of its own to change.
+
+Otherwise IREE would overwrite a tensor that other ops still read.
+"""
 
 import re
 

@@ -3,6 +3,9 @@
 A K step takes the longest of its MMAs, its shared-memory traffic and its loads from L2. A workgroup
 that is alone on a multiprocessor also waits for barriers and memory, while several hide each
 other's waits. Workgroups run in waves. Device memory, packing and split-K come on top.
+
+The model holds no table of shapes. A block unlike those that were timed counts as a little slower,
+and so does a persistent grid.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Stores accumulators to global memory: through the epilogue, or as split-K's partial sums."""
+"""Stores accumulators to global memory: through the epilogue, or as split-K's partial sums.
+
+The accumulators pass through shared memory, so that a thread stores up to 16 bytes at once.
+"""
 
 from __future__ import annotations
 

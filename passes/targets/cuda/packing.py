@@ -1,4 +1,9 @@
-"""The kernel that packs an operand into the order, and the whole chunks, that cp.async needs."""
+"""The kernel that packs an operand into the order, and the whole chunks, that cp.async needs.
+
+A strided stem with few channels is padded only until each window starts on 16 bytes, and from
+channels-first to a power of two. The taps of a row are then contiguous. Packing also rounds f32 to
+TF32, since the truncation that tensor cores do would shrink every layer's result a little.
+"""
 
 from __future__ import annotations
 
