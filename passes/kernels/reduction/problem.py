@@ -25,6 +25,7 @@ from stridewise.passes.ir.terms import (
     minimum,
     operand,
     position,
+    rewritten,
     substituted,
     walk,
 )
@@ -60,11 +61,14 @@ def expand_m2(terms: Sequence[Term]) -> tuple[Term, ...]:
 
     That takes two passes, but sum(x^2) - n * mean^2 would lose its digits to cancellation.
     """
-    changes = {}
-    for term in (each for each in walk(terms) if each.op == M2):
+
+    def expanded(term: Term) -> Term:
+        if term.op != M2:
+            return term
         centred = term.args[0] - term.args[0].apply("sum") / count(term.dtype)
-        changes[term] = (centred * centred).apply("sum")
-    return substituted(terms, changes)
+        return (centred * centred).apply("sum")
+
+    return rewritten(terms, expanded)
 
 
 def levels(terms: Sequence[Term]) -> list[list[Term]]:

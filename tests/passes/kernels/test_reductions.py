@@ -83,3 +83,12 @@ def test_halves_in_vectors_on_the_simulated_card(channels_last):
 
     x = images(2, 16, 25, 24, channels_last=channels_last).half()
     checked(norms, x, torch.randn(16).half(), device="cuda-sim")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_a_norm_of_a_norm_whole_and_in_chunks(device):
+    def twice(x):
+        y = functional.layer_norm(x, x.shape[1:]).relu()
+        return functional.layer_norm(y, x.shape[1:]).softmax(1)
+
+    checked(lambda *args: [*map(twice, args)], images(9, 40), images(1, 150_000), device=device)

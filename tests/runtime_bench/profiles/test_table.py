@@ -18,8 +18,8 @@ def rows(*cases):
 def test_a_case_with_its_kernels_and_transfers():
     assert rows(case(transfer_us=1500.0))[4:8] == [
         "conv a 100 us 2% 50.0 2.0e-07 2.00x ok",
-        "pack_w_89abcdef 25.0 us 25% of kernel time, copy",
-        "conv_0123abcd 75.0 us 75% of kernel time, compute, tuned",
+        "pack_w_89abcdef 25.0 us 25%, copy",
+        "conv_0123abcd 75.0 us 75%, tuned",
         "transfers 1.50 ms not in the median",
     ]
 
@@ -29,7 +29,7 @@ def test_unmeasured_is_a_dash_and_a_wrong_case_is_not_ranked():
     shown = rows(case(torch=None, kernels=(kernel("fill", None, "copy"),)), wrong, failed("f"))
     assert shown[4:] == [
         "conv a 100 us 2% 50.0 2.0e-07 - ok",
-        "fill - - of kernel time, copy",
+        "fill - -, copy",
         "conv w - - - 5.0e-01 - wrong",
         "one element is off",
         "conv f - - - - - failed",
