@@ -3,13 +3,17 @@
 Headlines are the few figures at the top of a screen. Facts are the rows of a framed panel.
 """
 
+from collections.abc import Sequence
+
 from textual.content import Content
 
 from stridewise.core.layout import lettered
 from stridewise.runtime_bench.profiles import units
+from stridewise.runtime_bench.profiles.advice import Advice
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.findings import finding_for
+from stridewise.runtime_bench.profiles.groups import By, groups_of
 from stridewise.runtime_bench.profiles.results import STANDINGS, CaseResult, Environment
 from stridewise.runtime_bench.profiles.static_table import grid_of
 from stridewise.tui import cells
@@ -163,6 +167,21 @@ def case_facts(case: CaseResult) -> list[Fact]:
         ("compile or load", units.duration(None if seconds is None else seconds * 1e6)),
         *([] if case.simulated else [("transfers", units.duration(case.transfer_us))]),
     ]
+
+
+def digest_facts(case: CaseResult, advice: Sequence[Advice]) -> list[Fact]:
+    """Return what to try on a case, and for a model its costliest kernels and classes."""
+    facts: list[Fact] = [(f"saves {ESTIMATE}{units.duration(a.saves_us)}", a.text) for a in advice]
+    if not (case.is_whole_model and case.median_us and (whole := case.kernels_us)):
+        return facts
+
+    def listed(by: By, top: int) -> str:
+        return ", ".join(
+            f"{each.name} x{len(each.launches)} {units.percent(each.microseconds / whole)}"
+            for each in groups_of(case, by)[:top]
+        )
+
+    return [*facts, ("classes", listed("class", 4)), ("kernels", listed("kernel", 3))]
 
 
 def memory_facts(case: CaseResult) -> list[Fact]:

@@ -5,8 +5,9 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.made_up import ENVIRONMENT, case
+from support.made_up import ENVIRONMENT, case, kernel
 
+from stridewise.core.spec import dense
 from stridewise.errors import StridewiseError
 from stridewise.runtime_bench.profiles.profile import Profile
 from stridewise.runtime_bench.profiles.results import describe_case
@@ -178,3 +179,17 @@ def test_accepts_what_run_records():
     options = ("--target", "cuda:sm_90", "--device", "cuda://GPU-12ab-cd", "--no-winograd")
     arguments = Command.of(case(command=command), replace(ENVIRONMENT, options=options)).words()
     assert arguments == ["run", *options, *command]
+
+
+async def test_one_key_tries_the_advice_and_says_what_it_saved(dashboard, save, monkeypatch):
+    wide = kernel("sum_4", 90.0)
+    wide = replace(wide, dispatch=replace(wide.dispatch, operands=(dense("x", (4,), "float64"),)))
+    mended = save([case("b", 40.0)], "mended.swp")
+    script = "import shutil, sys; assert 'float32' in sys.argv; "
+    script += f"shutil.copy({str(mended)!r}, sys.argv[-1])"
+    monkeypatch.setattr(child, "PROGRAM", (sys.executable, "-c", script))
+    async with dashboard(save([case(command=TINY, kernels=(wide,))])) as user:
+        assert "float64" in user.line("saves ≈72.0 us")
+        await user.press("a")
+        await finish(user)
+        assert "It promised to save 72.0 us, and saved 60.0 us." in user.screen

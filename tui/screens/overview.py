@@ -70,7 +70,7 @@ class OverviewScreen(Page):
         yield TitleBar(*self._title())
         yield Headlines(self._headlines())
         yield self.cases
-        yield Facts("What to try", id="advice")
+        yield Facts("In short", id="advice")
         yield self.kernels
         with Horizontal(id="preview"):
             yield Facts("Selected kernel")
@@ -154,14 +154,10 @@ class OverviewScreen(Page):
                 remark = _why_no_kernels(self.case)
             except StridewiseError as error:
                 remark = plain(str(error), BAD)
-        self._advice, panel = (
-            advice_for(self.case) if self.case else [],
-            self.query_one("#advice", Facts),
-        )
-        panel.display = bool(self._advice)
-        panel.show(
-            [(f"saves {cells.ESTIMATE}{units.duration(a.saves_us)}", a.text) for a in self._advice]
-        )
+        self._advice = advice_for(self.case) if self.case else []
+        facts = descriptions.digest_facts(self.case, self._advice) if self.case else []
+        (panel := self.query_one("#advice", Facts)).show(facts)
+        panel.display = bool(facts)
         self.kernels.border_title = _kernels_title(self.case)
         self.kernels.say_when_empty(remark)
         self.kernels.table.show(kernel_rows(self.case) if self.case else ())
@@ -173,7 +169,9 @@ class OverviewScreen(Page):
         if offered != self._offered:
             self._offered = offered
             self.refresh_bindings()
-        self.query_one(Facts).show(descriptions.kernel_facts(kernel) if kernel else ())
+        self.query_one("#preview Facts", Facts).show(
+            descriptions.kernel_facts(kernel) if kernel else ()
+        )
         if self._simulated:
             counted = descriptions.counter_facts(kernel.result.counters) if kernel else ()
             self.query_one("#counters", Facts).show(counted)
