@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -68,6 +68,8 @@ class Backend(ABC, Generic[T]):
     most_dynamic_elements: ClassVar[int] = LARGEST_SIZE
     # IREE's own SPIR-V kernels need a repair: see `compiler/stock/loop_order.py`.
     is_spirv: ClassVar[bool] = False
+    # This rewrites the text of a module whose kernels are serialized, where `finish` is too early.
+    amend_binaries: ClassVar[Callable[[str], str] | None] = None
 
     def __init__(self, target: T, options: Options) -> None:
         self.target, self.options = target, options

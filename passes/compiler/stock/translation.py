@@ -90,7 +90,11 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     symbols, scratch_bytes = backend.finish(module)
     wanted = (f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in backend.dumped)
     remaining = [*flags, f"--compile-from={_HALFWAY}", *wanted]
-    binary = run_compiler(_written(module, as_text), remaining)
+    given = _written(module, as_text)
+    if amend := type(backend).amend_binaries:
+        given = amend(run_compiler(given, [*remaining, "--compile-to=hal"]).decode()).encode()
+        remaining = [*flags, "--compile-from=hal"]
+    binary = run_compiler(given, remaining)
     code = defaultdict(lambda: Code(None, {}), backend.read_code(dumps, exports_of(module)))
     listings = {
         name: Listing(text, code[plain_symbol(name)].assembly) for name, text in sources.items()

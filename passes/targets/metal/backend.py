@@ -12,6 +12,7 @@ from stridewise.passes.ir.executables import Export
 from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.targets.metal.safe_math import safe_executables, safe_source
 from stridewise.passes.targets.metal.targets import APPLE
 
 _ABILITIES = (
@@ -25,6 +26,7 @@ class MetalBackend(SpirvBackend):
 
     name = spelling = "metal"
     generators: ClassVar = [*GpuBackend.generators, GpuAttention]
+    amend_binaries = staticmethod(safe_executables)
 
     @staticmethod
     def resolve(architecture: str | None) -> GpuTarget:
@@ -44,7 +46,7 @@ class MetalBackend(SpirvBackend):
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         code = super().read_code(dumps, exports)
-        for source in map(Path.read_text, dumps.glob("*.metal")):
+        for source in (safe_source(path.read_text()) for path in dumps.glob("*.metal")):
             for entry in code.keys() & re.findall(r"kernel void (\w+)\(", source):
                 code[entry] = Code(code[entry].assembly or source, code[entry].resources)
         return code
