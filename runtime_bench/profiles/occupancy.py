@@ -25,6 +25,8 @@ class _Processor(NamedTuple):
     workgroups: int
     # Shared memory that the driver takes for each workgroup.
     reserved_bytes: int = 0
+    # Its shared memory, where that is more than the target lets one workgroup have.
+    shared_bytes: int = 0
 
 
 _PROCESSORS = {
@@ -37,6 +39,9 @@ _PROCESSORS = {
         "gfx908": _Processor(4, 10, 256, 4, 40),
         "gfx90a gfx942 gfx950": _Processor(4, 8, 512, 8, 32),
         "gfx1100 gfx1101 gfx1151 gfx1200 gfx1201": _Processor(2, 16, 1536, 24, 32),
+        # Vulkan's subgroups have 64 lanes there, so each lane gets half of the registers.
+        "rdna2": _Processor(2, 16, 512, 8, 16, shared_bytes=64 * 1024),
+        "rdna3": _Processor(2, 16, 768, 12, 16, shared_bytes=64 * 1024),
     }.items()
     for arch in names.split()
 }
@@ -64,11 +69,12 @@ def occupancy_of(dispatch: Dispatch, target: Target) -> Occupancy | None:
     max_subgroups = processor.schedulers * processor.subgroups
     registers = math.ceil(resources[REGISTERS] / processor.granularity) * processor.granularity
     shared = max(resources.get(SHARED_MEMORY_BYTES, 0) + processor.reserved_bytes, 1)
+    capacity = processor.shared_bytes or target.shared_memory_bytes + processor.reserved_bytes
     per_processor = math.prod(dispatch.grid) / target.processors if dispatch.grid else None
     resident = {
         "workgroup size": min(max_subgroups // subgroups, processor.workgroups),
         "registers": processor.registers // registers * processor.schedulers // subgroups,
-        "shared memory": (target.shared_memory_bytes + processor.reserved_bytes) // shared,
+        "shared memory": capacity // shared,
         GRID: math.inf if per_processor is None else per_processor,
     }
     limit = min(resident, key=resident.__getitem__)

@@ -41,6 +41,8 @@ def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
         why = "the driver allocates registers when it loads a kernel"
         if target.startswith("cuda"):
             why = f"no ptxas that knows {target} was found (pip install nvidia-cuda-nvcc)"
+        elif target.startswith("vulkan:rdna"):
+            why = f"no RADV that compiles them for {target} was found (Mesa 25 has one)"
         yield Text()
         note = f"Registers and spills are unknown, and so is occupancy: {why}."
         yield from paragraph(note, width)

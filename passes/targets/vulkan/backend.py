@@ -1,16 +1,22 @@
 """The Vulkan backend."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from iree.compiler import ir
 
+from stridewise.core.artifact import plain_symbol
 from stridewise.core.targets import cooperative_feature
-from stridewise.passes.ir.executables import exports_of
+from stridewise.passes.ir.executables import Export, exports_of
 from stridewise.passes.ir.modules import children
+from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.targets.gpu.spirv import read_spirv
 from stridewise.passes.targets.vulkan.float_controls import hide_zeros, preserve_special_values
 from stridewise.passes.targets.vulkan.memory_model import use_vulkans_memory_model
+from stridewise.passes.targets.vulkan.radv import FAMILIES, compile_with_radv, radv_identity
 from stridewise.passes.targets.vulkan.targets import vulkan_target
 
 
@@ -50,3 +56,18 @@ class VulkanBackend(SpirvBackend):
     def absent_types(self) -> set[str]:
         needs, has = {"float64": "fp64", "int64": "int64"}, self.target.features
         return super().absent_types() | {dtype for dtype in needs if needs[dtype] not in has}
+
+    def tools(self) -> object:
+        return radv_identity(self.target)
+
+    def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
+        code = super().read_code(dumps, exports)
+        for path in dumps.glob("*.spv") if self.target.arch in FAMILIES else ():
+            entry, _ = read_spirv(path.read_bytes())
+            if native := compile_with_radv(path, entry, self.target):
+                spirv = code[name := plain_symbol(entry)]
+                listing = "\n// RADV compiles this to:\n".join(
+                    filter(None, (spirv.assembly, native.assembly))
+                )
+                code[name] = Code(listing or None, spirv.resources | native.resources)
+        return code
