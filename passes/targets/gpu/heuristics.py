@@ -89,8 +89,23 @@ def gemm_fits(gemm: Gemm, target: GpuTarget) -> bool:
     accumulators = math.prod(gemm.schedule.block) / gemm.threads
     # Each access in flight holds its data and its address.
     live = accumulators + 3 * _accesses(gemm) * gemm.schedule.depth
+    if _spills_on_radv(gemm, target):
+        return False
     has_memory = gemm.shared_bytes <= target.shared_memory_bytes
     return has_memory and gemm.threads <= target.workgroup_threads and live <= _MOST_LIVE_VALUES
+
+
+def _spills_on_radv(gemm: Gemm, target: GpuTarget) -> bool:
+    """Return whether RADV would spill cooperative matrices on RDNA3, which has 64 lanes.
+
+    The largest tile does, in long K steps, if channels-first data is gathered element by element.
+    """
+    nest, schedule = gemm.nest, gemm.schedule
+    if not (target.backend == "vulkan" and gemm.unit and gemm.unit.lanes == 64):
+        return False
+    gathers = gemm.dimensions(nest.windowed)[1] != K and gemm.width(nest.windowed) == 1
+    is_largest = schedule.tile == (64, 32) and schedule.depth > 16
+    return is_largest and gathers and not nest.computes_filter
 
 
 def _splits(nest: Nest, threads: int, wanted_threads: int, steps: int) -> int:
