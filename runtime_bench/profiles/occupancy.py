@@ -27,6 +27,8 @@ class _Processor(NamedTuple):
     reserved_bytes: int = 0
     # Its shared memory, where that is more than the target lets one workgroup have.
     shared_bytes: int = 0
+    # The processors among which a workgroup can be spread.
+    pooled: int = 1
 
 
 _PROCESSORS = {
@@ -40,8 +42,9 @@ _PROCESSORS = {
         "gfx90a gfx942 gfx950": _Processor(4, 8, 512, 8, 32),
         "gfx1100 gfx1101 gfx1151 gfx1200 gfx1201": _Processor(2, 16, 1536, 24, 32),
         # Vulkan's subgroups have 64 lanes there, so each lane gets half of the registers.
-        "rdna2": _Processor(2, 16, 512, 8, 16, shared_bytes=64 * 1024),
-        "rdna3": _Processor(2, 16, 768, 12, 16, shared_bytes=64 * 1024),
+        # RADV spreads a workgroup over a pair of compute units.
+        "rdna2": _Processor(2, 16, 512, 8, 16, shared_bytes=64 * 1024, pooled=2),
+        "rdna3": _Processor(2, 16, 768, 12, 16, shared_bytes=64 * 1024, pooled=2),
     }.items()
     for arch in names.split()
 }
@@ -71,10 +74,15 @@ def occupancy_of(dispatch: Dispatch, target: Target) -> Occupancy | None:
     shared = max(resources.get(SHARED_MEMORY_BYTES, 0) + processor.reserved_bytes, 1)
     capacity = processor.shared_bytes or target.shared_memory_bytes + processor.reserved_bytes
     per_processor = math.prod(dispatch.grid) / target.processors if dispatch.grid else None
+    by_registers = processor.registers // registers * processor.schedulers
+
+    def fitting(room: int, each: int) -> float:
+        return room * processor.pooled // each / processor.pooled
+
     resident = {
-        "workgroup size": min(max_subgroups // subgroups, processor.workgroups),
-        "registers": processor.registers // registers * processor.schedulers // subgroups,
-        "shared memory": capacity // shared,
+        "workgroup size": min(fitting(max_subgroups, subgroups), processor.workgroups),
+        "registers": fitting(by_registers, subgroups),
+        "shared memory": fitting(capacity, shared),
         GRID: math.inf if per_processor is None else per_processor,
     }
     limit = min(resident, key=resident.__getitem__)
