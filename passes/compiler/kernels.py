@@ -191,7 +191,7 @@ def _compile(
             second = [*flags, "--compile-from=executable-targets", "--compile-to=hal"]
             second += ["--iree-hal-link-executables=false", *map(wanted.format, backend.dumped)]
             serialized = run_compiler(to_bytecode(module), second, subject).decode()
-            if amend := type(backend).amend_binaries:
+            if amend := backend.binary_amendment():
                 serialized = amend(serialized)
             binaries = dict(_BINARY.findall(serialized))
             code = defaultdict(lambda: Code(None, {}), backend.read_code(folder, exports))

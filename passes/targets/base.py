@@ -68,8 +68,6 @@ class Backend(ABC, Generic[T]):
     most_dynamic_elements: ClassVar[int] = LARGEST_SIZE
     # IREE's own SPIR-V kernels need a repair: see `compiler/stock/loop_order.py`.
     is_spirv: ClassVar[bool] = False
-    # This rewrites the text of a module whose kernels are serialized, where `finish` is too early.
-    amend_binaries: ClassVar[Callable[[str], str] | None] = None
 
     def __init__(self, target: T, options: Options) -> None:
         self.target, self.options = target, options
@@ -116,6 +114,10 @@ class Backend(ABC, Generic[T]):
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
         """Amend the translated kernels, and return the manifest's `symbols` and `scratch_bytes`."""
         return (), 0
+
+    def binary_amendment(self) -> Callable[[str], str] | None:
+        """Return what rewrites the text of a module once its kernels are serialized, if needed."""
+        return None
 
     @abstractmethod
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:

@@ -91,7 +91,7 @@ def _translate(lowered: Lowered, compilation: Compilation, dumps: Path) -> Artif
     wanted = (f"--iree-hal-dump-executable-{kind}-to={dumps}" for kind in backend.dumped)
     remaining = [*flags, f"--compile-from={_HALFWAY}", *wanted]
     given = _written(module, as_text)
-    if amend := type(backend).amend_binaries:
+    if amend := backend.binary_amendment():
         given = amend(run_compiler(given, [*remaining, "--compile-to=hal"]).decode()).encode()
         remaining = [*flags, "--compile-from=hal"]
     binary = run_compiler(given, remaining)

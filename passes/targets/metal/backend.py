@@ -1,7 +1,7 @@
 """The Metal backend."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,7 +26,6 @@ class MetalBackend(SpirvBackend):
 
     name = spelling = "metal"
     generators: ClassVar = [*GpuBackend.generators, GpuAttention]
-    amend_binaries = staticmethod(safe_executables)
 
     @staticmethod
     def resolve(architecture: str | None) -> GpuTarget:
@@ -43,6 +42,9 @@ class MetalBackend(SpirvBackend):
 
     def absent_types(self) -> set[str]:
         return {F64}
+
+    def binary_amendment(self) -> Callable[[str], str]:
+        return safe_executables
 
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         code = super().read_code(dumps, exports)
