@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -114,6 +114,10 @@ class Backend(ABC, Generic[T]):
     def finish(self, module: ir.Module) -> tuple[tuple[str, ...], int]:
         """Amend the translated kernels, and return the manifest's `symbols` and `scratch_bytes`."""
         return (), 0
+
+    def binary_amendment(self) -> Callable[[str], str] | None:
+        """Return what rewrites the text of a module once its kernels are serialized, if needed."""
+        return None
 
     @abstractmethod
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:

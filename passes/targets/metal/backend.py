@@ -1,7 +1,7 @@
 """The Metal backend."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from stridewise.passes.ir.executables import Export
 from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
+from stridewise.passes.targets.metal.safe_math import safe_executables, safe_source
 from stridewise.passes.targets.metal.targets import APPLE
 
 _ABILITIES = (
@@ -42,9 +43,12 @@ class MetalBackend(SpirvBackend):
     def absent_types(self) -> set[str]:
         return {F64}
 
+    def binary_amendment(self) -> Callable[[str], str]:
+        return safe_executables
+
     def read_code(self, dumps: Path, exports: Sequence[Export]) -> dict[str, Code]:
         code = super().read_code(dumps, exports)
-        for source in map(Path.read_text, dumps.glob("*.metal")):
+        for source in (safe_source(path.read_text()) for path in dumps.glob("*.metal")):
             for entry in code.keys() & re.findall(r"kernel void (\w+)\(", source):
                 code[entry] = Code(code[entry].assembly or source, code[entry].resources)
         return code
