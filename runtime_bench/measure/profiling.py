@@ -171,7 +171,7 @@ def measure(
     if not case.is_whole_model:
         return case
     with session.lock, torch.no_grad():
-        return replace(case, recording=record(calls[results.DIRECT], [clock], case.kernels))
+        return replace(case, recording=record(calls[results.DIRECT], [clock], case))
 
 
 def kernel_results(

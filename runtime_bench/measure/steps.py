@@ -131,7 +131,7 @@ class ProfiledStep:
         yardstick = timings.pop(YARDSTICK, None)
         clocks = dict.fromkeys(part.kernel.clock for part, _ in self.segments)
         case = replace(case, timings=timings, yardstick=yardstick, kernels=kernels)
-        return replace(case, recording=record(self._call, clocks, kernels))
+        return replace(case, recording=record(self._call, clocks, case))
 
     def _call(self, function: Call | None = None) -> None:
         (function or self._function)()

@@ -8,10 +8,16 @@ from stridewise.runtime_bench.profiles.results import ON_THE_HOST, CaseResult, K
 
 By = Literal["kernel", "module", "class", "kind"]
 
+
+def _class_of(case: CaseResult, kernel: KernelResult) -> str:
+    known = case.glossary.classes.get(kernel.dispatch.module or "")
+    return known if known and kernel.kind != "host" else kernel.op
+
+
 _NAMES: dict[By, Callable[[CaseResult, KernelResult], str]] = {
     "kernel": lambda _, k: k.dispatch.name,
     "module": lambda _, k: k.dispatch.module or (ON_THE_HOST if k.kind == "host" else "no module"),
-    "class": lambda case, k: case.glossary.classes.get(k.dispatch.module or "") or k.op,
+    "class": _class_of,
     "kind": lambda _, k: k.kind,
 }
 

@@ -8,7 +8,7 @@ _SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
 _DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
 _WITH_MATRICES = (*_DESKTOP, "subgroups", "cooperative")
 # Each entry is the subgroup size, the KiB of shared memory, the threads, the processors and the
-# features. Subgroups are used only where their size is fixed or can be pinned: a sum over a
+# features. Subgroups are used only where their size can be pinned: a sum over a
 # subgroup of another size is silently wrong.
 GPUS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),

@@ -100,9 +100,8 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     features = core.features
     features += tuple(ours for ours, key in _REPORTED_FEATURES.items() if facts.get(key) == "yes")
     operations = int(facts["operations"], 16) & _SHUFFLES_AND_ARITHMETIC
-    fixed_size = facts["minSubgroupSize"] == facts["maxSubgroupSize"]
     can_pin = int(facts["requiredSubgroupSizeStages"], 16) & _COMPUTE_STAGE
-    if (fixed_size or can_pin) and operations == _SHUFFLES_AND_ARITHMETIC:
+    if can_pin and operations == _SHUFFLES_AND_ARITHMETIC:
         features += ("subgroups", *core.matrices)
     target = GpuTarget(
         backend="vulkan",
