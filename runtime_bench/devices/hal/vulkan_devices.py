@@ -102,7 +102,9 @@ def _describe(uri: str, name: str, report: str, core: _Core) -> Gpu:
     operations = int(facts["operations"], 16) & _SHUFFLES_AND_ARITHMETIC
     can_pin = int(facts["requiredSubgroupSizeStages"], 16) & _COMPUTE_STAGE
     if can_pin and operations == _SHUFFLES_AND_ARITHMETIC:
-        features += ("subgroups", *core.matrices)
+        # Lavapipe reports 8x8x8 at any vector width, but crashes on them unless that is 8 lanes.
+        is_broken = name.startswith("llvmpipe") and facts["size"] != "8"
+        features += ("subgroups", *(() if is_broken else core.matrices))
     target = GpuTarget(
         backend="vulkan",
         arch="-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(.*?\)", "", name.lower()))),
