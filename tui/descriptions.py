@@ -13,7 +13,7 @@ from stridewise.runtime_bench.profiles.advice import Advice
 from stridewise.runtime_bench.profiles.ceilings import Roof
 from stridewise.runtime_bench.profiles.counters import Counters
 from stridewise.runtime_bench.profiles.findings import finding_for
-from stridewise.runtime_bench.profiles.groups import By, groups_of
+from stridewise.runtime_bench.profiles.groups import FEW_LAUNCHES, By, groups_of
 from stridewise.runtime_bench.profiles.results import STANDINGS, CaseResult, Environment
 from stridewise.runtime_bench.profiles.static_table import grid_of
 from stridewise.tui import cells
@@ -172,7 +172,7 @@ def case_facts(case: CaseResult) -> list[Fact]:
 def digest_facts(case: CaseResult, advice: Sequence[Advice]) -> list[Fact]:
     """Return what to try on a case, and for a model its costliest kernels and classes."""
     facts: list[Fact] = [(f"saves {ESTIMATE}{units.duration(a.saves_us)}", a.text) for a in advice]
-    if not (case.is_whole_model and case.median_us and (whole := case.kernels_us)):
+    if not (len(case.kernels) > FEW_LAUNCHES and case.median_us and (whole := case.kernels_us)):
         return facts
 
     def listed(by: By, top: int) -> str:

@@ -29,7 +29,7 @@ _PIXEL, _RESULT = operand(0, I32), operand(1, I32)
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     mode: str
     size: int
     resized: int
@@ -100,7 +100,7 @@ class ResizeGradient(StencilProblem):
 
     gradient: TensorSpec
     result: TensorSpec
-    axes: tuple[_Axis, ...]
+    axes: tuple[_ResizedAxis, ...]
 
     def lower(self, launch: Launcher, operands: Sequence[ir.Value]) -> ir.Value:
         specs = self.gradient, self.result
@@ -121,7 +121,7 @@ class ResizeGradientOp(StencilOp):
     def problem(self) -> ResizeGradient:
         gradient, result = self.specs("gradient", "result")
         sizes = zip(result.shape[2:], gradient.shape[2:], self.factors, strict=True)
-        axes = (_Axis(self.mode, old, new, bool(self.corners), by) for old, new, by in sizes)
+        axes = (_ResizedAxis(self.mode, old, new, bool(self.corners), by) for old, new, by in sizes)
         return ResizeGradient(gradient, result, tuple(axes))
 
     def verify(self) -> None:
@@ -129,7 +129,7 @@ class ResizeGradientOp(StencilOp):
         expect(self.mode in _REACH, f"its mode must be one of {', '.join(_REACH)}")
 
 
-def _gather(axes: Sequence[_Axis], at: Element) -> Value:
+def _gather(axes: Sequence[_ResizedAxis], at: Element) -> Value:
     """Emit one pixel's gradient, by a loop along each axis over the results that may concern it."""
     b, word = at.b, element_type(I32)
     pixels = [b.to_integer(each, word) for each in at.position[2:]]

@@ -7,7 +7,7 @@ from rich.text import Text
 from stridewise.runtime_bench.profiles import units
 from stridewise.runtime_bench.profiles.advice import advice_for
 from stridewise.runtime_bench.profiles.grid import Row, grid_lines, paragraph
-from stridewise.runtime_bench.profiles.groups import By, Group, groups_of
+from stridewise.runtime_bench.profiles.groups import By, Subtotal, groups_of
 from stridewise.runtime_bench.profiles.results import CaseResult
 
 _MOST_ADVICE = 3
@@ -19,13 +19,13 @@ def group_lines(case: CaseResult, by: By, top: int | None, width: int | None) ->
     shown, rest = groups[:top], groups[top:] if top else []
     rows = [_row(case, group, by) for group in shown]
     if rest:
-        others = Group(f"{len(rest):,} more", [row for group in rest for row in group.launches])
+        others = Subtotal(f"{len(rest):,} more", [row for group in rest for row in group.launches])
         rows.append(_row(case, others, None, "dim"))
     header = Row(by, ("launches", "time", "share", "roofline"), style="bold")
     yield from grid_lines(header, rows, width)
 
 
-def _row(case: CaseResult, group: Group, by: By | None, style: str = "") -> Row:
+def _row(case: CaseResult, group: Subtotal, by: By | None, style: str = "") -> Row:
     time = group.microseconds if case.median_us and group.microseconds else None
     share = time and case.kernels_us and time / case.kernels_us
     roofline = group.roofline if time else None

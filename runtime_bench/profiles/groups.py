@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from stridewise.runtime_bench.profiles.results import ON_THE_HOST, CaseResult, KernelResult
 
 By = Literal["kernel", "module", "class", "kind"]
+# A case with more launches is shown by its groups, and not only as a list.
+FEW_LAUNCHES = 8
 
 
 def _class_of(case: CaseResult, kernel: KernelResult) -> str:
@@ -22,7 +24,7 @@ _NAMES: dict[By, Callable[[CaseResult, KernelResult], str]] = {
 }
 
 
-class Group(NamedTuple):
+class Subtotal(NamedTuple):
     """Launches that count together."""
 
     name: str
@@ -41,10 +43,10 @@ class Group(NamedTuple):
         return sum(each.roof.least_us for each in self.launches if each.roof) / self.microseconds
 
 
-def groups_of(case: CaseResult, by: By) -> list[Group]:
+def groups_of(case: CaseResult, by: By) -> list[Subtotal]:
     """Return a case's groups, the costliest first, or if it has no times the largest."""
     launches = defaultdict[str, list[KernelResult]](list)
     for kernel in case.kernels:
         launches[_NAMES[by](case, kernel)].append(kernel)
-    groups = map(Group._make, launches.items())
+    groups = map(Subtotal._make, launches.items())
     return sorted(groups, key=lambda each: (each.microseconds, len(each.launches)), reverse=True)

@@ -17,15 +17,14 @@ from stridewise.runtime_bench.profiles.grid import (
     paragraph,
     print_lines,
 )
-from stridewise.runtime_bench.profiles.groups import By
+from stridewise.runtime_bench.profiles.groups import FEW_LAUNCHES, By
 from stridewise.runtime_bench.profiles.results import CaseResult, Environment
 from stridewise.runtime_bench.profiles.totals import Totals
 from stridewise.text import printable
 
 # Up to this many cases, kernels are shown unasked. Beyond it, the costliest cases are.
 FEW_CASES = 12
-# A case with more launches gets these tables, of so many rows each, in place of a list.
-_FEW_LAUNCHES = 8
+# The tables of a case with many launches, and their rows.
 _DIGEST: list[tuple[By, int | None]] = [("kernel", 8), ("class", 5)]
 
 _STYLE_OF_STATUS = {"ok": "", "wrong": "red", "failed": "red", "skipped": "yellow"}
@@ -81,7 +80,7 @@ def profile_lines(
     is_brief = kernels is None and count <= FEW_CASES and not (by or top)
 
     def lists(case: CaseResult) -> bool:
-        return bool(kernels) or (is_brief and len(case.kernels) <= _FEW_LAUNCHES)
+        return bool(kernels) or (is_brief and len(case.kernels) <= FEW_LAUNCHES)
 
     ways = totals.ways
     if environment.simulated:

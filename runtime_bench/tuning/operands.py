@@ -24,6 +24,7 @@ _IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype),
     "select": torch.where,
     "rough_exp": torch.exp,
+    "rough_reciprocal": torch.reciprocal,
 }
 
 

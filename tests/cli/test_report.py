@@ -76,7 +76,7 @@ def test_csv_of_kernels(path):
 
 def test_trace_lays_out_verified_cases_and_says_so(path):
     events = strict_json(report(path, "--trace"))["traceEvents"]
-    assert "laid out from medians" in events[0]["args"]["name"]
+    assert "its medians end to end" in events[0]["args"]["name"]
     assert [(e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"] == [
         ("conv a", 0, 100),
         ("pack_w_89abcdef", 0, 25),

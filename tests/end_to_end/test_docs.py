@@ -75,7 +75,8 @@ def check_script(words):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(script.parent)
         # A script imports those beside it, which import others.
-        imports = "".join(path.read_text() for path in script.parent.glob("*.py"))
+        folder = ROOT / "benchmarks" if '/ "benchmarks"' in source else script.parent
+        imports = "".join(path.read_text() for path in folder.glob("*.py"))
         # Stood in for even where they are installed, so that the test is the same everywhere.
         extras = PROJECT["project"]["optional-dependencies"]["benchmarks"]
         for name in re.findall(r"^\s*(?:import|from) ([\w.]+)", imports, re.MULTILINE):

@@ -29,7 +29,7 @@ from stridewise.passes.targets.gpu.attention_warps import (
 )
 
 
-class Step(NamedTuple):
+class TileStep(NamedTuple):
     """One tile of other positions."""
 
     first: Index
@@ -150,7 +150,7 @@ class Tiled:
 
     def steps(
         self, carried: Values, streamed: Mapping[str, SharedRows], late: str | None = None
-    ) -> Iterator[Step]:
+    ) -> Iterator[TileStep]:
         """Emit the loop over the tiles of other positions that are not hidden, and yield each.
 
         The tensor `late` arrives one step after the others. The first step is then emitted apart,
@@ -163,21 +163,21 @@ class Tiled:
             beyond = b.max(beyond, first + 1)
             self.last_stage = (beyond - 1) % w.stages
 
-        def step_of(number: Index) -> Step:
+        def step_of(number: Index) -> TileStep:
             end = b.min((number + 1) * tile, self._count)
             is_masked = bool(self.problem.masks) and (
                 not clear or b.any(b.less(number * tile, clear[0]), b.less(clear[1], end))
             )
-            return Step(number * tile, number % w.stages, is_masked)
+            return TileStep(number * tile, number % w.stages, is_masked)
 
-        def fill(step: Step, is_late: bool = False) -> None:
+        def fill(step: TileStep, is_late: bool = False) -> None:
             for name, memory in streamed.items():
                 if (name == late) == is_late:
                     w.fill(memory, step.stage * tile, tile, self.rows(name), step.first)
             if self._mask and not is_late:
                 self._fill_mask(self._mask, step)
 
-        def begin(number: Index) -> Step:
+        def begin(number: Index) -> TileStep:
             if w.stages == 1:
                 b.barrier()
                 fill(step_of(number))
@@ -211,7 +211,7 @@ class Tiled:
             beyond = b.min(beyond, self._top + self.tiles.rows)
         return first // tile, (beyond + tile - 1) // tile, clear
 
-    def _fill_mask(self, tile: SharedRows, step: Step) -> None:
+    def _fill_mask(self, tile: SharedRows, step: TileStep) -> None:
         mask, sizes, height = self.rows("mask"), self.problem.sizes, self._mask_shape[0]
         query, key = (step.first, self._top) if self._owns_keys else (self._top, step.first)
         part = replace(mask, start=mask.at(0, key), count=sizes["q"], length=sizes["k"] - key)
@@ -222,7 +222,7 @@ class Tiled:
         """Return the query and the key of this lane's row `i` at another position."""
         return (column, self.own[i]) if self._owns_keys else (self.own[i], column)
 
-    def scores(self, products: Values, step: Step) -> Values:
+    def scores(self, products: Values, step: TileStep) -> Values:
         """Return a tile of S = scale * Q K^T + mask with its factor, or of S^T if rows are keys."""
         b, w, others = self.b, self.w, self.others(step.first)
         s = products | {FACTOR: b.constant(self.problem.scale * w.unit)}

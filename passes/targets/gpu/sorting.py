@@ -15,7 +15,7 @@ from iree.compiler.dialects import arith
 
 from stridewise.core.artifact import Dispatch
 from stridewise.core.dtypes import I32, signed
-from stridewise.core.sizes import dimensions, ends, is_static, smallest, typical
+from stridewise.core.sizes import dimensions, ends, is_static, largest, smallest, typical
 from stridewise.core.spec import TensorSpec, dense
 from stridewise.core.targets import GpuTarget
 from stridewise.passes.ir.builder import Buffer, Value
@@ -63,7 +63,7 @@ class MergeSort:
         merges = (ceil_div(typical(length), _FIRST_RUN) - 1).bit_length()
         span = _FIRST_RUN
         if not is_static(length):
-            span = ceil_div(length, 2 ** (merges := merges + _SPARE_MERGES))
+            span = largest(ceil_div(length, 2 ** (merges := merges + _SPARE_MERGES)), 1)
         require_short_loops(library, span, "a sort that has so outgrown its example")
         tensors, specs, before = [values], [self.values], None
         for level in range(merges + 1):

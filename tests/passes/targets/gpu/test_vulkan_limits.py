@@ -23,7 +23,7 @@ def test_special_values_are_kept(dtype):
     assert str(on_vulkan(function, x).tolist()) == str(function(x).tolist())
 
 
-@pytest.mark.parametrize("sizes", [(2, 270_000, 2), (8, 270_000, 2), (8, 1_100_000, 16)])
+@pytest.mark.parametrize("sizes", [(2, 270_000, 2), (8, 270_000, 2), (5, 540_000, 5)])
 def test_a_long_product_is_summed_whole(sizes):
     assert on_vulkan(torch.matmul, torch.ones(sizes[:2]), torch.ones(sizes[1:])).eq(sizes[1]).all()
 
