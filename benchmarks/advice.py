@@ -18,20 +18,15 @@ def mlp(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)).eval()
 
 
-def convolutions(channels: int) -> nn.Module:
-    layers = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(3)]
-    return nn.Sequential(*(each for layer in layers for each in (layer, nn.ReLU()))).eval()
-
-
 def direct(model: nn.Module, example: torch.Tensor, given: Any = None) -> CaseResult:
     return sw.profile(sw.compile(model, (example,)), (example if given is None else given,)).cases[
         0
     ]
 
 
-def compiled(model: Any, x: torch.Tensor, **options: Any) -> CaseResult:
+def compiled(model: Any, x: torch.Tensor) -> CaseResult:
     torch.compiler.reset()
-    call = torch.compile(model, backend="stridewise", options=options)
+    call = torch.compile(model, backend="stridewise")
     return sw.profile(torch.no_grad()(lambda: call(x))).cases[0]
 
 
@@ -60,8 +55,10 @@ def float64(mended: bool) -> CaseResult:
     return direct(model.to(dtype).eval(), torch.randn(256, 256, dtype=dtype))
 
 
-def packed(mended: bool) -> CaseResult:
-    return compiled(convolutions(256), torch.randn(2, 256, 14, 14), freeze=mended)
+def other_layout(mended: bool) -> CaseResult:
+    model, x = nn.Sequential(nn.Conv2d(64, 8, 1), nn.ReLU()).eval(), torch.randn(4, 64, 96, 96)
+    given = x.contiguous(memory_format=torch.channels_last)
+    return direct(model, given if mended else x, given)
 
 
 # Each has a word that its advice must hold, and the calls that one mended call stands for.
@@ -70,7 +67,7 @@ PLANTED = [
     (fell_back, "fell back", 1),
     (host, "host", 4),
     (float64, "float32", 1),
-    (packed, "Freeze", 1),
+    (other_layout, "copied", 1),
 ]
 
 

@@ -154,3 +154,13 @@ def test_a_number_on_the_host_reaches_a_gpu_without_a_copy():
     with Recording():
         Parameter(dense("n", (), F32), "n", 16).conform(number, torch.device("meta"))
     assert "fill_" in called and "copy_" not in called
+
+
+def test_under_nsight_each_launch_has_a_range_with_its_module(monkeypatch):
+    ranges = []
+    monkeypatch.setenv("NVTX_INJECTION64_PATH", "injection.so")
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append(None))
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.ones(5, 8)
+    sw.compile(model, (x,), device="cuda-sim")(x)
+    assert ranges == ["0", None, "1", None]
