@@ -120,6 +120,9 @@ def _dtypes(case: CaseResult) -> Iterator[Advice]:
 
 def _tuning(case: CaseResult) -> Iterator[Advice]:
     """Advise tuning. With no probe, the case's fastest GEMM stands in for the roof."""
+    # On a busy machine every kernel is far below its roof.
+    if case.is_noisy or sum(map(case.is_disturbed, case.kernels)) > len(case.kernels) / 10:
+        return
     gemms = _ours(case, lambda row: row.dispatch.schedule and row.median_us)
     rates = [(row.dispatch.flops or 0) / (row.median_us or 1) for row in gemms]
     best = max(rates, default=0)
