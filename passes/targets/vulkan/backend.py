@@ -14,7 +14,7 @@ from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.targets.gpu.spirv import read_spirv
-from stridewise.passes.targets.vulkan.float_controls import hide_zeros, preserve_special_values
+from stridewise.passes.targets.vulkan.float_controls import hide_zeros, forbid_reassociation, preserve_special_values
 from stridewise.passes.targets.vulkan.memory_model import use_vulkans_memory_model
 from stridewise.passes.targets.vulkan.radv import FAMILIES, compile_with_radv, radv_identity
 from stridewise.passes.targets.vulkan.targets import vulkan_target
@@ -51,6 +51,7 @@ class VulkanBackend(SpirvBackend):
                 use_vulkans_memory_model(spirv)
                 if self.target.arch.startswith("llvmpipe"):
                     hide_zeros(spirv)
+                forbid_reassociation(spirv)
         return super().finish(module)
 
     def absent_types(self) -> set[str]:

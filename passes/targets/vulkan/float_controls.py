@@ -29,6 +29,20 @@ def preserve_special_values(module: ir.Operation) -> None:
                 ir.Operation.create("spirv.ExecutionMode", attributes=attributes, ip=end)
 
 
+def forbid_reassociation(module: ir.Operation) -> None:
+    """Decorate arithmetic as exact, or Mesa folds `x - x` to 0 and `(x + y) - y` to `x`.
+
+    This costs the GEMMs nothing, since they ask for their fused multiply-adds.
+    """
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name in ("spirv.FAdd", "spirv.FSub", "spirv.FMul", "spirv.FDiv"):
+            op.attributes["no_contraction"] = ir.UnitAttr.get(op.context)
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+
+
 def hide_zeros(module: ir.Operation) -> None:
     """Restate `x * 0` and `x + 0`, which Mesa's software driver folds whatever the mode says."""
     found: list[ir.Operation] = []

@@ -34,11 +34,26 @@ def test_modules_are_valid(arch, on_units):
     assert sum(bool(each.resources[MATRIX_INSTRUCTIONS]) for each in kernel.dispatches) == on_units
 
 
-def test_cooperative_matrices_give_right_results():
+def printed_on_new_lavapipe(code):
     """A process keeps the driver that it first loaded, so this takes one of its own."""
     driver = os.environ.get("STRIDEWISE_TEST_LAVAPIPE")
     need(driver, "STRIDEWISE_TEST_LAVAPIPE does not name the ICD file of lavapipe 26 or later")
-    code = "from support.cooperative import *; print(cooperative_faults_by_seed('vulkan', [4, 5]))"
     paths = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
     settings = {**os.environ, "VK_ICD_FILENAMES": driver, "PYTHONPATH": paths}
-    assert subprocess.check_output([sys.executable, "-c", code], env=settings, text=True) == "{}\n"
+    return subprocess.check_output([sys.executable, "-c", code], env=settings, text=True).strip()
+
+
+def test_cooperative_matrices_give_right_results():
+    code = "from support.cooperative import *; print(cooperative_faults_by_seed('vulkan', [4, 5]))"
+    assert printed_on_new_lavapipe(code) == "{}"
+
+
+def test_arithmetic_is_not_reassociated():
+    code = """if True:
+        import torch, stridewise as sw
+        from support.checks import Function
+        model = Function(lambda x: torch.stack([x - x, x + 1e8 + -1e8, x * 1e30 * 1e-30]))
+        x = torch.tensor([torch.inf, 1e20, 1.0])
+        found = sw.compile(model, (x,), target="vulkan")(x)
+        print(found.allclose(model(x), equal_nan=True))"""
+    assert printed_on_new_lavapipe(code) == "True"
