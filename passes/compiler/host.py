@@ -12,7 +12,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from stridewise.core.artifact import ENTRY_POINT
+from stridewise.core.artifact import ENTRY_POINT, stage_entry
 from stridewise.core.plan import ArenaBlock, LaunchPlan, Step, block_starts
 from stridewise.core.sizes import Symbol, is_static
 from stridewise.core.weights import SCOPE
@@ -107,7 +107,8 @@ class Host:
     """Writes the host program for a launch plan.
 
     Its initializers load the kernels and the weights, and run the load-time steps. Its entry point
-    takes the call's tensors that are not empty, the arena, and each symbol's value.
+    takes the call's tensors that are not empty, the arena, and each symbol's value. Each of the
+    plan's stages has an entry point too, which takes only the tensors that the stage uses.
     """
 
     def __init__(
@@ -128,7 +129,7 @@ class Host:
             for binary, name in self._libraries.items()
         ]
         functions = [self._load_kernels(), *map(self._load_stage, self._stages())]
-        functions += self._entry(symbols)
+        functions += self._entries(symbols)
         declared = [f"util.global private @{name} : {kind}" for name, kind in self._globals.items()]
         return "\n".join([*binaries, *declared, *functions])
 
@@ -209,64 +210,75 @@ class Host:
         f.queue("io_parameters.load", f"type(%kind) usage(%lasting) {{ {entries} }}", results)
         return {n: (_buffer(f"%weights#{at}"), 0) for at, n in enumerate(numbers)}
 
-    def _entry(self, symbols: Sequence[Symbol]) -> list[str]:
-        """Return the entry point, after any function or initializer that it needs."""
-        plan, storages = self._plan, self._storages
+    def _entries(self, symbols: Sequence[Symbol]) -> list[str]:
+        """Return the entry points, with any functions or initializers that they need."""
+        plan = self._plan
         # Drivers refuse empty buffers.
-        arguments = [n for n in range(plan.arena) if storages[n].nbytes]
-        count = len(arguments) + 1
-        parameters = [f"%buffer{n}: !hal.buffer" for n in range(count)]
-        parameters += [f"%size{n}: i64" for n in range(len(symbols))]
-        signature = f"@{ENTRY_POINT}({', '.join(parameters)})"
-        header = f"util.func public {signature} attributes {{iree.abi.stub}}"
+        arguments = [n for n in range(plan.arena) if self._storages[n].nbytes]
+        if not plan.cuts or self._backend.records_once:
+            return self._entry(ENTRY_POINT, plan.call, arguments, symbols)
+        functions, whole = list[str](), _Function()
+        for number, (span, used) in enumerate(plan.stages):
+            functions += self._entry(name := stage_entry(number), plan.call[span], used, symbols)
+            values, kinds = zip(*_parameters(used, symbols))
+            whole.lines.append(
+                f"util.call @{name}({', '.join(values)}) : ({', '.join(kinds)}) -> ()"
+            )
+        return [*functions, whole.ended(_header(ENTRY_POINT, arguments, symbols))]
+
+    def _entry(
+        self, name: str, steps: Sequence[Step], arguments: Sequence[int], symbols: Sequence[Symbol]
+    ) -> list[str]:
+        """Return an entry point that runs these steps, after what it needs."""
+        storages, count = self._storages, len(arguments) + 1
+        header = _header(name, arguments, symbols)
+        given = [_buffer(value) for value, _ in _parameters(arguments, ())]
         if symbols:
-            f, starts, functions = self._computing_sizes(symbols)
+            f, starts, functions = self._computing_sizes(f"{name}.sizes", steps, symbols)
         else:
-            f, starts, functions = _Function(), block_starts(plan.blocks), []
-        recorded = self._backend.records_once and not symbols and bool(plan.call)
-        buffers = [
-            f"{f.index(n)} : index" if recorded else _buffer(f"%buffer{n}") for n in range(count)
-        ]
+            f, starts, functions = _Function(), block_starts(self._plan.blocks), []
+        recorded = self._backend.records_once and not symbols and bool(steps)
+        buffers = [f"{f.index(n)} : index" for n in range(count)] if recorded else given
         places: dict[int, _Place] = {n: (buffer, 0) for n, buffer in zip(arguments, buffers)}
         for n, storage in enumerate(storages):
             if storage.block is not None:
                 places[n] = buffers[-1], starts[storage.block]
-        for n, (name, start) in self._kept.items():
-            places[n] = _buffer(f.load(name, "!hal.buffer")), start
+        for n, (kept, start) in self._kept.items():
+            places[n] = _buffer(f.load(kept, "!hal.buffer")), start
         if not recorded:
-            if plan.call:
-                self._run(f, plan.call, places)
+            if steps:
+                self._run(f, steps, places)
             return [*functions, f.ended(header)]
         how = f'mode("None") {_CATEGORIES} bindings({f.index(count)})'
-        commands = self._record(f, plan.call, places, how)
-        name, call = self._keep(f, commands, "!hal.command_buffer"), _Function()
+        commands = self._record(f, steps, places, how)
+        kept, call = self._keep(f, commands, "!hal.command_buffer"), _Function()
         lengths = map(call.index, [*(storages[n].nbytes for n in arguments), max(starts[-1], 1)])
-        table = ", ".join(
-            f"({_buffer(f'%buffer{n}')})[%zero, {length}]" for n, length in enumerate(lengths)
-        )
-        loaded = call.load(name, "!hal.command_buffer")
+        table = ", ".join(f"({buffer})[%zero, {length}]" for buffer, length in zip(given, lengths))
+        loaded = call.load(kept, "!hal.command_buffer")
         rest = f'commands({loaded}) bindings([{table}]) flags("None")'
         call.queue("hal.device.queue.execute.indirect", rest)
         return [f.ended("util.initializer"), call.ended(header)]
 
-    def _computing_sizes(self, symbols: Sequence[Symbol]) -> tuple[_Function, list[Any], list[str]]:
+    def _computing_sizes(
+        self, name: str, steps: Sequence[Step], symbols: Sequence[Symbol]
+    ) -> tuple[_Function, list[Any], list[str]]:
         """Begin an entry point that first computes its dynamic sizes.
 
         Return that beginning, the key by which it knows each block's start, and the function that
         it calls.
         """
         numbers: list[int] = []
-        for step in self._plan.call:
+        for step in steps:
             lengths = (self._storages[n].nbytes for n in step.storages)
             numbers += [*step.grid, *step.constants, *step.margins, *lengths]
         wanted = dict.fromkeys(number for number in numbers if not is_static(number))
-        text = _sizes_function(symbols, [*wanted], blocks := self._plan.blocks)
+        text = _sizes_function(name, symbols, [*wanted], blocks := self._plan.blocks)
         count = len(wanted) + len(blocks)
         starts = [("start", n) for n in range(len(blocks))]
         f = _Function({key: f"%sizes#{n}" for n, key in enumerate((*wanted, *starts))})
         given = ", ".join(f"%size{n}" for n in range(len(symbols)))
         kinds = f"({', '.join(['i64'] * len(symbols))}) -> ({', '.join(['index'] * count)})"
-        f.lines.append(f"%sizes:{count} = util.call @sizes({given}) : {kinds}")
+        f.lines.append(f"%sizes:{count} = util.call @{name}({given}) : {kinds}")
         return f, starts, [text]
 
     def _run(self, f: _Function, steps: Sequence[Step], places: Mapping[int, _Place]) -> None:
@@ -313,8 +325,19 @@ def _buffer(value: str) -> str:
     return f"{value} : !hal.buffer"
 
 
+def _parameters(arguments: Sequence[int], symbols: Sequence[Symbol]) -> list[tuple[str, str]]:
+    """Return the name and the type of each parameter of an entry point."""
+    buffers = [(f"%buffer{n}", "!hal.buffer") for n in (*arguments, ".arena")]
+    return [*buffers, *((f"%size{n}", "i64") for n in range(len(symbols)))]
+
+
+def _header(name: str, arguments: Sequence[int], symbols: Sequence[Symbol]) -> str:
+    parameters = ", ".join(map(": ".join, _parameters(arguments, symbols)))
+    return f"util.func public @{name}({parameters}) attributes {{iree.abi.stub}}"
+
+
 def _sizes_function(
-    symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[ArenaBlock]
+    name: str, symbols: Sequence[Symbol], sizes: Sequence[int], blocks: Sequence[ArenaBlock]
 ) -> str:
     """Return an MLIR function from the symbols to `sizes`, followed by each block's start."""
     module = parse_module("")
@@ -322,7 +345,7 @@ def _sizes_function(
         given, index = [ir.IntegerType.get_signless(64)] * len(symbols), ir.IndexType.get()
         kind = ir.FunctionType.get(given, [index] * (len(sizes) + len(blocks)))
         attributes = {
-            "sym_name": ir.StringAttr.get("sizes"),
+            "sym_name": ir.StringAttr.get(name),
             "function_type": ir.TypeAttr.get(kind),
             "sym_visibility": ir.StringAttr.get("private"),
         }

@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch, Guard, Interface, phase_symbols
 from stridewise.core.plan import LaunchPlan, Role, Step, Storage
-from stridewise.core.sizes import is_static, largest, may_be_empty, symbols_in
+from stridewise.core.sizes import example, is_static, largest, may_be_empty, symbols_in
 from stridewise.core.spec import dense
 from stridewise.errors import UnsupportedError
 from stridewise.passes.compiler.arena import arrange
@@ -25,6 +25,8 @@ _ALIASES = (
     "torch_c.from_builtin_tensor",
 )
 _NUMBERS = ("constant.", "tensor.dim", "builtin.unrealized", torch_ir.LIST, torch_ir.SIZE)
+# A stage costs the host some tens of microseconds, which is little beside writing this much.
+_STAGES, _LEAST_STAGE_BYTES = 8, 2**23
 
 
 @dataclass(eq=False)
@@ -137,7 +139,23 @@ class Planner:
 
         storages = (Storage(role(b), b.room, b.weight, block_of.get(n)) for b, n in numbers.items())
         plan = LaunchPlan(tuple(storages), tuple(map(step, loading)), steps, blocks)
+        is_plain = not (self._updated or any(each.margins for each in steps))
+        if self._interface.donated and is_plain:
+            plan = replace(plan, cuts=tuple(self._cuts(call)))
         return plan, [launch.dispatch for launch in call]
+
+    def _cuts(self, call: Sequence[_Launch]) -> Iterator[int]:
+        """Yield the launches that start a stage, so that each allocates a share of the results."""
+        pending = set(self._arguments[len(self._interface.inputs) :])
+        share = max(sum(example(each.nbytes) for each in pending) // _STAGES, _LEAST_STAGE_BYTES)
+        allocated = 0
+        for at, launch in enumerate(call):
+            nbytes = sum(example(each.nbytes) for each in launch.written if each in pending)
+            pending.difference_update(launch.written)
+            if allocated and nbytes and allocated + nbytes > share:
+                yield at
+                allocated = 0
+            allocated += nbytes
 
     def _split(self) -> list[list[_Launch]]:
         """Return the launches that run at load, which touch nothing that varies, and the rest."""

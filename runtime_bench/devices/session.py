@@ -45,6 +45,8 @@ class Session(ABC):
     is_capturable = False
     # Whether it takes and returns `DeviceTensor`s, as well as torch's own tensors.
     has_own_tensors = False
+    # Whether it has `run_stage`.
+    has_stages = False
     _abandoned = _closed = False
 
     def __init__(self, manifest: Manifest, uri: str) -> None:
@@ -68,6 +70,10 @@ class Session(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Compute `outputs`. The work may be asynchronous, but torch's next op sees the results."""
+
+    def run_stage(self, number: int, tensors: Mapping[int, torch.Tensor]) -> None:
+        """Run the next of the plan's stages on the tensors that it uses, by storage number."""
+        raise NotImplementedError
 
     def write_state(self, values: Sequence[HostMemory]) -> None:
         """Set the tensors that the program keeps between calls. Their addresses never change."""
@@ -149,6 +155,7 @@ class IreeSession(Session):
     ) -> None:
         super().__init__(manifest, uri)
         self._context: Any = None
+        self._module: Any = None
         self._function: Any = None
         self._arena: Any = None
         self._arena_memory: object = None
@@ -157,8 +164,8 @@ class IreeSession(Session):
 
     def _load(self, binary: bytes, weights: Weights | None, streamed: Sequence[str] = ()) -> None:
         try:
-            self._context, module = drivers.load(self._device, binary, weights, streamed)
-            self._function = module.lookup_function(ENTRY_POINT)
+            self._context, self._module = drivers.load(self._device, binary, weights, streamed)
+            self._function = self._module.lookup_function(ENTRY_POINT)
         except (RuntimeError, ValueError, IndexError) as error:
             reason = drivers.first_line(error)
             raise DeviceError(f"cannot load {self.manifest.name} on {self.uri}: {reason}") from None
@@ -190,9 +197,10 @@ class IreeSession(Session):
         """Run the binary on IREE buffers: those of the inputs, the results and the state."""
         self._invoke(drivers.call_arguments([*buffers, self._arena], self.sizes))
 
-    def _invoke(self, arguments: Any) -> None:
+    def _invoke(self, arguments: Any, entry: str | None = None) -> None:
+        function = self._module.lookup_function(entry) if entry else self._function
         try:
-            self._context.invoke(self._function, arguments, rt.VmVariantList(len(arguments)))
+            self._context.invoke(function, arguments, rt.VmVariantList(len(arguments)))
         except (RuntimeError, ValueError, IndexError) as error:
             reason = drivers.first_line(error)
             raise DeviceError(f"{self.manifest.name} failed on {self.uri}: {reason}") from None
@@ -200,7 +208,7 @@ class IreeSession(Session):
     def close(self) -> None:
         """Release the buffers before the device: one that outlives it crashes the process."""
         super().close()
-        self._arena = self._function = self._context = None
+        self._arena = self._function = self._module = self._context = None
         self._device = self._opened = self._arena_memory = None
 
 

@@ -4,7 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -43,6 +43,7 @@ from stridewise.runtime_bench.runtime.arguments import (
 from stridewise.runtime_bench.runtime.loaded import LoadedProgram
 from stridewise.runtime_bench.runtime.profiler_names import named_in_profiler
 from stridewise.runtime_bench.runtime.sizing import Sizer
+from stridewise.runtime_bench.runtime.stages import run_in_stages
 
 _UNNAMED = nullcontext()
 _MANY_ARGUMENTS = 8
@@ -172,6 +173,18 @@ class Kernel(LoadedProgram):
             return [output.to(home) for output in outputs]
         return outputs
 
+    def consume(self, given: list[torch.Tensor], fitted: Fitted) -> list[torch.Tensor]:
+        """Run the program as `run` does, but empty `given` if that lets memory be freed early."""
+        plan = self.artifact.manifest.plan
+        is_staged = plan and plan.cuts and not self._phased and self.session.has_stages
+        if not (plan and is_staged) or (session := self.session).uses_graphs:
+            return self.run(given, None, fitted)
+        tensors = dict(enumerate(self._usable(given, fitted, on_device=False)))
+        with session.lock, _named(session):
+            _prepare(session, fitted)
+            given.clear()
+            return run_in_stages(session, tensors, fitted)
+
     def _usable(
         self, given: Sequence[torch.Tensor], fitted: Fitted, on_device: bool
     ) -> Sequence[torch.Tensor]:
@@ -219,13 +232,8 @@ class Kernel(LoadedProgram):
         outputs: Sequence[torch.Tensor],
         fitted: Fitted,
     ) -> None:
-        with (
-            session.lock,
-            named_in_profiler(session) if profiler._is_profiler_enabled else _UNNAMED,
-        ):
-            session.require_open()
-            if fitted.sizes:
-                session.resize(fitted.sizes, fitted.arena_bytes)
+        with session.lock, _named(session):
+            _prepare(session, fitted)
             if self._checks:
                 failed = torch.empty(1, dtype=torch.int32, device=session.torch_device)
                 session.run(inputs, [*outputs, failed])
@@ -286,6 +294,16 @@ def with_reference(artifact: Artifact, model: Model | None) -> Artifact:
     except UnsupportedError as error:
         warnings.warn(f"the bundle cannot be verified: {error}", stacklevel=3)
         return artifact
+
+
+def _named(session: Session) -> AbstractContextManager[None]:
+    return named_in_profiler(session) if profiler._is_profiler_enabled else _UNNAMED
+
+
+def _prepare(session: Session, fitted: Fitted) -> None:
+    session.require_open()
+    if fitted.sizes:
+        session.resize(fitted.sizes, fitted.arena_bytes)
 
 
 def _resident(

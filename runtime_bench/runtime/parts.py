@@ -58,14 +58,18 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def announced(part: Part, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a part's function so that it runs inside the context of every listener."""
+    """Wrap a part's function so that it runs inside the context of every listener.
+
+    A segment takes its arguments in one list.
+    """
 
     def run_part(*args: Any, **kwargs: Any) -> Any:
         if not _listeners:
             return function(*args, **kwargs)
+        given = tuple(args[0]) if isinstance(part, Compiled) else args
         with ExitStack() as stack:
             for listener in list(_listeners):
-                stack.enter_context(listener(part, args))
+                stack.enter_context(listener(part, given))
             return function(*args, **kwargs)
 
     return run_part

@@ -38,6 +38,11 @@ def plain_symbol(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
+def stage_entry(number: int) -> str:
+    """Return the name of the entry point that runs one stage of a call."""
+    return f"stage{number}"
+
+
 def kernel_number(name: str) -> int:
     """Return the number under which a CPU kernel reports its time.
 
@@ -108,6 +113,8 @@ class Interface:
     state: tuple[TensorSpec, ...] = ()
     # One for each phase but the last. `symbols` ends with theirs, and then the `phase_symbols`.
     counts: tuple[Count, ...] = ()
+    # Whether the caller gives its inputs up, as autograd does for a backward pass.
+    donated: bool = False
 
     def __post_init__(self) -> None:
         """Validate the specs, since an interface that comes from a file may hold anything."""

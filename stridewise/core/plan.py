@@ -5,6 +5,9 @@ The *arena* is the one buffer that holds all of a call's intermediate tensors.
 Where sizes depend on the data, a call has *phases*. Each but the last ends with a *count*, which
 the host reads, and passes to the later ones as a size.
 
+A call whose inputs are donated may run in *stages*. Between them the host frees the inputs that
+are done with, and allocates the next results.
+
 The CUDA launcher issues a plan directly, and the host program for IREE's runtime is generated from
 it. With dynamic shapes, any size, grid or constant may be a `Size`. Needs neither torch nor IREE.
 """
@@ -89,6 +92,8 @@ class LaunchPlan:
     blocks: tuple[ArenaBlock, ...] = ()
     # By name, on a target whose kernels we launch ourselves.
     kernels: Mapping[str, KernelCode] = field(default_factory=dict)
+    # The steps of `call` that start a stage, after the first.
+    cuts: tuple[int, ...] = ()
 
     @property
     def arena(self) -> int:
@@ -100,3 +105,12 @@ class LaunchPlan:
         """The weights and constants that calls read. Any other can be freed after loading."""
         read = dict.fromkeys(number for step in self.call for number in step.storages)
         return [n for n in read if self.storages[n].role in ("weight", "constant")]
+
+    @functools.cached_property
+    def stages(self) -> list[tuple[slice, list[int]]]:
+        """The steps of each stage, and the call's tensors that they use."""
+        arena, spans = self.arena, map(slice, (0, *self.cuts), (*self.cuts, None))
+        return [
+            (span, sorted({n for step in self.call[span] for n in step.storages if n < arena}))
+            for span in spans
+        ]

@@ -1,7 +1,10 @@
 """A graph as one Python function over compiled segments and torch's ops, and how that is run.
 
-The function takes a list of *parts*, and then the graph's arguments. A part is a dynamic size, an
-op that is left to torch, or a segment. None holds a weight, so the cache can store them.
+The function takes a list of *parts*, and a list of the graph's arguments. A part is a dynamic
+size, an op that is left to torch, or a segment. None holds a weight, so the cache can store them.
+
+Arguments are handed on in lists that the callee empties, so that nothing keeps a saved activation
+alive after its last use.
 """
 
 import weakref
@@ -139,10 +142,12 @@ def _caller(
         frozen = (weight() for weight in weights)
         return part.in_torch.forward(with_sizes(part.sizes, values), *args, *frozen)
 
-    def run_segment(*args: torch.Tensor) -> Any:
+    def run_segment(args: list[torch.Tensor]) -> Any:
         try:
-            results = kernel.run(args, None, fitted)
+            results = kernel.consume(args, fitted)
         except Exception as error:
+            if len(args) < len(fitted.inputs):
+                raise
             report_failure(f"a part of the {kernel.name} graph", error, strict)
             return in_torch(*args)
         if results and results[0].device != home:

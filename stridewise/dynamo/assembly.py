@@ -38,8 +38,12 @@ def assemble(
     for write in filter(is_write, source.nodes):
         write.replace_all_uses_with(write.all_input_nodes[0])
     given, parts = graph.placeholder("parts"), list[Any]()
-    copies = {node: graph.node_copy(node) for node in source.find_nodes(op="placeholder")}
-
+    args = graph.placeholder("arguments")
+    copies = {
+        node: graph.call_function(operator.getitem, (args, at))
+        for at, node in enumerate(source.find_nodes(op="placeholder"))
+    }
+    graph.call_method("clear", (args,))
     frozen = {
         node: at
         for at, node in enumerate(copies)
@@ -83,8 +87,9 @@ def assemble(
             continue
         segment, artifact = step
         caller = new_part(_segment_call(segment, artifact, frozen, symbols))
-        inputs = (argument_of(node) for node in segment.inputs if node not in frozen)
-        call = graph.call_method("__call__", (caller, *inputs))
+        inputs = [argument_of(node) for node in segment.inputs if node not in frozen]
+        # The list is a node of its own, after which FX drops its names for the inputs.
+        call = graph.call_method("__call__", (caller, graph.call_method("copy", (inputs,))))
         for position, node in enumerate(segment.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, position))
     graph.output(fx.map_arg(source.output_node().args[0], value_of))

@@ -123,7 +123,8 @@ class SegmentCompiler:
             tuple(self._symbols.spec(node.name, node.meta["val"]) for node in side)
             for side in (inputs, segment.outputs)
         )
-        interface = Interface(given, made, updated=tuple(inputs.index(old) for old, _ in pairs))
+        updated = tuple(inputs.index(old) for old, _ in pairs)
+        interface = Interface(given, made, updated=updated, donated=self._name == "backward")
         outputs = *segment.outputs, *(new for _, new in pairs)
         return export_nodes(
             self._name, segment.nodes, inputs, outputs, self._symbols, weights, interface

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from stridewise.dynamo.assembled import Assembled, Values
@@ -74,7 +75,7 @@ class VersionedGraph(ABC):
     def _for_these_sizes(
         self, settings: BackendSettings, args: Sequence[Any]
     ) -> Callable[..., Any]:
-        """Return a version for the sizes of these arguments alone."""
+        """Return a version for the sizes of these arguments alone. It takes them in one list."""
 
     @abstractmethod
     def _in_torch(self) -> Callable[..., Any]:
@@ -103,9 +104,7 @@ class VersionedGraph(ABC):
                 if len(loaded.versions) >= _REMEMBERED_SIZES:
                     del loaded.versions[next(iter(loaded.versions))]
                 loaded.versions[key] = version
-        results = version(*args)
-        args.clear()
-        return results
+        return version(args)
 
     def _loaded_for(self, args: Sequence[Any]) -> _ForWeights:
         """Return what is loaded for these weights, which is nothing if they are new or changed."""
@@ -150,7 +149,7 @@ class VersionedGraph(ABC):
             return self._for_these_sizes(settings, args)
         except Exception as error:
             report_failure(f"a {self._name} graph", error, settings.strict)
-            return self._in_torch()
+            return make_boxed_func(self._in_torch())  # type: ignore[no-any-return]
 
 
 def _forget(graph: "weakref.ref[VersionedGraph]", key: tuple[int, ...]) -> None:

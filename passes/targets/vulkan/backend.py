@@ -14,7 +14,11 @@ from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.targets.gpu.spirv import read_spirv
-from stridewise.passes.targets.vulkan.float_controls import hide_zeros, forbid_reassociation, preserve_special_values
+from stridewise.passes.targets.vulkan.float_controls import (
+    hide_zeros,
+    forbid_reassociation,
+    preserve_special_values,
+)
 from stridewise.passes.targets.vulkan.memory_model import use_vulkans_memory_model
 from stridewise.passes.targets.vulkan.radv import FAMILIES, compile_with_radv, radv_identity
 from stridewise.passes.targets.vulkan.targets import vulkan_target

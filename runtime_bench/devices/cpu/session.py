@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, cast
 
-from stridewise.core.artifact import Artifact
+from stridewise.core.artifact import Artifact, stage_entry
 from stridewise.core.targets import CpuTarget, host_architecture
 from stridewise.errors import DeviceError
 from stridewise.machine import require_memory
@@ -39,6 +39,8 @@ def require_processor(target: CpuTarget) -> None:
 class CpuSession(IreeSession):
     """A CPU binary, which runs on OpenMP's threads, on one thread or on IREE's workers."""
 
+    has_stages = True
+
     def __init__(self, artifact: Artifact, uri: str) -> None:
         manifest = artifact.manifest
         require_processor(cast(CpuTarget, manifest.target))
@@ -57,19 +59,24 @@ class CpuSession(IreeSession):
         self._make_arena(manifest.arena_bytes)
 
     def run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        """Compute `outputs`, reusing the argument list of an earlier call at the same addresses.
+        self._run_entry(None, (*inputs, *outputs))
+
+    def run_stage(self, number: int, tensors: Mapping[int, torch.Tensor]) -> None:
+        self._run_entry(stage_entry(number), tuple(tensors.values()))
+
+    def _run_entry(self, entry: str | None, tensors: Sequence[torch.Tensor]) -> None:
+        """Call an entry point, reusing the argument list of an earlier call at the same addresses.
 
         A borrowed buffer is only an address and a length, and allocators hand out the same ones
         again.
         """
         self.pool.prepare()
-        tensors = (*inputs, *outputs)
-        key = (self.sizes, *map(_address_of, tensors))
+        key = (entry, self.sizes, *map(_address_of, tensors))
         if (arguments := self._argument_lists.get(key)) is None:
             if len(self._argument_lists) >= _MOST_ARGUMENT_LISTS:
                 self._argument_lists.clear()
-            arguments = self._argument_lists[key] = self._from_buffers(key[1:], tensors)
-        self._invoke(arguments)
+            arguments = self._argument_lists[key] = self._from_buffers(key[2:], tensors)
+        self._invoke(arguments, entry)
 
     def _from_buffers(self, addresses: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Return an argument list. In a training step some tensors move, but most stay."""

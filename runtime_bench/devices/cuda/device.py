@@ -47,6 +47,8 @@ class CudaDevice(TorchGpuDevice):
 class TorchCudaSession(CudaSession):
     """A CUDA session that queues on torch's current stream and uses torch's allocator."""
 
+    has_stages = True
+
     def __init__(self, artifact: Artifact, gpu: Gpu) -> None:
         self.torch_device = place = gpu.torch_device
         self.current_stream = partial(torch._C._cuda_getCurrentRawStream, place.index)  # type: ignore[method-assign]

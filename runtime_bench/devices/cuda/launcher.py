@@ -211,6 +211,15 @@ class Launcher:
         finally:
             self._pop(self._popped)
 
+    def issue_some(self, steps: slice, addresses: Mapping[int, int], stream: int) -> None:
+        """Queue some of a call's steps, given the addresses of the storages that they use."""
+        for number, address in addresses.items() - self._call.addresses.items():
+            self._call.move(number, address)
+        if stream != (self.stream.value or 0):
+            self._use_stream(stream)
+        with self.driver.current():
+            self._issue(self._call.commands[steps])
+
     def close(self) -> None:
         """Destroy the cached CUDA graphs."""
         while self._graphs:

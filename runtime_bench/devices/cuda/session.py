@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.core.artifact import Artifact, Manifest
@@ -74,12 +74,22 @@ class CudaSession(Session):
         if self.arena_bytes:
             tensors.append(self._kept_arena if self.resumes else self.arena())
             self._kept_arena = tensors[-1] if self.manifest.interface.counts else None
+        as_graph = self.uses_graphs and not self.is_capturing()
+        self._launcher([tensor.data_ptr() for tensor in tensors], self._ready_stream(), as_graph)
+
+    def run_stage(self, number: int, tensors: Mapping[int, Allocation]) -> None:
+        plan, arena = self._launcher.plan, self._kept_arena if number else self.arena()
+        self._kept_arena = arena if number < len(plan.cuts) else None
+        addresses = {n: each.data_ptr() for n, each in (*tensors.items(), (plan.arena, arena))}
+        self._launcher.issue_some(plan.stages[number][0], addresses, self._ready_stream())
+
+    def _ready_stream(self) -> int:
+        """Return the current stream, to which the weights and the state have been lent."""
         if (stream := self.current_stream()) not in self._known_streams:
             self._known_streams.add(stream)
             for allocation in *self._launcher.resident.values(), *self._state:
                 self.lend(allocation)
-        as_graph = self.uses_graphs and not self.is_capturing()
-        self._launcher([tensor.data_ptr() for tensor in tensors], stream, as_graph)
+        return stream
 
     def _new_state(self, nbytes: int) -> Allocation:
         return self.allocate(nbytes)
