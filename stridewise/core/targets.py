@@ -148,11 +148,18 @@ COOPERATIVE_SHAPES = {
     "cooperative-8x8x16": (8, 8, 16),
     "cooperative-8x8x8": (8, 8, 8),
 }
+# The same from signed bytes to i32, and the feature with which either operand may be unsigned.
+BYTE_SHAPES = {
+    "cooperative-int8-{}x{}x{}".format(*shape): shape
+    for shape in ((16, 16, 32), (16, 16, 16), (8, 16, 32), (8, 8, 32), (8, 8, 8))
+}
+UNSIGNED_MATRICES = "cooperative-uint8"
 
 
-def cooperative_feature(target: GpuTarget) -> str | None:
+def cooperative_feature(target: GpuTarget, of_bytes: bool = False) -> str | None:
     """Return the feature of the cooperative matrices that a target's kernels use, if any."""
-    return next((each for each in COOPERATIVE_SHAPES if each in target.features), None)
+    known = BYTE_SHAPES if of_bytes else COOPERATIVE_SHAPES
+    return next((each for each in known if each in target.features), None)
 
 
 def names_a_cpu(name: str) -> bool:

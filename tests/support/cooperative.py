@@ -1,4 +1,4 @@
-"""Tiny random convolutions, GEMMs and attentions in f16, on a device's cooperative matrices."""
+"""Tiny random convolutions, GEMMs and attentions in f16 and int8, on a device's cooperative matrices."""
 
 from random import Random
 from unittest.mock import patch
@@ -11,17 +11,19 @@ from support.polite_vulkan import Polite, drivers
 from support.several import Several, faults_of
 
 
-def draw_product(random):
+def draw_product(seed):
+    random, dtype = Random(seed), "int8" if seed % 5 == 1 else "float16"
     if random.random() < 0.5:
-        return draw_signature(random, ["float16"], channels=(1, (5, 8, 19)), stride=1)
+        only = {"direction": "forward"} if dtype == "int8" else {}
+        return draw_signature(random, [dtype], channels=(1, (5, 8, 19)), stride=1, **only)
     rows, depth, columns = (random.choice([7, 16, 24, 40]) for _ in range(3))
     orders = {f"{n}_layout": random.choice(["01", "10"]) for n in ("input", "other", "output")}
-    return sw.MatmulSignature((rows, depth), (depth, columns), dtype="float16", **orders)
+    return sw.MatmulSignature((rows, depth), (depth, columns), dtype=dtype, **orders)
 
 
 def cooperative_faults_by_seed(target, seeds):
     attentions, faults = [seed for seed in seeds if seed % 5 == 0], {}
-    drawn = {seed: draw_product(Random(seed)) for seed in seeds if seed not in attentions}
+    drawn = {seed: draw_product(seed) for seed in seeds if seed not in attentions}
     with patch.object(drivers, "OpenDevice", Polite):
         if drawn:
             kernel = sw.compile(Several([*drawn.values()]), target=target)

@@ -19,7 +19,7 @@ from stridewise.passes.targets.gpu.output import Output, select_phase
 def emit_gemm(b: GpuBuilder, gemm: Gemm, operands: Sequence[Buffer], output: Output) -> None:
     """Emit the GEMM. The next K step's loads are in flight while this step is multiplied."""
     schedule, place, tile = gemm.schedule, delinearize(b.workgroup, gemm.grid), tile_of(b, gemm)
-    memory = {s: b.shared(2 * gemm.shared_tiles[s].elements, gemm.shared_dtype) for s in SIDES}
+    memory = {s: b.shared(2 * each.elements, each.dtype) for s, each in gemm.shared_tiles.items()}
     for phases in select_phase(b, gemm.nest, place["phase"]):
         block = _Block(b, gemm, tile, phases, place, memory, operands)
         steps = ceil_div(ceil_div(block.size(K), schedule.depth), schedule.splits)

@@ -34,6 +34,7 @@ class SharedTile:
 
     pitches: dict[str, int]
     elements: int
+    dtype: DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,23 +115,19 @@ class Gemm:
             most = self.unit.run if self.unit else min(VECTOR, self.tile[fast])
         return vector_width(self.nest, tensor, self.axes[fast], most)
 
-    @property
-    def shared_dtype(self) -> DType:
-        """The element type in shared memory. For FMAs, operands are widened on their way there."""
-        return self.nest.dtype if self.unit else self.nest.dtype.accumulator
-
     @cached_property
     def shared_tiles(self) -> dict[str, SharedTile]:
         """The layout of each side's tile in shared memory.
 
-        With FMAs a thread reads runs of rows or columns, so those are contiguous. MMAs take either
-        order, so the tensor's own is kept.
+        With FMAs a thread reads runs of rows or columns, so those are contiguous, and widened.
+        MMAs take either order, so the tensor's own is kept.
         """
-        padding, tiles = _LINE_PADDING_BYTES // (2 if self.unit else 4), {}
+        tiles = {}
         for side, tensor in zip(SIDES, self.nest.operands):
             slow, fast = self.dimensions(tensor) if self.unit else (K, side)
-            line = self.block[fast] + padding
-            tiles[side] = SharedTile({slow: line, fast: 1}, line * self.block[slow])
+            dtype = self.nest.dtypes[tensor.kind] if self.unit else self.nest.dtype.accumulator
+            line = self.block[fast] + _LINE_PADDING_BYTES // dtype.itemsize
+            tiles[side] = SharedTile({slow: line, fast: 1}, line * self.block[slow], dtype)
         return tiles
 
     @property
@@ -143,8 +140,8 @@ class Gemm:
     @property
     def shared_bytes(self) -> int:
         """The shared memory of a workgroup: two stages of each tile, and staged accumulators."""
-        elements = sum(tile.elements for tile in self.shared_tiles.values())
-        return 2 * (2 if self.unit else 4) * elements + 4 * self.staged_accumulators
+        stage = sum(tile.dtype.nbytes(tile.elements) for tile in self.shared_tiles.values())
+        return 2 * stage + 4 * self.staged_accumulators
 
 
 def gemm_for(nest: Nest, target: GpuTarget, schedule: GemmSchedule) -> Gemm:

@@ -134,7 +134,7 @@ class _CooperativeTile(_MatrixTile):
         pitches = {side: gemm.shared_tiles[side].pitches for side in self._sides}
         self._pitches = [(each[side], each[K]) for side, each in pitches.items()]
         self._blocks = list(itertools.product(*(range(len(own)) for own in self._corners)))
-        self._memory = b.shared(gemm.staged_accumulators)
+        self._memory = b.shared(gemm.staged_accumulators, self._dtype)
 
     def zeros(self) -> Accumulators:
         start = list(enumerate(self._unit.filled(self._b)))

@@ -11,7 +11,7 @@ from stridewise.passes.kernels.gemm.addressing import VECTOR, vector_width
 from stridewise.passes.kernels.gemm.nest import Nest, nest_of, tap_axis
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.targets.gpu.gemm_plan import Gemm, K, gemm_for
-from stridewise.passes.targets.gpu.matrix_units import UNITS, matrix_unit
+from stridewise.passes.targets.gpu.matrix_units import UNITS, unit_for
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
 from stridewise.passes.targets.gpu.unstaged import Unstaged
 
@@ -55,7 +55,7 @@ _FEWEST_WEIGHTS = 16
 
 def choose_portable_schedule(problem: GemmProblem, target: GpuTarget) -> GpuSchedule:
     """Return the cheapest GEMM schedule, or an unstaged one if there are too few channels."""
-    nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
+    unit = unit_for(nest := nest_of(problem), target)
     groups, inputs, outputs = (nest.extents[axis] for axis in "gck")
     if unit and min(inputs, outputs) > 1 and inputs * outputs >= _FEWEST_WEIGHTS:
         # Small subgroups may have too few registers for any block.
@@ -93,7 +93,7 @@ def gemm_fits(gemm: Gemm, target: GpuTarget) -> bool:
     accumulators = math.prod(gemm.schedule.block) / gemm.threads
     # Each access in flight holds its data and its address.
     live = accumulators + 3 * _accesses(gemm) * gemm.schedule.depth
-    if _spills_on_radv(gemm, target):
+    if _spills_on_radv(gemm, target) or (gemm.unit and gemm.schedule.depth < gemm.unit.depth):
         return False
     has_memory = gemm.shared_bytes <= target.shared_memory_bytes
     return has_memory and gemm.threads <= target.workgroup_threads and live <= _MOST_LIVE_VALUES

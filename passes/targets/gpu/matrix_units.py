@@ -1,7 +1,8 @@
 """The MMA instruction of each GPU, and which lane of a subgroup holds which element.
 
-Each instruction computes C += A B, with A and B in f16 or bf16 and C in f32. Side 0 is the
-operand A and the rows of C; side 1 is the operand B and the columns of C.
+Each instruction computes C += A B, with A and B in f16 or bf16 and C in f32. Cooperative
+matrices also take bytes, with C in i32. Side 0 is the operand A and the rows of C; side 1 is the
+operand B and the columns of C.
 """
 
 from abc import ABC, abstractmethod
@@ -10,10 +11,11 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, vector
 
-from stridewise.core.dtypes import F16, DType
-from stridewise.core.targets import COOPERATIVE_SHAPES, GpuTarget, cooperative_feature
+from stridewise.core.dtypes import F16, F32, I8, I32, U8, DType
+from stridewise.core.targets import BYTE_SHAPES, UNSIGNED_MATRICES, COOPERATIVE_SHAPES, GpuTarget, cooperative_feature
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index
+from stridewise.passes.kernels.gemm.nest import Nest
 from stridewise.passes.targets.gpu.builder import GpuBuilder
 
 MMA_K = 16
@@ -133,7 +135,8 @@ class Cooperative(MatrixUnit):
     run_side = 1
 
     def __init__(self, feature: str, lanes: int) -> None:
-        rows, columns, self.depth = COOPERATIVE_SHAPES[feature]
+        rows, columns, self.depth = (COOPERATIVE_SHAPES | BYTE_SHAPES)[feature]
+        self._sums = I32 if feature in BYTE_SHAPES else F32
         self.name = feature + f"/{lanes}" * (lanes != 32)
         self.lanes, self.sides = lanes, (rows, columns)
         self.run = min(4, rows * columns // lanes)
@@ -154,8 +157,9 @@ class Cooperative(MatrixUnit):
 
     def filled(self, b: GpuBuilder, number: float = 0) -> list[Value]:
         """Return an accumulator matrix that holds one number."""
-        kind = _matrix(*self.sides, "f32", "C")
-        return [Value(gpu.subgroup_mma_constant_matrix(kind, b.constant(number)))]
+        kind = _matrix(*self.sides, self._sums.short, "C")
+        element = b.constant(number) if number else b.zero(self._sums)
+        return [Value(gpu.subgroup_mma_constant_matrix(kind, element))]
 
     def order_of(self, side: int, pitches: tuple[int, int]) -> tuple[int, bool]:
         """Return an operand's leading dimension, and whether it is column-major.
@@ -171,7 +175,8 @@ class Cooperative(MatrixUnit):
         """Load a block of operand A (side 0) or B (side 1) from shared memory."""
         lead, by_columns = self.order_of(side, pitches)
         shape = (self.depth, self.sides[1]) if side else (self.sides[0], self.depth)
-        kind, place = _matrix(*shape, "f16", "AB"[side]), [b.address(at)]
+        element = {I8: "si8", U8: "ui8", F16: "f16"}[memory.dtype]
+        kind, place = _matrix(*shape, element, "AB"[side]), [b.address(at)]
         made = gpu.SubgroupMmaLoadMatrixOp(kind, memory.memref, place, lead, transpose=by_columns)
         return [Value(made.result)]
 
@@ -188,7 +193,7 @@ def _matrix(rows: int, columns: int, element: str, role: str) -> ir.Type:
 
 _COOPERATIVE = {
     (feature, lanes): Cooperative(feature, lanes)
-    for feature in COOPERATIVE_SHAPES
+    for feature in COOPERATIVE_SHAPES | BYTE_SHAPES
     for lanes in (8, 16, 32, 64)
 }
 UNITS: dict[str, MatrixUnit] = {
@@ -198,12 +203,20 @@ UNITS: dict[str, MatrixUnit] = {
 
 def matrix_unit(target: GpuTarget, dtype: DType) -> MatrixUnit | None:
     """Return the target's MMA instruction for `dtype`, or None if it has none."""
-    if (feature := cooperative_feature(target)) and dtype == F16:
+    if dtype in (F16, I8) and (feature := cooperative_feature(target, dtype == I8)):
         return _COOPERATIVE.get((feature, target.subgroup_size))
     if dtype not in target.matrix_types:
         return None
     amd = {"gfx11": "wmma", "gfx12": "wmma12"}.get(target.arch[:5], "mfma")
     return UNITS["mma.sync" if target.backend == "cuda" else amd]
+
+
+def unit_for(nest: Nest, target: GpuTarget) -> MatrixUnit | None:
+    """Return the MMA instruction that takes a GEMM's operands as they are stored, if any."""
+    is_unsigned = any(nest.dtypes[tensor.kind] == U8 for tensor in nest.operands)
+    if is_unsigned and UNSIGNED_MATRICES not in target.features:
+        return None
+    return matrix_unit(target, nest.dtype)
 
 
 def _register(values: Sequence[Value], shape: list[int]) -> ir.Value:

@@ -9,7 +9,7 @@ from stridewise.passes.kernels.gemm.nest import Nest, nest_of
 from stridewise.passes.kernels.gemm.problem import GemmProblem
 from stridewise.passes.targets.gpu import heuristics
 from stridewise.passes.targets.gpu.gemm_plan import gemm_for
-from stridewise.passes.targets.gpu.matrix_units import matrix_unit
+from stridewise.passes.targets.gpu.matrix_units import unit_for
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule, GpuSchedule
 from stridewise.passes.targets.gpu.unstaged import Unstaged
 
@@ -23,7 +23,7 @@ _MOST_PARTIAL_SUMS = 2**26
 
 def gpu_starts(problem: GemmProblem, target: GpuTarget) -> list[GpuSchedule]:
     """Return the schedules that a search starts from: any unstaged one, then GEMMs by cost."""
-    nest, unit = nest_of(problem), matrix_unit(target, problem.dtype)
+    unit = unit_for(nest := nest_of(problem), target)
     gemms = list(heuristics.gemm_schedules(nest, target))
     if unit:
         gemms += heuristics.gemm_schedules(nest, target, unit.name)

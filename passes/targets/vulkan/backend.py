@@ -19,7 +19,7 @@ from stridewise.passes.targets.vulkan.float_controls import (
     forbid_reassociation,
     preserve_special_values,
 )
-from stridewise.passes.targets.vulkan.memory_model import use_vulkans_memory_model
+from stridewise.passes.targets.vulkan.cooperative import complete_cooperative_matrices
 from stridewise.passes.targets.vulkan.radv import FAMILIES, compile_with_radv, radv_identity
 from stridewise.passes.targets.vulkan.targets import vulkan_target
 
@@ -52,7 +52,7 @@ class VulkanBackend(SpirvBackend):
         for code in () if self.options.stock else {each.code for each in exports_of(module)}:
             for spirv in children(code, "spirv.module"):
                 preserve_special_values(spirv)
-                use_vulkans_memory_model(spirv)
+                complete_cooperative_matrices(spirv)
                 if self.target.arch.startswith("llvmpipe"):
                     hide_zeros(spirv)
                 forbid_reassociation(spirv)

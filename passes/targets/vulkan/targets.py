@@ -1,22 +1,23 @@
 """The Vulkan devices that can be named as targets. This module needs neither torch nor IREE."""
 
 from stridewise.core.dtypes import HALF_TYPES
-from stridewise.core.targets import GpuTarget
+from stridewise.core.targets import UNSIGNED_MATRICES, GpuTarget
 from stridewise.errors import InvalidValueError
 
 _SMALL_TYPES = ("fp16", "int16", "int8", "storage16", "storage8")
 _DESKTOP = ("fp64", "int64", *_SMALL_TYPES)
 _WITH_MATRICES = (*_DESKTOP, "subgroups", "cooperative")
+_NVIDIA = (*_WITH_MATRICES, "cooperative-int8-16x16x32")
 # Each entry is the subgroup size, the KiB of shared memory, the threads, the processors and the
 # features. Subgroups are used only where their size can be pinned: a sum over a
 # subgroup of another size is silently wrong.
 GPUS = {
     "generic": (32, 32, 256, 32, ("fp16", "int16", "storage16")),
-    "turing": (32, 48, 1024, 40, _WITH_MATRICES),
-    "ampere": (32, 48, 1024, 82, _WITH_MATRICES),
-    "ada": (32, 48, 1024, 128, _WITH_MATRICES),
+    "turing": (32, 48, 1024, 40, _NVIDIA),
+    "ampere": (32, 48, 1024, 82, _NVIDIA),
+    "ada": (32, 48, 1024, 128, _NVIDIA),
     "rdna2": (64, 32, 1024, 72, (*_DESKTOP, "subgroups")),
-    "rdna3": (64, 32, 1024, 96, _WITH_MATRICES),
+    "rdna3": (64, 32, 1024, 96, (*_WITH_MATRICES, "cooperative-int8-16x16x16", UNSIGNED_MATRICES)),
     "valhall4": (16, 32, 512, 10, _SMALL_TYPES),
     "adreno": (64, 32, 1024, 4, ("fp16", "int16", "storage16")),
 }

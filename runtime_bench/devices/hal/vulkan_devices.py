@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+import itertools
 import re
 import struct
 import sys
 from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 
-from stridewise.core.targets import COOPERATIVE_SHAPES, GpuTarget
+from stridewise.core.targets import BYTE_SHAPES, UNSIGNED_MATRICES, COOPERATIVE_SHAPES, GpuTarget
 from stridewise.errors import DeviceError
 from stridewise.passes.targets.vulkan.targets import vulkan_half_types
 from stridewise.runtime_bench.devices import drivers
@@ -23,6 +24,7 @@ _INSTANCE_CREATE_INFO, _COOPERATIVE_MATRIX_PROPERTIES, _COMPUTE_STAGE = 1, 10005
 # A VkCooperativeMatrixPropertiesKHR has 14 words, with M, N and K from the fifth on. These follow
 # them for A and B in f16, sums in f32 that do not saturate, and the scope of a subgroup.
 _MATRIX_WORDS, _F16_TO_F32 = 14, (0, 0, 1, 1, 0, 3)
+_INT8, _UINT8, _TO_I32 = 3, 7, (5, 5, 0, 3)
 _INTEGRATED, _DISCRETE, _VIRTUAL, _CPU = 1, 2, 3, 4
 _BEST_FIRST = (_DISCRETE, _INTEGRATED, _VIRTUAL, 0, _CPU)
 
@@ -177,6 +179,9 @@ def _read_matrices(loader: ctypes.CDLL, instance: c_void_p, handle: c_void_p) ->
         entry[0] = _COOPERATIVE_MATRIX_PROPERTIES
     query(handle, byref(count), entries)
     listed = {tuple(entry[4:13]) for entry in entries}
-    return tuple(
-        name for name, shape in COOPERATIVE_SHAPES.items() if shape + _F16_TO_F32 in listed
-    )
+    found = [name for name, shape in COOPERATIVE_SHAPES.items() if shape + _F16_TO_F32 in listed]
+    signs = [*itertools.product((_INT8, _UINT8), repeat=2)]
+    has = {n: [shape + each + _TO_I32 in listed for each in signs] for n, shape in BYTE_SHAPES.items()}
+    of_bytes = [name for name in has if has[name][0]]
+    mixes_signs = bool(of_bytes) and all(all(has[name]) for name in of_bytes)
+    return (*found, *of_bytes, *[UNSIGNED_MATRICES] * mixes_signs)

@@ -1,7 +1,8 @@
-"""Moves a module with cooperative matrices to Vulkan's memory model, which they require.
+"""Supplies what IREE leaves out of a module with cooperative matrices.
 
-IREE leaves it under GLSL's, in which a barrier publishes all of shared memory. In Vulkan's, the
-barrier has to say so, and it covers only the accesses that are marked as not private.
+- They require Vulkan's memory model. IREE keeps GLSL's, in which a barrier publishes all of shared
+  memory. In Vulkan's it has to say so, and covers only accesses that are marked as not private.
+- A product of integers takes them as unsigned, whatever their types, unless it says otherwise.
 """
 
 from iree.compiler import ir
@@ -18,7 +19,7 @@ _ACCESSES = {
 _PUBLISHING = "#spirv.memory_semantics<AcquireRelease|WorkgroupMemory|MakeAvailable|MakeVisible>"
 
 
-def use_vulkans_memory_model(module: ir.Operation) -> None:
+def complete_cooperative_matrices(module: ir.Operation) -> None:
     """Amend a `spirv.module`, if it has cooperative matrices."""
     if "CooperativeMatrixKHR" not in str(module.attributes["vce_triple"]):
         return
@@ -26,6 +27,11 @@ def use_vulkans_memory_model(module: ir.Operation) -> None:
     def visit(op: ir.Operation) -> ir.WalkResult:
         if op.name == "spirv.ControlBarrier":
             op.attributes["memory_semantics"] = ir.Attribute.parse(_PUBLISHING)
+        elif op.name == "spirv.KHR.CooperativeMatrixMulAdd" and "xi32" in str(op.result.type):
+            signed = [f"{n}Signed" for n, each in zip("AB", op.operands) if "si8" in str(each.type)]
+            flags = "|".join([*signed, "CSigned", "ResultSigned"])
+            operands = ir.Attribute.parse(f"#spirv.cooperative_matrix_operands_khr<{flags}>")
+            op.attributes["matrix_operands"] = operands
         elif op.name in _ACCESSES and "Workgroup" in str(op.operands[0].type):
             marked = ir.Attribute.parse("#spirv.memory_access<NonPrivatePointer>")
             op.attributes[_ACCESSES[op.name]] = marked
