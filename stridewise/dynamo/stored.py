@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from stridewise.core.artifact import Guard
 from stridewise.dynamo.assembled import Assembled, SegmentCall, TorchOp
@@ -203,7 +203,7 @@ class _Restored(VersionedGraph):
     def _for_these_sizes(
         self, settings: BackendSettings, args: Sequence[Any]
     ) -> Callable[..., Any]:
-        return make_boxed_func(self.through_aot(args, settings))  # type: ignore[no-any-return]
+        return make_boxed_func(self.through_aot(args, settings))
 
     def _in_torch(self) -> Callable[..., Any]:
         return self.eager

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from stridewise.dynamo.assembled import Assembled, Values
@@ -149,7 +149,7 @@ class VersionedGraph(ABC):
             return self._for_these_sizes(settings, args)
         except Exception as error:
             report_failure(f"a {self._name} graph", error, settings.strict)
-            return make_boxed_func(self._in_torch())  # type: ignore[no-any-return]
+            return make_boxed_func(self._in_torch())
 
 
 def _forget(graph: "weakref.ref[VersionedGraph]", key: tuple[int, ...]) -> None:

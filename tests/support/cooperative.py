@@ -1,4 +1,4 @@
-"""Tiny random convolutions, GEMMs and attentions in f16 and int8, on a device's cooperative matrices."""
+"""Tiny random convolutions, GEMMs and attentions, on a Vulkan device's cooperative matrices."""
 
 from random import Random
 from unittest.mock import patch

@@ -12,7 +12,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, gpu, vector
 
 from stridewise.core.dtypes import F16, F32, I8, I32, U8, DType
-from stridewise.core.targets import BYTE_SHAPES, UNSIGNED_MATRICES, COOPERATIVE_SHAPES, GpuTarget, cooperative_feature
+from stridewise.core.targets import (
+    BYTE_SHAPES,
+    COOPERATIVE_SHAPES,
+    UNSIGNED_MATRICES,
+    GpuTarget,
+    cooperative_feature,
+)
 from stridewise.passes.ir.builder import Buffer, Value
 from stridewise.passes.ir.index import Index
 from stridewise.passes.kernels.gemm.nest import Nest

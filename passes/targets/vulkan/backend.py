@@ -14,12 +14,12 @@ from stridewise.passes.targets.base import Code
 from stridewise.passes.targets.gpu.attention import GpuAttention
 from stridewise.passes.targets.gpu.backend import GpuBackend, SpirvBackend
 from stridewise.passes.targets.gpu.spirv import read_spirv
+from stridewise.passes.targets.vulkan.cooperative import complete_cooperative_matrices
 from stridewise.passes.targets.vulkan.float_controls import (
-    hide_zeros,
     forbid_reassociation,
+    hide_zeros,
     preserve_special_values,
 )
-from stridewise.passes.targets.vulkan.cooperative import complete_cooperative_matrices
 from stridewise.passes.targets.vulkan.radv import FAMILIES, compile_with_radv, radv_identity
 from stridewise.passes.targets.vulkan.targets import vulkan_target
 

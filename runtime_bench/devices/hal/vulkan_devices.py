@@ -9,7 +9,7 @@ import sys
 from ctypes import byref, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 
-from stridewise.core.targets import BYTE_SHAPES, UNSIGNED_MATRICES, COOPERATIVE_SHAPES, GpuTarget
+from stridewise.core.targets import BYTE_SHAPES, COOPERATIVE_SHAPES, UNSIGNED_MATRICES, GpuTarget
 from stridewise.errors import DeviceError
 from stridewise.passes.targets.vulkan.targets import vulkan_half_types
 from stridewise.runtime_bench.devices import drivers
@@ -181,7 +181,9 @@ def _read_matrices(loader: ctypes.CDLL, instance: c_void_p, handle: c_void_p) ->
     listed = {tuple(entry[4:13]) for entry in entries}
     found = [name for name, shape in COOPERATIVE_SHAPES.items() if shape + _F16_TO_F32 in listed]
     signs = [*itertools.product((_INT8, _UINT8), repeat=2)]
-    has = {n: [shape + each + _TO_I32 in listed for each in signs] for n, shape in BYTE_SHAPES.items()}
+    has = {
+        n: [shape + each + _TO_I32 in listed for each in signs] for n, shape in BYTE_SHAPES.items()
+    }
     of_bytes = [name for name in has if has[name][0]]
     mixes_signs = bool(of_bytes) and all(all(has[name]) for name in of_bytes)
     return (*found, *of_bytes, *[UNSIGNED_MATRICES] * mixes_signs)

@@ -44,7 +44,9 @@ def printed_on_new_lavapipe(code):
 
 
 def test_cooperative_matrices_give_right_results():
-    code = "from support.cooperative import *; print(cooperative_faults_by_seed('vulkan', [4, 5, 6]))"
+    code = (
+        "from support.cooperative import *; print(cooperative_faults_by_seed('vulkan', [4, 5, 6]))"
+    )
     assert printed_on_new_lavapipe(code) == "{}"
 
 
