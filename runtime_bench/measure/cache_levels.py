@@ -4,6 +4,7 @@ Latency steps up far more sharply at the end of a cache than bandwidth steps dow
 """
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -75,8 +76,13 @@ def with_last_level(caches: Sequence[int], reads: Sequence[Point]) -> tuple[int,
 
     Latency alone ends it too early, where the TLB runs out first.
     """
-    fast = [point.bytes for point in reads if point.value > _CACHE_STEP * reads[-1].value]
-    return (*caches[:-1], max([caches[-1], *fast])) if len(caches) > 2 else tuple(caches)
+    memory = reads[-1].value
+    beyond = (point for point in reads if len(caches) > 2 and point.bytes >= caches[-1])
+    if not (fast := [point for point in beyond if point.value > _CACHE_STEP * memory]):
+        return tuple(caches)
+    # A working set of twice the cache still hits it in part, and so reads between the two rates.
+    least = (2 * statistics.median(point.value for point in fast) + memory) / 3
+    return (*caches[:-1], max(point.bytes for point in fast if point.value > least))
 
 
 def implied_line(stripes: Sequence[Point]) -> int | None:
