@@ -31,6 +31,7 @@ LEAST_BOUND_BY_MEMORY = 2**20
 BOUND_BY_MEMORY = 20
 # What an H100 SXM does in a second: bytes, f16 flops, and the instructions of a warp.
 H100_BYTES, H100_FLOPS, H100_INSTRUCTIONS = 3.35e12, 989e12, 132 * 4 * 1.755e9
+H100_L1_BYTES = 132 * 128 * 1.755e9
 # Against float64, an error may be this many times eager's own, or else this small.
 BEHIND_EAGER, SMALL_ERROR = 4, 2e-5
 
@@ -182,10 +183,12 @@ def excess(name: str, given: argparse.Namespace) -> Rows:
     for each, count in {d.name: (d, count) for d, _, count in launches_of(kernel)}.values():
         events, flops = count(), each.flops or 0
         least = max(each.bytes / H100_BYTES, flops / H100_FLOPS)
-        # Products read their tiles again from the L2, which these counters do not tell from DRAM.
-        moved = each.bytes if each.resources[MATRIX_INSTRUCTIONS] else events.used_bytes
-        waste = events.sectors * SECTOR_BYTES / max(events.used_bytes, 1)
-        ratios = events.instructions / H100_INSTRUCTIONS / least, moved * waste / each.bytes
+        # What is read again comes from a cache, and at best from the L1.
+        touched = events.sectors * SECTOR_BYTES
+        moving = max(
+            touched / H100_L1_BYTES, each.bytes * touched / max(events.used_bytes, 1) / H100_BYTES
+        )
+        ratios = events.instructions / H100_INSTRUCTIONS / least, moving / least
         found.append(((max(ratios) - 1) * least * repeats[each.name], each.name, *ratios))
     for seconds, symbol, *ratios in sorted(found, reverse=True)[:5]:
         cells = "instructions {:.1f}x".format(*ratios), f"bytes {ratios[1]:.1f}x"

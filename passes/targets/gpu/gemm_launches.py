@@ -9,7 +9,8 @@ from iree.compiler import ir
 
 from stridewise.core.artifact import Dispatch
 from stridewise.core.dtypes import HALF_TYPES
-from stridewise.core.sizes import largest
+from stridewise.core.sizes import largest, typical
+from stridewise.core.spec import TensorSpec
 from stridewise.core.targets import TF32, GpuTarget
 from stridewise.errors import UnsupportedError
 from stridewise.passes.ir.builder import Buffer
@@ -17,8 +18,9 @@ from stridewise.passes.ir.index import ceil_div
 from stridewise.passes.ir.launch import KernelLibrary, Launch, Loops
 from stridewise.passes.kernels.gemm import launches
 from stridewise.passes.kernels.gemm.nest import nest_of
-from stridewise.passes.kernels.gemm.problem import GemmProblem
+from stridewise.passes.kernels.gemm.problem import ConvProblem, GemmProblem, operand_roles
 from stridewise.passes.kernels.generator import Generator
+from stridewise.passes.kernels.transpose import Transpose
 from stridewise.passes.targets.gpu.builder import (
     GpuBuilder,
     gpu_loops,
@@ -31,9 +33,12 @@ from stridewise.passes.targets.gpu.heuristics import LONGEST_SUM, choose_portabl
 from stridewise.passes.targets.gpu.output import Output
 from stridewise.passes.targets.gpu.schedule import DirectSchedule, GemmSchedule
 from stridewise.passes.targets.gpu.space import gpu_neighbours, gpu_starts
+from stridewise.passes.targets.gpu.transpose import GpuTransposes
 from stridewise.passes.targets.gpu.unstaged import Unstaged, emit_unstaged
 
 _SPLIT_K_THREADS = 128
+# A filter that is read this often is worth a launch that transposes it.
+_USES_FOR_A_COPY = 1024
 
 
 class PortableGemms(Generator[GemmProblem, GpuTarget]):
@@ -94,6 +99,14 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
                 raise UnsupportedError(f"{name} cannot load or store {spec.dtype}: use float32")
         if not nest_of(problem).computes_filter:
             require_short_loops(library, self._iterations(problem, schedule), "a product's sum")
+        if isinstance(problem, ConvProblem) and (wanted := _coalesced_filter(problem)):
+            operands, at = list(operands), operand_roles(problem.computes).index("filter")
+            moving, transposes = (
+                Transpose(problem.filter, wanted),
+                GpuTransposes(self.target, self.options),
+            )
+            (operands[at],) = transposes.lower(library, moving, None, [operands[at]])
+            problem = replace(problem, filter=wanted)
         dispatch = launches.conv_dispatch(
             problem, schedule, launches.in_nest_order(problem, problem.operands)
         )
@@ -130,3 +143,19 @@ class PortableGemms(Generator[GemmProblem, GpuTarget]):
 
         body = gpu_loops(self.target, ceil_div(elements, threads), threads, splits * elements, emit)
         return launches.split_k_reduction(problem, splits, body)
+
+
+def _coalesced_filter(problem: ConvProblem) -> TensorSpec | None:
+    """Return a depthwise filter with its channels innermost, if that is worth a copy.
+
+    In channels-last, neighbouring threads take neighbouring channels. In torch's order each of
+    their weights is then in a sector of its own.
+    """
+    nest, spec = nest_of(problem), problem.filter
+    is_strewn = nest.windowed.innermost == "g" and spec.strides[0] != 1 and spec.dtype.is_float
+    is_depthwise = problem.image_channels == problem.feature_channels == 1
+    uses = typical(problem.features.elements) // problem.groups
+    pays = problem.frozen_filter or uses >= _USES_FOR_A_COPY
+    if is_depthwise and is_strewn and pays and not nest.computes_filter:
+        return replace(spec, order=(*range(1, len(spec.shape)), 0))
+    return None

@@ -82,6 +82,17 @@ def test_halves_compile_to_each_targets_matrix_instruction(target):
     assert dispatch.resources["matrix_instructions"] > 0
 
 
+def test_a_depthwise_filter_is_transposed_so_that_its_loads_coalesce():
+    settings = {"groups": 32, "padding": 1, "dtype": "float16", "layout": "NHWC"}
+    signatures = [
+        sw.ConvSignature((1, 32, 32, 33), (32, 1, 3, 3), direction=each, **settings)
+        for each in DIRECTIONS
+    ]
+    kernel = sw.compile(Several(signatures), device="cuda-sim")
+    assert not faults_of(signatures, kernel)
+    assert sum(each.name.startswith("transpose") for each in kernel.dispatches) == 2
+
+
 def test_depthwise_halves_whose_channels_do_not_fill_a_warp():
     settings = {"groups": 144, "padding": 2, "dtype": "float16", "layout": "NHWC"}
     signatures = [
