@@ -36,7 +36,11 @@ def advice_for(case: CaseResult) -> list[Advice]:
     """Return what is worth trying on a case that was timed, the largest saving first."""
     if not (median := case.median_us) or not case.kernels_us:
         return []
-    found = (each for rule in _RULES for each in rule(case))
+    is_disturbed = sum(map(case.is_disturbed, case.kernels)) > len(case.kernels) / 10
+    rules = *_RULES, *[_host] * (not is_disturbed)
+    # On a busy machine any launch may look slow, and every kernel far below its roof.
+    rules += () if is_disturbed or case.is_noisy else (_packing, _tuning)
+    found = (each for rule in rules for each in rule(case))
     worthy = (each for each in found if each.saves_us >= _WORTH_SAYING * median)
     return sorted(worthy, key=lambda each: -each.saves_us)
 
@@ -120,9 +124,6 @@ def _dtypes(case: CaseResult) -> Iterator[Advice]:
 
 def _tuning(case: CaseResult) -> Iterator[Advice]:
     """Advise tuning. With no probe, the case's fastest GEMM stands in for the roof."""
-    # On a busy machine every kernel is far below its roof.
-    if case.is_noisy or sum(map(case.is_disturbed, case.kernels)) > len(case.kernels) / 10:
-        return
     gemms = _ours(case, lambda row: row.dispatch.schedule and row.median_us)
     rates = [(row.dispatch.flops or 0) / (row.median_us or 1) for row in gemms]
     best = max(rates, default=0)
@@ -135,4 +136,8 @@ def _tuning(case: CaseResult) -> Iterator[Advice]:
     yield _about(slow, text, _TUNING_SAVES, TUNE)
 
 
-_RULES = _copied_arguments, _fallbacks, _host, _packing, _dtypes, _tuning
+_RULES: tuple[Callable[[CaseResult], Iterator[Advice]], ...] = (
+    _copied_arguments,
+    _fallbacks,
+    _dtypes,
+)

@@ -15,26 +15,31 @@ from stridewise.runtime_bench.profiles.results import KernelResult
 _COLUMNS = {
     "registers": artifact.REGISTERS,
     "spills (B)": artifact.SPILL_BYTES,
-    "shared memory (B)": artifact.SHARED_MEMORY_BYTES,
-    "workgroup size": artifact.WORKGROUP_SIZE,
+    "shared (B)": artifact.SHARED_MEMORY_BYTES,
+    "threads": artifact.WORKGROUP_SIZE,
 }
 _TITLES = (*_COLUMNS, "matrix units", "grid", "occupancy", "limited by")
+_ROOMY = 180
 
 
 def static_lines(profile: Profile, width: int | None) -> Iterator[Text]:
     """Yield a table of each kernel's grid and, for a GPU target, its resources and occupancy."""
     target, rows = profile.environment.target, []
     on_gpu = not names_a_cpu(target)
+    # Then a kernel takes two lines: its name with its kind, and its figures.
+    is_crowded = bool(on_gpu and width and width < _ROOMY)
     for case in profile.cases:
         rows.append(Row(case.name, ()))
         for kernel in case.kernels:
             dispatch = kernel.dispatch
             tail = ", ".join(filter(None, (dispatch.kind, dispatch.tuning, dispatch.module)))
             cells = _cells(kernel, target) if on_gpu else [grid_of(dispatch)]
-            rows.append(Row(f"  {dispatch.name}", cells, tail, style="dim"))
+            label = f"  {dispatch.name}" + f"  {tail}" * is_crowded
+            rows.append(Row(label, cells, "" if is_crowded else tail, style="dim"))
     yield from paragraph(f"{target}: compiled, not run", width, "bold")
     yield Text()
-    header = Row("case and kernels", _TITLES if on_gpu else ["grid"], "kind", style="bold")
+    label, tail = ("", "") if is_crowded else ("case and kernels", "kind")
+    header = Row(label, _TITLES if on_gpu else ["grid"], tail, style="bold")
     yield from grid_lines(header, rows, width)
     resources = (kernel.dispatch.resources for case in profile.cases for kernel in case.kernels)
     if any(each and artifact.REGISTERS not in each for each in resources):

@@ -50,6 +50,7 @@ def readers_folder(tmp_path, monkeypatch):
     run = Dashboard.run
     monkeypatch.setattr(Dashboard, "run", lambda self: run(self, headless=True, auto_pilot=leave))
     monkeypatch.setattr("stridewise.cli.tui._require_terminal", lambda: None)
+    monkeypatch.setattr("stridewise.runtime_bench.measure.probes._VISITS", 1)
     torch.compiler.reset()
 
 

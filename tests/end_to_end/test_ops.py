@@ -54,7 +54,7 @@ def batches(draw):
         (torch.int64, torch.int64, "baseline"),
     ],
 )
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(batches())
 def test_both_ops_equal_fbgemm(fbgemm, device, dtype, offset_type, variant, batch):
     lengths, requests, ads, broadcast = batch

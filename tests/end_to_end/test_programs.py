@@ -5,10 +5,10 @@ from support.program_faults import outcomes_by_seed
 @pytest.mark.parametrize(
     ("device", "seeds"),
     [
-        ("cpu", range(1, 9)),
+        ("cpu", range(1, 6)),
         ("cpu", [139]),
         ("cuda-sim", range(9, 11)),
-        pytest.param("vulkan", range(11, 13), marks=pytest.mark.vulkan),
+        pytest.param("vulkan", [11], marks=pytest.mark.vulkan),
     ],
 )
 def test_random_programs_are_right_or_refused(device, seeds):

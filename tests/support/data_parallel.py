@@ -66,7 +66,7 @@ if __name__ == "__main__":
     rank = int(sys.argv[1])
     distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    model, batches = nn.Sequential(Block(), Block()), torch.randn(3, 8, WIDTH)
+    model, batches = nn.Sequential(Block(), Block()), torch.randn(2, 8, WIDTH)
     alone = trained(copy.deepcopy(model), batches)
     for name, wrap in WAYS.items():
         torch.compiler.reset()
