@@ -4,6 +4,7 @@ verify: small ones, with nothing left to torch, against float64.
 speed:  forward and backward on the CPU, beside eager and Inductor, with the peak of memory.
 tune:   200 steps of fine-tuning a pretrained encoder, with a compiled AdamW, beside eager's loss.
 bytes:  what a step's launches for sm_90 move outside their GEMMs and attention.
+counters: those bytes for small ones, beside what the simulator counts.
 """
 
 import argparse
@@ -230,6 +231,17 @@ def moved(name: str, autocast: bool, given: argparse.Namespace) -> Iterator[obje
     yield ", ".join(f"{kind} {count / 1e9:.2f}" for kind, count in by_kind.most_common(8))
 
 
+def counted(name: str, autocast: bool, given: argparse.Namespace) -> Iterator[object]:
+    model, batch = built(name, "small")
+    with recorded_calls() as calls:
+        step(ours(model, device="cuda-sim", target="cuda:sm_90"), batch, autocast)
+    launches = (zip(each.kernel.dispatches, each.kernel.session.counters) for each in calls)
+    outside = [each for each in itertools.chain(*launches) if not PRODUCTS.match(each[0].name)]
+    stated = sum(launch.bytes or 0 for launch, _ in outside)
+    used = sum(counters.global_bytes for _, counters in outside)
+    yield from (f"{stated / 1e6:.2f} MB stated", f"{used / stated:.2f}x that loaded and stored")
+
+
 def fine_tune(steps: int = 200, stretch: int = 25) -> None:
     """It learns whether a sentence of Python's documentation has its words in order."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -260,7 +272,7 @@ def fine_tune(steps: int = 200, stretch: int = 25) -> None:
         print("|", ("eager", "ours")[is_ours], "with dropout" * drops, "|", " | ".join(means), "|")
 
 
-PARTS = {"verify": verify, "speed": speed, "bytes": moved}
+PARTS = {"verify": verify, "speed": speed, "bytes": moved, "counters": counted}
 
 
 def main() -> None:
