@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
+from torch._export.utils import _compiling_state_context
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
@@ -91,8 +91,7 @@ def _record(
 @contextmanager
 def as_when_exporting() -> Iterator[None]:
     """Set torch's modes and flags as export does, so that libraries skip data-dependent checks."""
-    flags = mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
-    with flags, torch.inference_mode(False), torch.no_grad():
+    with _compiling_state_context(), torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -16,7 +16,9 @@ _WORTH_SAYING = 0.04
 _TUNING_SAVES, _FAR_BELOW = 0.08, 0.35
 # What a GEMM saves on matrix units, and what any kernel saves in f32 rather than f64.
 _MATRIX_UNITS_SAVE, _F32_SAVES = 0.6, 0.8
-_HOST_DOMINATES = 0.4
+_HOST_DOMINATES, _HOST_SAVES = 0.4, 0.75
+# Autograd's own work after a backward pass takes less than this.
+_AFTER_BACKWARD, _LEAST_OPTIMIZER_US = "host, after backward", 1000
 
 
 class Advice(NamedTuple):
@@ -36,10 +38,12 @@ def advice_for(case: CaseResult) -> list[Advice]:
     """Return what is worth trying on a case that was timed, the largest saving first."""
     if not (median := case.median_us) or not case.kernels_us:
         return []
-    is_disturbed = sum(map(case.is_disturbed, case.kernels)) > len(case.kernels) / 10
-    rules = *_RULES, *[_host] * (not is_disturbed)
     # On a busy machine any launch may look slow, and every kernel far below its roof.
-    rules += () if is_disturbed or case.is_noisy else (_packing, _tuning)
+    is_disturbed = sum(map(case.is_disturbed, case.kernels)) > len(case.kernels) / 10
+    rules = *_RULES, *(() if is_disturbed or case.is_noisy else (_packing, _tuning))
+    # Without rows of its own, the host would be blamed for the time that others took.
+    has_host_rows = any(row.runs_in == "host" for row in case.kernels)
+    rules += (_host,) * (has_host_rows or not is_disturbed)
     found = (each for rule in rules for each in rule(case))
     worthy = (each for each in found if each.saves_us >= _WORTH_SAYING * median)
     return sorted(worthy, key=lambda each: -each.saves_us)
@@ -75,14 +79,20 @@ def _fallbacks(case: CaseResult) -> Iterator[Advice]:
 
 def _host(case: CaseResult) -> Iterator[Advice]:
     assert case.median_us
-    others = sum(row.median_us or 0 for row in case.kernels if row.runs_in != "host")
-    if (share := 1 - others / case.median_us) >= _HOST_DOMINATES:
+    rows = [row for row in case.kernels if row.runs_in == "host"]
+    if after := [row for row in rows if row.dispatch.name == _AFTER_BACKWARD]:
+        how = 'If that is an optimizer: torch.compile(optimizer.step, backend="stridewise").'
+        found = _about(after, f"Code that is not compiled runs after backward. {how}", _HOST_SAVES)
+        yield from [found] * (found.saves_us >= _LEAST_OPTIMIZER_US)
+    own = sum(row.median_us or 0 for row in rows if row not in after)
+    # Only a step's host has rows. Elsewhere it takes what the kernels leave.
+    spent = own if rows else case.median_us - sum(row.median_us or 0 for row in case.kernels)
+    if (share := spent / case.median_us) >= _HOST_DOMINATES:
         text = (
-            f"The host takes {units.percent(share)} of a call. With 4 times the batch (--batch), "
+            f"The host takes {units.percent(share)} of a call. With 4 times the batch, "
             "the same work takes a quarter of the calls."
         )
-        names = tuple(row.dispatch.name for row in case.kernels if row.runs_in == "host")
-        yield Advice(text, 0.75 * share * case.median_us, names)
+        yield Advice(text, _HOST_SAVES * spent, tuple(row.dispatch.name for row in rows))
 
 
 def _packing(case: CaseResult) -> Iterator[Advice]:

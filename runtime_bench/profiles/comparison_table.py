@@ -16,6 +16,7 @@ from stridewise.runtime_bench.profiles.table import FEW_CASES
 _HEADER = Row(
     "case", ("before", "after", "measured", "drift", "change", "margin"), "verdict", style="bold"
 )
+_MOST_KERNELS = 12
 _STYLE_OF_VERDICT = {
     "broken": "red",
     "slower": "red",
@@ -45,7 +46,7 @@ def comparison_lines(
         unasked = len(pairs) <= FEW_CASES or pair.verdict == "slower"
         counted = pair.before.simulated and pair.after.simulated
         if (pair.change or counted) and (unasked if kernels is None else kernels):
-            rows.extend(_kernel_rows(pair))
+            rows.extend(_kernel_rows(pair, None if kernels else _MOST_KERNELS))
     if rows:
         yield from grid.grid_lines(_HEADER, rows, width)
         yield Text()
@@ -71,15 +72,18 @@ def _case_row(pair: CasePair) -> Row:
     return Row(pair.after.name, (*times, *figures), pair.verdict, notes, style)
 
 
-def _kernel_rows(pair: CasePair) -> Iterator[Row]:
+def _kernel_rows(pair: CasePair, most: int | None) -> Iterator[Row]:
     if has_modules := any(kernel.dispatch.module for kernel in pair.kernels):
         yield Row("  kernel", _HEADER.cells[:3], "module", style="bold dim")
-    for kernel in pair.kernels:
+    shown = sorted(pair.kernels, key=lambda kernel: -abs(kernel.added_us))[:most]
+    for kernel in sorted(shown, key=lambda kernel: -kernel.added_us):
         times = (units.duration(kernel.before_us), units.duration(kernel.after_us))
         cells = (*times, units.change(kernel.measured))
         module = (kernel.dispatch.module or units.UNMEASURED) * has_modules
         tail = "  ".join(filter(None, (module, kernel.remark)))
         yield Row(f"  {kernel.name}", cells, tail, kernel.counter_changes, "dim")
+    if hidden := len(pair.kernels) - len(shown):
+        yield Row(f"  and {hidden:,} that changed less (--kernels)", style="dim")
 
 
 def _unmatched(title: str, cases: Sequence[CaseResult], width: int | None) -> Iterator[Text]:

@@ -60,10 +60,12 @@ def change_against_reference(
     measured, ratio = after.median_us / before.median_us, math.exp(new - old)
     drift, noise = measured / ratio, math.hypot(old_noise, new_noise)
     margin = BETWEEN_PROCESSES + noise + DOUBT_IN_A_CORRECTION * abs(math.log(drift))
-    caveat = _noise_caveat(noise, before, after)
+    (low, high), caveat = _bounds(ratio, margin), _noise_caveat(noise, before, after)
     if abs(math.log(drift)) > WILDEST_DRIFT:
         caveat = "the machine was far busier in one run"
-    return Change(measured, ratio, *_bounds(ratio, margin), drift, caveat)
+        # Such a correction is no evidence against what was measured.
+        low, high = min(low, measured), max(high, measured)
+    return Change(measured, ratio, low, high, drift, caveat)
 
 
 def change_without_reference(before: Timing, after: Timing, why: str) -> Change:

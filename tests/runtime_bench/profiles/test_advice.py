@@ -66,6 +66,13 @@ def test_a_sound_model_gets_no_advice_and_the_largest_saving_comes_first():
     assert [round(each.saves_us) for each in found] == [1500, 300]
 
 
+def test_a_steps_host_is_judged_by_its_own_rows():
+    calling = row("host, calling forward", 100, runs_in="host")
+    assert advice_for(model(GOOD, calling, host=5000)) == []
+    (advice,) = advice_for(model(GOOD, calling, row("host, after backward", 4000, runs_in="host")))
+    assert "optimizer.step" in advice.text and advice.saves_us == 3000
+
+
 def test_a_deep_model_prints_briefly_and_marks_a_launch_that_was_disturbed():
     rows = [row(f"conv_{n % 40}", 200 + n, module=f"layers.{n}") for n in range(400)]
     case = model(*rows, row("conv_3", 900))
