@@ -117,7 +117,7 @@ class _CommandReader:
     def __init__(self, collector: Collector, deconv: bool | None) -> None:
         self._collector, self._inclusions = collector, 0
         self._benchdnn = BenchdnnReader(BenchdnnDriver.chosen(deconv, collector.source))
-        self._open = [Path(collector.source)]
+        self._open = {os.path.realpath(collector.source): Path(collector.source)}
 
     def read(self, lines: Iterable[Line]) -> None:
         for number, item in cudnn.with_calls(join_continuations(lines)):
@@ -132,20 +132,21 @@ class _CommandReader:
                 yield Broken(problem)
 
     def _include(self, name: Path) -> str | None:
-        places = [each.parent / name for each in reversed(self._open)] + [name]
+        chain = list(self._open.values())
+        places = [each.parent / name for each in reversed(chain)] + [name]
         if not (path := next(filter(os.path.isfile, places), None)):
             return f"--batch names {quoted(str(name))}, and there is no such file beside this one"
-        if os.path.realpath(path) in map(os.path.realpath, self._open):
-            return f"--batch goes in a loop: {' includes '.join(map(str, (*self._open, path)))}"
+        if (real := os.path.realpath(path)) in self._open:
+            return f"--batch goes in a loop: {' includes '.join(map(str, (*chain, path)))}"
         self._inclusions += 1
         if len(self._open) > limits.MAX_NESTING or self._inclusions > limits.MAX_INCLUSIONS:
             raise InvalidValueError(
-                f"{self._open[-1]}: --batch may nest {limits.MAX_NESTING} files deep, and include "
+                f"{chain[-1]}: --batch may nest {limits.MAX_NESTING} files deep, and include "
                 f"{limits.MAX_INCLUSIONS:,} in all"
             )
         collector, source = self._collector, os.path.normpath(path)
         outer, collector.source = collector.source, source
-        self._open.append(path)
+        self._open[real] = path
         try:
             with path.open("rb") as stream, decoded(stream, source) as text:
                 self.read(numbered_lines(text))
@@ -153,7 +154,7 @@ class _CommandReader:
             return f"cannot read {source}: {error.strerror}"
         finally:
             collector.source = outer
-            self._open.pop()
+            del self._open[real]
         return None
 
 
