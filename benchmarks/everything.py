@@ -1,6 +1,6 @@
 """Runs, one after another, every benchmark whose times docs/performance.md gives.
 
-It takes about an hour on two cores, and longer while Inductor's cache is empty.
+It takes about two hours on two cores, with empty caches.
 """
 
 import argparse
@@ -29,6 +29,20 @@ COMMANDS = (
     "cpu_models.py time --onnx {files}",
     "decoding.py bundle",
     "dynamic_shapes.py time --sizes 6",
+    "decoding.py start",
+    "resnet50.py",
+    "training.py",
+    "start_up.py --memory",
+    "norms.py checks",
+    "cuda_calls.py",
+    "winograd.py suite",
+    "winograd.py uneven",
+    r"cpu_suite.py --stock --filter '^conv (?!.* g\d).*HWC fwd'",
+    "cpu_limits.py --filter '3x3 p1 f32 NHWC dw'",
+    "flat_memory.py --calls 100000",
+    "tuning.py --sample 14",
+    "diff_gate.py --pairs 8",
+    "ragged_sweep.py",
 )
 
 
@@ -38,7 +52,8 @@ def main() -> None:
     given, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as spare:
         for command in COMMANDS:
-            script, *words = (each.format(files=given.keep or spare) for each in command.split())
+            files = given.keep or spare
+            script, *words = (each.format(files=files) for each in shlex.split(command))
             print(f"\n## {shlex.join([script, *words])}\n", flush=True)
             start = time.monotonic()
             if subprocess.call([sys.executable, Path(__file__).with_name(script), *words]):
