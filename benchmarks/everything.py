@@ -51,8 +51,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which the exported models stay")
     given, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as spare:
+        files = given.keep or spare
         for command in COMMANDS:
-            files = given.keep or spare
             script, *words = (each.format(files=files) for each in shlex.split(command))
             print(f"\n## {shlex.join([script, *words])}\n", flush=True)
             start = time.monotonic()

@@ -117,6 +117,7 @@ class _CommandReader:
     def __init__(self, collector: Collector, deconv: bool | None) -> None:
         self._collector, self._inclusions = collector, 0
         self._benchdnn = BenchdnnReader(BenchdnnDriver.chosen(deconv, collector.source))
+        # The files being read, outermost first. Keyed by real path, so that links hide no loop.
         self._open = {os.path.realpath(collector.source): Path(collector.source)}
 
     def read(self, lines: Iterable[Line]) -> None:
